@@ -1,0 +1,1 @@
+"""The types that every other layer speaks in."""

@@ -1,0 +1,21 @@
+"""The one exception that callers are meant to catch."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Input that gives no result. The message names the cause and the remedy."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to `word`, or an empty string."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(word.lower()[:100], list(known), n=3, cutoff=0.6)
+    return f" Did you mean {', '.join(close)}?" if close else ""
+
+
+def brief(error: BaseException) -> str:
+    """Someone else's exception as one short line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

@@ -1,0 +1,141 @@
+"""Quantities as people type them, and as people like to read them."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+from flopsight.core.errors import InputError
+
+Quantity = str | int | float
+
+_NUMBER = re.compile(r"([+-]?[0-9.][0-9.,_ ']*(?:[eE][+-]?[0-9]{1,3})?)\s*([^0-9]*)")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,_ '])[0-9]{3}(\1[0-9]{3})*(\.[0-9]*)?")
+_PLAIN = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_LARGEST = Decimal(10) ** 30
+
+_BINARY = {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_COUNT = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12, **_BINARY}
+_COUNT |= {"thousand": 10**3, "million": 10**6, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
+_LENGTH = {"": 1, "k": 2**10, "m": 2**20, **_BINARY}
+_SECONDS: dict[str, int | Decimal] = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("us", "µs"), Decimal("1e-6")),
+    "ms": Decimal("1e-3"),
+    "min": 60,
+    "h": 3600,
+}
+_TERA = {"": 1, "t": 1, "tflops": 1, "tflop/s": 1, "pflops": 1000, "pflop/s": 1000}
+
+
+def _read(value: Quantity, what: str, units: Mapping[str, int | Decimal], example: str) -> Decimal:
+    text = " ".join(str(value).split())
+    match = _NUMBER.fullmatch(text) if len(text) <= 64 else None
+    if match is None or match[2].lower() not in units:
+        raise InputError(f"{what}: cannot read {text[:40]!r}. Write it like {example}.")
+    digits, unit = match[1].strip(), match[2].lower()
+    if grouped := _GROUPED.fullmatch(digits):
+        digits = digits.replace(grouped[1], "")
+    elif "," in digits:
+        raise InputError(
+            f"{what}: {text!r} is ambiguous, since the comma could be a decimal mark or a "
+            "thousands separator. Use a point for decimals, and commas only between groups of "
+            "three digits."
+        )
+    if not _PLAIN.fullmatch(digits):
+        raise InputError(f"{what}: cannot read {text!r}. Write it like {example}.")
+    number = Decimal(digits) * units[unit]
+    if number and not 1 / _LARGEST <= abs(number) <= _LARGEST:
+        raise InputError(f"{what}: {text!r} is outside the supported range, 1e-30 to 1e30.")
+    return number
+
+
+def _positive(number: Decimal, value: Quantity, what: str) -> Decimal:
+    if number <= 0:
+        raise InputError(f"{what} must be greater than zero, not {value}.")
+    return number
+
+
+def _whole(number: Decimal, value: Quantity, what: str, zero: bool) -> int:
+    if not (zero and number == 0):
+        _positive(number, value, what)
+    if number != number.to_integral_value():
+        raise InputError(f"{what} must be a whole number, not {value}.")
+    return int(number)
+
+
+def count(value: Quantity, what: str, *, zero: bool = False) -> int:
+    """A whole number: `70.6B`, `7.06e10`, `4M` (10^6), `4Mi` (2^20), `778,240`."""
+    return _whole(_read(value, what, _COUNT, "512, 4M or 70.6B"), value, what, zero)
+
+
+def length(value: Quantity, what: str, *, zero: bool = False) -> int:
+    """A sequence length, in which `8k` is 8192."""
+    return _whole(_read(value, what, _LENGTH, "2048 or 8k"), value, what, zero)
+
+
+def amount(value: Quantity, what: str) -> float:
+    """A positive number that need not be whole, with the suffixes of `count`."""
+    return float(_positive(_read(value, what, _COUNT, "6785, 778,240 or 1.2M"), value, what))
+
+
+def seconds(value: Quantity, what: str) -> float:
+    """A positive duration: `6.2`, `6.2s`, `6200ms`."""
+    return float(_positive(_read(value, what, _SECONDS, "6.2 or 6200ms"), value, what))
+
+
+def tflops(value: Quantity, what: str) -> float:
+    """A rate typed in TFLOP/s, returned in FLOP/s."""
+    number = _positive(_read(value, what, _TERA, "989.4"), value, what)
+    if number > 10**6:
+        raise InputError(f"{what} is in TFLOP/s for one device (989.4 for an H100), not {value}.")
+    return float(number * 10**12)
+
+
+def ratio(value: Quantity, what: str) -> float:
+    """A share: `40%`, `0.4` or `40`. A bare number just above 1 could be either, so is refused."""
+    number = _positive(_read(value, what, {"": 1, "%": 1}, "40% or 0.4"), value, what)
+    if "%" in str(value) or number >= 2:
+        return float(number / 100)
+    if number > 1:
+        raise InputError(
+            f"{what}: {value} is ambiguous. Write {number}% or {float(number) * 100:g}%."
+        )
+    return float(number)
+
+
+def short(number: float) -> str:
+    """A count to four figures: 70.6B, 4M, 8,192."""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if abs(number) >= size:
+            return f"{figures(number / size)}{suffix}"
+    return figures(number)
+
+
+def si(number: float, unit: str) -> str:
+    """A quantity with an SI prefix: 989.4 TFLOP/s."""
+    power = min(8, max(0, int(math.log10(number) // 3))) if number > 0 else 0
+    return f"{figures(number / 1000**power)} {' kMGTPEZY'[power].strip()}{unit}"
+
+
+def figures(number: float) -> str:
+    """Four significant figures, or every digit of a larger number."""
+    return f"{number:,.0f}" if abs(number) >= 999.95 else f"{number:.4g}"
+
+
+def percent(share: float) -> str:
+    """A share to one decimal place, with more where that would read as zero."""
+    return f"{share:,.1%}" if share == 0 or abs(share) >= 0.001 else f"{share * 100:.2g}%"
+
+
+def duration(time_s: float) -> str:
+    """A time in the unit that suits its size."""
+    for size, unit in ((2 * 86400, "days"), (2 * 3600, "h"), (120, "min"), (1, "s")):
+        if time_s >= size:
+            return f"{figures(time_s / (size // 2 or 1))} {unit}"
+    return f"{figures(time_s * 1000)} ms"
+
+
+def plural(number: float, noun: str) -> str:
+    """A count with its noun: 1 step, 2,048 devices."""
+    return f"{short(number)} {noun}{'' if number == 1 else 's'}"

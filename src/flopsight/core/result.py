@@ -1,0 +1,207 @@
+"""What commands and functions return. Field names are the JSON keys."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from flopsight.core.finding import Finding
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Prints as the command's text; `to_dict` is what `--json` prints."""
+
+    findings: tuple[Finding, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **_plain(asdict(self))}
+
+    def __str__(self) -> str:
+        from flopsight.render.text import plain_text
+
+        return plain_text(self)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        # `pass` is the word that users know, and no legal field name.
+        return {"pass" if key == "pass_" else key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """`status` is within-band, above-band, below-band, above-peak or not-judged."""
+
+    status: str
+    message: str
+    convention: str | None = None
+    band: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Result):
+    """Utilisation with its basis. Rates are global unless the name says otherwise."""
+
+    mfu: float | None
+    hfu: float | None
+    convention: str | None
+    mfu_by_convention: Mapping[str, float] = field(default_factory=dict)
+    mfu_vs_sustained_peak: float | None = None
+    mfu_vs_16bit_peak: float | None = None
+    verdict: Verdict
+
+    model: str | None = None
+    origin: str
+    phase: str
+    params: int | None = None
+    active_params: int | None = None
+    recompute: str
+    gaps: tuple[str, ...] = ()
+    formula: str | None = None
+    model_flops_per_token: int | float | None = None
+    model_flops_per_s_per_device: float | None = None
+
+    device: str | None = None
+    device_name: str | None = None
+    num_devices: int
+    dtype: str | None = None
+    peak_flops_per_s: float | None = None
+    peak_basis: str | None = None
+    peak_source: str | None = None
+    sustained_peak_flops_per_s: float | None = None
+
+    step_time_s: float | None = None
+    tokens_per_step: float | None = None
+    tokens_per_s: float | None = None
+    seq_len: float | None = None
+    global_batch: float | None = None
+    micro_batch: float | None = None
+    padding_share: float | None = None
+
+    target_mfu: float | None = None
+    token_budget: int | None = None
+    time_to_train_s: float | None = None
+    days_to_train: float | None = None
+    claimed_mfu: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LostTime:
+    """Wall time that bought no steady step. `mfu_cost` is what it took off `sustained_mfu`."""
+
+    name: str
+    seconds: float
+    share: float
+    mfu_cost: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunReport(Report):
+    """The report of a metered run. Totals are global, with warm-up and without evaluation."""
+
+    record: str | None
+    sustained_mfu: float | None
+    total_steps: int
+    total_tokens: int | None
+    total_model_flops: int | None
+    wall_time_s: float
+    steady_steps: int
+    steady_time_s: float
+    lost_time: tuple[LostTime, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One pass of one component, over the whole batch."""
+
+    component: str
+    group: str
+    pass_: str
+    dtype: str | None
+    flops: int
+    flops_per_token: int | float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One line of `--verify`: what the config reader and the tracer each found."""
+
+    component: str
+    reader: int
+    tracer: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Count(Result):
+    """The itemised FLOPs of one batch. `entries` hold `exact`, or `unmasked` if that was asked."""
+
+    model: str | None
+    origin: str
+    phase: str
+    params: int | None
+    active_params: int | None
+    trainable_params: int | None
+    convention: str
+    seq_len: int | None
+    context: int | None
+    sequences: int
+    tokens: int
+    padded_tokens: int
+    model_flops: int
+    model_flops_per_token: int | float
+    recompute: str
+    hardware_flops_per_token: int | float | None
+    flops_per_token_by_convention: Mapping[str, int | float]
+    entries: tuple[Entry, ...]
+    gaps: tuple[str, ...]
+    verification: tuple[Comparison, ...] | None = None
+    verified: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """What software sees as one device. Rates are dense, in FLOP/s, by dtype.
+
+    A dtype in `unpublished` runs on the device, at a rate that no source gives. `unverified`
+    names the facts that no source confirmed.
+    """
+
+    id: str
+    name: str
+    aliases: tuple[str, ...] = ()
+    driver_names: tuple[str, ...] = ()
+    peak_flops_per_s: Mapping[str, float]
+    burst_flops_per_s: Mapping[str, float] = field(default_factory=dict)
+    sustained_flops_per_s: Mapping[str, float] = field(default_factory=dict)
+    unpublished: tuple[str, ...] = ()
+    sm_count: int | None = None
+    boost_clock_hz: float | None = None
+    rated_clock_hz: float | None = None
+    memory_bytes: float | None = None
+    bandwidth_bytes_per_s: float | None = None
+    link_bytes_per_s: float | None = None
+    power_w: float | None = None
+    basis: str = "datasheet"
+    source: str
+    note: str | None = None
+    unverified: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalDevice:
+    """A device of this machine, with its catalogue id if it has one."""
+
+    name: str
+    sm_count: int | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Devices(Result):
+    """Catalogue entries, and what this machine has."""
+
+    devices: tuple[Device, ...]
+    local: tuple[LocalDevice, ...] = ()
