@@ -1,0 +1,59 @@
+"""From the device options to a Peak: looked up, given, detected or measured."""
+
+import os
+from dataclasses import replace
+
+from flopsight.bench.cpu import cpu_peak
+from flopsight.core import quantities
+from flopsight.core.dtypes import dtype_name
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.peak import Peak
+from flopsight.core.quantities import Quantity
+from flopsight.core.result import Device, LocalDevice
+from flopsight.devices import catalogue, detect, peaks
+
+LOCAL = ("local", "auto")
+
+
+def resolve_peak(
+    device: str | LocalDevice | None,
+    dtype: object = None,
+    peak_tflops: Quantity | None = None,
+    devices_file: str | os.PathLike[str] | None = None,
+    *,
+    use_torch: bool = True,
+) -> Peak:
+    """`device` is a typed name, `cpu`, `local`, or a device that was detected."""
+    precision = None if dtype is None else dtype_name(dtype)
+    given = None if peak_tflops is None else quantities.tflops(peak_tflops, "--peak-tflops")
+    if device is None:
+        if given is None:
+            raise InputError(
+                "no device. Give --device (h100, say, or local for this machine's) or "
+                "--peak-tflops."
+            )
+        return peaks.user_peak(given, None, None, precision)
+    if isinstance(device, str) and device.lower() in LOCAL:
+        device = (detect.gpus() or [detect.cpu()])[0]
+    if (device.lower() if isinstance(device, str) else device.id) == "cpu":
+        if given is None:
+            return cpu_peak(precision, use_torch=use_torch)
+        return replace(peaks.user_peak(given, None, "CPU", precision or "fp32"), device="cpu")
+
+    devices = catalogue.catalogue(devices_file)
+    entry: Device | None = None
+    findings: list[Finding] = []
+    try:
+        if isinstance(device, str):
+            entry = catalogue.find(device, devices)
+        else:
+            entry, findings = peaks.identify(device, devices)
+    except InputError:
+        if given is None:
+            raise
+    if given is not None:
+        label = device if isinstance(device, str) else device.name
+        return peaks.user_peak(given, entry, label, precision)
+    assert entry is not None
+    return peaks.datasheet_peak(entry, precision, findings)

@@ -1,0 +1,1 @@
+"""The catalogue of accelerators, their peaks, and what this machine has."""

@@ -1,0 +1,1 @@
+"""Everything that imports torch, and every use of a private torch API."""

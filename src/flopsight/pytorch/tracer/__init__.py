@@ -1,0 +1,1 @@
+"""Counting any module by watching the operators of one forward pass."""
