@@ -1,0 +1,1 @@
+"""From work, time and a peak to a report."""

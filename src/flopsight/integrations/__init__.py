@@ -1,0 +1,1 @@
+"""Framework callbacks, metric sinks and the launcher."""

@@ -1,0 +1,96 @@
+"""From what `--model` names to a config. Only JSON is ever read: no model's code is run."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from flopsight.core.errors import InputError, brief, suggest
+from flopsight.core.files import read_json
+
+_HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
+
+
+@cache
+def built_in() -> dict[str, dict[str, Any]]:
+    """Well-known models by name. An entry may extend another, and list other names for itself."""
+    entries = json.loads(Path(__file__).with_name("built_in.json").read_text())
+    configs: dict[str, dict[str, Any]] = {}
+    for name, entry in entries.items():
+        others = entry.pop("also", [])
+        config = {**configs.get(entry.pop("like", ""), {}), **entry}
+        configs |= dict.fromkeys((name, *others), config)
+    return configs
+
+
+def load_config(source: object) -> tuple[dict[str, Any], str]:
+    """The config and a name for it, from a mapping, a transformers config, a path or a name."""
+    if isinstance(source, str | os.PathLike):
+        return _from_text(os.fspath(source))
+    data = source.to_dict() if hasattr(source, "to_dict") else source
+    if not isinstance(data, Mapping):
+        raise InputError(
+            f"a {type(source).__name__} is not a model. Give a torch module, a config, a path to "
+            "one, a Hub id or a built-in name."
+        )
+    data = dict(data)
+    if data.get("use_bidirectional_attention") and data.get("sliding_window") and data is not source:
+        data["sliding_window"] = _whole_window(source, data["sliding_window"])
+    return data, str(data.get("_name_or_path") or data.get("model_type") or "config")
+
+
+def _whole_window(source: object, stored: int) -> int:
+    """A live bidirectional config holds half of the window that its file holds."""
+    return 2 * stored if stored == getattr(source, "sliding_window", None) else stored
+
+
+def _from_text(text: str) -> tuple[dict[str, Any], str]:
+    path = Path(os.path.expanduser(text))
+    if os.path.isdir(path):
+        if not (path / "config.json").is_file():
+            raise InputError(f"the folder {text} has no config.json. Give the model's own folder.")
+        return _from_file(path / "config.json"), path.resolve().name
+    if os.path.exists(path):
+        name = path.resolve().parent.name if path.name == "config.json" else path.stem
+        return _from_file(path), name
+    name = re.sub(r"[_\s]+", "-", text.strip().lower())
+    if name in built_in():
+        return built_in()[name], name
+    if text.lower().endswith(".json") or text.startswith((".", "/")) or not _HUB_ID.fullmatch(text):
+        raise InputError(f"no such file or folder: {text[:200]}. Check the path given as the model.")
+    hint = suggest(_plain_name(name), built_in())
+    if "/" not in text and (hint or not name):
+        raise InputError(
+            f"unknown model {text!r}.{hint} A Hub id needs its owner, as in openai-community/gpt2; "
+            "`flopsight flops --list` shows the built-in names."
+        )
+    return _from_hub(text, hint), text
+
+
+def _plain_name(hub_id: str) -> str:
+    name = hub_id.rpartition("/")[2].removeprefix("meta-")
+    return re.sub(r"(-(instruct|chat|it|hf|base|v0\.\d))+$", "", name)
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    data = read_json(path)
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is not a model config: it must hold one JSON object.")
+    return data
+
+
+def _from_hub(hub_id: str, hint: str) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = hf_hub_download(hub_id, "config.json")
+    except Exception as error:
+        raise InputError(
+            f"{hub_id} is no file or built-in name, and the Hub did not give its config.json "
+            f"({brief(error)}).{hint} For a gated model, log in with `hf auth login`, or use a "
+            "name from `flopsight flops --list`."
+        ) from None
+    return _from_file(Path(path))
