@@ -1,0 +1,39 @@
+"""Model FLOPS Utilization that you can trust, for any model.
+
+The names in `__all__`, the commands and the stored formats are the public interface. Names load on
+first use, so importing the package starts nothing and costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flopsight.core.version import __version__
+
+if TYPE_CHECKING:
+    from flopsight.api.calc import calc
+    from flopsight.api.devices import list_devices
+    from flopsight.api.flops import flops
+    from flopsight.api.report import report
+    from flopsight.core.errors import InputError
+    from flopsight.meter.meter import Meter
+
+__all__ = ["InputError", "Meter", "__version__", "calc", "flops", "list_devices", "report"]
+
+_HOMES = {
+    "InputError": "core.errors",
+    "Meter": "meter.meter",
+    "calc": "api.calc",
+    "flops": "api.flops",
+    "list_devices": "api.devices",
+    "report": "api.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'flopsight' has no attribute {name!r}")
+    return getattr(import_module(f"flopsight.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,6 +1,6 @@
 """The one exception that callers are meant to catch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -19,3 +19,11 @@ def brief(error: BaseException) -> str:
     """Someone else's exception as one short line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+def choice(word: str, known: Sequence[str], what: str) -> str:
+    """`word` in any letter case, if it is one of `known`."""
+    name = str(word).strip().lower()
+    if name not in known:
+        raise InputError(f"{what} cannot be {str(word)[:40]!r}. Choose from {', '.join(known)}.")
+    return name

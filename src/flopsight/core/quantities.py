@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
+from typing import TypeVar
 
 from flopsight.core.errors import InputError
 
 Quantity = str | int | float
+_Read = TypeVar("_Read")
 
 _NUMBER = re.compile(r"([+-]?[0-9.][0-9.,_ ']*(?:[eE][+-]?[0-9]{1,3})?)\s*([^0-9]*)")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,_ '])[0-9]{3}(\1[0-9]{3})*(\.[0-9]*)?")
@@ -104,6 +106,13 @@ def ratio(value: Quantity, what: str) -> float:
     return float(number)
 
 
+def optional(
+    read: Callable[[Quantity, str], _Read], value: Quantity | None, what: str
+) -> _Read | None:
+    """An option that may be left out."""
+    return None if value is None else read(value, what)
+
+
 def short(number: float) -> str:
     """A count to four figures: 70.6B, 4M, 8,192."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
@@ -116,6 +125,13 @@ def si(number: float, unit: str) -> str:
     """A quantity with an SI prefix: 989.4 TFLOP/s."""
     power = min(8, max(0, int(math.log10(number) // 3))) if number > 0 else 0
     return f"{figures(number / 1000**power)} {' kMGTPEZY'[power].strip()}{unit}"
+
+
+def speed(flops_per_s: float) -> str:
+    """One device's rate. It stays in TFLOP/s above a thousand, as datasheets do."""
+    if flops_per_s < 1e12:
+        return si(flops_per_s, "FLOP/s")
+    return f"{figures(flops_per_s / 1e12)} TFLOP/s"
 
 
 def figures(number: float) -> str:

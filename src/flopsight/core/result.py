@@ -58,6 +58,7 @@ class Report(Result):
     phase: str
     params: int | None = None
     active_params: int | None = None
+    trainable_params: int | None = None
     recompute: str
     gaps: tuple[str, ...] = ()
     formula: str | None = None
@@ -90,7 +91,7 @@ class Report(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class LostTime:
-    """Wall time that bought no steady step. `mfu_cost` is what it took off `sustained_mfu`."""
+    """Wall time that bought no arithmetic. `mfu_cost` is what it took off `sustained_mfu`."""
 
     name: str
     seconds: float
@@ -110,6 +111,7 @@ class RunReport(Report):
     wall_time_s: float
     steady_steps: int
     steady_time_s: float
+    attempts: int
     lost_time: tuple[LostTime, ...]
 
 

@@ -63,18 +63,20 @@ def count(model: Model, workload: Workload, origin: str = "config") -> Ledger:
         depth += block.layer
         thawed = embedding if block.starts_decoder or not depth else depth > workload.frozen_layers
         thawed = thawed or (not block.layer and block is whole.blocks[-1])
-        key = block, _State(tuned and thawed, not tuned and thawed, embedding, stream, memory)
+        key = block, _State(tuned and thawed, train and not tuned and thawed, embedding, stream, memory)
         if key not in flows:
             flows[key] = _count_block(*key, workload)
         repeats[key] += 1
         stream = flows[key][2]
 
     items: Counter[_Item] = Counter()
-    trainable = 0
+    trainable = adapters = 0
     for key, n in repeats.items():
+        block, state = key
+        if block.layer and state.adapters:
+            adapters += n * sum(_adapter_size(part, workload) for part in block.parts)
         items.update({item: flops * n for item, flops in flows[key][0].items()})
         trainable += flows[key][1] * n
-    adapters = sum(_adapter_size(part, workload) * n for part, n in whole.parts())
     terms = tuple(_terms(items, whole, workload))
     active = whole.active_params + adapters
     return Ledger(
@@ -106,12 +108,12 @@ def _count_block(
         sources = [previous] if part.reads is None else [needs[name] for name in part.reads]
         tied = isinstance(part, Matmul | Lookup) and part.tied
         trains = state.tied if tied else state.weights and part.params > 0
-        adapter = _adapter_size(part, workload) if block.layer else 0
-        for component, stage, flops in _costs(part, sources, trains, adapter, state.adapters):
+        adapter = _adapter_size(part, workload) if block.layer and state.adapters else 0
+        for component, stage, flops in _costs(part, sources, trains, adapter):
             measure = part.measure if isinstance(part, Matmul | AttentionCore) else TOKENS
             items[_Item(component, part.group, stage, measure)] += flops
-        trainable += part.params * (state.weights and (trains or tied)) + adapter * state.adapters
-        previous = needs[part.name] = any(sources) or trains or (adapter > 0 and state.adapters)
+        trainable += part.params * (state.weights and (trains or tied)) + adapter
+        previous = needs[part.name] = any(sources) or trains or adapter > 0
 
     learns = any(needs[part.name] for part in block.parts)
     if workload.recompute != "none" and block.layer and learns:
@@ -123,7 +125,7 @@ def _count_block(
 
 
 def _costs(
-    part: Part, sources: list[bool], trains: bool, adapter: int, adapter_trains: bool
+    part: Part, sources: list[bool], trains: bool, adapter: int
 ) -> Iterator[tuple[str, str, int]]:
     fed = any(sources)
     if isinstance(part, Matmul):
@@ -136,8 +138,8 @@ def _costs(
             rank = adapter // (part.inputs + part.outputs)
             a, b, name = 2 * rank * part.inputs, 2 * rank * part.outputs, f"{part.name}.lora"
             yield name, FORWARD, a + b
-            yield name, INPUT_GRAD, a * fed + b * (fed or adapter_trains)
-            yield name, WEIGHT_GRAD, (a + b) * adapter_trains
+            yield name, INPUT_GRAD, a * fed + b
+            yield name, WEIGHT_GRAD, a + b
     elif isinstance(part, AttentionCore):
         query, key, value = sources
         scores, mix = 2 * part.heads * part.qk_dim, 2 * part.heads * part.v_dim

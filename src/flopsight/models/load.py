@@ -36,15 +36,7 @@ def load_config(source: object) -> tuple[dict[str, Any], str]:
             f"a {type(source).__name__} is not a model. Give a torch module, a config, a path to "
             "one, a Hub id or a built-in name."
         )
-    data = dict(data)
-    if data.get("use_bidirectional_attention") and data.get("sliding_window") and data is not source:
-        data["sliding_window"] = _whole_window(source, data["sliding_window"])
-    return data, str(data.get("_name_or_path") or data.get("model_type") or "config")
-
-
-def _whole_window(source: object, stored: int) -> int:
-    """A live bidirectional config holds half of the window that its file holds."""
-    return 2 * stored if stored == getattr(source, "sliding_window", None) else stored
+    return dict(data), str(data.get("_name_or_path") or data.get("model_type") or "config")
 
 
 def _from_text(text: str) -> tuple[dict[str, Any], str]:

@@ -1,0 +1,5 @@
+import sys
+
+from flopsight.cli.main import main
+
+sys.exit(main())

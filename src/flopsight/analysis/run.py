@@ -1,0 +1,243 @@
+"""The report of a metered run: steady MFU, sustained MFU, and the time between them."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+
+from flopsight.analysis import timeline
+from flopsight.analysis.ranks import Attempt, gather
+from flopsight.analysis.utilisation import Evidence, score
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding, Severity, by_severity
+from flopsight.core.ledger import Ledger, Rate
+from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, Span, uniform
+from flopsight.core.quantities import percent, plural
+from flopsight.core.result import LostTime, Report, RunReport
+from flopsight.core.run import Basis, Run, Window, merged
+
+_FEW_STEPS = 5
+_DATA_WAIT_SHARE = 0.05
+_PADDING_SHARE = 0.10
+
+
+def report_run(
+    run: Run,
+    *,
+    convention: str | None = None,
+    seq_len: int | None = None,
+    rebase: Callable[[Basis], Basis] = lambda basis: basis,
+) -> RunReport:
+    """`rebase` replaces what was recorded about the model, the peak or the layout."""
+    attempts = [attempt for read in run.attempts if (attempt := gather(read()))]
+    if not attempts:
+        raise InputError(f"{run.source} holds no complete record yet. Try again after a step.")
+    for attempt in attempts:
+        attempt.basis = rebase(attempt.basis)
+    stepped = [a for a in attempts if any(window.steps for window in a.lead.windows)]
+    last = (stepped or attempts)[-1]
+    ledger = _ledger(last.basis)
+
+    def completed(counts: Counts) -> Counts:
+        if seq_len and TOKENS in counts and SEQUENCES not in counts:
+            return {**counts, **uniform(ledger.measures(), counts[TOKENS], Span(seq_len))}
+        return counts
+
+    totals = [completed(attempt.total_counts()) for attempt in attempts]
+    everything = _sum(totals)
+    alike = [attempt for attempt in stepped if _same_job(attempt, last)]
+    steady = merged([_steady(attempt) for attempt in alike])
+    # Only the measures that every step has, so that the totals and the rate share a convention.
+    counts = {name: n for name, n in completed(steady.counts).items() if name in everything}
+    report = score(
+        Evidence(
+            ledger=ledger,
+            counts=counts if steady.steps else everything,
+            time_s=steady.step_s,
+            num_devices=last.num_devices,
+            peak=last.basis.peak,
+            steps=steady.steps,
+            micro_batch=_micro_batch(last),
+            repeated=last.basis.repeated,
+        ),
+        convention if everything else None,
+    )
+
+    chosen = report.convention
+    work = [
+        (_ledger(attempt.basis).flops(chosen, counts) if chosen else None) if counts else 0
+        for attempt, counts in zip(attempts, totals, strict=True)
+    ]
+    flops = None if None in work or not chosen else sum(filter(None, work))
+    gaps = _gaps(attempts)
+    wall_s = sum(attempt.wall_s for attempt in attempts) + sum(gaps)
+    sustained = None
+    if flops is not None and report.peak_flops_per_s and wall_s:
+        capacity = sum(
+            (attempt.wall_s + gap) * _capacity(attempt, last, report.peak_flops_per_s)
+            for attempt, gap in zip(attempts, gaps, strict=True)
+        )
+        sustained = flops / capacity
+
+    findings = [*report.findings, *run.findings, *(f for a in attempts for f in a.findings)]
+    findings += _findings(report, steady, last, bool(everything), len(stepped) - len(alike))
+    return RunReport(
+        **{field.name: getattr(report, field.name) for field in fields(report)}
+        | {"findings": by_severity(findings)},
+        record=run.source,
+        sustained_mfu=sustained,
+        total_steps=sum(window.steps for a in attempts for window in a.lead.windows),
+        total_tokens=round(everything[TOKENS]) if TOKENS in everything else None,
+        total_model_flops=None if flops is None else round(flops),
+        wall_time_s=wall_s,
+        steady_steps=steady.steps,
+        steady_time_s=steady.step_s,
+        attempts=len(attempts),
+        lost_time=_lost_time(attempts, sum(gaps), wall_s, sustained),
+    )
+
+
+def _ledger(basis: Basis) -> Ledger:
+    ledger = basis.ledger or Ledger(origin="given")
+    return replace(ledger, formulas={"given": (Rate(FLOPS, 1),), **ledger.formulas})
+
+
+def _sum(counts: list[Counts]) -> Counts:
+    return merged([Window(end_s=0, counts=dict(each)) for each in counts]).counts
+
+
+def _same_job(attempt: Attempt, last: Attempt) -> bool:
+    def key(of: Attempt) -> object:
+        ledger, peak = _ledger(of.basis), of.basis.peak
+        return of.num_devices, ledger.terms, ledger.params, peak and (peak.device, peak.dtype)
+
+    return key(attempt) == key(last)
+
+
+def _capacity(attempt: Attempt, last: Attempt, last_rate: float) -> float:
+    """FLOP/s of all devices. An attempt that died before its first step never learned its own."""
+    own = attempt.basis.peak
+    if own is None or _same_job(attempt, last):
+        return last.num_devices * last_rate
+    return attempt.num_devices * own.flops_per_s
+
+
+def _steady(attempt: Attempt) -> Window:
+    """The lead's steady steps, with the work of all ranks."""
+    own = next(rank.steady for rank in attempt.ranks if rank.number == attempt.lead.rank)
+    return Window(
+        end_s=own.end_s,
+        steps=own.steps,
+        step_s=own.step_s,
+        data_s=own.data_s,
+        counts=dict(attempt.steady_counts(own.steps)) if own.steps else {},
+    )
+
+
+def _micro_batch(attempt: Attempt) -> float | None:
+    own = merged(attempt.lead.windows)
+    sequences = own.counts.get(SEQUENCES)
+    return sequences / own.micro_batches if sequences and own.micro_batches else None
+
+
+def _gaps(attempts: list[Attempt]) -> list[float]:
+    """The time before each attempt in which none was running."""
+    ends = [attempts[0].lead.started, *(a.lead.started + a.wall_s for a in attempts)]
+    return [max(0.0, a.lead.started - end) for a, end in zip(attempts, ends, strict=False)]
+
+
+def _lost_time(
+    attempts: list[Attempt], restarts_s: float, wall_s: float, sustained: float | None
+) -> tuple[LostTime, ...]:
+    """Each cost is the MFU that its time would have earned at the pace of steps that never wait."""
+    seconds: dict[str, float] = {"restart": restarts_s}
+
+    def add(name: str, time_s: float) -> None:
+        seconds[name] = seconds.get(name, 0.0) + time_s
+
+    for attempt in attempts:
+        warm_up, steady, other = map(merged, timeline.split(attempt.lead.windows))
+        add("data", steady.data_s)
+        for name, part in (("warm-up", warm_up), ("profiler", other)):
+            ratio = part.steps / steady.steps if steady.steps else 0
+            if timeline.size(steady) and timeline.size(part):
+                ratio = timeline.size(part) / timeline.size(steady)
+            if steady.steps:
+                add(name, max(0.0, part.step_s - ratio * (steady.step_s - steady.data_s)))
+        whole = merged([warm_up, steady, other])
+        for name, time_s in whole.phases.items():
+            add(name, time_s)
+        add("shutdown", max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values())))
+    useful_s = wall_s - sum(seconds.values())
+    return tuple(
+        LostTime(
+            name=name,
+            seconds=time_s,
+            share=time_s / wall_s,
+            mfu_cost=sustained * time_s / useful_s if sustained and useful_s > 0 else None,
+        )
+        for name, time_s in sorted(seconds.items(), key=lambda item: -item[1])
+        if time_s > 0 and wall_s
+    )
+
+
+def _findings(
+    report: Report, steady: Window, last: Attempt, counted: bool, unlike: int
+) -> list[Finding]:
+    findings = []
+
+    def add(code: str, message: str, action: str, severity: Severity = "warning") -> None:
+        findings.append(Finding(code=code, severity=severity, message=message, action=action))
+
+    if steady.steps < _FEW_STEPS:
+        add(
+            "few-steps",
+            f"After warm-up there {'is' if steady.steps == 1 else 'are'} "
+            f"{plural(steady.steps, 'steady step')}, too few for a reliable MFU.",
+            "Run at least ten steps.",
+        )
+    if steady.steps and not counted:
+        add(
+            "no-work",
+            "Steps were timed, but nothing says how much work they did.",
+            "Pass the batch, tokens= or flops= to meter.step.",
+        )
+    elif counted and report.convention is None:
+        add(
+            "no-model",
+            "The work was recorded, but there is no count of the model to price it with.",
+            "Give --model or --params to `flopsight report`, or flops= to meter.step.",
+        )
+    if counted and report.peak_flops_per_s is None:
+        add(
+            "no-peak",
+            "The device's peak is not known, so there is no MFU.",
+            "Give --device or --peak-tflops to `flopsight report`.",
+        )
+    if steady.data_s > _DATA_WAIT_SHARE * steady.step_s:
+        add(
+            "data-wait",
+            f"{percent(steady.data_s / steady.step_s)} of a steady step is spent waiting for "
+            "data: the loader does not keep up.",
+            "Add loader workers or prefetching, or tokenise ahead of time.",
+        )
+    if (report.padding_share or 0) > _PADDING_SHARE:
+        add(
+            "padding",
+            f"{percent(report.padding_share or 0)} of the positions are padding, which takes "
+            "time and counts for nothing. Sequences of unlike length share a batch.",
+            "Pack sequences, or batch them by length.",
+        )
+    if unlike:
+        add(
+            "job-changed",
+            f"{plural(unlike, 'earlier attempt')} had another model, precision or number of "
+            "devices. The steady figures leave those out; the totals and sustained MFU do not.",
+            "Start a new run, without resuming, to measure a changed job.",
+        )
+    if last.lead.end_s is None:
+        add(
+            "unfinished",
+            "The record has no end: the job is still running, or it was killed.",
+            "Report again later, if it is running. Steps after the last window are not included.",
+            "info",
+        )
+    return findings

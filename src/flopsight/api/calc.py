@@ -1,0 +1,181 @@
+"""MFU from numbers that the user has, or throughput from an MFU."""
+
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from flopsight.analysis import claims
+from flopsight.analysis.utilisation import Evidence, score
+from flopsight.api.subject import Subject, split_options
+from flopsight.bench.peak import resolve_peak
+from flopsight.core import quantities
+from flopsight.core.errors import InputError
+from flopsight.core.finding import by_severity
+from flopsight.core.ledger import Ledger, Rate
+from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
+from flopsight.core.quantities import Quantity, optional, short
+from flopsight.core.result import Report
+from flopsight.models.frameworks import convention_name
+
+_AGREE = 0.01
+
+
+class _Pace(NamedTuple):
+    step_tokens: float | None
+    tokens_per_s: float | None
+
+
+def calc(
+    model: object = None,
+    *,
+    step_time: Quantity | None = None,
+    tokens: Quantity | None = None,
+    tokens_per_s: Quantity | None = None,
+    global_batch: Quantity | None = None,
+    micro_batch: Quantity | None = None,
+    tflops: Quantity | None = None,
+    target_mfu: Quantity | None = None,
+    token_budget: Quantity | None = None,
+    claimed_mfu: Quantity | None = None,
+    device: str | None = None,
+    num_devices: Quantity | None = None,
+    dtype: str | None = None,
+    peak_tflops: Quantity | None = None,
+    devices_file: str | os.PathLike[str] | None = None,
+    convention: str | None = None,
+    **options: Any,
+) -> Report:
+    """What `flopsight calc` prints. Every option of the command is a keyword of the same name.
+
+    `options` describe the model (`params=`, `layers=`, ...) and the workload (`seq_len=`,
+    `recompute=`, ...). Bad input raises `InputError`.
+    """
+    step_s = optional(quantities.seconds, step_time, "--step-time")
+    step_tokens = optional(quantities.amount, tokens, "--tokens")
+    rate = optional(quantities.amount, tokens_per_s, "--tokens-per-s")
+    batch = optional(quantities.count, global_batch, "--global-batch")
+    micro = optional(quantities.count, micro_batch, "--micro-batch")
+    achieved = optional(quantities.tflops, tflops, "--tflops")
+    target = optional(quantities.ratio, target_mfu, "--target-mfu")
+    budget = optional(quantities.count, token_budget, "--token-budget")
+    claim = optional(quantities.ratio, claimed_mfu, "--claimed-mfu")
+    devices = optional(quantities.count, num_devices, "--num-devices") or 1
+    asked = None if convention is None else convention_name(convention)
+
+    model_options, workload_options = split_options(options)
+    subject = Subject(model, model_options)
+    workload = workload_options.workload(subject.model)
+    if achieved and not subject.known:
+        given = {"given": (Rate(FLOPS, 1),)}
+        ledger = Ledger(
+            origin="given", phase=workload.phase, recompute=workload.recompute, formulas=given
+        )
+    else:
+        ledger = subject.ledger(workload)
+    sample = workload.counts(ledger.measures())
+    each = 1 if workload.phase == "decode" else _tokens_per_sequence(sample)
+    if workload_options.lengths and not (step_tokens or batch):
+        step_tokens = sample[TOKENS]
+    pace = _pace(step_s, step_tokens, rate, batch, each)
+    _check_one_speed(pace, step_s, achieved, target)
+    if micro and batch and micro > batch:
+        raise InputError(f"--micro-batch {micro} is more than --global-batch {batch}. Correct one.")
+    peak = resolve_peak(device, dtype, peak_tflops, devices_file)
+
+    # The sample takes one second for now. Every figure is in inverse proportion to that time.
+    counts = _scaled(sample, pace.step_tokens) if subject.known else {FLOPS: 1}
+    evidence = Evidence(
+        ledger=ledger,
+        counts=counts,
+        time_s=1.0,
+        num_devices=devices,
+        peak=peak,
+        steps=1 if pace.step_tokens and subject.known else None,
+        micro_batch=micro,
+    )
+    if pace.tokens_per_s:
+        time_s = counts[TOKENS] / pace.tokens_per_s
+    else:
+        unit = score(evidence, asked)
+        assert unit.mfu and unit.model_flops_per_s_per_device
+        time_s = unit.model_flops_per_s_per_device / achieved if achieved else unit.mfu / (target or 1)
+    evidence = replace(evidence, time_s=time_s)
+    report = score(evidence, asked)
+
+    findings = list(report.findings)
+    if target:
+        # A plan has no timer to doubt and no job to profile. The verdict still says where it lies.
+        findings = [finding for finding in findings if not finding.code.endswith("-band")]
+    if claim:
+        findings += claims.explain(claim, evidence, report)
+    if budget and not report.tokens_per_s:
+        raise InputError("--token-budget needs the model. Give --model or --params.")
+    train_s = budget / report.tokens_per_s if budget and report.tokens_per_s else None
+    return replace(
+        report,
+        findings=by_severity(findings),
+        step_time_s=step_s or report.step_time_s,
+        global_batch=batch or report.global_batch,
+        target_mfu=target,
+        token_budget=budget,
+        time_to_train_s=train_s,
+        days_to_train=train_s and train_s / 86400,
+        claimed_mfu=claim,
+    )
+
+
+def _tokens_per_sequence(sample: Counts) -> float | None:
+    return divide(sample[TOKENS], int(sample[SEQUENCES])) if SEQUENCES in sample else None
+
+
+def _scaled(sample: Counts, tokens: float | None) -> Counts:
+    if tokens is None:
+        return sample
+    whole = int(tokens) if tokens == int(tokens) else tokens
+    return {name: divide(n * whole, int(sample[TOKENS])) for name, n in sample.items()}
+
+
+def _pace(
+    step_s: float | None,
+    tokens: float | None,
+    rate: float | None,
+    batch: int | None,
+    each: float | None,
+) -> _Pace:
+    """Tokens a step and a second, from any options that fix them, which must then agree."""
+    if batch and each:
+        if tokens and abs(tokens / (batch * each) - 1) > _AGREE:
+            raise InputError(
+                f"--tokens is {tokens:,.0f}, but {batch:,} sequences of {short(each)} make "
+                f"{batch * each:,.0f}. Leave out one. (4M is 4,000,000; 4Mi is 4,194,304.)"
+            )
+        tokens = tokens or batch * each
+    if step_s and tokens:
+        if rate and abs(rate * step_s / tokens - 1) > _AGREE:
+            raise InputError(
+                f"--tokens-per-s is {short(rate)}, but {short(tokens)} tokens in {step_s:g} s make "
+                f"{short(tokens / step_s)}. It is the rate of all devices together; leave out one."
+            )
+        rate = tokens / step_s
+    return _Pace(tokens or (rate * step_s if rate and step_s else None), rate)
+
+
+def _check_one_speed(
+    pace: _Pace, step_s: float | None, achieved: float | None, target: float | None
+) -> None:
+    if target and (pace.tokens_per_s or step_s or achieved):
+        raise InputError(
+            "--target-mfu solves for the speed, which is given too. Leave out one; to check "
+            "someone's figure, use --claimed-mfu."
+        )
+    if achieved and (pace.tokens_per_s or step_s):
+        raise InputError("--tflops is already the speed. Leave out --step-time and --tokens-per-s.")
+    if step_s and not pace.tokens_per_s:
+        raise InputError(
+            "--step-time needs the size of a step. Add --tokens, or --global-batch and --seq-len."
+        )
+    if not (pace.tokens_per_s or achieved or target):
+        raise InputError(
+            "no speed. Give --step-time with --tokens (or --global-batch and --seq-len), or "
+            "--tokens-per-s, --tflops or --target-mfu."
+        )

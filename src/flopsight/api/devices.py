@@ -1,0 +1,56 @@
+"""The catalogue, and what this machine has."""
+
+import os
+
+from flopsight.bench.cpu import cpu_peak
+from flopsight.bench.peak import LOCAL
+from flopsight.core.dtypes import dtype_name
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.result import Device, Devices, LocalDevice
+from flopsight.devices import catalogue, detect, peaks
+
+
+def list_devices(
+    name: str | None = None,
+    *,
+    dtype: str | None = None,
+    devices_file: str | os.PathLike[str] | None = None,
+) -> Devices:
+    """What `flopsight devices` prints: the whole catalogue, or the entry that `name` stands for.
+
+    `cpu` measures this machine's processor, and `local` is its first GPU, or else that.
+    """
+    known = catalogue.catalogue(devices_file)
+    precision = None if dtype is None else dtype_name(dtype)
+    findings: list[Finding] = []
+    local = []
+    for gpu in detect.gpus():
+        try:
+            entry, noted = peaks.identify(gpu, known)
+        except InputError:
+            local.append(gpu)
+        else:
+            local.append(LocalDevice(name=gpu.name, sm_count=gpu.sm_count, id=entry.id))
+            findings += noted
+    local = local or [detect.cpu()]
+
+    if name is None:
+        chosen = [d for d in known if precision is None or precision in d.peak_flops_per_s]
+    else:
+        wanted = local[0].id or local[0].name if name.lower() in LOCAL else name
+        chosen = [_cpu(precision) if wanted.lower() == "cpu" else catalogue.find(wanted, known)]
+        if precision:
+            peaks.rate(chosen[0], precision)
+    return Devices(devices=tuple(chosen), local=tuple(local), findings=by_severity(findings))
+
+
+def _cpu(dtype: str | None) -> Device:
+    peak = cpu_peak(dtype)
+    return Device(
+        id="cpu",
+        name=peak.device_name or "CPU",
+        peak_flops_per_s={peak.dtype: peak.flops_per_s},
+        basis=peak.basis,
+        source=f"measured as the {peak.source}",
+    )

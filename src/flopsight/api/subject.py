@@ -1,0 +1,155 @@
+"""From the model options, as typed, to something that can be counted."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from flopsight.api.workload import WorkloadOptions
+from flopsight.core import quantities
+from flopsight.core.errors import InputError, choice
+from flopsight.core.ledger import Ledger
+from flopsight.core.model import Model
+from flopsight.core.quantities import Quantity, short
+from flopsight.core.workload import Workload
+from flopsight.models import conventions
+from flopsight.models.config import MAX_LAYERS
+from flopsight.models.count import count
+from flopsight.models.shapes import from_shapes
+from flopsight.pytorch.source import Source
+
+_PARAMS_TOLERANCE = 0.05
+_WHOLE_SHAPE = ("layers", "hidden", "heads", "ffn", "vocab")
+_ATTENTION_SHAPE = {"layers", "hidden", "heads", "kv_heads", "head_dim"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    params: Quantity | None = None
+    active_params: Quantity | None = None
+    layers: Quantity | None = None
+    hidden: Quantity | None = None
+    heads: Quantity | None = None
+    kv_heads: Quantity | None = None
+    head_dim: Quantity | None = None
+    ffn: Quantity | None = None
+    vocab: Quantity | None = None
+    window: Quantity | None = None
+    experts: Quantity | None = None
+    top_k: Quantity | None = None
+    mlp: str | None = None
+    tied: bool = False
+
+
+def split_options(options: dict[str, Any]) -> tuple[ModelOptions, WorkloadOptions]:
+    own = {field.name for field in fields(ModelOptions)}
+    return (
+        ModelOptions(**{name: value for name, value in options.items() if name in own}),
+        WorkloadOptions(**{name: value for name, value in options.items() if name not in own}),
+    )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Subject:
+    """A model as the user described it: by a config or module, by its shape, or by its size."""
+
+    def __init__(self, model: object, options: ModelOptions) -> None:
+        typed = {name: v for name, v in vars(options).items() if v is not None and v is not False}
+        sizes = {
+            name: (quantities.length if name == "window" else quantities.count)(value, flag(name))
+            for name, value in typed.items()
+            if name not in ("mlp", "tied")
+        }
+        self.params, self.active = sizes.pop("params", None), sizes.pop("active_params", None)
+        if self.params and self.active and self.active > self.params:
+            raise InputError("--active-params is more than --params. Swap them, or correct one.")
+        shape = [name for name in typed if not name.endswith("params")]
+        if model is not None and shape:
+            raise InputError(f"--model already has a shape. Leave out {flag(shape[0])}.")
+
+        self.source = None if model is None else Source(model)
+        self.model: Model | None = self.source.model if self.source else None
+        self._attention_width: int | None = None
+        if (self.params or self.active) and _ATTENTION_SHAPE.issuperset(shape):
+            self._attention_width = _attention_width(sizes) if shape else None
+        elif shape:
+            self.model = _from_shapes(sizes, options)
+        self.known = bool(self.source or self.model or self.params or self.active)
+
+    def ledger(self, workload: Workload) -> Ledger:
+        if self.source:
+            return self._with_given_size(self.source.ledger(workload))
+        if self.model:
+            return self._with_given_size(count(self.model, workload, "shapes"))
+        active = self.active or self.params
+        if active is None:
+            raise InputError("no model. Give --model, --params, or the shape (--layers and so on).")
+        if workload.lora_rank or workload.frozen_layers or workload.mtp or workload.dtypes:
+            raise InputError(
+                "--lora-rank, --frozen-layers, --mtp and --component-dtype need the architecture. "
+                "Give --model, or the whole shape."
+            )
+        return conventions.from_params(
+            self.params or active, active, self._attention_width, workload.phase, workload.recompute
+        )
+
+    def _with_given_size(self, ledger: Ledger) -> Ledger:
+        """A size given beside the architecture is N for the rules of thumb, if it fits."""
+        pairs = {
+            "--params": (self.params, ledger.params),
+            "--active-params": (self.active, ledger.active_params),
+        }
+        for option, (given, counted) in pairs.items():
+            if given and counted and abs(given / counted - 1) > _PARAMS_TOLERANCE:
+                raise InputError(
+                    f"{option} is {short(given)}, but {ledger.name} has {short(counted)}. Correct "
+                    f"the model or its shape (--tied, --mlp, --kv-heads), or leave out {option}."
+                )
+        active = self.active or (None if ledger.sparse else self.params)
+        if active is None:
+            return ledger
+        return replace(
+            ledger,
+            params=(self.params or ledger.params) if ledger.sparse else active,
+            active_params=active,
+            formulas={
+                **ledger.formulas,
+                **conventions.from_terms(active, ledger.terms, ledger.phase),
+            },
+        )
+
+
+def _attention_width(sizes: dict[str, int]) -> int:
+    """L·H·Q. Without a head width, H·Q is taken to be the model's width."""
+    width = sizes.get("heads", 0) * sizes.get("head_dim", 0) or sizes.get("hidden")
+    if not width or "layers" not in sizes:
+        raise InputError(
+            "the shape is incomplete. Beside --params, give --layers, --heads and --head-dim, or "
+            "none of them."
+        )
+    return sizes["layers"] * width
+
+
+def _from_shapes(sizes: dict[str, int], options: ModelOptions) -> Model:
+    if missing := [flag(name) for name in _WHOLE_SHAPE if name not in sizes]:
+        raise InputError(
+            f"the shape is incomplete. Add {', '.join(missing)}; or give --params with no more "
+            "than --layers, --heads and --head-dim."
+        )
+    if sizes["layers"] > MAX_LAYERS:
+        raise InputError(f"--layers is over the limit of {MAX_LAYERS:,}.")
+    return from_shapes(
+        depth=sizes["layers"],
+        hidden=sizes["hidden"],
+        heads=sizes["heads"],
+        kv_heads=sizes.get("kv_heads"),
+        head_dim=sizes.get("head_dim"),
+        ffn=sizes["ffn"],
+        vocab=sizes["vocab"],
+        gated=choice(options.mlp or "gated", ("gated", "plain"), "--mlp") == "gated",
+        tied=options.tied,
+        window=sizes.get("window"),
+        experts=sizes.get("experts"),
+        top_k=sizes.get("top_k"),
+    )

@@ -1,0 +1,23 @@
+"""the catalogue of peaks, and what this machine has
+examples:
+  flopsight devices
+  flopsight devices h100
+  flopsight devices cpu --dtype bf16
+"""
+
+from argparse import ArgumentParser
+from typing import Any
+
+import flopsight
+from flopsight.cli import options
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", nargs="?", help="h100, a driver's name, cpu, local")
+    parser.add_argument("--dtype", help="only devices that have this precision")
+    options.add_devices_file(parser)
+    options.add_json(parser)
+
+
+def handle(as_json: bool, **given: Any) -> int:
+    return options.emit(flopsight.list_devices(**given), as_json)

@@ -1,0 +1,38 @@
+"""the itemised FLOP count of a model
+examples:
+  flopsight flops llama-3.1-70b --seq-len 8k
+  flopsight flops path/to/config.json --lora-rank 16 --recompute full
+  flopsight flops deepseek-v3 --phase decode --context 32k --batch 64
+"""
+
+import json
+from argparse import ArgumentParser
+from typing import Any
+
+import flopsight
+from flopsight.cli import options
+from flopsight.core.errors import InputError
+from flopsight.core.result import SCHEMA
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="MODEL", nargs="?", help="the same as --model")
+    parser.add_argument("--list", dest="names", action="store_true", help="list built-in names")
+    parser.add_argument("--batch", "--global-batch", metavar="N", help="sequences (default: 1)")
+    parser.add_argument("--dtype", help="the precision of components that have no other")
+    options.add_model(parser)
+    options.add_workload(parser)
+    options.add_convention(parser)
+    options.add_json(parser)
+
+
+def handle(as_json: bool, names: bool, source: str | None, model: str | None, **given: Any) -> int:
+    if names:
+        from flopsight.models.load import built_in
+
+        listed = {"schema": SCHEMA, "findings": [], "models": sorted(built_in())}
+        print(json.dumps(listed, indent=2) if as_json else "\n".join(sorted(built_in())))
+        return 0
+    if source is not None and model is not None:
+        raise InputError("the model is given twice. Leave out --model.")
+    return options.emit(flopsight.flops(model if source is None else source, **given), as_json)

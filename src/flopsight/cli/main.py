@@ -1,0 +1,62 @@
+"""The `flopsight` command: one module for each subcommand."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from flopsight.cli import calc, devices, flops, report
+from flopsight.core.errors import InputError
+from flopsight.core.version import __version__
+
+_COMMANDS = (calc, flops, devices, report)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would break on the day that a like option is added.
+    parser = _Parser(
+        prog="flopsight",
+        description="Model FLOPS Utilization that you can trust, for any model.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"flopsight {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        summary, _, rest = (module.__doc__ or "").partition("\n")
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=summary,
+            description=summary,
+            epilog=rest,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.configure(command)
+        command.set_defaults(handler=module.handle, parser=command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments, unknown = _parser().parse_known_args(argv)
+        options = vars(arguments)
+        command = options.pop("parser")
+        if unknown:
+            command.error(f"unrecognised arguments: {' '.join(unknown)}")
+        status: int = options.pop("handler")(**options)
+        sys.stdout.flush()
+    except InputError as error:
+        print(f"flopsight: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    return status

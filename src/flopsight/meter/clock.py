@@ -1,0 +1,43 @@
+"""Moments. On an accelerator the host runs ahead, so a moment also has an event in its queue."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from flopsight.pytorch.timer import Event
+
+Clock = Callable[[], float]
+
+
+class DeviceMark(float):
+    """The host's time, with the event that says when the device came as far."""
+
+    __slots__ = ("event",)
+    event: "Event"
+
+
+def device_clock(record: Callable[[], "Event"]) -> Clock:
+    def mark() -> float:
+        moment = DeviceMark(perf_counter())
+        moment.event = record()
+        return moment
+
+    return mark
+
+
+def reached(mark: float, wait: bool) -> bool:
+    if not isinstance(mark, DeviceMark):
+        return True
+    if wait:
+        mark.event.synchronize()
+    return wait or mark.event.query()
+
+
+def between(start: float, end: float) -> float:
+    """Seconds from one moment to a later one. Both must have been reached."""
+    if start is end:
+        return 0.0
+    if isinstance(start, DeviceMark) and isinstance(end, DeviceMark):
+        return start.event.elapsed_time(end.event) / 1000
+    return end - start

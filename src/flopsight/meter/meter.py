@@ -1,0 +1,261 @@
+"""The meter that goes in a training loop."""
+
+import atexit
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TypeVar
+
+from flopsight.analysis.run import report_run
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.quantities import Quantity
+from flopsight.core.result import RunReport
+from flopsight.core.run import Note, RankLog, Run
+from flopsight.meter import batches
+from flopsight.meter.faults import Faults
+from flopsight.meter.recorder import DATA, Recorder
+from flopsight.meter.setting import Options, Setting
+from flopsight.record import folder, format
+from flopsight.record.writer import Writer
+
+Item = TypeVar("Item")
+
+# Phases by these names are parts of a step. Taking their time out would flatter the figure.
+_WITHIN_A_STEP = frozenset(
+    ("train", "training", "step", "forward", "backward", "optimizer", "loss", "log", "logging")
+)
+_LEAST_TIMED_WAIT_S = 2e-4
+
+_UNREAD_MASK = Finding(
+    code="mask-unread",
+    severity="warning",
+    message="The attention mask is not one value for each token, so padding is counted as work.",
+    action="Give the meter a 2-D attention_mask or position_ids in the batch, or tokens=.",
+)
+_STEP_IN_PHASE = Finding(
+    code="step-in-phase",
+    severity="info",
+    message="Steps inside a phase, such as evaluation, are not counted as training.",
+    action="If they were training steps, take them out of meter.phase.",
+)
+
+
+class Meter:
+    """Measures a training loop. It never raises: a fault gives one warning, and the job goes on.
+
+    `model` is a torch module, a config, a path to one, a Hub id or a built-in name; or None, if
+    each step gives `flops=`. With `out`, a record is kept in a new run in that folder, or with
+    `resume` in its latest one. `device`, `dtype`, `peak_tflops` and `recompute` override what is
+    detected. `seq_len` is the length of sequences where steps give only `tokens=`. `num_devices`
+    is for a process that drives several.
+    """
+
+    def __init__(
+        self,
+        model: object = None,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        resume: bool = False,
+        device: object = None,
+        dtype: object = None,
+        peak_tflops: Quantity | None = None,
+        seq_len: Quantity | None = None,
+        recompute: str | None = None,
+        num_devices: Quantity | None = None,
+    ) -> None:
+        self._faults = Faults()
+        self._writer: Writer | None = None
+        self._example: Any = None
+        self._on = self._running = self._begun = self._closed = False
+        self._in_phase = False
+        self._recorder = Recorder()
+        try:
+            self._out = None if out is None else Path(out).expanduser().absolute()
+            self._resume = resume
+            options = Options(
+                device=device,
+                dtype=dtype,
+                peak_tflops=peak_tflops,
+                seq_len=seq_len,
+                recompute=recompute,
+                num_devices=num_devices,
+            )
+            self._setting = Setting(model, options, self._faults)
+            self._recorder = Recorder()
+            self._on = True
+            atexit.register(self.close)
+        except Exception as error:
+            self._switch_off(error)
+
+    def __enter__(self) -> "Meter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def iter(self, loader: Iterable[Item]) -> Iterator[Item]:
+        """The items of `loader`, with the wait for each timed."""
+        start = self._now()
+        for item in loader:
+            # On a device, only a wait that left its queue empty lies between the two events.
+            if self._on and not self._in_phase and perf_counter() - start > _LEAST_TIMED_WAIT_S:
+                self._recorder.intervals.append((DATA, start, self._now()))
+            yield item
+            start = self._now()
+
+    def add(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
+        """Count a micro-batch that the next `step` will complete."""
+        if not self._on or self._in_phase:
+            return
+        try:
+            read = None if batch is None else batches.read(batch, self._setting.has_decoder)
+            if not (batches.is_tensor(tokens) and tokens.numel() == 1):
+                tokens = _amount(tokens, "tokens")
+            self._recorder.added.append((read, tokens, _amount(flops, "flops")))
+            if read and read.unread_mask:
+                self._faults.note(_UNREAD_MASK)
+            if not self._begun and self._example is None:
+                self._example = batch
+        except Exception as error:
+            action = "Correct what is passed to meter.step or meter.add; the figures are too low."
+            self._faults.warn("work-unread", "A step's work is not counted", error, action)
+
+    def step(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
+        """End an optimizer step, given its last micro-batch, or this rank's `tokens` or `flops`."""
+        recorder = self._recorder
+        try:
+            if self._running and type(tokens) is int and tokens >= 0 and batch is flops is None:
+                tally = recorder.window.tally
+                tally.tokens += tokens
+                tally.calls += 1
+                recorder.step(recorder.now())
+            elif self._in_phase:
+                self._faults.note(_STEP_IN_PHASE)
+            elif self._on:
+                if not (batch is tokens is flops is None):
+                    self.add(batch, tokens=tokens, flops=flops)
+                recorder.step(recorder.now() if self._begun else self._begin())
+        except Exception as error:
+            self._switch_off(error)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Time that is no training step, such as "checkpoint" or "evaluation".
+
+        It lowers `sustained_mfu`, and not `mfu`. Steps inside it are not counted.
+        """
+        name = str(name)
+        if not self._on or self._in_phase or name.lower() in _WITHIN_A_STEP:
+            yield
+            return
+        start = self._now()
+        self._in_phase, self._running = True, False
+        try:
+            yield
+        finally:
+            self._in_phase, self._running = False, self._on and self._begun
+            if self._on:
+                self._recorder.intervals.append((name, start, self._now()))
+
+    def report(self) -> RunReport:
+        """The run so far. On an accelerator this waits for the steps that are queued there."""
+        try:
+            if self._on:
+                self._recorder.cut(wait=True)
+            if self._writer and self._writer.flush() and self._writer.place:
+                return self._report(folder.open_run([self._writer.place.folder]))
+        except Exception as error:
+            action = "Run `flopsight report` on the record when the disk is well again."
+            self._faults.warn("record-unread", "The report is of this process alone", error, action)
+        log = replace(self._recorder.log)
+        if log.end_s is None:
+            log.end_s = perf_counter() - self._recorder.origin
+        try:
+            return self._report(Run(source=None, attempts=[lambda: iter([log])]))
+        except Exception as error:
+            self._switch_off(error)
+            return self._report(Run(source=None, attempts=[lambda: iter([RankLog(started=0)])]))
+
+    def _report(self, run: Run) -> RunReport:
+        report = report_run(run)
+        own = [finding for finding in report.findings if finding.code != "unfinished"]
+        return replace(report, findings=by_severity([*own, *self._faults.findings.values()]))
+
+    def close(self) -> None:
+        """End the record. Leaving the `with` block, or the program, does this too."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            atexit.unregister(self.close)
+            if self._on:
+                if not self._begun:
+                    self._open_record()
+                self._recorder.finish()
+        except Exception as error:
+            self._switch_off(error)
+        self._stop()
+        if self._writer:
+            self._writer.close()
+
+    def _begin(self) -> float:
+        """Learn the setting, which takes time that is no step's. Returns when the step ended."""
+        recorder, setting = self._recorder, self._setting
+        device = setting.torch_device(self._example)
+        recorder.now = setting.clock(device) or recorder.now
+        ended = recorder.now()
+        priced = any(flops is not None for _, _, flops in recorder.added)
+        basis, recorder.recipe = setting.learn(self._example, device, priced)
+        self._example = None
+        self._open_record()
+        recorder.emit(basis)
+        recorder.intervals.append(("meter", ended, recorder.now()))
+        self._begun = self._running = True
+        return ended
+
+    def _open_record(self) -> None:
+        out, resume, log = self._out, self._resume, self._recorder.log
+        if out is None:
+            return
+        self._writer = writer = Writer(
+            lambda: folder.claim(out, resume), log.rank, format.header(log), self._record_failed
+        )
+        self._recorder.listeners.append(writer.write)
+        self._faults.listener = lambda finding: writer.write(Note(finding=finding))
+        for finding in list(self._faults.findings.values()):
+            writer.write(Note(finding=finding))
+
+    def _record_failed(self, error: Exception) -> None:
+        action = "Free some space, or choose another `out`. meter.report() still has the run."
+        self._faults.warn("record-failed", f"The record in {self._out} is cut short", error, action)
+
+    def _now(self) -> float:
+        try:
+            return self._recorder.now() if self._on else 0.0
+        except Exception as error:
+            self._switch_off(error)
+            return 0.0
+
+    def _switch_off(self, error: Exception) -> None:
+        self._stop()
+        action = "The report covers the steps before that. Please report this as a bug."
+        self._faults.warn("meter-stopped", "The meter has switched itself off", error, action)
+
+    def _stop(self) -> None:
+        if self._on:
+            self._setting.close()
+        self._on = self._running = False
+
+
+def _amount(value: Any, what: str) -> int | float | None:
+    if value is None:
+        return None
+    number = value.item() if hasattr(value, "item") else value
+    if not isinstance(number, int | float) or not 0 <= number < math.inf:
+        raise InputError(f"{what}= must be a number, zero or more, not {repr(value)[:40]}.")
+    return int(number) if number == int(number) else number

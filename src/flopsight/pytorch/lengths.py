@@ -1,0 +1,53 @@
+"""Sequence lengths from tensors, in operations that never make the host wait for a device."""
+
+from collections.abc import Sequence
+
+import torch
+
+from flopsight.pytorch import timer
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own shard: operating on the whole could start a collective."""
+    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local.detach()
+
+
+def sequence_lengths(
+    mask: torch.Tensor | None, positions: torch.Tensor | None, rows: int, width: int
+) -> torch.Tensor:
+    """A row of lengths for each row of the batch, with zeros where it has no more sequences."""
+    if mask is not None:
+        mask = _local(mask).reshape(rows, -1)
+        if positions is None and mask.dtype == torch.bool:
+            return mask.sum(1, keepdim=True)
+        real, segment = (mask != 0).long(), mask.long().clamp(0, width)
+    if positions is not None:
+        places = _local(positions).reshape(-1, width).expand(rows, width)
+        restarts = (places <= places.roll(1, 1)).cumsum(1)
+        if mask is None:
+            real, segment = torch.ones_like(restarts), restarts
+        else:
+            segment = segment + restarts.to(segment.device)
+    bins = (width + 1) * (1 + (mask is not None and positions is not None))
+    return real.new_zeros(rows, bins).scatter_add_(1, segment, real)
+
+
+def on_host(lengths: torch.Tensor, by_row: bool) -> list[int]:
+    """Each row's total, or else every sequence."""
+    return (lengths.sum(1) if by_row else lengths[lengths > 0]).tolist()
+
+
+class Transfer:
+    """One copy of many tensors to the host, which runs behind the job's own work."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        device = tensors[0].device
+        self._shapes = [tensor.shape for tensor in tensors]
+        joined = torch.cat([_local(tensor).to(device, torch.long).flatten() for tensor in tensors])
+        self._host = joined.to("cpu", non_blocking=timer.has_events(device))
+        self.done = timer.record(device) if timer.has_events(device) else None
+
+    def tensors(self) -> list[torch.Tensor]:
+        parts = self._host.split([shape.numel() for shape in self._shapes])
+        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]

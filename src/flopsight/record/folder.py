@@ -1,0 +1,123 @@
+"""Where records live: `OUT/run-0001/attempt-1.rank-0.jsonl`. Nothing is ever overwritten."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.run import RankLog, Run
+from flopsight.record.format import read_rank
+
+_RUN = re.compile(r"run-(\d+)")
+_FILE = re.compile(r"attempt-(\d+)\.rank-(\d+)\.jsonl")
+
+
+class Place(NamedTuple):
+    """One start of one run."""
+
+    folder: Path
+    attempt: int
+
+
+def _runs(out: Path) -> dict[int, Path]:
+    found = ((_RUN.fullmatch(path.name), path) for path in out.iterdir())
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def _files(folder: Path) -> list[Path]:
+    return [p for p in folder.iterdir() if _FILE.fullmatch(p.name)] if folder.is_dir() else []
+
+
+def _position(path: Path) -> tuple[int, int]:
+    match = _FILE.fullmatch(path.name)
+    return (int(match[1]), int(match[2])) if match else (1, 0)
+
+
+def claim(out: Path, resume: bool) -> Place:
+    """A new run in `out`, or with `resume` the next attempt of its latest."""
+    out.mkdir(parents=True, exist_ok=True)
+    runs = _runs(out)
+    for folder in (out, *reversed(runs.values())) if resume else ():
+        if files := _files(folder):
+            return Place(folder, max(map(_position, files))[0] + 1)
+    number = max(runs, default=0)
+    while True:
+        number += 1
+        try:
+            (folder := out / f"run-{number:04}").mkdir()
+        except FileExistsError:
+            continue
+        return Place(folder, 1)
+
+
+def create(place: Place, rank: int) -> int:
+    """Open a rank's file. If that exists, the job has restarted, and this is a later attempt."""
+    place.folder.mkdir(parents=True, exist_ok=True)
+    attempt = place.attempt
+    while True:
+        path = place.folder / f"attempt-{attempt}.rank-{rank}.jsonl"
+        try:
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        except FileExistsError:
+            attempt += 1
+
+
+def open_run(paths: Sequence[Path]) -> Run:
+    """The run that `paths` hold: an `out` folder's latest, a run's folder, or its files.
+
+    Several folders are one run's parts, as gathered from machines that share no disk.
+    """
+    attempts: dict[int, dict[int, Path]] = {}
+    findings: list[Finding] = []
+    for given in paths:
+        try:
+            files = _resolve(given, findings)
+        except OSError as error:
+            raise InputError(f"cannot read {given}: {error.strerror}. Check the path.") from None
+        for path in files:
+            attempt, rank = _position(path)
+            other = attempts.setdefault(attempt, {}).setdefault(rank, path)
+            if not other.samefile(path):
+                raise InputError(
+                    f"{other} and {path} are records of different runs. Report one at a time."
+                )
+    ordered = [[ranks[rank] for rank in sorted(ranks)] for _, ranks in sorted(attempts.items())]
+    return Run(
+        source=str(ordered[0][0].parent),
+        attempts=[partial(_read, files) for files in ordered],
+        findings=tuple(findings),
+    )
+
+
+def _read(files: list[Path]) -> Iterator[RankLog]:
+    return filter(None, map(read_rank, files))
+
+
+def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
+    if not path.is_dir():
+        path.stat()
+        return [path]
+    if files := _files(path):
+        return files
+    runs = [folder for folder in _runs(path).values() if _files(folder)]
+    if not runs:
+        inner = sorted({p.parent.parent.name for p in path.glob("*/run-*/attempt-*.jsonl")})
+        hint = f"Choose one of its folders: {', '.join(inner[:8])}." if inner else None
+        raise InputError(
+            f"{path} holds no record. "
+            + (hint or "Give the `out` folder of a meter that has finished a step.")
+        )
+    if len(runs) > 1:
+        findings.append(
+            Finding(
+                code="latest-run",
+                severity="info",
+                message=f"{path} holds {len(runs)} runs. This is the latest, {runs[-1].name}.",
+                action=f"For an earlier one, give its own folder, such as {runs[-2]}.",
+            )
+        )
+    return _files(runs[-1])

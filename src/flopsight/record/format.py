@@ -1,0 +1,103 @@
+"""A record file: JSON Lines, a header and then the lines of `core.run`."""
+
+from pathlib import Path
+
+import msgspec
+
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.run import Line, RankLog
+from flopsight.core.version import __version__
+
+FORMAT = "flopsight-record"
+VERSION = 1
+MAX_BYTES = 2**30
+_MAX_HEADER_BYTES = 4096
+
+
+class _Stamp(msgspec.Struct):
+    """The part of the header that every version keeps."""
+
+    format: str
+    version: int
+
+
+class _Header(_Stamp):
+    started: float
+    rank: int = 0
+    world_size: int = 1
+    written_by: str = ""
+
+
+_lines = msgspec.json.Decoder(Line)
+
+
+def header(log: RankLog) -> bytes:
+    return encode(_Header(FORMAT, VERSION, log.started, log.rank, log.world_size, __version__))
+
+
+def encode(line: Line | _Header) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
+
+
+def read_rank(path: Path) -> RankLog | None:
+    """What a file holds so far, or None if its header is not yet complete."""
+    try:
+        with path.open("rb") as file:
+            first = file.readline(_MAX_HEADER_BYTES)
+            if not first.endswith(b"\n") and b'{"format":"'.startswith(first[:11]):
+                return None
+            log = _start(first, path)
+            if path.stat().st_size > MAX_BYTES:
+                raise InputError(f"{path} is over the limit of 1 GiB. Check that it is a record.")
+            body = file.read()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+    try:
+        lines, damaged = _lines.decode_lines(body), 0
+    except (msgspec.DecodeError, UnicodeError):
+        lines, damaged = _salvage(body)
+    for line in lines:
+        log.add(line)
+    if damaged:
+        log.findings.append(
+            Finding(
+                code="record-damaged",
+                severity="warning",
+                message=f"{damaged} of the {damaged + len(lines)} lines of {path.name} cannot be "
+                "read, so the totals miss their steps.",
+                action="Copy the record again from where it was written.",
+            )
+        )
+    return log
+
+
+def _start(first: bytes, path: Path) -> RankLog:
+    foreign = InputError(f"{path} is not a flopsight record. Give the folder that a meter wrote.")
+    try:
+        stamp = msgspec.json.decode(first, type=_Stamp)
+        if stamp.format != FORMAT:
+            raise foreign
+        if stamp.version > VERSION:
+            raise InputError(
+                f"{path} is a version {stamp.version} record, from a newer flopsight than this "
+                f"one ({__version__}), which reads up to version {VERSION}. Upgrade flopsight."
+            )
+        head = msgspec.json.decode(first, type=_Header)
+    except (msgspec.DecodeError, UnicodeError):
+        raise foreign from None
+    if not 0 <= head.rank < head.world_size:
+        raise foreign
+    return RankLog(rank=head.rank, world_size=head.world_size, started=head.started)
+
+
+def _salvage(body: bytes) -> tuple[list[Line], int]:
+    """The lines that can be read. A last one with no line end is still being written."""
+    lines, damaged = [], 0
+    for text in body.splitlines(keepends=True):
+        try:
+            lines.append(_lines.decode(text))
+        except (msgspec.DecodeError, UnicodeError):
+            damaged += text.endswith(b"\n") and not text.isspace()
+    return lines, damaged
