@@ -1,7 +1,7 @@
 """The report of a metered run: steady MFU, sustained MFU, and the time between them."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from flopsight.analysis import timeline
 from flopsight.analysis.ranks import Attempt, gather
@@ -80,8 +80,7 @@ def report_run(
     findings = [*report.findings, *run.findings, *(f for a in attempts for f in a.findings)]
     findings += _findings(report, steady, last, bool(everything), len(stepped) - len(alike))
     return RunReport(
-        **{field.name: getattr(report, field.name) for field in fields(report)}
-        | {"findings": by_severity(findings)},
+        **vars(replace(report, findings=by_severity(findings))),
         record=run.source,
         sustained_mfu=sustained,
         total_steps=sum(window.steps for a in attempts for window in a.lead.windows),

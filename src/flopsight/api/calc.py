@@ -64,7 +64,7 @@ def calc(
 
     model_options, workload_options = split_options(options)
     subject = Subject(model, model_options)
-    workload = workload_options.workload(subject.model)
+    workload = subject.workload(workload_options)
     if achieved and not subject.known:
         given = {"given": (Rate(FLOPS, 1),)}
         ledger = Ledger(
@@ -73,6 +73,9 @@ def calc(
     else:
         ledger = subject.ledger(workload)
     sample = workload.counts(ledger.measures())
+    if subject.source and subject.source.sample:
+        # A model without tokens is counted by the sample.
+        sample = {**subject.source.sample, TOKENS: 1}
     each = 1 if workload.phase == "decode" else _tokens_per_sequence(sample)
     if workload_options.lengths and not (step_tokens or batch):
         step_tokens = sample[TOKENS]
@@ -98,7 +101,9 @@ def calc(
     else:
         unit = score(evidence, asked)
         assert unit.mfu and unit.model_flops_per_s_per_device
-        time_s = unit.model_flops_per_s_per_device / achieved if achieved else unit.mfu / (target or 1)
+        time_s = (
+            unit.model_flops_per_s_per_device / achieved if achieved else unit.mfu / (target or 1)
+        )
     evidence = replace(evidence, time_s=time_s)
     report = score(evidence, asked)
 

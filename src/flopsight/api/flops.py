@@ -4,15 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from flopsight.analysis.utilisation import caveats, choose, flops_by_convention, per_token, shown
+from flopsight.api import verification
 from flopsight.api.subject import Subject, split_options
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
+from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.ledger import Ledger, rate_of, total
-from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts
+from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.result import Count, Entry
 from flopsight.core.workload import Workload
+from flopsight.meter import example
 from flopsight.models.frameworks import convention_name
 
 _USUAL_SEQ_LEN = 4096
@@ -21,33 +24,65 @@ _USUAL_SEQ_LEN = 4096
 def flops(
     model: object = None,
     *,
+    inputs: object = None,
     batch: Quantity | None = None,
     dtype: str | None = None,
     convention: str | None = None,
+    verify: bool = False,
     **options: Any,
 ) -> Count:
     """What `flopsight flops` prints. Every option of the command is a keyword of the same name.
 
-    `model` is a torch module, a config, a path, a Hub id or a built-in name. `options` describe
-    the model (`layers=`, ...) and the workload (`seq_len=`, `phase=`, ...). Bad input raises
+    `model` is a torch module, a config, a path, a Hub id or a built-in name. `inputs` are example
+    arguments for a module: a tensor, a tuple, or a mapping of keywords. `options` describe the
+    model (`layers=`, ...) and the workload (`seq_len=`, `phase=`, ...). Bad input raises
     `InputError`.
     """
     asked = None if convention is None else convention_name(convention)
     size = optional(quantities.count, batch, "--batch") or 1
     model_options, workload_options = split_options(options)
     subject = Subject(model, model_options)
-    workload = workload_options.workload(subject.model, size)
-    findings = []
-    if not workload.spans and (subject.source or subject.model):
-        limit = subject.source.max_len if subject.source else None
-        seq_len = min(limit or _USUAL_SEQ_LEN, _USUAL_SEQ_LEN)
-        workload = replace(workload_options, seq_len=seq_len).workload(subject.model, size)
+    source = subject.source
+    workload = subject.workload(workload_options, size)
+    findings, call, counts = [], None, None
+    if inputs is not None:
+        if source is None or source.module is None or workload.spans or batch is not None:
+            raise InputError("inputs= goes with a torch module, in place of seq_len= and batch=.")
+        call = example.exact_call(source, inputs)
+        if call.width:
+            rows = {Span(call.width, 0, call.target_width): call.rows}
+            workload = replace(workload, spans=rows, rows=rows)
+    elif not workload.spans and (source or subject.model):
+        seq_len = min((source and source.max_len) or _USUAL_SEQ_LEN, _USUAL_SEQ_LEN)
+        workload = subject.workload(replace(workload_options, seq_len=seq_len), size)
         findings.append(_assumed_length(seq_len, workload))
 
-    ledger = subject.ledger(workload)
-    counts = workload.counts(ledger.measures())
+    ledger = subject.ledger(workload, call)
+    if source and call:
+        counts = example.counts(source, call, ledger)
+    elif source and source.sample:
+        counts, findings = {name: n * size for name, n in source.sample.items()}, []
+        workload = replace(workload, spans={}, rows={})
+    counts = counts or workload.counts(ledger.measures())
     count = _count(ledger, counts, workload, asked, dtype and dtype_name(dtype))
+    if source and source.max_len and (workload.longest or 0) > source.max_len:
+        findings.append(_too_long(source.max_len))
+    if verify:
+        if source is None or source.model is None:
+            raise InputError("--verify needs a model that a config reader covers. Leave it out.")
+        lines, noted = verification.compare(source, workload)
+        count = replace(count, verification=lines, verified=not noted)
+        findings += noted
     return replace(count, findings=by_severity([*count.findings, *findings]))
+
+
+def _too_long(max_len: int) -> Finding:
+    return Finding(
+        code="past-max-length",
+        severity="info",
+        message=f"The sequence is longer than the {max_len:,} positions that the config declares.",
+        action="Check the length. The count holds for a model that was extended to it.",
+    )
 
 
 def _assumed_length(seq_len: int, workload: Workload) -> Finding:

@@ -51,7 +51,7 @@ def report(
     }
     ledger = None
     if subject.known:
-        ledger = subject.ledger(replace(workload_options, seq_len=length).workload(subject.model))
+        ledger = subject.ledger(subject.workload(replace(workload_options, seq_len=length)))
 
     @cache
     def peak(name: str | None, recorded_dtype: str | None) -> Peak:

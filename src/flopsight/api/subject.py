@@ -1,7 +1,7 @@
 """From the model options, as typed, to something that can be counted."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
@@ -15,6 +15,9 @@ from flopsight.models.config import MAX_LAYERS
 from flopsight.models.count import count
 from flopsight.models.shapes import from_shapes
 from flopsight.pytorch.source import Source
+
+if TYPE_CHECKING:
+    from flopsight.pytorch.tracer.inputs import Call
 
 _PARAMS_TOLERANCE = 0.05
 _WHOLE_SHAPE = ("layers", "hidden", "heads", "ffn", "vocab")
@@ -77,9 +80,14 @@ class Subject:
             self.model = _from_shapes(sizes, options)
         self.known = bool(self.source or self.model or self.params or self.active)
 
-    def ledger(self, workload: Workload) -> Ledger:
+    def workload(self, options: WorkloadOptions, batch: int = 1) -> Workload:
+        """An image's length is in its config."""
+        image_len = self.model.max_len if self.model and self.model.patch else None
+        return options.workload(bool(self.source and self.source.has_decoder), image_len, batch)
+
+    def ledger(self, workload: Workload, call: "Call | None" = None) -> Ledger:
         if self.source:
-            return self._with_given_size(self.source.ledger(workload))
+            return self._with_given_size(self.source.ledger(workload, call))
         if self.model:
             return self._with_given_size(count(self.model, workload, "shapes"))
         active = self.active or self.params

@@ -9,7 +9,7 @@ from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, choice
 from flopsight.core.measures import Span
-from flopsight.core.model import GROUPS, Model
+from flopsight.core.model import GROUPS
 from flopsight.core.quantities import Quantity
 from flopsight.core.workload import ALL_LINEAR, PHASES, RECOMPUTE, Workload
 
@@ -55,15 +55,14 @@ class WorkloadOptions:
             dtypes=_dtypes(self.component_dtype or {}),
         )
 
-    def workload(self, model: Model | None, batch: int = 1) -> Workload:
-        """`batch` repeats the sequences. There are none if the options give no length."""
+    def workload(self, has_decoder: bool, usual_len: int | None = None, batch: int = 1) -> Workload:
+        """`batch` repeats the sequences. There are none if nothing gives a length."""
         workload = self.unsized()
         seq_len = _length(self.seq_len, "--seq-len")
         target = _length(self.target_len, "--target-len")
         context = _length(self.context, "--context", zero=workload.phase != "decode")
-        has_decoder = model is not None and model.has_decoder
-        if target and model is not None and not has_decoder:
-            raise InputError(f"{model.name} is no encoder-decoder. Leave out --target-len.")
+        if target and not has_decoder:
+            raise InputError("the model is no encoder-decoder. Leave out --target-len.")
         if context and workload.phase == "train":
             raise InputError(
                 "--context is a cache, which training has none of. Use --seq-len, or --phase "
@@ -76,8 +75,7 @@ class WorkloadOptions:
         if workload.phase == "decode":
             spans = self._decode(lengths, seq_len, context, has_decoder, batch)
             return replace(workload, spans=spans)
-        if seq_len is None and model is not None and model.patch:
-            seq_len = model.max_len
+        seq_len = seq_len or (None if lengths else usual_len)
         if not (lengths or seq_len):
             return workload
         if seq_len and lengths and max(n for n, _ in lengths) > seq_len:

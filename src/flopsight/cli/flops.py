@@ -20,6 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--list", dest="names", action="store_true", help="list built-in names")
     parser.add_argument("--batch", "--global-batch", metavar="N", help="sequences (default: 1)")
     parser.add_argument("--dtype", help="the precision of components that have no other")
+    parser.add_argument("--verify", action="store_true", help="check the reader against a trace")
     options.add_model(parser)
     options.add_workload(parser)
     options.add_convention(parser)

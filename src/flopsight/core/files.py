@@ -47,8 +47,9 @@ def read_table(path: Path, columns: Collection[str]) -> list[tuple[int, dict[str
     try:
         text = _read(path).decode("utf-8-sig")
         for delimiter in _DELIMITERS:
-            reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter,
-                                skipinitialspace=True)
+            reader = csv.reader(
+                io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+            )
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
             rows = [(line, row) for line, row in rows if any(row)]
             for index, (_, row) in enumerate(rows[:_HEADER_SEARCH_ROWS]):

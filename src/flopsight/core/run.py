@@ -55,8 +55,8 @@ class Window(_Line, kw_only=True):
     data_s: float = 0.0
     blocked_s: float = 0.0
     micro_batches: int = 0
-    counts: dict[str, int | float] = {}  # noqa: RUF012 (msgspec copies an empty default)
-    phases: dict[str, float] = {}  # noqa: RUF012
+    counts: dict[str, int | float] = {}
+    phases: dict[str, float] = {}
     profiled: bool = False
 
 

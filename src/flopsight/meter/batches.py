@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from flopsight.core.errors import InputError
@@ -76,7 +77,9 @@ def read(batch: Any, has_decoder: bool) -> Batch:
     parts = named(batch)
     main = _first(parts, (*TOKEN_KEYS, "pixel_values"))
     if main is None:
-        main = next((value for key, value in parts.items() if _shape(value) and key != "labels"), None)
+        main = next(
+            (value for key, value in parts.items() if _shape(value) and key != "labels"), None
+        )
     shape = _shape(main)
     if not shape:
         raise InputError(
@@ -120,7 +123,7 @@ def _differences(offsets: Any) -> Any:
     if is_tensor(offsets):
         return offsets.flatten().diff().clamp(min=0)[:, None]
     flat = _rows(offsets, 1)[0]
-    return [max(0, after - before) for before, after in zip(flat, flat[1:], strict=False)]
+    return [max(0, after - before) for before, after in pairwise(flat)]
 
 
 def _rows(array: Any, rows: int) -> list[list[int]]:

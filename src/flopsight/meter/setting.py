@@ -10,15 +10,16 @@ from typing import Any
 from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
-from flopsight.core.errors import choice
+from flopsight.core.errors import InputError, choice
 from flopsight.core.ledger import Ledger
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.result import LocalDevice
 from flopsight.core.run import Basis
-from flopsight.core.workload import RECOMPUTE, Workload
-from flopsight.meter import batches, clock
+from flopsight.core.workload import RECOMPUTE
+from flopsight.meter import batches, clock, example
 from flopsight.meter.faults import Faults
 from flopsight.meter.tally import Recipe
+from flopsight.models.conventions import from_params
 from flopsight.pytorch.source import Source
 
 _RESCORE = "The work and time are recorded, so `flopsight report` can score them later with"
@@ -70,24 +71,27 @@ class Setting:
     def _model_faults(self) -> Any:
         return self._guard("model-unread", "The model is not counted", f"{_RESCORE} --model.")
 
-    def torch_device(self, example: Any) -> Any:
+    def torch_device(self, batch: Any) -> Any:
         """Where torch's work runs, if torch has any."""
         if "torch" not in sys.modules:
             return None
         from flopsight.pytorch import hardware
 
-        parts = () if example is None else batches.named(example).values()
-        return hardware.job_device(self._options.device, self.source and self.source.module, parts)
+        parts = () if batch is None else batches.named(batch).values()
+        module = self.source.module if self.source else None
+        return hardware.job_device(self._options.device, module, parts)
 
     def clock(self, device: Any) -> clock.Clock | None:
         if device is None:
             return None
         from flopsight.pytorch import timer
 
-        return clock.device_clock(partial(timer.record, device)) if timer.has_events(device) else None
+        return (
+            clock.device_clock(partial(timer.record, device)) if timer.has_events(device) else None
+        )
 
-    def learn(self, example: Any, device: Any, priced: bool) -> tuple[Basis, Recipe]:
-        """`example` is a batch of the first step. A `priced` step came with its own FLOPs."""
+    def learn(self, batch: Any, device: Any, priced: bool) -> tuple[Basis, Recipe]:
+        """`batch` is one of the first step. A `priced` step came with its own FLOPs."""
         basis = Basis()
         autocast = self._stop_watching()
         with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
@@ -101,7 +105,7 @@ class Setting:
                 use_torch="torch" in sys.modules,
             )
         with self._model_faults():
-            basis.ledger = self._ledger(example, priced)
+            basis.ledger = self._ledger(batch, priced)
         model = self.source and self.source.model
         return basis, Recipe(
             measures=frozenset(basis.ledger.measures() if basis.ledger else ()),
@@ -130,10 +134,17 @@ class Setting:
 
         return describe(device)
 
-    def _ledger(self, example: Any, priced: bool) -> Ledger | None:
-        stated = self._options.recompute
-        recompute = choice(stated or "none", RECOMPUTE, "recompute")
-        if self.source is None:
+    def _ledger(self, batch: Any, priced: bool) -> Ledger:
+        source = self.source
+        recompute = choice(self._options.recompute or "none", RECOMPUTE, "recompute")
+        if source is None or (priced and source.model is None):
             return Ledger(origin="given", recompute=recompute)
-        ledger = self.source.ledger(Workload(recompute=recompute))
-        return replace(ledger)
+        try:
+            return example.training_ledger(source, batch, self.seq_len, recompute)
+        except InputError as error:
+            if source.module is None:
+                raise
+            action = "Pass the model's own arguments as the batch, or give flops= to meter.step."
+            self._faults.warn("model-untraced", "The count is by 6nd alone", error, action)
+            size = sum(weight.numel() for weight in source.module.parameters())
+            return replace(from_params(size, size, None, "train", recompute), name=source.name)

@@ -34,7 +34,7 @@ def _remote(value: object) -> bool:
 
 
 class Tally:
-    """`tokens` came with no batch. `calls` and `priced` count micro-batches, and those with flops."""
+    """`tokens` came with no batch. Of the `calls`, one a micro-batch, `priced` gave flops."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -118,7 +118,9 @@ class Tally:
         if batch.targets is not None:
             targets = _listed(batch.targets, paired)
         self._sequences.update(
-            (length, target, width) for length, target in zip(lengths, targets, strict=True) if length
+            (length, target, width)
+            for length, target in zip(lengths, targets, strict=True)
+            if length
         )
 
     def counts(self, recipe: Recipe) -> dict[str, int | float]:
@@ -157,9 +159,6 @@ class Tally:
         shared = set(parts[0]).intersection(*parts) if parts else set()
         counts = {name: sum(part[name] for part in parts) for name in sorted(shared)}
         return counts | ({FLOPS: self.flops} if 0 < self.priced == self.calls else {})
-
-    def shapes(self) -> set[tuple[int, ...]]:
-        return set(self._samples)
 
 
 def _listed(lengths: Any, by_row: bool) -> list[int]:

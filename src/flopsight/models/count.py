@@ -12,7 +12,7 @@ from typing import NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, RECOMPUTE, WEIGHT_GRAD, Ledger, Rate, Term
-from flopsight.core.measures import CROSS, SEQUENCES, TARGET, TOKENS, without_mask
+from flopsight.core.measures import TOKENS, without_mask
 from flopsight.core.model import (
     INPUT,
     MEMORY,
@@ -27,6 +27,7 @@ from flopsight.core.model import (
 )
 from flopsight.core.workload import ALL_LINEAR, Workload
 from flopsight.models import conventions, frameworks
+from flopsight.models.phases import for_phase, mask_label
 
 
 class _Item(NamedTuple):
@@ -63,7 +64,10 @@ def count(model: Model, workload: Workload, origin: str = "config") -> Ledger:
         depth += block.layer
         thawed = embedding if block.starts_decoder or not depth else depth > workload.frozen_layers
         thawed = thawed or (not block.layer and block is whole.blocks[-1])
-        key = block, _State(tuned and thawed, train and not tuned and thawed, embedding, stream, memory)
+        key = (
+            block,
+            _State(tuned and thawed, train and not tuned and thawed, embedding, stream, memory),
+        )
         if key not in flows:
             flows[key] = _count_block(*key, workload)
         repeats[key] += 1
@@ -77,7 +81,8 @@ def count(model: Model, workload: Workload, origin: str = "config") -> Ledger:
             adapters += n * sum(_adapter_size(part, workload) for part in block.parts)
         items.update({item: flops * n for item, flops in flows[key][0].items()})
         trainable += flows[key][1] * n
-    terms = tuple(_terms(items, whole, workload))
+    head = "head.lm_head" if model.generates else None
+    terms = tuple(for_phase(_terms(items), workload, model.has_decoder, head))
     active = whole.active_params + adapters
     return Ledger(
         name=model.name,
@@ -167,25 +172,16 @@ def _adapter_size(part: Part, workload: Workload) -> int:
     return workload.lora_rank * (part.inputs + part.outputs)
 
 
-def _terms(items: Counter[_Item], model: Model, workload: Workload) -> Iterator[Term]:
+def _terms(items: Counter[_Item]) -> Iterator[Term]:
     for (component, group, stage, measure), flops in items.items():
-        if model.has_decoder and workload.phase == "decode":
-            # The encoder, and the keys and values made from it, ran during prefill.
-            if measure != CROSS and not measure.startswith(TARGET):
-                continue
-            measure = measure.removeprefix(TARGET)
-        if workload.phase == "prefill" and component == "head.lm_head" and model.generates:
-            measure = measure if workload.all_logits else SEQUENCES
         if flops:
             unmasked = without_mask(measure)
-            masks = measure.partition("pairs.")[2].split(".")
             yield Term(
-                component=f"{component} ({' '.join(masks)})" if masks[0] else component,
+                component=component + mask_label(measure),
                 group=group,
                 stage=stage,
                 rate=Rate(measure, flops),
                 unmasked=None if unmasked == measure else Rate(unmasked, flops),
-                dtype=workload.dtypes.get(group),
             )
 
 

@@ -52,7 +52,9 @@ def _from_text(text: str) -> tuple[dict[str, Any], str]:
     if name in built_in():
         return built_in()[name], name
     if text.lower().endswith(".json") or text.startswith((".", "/")) or not _HUB_ID.fullmatch(text):
-        raise InputError(f"no such file or folder: {text[:200]}. Check the path given as the model.")
+        raise InputError(
+            f"no such file or folder: {text[:200]}. Check the path given as the model."
+        )
     hint = suggest(_plain_name(name), built_in())
     if "/" not in text and (hint or not name):
         raise InputError(

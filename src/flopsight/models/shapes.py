@@ -24,7 +24,9 @@ def from_shapes(
 ) -> Model:
     """A pre-norm transformer with no biases and no learned positions."""
     if (experts is None) != (top_k is None) or (top_k or 0) > (experts or 0):
-        raise InputError("give --experts and --top-k together, with --top-k no more than --experts.")
+        raise InputError(
+            "give --experts and --top-k together, with --top-k no more than --experts."
+        )
     if head_dim is None and hidden % heads:
         raise InputError(f"--hidden {hidden} is no multiple of --heads {heads}. Give --head-dim.")
     if heads % (kv_heads or heads):

@@ -72,7 +72,11 @@ def _fsdp_dtype(module: Any) -> torch.dtype | None:
 
 
 def _uses_tf32(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
+    if (
+        device.type != "cuda"
+        or torch.version.hip
+        or torch.cuda.get_device_capability(device)[0] < 8
+    ):
         return False
     matmul = torch.backends.cuda.matmul
     # Since torch 2.9 there are two switches, and reading the old one fails once the new is set.

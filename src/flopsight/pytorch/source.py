@@ -1,14 +1,27 @@
-"""A model from any source, counted by its config reader. Importing this does not load torch."""
+"""A model from any source: counted by its config reader where that is right, else traced.
+
+Importing this does not load torch, and nor does a config that a reader covers.
+"""
 
 import sys
-from typing import Any
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
+from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts
+from flopsight.core.model import Model
 from flopsight.core.workload import Workload
 from flopsight.models.count import count
-from flopsight.models.families import read
+from flopsight.models.families import as_transformers, read
 from flopsight.models.load import load_config
+
+if TYPE_CHECKING:
+    from flopsight.pytorch.tracer.inputs import Call
+
+_ANY_LENGTH = 128
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "block_size", "n_ctx")
 
 
 def is_module(model: object) -> bool:
@@ -17,13 +30,85 @@ def is_module(model: object) -> bool:
 
 
 class Source:
+    """`sample` holds the measures of the last trace, if its input had no tokens."""
+
     def __init__(self, given: Any) -> None:
         self.module = given if is_module(given) else None
-        self.config, self.name = load_config(given.config if self.module else given)
-        self.model = read(self.config, self.name)
-        self.max_len = self.model.max_len if self.model else None
+        self.config: dict[str, Any] = {}
+        self.model: Model | None = None
+        self.sample: Counts | None = None
+        if self.module is None:
+            self.config, self.name = load_config(given)
+            self.model = read(self.config, self.name)
+        else:
+            self._read_module()
+        text = self.config.get("text_config")
+        sizes = {**self.config, **(text if isinstance(text, dict) else {})}
+        limits = (n for key in _LENGTH_KEYS if type(n := sizes.get(key)) is int and n > 1)
+        self.max_len = self.model.max_len if self.model else next(limits, None)
+        declared = bool(self.config.get("is_encoder_decoder"))
+        self.has_decoder = self.model.has_decoder if self.model else declared
 
-    def ledger(self, workload: Workload) -> Ledger:
+    def _read_module(self) -> None:
+        from flopsight.pytorch.wrappers import pretrained, unwrap
+
+        assert self.module is not None
+        model = pretrained(self.module)
+        self.name = type(model or unwrap(self.module)).__name__
+        if model is None:
+            sizes = getattr(unwrap(self.module), "config", None)
+            self.config = {key: getattr(sizes, key, None) for key in _LENGTH_KEYS}
+            return
+        # Sharding and users subclass a model; the reader needs the name that transformers gave it.
+        own = (k.__name__ for k in type(model).__mro__ if k.__module__.startswith("transformers."))
+        self.name = next(own)
+        self.config = {**load_config(model.config)[0], "architectures": [self.name]}
+        if self.config.get("model_type"):
+            self.model = read(self.config, self.name)
+
+    def ledger(
+        self, workload: Workload, call: "Call | None" = None, *, partial: bool = False
+    ) -> Ledger:
+        """A `partial` module is one pipeline stage, whose config still describes the whole."""
         if self.model is None:
-            raise InputError(f"no reader covers the model_type of {self.name}. Give --params.")
-        return count(self.model, workload)
+            return self.traced(workload, call)
+        if self.module is None:
+            return count(self.model, workload)
+        from flopsight.pytorch import live
+
+        as_read = workload
+        if workload.recompute == "none" and workload.phase == "train":
+            every = live.checkpoints_every_layer(self.module)
+            as_read = replace(workload, recompute="full" if every else "none")
+        if partial or live.is_as_read(self.module, self.model, as_read):
+            return count(self.model, as_read)
+        try:
+            return self.traced(workload, call)
+        except InputError as error:
+            if error.__cause__ is None:
+                raise
+            gap = "how the module differs from its config (adapters, frozen or sharded weights)"
+            ledger = count(self.model, as_read)
+            return replace(ledger, gaps=(*ledger.gaps, gap))
+
+    def traced(self, workload: Workload, call: "Call | None" = None) -> Ledger:
+        if not (self.module or (find_spec("torch") and find_spec("transformers"))):
+            raise InputError(
+                f"{self.name} must be traced, which needs torch and transformers. Install the "
+                "`torch` extra, or give --params or the shape."
+            )
+        from flopsight.pytorch.tracer import trace
+
+        length = workload.longest or min(self.max_len or _ANY_LENGTH, _ANY_LENGTH)
+        target = max((span.other for span in workload.spans), default=0) or length
+        if self.has_decoder and workload.phase == "decode":
+            length, target = target, length
+        if self.module is None:
+            config = as_transformers(self.config)
+            ledger, call = trace.trace_config(config, self.name, workload, length, target)
+        else:
+            ledger, call = trace.trace_module(
+                self.module, self.name, workload, call, length, target
+            )
+        self.sample = None if call.width else {SEQUENCES: call.rows, ELEMENTS: call.elements}
+        return ledger

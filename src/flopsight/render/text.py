@@ -89,7 +89,9 @@ def _report(report: Report) -> Iterator[RenderableType]:
 def _count(count: Count) -> Iterator[RenderableType]:
     unit = "token" if count.tokens else "sample"
     each = count.model_flops / (count.tokens or count.sequences)
-    yield _text(f"{count.model or 'Model'}: {si(each, 'FLOP')}/{unit} by {count.convention}", "bold")
+    yield _text(
+        f"{count.model or 'Model'}: {si(each, 'FLOP')}/{unit} by {count.convention}", "bold"
+    )
     yield _facts(wording.count_basis(count))
     if count.entries:
         yield _table(*wording.entries(count, unit))

@@ -28,7 +28,9 @@ def headline(report: Report) -> str:
     if report.mfu is None:
         return "No MFU: the findings say why"
     parts = [f"MFU {percent(report.mfu)}"]
-    parts[0] += " of the given FLOPs" if report.convention == "given" else f" by {report.convention}"
+    parts[0] += (
+        " of the given FLOPs" if report.convention == "given" else f" by {report.convention}"
+    )
     if report.hfu is not None:
         parts.append(f"HFU {percent(report.hfu)}")
     if isinstance(report, RunReport) and report.sustained_mfu is not None:
@@ -211,7 +213,9 @@ def device_facts(device: Device) -> Rows:
         return f"{figures(value / unit)} {name}" if value else ""
 
     facts = {
-        "measured peak" if device.basis == "measured" else "dense peak": rates(device.peak_flops_per_s),
+        "measured peak" if device.basis == "measured" else "dense peak": rates(
+            device.peak_flops_per_s
+        ),
         "no published rate": ", ".join(device.unpublished),
         "matmul, burst": rates(device.burst_flops_per_s),
         "matmul, sustained": rates(device.sustained_flops_per_s),

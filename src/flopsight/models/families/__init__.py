@@ -71,6 +71,20 @@ def read(data: Mapping[str, Any], name: str) -> Model | None:
     )
 
 
+def as_transformers(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a reader reads of a config, spelled so that transformers builds the same model."""
+    if data["model_type"] in MULTIMODAL:
+        text = {"model_type": MULTIMODAL[data["model_type"]], **(data.get("text_config") or {})}
+        if text["model_type"] in READERS:
+            data = {**text, "architectures": None}
+    if data["model_type"] == "kimi_k2":
+        return {**data, "model_type": "deepseek_v3"}
+    if data["model_type"] == "mamba2" and not data.get("num_heads"):
+        inner = data.get("hidden_size", 4096) * data.get("expand", 2)
+        return {**data, "num_heads": inner // data.get("head_dim", 64)}
+    return data
+
+
 def _defaults(config: Config, model_type: str) -> tuple[Finding, ...]:
     if _SIZES.isdisjoint(config.defaulted):
         return ()

@@ -249,7 +249,9 @@ def t5(config: Config) -> Model:
         tied = config.flag("tie_word_embeddings", True)
         head = [replace(linear("head", "lm_head", hidden, vocab), tied=tied)] if generates else []
         blocks += [
-            replace(_outside(_lookup(vocab, hidden, tied=True), position_bias), starts_decoder=True),
+            replace(
+                _outside(_lookup(vocab, hidden, tied=True), position_bias), starts_decoder=True
+            ),
             *[decoder] * depth,
             _outside(vector(hidden), *_on_target([*head])),
         ]

@@ -1,0 +1,51 @@
+"""`flops --verify`: the config reader against the tracer, which share no formula."""
+
+from collections import Counter
+
+from flopsight.core.finding import Finding
+from flopsight.core.ledger import RECOMPUTE, Ledger, total
+from flopsight.core.measures import ELEMENTS, Counts
+from flopsight.core.model import GROUPS
+from flopsight.core.result import Comparison
+from flopsight.core.workload import Workload
+from flopsight.models.count import count
+from flopsight.pytorch.source import Source
+
+
+def _figures(ledger: Ledger, counts: Counts) -> Counter[str]:
+    figures: Counter[str] = Counter()
+    for term in ledger.terms:
+        name = RECOMPUTE if term.stage == RECOMPUTE else term.group
+        figures[name] += int(total([term.rate], counts) or 0)
+    figures["unmasked total"] = int(ledger.flops("unmasked", counts) or 0)
+    figures["parameters"] = ledger.params or 0
+    figures["active parameters"] = ledger.active_params or 0
+    return figures
+
+
+def compare(source: Source, workload: Workload) -> tuple[tuple[Comparison, ...], list[Finding]]:
+    """Each group of components, and a finding if any differs."""
+    assert source.model is not None
+    read, traced = count(source.model, workload), source.traced(workload)
+    counts = dict(workload.counts(read.measures() | traced.measures()))
+    if source.sample:
+        counts[ELEMENTS] = source.sample[ELEMENTS] * sum(workload.spans.values())
+    ours, theirs = _figures(read, counts), _figures(traced, counts)
+    names = (*GROUPS, RECOMPUTE, "unmasked total", "parameters", "active parameters")
+    lines = tuple(
+        Comparison(component=name, reader=ours[name], tracer=theirs[name])
+        for name in names
+        if ours[name] or theirs[name]
+    )
+    differing = [line.component for line in lines if line.reader != line.tracer]
+    if not differing:
+        return lines, []
+    gaps = f" The trace leaves out {'; '.join(traced.gaps)}." if traced.gaps else ""
+    finding = Finding(
+        code="verify-mismatch",
+        severity="warning",
+        message=f"The reader and the tracer differ in: {', '.join(differing)}. The installed "
+        f"transformers builds something other than the config describes, or one is wrong.{gaps}",
+        action="For the model that you run, pass the module itself to flopsight.flops or Meter.",
+    )
+    return lines, [finding]

@@ -1,0 +1,89 @@
+"""From a batch, or example inputs, to the call that a trace makes."""
+
+import math
+from collections.abc import Mapping
+from inspect import signature
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flopsight.core.ledger import Ledger
+from flopsight.core.measures import Counts, Span
+from flopsight.core.workload import Workload
+from flopsight.meter import batches
+from flopsight.meter.tally import Recipe, Tally
+from flopsight.pytorch.source import Source
+
+if TYPE_CHECKING:
+    from flopsight.pytorch.tracer.inputs import Call
+
+# Without a bound on what later batches hold, this is how far a window is looked for.
+_LONGEST_EXPECTED = 8192 + 8
+
+
+class Arguments(NamedTuple):
+    """Exactly what a model was called with, as against a batch that a loop makes them from."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def by_name(self, module: Any) -> dict[str, Any]:
+        from flopsight.pytorch.wrappers import pretrained, unwrap
+
+        names = list(signature((pretrained(module) or unwrap(module)).forward).parameters)
+        names += [f"argument {index}" for index in range(len(self.args))]
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+
+def _call(arguments: Arguments, batch: batches.Batch) -> "Call":
+    from flopsight.pytorch.tracer.inputs import Call
+
+    elements = batch.rows * math.prod(batch.shape)
+    return Call(*arguments, batch.rows, batch.width, batch.target_width, elements)
+
+
+def exact_call(source: Source, inputs: Any) -> "Call":
+    if isinstance(inputs, Mapping):
+        arguments = Arguments((), dict(inputs))
+    else:
+        arguments = Arguments(inputs if isinstance(inputs, tuple) else (inputs,), {})
+    return _call(arguments, batches.read(arguments.by_name(source.module), source.has_decoder))
+
+
+def counts(source: Source, call: "Call", ledger: Ledger) -> Counts:
+    """The measures of a call's own batch, with its padding and packing."""
+    named = Arguments(call.args, call.kwargs).by_name(source.module)
+    tally = Tally()
+    tally.add(batches.read(named, source.has_decoder), None, None)
+    tally.send()
+    tally.arrived(wait=True)
+    patch = source.model.patch if source.model else None
+    return tally.counts(Recipe(measures=frozenset(ledger.measures()), patch=patch))
+
+
+def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: str) -> Ledger:
+    """A ledger for a whole run, of which `batch`, if there is one, is the first."""
+    if source.module is None and source.model is not None:
+        return source.ledger(Workload(recompute=recompute))
+    parts: Mapping[str, Any] = {}
+    read = None
+    if batch is not None:
+        exact = isinstance(batch, Arguments)
+        parts = batch.by_name(source.module) if exact else batches.named(batch)
+        read = batches.read(parts, source.has_decoder)
+    length = max(seq_len or 0, (read.width or 0) if read else 0)
+    call = None
+    if source.module is not None:
+        from flopsight.pytorch.tracer import inputs
+        from flopsight.pytorch.wrappers import pretrained, unwrap
+
+        # Ids can be made up for a text model of transformers, at a length that shows its windows.
+        text = pretrained(source.module) and not any("pixel" in key for key in parts)
+        if read and not (text and read.width):
+            if not isinstance(batch, Arguments):
+                batch = Arguments(*inputs.from_batch(unwrap(source.module), batch))
+            call = _call(batch, read)
+        longest = min(source.max_len or _LONGEST_EXPECTED, _LONGEST_EXPECTED)
+        length = max([length, *(n + 8 for n in inputs.windows(source.module) if n + 8 <= longest)])
+    elif not seq_len:
+        length = max(length, min(source.max_len or _LONGEST_EXPECTED, _LONGEST_EXPECTED))
+    spans = {Span(length): 1} if length else {}
+    return source.ledger(Workload(recompute=recompute, spans=spans), call)

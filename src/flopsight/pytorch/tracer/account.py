@@ -1,0 +1,247 @@
+"""From the products of one trace to a ledger that holds for other batches too."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+from torch import nn
+
+from flopsight.core.finding import Finding
+from flopsight.core.ledger import FORWARD, INPUT_GRAD, RECOMPUTE, WEIGHT_GRAD, Ledger, Rate, Term
+from flopsight.core.measures import CROSS, ELEMENTS, FULL, SEQUENCES, TARGET, TOKENS
+from flopsight.core.workload import Workload
+from flopsight.models import conventions
+from flopsight.models.phases import for_phase, mask_label
+from flopsight.pytorch.tracer import standins
+from flopsight.pytorch.tracer.graph import Graph
+from flopsight.pytorch.tracer.inputs import Call
+from flopsight.pytorch.tracer.routing import Routing, route
+from flopsight.pytorch.tracer.values import Ref
+from flopsight.pytorch.tracer.work import Survey, Work, find, is_matrix, reached
+from flopsight.pytorch.wrappers import pretrained
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
+_MOST_NAMES = 4
+
+
+class _Scale(NamedTuple):
+    """A product's cost for each unit of a measure, masked and not."""
+
+    measure: str
+    each: Fraction
+    unmasked_measure: str
+    unmasked_each: Fraction
+    regular: bool = True
+
+
+def general(name: str) -> str:
+    """A name that stands for every layer's."""
+    return _INDEX.sub("*", name)
+
+
+def account(
+    module: nn.Module, graph: Graph, roots: list[Ref], call: Call, workload: Workload, name: str
+) -> Ledger:
+    learning = reached(roots) if workload.phase == "train" else set()
+    survey = find(graph.nodes, learning, call.width)
+    weights = dict(module.named_parameters())
+    routing = route(module, graph.nodes, survey.works, call.rows * (call.width or 1))
+    groups = dict(_groups(survey.works, routing))
+    regions = {w.node.region for w in survey.works if w.input_grads or w.weight_grads} - {0}
+    layers = {_layer(w.node.path) for w in survey.works if w.input_grads or w.weight_grads}
+    recompute = "full" if workload.recompute == "none" and regions else workload.recompute
+
+    sums: dict[tuple[str, str, str, str, str], list[Fraction]] = defaultdict(
+        lambda: [Fraction(0), Fraction(0)]
+    )
+    irregular: dict[str, None] = {}
+    for work in survey.works:
+        scale, group, component = _scale(work, call, weights, routing), groups[work], _name(work)
+        if not scale.regular:
+            irregular[component] = None
+        layer = _layer(work.node.path)
+        if workload.recompute == "none":
+            again = work.node.region in regions
+        else:
+            inside = layer in layers and (layer is not None or layers == {None})
+            again = inside and (recompute == "full" or work.mask is not None)
+        passes = {FORWARD: 1, INPUT_GRAD: work.input_grads, WEIGHT_GRAD: work.weight_grads}
+        for stage, n in (passes | {RECOMPUTE: again}).items():
+            if n:
+                key = component + mask_label(scale.measure), group, stage, *scale[:3:2]
+                sums[key][0] += 2 * n * scale.each
+                sums[key][1] += 2 * n * scale.unmasked_each
+
+    terms = []
+    for (component, group, stage, measure, unmasked_measure), (each, unmasked_each) in sums.items():
+        rate = Rate(measure, *each.as_integer_ratio())
+        unmasked = Rate(unmasked_measure, *unmasked_each.as_integer_ratio())
+        terms.append(
+            Term(
+                component=component,
+                group=group,
+                stage=stage,
+                rate=rate,
+                unmasked=None if unmasked == rate else unmasked,
+            )
+        )
+    head = _head(module)
+    terms = list(for_phase(terms, workload, bool(call.target_width), head and general(head)))
+
+    unused = _unused(weights, survey, routing)
+    active = round(
+        sum(
+            w.numel() * routing.shares.get(key, 1)
+            for key, w in weights.items()
+            if key not in unused
+        )
+    )
+    trainable = sum(weight.numel() for weight in weights.values() if weight.requires_grad)
+    return Ledger(
+        name=name,
+        origin="traced",
+        phase=workload.phase,
+        params=sum(weight.numel() for weight in weights.values()),
+        active_params=active,
+        trainable_params=trainable if workload.phase == "train" else None,
+        recompute=recompute,
+        terms=tuple(terms),
+        formulas=conventions.from_terms(active, terms, workload.phase) if call.width else {},
+        gaps=tuple(_gaps(survey, unused, weights)),
+        findings=tuple(_findings(survey, graph, irregular)),
+    )
+
+
+def _head(module: nn.Module) -> str | None:
+    model = pretrained(module)
+    head = model.get_output_embeddings() if model and model.can_generate() else None  # type: ignore[operator]
+    return next((name for name, part in module.named_modules() if part is head), None)
+
+
+def _layer(path: str) -> str | None:
+    index = _INDEX.search(path)
+    return path[: index.end()] if index else None
+
+
+def _name(work: Work) -> str:
+    path = work.node.path
+    if work.mask is not None or work.node.name == standins.SCAN:
+        return general(f"{path}.{'scan' if work.mask is None else 'core'}".lstrip("."))
+    name = min(work.weights, default="")
+    if name.startswith(path) and len(work.weights) == 1:
+        return general(name.removesuffix(".weight"))
+    return general(path) or work.node.name
+
+
+def _groups(works: list[Work], routing: Routing) -> Iterator[tuple[Work, str]]:
+    """Groups label a count and let --verify line it up. No figure depends on them."""
+    scopes = {w.node.path: "attention" for w in works if w.mask is not None}
+    scopes |= {w.node.path: "mixer" for w in works if w.node.name == standins.SCAN}
+    layered = [index for index, work in enumerate(works) if _layer(work.node.path)]
+    for index, work in enumerate(works):
+        path = work.node.path
+        parents = [path.rsplit(".", depth)[0] for depth in range(4)]
+        if work.mask is not None:
+            group = "attention_core"
+        elif work.node.name == standins.SCAN:
+            group = "scan"
+        elif work in routing.routers:
+            group = "router"
+        elif not work.weights.isdisjoint(routing.shares):
+            group = "experts"
+        elif not scopes or not work.weights:
+            group = "other"
+        elif layered and not layered[0] <= index <= layered[-1]:
+            group = "head" if index > layered[-1] else "embedding"
+        else:
+            named = "attention" if _ATTENTION.search(path) else "mlp"
+            group = next((scopes[p] for p in parents if p in scopes and p != _layer(path)), named)
+        yield work, group
+
+
+def _scale(work: Work, call: Call, weights: dict[str, nn.Parameter], routing: Routing) -> _Scale:
+    cost, rows = Fraction(work.multiply_adds), call.rows
+    side = TARGET if work.target and call.target_width else ""
+    width = call.target_width if side else call.width
+    measure, units = (side + TOKENS, rows * width) if width else (ELEMENTS, call.elements)
+    mask = work.mask
+    if mask is not None:
+        share = Fraction(mask.allowed, mask.of)
+        keys = call.width if work.cross else width
+        if not (width and keys and work.keys == keys and work.pairs % (rows * width * keys) == 0):
+            return _Scale(measure, share * cost / units, measure, cost / units, False)
+        each, full = cost / (rows * width * keys), CROSS if work.cross else side + FULL
+        if mask.measure == FULL or (mask.measure and not work.cross):
+            return _Scale(full if mask.measure == FULL else side + mask.measure, each, full, each)
+        return _Scale(full, share * each, full, each, False)
+
+    size = sum(weights[name].numel() for name in work.weights)
+    routed = not work.weights.isdisjoint(routing.shares)
+    once = work.data == 0 or (cost == rows * size and width and width > 1 and not routed)
+    if once:
+        measure, units = SEQUENCES, rows
+    linear = work.data < 2 or work.node.name == standins.SCAN
+    return _Scale(measure, cost / units, measure, cost / units, linear)
+
+
+def _unused(weights: dict[str, nn.Parameter], survey: Survey, routing: Routing) -> set[str]:
+    """The parameters of modules in which nothing was used. An expert may just not be chosen."""
+    used = survey.touched | survey.looked_up | routing.shares.keys()
+    used = used.union(*(work.weights for work in survey.works))
+    return set(weights) - used
+
+
+def _listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(map(general, names)))
+    more = f" and {len(distinct) - _MOST_NAMES} more" * (len(distinct) > _MOST_NAMES)
+    return ", ".join(distinct[:_MOST_NAMES]) + more
+
+
+def _gaps(survey: Survey, unused: set[str], weights: dict[str, nn.Parameter]) -> Iterator[str]:
+    for operator in survey.unknown:
+        yield f"the operator {operator}, which has no formula"
+    if unseen := [w.node.path or "the model" for w in survey.works if w.mask and w.mask.unseen]:
+        yield (
+            f"a mask that depends on the data, in {_listed(unseen)}: every pair that the visible "
+            "masks allow is counted"
+        )
+    matrices = [name for name in weights if name in unused and is_matrix(weights[name].shape)]
+    if matrices:
+        yield f"weights that no visible operator used: {_listed(_outermost(matrices, weights))}"
+
+
+def _outermost(matrices: list[str], weights: dict[str, nn.Parameter]) -> Iterator[str]:
+    """For each, the largest module in which no matrix was used."""
+    idle = set(matrices)
+    busy = [
+        name for name, weight in weights.items() if is_matrix(weight.shape) and name not in idle
+    ]
+    prefixes = {name[: dot.start()] for name in busy for dot in re.finditer(r"\.", name)}
+    for name in matrices:
+        ends = [dot.start() for dot in re.finditer(r"\.|$", name)]
+        yield next(name[:end] for end in ends if name[:end] not in prefixes)
+
+
+def _findings(survey: Survey, graph: Graph, irregular: Iterable[str]) -> Iterator[Finding]:
+    if any(work.node.name == standins.SCAN for work in survey.works):
+        yield conventions.SCAN_NOTE
+    if irregular:
+        yield Finding(
+            code="counted-at-one-size",
+            severity="info",
+            message=f"Products of activations in {_listed(irregular)} follow no pattern that is "
+            "known for every size. They are counted as they ran in the trace, and in proportion "
+            "for other batches.",
+            action="If your inputs vary much in size, count a typical one with flopsight.flops.",
+        )
+    if graph.selective_checkpoints:
+        yield Finding(
+            code="hfu-upper-bound",
+            severity="info",
+            message="A checkpoint has a policy for what to keep, which a trace cannot follow. HFU "
+            "counts all of it as recomputed.",
+            action="Give recompute='selective' if only attention is recomputed. MFU is unaffected.",
+        )

@@ -1,0 +1,115 @@
+"""A transformers model from a config, by transformers' own classes and no one else's code."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from flopsight.core.errors import InputError, suggest
+from flopsight.models.config import MAX_LAYERS
+from flopsight.pytorch.tracer.clone import prefer_visible_kernels
+
+# Keys by which a config can name code or kernels to fetch, or layers that hide their shapes.
+_UNSAFE = frozenset(
+    (
+        "auto_map",
+        "custom_pipelines",
+        "quantization_config",
+        "trust_remote_code",
+        *(
+            f"{private}{kind}_implementation{suffix}"
+            for private in ("", "_")
+            for kind in ("attn", "experts")
+            for suffix in ("", "_internal")
+        ),
+    )
+)
+_TASKS: tuple[str, ...] = (
+    "FOR_CAUSAL_LM_",
+    "FOR_SEQ_TO_SEQ_CAUSAL_LM_",
+    "FOR_IMAGE_CLASSIFICATION_",
+    "",
+)
+_ENCODER_TASKS = ("FOR_MASKED_LM_",)
+
+
+def _safe(data: Any, name: str) -> Any:
+    if not isinstance(data, Mapping):
+        return data
+    for key, size in data.items():
+        if str(key).endswith(("layers", "layer")) and type(size) is int and size > MAX_LAYERS:
+            raise InputError(f"{name}: {key} is over the limit of {MAX_LAYERS:,} layers.")
+    return {key: _safe(item, name) for key, item in data.items() if key not in _UNSAFE}
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Some models fetch a kernel or another config as they are built."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
+    """The model's class, and its config as an object."""
+    import transformers
+
+    model_type = data["model_type"]
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{name}: neither flopsight nor transformers {transformers.__version__} knows the "
+            f"model_type {model_type[:60]!r}, and a model's own code is never run."
+            f"{suggest(model_type, transformers.CONFIG_MAPPING.keys())} Pass the built module to "
+            "flopsight.flops, or give --params or the shape."
+        )
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(_safe(data, name))
+    named = next(iter(data.get("architectures") or ()), None)
+    kind = getattr(transformers, named, None) if isinstance(named, str) else None
+    if not (isinstance(kind, type) and getattr(kind, "config_class", None) is type(config)):
+        decodes = getattr(config, "is_decoder", True)
+        tasks = _TASKS if decodes else (*_ENCODER_TASKS, *_TASKS)
+        if getattr(config, "is_encoder_decoder", False) and data.get("is_decoder") is not True:
+            tasks = _TASKS[1:]
+        mappings = (getattr(transformers, f"MODEL_{task}MAPPING") for task in tasks)
+        kind = next(
+            (mapping[type(config)] for mapping in mappings if type(config) in mapping), None
+        )
+        if kind is None:
+            raise InputError(f"{name}: transformers has no model for {model_type} by itself.")
+        kind = kind[0] if isinstance(kind, tuple) else kind
+        if kind.config_class is type(getattr(config, "text_config", None)):
+            config = config.text_config
+    return kind, config
+
+
+def build(kind: Any, config: Any, untied: bool) -> torch.nn.Module:
+    with torch.device("meta"):
+        module = kind._from_config(
+            config, attn_implementation="eager", dtype=torch.float32
+        )
+    for part in module.modules():
+        if hasattr(part, "config"):
+            prefer_visible_kernels(part.config, meta=True)
+    # T5 is always built tied, and comes apart when a checkpoint with its own head is loaded.
+    head = module.get_output_embeddings()
+    if untied and isinstance(head, torch.nn.Linear):
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+    built: torch.nn.Module = module
+    return built

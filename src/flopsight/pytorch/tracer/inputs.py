@@ -1,0 +1,123 @@
+"""What a model is called with in a trace."""
+
+import re
+from collections.abc import Iterator, Mapping
+from inspect import Parameter, signature
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from flopsight.core.errors import InputError
+from flopsight.pytorch.wrappers import pretrained
+
+_TARGETS = ("targets", "target", "labels", "label", "y")
+_LOCAL = re.compile(r"window|attention_chunk|local_attention")
+
+
+class Call(NamedTuple):
+    """Arguments, and their size: `rows` of `width` tokens, or else `elements` in the main input."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    rows: int
+    width: int | None = None
+    target_width: int = 0
+    elements: int = 0
+
+
+def _parameters(module: nn.Module) -> Mapping[str, Parameter]:
+    return signature((pretrained(module) or module).forward).parameters
+
+
+def _settings(config: Any) -> Iterator[tuple[str, Any]]:
+    for key, setting in vars(config).items():
+        yield key, setting
+        if key in ("text_config", "decoder"):
+            yield from _settings(setting) if hasattr(setting, "to_dict") else ()
+
+
+def windows(module: nn.Module) -> list[int]:
+    """Widths of local attention that a config declares. A mask shows one only in a longer trace."""
+    config = getattr(pretrained(module), "config", None)
+    settings = _settings(config) if config else ()
+    return [size for key, size in settings if type(size) is int and _LOCAL.search(key)]
+
+
+def made_up(module: nn.Module, width: int, target_width: int) -> Call:
+    """One sequence of `width` tokens, or one image of the size that the config gives."""
+    model, names = pretrained(module), _parameters(module)
+    config = getattr(model, "config", None)
+    settings = dict(_settings(config)) if config else {}
+    if model and model.main_input_name == "pixel_values":
+        size = settings.get("image_size") or 224
+        sides = size if isinstance(size, list | tuple) else (size, size)
+        pixels = torch.zeros(1, settings.get("num_channels") or 3, *sides)
+        return Call((), {"pixel_values": pixels}, 1, elements=pixels.numel())
+    if "input_ids" not in names and (model or not _embeds(module)):
+        raise InputError(
+            f"{type(module).__name__} does not take token ids. Pass the module and an example to "
+            "flopsight.flops(module, inputs=...), or a batch to the meter."
+        )
+    special = [value for key, value in settings.items() if key.endswith(("_id", "_index"))]
+    token = next(token for token in range(model is not None, 99) if token not in special)
+    ids = torch.full((1, width), token)
+    if model is None:
+        return Call((ids,), dict.fromkeys(set(_TARGETS) & set(names), ids), 1, width)
+    kwargs: dict[str, Any] = {"input_ids": ids}
+    if "decoder_input_ids" not in names:
+        return Call((), kwargs | ({"use_cache": False} if "use_cache" in names else {}), 1, width)
+    kwargs |= {"decoder_input_ids": torch.full((1, target_width), token), "use_cache": False}
+    return Call((), kwargs, 1, width, target_width)
+
+
+def _embeds(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Embedding) for part in module.modules())
+
+
+def from_batch(module: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that a training loop most likely makes of a batch."""
+    names = _parameters(module)
+    if isinstance(batch, Mapping):
+        takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in names.values())
+        if kwargs := {key: part for key, part in batch.items() if takes_any or key in names}:
+            first = next(iter(names.values()))
+            if first.name in kwargs or first.kind is not first.POSITIONAL_OR_KEYWORD or takes_any:
+                return (), kwargs
+            return (next(part for key, part in batch.items() if key not in kwargs),), kwargs
+        return (batch if "batch" in names else next(iter(batch.values())),), {}
+    if not isinstance(batch, list | tuple):
+        batch = (batch,)
+    args = [batch[0]]
+    for part, parameter in zip(batch[1:], list(names.values())[1:], strict=False):
+        needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        if not (needed or parameter.name in _TARGETS):
+            break
+        args.append(part)
+    # nanoGPT and its kin apply the head to the last token alone unless they are given targets.
+    ids = isinstance(args[0], torch.Tensor) and not args[0].is_floating_point()
+    unfilled = [name for name in list(names)[len(args) :] if name in _TARGETS[:2] and ids]
+    return tuple(args), dict.fromkeys(unfilled, args[0])
+
+
+def unpadded(module: nn.Module, call: Call) -> Call:
+    """Each row as one whole sequence, so that the mask shows the model's pattern and no batch's."""
+    if call.width is None:
+        return call
+
+    def whole(name: str, part: Any) -> Any:
+        if not (isinstance(part, torch.Tensor) and part.ndim == 2):
+            return part
+        if name == "position_ids":
+            return torch.arange(part.shape[1], device=part.device).expand(part.shape)
+        if name.endswith("key_padding_mask"):
+            return torch.zeros_like(part)
+        per_token = part.shape in ((call.rows, call.width), (call.rows, call.target_width))
+        plain = name.endswith("attention_mask") or (name == "mask" and call.rows != call.width)
+        return torch.ones_like(part) if plain and per_token else part
+
+    names = [*_parameters(module), *[""] * len(call.args)]
+    return call._replace(
+        args=tuple(map(whole, names, call.args)),
+        kwargs={name: whole(name, part) for name, part in call.kwargs.items()},
+    )

@@ -1,0 +1,239 @@
+"""Counting a model by running its forward pass once, on the meta device where it can.
+
+The backward pass is not run. What it needs follows from which operands lead to the loss.
+"""
+
+import copy
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from flopsight.core.errors import InputError, brief
+from flopsight.core.ledger import Ledger
+from flopsight.core.workload import Workload
+from flopsight.pytorch.tracer import build, inputs, tuning
+from flopsight.pytorch.tracer.account import account
+from flopsight.pytorch.tracer.clone import Cloner
+from flopsight.pytorch.tracer.graph import META, Graph, TooLong
+from flopsight.pytorch.tracer.inputs import Call
+from flopsight.pytorch.tracer.standins import standing_in
+from flopsight.pytorch.tracer.values import Untraceable, mapped, tensors_in
+from flopsight.pytorch.wrappers import pretrained, unwrap
+
+# A mask is read whole, so its square bounds the length of a trace.
+USUAL_LENGTH = 4096
+LONGEST = 16_384 + 8
+_SHORT_LENGTH = 96
+
+
+def trace_config(
+    data: Mapping[str, Any], name: str, workload: Workload, length: int, target: int
+) -> tuple[Ledger, Call]:
+    def make(graph: Graph) -> nn.Module:
+        kind, config = build.resolve(data, name)
+        with graph, _Values(graph):
+            module = build.build(kind, config, data.get("tie_word_embeddings") is False)
+        graph.nodes.clear()
+        return module
+
+    with build.quiet(), build.offline():
+        return _at_some_length(make, name, workload, length, target, [True])
+
+
+def trace_module(
+    module: nn.Module, name: str, workload: Workload, call: Call | None, length: int, target: int
+) -> tuple[Ledger, Call]:
+    """Without a `call`, token ids of `length` are made up."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError(f"{name} holds TorchScript, which cannot be traced. Give the eager model.")
+    real = all(type(w) is nn.Parameter and not w.is_meta for w in module.parameters())
+
+    def make(graph: Graph) -> nn.Module:
+        made: nn.Module = Cloner(graph)(module)
+        return made
+
+    with ExitStack() as stack:
+        if pretrained(module):
+            stack.enter_context(build.quiet())
+        if call is None:
+            return _at_some_length(make, name, workload, length, target, [True, False][: 1 + real])
+        given = inputs.unpadded(unwrap(module), call)
+        return _first_that_works(make, lambda _: given, name, workload, [True, False][: 1 + real])
+
+
+def _at_some_length(
+    make: Callable[[Graph], nn.Module],
+    name: str,
+    workload: Workload,
+    length: int,
+    target: int,
+    devices: list[bool],
+) -> tuple[Ledger, Call]:
+    """Long enough to show every window; or short, for a model that loops over its tokens."""
+    windows: list[int] = []
+
+    def full(module: nn.Module) -> Call:
+        windows[:] = [size for size in inputs.windows(module) if size < length]
+        width = min(length, max([USUAL_LENGTH, *(n + 8 for n in windows if n + 8 <= LONGEST)]))
+        return inputs.made_up(module, max(width, 2), max(min(target, width), 2))
+
+    try:
+        ledger, call = _first_that_works(make, full, name, workload, devices)
+    except InputError as error:
+        if not isinstance(error.__cause__, TooLong):
+            raise
+        ledger, call = _first_that_works(
+            make, lambda m: inputs.made_up(m, _SHORT_LENGTH, _SHORT_LENGTH), name, workload, devices
+        )
+    hidden = [size for size in windows if call.width and size >= call.width]
+    if hidden and any(term.group == "attention_core" for term in ledger.terms):
+        gap = f"the window of {min(hidden):,} tokens, which a trace of {call.width:,} cannot see"
+        ledger = replace(ledger, gaps=(*ledger.gaps, gap))
+    return ledger, call
+
+
+def _first_that_works(
+    make: Callable[[Graph], nn.Module],
+    call_for: Callable[[nn.Module], Call],
+    name: str,
+    workload: Workload,
+    devices: list[bool],
+) -> tuple[Ledger, Call]:
+    failures: list[Exception] = []
+    for meta in devices:
+        try:
+            with _leaving_no_trace():
+                return _trace(Graph(meta), make, call_for, name, workload)
+        except InputError:
+            raise
+        except Exception as error:
+            failures.append(error)
+            if isinstance(error, TooLong):
+                break
+    cause = failures[-1]
+    reason = str(cause) if isinstance(cause, Untraceable) else brief(cause)
+    raise InputError(
+        f"{name} cannot be traced: {reason}. Pass the built module and an example to "
+        "flopsight.flops(module, inputs=...), or give --params or the shape."
+    ) from cause
+
+
+def _trace(
+    graph: Graph,
+    make: Callable[[Graph], nn.Module],
+    call_for: Callable[[nn.Module], Call],
+    name: str,
+    workload: Workload,
+) -> tuple[Ledger, Call]:
+    module = make(graph).train(workload.phase == "train")
+    tuning.apply(module, workload)
+    call = call_for(module)
+    for path, weight in module.named_parameters():
+        graph.declare(weight, weights=frozenset([path]))
+    for path, part in module.named_modules():
+        part.register_forward_pre_hook(_entering(graph, path), prepend=True)
+        part.register_forward_hook(_leaving(graph), always_call=True)
+
+    device = next(module.parameters(), torch.empty(0)).device
+    args = [_input(graph, part, device, False) for part in call.args]
+    kwargs = {
+        key: _input(graph, part, device, key.startswith("decoder_") or key == "labels")
+        for key, part in call.kwargs.items()
+    }
+    with standing_in(graph, module), graph, _Values(graph):
+        output = module(*args, **kwargs)
+    roots = [graph.ref(tensor) for tensor in _roots(output)]
+    return account(module, graph, roots, call, workload, name), call
+
+
+def _entering(graph: Graph, path: str) -> Callable[..., None]:
+    return lambda *_: graph.paths.append(path)
+
+
+def _leaving(graph: Graph) -> Callable[..., None]:
+    return lambda *_: graph.paths.__delitem__(-1)
+
+
+def _input(graph: Graph, part: Any, device: torch.device, target: bool) -> Any:
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        real = getattr(tensor, "_local_tensor", tensor).detach()
+        if graph.meta:
+            made = torch.empty(real.shape, dtype=real.dtype, device=META)
+        else:
+            made = real.to(device, copy=True, memory_format=torch.contiguous_format)
+        graph.declare(
+            made,
+            data=True,
+            target=target,
+            known=not real.is_meta,
+            source=lambda: real.clone(memory_format=torch.contiguous_format),
+        )
+        return made.requires_grad_() if tensor.requires_grad else made
+
+    if is_dataclass(part) and not isinstance(part, type):
+        part = copy.copy(part)
+        vars(part).update(mapped(vars(part), torch.Tensor, own))
+        return part
+    return mapped(dict(part) if isinstance(part, Mapping) else part, torch.Tensor, own)
+
+
+def _roots(output: Any) -> list[torch.Tensor]:
+    """What the loss is made from: the loss itself, else the logits, else all that came out."""
+    if is_dataclass(output) and not isinstance(output, Mapping):
+        output = {field.name: getattr(output, field.name) for field in fields(output)}
+    if isinstance(output, Mapping):
+        for key in ("loss", "logits"):
+            if isinstance(output.get(key), torch.Tensor):
+                return [output[key]]
+        output = list(output.values())
+    elif isinstance(output, torch.distributions.Distribution):
+        output = vars(output)
+    return tensors_in(output)
+
+
+class _Values(TorchFunctionMode):
+    """Keeps values that would pass between Python and a meta tensor outside the dispatcher."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._graph = graph
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, graph = kwargs or {}, self._graph
+        if graph.meta and func in (torch.Tensor.tolist, torch.Tensor.numpy):
+            return graph.read(args[0], func)
+        if graph.meta and func is torch.Tensor.new_tensor:
+            func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, **kwargs}
+        if graph.meta and func in (torch.tensor, torch.as_tensor) and args:
+            if isinstance(args[0], torch.Tensor):
+                return args[0].to(dtype=kwargs.get("dtype"))
+            data = mapped(args[0], torch.Tensor, lambda t: graph.read(t, torch.Tensor.tolist))
+            return func(data, *args[1:], **{**kwargs, "device": "cpu"})
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Random states are put back, and compiled functions run eagerly without being recompiled."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

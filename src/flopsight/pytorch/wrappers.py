@@ -1,0 +1,32 @@
+"""Seeing through the modules that frameworks wrap a model in."""
+
+from torch import nn
+
+_WRAPPED_IN = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "_FabricModule": "_forward_module",
+}
+
+
+def inner(module: nn.Module) -> nn.Module | None:
+    name = next(filter(None, (_WRAPPED_IN.get(k.__name__) for k in type(module).__mro__)), None)
+    return module._modules.get(name) if name else None
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while (wrapped := inner(module)) is not None:
+        module = wrapped
+    return module
+
+
+def pretrained(module: nn.Module) -> nn.Module | None:
+    """The transformers model that is all of `module`, but for wrappers and adapters."""
+    module = unwrap(module)
+    if any(kind.__name__ == "PeftModel" for kind in type(module).__mro__):
+        module = unwrap(module.get_base_model())  # type: ignore[operator]
+    is_one = any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+    return module if is_one else None
