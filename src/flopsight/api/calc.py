@@ -100,7 +100,8 @@ def calc(
         time_s = counts[TOKENS] / pace.tokens_per_s
     else:
         unit = score(evidence, asked)
-        assert unit.mfu and unit.model_flops_per_s_per_device
+        if not (unit.mfu and unit.model_flops_per_s_per_device):
+            raise InputError("the model has no matmul to count. Give --params, or --tflops alone.")
         time_s = (
             unit.model_flops_per_s_per_device / achieved if achieved else unit.mfu / (target or 1)
         )

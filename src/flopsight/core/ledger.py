@@ -70,7 +70,8 @@ class Ledger:
     findings: tuple[Finding, ...] = ()
 
     def conventions(self) -> list[str]:
-        return [*(("exact", "unmasked") if self.terms else ()), *self.formulas]
+        itemised = self.terms or self.origin == "traced"
+        return [*(("exact", "unmasked") if itemised else ()), *self.formulas]
 
     def rates(self, convention: str) -> list[Rate]:
         if convention in self.formulas:

@@ -14,7 +14,7 @@ from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts
 from flopsight.core.model import Model
 from flopsight.core.workload import Workload
 from flopsight.models.count import count
-from flopsight.models.families import as_transformers, read
+from flopsight.models.families import VISION_GAP, as_transformers, read
 from flopsight.models.load import load_config
 
 if TYPE_CHECKING:
@@ -104,11 +104,24 @@ class Source:
         if self.has_decoder and workload.phase == "decode":
             length, target = target, length
         if self.module is None:
-            config = as_transformers(self.config)
-            ledger, call = trace.trace_config(config, self.name, workload, length, target)
+            ledger, call = self._from_config(workload, length, target)
         else:
             ledger, call = trace.trace_module(
                 self.module, self.name, workload, call, length, target
             )
         self.sample = None if call.width else {SEQUENCES: call.rows, ELEMENTS: call.elements}
         return ledger
+
+    def _from_config(self, workload: Workload, length: int, target: int) -> tuple[Ledger, "Call"]:
+        """A multimodal model that will not run on text alone is counted by its text model."""
+        from flopsight.pytorch.tracer.trace import trace_config
+
+        config = as_transformers(self.config)
+        try:
+            return trace_config(config, self.name, workload, length, target)
+        except InputError:
+            text = config.get("text_config")
+            if not (isinstance(text, dict) and isinstance(text.get("model_type"), str)):
+                raise
+        ledger, call = trace_config(text, self.name, workload, length, target)
+        return replace(ledger, gaps=(*ledger.gaps, VISION_GAP)), call

@@ -91,14 +91,9 @@ def account(
     head = _head(module)
     terms = list(for_phase(terms, workload, bool(call.target_width), head and general(head)))
 
-    unused = _unused(weights, survey, routing)
-    active = round(
-        sum(
-            w.numel() * routing.shares.get(key, 1)
-            for key, w in weights.items()
-            if key not in unused
-        )
-    )
+    idle = _idle(weights, survey, routing)
+    busy = (key for key in weights if not f"{key}.".startswith(tuple(f"{name}." for name in idle)))
+    active = round(sum(weights[key].numel() * routing.shares.get(key, 1) for key in busy))
     trainable = sum(weight.numel() for weight in weights.values() if weight.requires_grad)
     return Ledger(
         name=name,
@@ -110,7 +105,7 @@ def account(
         recompute=recompute,
         terms=tuple(terms),
         formulas=conventions.from_terms(active, terms, workload.phase) if call.width else {},
-        gaps=tuple(_gaps(survey, unused, weights)),
+        gaps=tuple(_gaps(survey, idle)),
         findings=tuple(_findings(survey, graph, irregular)),
     )
 
@@ -183,15 +178,23 @@ def _scale(work: Work, call: Call, weights: dict[str, nn.Parameter], routing: Ro
     once = work.data == 0 or (cost == rows * size and width and width > 1 and not routed)
     if once:
         measure, units = SEQUENCES, rows
-    linear = work.data < 2 or work.node.name == standins.SCAN
+    # A batch of small products, one or more for each token, grows with the tokens alone.
+    batched = bool(width) and len(work.node.shape) == 3 and work.node.shape[0] % units == 0
+    linear = work.data < 2 or batched or work.node.name == standins.SCAN
     return _Scale(measure, cost / units, measure, cost / units, linear)
 
 
-def _unused(weights: dict[str, nn.Parameter], survey: Survey, routing: Routing) -> set[str]:
-    """The parameters of modules in which nothing was used. An expert may just not be chosen."""
+def _idle(weights: dict[str, nn.Parameter], survey: Survey, routing: Routing) -> list[str]:
+    """The largest modules in which no matrix was used. An expert may just not have been chosen."""
     used = survey.touched | survey.looked_up | routing.shares.keys()
     used = used.union(*(work.weights for work in survey.works))
-    return set(weights) - used
+    busy = {name[: dot.start()] for name in used for dot in re.finditer(r"\.", name)}
+    idle: dict[str, None] = {}
+    for name, weight in weights.items():
+        if name not in used and is_matrix(weight.shape):
+            ends = (dot.start() for dot in re.finditer(r"\.|$", name))
+            idle[next(name[:end] for end in ends if name[:end] not in busy)] = None
+    return list(idle)
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -200,7 +203,7 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(distinct[:_MOST_NAMES]) + more
 
 
-def _gaps(survey: Survey, unused: set[str], weights: dict[str, nn.Parameter]) -> Iterator[str]:
+def _gaps(survey: Survey, idle: list[str]) -> Iterator[str]:
     for operator in survey.unknown:
         yield f"the operator {operator}, which has no formula"
     if unseen := [w.node.path or "the model" for w in survey.works if w.mask and w.mask.unseen]:
@@ -208,21 +211,8 @@ def _gaps(survey: Survey, unused: set[str], weights: dict[str, nn.Parameter]) ->
             f"a mask that depends on the data, in {_listed(unseen)}: every pair that the visible "
             "masks allow is counted"
         )
-    matrices = [name for name in weights if name in unused and is_matrix(weights[name].shape)]
-    if matrices:
-        yield f"weights that no visible operator used: {_listed(_outermost(matrices, weights))}"
-
-
-def _outermost(matrices: list[str], weights: dict[str, nn.Parameter]) -> Iterator[str]:
-    """For each, the largest module in which no matrix was used."""
-    idle = set(matrices)
-    busy = [
-        name for name, weight in weights.items() if is_matrix(weight.shape) and name not in idle
-    ]
-    prefixes = {name[: dot.start()] for name in busy for dot in re.finditer(r"\.", name)}
-    for name in matrices:
-        ends = [dot.start() for dot in re.finditer(r"\.|$", name)]
-        yield next(name[:end] for end in ends if name[:end] not in prefixes)
+    if idle:
+        yield f"weights that no visible operator used: {_listed(idle)}"
 
 
 def _findings(survey: Survey, graph: Graph, irregular: Iterable[str]) -> Iterator[Finding]:

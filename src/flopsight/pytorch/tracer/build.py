@@ -1,14 +1,16 @@
 """A transformers model from a config, by transformers' own classes and no one else's code."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from flopsight.core.errors import InputError, suggest
 from flopsight.models.config import MAX_LAYERS
 from flopsight.pytorch.tracer.clone import prefer_visible_kernels
+from flopsight.pytorch.tracer.values import Untraceable
 
 # Keys by which a config can name code or kernels to fetch, or layers that hide their shapes.
 _UNSAFE = frozenset(
@@ -25,13 +27,8 @@ _UNSAFE = frozenset(
         ),
     )
 )
-_TASKS: tuple[str, ...] = (
-    "FOR_CAUSAL_LM_",
-    "FOR_SEQ_TO_SEQ_CAUSAL_LM_",
-    "FOR_IMAGE_CLASSIFICATION_",
-    "",
-)
-_ENCODER_TASKS = ("FOR_MASKED_LM_",)
+_CAUSAL, _SEQ2SEQ, _MASKED = "FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_"
+_OTHER_TASKS = (_SEQ2SEQ, _MASKED, "FOR_IMAGE_CLASSIFICATION_", "")
 
 
 def _safe(data: Any, name: str) -> Any:
@@ -57,14 +54,20 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def offline() -> Iterator[None]:
-    """Some models fetch a kernel or another config as they are built."""
+    """Some models load a kernel from the Hub, or another config, as they are built or run."""
     from huggingface_hub import constants
+    from transformers import integrations
 
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise Untraceable("it loads a kernel from the Hub, which is remote code")
+
+    loader = getattr(integrations, "hub_kernels", None)
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(constants, "HF_HUB_OFFLINE", True))
+        for name in ("get_kernel_hub", "get_kernel"):
+            if hasattr(loader, name):
+                stack.enter_context(patch.object(loader, name, refuse))
         yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
 
 
 def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
@@ -83,10 +86,13 @@ def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
     named = next(iter(data.get("architectures") or ()), None)
     kind = getattr(transformers, named, None) if isinstance(named, str) else None
     if not (isinstance(kind, type) and getattr(kind, "config_class", None) is type(config)):
-        decodes = getattr(config, "is_decoder", True)
-        tasks = _TASKS if decodes else (*_ENCODER_TASKS, *_TASKS)
-        if getattr(config, "is_encoder_decoder", False) and data.get("is_decoder") is not True:
-            tasks = _TASKS[1:]
+        tasks = (_CAUSAL, *_OTHER_TASKS)
+        # BERT and BART have causal forms too, which a config must ask for.
+        usual = (
+            config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        )
+        if usual and not getattr(config, "is_decoder", False):
+            tasks = (*_OTHER_TASKS, _CAUSAL)
         mappings = (getattr(transformers, f"MODEL_{task}MAPPING") for task in tasks)
         kind = next(
             (mapping[type(config)] for mapping in mappings if type(config) in mapping), None
@@ -101,9 +107,7 @@ def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
 
 def build(kind: Any, config: Any, untied: bool) -> torch.nn.Module:
     with torch.device("meta"):
-        module = kind._from_config(
-            config, attn_implementation="eager", dtype=torch.float32
-        )
+        module = kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
     for part in module.modules():
         if hasattr(part, "config"):
             prefer_visible_kernels(part.config, meta=True)

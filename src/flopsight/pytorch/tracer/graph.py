@@ -175,6 +175,8 @@ class Graph(TorchDispatchMode):
         states = [ref.state for ref in node.inputs]
         known = replayable and all(state.known for state in states)
         data = any(state.data for state in states)
+        # Scores are not a mask, even where the inputs alone decide them.
+        known = known and not (data and node.name in operators.PRODUCTS)
         weights = frozenset[str]().union(*[state.weights for state in states])
         if node.name in operators.LOOKUPS and len(node.inputs[0].shape) > 2 and states[0].weights:
             # Matrices picked from a bank of experts are still weights, whoever picked them.

@@ -65,9 +65,11 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
     if model is None:
         return Call((ids,), dict.fromkeys(set(_TARGETS) & set(names), ids), 1, width)
     kwargs: dict[str, Any] = {"input_ids": ids}
+    if "use_cache" in names or ("kwargs" in names and "use_cache" in settings):
+        kwargs["use_cache"] = False
     if "decoder_input_ids" not in names:
-        return Call((), kwargs | ({"use_cache": False} if "use_cache" in names else {}), 1, width)
-    kwargs |= {"decoder_input_ids": torch.full((1, target_width), token), "use_cache": False}
+        return Call((), kwargs, 1, width)
+    kwargs["decoder_input_ids"] = torch.full((1, target_width), token)
     return Call((), kwargs, 1, width, target_width)
 
 

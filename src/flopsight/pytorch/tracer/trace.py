@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -212,6 +213,10 @@ class _Values(TorchFunctionMode):
         kwargs, graph = kwargs or {}, self._graph
         if graph.meta and func in (torch.Tensor.tolist, torch.Tensor.numpy):
             return graph.read(args[0], func)
+        if graph.meta and func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            index = args[1]
+            index = tuple(map(_as_index, index)) if type(index) is tuple else _as_index(index)
+            args = args[0], index, *args[2:]
         if graph.meta and func is torch.Tensor.new_tensor:
             func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, **kwargs}
         if graph.meta and func in (torch.tensor, torch.as_tensor) and args:
@@ -220,6 +225,11 @@ class _Values(TorchFunctionMode):
             data = mapped(args[0], torch.Tensor, lambda t: graph.read(t, torch.Tensor.tolist))
             return func(data, *args[1:], **{**kwargs, "device": "cpu"})
         return func(*args, **kwargs)
+
+
+def _as_index(index: Any) -> Any:
+    listed = type(index) is list and index and all(isinstance(item, int) for item in index)
+    return torch.tensor(index, device="cpu") if listed else index
 
 
 @contextmanager
@@ -233,6 +243,8 @@ def _leaving_no_trace() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
+        # Checking a distribution's arguments would read values.
+        stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))

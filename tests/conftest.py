@@ -1,0 +1,91 @@
+import json
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from flopsight.cli.main import main
+from flopsight.meter import clock, meter, recorder
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_modifyitems(items):
+    marked = [item for item in items if item.get_closest_marker("gpu")]
+    if marked:
+        import torch
+
+        for item in marked if not torch.cuda.is_available() else ():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_environment(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.pop("FLOPSIGHT_DEVICES", None)
+
+
+@pytest.fixture
+def reference():
+    if not SHARED.is_dir():
+        pytest.skip("the reference data in ../shared is absent")
+    return SHARED / "reference"
+
+
+class Command:
+    """Runs the command line in this process. A string is split at its spaces."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def _run(self, words):
+        argv = [part for word in words for part in (word.split() if type(word) is str else [word])]
+        self._capsys.readouterr()
+        status = main(list(map(str, argv)))
+        return status, *self._capsys.readouterr()
+
+    def text(self, *words):
+        status, out, err = self._run(words)
+        assert (status, err) == (0, "")
+        return out
+
+    def __call__(self, *words):
+        result = json.loads(self.text(*words, "--json"))
+        assert result["schema"] == 1
+        return {**result, "codes": [finding["code"] for finding in result["findings"]]}
+
+    def error(self, *words):
+        status, out, err = self._run(words)
+        assert (status, out) == (2, "")
+        assert err.count("\n") == 1
+        return err
+
+
+@pytest.fixture
+def cli(capsys):
+    return Command(capsys)
+
+
+class FakeTime:
+    def __init__(self):
+        self.now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def fake_time(monkeypatch):
+    """The meter's clocks move only by `sleep`."""
+    fake = FakeTime()
+    for module in (clock, meter, recorder):
+        monkeypatch.setattr(module, "perf_counter", fake)
+    epoch = time.time()
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(time=lambda: epoch + fake.now))
+    return fake

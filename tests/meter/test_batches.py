@@ -1,0 +1,69 @@
+"""Every form in which a batch can state its sequences gives the same count."""
+
+import random
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from flopsight import Meter
+
+WIDTH = 12
+
+
+def counted(batch):
+    with Meter(tiny.CONFIG, peak_tflops=1) as meter:
+        meter.step(batch)
+    return meter.report().total_model_flops
+
+
+def padded(row, fill=0):
+    return row + [fill] * (WIDTH - len(row))
+
+
+@pytest.mark.parametrize("array", [torch.tensor, np.array, list])
+@pytest.mark.parametrize("seed", range(8))
+def test_padded_and_packed_batches(array, seed):
+    draw = random.Random(seed)
+    packs = [[draw.randint(1, 4) for _ in range(draw.randint(1, 3))] for _ in range(3)]
+    ids = array([[5] * WIDTH] * 3)
+    mask = [padded([1] * sum(pack)) for pack in packs]
+    segments = [padded([i + 1 for i, n in enumerate(pack) for _ in range(n)]) for pack in packs]
+    positions = [padded([at for n in pack for at in range(n)]) for pack in packs]
+    lengths = [n for pack in packs for n in pack]
+
+    for rows in (mask, [row[::-1] for row in mask], [list(map(bool, row)) for row in mask]):
+        batch = {"input_ids": ids, "attention_mask": array(rows)}
+        assert counted(batch) == tiny.exact(*map(sum, packs))
+    for packing in (
+        {"attention_mask": array(segments)},
+        {"attention_mask": array(mask), "position_ids": array(positions)},
+        {"attention_mask": array(segments), "position_ids": array(positions)},
+        {"cu_seq_lens_q": array(np.cumsum([0, *lengths]).tolist())},
+    ):
+        assert counted({"input_ids": ids, **packing}) == tiny.exact(*lengths)
+
+
+def test_a_flattened_batch_has_positions_alone():
+    batch = {"input_ids": torch.ones(1, 5).long(), "position_ids": torch.tensor([[0, 1, 0, 1, 2]])}
+    assert counted(batch) == tiny.exact(2, 3)
+
+
+def test_without_a_mask_every_position_is_real():
+    ids = torch.ones(2, 6, dtype=torch.long)
+    for batch in (
+        ids,
+        (ids, ids),
+        [ids, ids],
+        ids.numpy(),
+        {"inputs_embeds": torch.ones(2, 6, 32)},
+    ):
+        assert counted(batch) == tiny.exact(6, 6)
+    assert counted({"input_ids": [[1, 2, 3], [4]]}) == tiny.exact(3, 1)
+
+
+def test_a_mask_of_pairs_is_not_guessed_at():
+    with Meter(tiny.CONFIG, peak_tflops=1) as meter:
+        meter.step({"input_ids": torch.ones(1, 4).long(), "attention_mask": torch.ones(1, 1, 4, 4)})
+    assert "mask-unread" in tiny.codes(meter.report())

@@ -1,0 +1,110 @@
+"""Timing on an accelerator. Without one, only its events are faked."""
+
+import pytest
+import tiny
+import torch
+from pytest import approx
+
+from flopsight import Meter
+from flopsight.meter import tally
+from flopsight.pytorch import timer
+
+
+class Queue:
+    """A device that works through what the host has queued."""
+
+    def __init__(self, host):
+        self.host, self.free_at, self.waits = host, host(), 0
+
+    def launch(self, seconds):
+        self.free_at = max(self.free_at, self.host()) + seconds
+
+    def record(self, device):
+        return Event(self, max(self.free_at, self.host()))
+
+
+class Event:
+    def __init__(self, queue, at):
+        self.queue, self.at = queue, at
+
+    def query(self):
+        return self.queue.host() >= self.at
+
+    def synchronize(self):
+        self.queue.waits += 1
+        self.queue.host.now = max(self.queue.host.now, self.at)
+
+    def elapsed_time(self, end):
+        assert self.query() and end.query()
+        return (end.at - self.at) * 1000
+
+
+@pytest.fixture
+def device(fake_time, monkeypatch):
+    queue = Queue(fake_time)
+    monkeypatch.setattr(timer, "has_events", lambda device: True)
+    monkeypatch.setattr(timer, "record", queue.record)
+    monkeypatch.setattr(tally, "_remote", torch.is_tensor)
+    return queue
+
+
+def test_steps_are_timed_by_the_device_and_the_host_never_waits(device, fake_time):
+    with Meter(tiny.model(), peak_tflops=1) as meter:
+        for step in range(600):
+            fake_time.sleep(0.02)
+            device.launch(0.05)
+            meter.step(tiny.batch(3, 1 + step % 9))
+        assert device.waits == 0
+    report = meter.report()
+    assert report.step_time_s == approx(0.05)
+    assert report.total_model_flops == sum(tiny.exact(3, 1 + step % 9) for step in range(600))
+
+
+@pytest.mark.parametrize(("waits_for_loss", "exposed"), [(False, 0), (True, 0.03)])
+def test_only_the_wait_that_idles_the_device_is_lost(device, fake_time, waits_for_loss, exposed):
+    def loader():
+        for _ in range(41):
+            fake_time.sleep(0.03)
+            yield tiny.batch(4)
+
+    with Meter(tiny.model(), peak_tflops=1) as meter:
+        for batch in meter.iter(loader()):
+            device.launch(0.05)
+            if waits_for_loss:
+                device.record(None).synchronize()
+            meter.step(batch)
+    report = meter.report()
+    assert report.step_time_s == approx(0.05 + exposed)
+    assert sum(p.seconds for p in report.lost_time if p.name == "data") == approx(40 * exposed)
+
+
+@pytest.mark.gpu
+def test_a_metered_step_does_not_synchronise():
+    model = tiny.model().cuda()
+    batch = {key: part.cuda() for key, part in tiny.batch(5, 9).items()}
+    with Meter(model, peak_tflops=100) as meter:
+        for step in range(300):
+            model(**batch).loss.backward()
+            torch.cuda.set_sync_debug_mode("error" if step else "default")
+            try:
+                meter.step(batch)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    report = meter.report()
+    assert report.total_model_flops == 300 * tiny.exact(5, 9)
+    assert "meter-stopped" not in tiny.codes(report)
+
+
+@pytest.mark.gpu
+def test_the_time_is_the_devices_and_not_the_launches():
+    a = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with Meter(peak_tflops=1000) as meter:
+        for step in range(101):
+            a @ a
+            meter.step(flops=2 * 8192**3)
+            if step == 0:
+                start.record()
+        end.record()
+    end.synchronize()
+    assert meter.report().step_time_s == approx(start.elapsed_time(end) / 1e5, rel=0.1)
