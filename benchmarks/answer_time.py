@@ -1,5 +1,6 @@
 """CPU time of `calc --json` beside llm-flops, and of a reader on a huge and a tiny config."""
 
+import compileall
 import json
 import resource
 import subprocess
@@ -39,6 +40,8 @@ def reading(config):
 
 def main():
     timing.machine()
+    # As pip leaves a package, the peer included.
+    compileall.compile_dir(Path(flopsight.__file__).parent, quiet=1)
     huge = built_in()["kimi-k2"]
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "n_routed_experts": 8, "vocab_size": 100}
     small = {**huge, **sizes, "moe_intermediate_size": 16, "intermediate_size": 64}

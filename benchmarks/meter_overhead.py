@@ -70,7 +70,7 @@ def loop_cost(folder, device):
                 meter.step(batch)
             return (time.perf_counter() - start) / LOOP_STEPS
 
-        samples = timing.interleave({"metered": metered, "plain": plain}, 15)
+        samples = timing.interleave({"metered": metered, "plain": plain}, 40)
     title = f"50 ms steps, masks of 8 x 4,096 on {device}"
     timing.compare(title, samples, "metered", "plain", 1.005, "ms", 1e3)
 
@@ -82,9 +82,8 @@ def memory(folder):
             meter.step(tokens=4096)
             if step in (100_000, 500_000, 1_000_000):
                 gc.collect()
-                print(
-                    f"memory after {step:,} steps: {tracemalloc.get_traced_memory()[0] / 1e3:.0f} kB"
-                )
+                size = tracemalloc.get_traced_memory()[0]
+                print(f"memory after {step:,} steps: {size / 1e3:.0f} kB")
     tracemalloc.stop()
 
 

@@ -25,14 +25,25 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from operator_count import operator_count
 
 SEQ_LEN = 48
+WHOLE = ("read", "traced", "traced at one size")
 SMALL = {
     "num_hidden_layers": 2,
     "vocab_size": 1000,
     "intermediate_size": 64,
     "moe_intermediate_size": 32,
 }
+INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
 # transformers cannot build these from their defaults alone. Every published config has these keys.
 COMPLETED = {
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 10_000}}
+    },
     "dbrx": {"attn_config": {"rope_theta": 500_000, "clip_qkv": 8}},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
@@ -40,6 +51,10 @@ COMPLETED = {
     "hunyuan_v1_moe": {"head_dim": 128},
     "lfm2_moe": {"layer_types": ["conv", "conv", "conv", "full_attention"] * 8},
     "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp_text": INDEXER,
+    "qwen4_exp": {"text_config": INDEXER},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -108,16 +123,16 @@ def shrunken(config):
 def ours(config):
     count = flopsight.flops(config, seq_len=SEQ_LEN, convention="unmasked")
     scans = sum(entry.flops for entry in count.entries if entry.group == "scan")
-    return count, (count.params, count.model_flops - scans)
+    return count.params, count.model_flops - scans
 
 
-def check(config, counted):
+def check(config):
     try:
-        real = independent(config, "meta")
+        real, counted = independent(config, "meta"), ours(config)
     except Exception:
         try:
             config = shrunken(config)
-            real, counted = independent(config, "cpu"), ours(config)[1]
+            real, counted = independent(config, "cpu"), ours(config)
         except Exception as error:
             return f"unchecked ({type(error).__name__}: {str(error)[:60]!r})"
     if real == counted:
@@ -141,13 +156,14 @@ def sweep(model_type):
     try:
         # The default length is long enough for windows and sparse attention to show.
         count = flopsight.flops(config)
-        seconds, counted = time.perf_counter() - start, ours(config)[1]
+        seconds = time.perf_counter() - start
     except flopsight.InputError as error:
         return model_type, "refused", 0, "-", str(error).partition(". Pass")[0][:200]
-    notes = [*count.gaps, *(f.message for f in count.findings if f.code == "counted-at-one-size")]
-    status = ("read" if count.origin == "config" else "traced") + " with gaps" * bool(notes)
+    status = "read" if count.origin == "config" else "traced"
+    notes = count.gaps or [f.message for f in count.findings if f.code == "counted-at-one-size"]
+    status += " with gaps" if count.gaps else " at one size" * bool(notes)
     signal.alarm(90)
-    verdict = "-" if count.gaps else check(config, counted)
+    verdict = "-" if count.gaps else check(config)
     signal.alarm(0)
     return model_type, status, seconds, verdict, "; ".join(notes)[:200]
 
@@ -160,11 +176,11 @@ def main():
     totals, checks = collections.Counter(), collections.Counter()
     with multiprocessing.get_context("fork").Pool(args.jobs, maxtasksperchild=8) as pool:
         for name, status, seconds, verdict, notes in pool.imap(sweep, args.types):
-            print(f"{name:26} {status:17} {seconds:5.1f} s  {verdict}  {notes}", flush=True)
+            print(f"{name:26} {status:18} {seconds:5.1f} s  {verdict}  {notes}", flush=True)
             totals[status] += 1
-            if status in ("read", "traced"):
+            if status in WHOLE:
                 checks[verdict.split()[0]] += 1
-    whole = totals["read"] + totals["traced"]
+    whole = sum(totals[status] for status in WHOLE)
     print(f"\ntransformers {transformers.__version__}, {len(args.types)} types: {dict(totals)}")
     print(f"counted with no gap: {whole} ({whole / len(args.types):.1%}), of which {dict(checks)}")
     return 1 if checks["DIFFERS"] else 0

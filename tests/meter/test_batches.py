@@ -8,6 +8,7 @@ import tiny
 import torch
 
 from flopsight import Meter
+from flopsight.meter import batches
 
 WIDTH = 12
 
@@ -22,9 +23,13 @@ def padded(row, fill=0):
     return row + [fill] * (WIDTH - len(row))
 
 
-@pytest.mark.parametrize("array", [torch.tensor, np.array, list])
+@pytest.mark.parametrize("array", [torch.tensor, np.array, list, "as on a device"])
 @pytest.mark.parametrize("seed", range(8))
-def test_padded_and_packed_batches(array, seed):
+def test_padded_and_packed_batches(array, seed, monkeypatch):
+    if isinstance(array, str):
+        monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
+        monkeypatch.setattr(batches, "_padded_on_host", lambda parts: None)
+        array = torch.tensor
     draw = random.Random(seed)
     packs = [[draw.randint(1, 4) for _ in range(draw.randint(1, 3))] for _ in range(3)]
     ids = array([[5] * WIDTH] * 3)

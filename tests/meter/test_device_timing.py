@@ -6,7 +6,7 @@ import torch
 from pytest import approx
 
 from flopsight import Meter
-from flopsight.meter import tally
+from flopsight.meter import batches
 from flopsight.pytorch import timer
 
 
@@ -44,7 +44,8 @@ def device(fake_time, monkeypatch):
     queue = Queue(fake_time)
     monkeypatch.setattr(timer, "has_events", lambda device: True)
     monkeypatch.setattr(timer, "record", queue.record)
-    monkeypatch.setattr(tally, "_remote", torch.is_tensor)
+    monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
+    monkeypatch.setattr(batches, "_padded_on_host", lambda parts: None)
     return queue
 
 

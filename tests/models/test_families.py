@@ -1,4 +1,4 @@
-"""Each reader against the real transformers model, on small random shapes with nothing in common."""
+"""Each reader against the real transformers model, on small, odd, random shapes."""
 
 import random
 

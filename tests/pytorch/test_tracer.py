@@ -243,7 +243,19 @@ def test_any_other_mask_is_counted_at_the_traced_size():
     model = attention_model(eager(lambda q, k: (q - k) % 3 == 0))
     count = flopsight.flops(model, seq_len=9)
     assert count.model_flops == 6 * 2 * 8 * 27
-    assert tiny.codes(count) == ["counted-at-one-size"]
+    assert (tiny.codes(count), count.gaps) == (["counted-at-one-size"], ())
+    assert "from 4,096 tokens, as traced, to 9,000" in flopsight.flops(model, seq_len=9000).gaps[0]
+
+
+def test_sparse_attention_costs_the_keys_that_it_picks():
+    def attend(q, at):
+        causal = at[:, None] >= at
+        index = (q[:, :1] @ q[:, :1].mT).detach().masked_fill(~causal, float("-inf"))
+        picked = torch.zeros_like(index, dtype=torch.bool).scatter(-1, index.topk(4).indices, True)
+        return (q @ q.mT).masked_fill(~(picked & causal), float("-inf")).softmax(-1) @ q
+
+    count = flopsight.flops(attention_model(attend), seq_len=8)
+    assert (count.model_flops, count.gaps) == (2 * 4 * 36 + 6 * 2 * 8 * 26, ())
 
 
 def test_a_mask_that_depends_on_the_weights_is_a_gap():

@@ -63,7 +63,7 @@ def _library(dtype: str, use_torch: bool) -> tuple[str, Multiplier]:
         from flopsight.pytorch import matmul
 
         return matmul.describe(), lambda size: matmul.square(size, dtype)
-    if dtype in ("fp32", "fp64") and find_spec("numpy"):
+    if dtype in ("fp32", "fp64"):
         import numpy as np
 
         def square(size: int) -> Callable[[], object]:

@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 
-from flopsight.bench.cpu import cpu_peak
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
@@ -11,7 +10,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import Quantity
 from flopsight.core.result import Device, LocalDevice
-from flopsight.devices import catalogue, detect, peaks
+from flopsight.devices import catalogue, peaks
 
 LOCAL = ("local", "auto")
 
@@ -35,9 +34,13 @@ def resolve_peak(
             )
         return peaks.user_peak(given, None, None, precision)
     if isinstance(device, str) and device.lower() in LOCAL:
+        from flopsight.devices import detect
+
         device = (detect.gpus() or [detect.cpu()])[0]
     if (device.lower() if isinstance(device, str) else device.id) == "cpu":
         if given is None:
+            from flopsight.bench.cpu import cpu_peak
+
             return cpu_peak(precision, use_torch=use_torch)
         return replace(peaks.user_peak(given, None, "CPU", precision or "fp32"), device="cpu")
 

@@ -13,6 +13,7 @@ from flopsight.core.errors import InputError
 TOKEN_KEYS = ("input_ids", "inputs_embeds", "tokens", "input", "inputs", "idx", "x")
 _MASK_KEYS = ("attention_mask", "segment_ids", "inputs_segmentation", "mask")
 _OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
+_PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
 _IGNORED_LABEL = -100
 
 
@@ -36,6 +37,11 @@ class Batch(NamedTuple):
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_remote(value: Any) -> bool:
+    """Whether reading it could make the host wait."""
+    return is_tensor(value) and (value.device.type != "cpu" or hasattr(value, "_local_tensor"))
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -73,8 +79,22 @@ def _first(parts: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
     return next((value for key in keys if (value := parts.get(key)) is not None), None)
 
 
+def _padded_on_host(parts: Mapping[str, Any]) -> Batch | None:
+    """The commonest batch, by the shortest way: a step leaves every cache cold for the meter."""
+    mask: Any = parts.get("attention_mask")
+    if type(mask).__module__ != "torch" or not _PLAIN_KEYS.issuperset(parts):
+        return None
+    if mask.is_cpu and mask.ndim == 2 and not mask.is_floating_point():
+        array = mask.numpy()
+        if array.max(initial=0) <= 1:
+            return Batch(len(array), array.shape[1], (), array.sum(1).tolist())
+    return None
+
+
 def read(batch: Any, has_decoder: bool) -> Batch:
-    parts = named(batch)
+    parts = batch if type(batch) is dict else named(batch)
+    if not has_decoder and (plain := _padded_on_host(parts)):
+        return plain
     main = _first(parts, (*TOKEN_KEYS, "pixel_values"))
     if main is None:
         main = next(
@@ -120,41 +140,39 @@ def _with_targets(batch: Batch, parts: Mapping[str, Any]) -> Batch:
 
 
 def _differences(offsets: Any) -> Any:
-    if is_tensor(offsets):
+    if is_remote(offsets):
         return offsets.flatten().diff().clamp(min=0)[:, None]
-    flat = _rows(offsets, 1)[0]
-    return [max(0, after - before) for before, after in pairwise(flat)]
+    return [max(0, after - before) for before, after in pairwise(_on_host(offsets, None).tolist())]
 
 
-def _rows(array: Any, rows: int) -> list[list[int]]:
-    if hasattr(array, "shape"):
-        import numpy as np
+def _on_host(array: Any, width: int | None) -> Any:
+    """Rows in numpy, whose small operations wake no thread pool. Short lists are padded."""
+    import numpy as np
 
-        host = np.asarray(array)
-        return list(host.reshape(-1, host.shape[-1]).tolist())
-    return list(array) if isinstance(array[0], list | tuple) else [array] * rows
+    if is_tensor(array):
+        array = array.detach()
+        array = (array.float() if array.is_floating_point() else array).numpy()
+    elif not hasattr(array, "shape") and isinstance(array[0], list | tuple):
+        array = [[*row, *[0] * ((width or 0) - len(row))] for row in array]
+    return np.asarray(array).reshape(-1, width) if width else np.asarray(array).ravel()
 
 
 def _lengths(mask: Any, positions: Any, rows: int, width: int) -> Any:
     """A row's sequences part where the mask's segment number changes, or the positions restart."""
     if mask is None and positions is None:
         return None
-    if all(part is None or is_tensor(part) for part in (mask, positions)):
+    if is_remote(mask) or is_remote(positions):
         from flopsight.pytorch.lengths import sequence_lengths
 
         return sequence_lengths(mask, positions, rows, width)
-    masks = [[1] * width] * rows if mask is None else _rows(mask, rows)
-    if positions is None:
-        if all(max(row) <= 1 for row in masks):
-            return [len(row) - row.count(0) for row in masks]
-        return [n for row in masks for segment, n in Counter(row).items() if segment]
-    places = _rows(positions, rows)
-    lengths: list[int] = []
-    for segments, row in zip(masks, places * (rows // len(places)), strict=True):
-        found: Counter[int] = Counter()
-        restarts, before = 0, -1
-        for segment, place in zip(segments, row, strict=False):
-            restarts, before = restarts + (place <= before), place
-            found[segment + restarts] += segment != 0
-        lengths += found.values()
-    return lengths
+    import numpy as np
+
+    segments = np.ones((rows, width), bool) if mask is None else _on_host(mask, width)
+    if positions is None and segments.max() <= 1:
+        return segments.sum(1, dtype=int).tolist()
+    real = segments != 0
+    if positions is not None:
+        places = _on_host(positions, width)
+        segments = segments + (places <= np.roll(places, 1, 1)).cumsum(1)
+    counted = (np.bincount(row[kept].astype(int)) for row, kept in zip(segments, real, strict=True))
+    return [length for lengths in counted for length in lengths[lengths > 0].tolist() or [0]]

@@ -114,8 +114,10 @@ class Meter:
             return
         try:
             read = None if batch is None else batches.read(batch, self._setting.has_decoder)
-            if not (batches.is_tensor(tokens) and tokens.numel() == 1):
-                tokens = _amount(tokens, "tokens")
+            if tokens is not None:
+                # A copy, since the job may reset its counter in place before this one is read.
+                remote = batches.is_remote(tokens) and tokens.numel() == 1
+                tokens = tokens.detach().clone() if remote else _amount(tokens, "tokens")
             self._recorder.added.append((read, tokens, _amount(flops, "flops")))
             if read and read.unread_mask:
                 self._faults.note(_UNREAD_MASK)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # Always stored, so that a record can be scored later for a model that the meter did not know.
 _USUAL = (TOKENS, SEQUENCES, CAUSAL, FULL, PADDED + TOKENS, PADDED + FULL)
-_MOST_HELD_TENSORS = 256
+_MOST_HELD_BATCHES = 64
 _MOST_HELD_ELEMENTS = 2**20
 
 
@@ -27,10 +27,6 @@ class Recipe:
     has_decoder: bool = False
     patch: tuple[int, int] | None = None
     cp: int = 1
-
-
-def _remote(value: object) -> bool:
-    return is_tensor(value) and value.device.type != "cpu"  # type: ignore[attr-defined]
 
 
 class Tally:
@@ -56,13 +52,10 @@ class Tally:
             self.priced += 1
         if batch is None and tokens is None:
             return
-        remote = [part for part in self._parts(batch, tokens) if _remote(part)]
-        if not remote:
-            self._fold(batch, tokens)
-            return
         self._held.append((batch, tokens))
-        self._held_elements += sum(part.numel() for part in remote)
-        if len(self._held) >= _MOST_HELD_TENSORS or self._held_elements >= _MOST_HELD_ELEMENTS:
+        if batch and type(batch.lengths) is not list and is_tensor(batch.lengths):
+            self._held_elements += batch.lengths.numel()
+        if len(self._held) >= _MOST_HELD_BATCHES or self._held_elements >= _MOST_HELD_ELEMENTS:
             self.send()
             self.arrived(wait=False)
 
@@ -71,13 +64,15 @@ class Tally:
         return (batch.lengths, batch.targets, tokens) if batch else (None, None, tokens)
 
     def send(self) -> None:
-        """Start to copy what is still on the device."""
-        if self._held:
+        """Take in what is held, or if some of it is on a device, start to copy that."""
+        items, self._held, self._held_elements = self._held, [], 0
+        if remote := [part for item in items for part in self._parts(*item) if is_tensor(part)]:
             from flopsight.pytorch.lengths import Transfer
 
-            parts = [part for item in self._held for part in self._parts(*item) if _remote(part)]
-            self._in_flight.append((self._held, Transfer(parts)))
-            self._held, self._held_elements = [], 0
+            self._in_flight.append((items, Transfer(remote)))
+        else:
+            for item in items:
+                self._fold(*item)
 
     def arrived(self, wait: bool) -> bool:
         """Take in the copies that have ended. Returns whether that is all of them."""
@@ -90,7 +85,7 @@ class Tally:
             copies = iter(transfer.tensors())
             for batch, tokens in items:
                 lengths, targets, tokens = (
-                    next(copies) if _remote(part) else part for part in self._parts(batch, tokens)
+                    next(copies) if is_tensor(part) else part for part in self._parts(batch, tokens)
                 )
                 self._fold(batch and batch._replace(lengths=lengths, targets=targets), tokens)
             del self._in_flight[0]

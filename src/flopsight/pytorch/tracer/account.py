@@ -22,6 +22,8 @@ from flopsight.pytorch.tracer.values import Ref
 from flopsight.pytorch.tracer.work import Survey, Work, find, is_matrix, reached
 from flopsight.pytorch.wrappers import pretrained
 
+ONE_SIZE = "counted-at-one-size"
+
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _MOST_NAMES = 4
@@ -71,7 +73,12 @@ def account(
         passes = {FORWARD: 1, INPUT_GRAD: work.input_grads, WEIGHT_GRAD: work.weight_grads}
         for stage, n in (passes | {RECOMPUTE: again}).items():
             if n:
-                key = component + mask_label(scale.measure), group, stage, *scale[:3:2]
+                key = (
+                    component + mask_label(scale.measure) * scale.regular,
+                    group,
+                    stage,
+                    *scale[:3:2],
+                )
                 sums[key][0] += 2 * n * scale.each
                 sums[key][1] += 2 * n * scale.unmasked_each
 
@@ -220,7 +227,7 @@ def _findings(survey: Survey, graph: Graph, irregular: Iterable[str]) -> Iterato
         yield conventions.SCAN_NOTE
     if irregular:
         yield Finding(
-            code="counted-at-one-size",
+            code=ONE_SIZE,
             severity="info",
             message=f"Products of activations in {_listed(irregular)} follow no pattern that is "
             "known for every size. They are counted as they ran in the trace, and in proportion "

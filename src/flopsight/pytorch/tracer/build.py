@@ -84,8 +84,8 @@ def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
         )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(_safe(data, name))
     named = next(iter(data.get("architectures") or ()), None)
-    kind = getattr(transformers, named, None) if isinstance(named, str) else None
-    if not (isinstance(kind, type) and getattr(kind, "config_class", None) is type(config)):
+    kind: Any = getattr(transformers, named, None) if isinstance(named, str) else None
+    if getattr(kind, "config_class", None) is not type(config):
         tasks = (_CAUSAL, *_OTHER_TASKS)
         # BERT and BART have causal forms too, which a config must ask for.
         usual = (
@@ -100,9 +100,8 @@ def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
         if kind is None:
             raise InputError(f"{name}: transformers has no model for {model_type} by itself.")
         kind = kind[0] if isinstance(kind, tuple) else kind
-        if kind.config_class is type(getattr(config, "text_config", None)):
-            config = config.text_config
-    return kind, config
+    parts = (config, *vars(config).values())
+    return kind, next((part for part in parts if type(part) is kind.config_class), config)
 
 
 def build(kind: Any, config: Any, untied: bool) -> torch.nn.Module:

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from flopsight.models import operators
-from flopsight.pytorch.tracer import shapes
+from flopsight.pytorch.tracer import masks, shapes
 from flopsight.pytorch.tracer.values import (
     Node,
     Ref,
@@ -26,6 +26,7 @@ from flopsight.pytorch.tracer.values import (
 
 META = torch.device("meta")
 MOST_OPERATORS = 200_000
+_MOST_IN_ONE_MODULE = 8000
 
 # Operators that choose by value, and which of their results holds the choice.
 CHOICES = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "multinomial": 0}
@@ -80,6 +81,8 @@ class Graph(TorchDispatchMode):
         self.nodes: list[Node] = []
         self.paths = [""]
         self.selective_checkpoints = False
+        self.loops_are_too_long = False
+        self._run_from = 0
         self._states: WeakKeyDictionary[Any, State] = WeakKeyDictionary()
         self._twins: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
         self._same: dict[Any, State] = {}
@@ -127,6 +130,8 @@ class Graph(TorchDispatchMode):
         operator, kwargs = _operator(func), kwargs or {}
         if "c10d" in operator.name:
             raise Untraceable("it communicates with other ranks in its forward pass")
+        if self.loops_are_too_long and self._in_one_module() > _MOST_IN_ONE_MODULE:
+            raise TooLong("it loops over its tokens")
         if len(self.nodes) > MOST_OPERATORS:
             raise TooLong(f"it runs over the limit of {MOST_OPERATORS:,} operators")
         given = tuple(args), kwargs
@@ -152,6 +157,12 @@ class Graph(TorchDispatchMode):
             results = self._on_meta(operator, node, tuple(args), kwargs)
         self.bind(node, written or tensors_in(results), replayable=not operator.random)
         return results
+
+    def _in_one_module(self) -> int:
+        """How many operators in a row the running module has run by itself."""
+        if self.nodes and self.nodes[-1].path != self.paths[-1]:
+            self._run_from = len(self.nodes)
+        return len(self.nodes) - self._run_from
 
     def node(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         inputs: list[Ref] = []
@@ -200,6 +211,9 @@ class Graph(TorchDispatchMode):
                 # Every layer builds the same mask: one state for them all is replayed once.
                 key = node.func, _frozen((node.args, node.kwargs)), index
                 state = self._same.setdefault(key, state)
+            elif layers := masks.selection_masks(node):
+                state.known, state.source = True, masks.latest_allowed(node, layers, layout, index)
+                state = self._same.setdefault((layers, layout[1:], index), state)
             elif self.meta and CHOICES.get(node.name) == index:
                 state.known, state.synthetic, state.data = True, True, False
                 state.source = shapes.round_robin(node, layout)

@@ -12,7 +12,7 @@ from flopsight.core.errors import InputError
 from flopsight.pytorch.wrappers import pretrained
 
 _TARGETS = ("targets", "target", "labels", "label", "y")
-_LOCAL = re.compile(r"window|attention_chunk|local_attention")
+_LOCAL = re.compile(r"window|attention_chunk|local_attention|index_topk")
 
 
 class Call(NamedTuple):
@@ -24,6 +24,7 @@ class Call(NamedTuple):
     width: int | None = None
     target_width: int = 0
     elements: int = 0
+    made_up: bool = False
 
 
 def _parameters(module: nn.Module) -> Mapping[str, Parameter]:
@@ -63,14 +64,14 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
     token = next(token for token in range(model is not None, 99) if token not in special)
     ids = torch.full((1, width), token)
     if model is None:
-        return Call((ids,), dict.fromkeys(set(_TARGETS) & set(names), ids), 1, width)
+        return Call((ids,), dict.fromkeys(set(_TARGETS) & set(names), ids), 1, width, made_up=True)
     kwargs: dict[str, Any] = {"input_ids": ids}
     if "use_cache" in names or ("kwargs" in names and "use_cache" in settings):
         kwargs["use_cache"] = False
     if "decoder_input_ids" not in names:
-        return Call((), kwargs, 1, width)
+        return Call((), kwargs, 1, width, made_up=True)
     kwargs["decoder_input_ids"] = torch.full((1, target_width), token)
-    return Call((), kwargs, 1, width, target_width)
+    return Call((), kwargs, 1, width, target_width, made_up=True)
 
 
 def _embeds(module: nn.Module) -> bool:

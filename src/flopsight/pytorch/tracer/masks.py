@@ -1,5 +1,6 @@
 """Finding softmax attention among plain operators, and which pairs its mask allows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 from math import prod
@@ -67,9 +68,13 @@ def _never(argument: object) -> bool:
     return isinstance(argument, int | float) and argument <= _NEVER
 
 
-def core_of(softmax: Node) -> Core | None:
-    """Walk back from a softmax to the products that made its scores, gathering masks."""
-    core, queue = Core(), [softmax.inputs[0]]
+def core_of(consumer: Node) -> Core | None:
+    """Walk back from a softmax or a top-k to the products that made its scores, gathering masks.
+
+    The scores of a sparse attention's indexer are summed over its heads on their way to a top-k.
+    """
+    core, queue = Core(), [consumer.inputs[0]]
+    selects = consumer.name == "topk"
     seen: set[Node] = set()
     while queue and len(seen) < _MOST_STEPS:
         node = queue.pop(0).state.node
@@ -81,7 +86,9 @@ def core_of(softmax: Node) -> Core | None:
             core.scores.append(node)
             biased = node.name == "baddbmm" and node.kwargs.get("beta", 1)
             masks, sources = ([Layer("add", node.args[0])], [node.args[0]]) if biased else ([], [])
-        elif not _elementwise(node):
+            if selects and node.shape[-2:-1] == (1,):
+                sources = [node.inputs[-1]]
+        elif not (_elementwise(node) or (selects and node.name == "sum")):
             # A bias that is written through indices may hold a mask that depends on the data.
             core.unseen |= node.name in ("scatter", "index_put", "scatter_add")
             continue
@@ -115,6 +122,34 @@ def softmax_behind(ref: Ref) -> Node | None:
         if node and _elementwise(node):
             queue += [ref for ref in node.inputs if ref.state.data]
     return None
+
+
+def selection_masks(node: Node) -> tuple[Layer, ...]:
+    """The masks on the scores from which a sparse attention picks its keys, if `node` is that."""
+    last = node.name == "topk" and node.argument("dim") in (-1, len(node.inputs[0].shape) - 1)
+    core = core_of(node) if last else None
+    return tuple(core.layers) if core else ()
+
+
+def latest_allowed(
+    topk: Node, layers: tuple[Layer, ...], layout: Ref, result: int
+) -> Callable[[], torch.Tensor]:
+    """A choice of keys that respects the masks: the latest ones.
+
+    Whichever keys a model would choose, they are as many, so its attention costs the same.
+    """
+    shape = topk.inputs[0].shape
+
+    def chosen() -> torch.Tensor:
+        allowed = reduce(torch.logical_and, map(_allowed, layers))
+        while allowed.ndim > len(shape):
+            allowed = allowed[0]
+        order = torch.arange(shape[-1], device="cpu", dtype=torch.float32)
+        picks = order.where(allowed, -torch.inf).topk(topk.argument("k"))[result]
+        out = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="cpu")
+        return out.copy_(picks)
+
+    return chosen
 
 
 class Masks:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -21,7 +22,7 @@ from flopsight.core.errors import InputError, brief
 from flopsight.core.ledger import Ledger
 from flopsight.core.workload import Workload
 from flopsight.pytorch.tracer import build, inputs, tuning
-from flopsight.pytorch.tracer.account import account
+from flopsight.pytorch.tracer.account import ONE_SIZE, account
 from flopsight.pytorch.tracer.clone import Cloner
 from flopsight.pytorch.tracer.graph import META, Graph, TooLong
 from flopsight.pytorch.tracer.inputs import Call
@@ -78,7 +79,7 @@ def _at_some_length(
     target: int,
     devices: list[bool],
 ) -> tuple[Ledger, Call]:
-    """Long enough to show every window; or short, for a model that loops over its tokens."""
+    """Long enough to show every window; else short, as for a model that loops over its tokens."""
     windows: list[int] = []
 
     def full(module: nn.Module) -> Call:
@@ -89,11 +90,18 @@ def _at_some_length(
     try:
         ledger, call = _first_that_works(make, full, name, workload, devices)
     except InputError as error:
-        if not isinstance(error.__cause__, TooLong):
+        if error.__cause__ is None or length <= _SHORT_LENGTH:
             raise
-        ledger, call = _first_that_works(
-            make, lambda m: inputs.made_up(m, _SHORT_LENGTH, _SHORT_LENGTH), name, workload, devices
+        try:
+            short = partial(inputs.made_up, width=_SHORT_LENGTH, target_width=_SHORT_LENGTH)
+            ledger, call = _first_that_works(make, short, name, workload, devices)
+        except InputError:
+            raise error from error.__cause__
+    if call.width not in (None, length) and any(f.code == ONE_SIZE for f in ledger.findings):
+        gap = (
+            f"how products of activations grow from {call.width:,} tokens, as traced, to {length:,}"
         )
+        ledger = replace(ledger, gaps=(*ledger.gaps, gap))
     hidden = [size for size in windows if call.width and size >= call.width]
     if hidden and any(term.group == "attention_core" for term in ledger.terms):
         gap = f"the window of {min(hidden):,} tokens, which a trace of {call.width:,} cannot see"
@@ -137,6 +145,7 @@ def _trace(
     module = make(graph).train(workload.phase == "train")
     tuning.apply(module, workload)
     call = call_for(module)
+    graph.loops_are_too_long = call.made_up and (call.width or 0) > _SHORT_LENGTH
     for path, weight in module.named_parameters():
         graph.declare(weight, weights=frozenset([path]))
     for path, part in module.named_modules():

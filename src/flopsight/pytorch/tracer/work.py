@@ -79,6 +79,8 @@ def find(nodes: list[Node], learning: set[Node], width: int | None) -> Survey:
         if node.name in masks.SOFTMAX and (core := masks.core_of(node)):
             if scores := _mask_scores(core, by_node, reader):
                 cores[node] = scores
+        elif node.name == "topk" and (core := masks.core_of(node)):
+            _mask_scores(core, by_node, reader)
         elif masks.of_activations(node):
             softmaxes = (masks.softmax_behind(ref) for ref in node.inputs[-2:])
             if scores := next((cores[each] for each in softmaxes if each in cores), None):
