@@ -1,0 +1,65 @@
+"""The documentation's examples run, and its lists are complete."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+import flopsight
+from flopsight.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_THE_HUB = "microsoft/"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for code in blocks(page, "python"):
+        model = tiny.model()
+        scene = {
+            "model": model,
+            "optimizer": torch.optim.SGD(model.parameters(), 0.1),
+            "loader": [tiny.batch(5, 9)] * 12,
+            "save": lambda: None,
+        }
+        exec(code, scene)
+        assert capsys.readouterr().out
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
+            assert main(shlex.split(line, comments=True)[1:]) == 0, line
+    for link in re.findall(r"\]\(([\w/.]+)(?:#[\w-]+)?\)", page.read_text()):
+        assert (page.parent / link).exists(), link
+
+
+def test_every_finding_code_is_documented():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    codes = set(
+        re.findall(r'(?:code=|add\(|warn\(|_guard\()\s*"([a-z0-9]+(?:-[a-z0-9]+)+)",', source)
+    )
+    documented = set(re.findall(r"`([a-z0-9-]+)`", (ROOT / "docs/findings.md").read_text()))
+    assert len(codes) > 30
+    assert codes - documented == set()
+
+
+def test_every_json_key_is_documented():
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/interface.md").read_text()))
+    results = flopsight.flops("gpt2"), flopsight.report(ROOT / "tests/record/version-1")
+    assert {key for result in results for key in result.to_dict()} - documented == set()
+
+
+def test_the_demo_trains_and_reports(tmp_path):
+    command = [sys.executable, ROOT / "examples/demo.py", "--seconds", "0", "--out", tmp_path]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert re.search(r"^MFU [\d.]+% by exact", printed, re.MULTILINE)
+    assert flopsight.report(tmp_path).total_steps == 10
