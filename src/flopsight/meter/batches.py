@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from itertools import pairwise
