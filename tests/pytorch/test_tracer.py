@@ -9,6 +9,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
+from modules import Function, attention_model, eager, needs_values
 from operator_count import operator_count
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -17,33 +18,10 @@ from torch.utils.checkpoint import checkpoint
 import flopsight
 
 
-class Function(nn.Module):
-    """`function(self, *inputs)` as a module, with the given parts."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, nn.Parameter(part) if torch.is_tensor(part) else part)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
-
-
 def forward_flops(module, *inputs, **options):
     count = flopsight.flops(module, inputs=inputs, phase="prefill", **options)
     assert count.gaps == ()
     return count.model_flops
-
-
-def needs_values(function):
-    """The same, but it cannot run on the meta device, so the CPU's own kernels are traced."""
-
-    def guarded(self, *inputs):
-        assert not (self.guard * inputs[0].float()).sum().isnan()
-        return function(self, *inputs)
-
-    return guarded
 
 
 def test_a_resnet_equals_an_operator_count():
@@ -206,22 +184,6 @@ class TestOnEitherDevice:
         assert (model.calls, hooked, model.training, model.linear.bias.grad) == (0, [], False, None)
 
 
-def attention_model(attend):
-    def forward(self, ids):
-        q = self.embed(ids).view(*ids.shape, 2, 4).transpose(1, 2)
-        return attend(q, torch.arange(ids.shape[1], device=ids.device))
-
-    return Function(forward, embed=nn.Embedding(10, 8))
-
-
-def eager(rule):
-    def attend(q, at):
-        scores = (q @ q.mT / 2).masked_fill(~rule(at[:, None], at), float("-inf"))
-        return F.dropout(scores.softmax(-1), 0.1) @ q
-
-    return attend
-
-
 RULES = {
     "causal": lambda q, k: k <= q,
     "window": lambda q, k: (k <= q) & (q - k < 5),
@@ -240,11 +202,11 @@ def test_a_mask_is_recognised_and_holds_at_any_length(rule):
 
 
 def test_any_other_mask_is_counted_at_the_traced_size():
-    model = attention_model(eager(lambda q, k: (q - k) % 3 == 0))
+    model = attention_model(eager(lambda q, k: q % 3 == k % 3))
     count = flopsight.flops(model, seq_len=9)
     assert count.model_flops == 6 * 2 * 8 * 27
     assert (tiny.codes(count), count.gaps) == (["counted-at-one-size"], ())
-    assert "from 4,096 tokens, as traced, to 9,000" in flopsight.flops(model, seq_len=9000).gaps[0]
+    assert "to 20,000" in flopsight.flops(model, seq_len=20_000).gaps[0]
 
 
 def test_sparse_attention_costs_the_keys_that_it_picks():

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts
 from flopsight.core.model import Model
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
     from flopsight.pytorch.tracer.inputs import Call
 
 _ANY_LENGTH = 128
+_OWN_CODE = Finding(
+    code="remote-code-ignored",
+    severity="info",
+    message="The config names code of its own (auto_map), which is never run. The count is of the "
+    "standard architecture for its model_type.",
+    action="If that code differs, load the model yourself and pass it to flopsight.flops.",
+)
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "block_size", "n_ctx")
 
 
@@ -63,6 +71,9 @@ class Source:
         own = (k.__name__ for k in type(model).__mro__ if k.__module__.startswith("transformers."))
         self.name = next(own)
         self.config = {**load_config(model.config)[0], "architectures": [self.name]}
+        if self.name.startswith("Mistral"):
+            # Its code puts the window on every layer. A file with this key is built as Ministral.
+            self.config.pop("layer_types", None)
         if self.config.get("model_type"):
             self.model = read(self.config, self.name)
 
@@ -70,6 +81,12 @@ class Source:
         self, workload: Workload, call: "Call | None" = None, *, partial: bool = False
     ) -> Ledger:
         """A `partial` module is one pipeline stage, whose config still describes the whole."""
+        ledger = self._ledger(workload, call, partial)
+        if self.module is None and self.config.get("auto_map"):
+            return replace(ledger, findings=(*ledger.findings, _OWN_CODE))
+        return ledger
+
+    def _ledger(self, workload: Workload, call: "Call | None", partial: bool) -> Ledger:
         if self.model is None:
             return self.traced(workload, call)
         if self.module is None:
@@ -80,7 +97,8 @@ class Source:
         if workload.recompute == "none" and workload.phase == "train":
             every = live.checkpoints_every_layer(self.module)
             as_read = replace(workload, recompute="full" if every else "none")
-        if partial or live.is_as_read(self.module, self.model, as_read):
+        plain = call is None or live.is_plain_call(call.kwargs)
+        if partial or (plain and live.is_as_read(self.module, self.model, as_read)):
             return count(self.model, as_read)
         try:
             return self.traced(workload, call)

@@ -47,7 +47,11 @@ MULTIMODAL = {
 }
 
 VISION_GAP = "vision tower and its projector: only the text model is counted"
-_SIZES = {"hidden_size", "num_hidden_layers", "n_embd", "n_layer", "d_model", "dim", "n_layers"}
+_SIZES = frozenset(
+    "hidden_size n_embd d_model dim num_hidden_layers n_layer n_layers num_layers vocab_size "
+    "intermediate_size moe_intermediate_size d_ff hidden_dim num_local_experts num_experts "
+    "n_routed_experts num_experts_per_tok".split()
+)
 
 
 def read(data: Mapping[str, Any], name: str) -> Model | None:
@@ -63,7 +67,8 @@ def read(data: Mapping[str, Any], name: str) -> Model | None:
             raise config.error("text_config must be an object")
         config, gaps = Config({**text, "architectures": None}, name), (VISION_GAP,)
         model_type = config.text("model_type", MULTIMODAL[model_type])
-    if model_type not in READERS:
+    # With this switch, transformers lifts a decoder's causal mask. A trace sees what is left.
+    if model_type not in READERS or config.data.get("is_causal") is False:
         return None
     model = READERS[model_type](config)
     return replace(
@@ -93,7 +98,7 @@ def _defaults(config: Config, model_type: str) -> tuple[Finding, ...]:
         Finding(
             code="config-defaults",
             severity="warning",
-            message=f"The config omits its main sizes, so {model_type}'s defaults were taken: "
+            message=f"The config omits sizes that matter, so {model_type}'s defaults were taken: "
             f"{taken}.",
             action="If the model has other sizes, add them to the config.",
         ),

@@ -91,7 +91,9 @@ def _gemma(config: Config, *, period: int, head_norms: int, vocab: int) -> Model
 
 
 def gemma2(config: Config) -> Model:
-    return _gemma(config, period=2, head_norms=0, vocab=256000)
+    model = _gemma(config, period=2, head_norms=0, vocab=256000)
+    gap = "the bidirectional mask, which in Gemma 2 depends on the attention kernel"
+    return model if model.generates else replace(model, gaps=(*model.gaps, gap))
 
 
 def gemma3(config: Config) -> Model:

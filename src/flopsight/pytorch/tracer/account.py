@@ -2,19 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
 from torch import nn
 
-from flopsight.core.finding import Finding
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, RECOMPUTE, WEIGHT_GRAD, Ledger, Rate, Term
 from flopsight.core.measures import CROSS, ELEMENTS, FULL, SEQUENCES, TARGET, TOKENS
 from flopsight.core.workload import Workload
 from flopsight.models import conventions
 from flopsight.models.phases import for_phase, mask_label
-from flopsight.pytorch.tracer import standins
+from flopsight.pytorch.tracer import doubts, standins
+from flopsight.pytorch.tracer.doubts import INDEX, general
 from flopsight.pytorch.tracer.graph import Graph
 from flopsight.pytorch.tracer.inputs import Call
 from flopsight.pytorch.tracer.routing import Routing, route
@@ -22,11 +22,7 @@ from flopsight.pytorch.tracer.values import Ref
 from flopsight.pytorch.tracer.work import Survey, Work, find, is_matrix, reached
 from flopsight.pytorch.wrappers import pretrained
 
-ONE_SIZE = "counted-at-one-size"
-
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
-_MOST_NAMES = 4
 
 
 class _Scale(NamedTuple):
@@ -39,16 +35,19 @@ class _Scale(NamedTuple):
     regular: bool = True
 
 
-def general(name: str) -> str:
-    """A name that stands for every layer's."""
-    return _INDEX.sub("*", name)
-
-
 def account(
     module: nn.Module, graph: Graph, roots: list[Ref], call: Call, workload: Workload, name: str
 ) -> Ledger:
-    learning = reached(roots) if workload.phase == "train" else set()
-    survey = find(graph.nodes, learning, call.width)
+    training = workload.phase == "train"
+    learning = reached(roots) if training else set()
+    survey = find(graph.nodes, roots, learning, call.width)
+    # A loss says what trains. Without one, a result may reach it by a way that cannot be seen.
+    told = learning and (pretrained(module) or all(not root.shape for root in roots))
+    dangling = [
+        work
+        for work in (survey.works if training and not told else ())
+        if work.node not in learning and any(r.grad and r.state.weights for r in work.node.inputs)
+    ]
     weights = dict(module.named_parameters())
     routing = route(module, graph.nodes, survey.works, call.rows * (call.width or 1))
     groups = dict(_groups(survey.works, routing))
@@ -112,19 +111,20 @@ def account(
         recompute=recompute,
         terms=tuple(terms),
         formulas=conventions.from_terms(active, terms, workload.phase) if call.width else {},
-        gaps=tuple(_gaps(survey, idle)),
-        findings=tuple(_findings(survey, graph, irregular)),
+        gaps=tuple(doubts.gaps(survey, routing, call, idle, dangling)),
+        findings=tuple(doubts.findings(survey, graph, irregular)),
     )
 
 
 def _head(module: nn.Module) -> str | None:
     model = pretrained(module)
     head = model.get_output_embeddings() if model and model.can_generate() else None  # type: ignore[operator]
+    head = head if model else getattr(module, "lm_head", None)
     return next((name for name, part in module.named_modules() if part is head), None)
 
 
 def _layer(path: str) -> str | None:
-    index = _INDEX.search(path)
+    index = INDEX.search(path)
     return path[: index.end()] if index else None
 
 
@@ -202,43 +202,3 @@ def _idle(weights: dict[str, nn.Parameter], survey: Survey, routing: Routing) ->
             ends = (dot.start() for dot in re.finditer(r"\.|$", name))
             idle[next(name[:end] for end in ends if name[:end] not in busy)] = None
     return list(idle)
-
-
-def _listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(map(general, names)))
-    more = f" and {len(distinct) - _MOST_NAMES} more" * (len(distinct) > _MOST_NAMES)
-    return ", ".join(distinct[:_MOST_NAMES]) + more
-
-
-def _gaps(survey: Survey, idle: list[str]) -> Iterator[str]:
-    for operator in survey.unknown:
-        yield f"the operator {operator}, which has no formula"
-    if unseen := [w.node.path or "the model" for w in survey.works if w.mask and w.mask.unseen]:
-        yield (
-            f"a mask that depends on the data, in {_listed(unseen)}: every pair that the visible "
-            "masks allow is counted"
-        )
-    if idle:
-        yield f"weights that no visible operator used: {_listed(idle)}"
-
-
-def _findings(survey: Survey, graph: Graph, irregular: Iterable[str]) -> Iterator[Finding]:
-    if any(work.node.name == standins.SCAN for work in survey.works):
-        yield conventions.SCAN_NOTE
-    if irregular:
-        yield Finding(
-            code=ONE_SIZE,
-            severity="info",
-            message=f"Products of activations in {_listed(irregular)} follow no pattern that is "
-            "known for every size. They are counted as they ran in the trace, and in proportion "
-            "for other batches.",
-            action="If your inputs vary much in size, count a typical one with flopsight.flops.",
-        )
-    if graph.selective_checkpoints:
-        yield Finding(
-            code="hfu-upper-bound",
-            severity="info",
-            message="A checkpoint has a policy for what to keep, which a trace cannot follow. HFU "
-            "counts all of it as recomputed.",
-            action="Give recompute='selective' if only attention is recomputed. MFU is unaffected.",
-        )

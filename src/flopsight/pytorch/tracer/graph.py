@@ -33,6 +33,7 @@ CHOICES = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "
 # Their first argument gives a shape and a dtype, and nothing of its contents.
 _SHAPE_ONLY = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
 _SHAPE_ONLY |= {f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")}
+UNFILLED = frozenset("empty empty_like empty_strided new_empty new_empty_strided".split())
 _BLANK = State(16, known=True, source=lambda: torch.zeros(16, dtype=torch.uint8, device="cpu"))
 
 
@@ -179,6 +180,10 @@ class Graph(TorchDispatchMode):
         node = Node(name, func, args, kwargs, inputs, self.paths[-1])
         if name not in operators.FREE and (func is None or torch.Tag.pointwise not in func.tags):
             node.region = self._region()
+            node.custom = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+        if name in UNFILLED and not torch._C._is_fwd_grad_enabled():
+            # A kernel that bypasses the dispatcher may fill it, from any of the function's inputs.
+            inputs += [self.ref(tensor) for tensor in _custom_inputs()]
         return node
 
     def bind(self, node: Node, outputs: list[torch.Tensor], replayable: bool) -> None:
@@ -267,6 +272,18 @@ class Graph(TorchDispatchMode):
         """`tolist` and `numpy`, which reach for memory without passing the dispatcher."""
         with _disable_current_modes():
             return method(value(self.ref(tensor)).clone())
+
+
+def _custom_inputs() -> list[torch.Tensor]:
+    """The tensors that the running custom autograd function was applied to."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if code.co_name == "apply" and code.co_filename == torch.autograd.function.__file__:
+            checkpoint = frame.f_locals.get("cls") is torch.utils.checkpoint.CheckpointFunction
+            return [] if checkpoint else tensors_in(frame.f_locals.get("args", ()))
+        frame = frame.f_back
+    return []
 
 
 def _ref(tensor: torch.Tensor, state: State, grad: bool) -> Ref:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from inspect import Parameter, signature
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from flopsight.core.errors import InputError
 from flopsight.pytorch.wrappers import pretrained
 
 _TARGETS = ("targets", "target", "labels", "label", "y")
+_PLAIN_ID = 7
 _LOCAL = re.compile(r"window|attention_chunk|local_attention|index_topk")
 
 
@@ -40,9 +42,14 @@ def _settings(config: Any) -> Iterator[tuple[str, Any]]:
 
 def windows(module: nn.Module) -> list[int]:
     """Widths of local attention that a config declares. A mask shows one only in a longer trace."""
-    config = getattr(pretrained(module), "config", None)
-    settings = _settings(config) if config else ()
-    return [size for key, size in settings if type(size) is int and _LOCAL.search(key)]
+    configs = {id(c): c for part in module.modules() if (c := vars(part).get("config"))}
+    owners = [config for config in configs.values() if hasattr(config, "__dict__")]
+    if pretrained(module):
+        owners = owners[:1]
+    else:
+        owners += module.modules()
+    settings = (setting for owner in owners for setting in _settings(owner))
+    return [*{size for key, size in settings if type(size) is int and _LOCAL.search(key)}]
 
 
 def made_up(module: nn.Module, width: int, target_width: int) -> Call:
@@ -61,10 +68,15 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
             "flopsight.flops(module, inputs=...), or a batch to the meter."
         )
     special = [value for key, value in settings.items() if key.endswith(("_id", "_index"))]
-    token = next(token for token in range(model is not None, 99) if token not in special)
+    token = next(token for token in range(1, 99) if token not in special)
+    if model is None:
+        # The lowest ids and the highest are those that stand for padding and ends.
+        tables = [part for part in module.modules() if isinstance(part, nn.Embedding)]
+        token = min(_PLAIN_ID, tables[0].num_embeddings // 2) if tables else _PLAIN_ID
     ids = torch.full((1, width), token)
     if model is None:
-        return Call((ids,), dict.fromkeys(set(_TARGETS) & set(names), ids), 1, width, made_up=True)
+        needed = [n for n in _TARGETS if n in names and names[n].default is Parameter.empty]
+        return Call((ids,), dict.fromkeys(needed, ids), 1, width, made_up=True)
     kwargs: dict[str, Any] = {"input_ids": ids}
     if "use_cache" in names or ("kwargs" in names and "use_cache" in settings):
         kwargs["use_cache"] = False
@@ -91,16 +103,45 @@ def from_batch(module: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str
         return (batch if "batch" in names else next(iter(batch.values())),), {}
     if not isinstance(batch, list | tuple):
         batch = (batch,)
+    # A loader may put each sample's index before it.
+    if len(batch) > 1 and getattr(batch[0], "ndim", 2) < 2 <= getattr(batch[1], "ndim", 0):
+        required = [p for p in names.values() if p.default is p.empty and "VAR" not in p.kind.name]
+        batch = batch[len(required) < 2 :]
     args = [batch[0]]
     for part, parameter in zip(batch[1:], list(names.values())[1:], strict=False):
         needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
         if not (needed or parameter.name in _TARGETS):
             break
         args.append(part)
-    # nanoGPT and its kin apply the head to the last token alone unless they are given targets.
-    ids = isinstance(args[0], torch.Tensor) and not args[0].is_floating_point()
-    unfilled = [name for name in list(names)[len(args) :] if name in _TARGETS[:2] and ids]
-    return tuple(args), dict.fromkeys(unfilled, args[0])
+    return tuple(args), {}
+
+
+def with_targets(module: nn.Module, call: Call) -> Call:
+    """nanoGPT and its kin apply the head to the last token alone unless they are given targets."""
+    names = list(_parameters(module))
+    ids = call.args[0] if call.args else call.kwargs.get(names[0]) if names else None
+    if not (call.width and isinstance(ids, torch.Tensor)) or ids.is_floating_point():
+        return call
+    unfilled = [name for name in names[len(call.args) :] if name in _TARGETS[:2]]
+    return call._replace(kwargs=dict.fromkeys(unfilled, ids) | call.kwargs)
+
+
+def stretched(call: Call, width: int) -> Call:
+    """One row of the call, drawn out to `width` tokens, so that a wider window shows."""
+
+    def longer(name: str, part: Any) -> Any:
+        if not isinstance(part, torch.Tensor) or part.shape[:2] != (call.rows, call.width):
+            return part
+        if name == "position_ids":
+            return torch.arange(width)[None]
+        return part[:1, :1].expand(1, width, *part.shape[2:])
+
+    args = tuple(longer("", part) for part in call.args)
+    kwargs = {name: longer(name, part) for name, part in call.kwargs.items()}
+    before, after = (*call.args, *call.kwargs.values()), (*args, *kwargs.values())
+    if call.target_width or all(map(is_, before, after)):
+        raise InputError("the call cannot be stretched.")
+    return call._replace(args=args, kwargs=kwargs, rows=1, width=width)
 
 
 def unpadded(module: nn.Module, call: Call) -> Call:

@@ -19,6 +19,8 @@ _PASSES_THROUGH = frozenset(
 _MOST_STEPS = 64
 # The mildest value that models use for "never": -10,000, in the first BERT.
 _NEVER = -9000
+# Where one value stands in for scores, it is no position bias, and a milder one means the same.
+_NEVER_IF_ALONE = -100
 
 
 class Layer(NamedTuple):
@@ -65,7 +67,7 @@ def _never(argument: object) -> bool:
             for size, stride in zip(argument.shape, argument.stride, strict=True)
         )
         return small and _never(value(argument).flatten()[0].item())
-    return isinstance(argument, int | float) and argument <= _NEVER
+    return isinstance(argument, int | float) and argument <= _NEVER_IF_ALONE
 
 
 def core_of(consumer: Node) -> Core | None:
@@ -94,7 +96,7 @@ def core_of(consumer: Node) -> Core | None:
             continue
         else:
             sources = node.inputs
-            if node.name == "add":
+            if node.name in ("add", "minimum"):
                 masks = [Layer("add", ref) for ref in sources]
             elif node.name == "sub" and len(sources) == 2:
                 masks = [Layer("subtract", sources[1])]
@@ -174,7 +176,11 @@ def _allowed(layer: Layer) -> torch.Tensor:
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     if layer.kind in ("keep", "drop"):
         return mask.bool() if layer.kind == "keep" else ~mask.bool()
-    return mask > _NEVER if layer.kind == "add" else mask < -_NEVER
+    mask = mask if layer.kind == "add" else -mask
+    lowest = mask.min()
+    if _NEVER < lowest <= _NEVER_IF_ALONE and ((mask == 0) | (mask == lowest)).all():
+        return mask == 0
+    return mask > _NEVER
 
 
 def classify(masks: list[torch.Tensor]) -> Mask:

@@ -2,13 +2,14 @@
 
 A scan's reference code is a Python loop, or chunked products that are not needed work, and fused
 attention from other packages bypasses the dispatcher. While a trace runs, functions by these names
-are replaced in the files that define the model, for the tracing thread alone.
+are replaced in every file that has one, for the tracing thread alone.
 """
 
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -111,6 +112,14 @@ def _flex(
     return (out, out.new_zeros(out.shape[:-1])) if options.get("return_lse") else out
 
 
+def _block_mask(graph: Graph, mask_mod: Any, *sizes: Any, **options: Any) -> Any:
+    """Only its rule is needed, and that is read when attention runs."""
+    rows, heads = [*sizes, options.get("B"), options.get("H")][:2]
+    with _disable_current_modes():
+        blocks = torch.empty(rows or 1, heads or 1, device="cpu")
+    return SimpleNamespace(mask_mod=mask_mod, kv_indices=blocks)
+
+
 _STAND_INS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mamba_selective_scan", "selective_scan_fn"), _mamba),
     **dict.fromkeys(("mamba2_chunk_scan", "mamba_chunk_scan_combined"), _mamba2),
@@ -127,7 +136,15 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     ),
     "flash_attn_func": _flash,
     "flex_attention": _flex,
+    "create_block_mask": _block_mask,
 }
+_FLEX_HOME = "torch.nn.attention.flex_attention"
+
+
+def _stand_in(name: str, value: object) -> Callable[..., Any] | None:
+    """By the name in the file, or by the function's own, which an alias or compiling keeps."""
+    own = value.__name__ if isinstance(value, FunctionType) else name
+    return (_STAND_INS.get(name) or _STAND_INS.get(own)) if callable(value) else None
 
 
 @contextmanager
@@ -143,10 +160,16 @@ def standing_in(graph: Graph, module: torch.nn.Module) -> Iterator[None]:
         return call
 
     files = {sys.modules.get(type(part).__module__) for part in module.modules()}
+    files |= {
+        file
+        for name, file in list(sys.modules.items())
+        if type(file) is ModuleType and (name == _FLEX_HOME or not name.startswith("torch."))
+        if not vars(file).keys().isdisjoint(_STAND_INS)
+    }
     with ExitStack() as stack:
-        for names in (vars(file) for file in files if file):
-            for name in _STAND_INS.keys() & names.keys():
-                if callable(original := names[name]):
-                    names[name] = replacement(original, _STAND_INS[name])
+        for names in map(vars, (*filter(None, files), *module.modules())):
+            for name, original in list(names.items()):
+                if stand_in := _stand_in(name, original):
+                    names[name] = replacement(original, stand_in)
                     stack.callback(names.__setitem__, name, original)
         yield

@@ -8,7 +8,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,15 +19,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from flopsight.core.errors import InputError, brief
-from flopsight.core.ledger import Ledger
+from flopsight.core.ledger import ONE_SIZE, Ledger
+from flopsight.core.measures import CAUSAL
 from flopsight.core.workload import Workload
-from flopsight.pytorch.tracer import build, inputs, tuning
-from flopsight.pytorch.tracer.account import ONE_SIZE, account
+from flopsight.pytorch.tracer import build, inputs, leaks, tuning
+from flopsight.pytorch.tracer.account import account
 from flopsight.pytorch.tracer.clone import Cloner
 from flopsight.pytorch.tracer.graph import META, Graph, TooLong
 from flopsight.pytorch.tracer.inputs import Call
 from flopsight.pytorch.tracer.standins import standing_in
-from flopsight.pytorch.tracer.values import Untraceable, mapped, tensors_in
+from flopsight.pytorch.tracer.values import Untraceable, mapped, tensors_under
 from flopsight.pytorch.wrappers import pretrained, unwrap
 
 # A mask is read whole, so its square bounds the length of a trace.
@@ -53,7 +54,7 @@ def trace_config(
 def trace_module(
     module: nn.Module, name: str, workload: Workload, call: Call | None, length: int, target: int
 ) -> tuple[Ledger, Call]:
-    """Without a `call`, token ids of `length` are made up."""
+    """Without a `call`, token ids of `length` are made up. A shorter call is stretched to it."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise InputError(f"{name} holds TorchScript, which cannot be traced. Give the eager model.")
     real = all(type(w) is nn.Parameter and not w.is_meta for w in module.parameters())
@@ -63,11 +64,20 @@ def trace_module(
         return made
 
     with ExitStack() as stack:
+        stack.enter_context(leaks.taken_back(module))
         if pretrained(module):
             stack.enter_context(build.quiet())
         if call is None:
             return _at_some_length(make, name, workload, length, target, [True, False][: 1 + real])
         given = inputs.unpadded(unwrap(module), call)
+        if workload.phase == "train":
+            given = inputs.with_targets(unwrap(module), given)
+        if given.width and given.width < min(length, LONGEST):
+            with suppress(InputError):
+                longer = inputs.stretched(given, min(length, LONGEST))
+                ledger, longer = _first_that_works(make, lambda _: longer, name, workload, [True])
+                if not ledger.gaps and all(f.code != ONE_SIZE for f in ledger.findings):
+                    return ledger, longer
         return _first_that_works(make, lambda _: given, name, workload, [True, False][: 1 + real])
 
 
@@ -81,10 +91,14 @@ def _at_some_length(
 ) -> tuple[Ledger, Call]:
     """Long enough to show every window; else short, as for a model that loops over its tokens."""
     windows: list[int] = []
+    undeclared: list[int] = []
 
     def full(module: nn.Module) -> Call:
         windows[:] = [size for size in inputs.windows(module) if size < length]
-        width = min(length, max([USUAL_LENGTH, *(n + 8 for n in windows if n + 8 <= LONGEST)]))
+        # Outside transformers, a window may be a number in the code.
+        usual = USUAL_LENGTH if pretrained(module) else LONGEST
+        width = min(length, max([usual, *(n + 8 for n in windows if n + 8 <= LONGEST)]))
+        undeclared[:] = [] if pretrained(module) or width == length else [width]
         return inputs.made_up(module, max(width, 2), max(min(target, width), 2))
 
     try:
@@ -105,6 +119,9 @@ def _at_some_length(
     hidden = [size for size in windows if call.width and size >= call.width]
     if hidden and any(term.group == "attention_core" for term in ledger.terms):
         gap = f"the window of {min(hidden):,} tokens, which a trace of {call.width:,} cannot see"
+        ledger = replace(ledger, gaps=(*ledger.gaps, gap))
+    elif undeclared and any(term.rate.measure.endswith(CAUSAL) for term in ledger.terms):
+        gap = f"any window of over {call.width:,} tokens, which the trace cannot see"
         ledger = replace(ledger, gaps=(*ledger.gaps, gap))
     return ledger, call
 
@@ -145,6 +162,8 @@ def _trace(
     module = make(graph).train(workload.phase == "train")
     tuning.apply(module, workload)
     call = call_for(module)
+    if call.made_up and workload.phase == "train":
+        call = inputs.with_targets(module, call)
     graph.loops_are_too_long = call.made_up and (call.width or 0) > _SHORT_LENGTH
     for path, weight in module.named_parameters():
         graph.declare(weight, weights=frozenset([path]))
@@ -160,7 +179,7 @@ def _trace(
     }
     with standing_in(graph, module), graph, _Values(graph):
         output = module(*args, **kwargs)
-    roots = [graph.ref(tensor) for tensor in _roots(output)]
+    roots = [graph.ref(tensor) for tensor in _roots(output, bool(pretrained(module)))]
     return account(module, graph, roots, call, workload, name), call
 
 
@@ -195,18 +214,16 @@ def _input(graph: Graph, part: Any, device: torch.device, target: bool) -> Any:
     return mapped(dict(part) if isinstance(part, Mapping) else part, torch.Tensor, own)
 
 
-def _roots(output: Any) -> list[torch.Tensor]:
+def _roots(output: Any, of_transformers: bool) -> list[torch.Tensor]:
     """What the loss is made from: the loss itself, else the logits, else all that came out."""
     if is_dataclass(output) and not isinstance(output, Mapping):
         output = {field.name: getattr(output, field.name) for field in fields(output)}
     if isinstance(output, Mapping):
-        for key in ("loss", "logits"):
-            if isinstance(output.get(key), torch.Tensor):
-                return [output[key]]
-        output = list(output.values())
-    elif isinstance(output, torch.distributions.Distribution):
-        output = vars(output)
-    return tensors_in(output)
+        if isinstance(output.get("loss"), torch.Tensor):
+            return tensors_under([part for key, part in output.items() if "loss" in str(key)])
+        if of_transformers and isinstance(output.get("logits"), torch.Tensor):
+            return [output["logits"]]
+    return tensors_under(output)
 
 
 class _Values(TorchFunctionMode):

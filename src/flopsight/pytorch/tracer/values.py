@@ -5,8 +5,8 @@ each storage remembers the operator that last wrote it, and the few values that 
 replayed on the CPU.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,10 @@ class Ref(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One operator, with a Ref for each tensor. `region` numbers an activation checkpoint."""
+    """One operator, with a Ref for each tensor. `region` numbers an activation checkpoint.
+
+    `custom` says that it ran in the forward pass of a custom autograd function.
+    """
 
     name: str
     func: Any
@@ -70,6 +73,7 @@ class Node:
     written: list[Ref] = field(default_factory=list)
     shape: tuple[int, ...] = ()
     region: int = 0
+    custom: bool = False
 
     def argument(self, name: str) -> Any:
         for index, argument in enumerate(self.func._schema.arguments):
@@ -87,6 +91,8 @@ def mapped(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
         return type(tree)([mapped(item, kind, change) for item in tree])
     if type(tree) is dict:
         return {key: mapped(item, kind, change) for key, item in tree.items()}
+    if isinstance(tree, tuple) and hasattr(tree, "_make") and type(tree) is not Ref:
+        return tree._make([mapped(item, kind, change) for item in tree])
     return tree
 
 
@@ -94,6 +100,21 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     mapped(list(tree) if isinstance(tree, tuple) else tree, torch.Tensor, found.append)
     return found
+
+
+def tensors_under(value: Any, depth: int = 6) -> list[torch.Tensor]:
+    """Every tensor in a model's output, whatever holds it."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if not depth or isinstance(value, torch.nn.Module | type):
+        return []
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif is_dataclass(value):
+        value = [getattr(value, each.name) for each in fields(value)]
+    elif not isinstance(value, list | tuple):
+        value = list(getattr(value, "__dict__", {}).values())
+    return [tensor for item in value for tensor in tensors_under(item, depth - 1)]
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:

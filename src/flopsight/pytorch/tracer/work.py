@@ -1,5 +1,6 @@
 """From a graph to the products in it: their sizes, masks, and the gradients that they need."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -10,8 +11,12 @@ import torch
 from flopsight.core.measures import CAUSAL, FULL
 from flopsight.models import operators
 from flopsight.pytorch.tracer import masks, standins
+from flopsight.pytorch.tracer.graph import UNFILLED
 from flopsight.pytorch.tracer.masks import Core, Layer, Mask, Masks
 from flopsight.pytorch.tracer.values import Node, Ref
+
+# Their first argument is only a place to write in, or a shape.
+_FILLS = re.compile(r"scatter|index_|copy|fill|bernoulli|_like|new_|normal|uniform")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,33 +42,52 @@ class Work:
 
 @dataclass
 class Survey:
-    """The products, the weights that were put to other use, and operators with no formula."""
+    """The products, the weights that were put to other use, and operators with no formula.
+
+    `unfilled` are the modules that use a tensor which no visible operator wrote.
+    """
 
     works: list[Work] = field(default_factory=list)
     looked_up: set[str] = field(default_factory=set)
     touched: set[str] = field(default_factory=set)
     unknown: dict[str, None] = field(default_factory=dict)
+    unfilled: dict[str, None] = field(default_factory=dict)
 
 
-def reached(roots: list[Ref]) -> set[Node]:
-    """The operators that a gradient passes back through."""
+def reached(roots: list[Ref], *, by_gradient: bool = True) -> set[Node]:
+    """The operators that a gradient passes back through, or else all that lead to the roots."""
     found: set[Node] = set()
-    stack = [root.state.node for root in roots if root.grad]
+    stack = [root.state.node for root in roots if root.grad or not by_gradient]
     while stack:
         node = stack.pop()
         if node is not None and node not in found:
             found.add(node)
-            stack += [ref.state.node for ref in node.inputs if ref.grad]
+            stack += [ref.state.node for ref in node.inputs if ref.grad or not by_gradient]
     return found
 
 
-def find(nodes: list[Node], learning: set[Node], width: int | None) -> Survey:
-    found, reader = Survey(), Masks()
+def _unfilled(nodes: list[Node], roots: list[Ref]) -> dict[str, None]:
+    read = list(roots)
+    for node in nodes:
+        fills = node.written or _FILLS.search(node.name)
+        read += node.inputs[bool(fills) :] if node.name not in UNFILLED else ()
+        if "out" in node.kwargs:
+            del read[len(read) - len(node.written) :]
+    makers = (ref.state.node for ref in read if prod(ref.shape))
+    return {node.path or "the model": None for node in makers if node and node.name in UNFILLED}
+
+
+def find(nodes: list[Node], roots: list[Ref], learning: set[Node], width: int | None) -> Survey:
+    found, reader = Survey(unfilled=_unfilled(nodes, roots)), Masks()
+    leading = reached(roots, by_gradient=False) if any(node.custom for node in nodes) else set()
     by_node: dict[Node, Work] = {}
     cores: dict[Node, Work] = {}
     for node in nodes:
         states = [ref.state for ref in node.inputs]
         if not any(state.data or state.weights for state in states):
+            continue
+        if node.custom and leading and not node.region and node not in leading:
+            # A fused loss makes its gradients in the forward pass. They count once, as backward.
             continue
         if any(state.data for state in states):
             found.touched.update(*(state.weights for state in states))
