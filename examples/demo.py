@@ -57,9 +57,9 @@ def main():
             optimizer.step()
             optimizer.zero_grad()
             meter.step(batch)
-            if step == 1 or step % 25 == 0:
+            if step == 1 or step % 10 == 0:
                 print(f"step {step:4}  loss {loss.item():.3f}", flush=True)
-            if step >= 10 and time.monotonic() > deadline:
+            if step >= 3 and time.monotonic() > deadline:
                 break
     print(f"\n{meter.report()}")
 

@@ -62,4 +62,4 @@ def test_the_demo_trains_and_reports(tmp_path):
     command = [sys.executable, ROOT / "examples/demo.py", "--seconds", "0", "--out", tmp_path]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert re.search(r"^MFU [\d.]+% by exact", printed, re.MULTILINE)
-    assert flopsight.report(tmp_path).total_steps == 10
+    assert flopsight.report(tmp_path).total_steps == 3

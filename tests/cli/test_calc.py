@@ -238,3 +238,30 @@ def test_published_runs_reproduce_within_one_percent(reference, unverified, rows
         else:
             reported = float(row["reported_tflops_per_device"]) * 1e12
             assert report.model_flops_per_s_per_device == approx(reported, rel=0.01), row["id"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--tokens 4M --step-time 1,234", "ambiguous"),
+        ("--tokens 4M --step-time -6.2s", "greater than zero"),
+        ("--target-mfu 140%", "no device exceeds its peak"),
+        ("--tflops 100 --dtype fp8 --peak-tflops 600", "no native fp8"),
+    ],
+)
+def test_more_input_that_has_no_answer(cli, options, cause):
+    assert cause in cli.error("calc --params 8B --device a100", options)
+
+
+def test_a_size_without_its_suffix_is_noticed(cli):
+    assert "implausibly-low" in cli("calc --params 70 --tokens-per-s 1M --device h100")["codes"]
+
+
+def test_active_parameters_alone_are_an_moe(cli):
+    result = cli("calc --active-params 37B --tokens-per-s 1000 --device h100")
+    assert (result["params"], result["verdict"]["status"]) == (None, "not-judged")
+    assert result["mfu"] == pytest.approx(6 * 37e9 * 1000 / 989.4e12, rel=1e-3)
+
+
+def test_a_precision_for_a_part_that_the_model_lacks_is_refused(cli):
+    assert "has no experts" in cli.error("flops llama-3-8b --component-dtype experts=fp8")

@@ -72,3 +72,42 @@ def test_a_mask_of_pairs_is_not_guessed_at():
     with Meter(tiny.CONFIG, peak_tflops=1) as meter:
         meter.step({"input_ids": torch.ones(1, 4).long(), "attention_mask": torch.ones(1, 1, 4, 4)})
     assert "mask-unread" in tiny.codes(meter.report())
+
+
+PADDED = tiny.batch(3, 7)
+IDS, MASK, LABELS = PADDED.values()
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "lengths"),
+    [
+        ((IDS, MASK, LABELS), (3, 7)),
+        ([IDS, LABELS, MASK.bool()], (3, 7)),
+        ({"input_ids": IDS, "attn_mask": MASK}, (3, 7)),
+        ({"tokens": IDS, "padding_mask": MASK == 0}, (3, 7)),
+        ({"tokens": IDS, "mask": MASK}, (3, 7)),
+        ({"input_ids": IDS, "attention_mask": (MASK - 1) * 1e9}, (3, 7)),
+        ({"input_ids": IDS, "attention_mask": MASK.float().log()}, (3, 7)),
+        ({"input_ids": IDS, "attention_mask": MASK * 0.0}, (7, 7)),
+        ({"tokens": IDS, "mask": MASK * (torch.arange(7) > 1)}, (7, 7)),
+        ((IDS, IDS % 2), (7, 7)),
+        ((torch.arange(2), IDS), (7, 7)),
+        ({"idx": torch.arange(2), "text": IDS}, (7, 7)),
+        ((torch.arange(2), PADDED), (3, 7)),
+        ([PADDED, tiny.batch(4)], (3, 7, 4)),
+        (
+            {"chosen_input_ids": IDS, "chosen_attention_mask": MASK, "rejected_input_ids": IDS},
+            (3, 7, 7, 7),
+        ),
+    ],
+)
+def test_batches_as_loaders_make_them(batch, lengths, on_device, monkeypatch):
+    if on_device:
+        monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
+    assert counted(batch) == tiny.exact(*lengths)
+
+
+def test_parts_that_the_job_will_join_are_not_guessed_at():
+    with pytest.warns(RuntimeWarning, match="how they are joined"):
+        assert counted({"prompt_input_ids": IDS, "chosen_input_ids": IDS}) is None

@@ -271,7 +271,7 @@ def test_a_full_disk_gives_one_warning(fake_time, tmp_path, monkeypatch, warned)
     [
         ({"model": "no/such/file.json"}, {"tokens": 1}, "model-unread"),
         ({"model": {"model_type": "llama", "hidden_size": -1}}, {"tokens": 1}, "model-unread"),
-        ({"dtype": "fp7"}, {"flops": 1}, "peak-unknown"),
+        ({"dtype": "fp7"}, {"flops": 1}, "option-unread"),
         ({"out": __file__}, {"flops": 1}, "record-failed"),
         ({"out": 5}, {"flops": 1}, "meter-stopped"),
         ({}, {"tokens": -1}, "work-unread"),

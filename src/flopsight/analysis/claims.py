@@ -67,7 +67,7 @@ def _readings(evidence: Evidence, report: Report) -> list[_Reading]:
     by_convention = flops_by_convention(ledger, counts)
     assert report.mfu is not None and report.convention is not None
     per_flop = report.mfu / by_convention[report.convention]
-    idle = (ledger.params or 0) - (ledger.active_params or 0)
+    idle = max(0, (ledger.params or 0) - (ledger.active_params or 0))
     sparse_given = any(finding.code == _SPARSE for finding in report.findings)
     slips = [_SPARSE]
     slips += [_HFU] * (ledger.phase == "train") + [_TOTAL] * (idle > 0)

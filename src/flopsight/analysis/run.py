@@ -17,6 +17,12 @@ from flopsight.core.run import Basis, Run, Window, merged
 _FEW_STEPS = 5
 _DATA_WAIT_SHARE = 0.05
 _PADDING_SHARE = 0.10
+_OWN_LENGTHS = Finding(
+    code="seq-len-unused",
+    severity="info",
+    message="The record has the lengths of its sequences, and they are counted, not --seq-len.",
+    action="If the meter was given a wrong seq_len, use `flopsight calc` with the rate above.",
+)
 
 
 def report_run(
@@ -24,14 +30,14 @@ def report_run(
     *,
     convention: str | None = None,
     seq_len: int | None = None,
-    rebase: Callable[[Basis], Basis] = lambda basis: basis,
+    rebase: Callable[[Basis, int], Basis] = lambda basis, world_size: basis,
 ) -> RunReport:
     """`rebase` replaces what was recorded about the model, the peak or the layout."""
     attempts = [attempt for read in run.attempts if (attempt := gather(read()))]
     if not attempts:
         raise InputError(f"{run.source} holds no complete record yet. Try again after a step.")
     for attempt in attempts:
-        attempt.basis = rebase(attempt.basis)
+        attempt.basis = rebase(attempt.basis, attempt.lead.world_size)
     stepped = [a for a in attempts if any(window.steps for window in a.lead.windows)]
     last = (stepped or attempts)[-1]
     ledger = _ledger(last.basis)
@@ -43,6 +49,7 @@ def report_run(
 
     totals = [completed(attempt.total_counts()) for attempt in attempts]
     everything = _sum(totals)
+    own_lengths = seq_len and all(SEQUENCES in a.total_counts() for a in stepped)
     alike = [attempt for attempt in stepped if _same_job(attempt, last)]
     steady = merged([_steady(attempt) for attempt in alike])
     # Only the measures that every step has, so that the totals and the rate share a convention.
@@ -78,6 +85,7 @@ def report_run(
         sustained = flops / capacity
 
     findings = [*report.findings, *run.findings, *(f for a in attempts for f in a.findings)]
+    findings += [_OWN_LENGTHS] * bool(own_lengths)
     findings += _findings(report, steady, last, bool(everything), len(stepped) - len(alike))
     return RunReport(
         **vars(replace(report, findings=by_severity(findings))),

@@ -79,7 +79,7 @@ def _outside_the_band(report: Report, family: str) -> list[str]:
     reasons = {
         report.device_name or "an unnamed device": family not in _BANDS,
         report.phase: report.phase != "train",
-        "a mixture of experts (MoE)": active < params,
+        "a mixture of experts (MoE)": 0 < active < (params or float("inf")),
         "long context (over 8,192 tokens)": (report.seq_len or 0) > _LONGEST_SEQUENCE,
         "a small model (under 6B parameters)": 0 < params < _LEAST_PARAMS,
         "a small batch (under 2,048 tokens a device)": (

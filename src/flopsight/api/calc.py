@@ -10,7 +10,7 @@ from flopsight.api.subject import Subject, split_options
 from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
-from flopsight.core.finding import by_severity
+from flopsight.core.finding import Finding, by_severity
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.quantities import Quantity, optional, short
@@ -18,6 +18,14 @@ from flopsight.core.result import Report
 from flopsight.models.frameworks import convention_name
 
 _AGREE = 0.01
+_LEAST_LIKELY_MFU = 1e-4
+_IMPLAUSIBLE = Finding(
+    code="implausibly-low",
+    severity="warning",
+    message="MFU is under 0.01%. An input is probably in the wrong unit.",
+    action="Check that --params has its suffix (70B, not 70), that --tokens is for all devices, "
+    "and that --step-time is in seconds.",
+)
 
 
 class _Pace(NamedTuple):
@@ -57,6 +65,8 @@ def calc(
     micro = optional(quantities.count, micro_batch, "--micro-batch")
     achieved = optional(quantities.tflops, tflops, "--tflops")
     target = optional(quantities.ratio, target_mfu, "--target-mfu")
+    if target and target > 1:
+        raise InputError(f"--target-mfu is {target:.0%}, and no device exceeds its peak. Lower it.")
     budget = optional(quantities.count, token_budget, "--token-budget")
     claim = optional(quantities.ratio, claimed_mfu, "--claimed-mfu")
     devices = optional(quantities.count, num_devices, "--num-devices") or 1
@@ -112,6 +122,8 @@ def calc(
     if target:
         # A plan has no timer to doubt and no job to profile. The verdict still says where it lies.
         findings = [finding for finding in findings if not finding.code.endswith("-band")]
+    elif subject.known and (report.mfu or 1) < _LEAST_LIKELY_MFU:
+        findings.append(_IMPLAUSIBLE)
     if claim:
         findings += claims.explain(claim, evidence, report)
     if budget and not report.tokens_per_s:

@@ -58,6 +58,8 @@ def flops(
         findings.append(_assumed_length(seq_len, workload))
 
     ledger = subject.ledger(workload, call)
+    if workload_options.recompute and workload.recompute == "none":
+        ledger = ledger.without_recompute()
     if source and call:
         counts = example.counts(source, call, ledger)
     elif source and source.sample:

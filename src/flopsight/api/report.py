@@ -24,12 +24,11 @@ def report(
     model: object = None,
     seq_len: Quantity | None = None,
     device: str | None = None,
+    num_devices: Quantity | None = None,
     dtype: str | None = None,
     peak_tflops: Quantity | None = None,
     devices_file: str | os.PathLike[str] | None = None,
     convention: str | None = None,
-    tp: Quantity | None = None,
-    pp: Quantity | None = None,
     **options: Any,
 ) -> RunReport:
     """What `flopsight report` prints. Every option of the command is a keyword of the same name.
@@ -44,11 +43,7 @@ def report(
     length = optional(quantities.length, seq_len, "--seq-len")
     if not subject.known and (stray := [name for name, value in options.items() if value]):
         raise InputError(f"{flag(stray[0])} counts the model again, so it needs --model too.")
-    layout = {
-        name: quantities.count(degree, flag(name))
-        for name, degree in (("tp", tp), ("pp", pp))
-        if degree is not None
-    }
+    devices = optional(quantities.count, num_devices, "--num-devices")
     ledger = None
     if subject.known:
         ledger = subject.ledger(subject.workload(replace(workload_options, seq_len=length)))
@@ -57,7 +52,11 @@ def report(
     def peak(name: str | None, recorded_dtype: str | None) -> Peak:
         return resolve_peak(device or name, dtype or recorded_dtype, peak_tflops, devices_file)
 
-    def rebase(basis: Basis) -> Basis:
+    def rebase(basis: Basis, world_size: int) -> Basis:
+        if devices:
+            if devices % world_size:
+                raise InputError(f"--num-devices must be a multiple of the {world_size} ranks.")
+            basis = basis.changed(devices=devices // world_size)
         if device or dtype or peak_tflops is not None:
             old = basis.peak
             if old and old.basis != "datasheet" and not device and peak_tflops is None:
@@ -66,7 +65,7 @@ def report(
                     f"for {old.dtype}. With --dtype, give --device or --peak-tflops too."
                 )
             basis = basis.changed(peak=peak(old and old.device, old.dtype if old else basis.dtype))
-        return basis.changed(**layout, **({"ledger": ledger, "stage": None} if ledger else {}))
+        return basis.changed(ledger=ledger, stage=None) if ledger else basis
 
     return report_run(
         open_run([Path(path).expanduser() for path in paths]),

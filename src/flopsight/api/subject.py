@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
-from flopsight.core.errors import InputError, choice
+from flopsight.core.errors import InputError, choice, suggest
 from flopsight.core.ledger import Ledger
 from flopsight.core.model import Model
 from flopsight.core.quantities import Quantity, short
@@ -44,6 +44,9 @@ class ModelOptions:
 
 def split_options(options: dict[str, Any]) -> tuple[ModelOptions, WorkloadOptions]:
     own = {field.name for field in fields(ModelOptions)}
+    known = own | {field.name for field in fields(WorkloadOptions)}
+    if unknown := sorted(options.keys() - known):
+        raise InputError(f"there is no option {unknown[0]}=.{suggest(unknown[0], known)}")
     return (
         ModelOptions(**{name: value for name, value in options.items() if name in own}),
         WorkloadOptions(**{name: value for name, value in options.items() if name not in own}),
@@ -86,10 +89,15 @@ class Subject:
         return options.workload(bool(self.source and self.source.has_decoder), image_len, batch)
 
     def ledger(self, workload: Workload, call: "Call | None" = None) -> Ledger:
-        if self.source:
-            return self._with_given_size(self.source.ledger(workload, call))
-        if self.model:
-            return self._with_given_size(count(self.model, workload, "shapes"))
+        if self.source or self.model:
+            ledger = self._counted(workload, call)
+            groups = sorted({term.group for term in ledger.terms})
+            if absent := sorted(workload.dtypes.keys() - groups):
+                raise InputError(
+                    f"{ledger.name} has no {absent[0]}. Choose --component-dtype from "
+                    f"{', '.join(groups)}."
+                )
+            return self._with_given_size(ledger)
         active = self.active or self.params
         if active is None:
             raise InputError("no model. Give --model, --params, or the shape (--layers and so on).")
@@ -98,9 +106,17 @@ class Subject:
                 "--lora-rank, --frozen-layers, --mtp and --component-dtype need the architecture. "
                 "Give --model, or the whole shape."
             )
-        return conventions.from_params(
+        ledger = conventions.from_params(
             self.params or active, active, self._attention_width, workload.phase, workload.recompute
         )
+        # Active parameters alone tell of an MoE whose size is not known.
+        return replace(ledger, params=self.params)
+
+    def _counted(self, workload: Workload, call: "Call | None") -> Ledger:
+        if self.source:
+            return self.source.ledger(workload, call)
+        assert self.model
+        return count(self.model, workload, "shapes")
 
     def _with_given_size(self, ledger: Ledger) -> Ledger:
         """A size given beside the architecture is N for the rules of thumb, if it fits."""

@@ -26,6 +26,8 @@ def resolve_peak(
     """`device` is a typed name, `cpu`, `local`, or a device that was detected."""
     precision = None if dtype is None else dtype_name(dtype)
     given = None if peak_tflops is None else quantities.tflops(peak_tflops, "--peak-tflops")
+    if not isinstance(device, str | LocalDevice | None):
+        raise InputError(f"the device is {device!r}. Give its name, such as h100, or local.")
     if device is None:
         if given is None:
             raise InputError(

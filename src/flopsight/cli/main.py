@@ -2,9 +2,10 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from flopsight.cli import calc, devices, flops, report
 from flopsight.core.errors import InputError
@@ -14,6 +15,10 @@ _COMMANDS = (calc, flops, devices, report)
 
 
 class _Parser(argparse.ArgumentParser):
+    def _parse_optional(self, arg_string: str) -> Any:
+        """`-6.2s` is a wrong value, and is refused as one."""
+        return None if re.match(r"-\.?\d", arg_string) else super()._parse_optional(arg_string)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 

@@ -15,6 +15,7 @@ from flopsight.cli import options
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="a meter's folder, or one run's")
+    parser.add_argument("-n", "--num-devices", metavar="N", help="of the whole job")
     options.add_device(parser)
     options.add_model(parser)
     options.add_workload(parser, sequences=False)

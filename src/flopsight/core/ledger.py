@@ -1,7 +1,7 @@
 """The itemised cost of a model, as rates that apply to any batch."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flopsight.core.finding import Finding
 from flopsight.core.measures import Counts
@@ -11,6 +11,9 @@ INPUT_GRAD = "input_grad"
 WEIGHT_GRAD = "weight_grad"
 RECOMPUTE = "recompute"
 PASSES = (FORWARD, INPUT_GRAD, WEIGHT_GRAD, RECOMPUTE)
+
+# The finding of a count that is exact for the traced size alone.
+ONE_SIZE = "counted-at-one-size"
 
 # Conventions from the best informed to the least. `given` is the caller's own count.
 DEFAULT_ORDER = ("given", "exact", "palm", "6nd")
@@ -104,6 +107,10 @@ class Ledger:
             return (total(attention, counts) or 0) / 3
         return again if self.terms else None
 
+    def without_recompute(self) -> "Ledger":
+        terms = tuple(term for term in self.terms if term.stage != RECOMPUTE)
+        return replace(self, recompute="none", terms=terms)
+
     def measures(self) -> set[str]:
         """Every measure that some convention needs."""
         rates = (rate for name in self.conventions() for rate in self.rates(name))
@@ -112,7 +119,7 @@ class Ledger:
     @property
     def sparse(self) -> bool:
         """Whether a token visits only some of the weights."""
-        return bool(self.params and self.active_params and self.active_params < self.params)
+        return bool(self.active_params and self.active_params < (self.params or float("inf")))
 
 
 def rate_of(term: Term, convention: str) -> Rate:

@@ -83,6 +83,11 @@ def amount(value: Quantity, what: str) -> float:
 
 def seconds(value: Quantity, what: str) -> float:
     """A positive duration: `6.2`, `6.2s`, `6200ms`."""
+    if re.fullmatch(r"\d{1,3},\d{3} *(s|sec|secs|seconds)?", str(value).strip().lower()):
+        raise InputError(
+            f"{what}: {value!r} is ambiguous, since the comma could be a decimal mark or a "
+            "thousands separator. Use a point for decimals, and no comma."
+        )
     return float(_positive(_read(value, what, _SECONDS, "6.2 or 6200ms"), value, what))
 
 

@@ -5,7 +5,8 @@ default, and never rename or remove one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from msgspec import Struct, structs
@@ -103,6 +104,15 @@ class Run:
     source: str | None
     attempts: Sequence[Callable[[], Iterator[RankLog]]]
     findings: tuple[Finding, ...] = ()
+
+    def with_log(self, own: RankLog) -> "Run":
+        """The run with a process's log from its memory, which is fresher than its file."""
+
+        def read(attempt: Callable[[], Iterator[RankLog]]) -> Iterator[RankLog]:
+            for log in attempt():
+                yield own if (log.rank, log.started) == (own.rank, own.started) else log
+
+        return replace(self, attempts=[partial(read, attempt) for attempt in self.attempts])
 
 
 def merged(windows: Sequence[Window]) -> Window:

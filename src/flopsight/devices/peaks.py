@@ -45,9 +45,10 @@ def rate(device: Device, dtype: str) -> float:
     if dtype in device.peak_flops_per_s:
         return device.peak_flops_per_s[dtype]
     lack = "no published peak for" if dtype in device.unpublished else "no native"
+    own = ", or give a peak with --peak-tflops" * (dtype in device.unpublished)
     raise InputError(
         f"{device.name} has {lack} {dtype}. Choose --dtype from "
-        f"{', '.join(device.peak_flops_per_s)}, or give a peak with --peak-tflops."
+        f"{', '.join(device.peak_flops_per_s)}{own}."
     )
 
 
@@ -92,6 +93,8 @@ def user_peak(
 ) -> Peak:
     """The user's own figure. It is used as given, with a finding if it looks sparse."""
     dtype = dtype or default_dtype(device)
+    if device and dtype not in device.unpublished:
+        rate(device, dtype)
     return Peak(
         device=device.id if device else None,
         device_name=device.name if device else label,

@@ -1,16 +1,13 @@
 """Reading a batch: its shape, and the real length of each sequence in it."""
 
 import math
-import sys
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from flopsight.core.errors import InputError
+from flopsight.meter import parts as finding
+from flopsight.meter.parts import Parts, first, is_tensor, shape_of
 
-TOKEN_KEYS = ("input_ids", "inputs_embeds", "tokens", "input", "inputs", "idx", "x")
-_MASK_KEYS = ("attention_mask", "segment_ids", "inputs_segmentation", "mask")
 _OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
 _PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
 _IGNORED_LABEL = -100
@@ -33,25 +30,9 @@ class Batch(NamedTuple):
     unread_mask: bool = False
 
 
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def is_remote(value: Any) -> bool:
     """Whether reading it could make the host wait."""
     return is_tensor(value) and (value.device.type != "cpu" or hasattr(value, "_local_tensor"))
-
-
-def _shape(value: Any) -> tuple[int, ...] | None:
-    if hasattr(value, "shape"):
-        return tuple(value.shape)
-    if isinstance(value, list | tuple) and value:
-        if isinstance(value[0], int):
-            return (len(value),)
-        if isinstance(value[0], list) and value[0] and isinstance(value[0][0], int):
-            return len(value), max(map(len, value))
-    return None
 
 
 def _holds_ids(value: Any) -> bool:
@@ -60,25 +41,7 @@ def _holds_ids(value: Any) -> bool:
     return "int" in dtype and ("int8" not in dtype or len(value.shape) <= 2)
 
 
-def named(batch: Any) -> Mapping[str, Any]:
-    """The batch's parts by name. Of a tuple, the first part is the input."""
-    if isinstance(batch, Mapping):
-        return batch
-    if hasattr(batch, "_asdict"):
-        return dict(batch._asdict())
-    if is_dataclass(batch):
-        return {field.name: getattr(batch, field.name) for field in fields(batch)}
-    if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], int):
-        ragged = isinstance(batch, list) and isinstance(batch[0], list) and _shape(batch)
-        return {"input": batch} if ragged else named(batch[0])
-    return {"input": batch}
-
-
-def _first(parts: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((value for key in keys if (value := parts.get(key)) is not None), None)
-
-
-def _padded_on_host(parts: Mapping[str, Any]) -> Batch | None:
+def _padded_on_host(parts: Parts) -> Batch | None:
     """The commonest batch, by the shortest way: a step leaves every cache cold for the meter."""
     mask: Any = parts.get("attention_mask")
     if type(mask).__module__ != "torch" or not _PLAIN_KEYS.issuperset(parts):
@@ -90,47 +53,76 @@ def _padded_on_host(parts: Mapping[str, Any]) -> Batch | None:
     return None
 
 
-def read(batch: Any, has_decoder: bool) -> Batch:
-    parts = batch if type(batch) is dict else named(batch)
+def read_all(batch: Any, has_decoder: bool) -> list[Batch]:
+    if type(batch) is dict and "input_ids" in batch:
+        return [read(batch, has_decoder)]
+    return [read(parts, has_decoder) for parts in finding.passes(batch)]
+
+
+def read(parts: Parts, has_decoder: bool) -> Batch:
     if not has_decoder and (plain := _padded_on_host(parts)):
         return plain
-    main = _first(parts, (*TOKEN_KEYS, "pixel_values"))
-    if main is None:
-        main = next(
-            (value for key, value in parts.items() if _shape(value) and key != "labels"), None
-        )
-    shape = _shape(main)
+    main = finding.main_input(parts)
+    shape = shape_of(main)
     if not shape:
         raise InputError(
-            f"the batch, a {type(batch).__name__}, holds no array. Give a mapping with input_ids, "
-            "a tensor, or tokens=."
+            "the batch holds no array. Give a mapping with input_ids, a tensor, or tokens=."
         )
-    mask = _first(parts, _MASK_KEYS)
+    mask = finding.mask(parts)
     if main is parts.get("inputs_embeds"):
         shape = shape[:-1]
     elif main is not mask and not _holds_ids(main):
         return Batch(shape[0], shape=shape[1:])
 
     rows, width = math.prod(shape[:-1]), shape[-1]
-    unread = mask is not None and math.prod(_shape(mask) or ()) != rows * width
+    unread = mask is not None and math.prod(shape_of(mask) or ()) != rows * width
+    if mask is None or unread:
+        mask = _proven_mask(main, finding.possible_masks(parts, main))
+    elif "float" in str(getattr(mask, "dtype", "")):
+        # An additive mask has 0 for a real token, and no positive value.
+        mask = mask.clip(min=0) + ((mask == 0) & (mask.max() <= 0))
     positions = parts.get("position_ids")
-    if math.prod(_shape(positions) or (0,)) not in (width, rows * width) or has_decoder:
+    if math.prod(shape_of(positions) or (0,)) not in (width, rows * width) or has_decoder:
         positions = None
-    if (offsets := _first(parts, _OFFSET_KEYS)) is not None:
+    if (offsets := first(parts, _OFFSET_KEYS)) is not None:
         lengths = _differences(offsets)
     elif isinstance(main, list | tuple) and len(shape) == 2 and mask is None and positions is None:
         lengths = list(map(len, main))
     else:
-        lengths = _lengths(None if unread else mask, positions, rows, width)
+        lengths = _lengths(mask, positions, rows, width)
     read = Batch(rows, width, lengths=lengths, unread_mask=unread and lengths is None)
     return _with_targets(read, parts) if has_decoder else read
 
 
-def _with_targets(batch: Batch, parts: Mapping[str, Any]) -> Batch:
-    target = _shape(_first(parts, ("decoder_input_ids", "labels")))
+def _proven_mask(ids: Any, candidates: list[Any]) -> Any:
+    """The real tokens. Flags mark padding, by 0 or by 1, if all that they mark is one id.
+
+    The test is arithmetic alone, so that on a device the host does not wait for its outcome.
+    """
+    real = None
+    for flags in candidates:
+        if is_remote(ids) and is_remote(flags):
+            tokens = ids.long()
+        elif is_remote(ids) or is_remote(flags) or (flags := _on_host(flags, None)).max() > 1:
+            continue
+        else:
+            tokens = _on_host(ids, None).astype(int)
+        binary = ((flags == 0) | (flags == 1)).all()
+        padding = None
+        for marked in (flags == 0, flags == 1):
+            one_id = (((tokens == (tokens * marked).max()) | ~marked).all()) & ~marked.all()
+            proven = marked & one_id & binary
+            padding = proven if padding is None else padding | (proven & ~padding.any())
+        assert padding is not None
+        real = ~padding if real is None else real & ~padding
+    return real
+
+
+def _with_targets(batch: Batch, parts: Parts) -> Batch:
+    target = shape_of(first(parts, ("decoder_input_ids", "labels")))
     width = target[-1] if target else batch.width or 0
     mask, labels = parts.get("decoder_attention_mask"), parts.get("labels")
-    if mask is None and _shape(labels) == (batch.rows, width):
+    if mask is None and shape_of(labels) == (batch.rows, width):
         if hasattr(labels, "shape"):
             mask = labels != _IGNORED_LABEL
         else:

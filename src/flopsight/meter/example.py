@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Counts, Span
 from flopsight.core.workload import Workload
-from flopsight.meter import batches
+from flopsight.meter import batches, parts
 from flopsight.meter.tally import Recipe, Tally
 from flopsight.pytorch.source import Source
 
@@ -30,7 +30,10 @@ class Arguments(NamedTuple):
 
         names = list(signature((pretrained(module) or unwrap(module)).forward).parameters)
         names += [f"argument {index}" for index in range(len(self.args))]
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
+        given = dict(zip(names, self.args, strict=False)) | self.kwargs
+        whole = next(iter(given.values()), None)
+        # A model may take the whole batch as one argument.
+        return given if parts.shape_of(whole) or whole is None else {**parts.named(whole), **given}
 
 
 def _call(arguments: Arguments, batch: batches.Batch) -> "Call":
@@ -63,12 +66,12 @@ def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: 
     """A ledger for a whole run, of which `batch`, if there is one, is the first."""
     if source.module is None and source.model is not None:
         return source.ledger(Workload(recompute=recompute))
-    parts: Mapping[str, Any] = {}
+    named: parts.Parts = {}
     read = None
     if batch is not None:
         exact = isinstance(batch, Arguments)
-        parts = batch.by_name(source.module) if exact else batches.named(batch)
-        read = batches.read(parts, source.has_decoder)
+        named = batch.by_name(source.module) if exact else parts.passes(batch)[0]
+        read = batches.read(named, source.has_decoder)
     length = max(seq_len or 0, (read.width or 0) if read else 0)
     call = None
     if source.module is not None:
@@ -76,12 +79,14 @@ def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: 
         from flopsight.pytorch.wrappers import pretrained, unwrap
 
         # Ids can be made up for a text model of transformers, at a length that shows its windows.
-        text = pretrained(source.module) and not any("pixel" in key for key in parts)
+        text = pretrained(source.module) and not any("pixel" in key for key in named)
         if read and not (text and read.width):
             if not isinstance(batch, Arguments):
                 batch = Arguments(*inputs.from_batch(unwrap(source.module), batch))
             call = _call(batch, read)
         longest = min(source.max_len or _LONGEST_EXPECTED, _LONGEST_EXPECTED)
+        if call and call.width and not pretrained(source.module):
+            length = max(length, longest)
         length = max([length, *(n + 8 for n in inputs.windows(source.module) if n + 8 <= longest)])
     elif not seq_len:
         length = max(length, min(source.max_len or _LONGEST_EXPECTED, _LONGEST_EXPECTED))

@@ -8,41 +8,25 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 from flopsight.analysis.run import report_run
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding import by_severity
 from flopsight.core.quantities import Quantity
 from flopsight.core.result import RunReport
-from flopsight.core.run import Note, RankLog, Run
-from flopsight.meter import batches
+from flopsight.core.run import Note, RankLog, Run, merged
+from flopsight.meter import batches, notes
 from flopsight.meter.faults import Faults
+from flopsight.meter.loader import Item, TimedLoader
+from flopsight.meter.options import read_options
+from flopsight.meter.phases import Phases
 from flopsight.meter.recorder import DATA, Recorder
-from flopsight.meter.setting import Options, Setting
+from flopsight.meter.setting import Setting
 from flopsight.record import folder, format
 from flopsight.record.writer import Writer
 
-Item = TypeVar("Item")
-
-# Phases by these names are parts of a step. Taking their time out would flatter the figure.
-_WITHIN_A_STEP = frozenset(
-    ("train", "training", "step", "forward", "backward", "optimizer", "loss", "log", "logging")
-)
 _LEAST_TIMED_WAIT_S = 2e-4
-
-_UNREAD_MASK = Finding(
-    code="mask-unread",
-    severity="warning",
-    message="The attention mask is not one value for each token, so padding is counted as work.",
-    action="Give the meter a 2-D attention_mask or position_ids in the batch, or tokens=.",
-)
-_STEP_IN_PHASE = Finding(
-    code="step-in-phase",
-    severity="info",
-    message="Steps inside a phase, such as evaluation, are not counted as training.",
-    action="If they were training steps, take them out of meter.phase.",
-)
 
 
 class Meter:
@@ -72,21 +56,24 @@ class Meter:
         self._writer: Writer | None = None
         self._example: Any = None
         self._on = self._running = self._begun = self._closed = False
-        self._in_phase = False
+        self._in_phase = self._priced = False
+        self._phases = Phases()
         self._recorder = Recorder()
         try:
             self._out = None if out is None else Path(out).expanduser().absolute()
             self._resume = resume
-            options = Options(
-                device=device,
-                dtype=dtype,
-                peak_tflops=peak_tflops,
-                seq_len=seq_len,
-                recompute=recompute,
-                num_devices=num_devices,
-            )
+            given = {
+                "device": device,
+                "dtype": dtype,
+                "peak_tflops": peak_tflops,
+                "seq_len": seq_len,
+                "recompute": recompute,
+                "num_devices": num_devices,
+            }
+            options = read_options(given, self._bad_option)
             self._setting = Setting(model, options, self._faults)
             self._recorder = Recorder()
+            self._open_record()
             self._on = True
             atexit.register(self.close)
         except Exception as error:
@@ -98,29 +85,36 @@ class Meter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def iter(self, loader: Iterable[Item]) -> Iterator[Item]:
+    def iter(self, loader: Iterable[Item]) -> TimedLoader[Item]:
         """The items of `loader`, with the wait for each timed."""
-        start = self._now()
-        for item in loader:
-            # On a device, only a wait that left its queue empty lies between the two events.
-            if self._on and not self._in_phase and perf_counter() - start > _LEAST_TIMED_WAIT_S:
-                self._recorder.intervals.append((DATA, start, self._now()))
-            yield item
-            start = self._now()
+        return TimedLoader(loader, self._now, self._waited)
+
+    def _waited(self, start: float) -> None:
+        # On a device, only a wait that left its queue empty lies between the two events.
+        if self._on and not self._in_phase and perf_counter() - start > _LEAST_TIMED_WAIT_S:
+            self._recorder.intervals.append((DATA, start, self._now()))
 
     def add(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
         """Count a micro-batch that the next `step` will complete."""
         if not self._on or self._in_phase:
+            self._left_out()
             return
         try:
-            read = None if batch is None else batches.read(batch, self._setting.has_decoder)
+            setting = self._setting
+            reads = [None] if batch is None else batches.read_all(batch, setting.has_decoder)
             if tokens is not None:
                 # A copy, since the job may reset its counter in place before this one is read.
                 remote = batches.is_remote(tokens) and tokens.numel() == 1
                 tokens = tokens.detach().clone() if remote else _amount(tokens, "tokens")
-            self._recorder.added.append((read, tokens, _amount(flops, "flops")))
-            if read and read.unread_mask:
-                self._faults.note(_UNREAD_MASK)
+            if flops is not None:
+                flops, self._priced = _amount(flops, "flops"), True
+            for read in reads:
+                self._recorder.added.append((read, tokens, flops))
+                tokens, flops = None if tokens is None else 0, None
+                if read and read.unread_mask:
+                    self._faults.note(notes.UNREAD_MASK)
+                if read and setting.only_size not in (None, (read.width, read.shape)):
+                    self._faults.note(notes.SIZE_CHANGED)
             if not self._begun and self._example is None:
                 self._example = batch
         except Exception as error:
@@ -136,14 +130,29 @@ class Meter:
                 tally.tokens += tokens
                 tally.calls += 1
                 recorder.step(recorder.now())
-            elif self._in_phase:
-                self._faults.note(_STEP_IN_PHASE)
-            elif self._on:
+            elif self._in_phase or not self._on:
+                self._left_out()
+            else:
                 if not (batch is tokens is flops is None):
                     self.add(batch, tokens=tokens, flops=flops)
-                recorder.step(recorder.now() if self._begun else self._begin())
+                self._end_step(recorder.now() if self._begun else self._begin())
         except Exception as error:
             self._switch_off(error)
+
+    def _end_step(self, ended: float) -> None:
+        recorder = self._recorder
+        if self._priced > recorder.recipe.priced and not merged(recorder.log.windows).counts:
+            recorder.recipe, self._running = replace(recorder.recipe, priced=True), False
+        if self._priced != recorder.recipe.priced:
+            self._faults.note(notes.FLOPS_MIXED)
+        self._priced = False
+        recorder.step(ended)
+
+    def _left_out(self) -> None:
+        if self._closed:
+            self._faults.note(notes.STEP_AFTER_CLOSE)
+        elif self._in_phase:
+            self._faults.note(notes.STEP_IN_PHASE)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -151,18 +160,28 @@ class Meter:
 
         It lowers `sustained_mfu`, and not `mfu`. Steps inside it are not counted.
         """
-        name = str(name)
-        if not self._on or self._in_phase or name.lower() in _WITHIN_A_STEP:
+        name, recorder = str(name).strip(), self._recorder
+        account = self._phases.account(name, recorder.steps + recorder.window.steps)
+        if name in self._phases.recurring:
+            self._faults.note(notes.phase_in_step(name))
+        if not self._on or self._in_phase or account is None:
             yield
             return
         start = self._now()
-        self._in_phase, self._running = True, False
+        self._set_aside(account != DATA)
         try:
             yield
         finally:
-            self._in_phase, self._running = False, self._on and self._begun
+            self._set_aside(False)
             if self._on:
-                self._recorder.intervals.append((name, start, self._now()))
+                recorder.intervals.append((account, start, self._now()))
+
+    def _set_aside(self, aside: bool) -> None:
+        """What happens in a phase says nothing of the steps: not its work, nor its precision."""
+        if self._on and not self._begun and aside != self._in_phase:
+            self._setting.close() if aside else self._setting.watch()
+        self._in_phase = aside
+        self._running = self._on and self._begun and not (aside or self._recorder.recipe.priced)
 
     def report(self) -> RunReport:
         """The run so far. On an accelerator this waits for the steps that are queued there."""
@@ -170,14 +189,13 @@ class Meter:
             if self._on:
                 self._recorder.cut(wait=True)
             if self._writer and self._writer.flush() and self._writer.place:
-                return self._report(folder.open_run([self._writer.place.folder]))
+                run = folder.open_run([self._writer.place.folder])
+                return self._report(run.with_log(self._recorder.so_far()))
         except Exception as error:
             action = "Run `flopsight report` on the record when the disk is well again."
             self._faults.warn("record-unread", "The report is of this process alone", error, action)
-        log = replace(self._recorder.log)
-        if log.end_s is None:
-            log.end_s = perf_counter() - self._recorder.origin
         try:
+            log = self._recorder.so_far()
             return self._report(Run(source=None, attempts=[lambda: iter([log])]))
         except Exception as error:
             self._switch_off(error)
@@ -196,8 +214,6 @@ class Meter:
         try:
             atexit.unregister(self.close)
             if self._on:
-                if not self._begun:
-                    self._open_record()
                 self._recorder.finish()
         except Exception as error:
             self._switch_off(error)
@@ -211,13 +227,12 @@ class Meter:
         device = setting.torch_device(self._example)
         recorder.now = setting.clock(device) or recorder.now
         ended = recorder.now()
-        priced = any(flops is not None for _, _, flops in recorder.added)
-        basis, recorder.recipe = setting.learn(self._example, device, priced)
+        read = next((read for read, _, _ in recorder.added if read), None)
+        basis, recorder.recipe = setting.learn(self._example, read, device, self._priced)
         self._example = None
-        self._open_record()
         recorder.emit(basis)
         recorder.intervals.append(("meter", ended, recorder.now()))
-        self._begun = self._running = True
+        self._begun, self._running = True, not self._priced
         return ended
 
     def _open_record(self) -> None:
@@ -231,6 +246,10 @@ class Meter:
         self._faults.listener = lambda finding: writer.write(Note(finding=finding))
         for finding in list(self._faults.findings.values()):
             writer.write(Note(finding=finding))
+
+    def _bad_option(self, error: Exception) -> None:
+        action = "Correct the argument. `flopsight report` can score the record with it."
+        self._faults.warn("option-unread", "An argument of the meter is left out", error, action)
 
     def _record_failed(self, error: Exception) -> None:
         action = "Free some space, or choose another `out`. meter.report() still has the run."

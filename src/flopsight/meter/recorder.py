@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -14,7 +14,7 @@ from flopsight.meter.batches import Batch
 from flopsight.meter.tally import Recipe, Tally
 
 DATA = "data"
-BLOCKED = "blocked"
+BLOCKED = " blocked"  # No phase can have this name.
 
 # A window lasts a sixtieth of the run so far, within these bounds: a short run has detail, and a
 # day is under 2,000 lines.
@@ -100,6 +100,19 @@ class Recorder:
             self._end_window(now)
         self._settle(wait=True)
         self.emit(End(end_s=round(perf_counter() - self.origin, 6)))
+
+    def so_far(self) -> RankLog:
+        """The log as if the run had ended with its last step and the phases since."""
+        if self.log.end_s is not None:
+            return self.log
+        end_s = self.last - self.origin
+        since = [
+            Window(end_s=end_s, phases={name: end - start})
+            for name, start, end in self.intervals
+            if name not in (DATA, BLOCKED)
+        ]
+        end_s += sum(merged(since).phases.values())
+        return replace(self.log, windows=[*self.log.windows, *since], end_s=end_s)
 
     def _end_window(self, end: float) -> None:
         self.window.end = end

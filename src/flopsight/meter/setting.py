@@ -3,38 +3,25 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from flopsight.bench.peak import resolve_peak
-from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
-from flopsight.core.errors import InputError, choice
-from flopsight.core.ledger import Ledger
-from flopsight.core.quantities import Quantity, optional
+from flopsight.core.errors import InputError
+from flopsight.core.ledger import ONE_SIZE, Ledger
 from flopsight.core.result import LocalDevice
 from flopsight.core.run import Basis
-from flopsight.core.workload import RECOMPUTE
-from flopsight.meter import batches, clock, example
+from flopsight.meter import clock, example, parts
+from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
+from flopsight.meter.options import Options
 from flopsight.meter.tally import Recipe
 from flopsight.models.conventions import from_params
 from flopsight.pytorch.source import Source
 
 _RESCORE = "The work and time are recorded, so `flopsight report` can score them later with"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The meter's arguments, as they were given."""
-
-    device: Any = None
-    dtype: object = None
-    peak_tflops: Quantity | None = None
-    seq_len: Quantity | None = None
-    recompute: str | None = None
-    num_devices: Quantity | None = None
 
 
 class Setting:
@@ -46,20 +33,23 @@ class Setting:
     def __init__(self, model: object, options: Options, faults: Faults) -> None:
         self._options, self._faults = options, faults
         self.source: Source | None = None
-        self.seq_len: int | None = None
+        self.only_size: tuple[object, ...] | None = None
+        self._autocast: str | None = None
         self._stop_watching: Callable[[], str | None] = lambda: None
-        with self._model_faults():
-            self.seq_len = optional(quantities.length, options.seq_len, "seq_len")
         with self._model_faults():
             self.source = None if model is None else Source(model)
         self.has_decoder = bool(self.source and self.source.has_decoder)
-        if "torch" in sys.modules and options.dtype is None:
+        self.watch()
+
+    def watch(self) -> None:
+        """Notice autocast, until `close`."""
+        if "torch" in sys.modules and self._options.dtype is None and not self._autocast:
             from flopsight.pytorch.precision import watch_autocast
 
             self._stop_watching = watch_autocast()
 
     def close(self) -> None:
-        self._stop_watching()
+        self._autocast = self._stop_watching() or self._autocast
 
     @contextmanager
     def _guard(self, code: str, effect: str, action: str) -> Iterator[None]:
@@ -77,9 +67,9 @@ class Setting:
             return None
         from flopsight.pytorch import hardware
 
-        parts = () if batch is None else batches.named(batch).values()
+        values = () if batch is None else parts.named(batch).values()
         module = self.source.module if self.source else None
-        return hardware.job_device(self._options.device, module, parts)
+        return hardware.job_device(self._options.device, module, values)
 
     def clock(self, device: Any) -> clock.Clock | None:
         if device is None:
@@ -90,14 +80,14 @@ class Setting:
             clock.device_clock(partial(timer.record, device)) if timer.has_events(device) else None
         )
 
-    def learn(self, batch: Any, device: Any, priced: bool) -> tuple[Basis, Recipe]:
-        """`batch` is one of the first step. A `priced` step came with its own FLOPs."""
-        basis = Basis()
-        autocast = self._stop_watching()
+    def learn(
+        self, batch: Any, read: Batch | None, device: Any, priced: bool
+    ) -> tuple[Basis, Recipe]:
+        """`batch` is one of the first step, and `read` its size. A `priced` step gave its FLOPs."""
+        basis = Basis(devices=self._options.num_devices or 1)
+        self.close()
         with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
-            basis.dtype = self._dtype(autocast, device)
-            given = optional(quantities.count, self._options.num_devices, "num_devices")
-            basis.devices = given or 1
+            basis.dtype = self._dtype(self._autocast, device)
             basis.peak = resolve_peak(
                 self._device(device),
                 basis.dtype,
@@ -106,13 +96,19 @@ class Setting:
             )
         with self._model_faults():
             basis.ledger = self._ledger(batch, priced)
+            if self._options.recompute == "none":
+                basis.ledger = basis.ledger.without_recompute()
+            if read and any(finding.code == ONE_SIZE for finding in basis.ledger.findings):
+                self.only_size = read.width, read.shape
         model = self.source and self.source.model
         return basis, Recipe(
             measures=frozenset(basis.ledger.measures() if basis.ledger else ()),
-            seq_len=self.seq_len,
+            seq_len=self._options.seq_len,
             has_decoder=self.has_decoder,
             patch=model.patch if model else None,
             cp=basis.cp,
+            priced=priced,
+            usual_len=(read and read.width) or 0,
         )
 
     def _dtype(self, autocast: str | None, device: Any) -> str | None:
@@ -124,10 +120,14 @@ class Setting:
 
         return matmul_dtype(self.source.module, autocast, device)
 
-    def _device(self, device: Any) -> str | LocalDevice:
+    def _device(self, device: Any) -> str | LocalDevice | None:
         named = self._options.device
         if isinstance(named, str) and named.partition(":")[0].lower() not in ("cuda", "xpu", "mps"):
             return named
+        # Without the module, a batch on the host says nothing of whose peak was given.
+        on_host = device is None or device.type == "cpu"
+        if self._options.peak_tflops and on_host and not (self.source and self.source.module):
+            return None
         if device is None:
             return "local"
         from flopsight.pytorch.hardware import describe
@@ -136,11 +136,11 @@ class Setting:
 
     def _ledger(self, batch: Any, priced: bool) -> Ledger:
         source = self.source
-        recompute = choice(self._options.recompute or "none", RECOMPUTE, "recompute")
+        recompute = self._options.recompute or "none"
         if source is None or (priced and source.model is None):
             return Ledger(origin="given", recompute=recompute)
         try:
-            return example.training_ledger(source, batch, self.seq_len, recompute)
+            return example.training_ledger(source, batch, self._options.seq_len, recompute)
         except InputError as error:
             if source.module is None:
                 raise

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from flopsight.core import measures
 from flopsight.core.measures import CAUSAL, ELEMENTS, FLOPS, FULL, PADDED, SEQUENCES, TOKENS, Span
-from flopsight.meter.batches import Batch, is_tensor
+from flopsight.meter.batches import Batch
+from flopsight.meter.parts import is_tensor
 
 if TYPE_CHECKING:
     from flopsight.pytorch.lengths import Transfer
@@ -20,23 +21,27 @@ _MOST_HELD_ELEMENTS = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How batches become measures. Under context parallelism a rank sees 1/`cp` of a sequence."""
+    """How batches become measures. Under context parallelism a rank sees 1/`cp` of a sequence.
+
+    A `priced` run is counted by the FLOPs that its steps give. `usual_len` is the first batch's.
+    """
 
     measures: frozenset[str] = frozenset()
     seq_len: int | None = None
     has_decoder: bool = False
     patch: tuple[int, int] | None = None
     cp: int = 1
+    priced: bool = False
+    usual_len: int = 0
 
 
 class Tally:
-    """`tokens` came with no batch. Of the `calls`, one a micro-batch, `priced` gave flops."""
+    """`tokens` came with no batch. There is one of `calls` for each micro-batch."""
 
     def __init__(self) -> None:
         self.tokens = 0
         self.flops: int | float = 0
         self.calls = 0
-        self.priced = 0
         self._sequences: Counter[tuple[int, int, int]] = Counter()
         self._rows: Counter[tuple[int, int]] = Counter()
         self._samples: Counter[tuple[int, ...]] = Counter()
@@ -47,9 +52,7 @@ class Tally:
 
     def add(self, batch: Batch | None, tokens: Any, flops: int | float | None) -> None:
         self.calls += 1
-        if flops is not None:
-            self.flops += flops
-            self.priced += 1
+        self.flops += flops or 0
         if batch is None and tokens is None:
             return
         self._held.append((batch, tokens))
@@ -146,14 +149,14 @@ class Tally:
             parts.append(measures.tally(wanted, spans, rows))
         loose = [(n * shards(width), width * shards(width)) for width, n in self._stated.items()]
         if self.tokens and not self._samples:
-            loose.append((self.tokens * recipe.cp, recipe.seq_len or 0))
+            loose.append((self.tokens * recipe.cp, recipe.seq_len or recipe.usual_len * recipe.cp))
         for tokens, length in loose:
             span = Span(length, 0, length * recipe.has_decoder) if length else None
             parts.append(measures.uniform(wanted, tokens, span))
 
         shared = set(parts[0]).intersection(*parts) if parts else set()
         counts = {name: sum(part[name] for part in parts) for name in sorted(shared)}
-        return counts | ({FLOPS: self.flops} if 0 < self.priced == self.calls else {})
+        return counts | ({FLOPS: self.flops} if recipe.priced and self.calls else {})
 
 
 def _listed(lengths: Any, by_row: bool) -> list[int]:

@@ -39,6 +39,8 @@ def _position(path: Path) -> tuple[int, int]:
 
 def claim(out: Path, resume: bool) -> Place:
     """A new run in `out`, or with `resume` the next attempt of its latest."""
+    if not resume and _RUN.fullmatch(out.name) and _files(out):
+        out = out.parent
     out.mkdir(parents=True, exist_ok=True)
     runs = _runs(out)
     for folder in (out, *reversed(runs.values())) if resume else ():
@@ -108,8 +110,7 @@ def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
         inner = sorted({p.parent.parent.name for p in path.glob("*/run-*/attempt-*.jsonl")})
         hint = f"Choose one of its folders: {', '.join(inner[:8])}." if inner else None
         raise InputError(
-            f"{path} holds no record. "
-            + (hint or "Give the `out` folder of a meter that has finished a step.")
+            f"{path} holds no record. " + (hint or "Give the `out` folder of a meter.")
         )
     if len(runs) > 1:
         findings.append(

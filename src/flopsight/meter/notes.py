@@ -1,0 +1,45 @@
+"""What a meter notes about the way that it is used."""
+
+from flopsight.core.finding import Finding
+
+UNREAD_MASK = Finding(
+    code="mask-unread",
+    severity="warning",
+    message="The attention mask is not one value for each token, so padding is counted as work.",
+    action="Give the meter a 2-D attention_mask or position_ids in the batch, or tokens=.",
+)
+STEP_IN_PHASE = Finding(
+    code="step-in-phase",
+    severity="info",
+    message="Steps and batches inside a phase, such as evaluation, are not counted as training.",
+    action="If they were training, take them out of meter.phase.",
+)
+STEP_AFTER_CLOSE = Finding(
+    code="step-after-close",
+    severity="warning",
+    message="Steps came after the meter was closed, and are not counted.",
+    action="Keep the whole loop inside the `with` block.",
+)
+FLOPS_MIXED = Finding(
+    code="flops-mixed",
+    severity="warning",
+    message="Some steps gave flops= and others did not. The first step decides how a run is "
+    "counted, and a step that does not follow it counts for nothing.",
+    action="Give flops= in every step, or in none.",
+)
+SIZE_CHANGED = Finding(
+    code="size-changed",
+    severity="warning",
+    message="Inputs vary in size, and part of the model's count is exact only at the first "
+    "batch's. Other sizes are counted in proportion, which is wrong for attention.",
+    action="Count each size with flopsight.flops(model, inputs=...), and give flops= to the step.",
+)
+
+
+def phase_in_step(name: str) -> Finding:
+    return Finding(
+        code="phase-in-step",
+        severity="info",
+        message=f"The phase {name!r} comes with every step, so its time is part of the step.",
+        action="Keep meter.phase for what interrupts training, such as a checkpoint.",
+    )
