@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from flopsight.api.flops import flops
     from flopsight.api.report import report
     from flopsight.core.errors import InputError
+    from flopsight.integrations.launcher import run
     from flopsight.meter.meter import Meter
 
-__all__ = ["InputError", "Meter", "__version__", "calc", "flops", "list_devices", "report"]
+__all__ = ["InputError", "Meter", "__version__", "calc", "flops", "list_devices", "report", "run"]
 
 _HOMES = {
     "InputError": "core.errors",
@@ -26,6 +27,7 @@ _HOMES = {
     "flops": "api.flops",
     "list_devices": "api.devices",
     "report": "api.report",
+    "run": "integrations.launcher",
 }
 
 

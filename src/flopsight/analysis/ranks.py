@@ -1,21 +1,31 @@
 """One attempt's ranks as one job."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean, variance
 
 from flopsight.analysis import timeline
 from flopsight.core.finding import Finding
+from flopsight.core.ledger import joined
 from flopsight.core.measures import FLOPS, Counts, divide
 from flopsight.core.run import Basis, RankLog, Window, merged
 
+_MOST_SAMPLES = 64
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Rank:
-    """A rank's windows summed, so that a thousand ranks fit in memory."""
+    """A rank's windows summed, so that a thousand ranks fit in memory.
+
+    `busy_variance` is that of the mean time in a steady step that it did not wait for other ranks.
+    """
 
     number: int
+    basis: Basis
     whole: Window
     steady: Window
+    ended: bool
+    busy_variance: float
 
 
 @dataclass(kw_only=True)
@@ -35,43 +45,130 @@ class Attempt:
     def wall_s(self) -> float:
         return self.lead.end_s or max((w.end_s for w in self.lead.windows), default=0.0)
 
+    @property
+    def own(self) -> Rank:
+        return next(rank for rank in self.ranks if rank.number == self.lead.rank)
+
+    @property
+    def missing(self) -> list[int]:
+        return sorted({*range(self.lead.world_size)} - {rank.number for rank in self.ranks})
+
     def total_counts(self) -> Counts:
-        return self._global([rank.whole.counts for rank in self.ranks])
+        """A record with no end stops at any step, so it is taken as far as the lead's goes."""
+        own = self.own
+        return self._global(
+            [
+                rank.whole.counts if rank.ended and own.ended else _of(own.whole.steps, rank.whole)
+                for rank in self.ranks
+            ]
+        )
 
     def steady_counts(self, steps: int) -> Counts:
         """The work of `steps` steady steps. Ranks cut their windows at different ones."""
-        windows = [rank.steady for rank in self.ranks if rank.steady.steps]
-        return self._global(
-            [{name: divide(n * steps, w.steps) for name, n in w.counts.items()} for w in windows]
-        )
+        return self._global([_of(steps, r.steady) if r.steady.steps else {} for r in self.ranks])
 
     def _global(self, counts: Sequence[Counts]) -> Counts:
         """The mean of the ranks that counted, times the number of distinct batches.
 
         That takes shared tokens once, whether every pipeline stage counted them or only the first,
-        and stands in for ranks that left no record. `flops` are each rank's own.
+        and stands in for ranks that left no record. The earliest stage has the last word, since a
+        later one may not see the padding. `flops` are each rank's own.
         """
-        whole = merged([Window(end_s=0, counts=dict(c)) for c in counts]).counts
-        counted, world = sum(map(bool, counts)), self.lead.world_size
-        sharing = self.basis.tp * self.basis.cp * self.basis.pp
-        return {
-            name: divide(n * world, counted * (1 if name == FLOPS else sharing))
-            for name, n in whole.items()
-        }
+        world, basis = self.lead.world_size, self.basis
+        by_stage: dict[int, list[Counts]] = {}
+        for rank, own in zip(self.ranks, counts, strict=True):
+            if own:
+                by_stage.setdefault(rank.basis.stage or 0, []).append(own)
+        whole: dict[str, int | float] = {}
+        for stage in sorted(by_stage, reverse=True):
+            shared = len(by_stage[stage]) * basis.tp * basis.cp * basis.pp
+            whole |= {
+                name: divide(n * world, shared) for name, n in summed(by_stage[stage]).items()
+            }
+        if FLOPS in whole:
+            priced = [own[FLOPS] for own in counts if FLOPS in own]
+            whole[FLOPS] = divide(sum(priced) * world, len(priced))
+        return whole
+
+
+def summed(counts: Iterable[Counts]) -> Counts:
+    return merged([Window(end_s=0, counts=dict(each)) for each in counts]).counts
+
+
+def _of(steps: int, window: Window) -> Counts:
+    if window.steps in (0, steps):
+        return window.counts
+    return {name: divide(n * steps, window.steps) for name, n in window.counts.items()}
 
 
 def gather(logs: Iterable[RankLog]) -> Attempt | None:
-    attempt: Attempt | None = None
+    lead: RankLog | None = None
     ranks: list[Rank] = []
     findings: dict[Finding, None] = {}
+    counted = False
     for log in logs:
         warm_up, steady, other = timeline.split(log.windows)
         body = merged(steady)
-        rank = Rank(log.rank, merged([*warm_up, body, *other]), body)
-        if attempt is None or (rank.whole.counts and not any(r.whole.counts for r in ranks)):
-            attempt = Attempt(lead=log, basis=log.basis)
-        ranks.append(rank)
+        whole = merged([*warm_up, body, *other])
+        if lead is None or (whole.counts and not counted):
+            lead, counted = log, bool(whole.counts)
+        ranks.append(
+            Rank(
+                number=log.rank,
+                basis=log.basis,
+                whole=whole,
+                steady=body,
+                ended=log.end_s is not None,
+                busy_variance=_busy_variance(steady) if log.world_size > 1 else 0.0,
+            )
+        )
         findings |= dict.fromkeys(log.findings)
-    if attempt is not None:
-        attempt.ranks, attempt.findings = ranks, list(findings)
-    return attempt
+    if lead is None:
+        return None
+    basis = _with_mean_peak(_whole_model(lead.basis, ranks), ranks)
+    return Attempt(lead=lead, basis=basis, ranks=ranks, findings=list(findings))
+
+
+def _busy_variance(steady: Sequence[Window]) -> float:
+    sample = steady[:: len(steady) // _MOST_SAMPLES + 1]
+    busy = [(window.step_s - window.blocked_s) / window.steps for window in sample]
+    return variance(busy) / len(busy) if len(busy) > 2 else float("inf")
+
+
+def _whole_model(lead: Basis, ranks: Sequence[Rank]) -> Basis:
+    """The ledgers of the pipeline's stages as one, unless some rank has the whole model's."""
+    if lead.stage is None and lead.ledger:
+        return lead
+    stages = {rank.basis.stage: rank.basis for rank in reversed(ranks) if rank.basis.ledger}
+    if not stages or None in stages:
+        return stages.get(None, lead)
+    parts = [stages[stage] for stage in sorted(stages, key=lambda stage: stage or 0)]
+    ledger = joined([part.ledger for part in parts if part.ledger])
+    lost = [f"pipeline stage {n}, which has no count" for n in range(lead.pp) if n not in stages]
+    return lead.changed(
+        ledger=replace(ledger, gaps=(*ledger.gaps, *lost)),
+        repeated=tuple(rate for part in parts for rate in part.repeated),
+        stage=None,
+    )
+
+
+def _with_mean_peak(basis: Basis, ranks: Sequence[Rank]) -> Basis:
+    peaks = [rank.basis.peak for rank in ranks if rank.basis.peak]
+    names = sorted({peak.device_name or "" for peak in peaks})
+    if basis.peak is None or len(names) < 2:
+        return basis
+    mixed = Finding(
+        code="mixed-devices",
+        severity="info",
+        message=f"The ranks run on unlike devices: {', '.join(names)}. The peak is their mean.",
+        action="Unless the work is split to match, the slowest device sets the pace.",
+    )
+    peak = replace(
+        basis.peak,
+        device=None,
+        device_name=" and ".join(names),
+        flops_per_s=fmean(peak.flops_per_s for peak in peaks),
+        sustained_flops_per_s=None,
+        findings=(*basis.peak.findings, mixed),
+    )
+    return basis.changed(peak=peak)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from flopsight.analysis import timeline
-from flopsight.analysis.ranks import Attempt, gather
+from flopsight.analysis import pace, stragglers, telemetry, timeline
+from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, Severity, by_severity
-from flopsight.core.ledger import Ledger, Rate
-from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, Span, uniform
+from flopsight.core.ledger import priced
+from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
 from flopsight.core.quantities import percent, plural
 from flopsight.core.result import LostTime, Report, RunReport
 from flopsight.core.run import Basis, Run, Window, merged
@@ -40,7 +40,7 @@ def report_run(
         attempt.basis = rebase(attempt.basis, attempt.lead.world_size)
     stepped = [a for a in attempts if any(window.steps for window in a.lead.windows)]
     last = (stepped or attempts)[-1]
-    ledger = _ledger(last.basis)
+    ledger = priced(last.basis.ledger)
 
     def completed(counts: Counts) -> Counts:
         if seq_len and TOKENS in counts and SEQUENCES not in counts:
@@ -48,7 +48,7 @@ def report_run(
         return counts
 
     totals = [completed(attempt.total_counts()) for attempt in attempts]
-    everything = _sum(totals)
+    everything = summed(totals)
     own_lengths = seq_len and all(SEQUENCES in a.total_counts() for a in stepped)
     alike = [attempt for attempt in stepped if _same_job(attempt, last)]
     steady = merged([_steady(attempt) for attempt in alike])
@@ -70,7 +70,7 @@ def report_run(
 
     chosen = report.convention
     work = [
-        (_ledger(attempt.basis).flops(chosen, counts) if chosen else None) if counts else 0
+        (priced(attempt.basis.ledger).flops(chosen, counts) if chosen else None) if counts else 0
         for attempt, counts in zip(attempts, totals, strict=True)
     ]
     flops = None if None in work or not chosen else sum(filter(None, work))
@@ -87,6 +87,12 @@ def report_run(
     findings = [*report.findings, *run.findings, *(f for a in attempts for f in a.findings)]
     findings += [_OWN_LENGTHS] * bool(own_lengths)
     findings += _findings(report, steady, last, bool(everything), len(stepped) - len(alike))
+    slow = stragglers.find(last, report.mfu)
+    stretches = _stretches(attempts, alike)
+    change = pace.slowdown(stretches)
+    findings += stragglers.findings(last, slow)
+    findings += pace.findings(stretches, change, report.mfu)
+    findings += telemetry.findings(last.ranks)
     return RunReport(
         **vars(replace(report, findings=by_severity(findings))),
         record=run.source,
@@ -99,21 +105,34 @@ def report_run(
         steady_time_s=steady.step_s,
         attempts=len(attempts),
         lost_time=_lost_time(attempts, sum(gaps), wall_s, sustained),
+        slowdown_step=change.step if change else None,
+        world_size=last.lead.world_size,
+        layout=_layout(last),
+        missing_ranks=tuple(last.missing),
+        stragglers=slow,
+        telemetry=telemetry.summary(last.ranks),
+        profiles=run.profiles,
     )
 
 
-def _ledger(basis: Basis) -> Ledger:
-    ledger = basis.ledger or Ledger(origin="given")
-    return replace(ledger, formulas={"given": (Rate(FLOPS, 1),), **ledger.formulas})
+def _stretches(attempts: list[Attempt], alike: list[Attempt]) -> list[pace.Stretch]:
+    stretches, steps = [], 0
+    for attempt in attempts:
+        if any(attempt is other for other in alike):
+            stretches += pace.steady_stretches(attempt.lead.windows, steps)
+        steps += attempt.own.whole.steps
+    return stretches
 
 
-def _sum(counts: list[Counts]) -> Counts:
-    return merged([Window(end_s=0, counts=dict(each)) for each in counts]).counts
+def _layout(attempt: Attempt) -> dict[str, int]:
+    basis = attempt.basis
+    dp = attempt.lead.world_size // (basis.tp * basis.pp * basis.cp)
+    return {"dp": dp, "tp": basis.tp, "pp": basis.pp, "cp": basis.cp, "ep": basis.ep}
 
 
 def _same_job(attempt: Attempt, last: Attempt) -> bool:
     def key(of: Attempt) -> object:
-        ledger, peak = _ledger(of.basis), of.basis.peak
+        ledger, peak = priced(of.basis.ledger), of.basis.peak
         return of.num_devices, ledger.terms, ledger.params, peak and (peak.device, peak.dtype)
 
     return key(attempt) == key(last)
@@ -129,7 +148,7 @@ def _capacity(attempt: Attempt, last: Attempt, last_rate: float) -> float:
 
 def _steady(attempt: Attempt) -> Window:
     """The lead's steady steps, with the work of all ranks."""
-    own = next(rank.steady for rank in attempt.ranks if rank.number == attempt.lead.rank)
+    own = attempt.own.steady
     return Window(
         end_s=own.end_s,
         steps=own.steps,
@@ -205,7 +224,7 @@ def _findings(
         add(
             "no-work",
             "Steps were timed, but nothing says how much work they did.",
-            "Pass the batch, tokens= or flops= to meter.step.",
+            "Pass the batch, tokens= or flops= to meter.step, or --tokens to `flopsight run`.",
         )
     elif counted and report.convention is None:
         add(

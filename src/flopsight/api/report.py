@@ -14,7 +14,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.result import RunReport
-from flopsight.core.run import Basis
+from flopsight.core.run import Basis, check_layout
 from flopsight.models.frameworks import convention_name
 from flopsight.record.folder import open_run
 
@@ -29,6 +29,8 @@ def report(
     peak_tflops: Quantity | None = None,
     devices_file: str | os.PathLike[str] | None = None,
     convention: str | None = None,
+    tp: Quantity | None = None,
+    pp: Quantity | None = None,
     **options: Any,
 ) -> RunReport:
     """What `flopsight report` prints. Every option of the command is a keyword of the same name.
@@ -44,6 +46,8 @@ def report(
     if not subject.known and (stray := [name for name, value in options.items() if value]):
         raise InputError(f"{flag(stray[0])} counts the model again, so it needs --model too.")
     devices = optional(quantities.count, num_devices, "--num-devices")
+    given = {"tp": tp, "pp": pp}
+    split = {name: quantities.count(n, flag(name)) for name, n in given.items() if n is not None}
     ledger = None
     if subject.known:
         ledger = subject.ledger(subject.workload(replace(workload_options, seq_len=length)))
@@ -53,6 +57,14 @@ def report(
         return resolve_peak(device or name, dtype or recorded_dtype, peak_tflops, devices_file)
 
     def rebase(basis: Basis, world_size: int) -> Basis:
+        if any(getattr(basis, name) != n for name, n in split.items()):
+            if not subject.known and (basis.ledger is None or basis.ledger.origin != "config"):
+                raise InputError(
+                    "the meter counted the part of the model that one rank holds. With --tp or "
+                    "--pp, give --model or --params too."
+                )
+            basis = basis.changed(**split, repeated=())
+            check_layout(world_size, basis.tp, basis.pp, basis.cp)
         if devices:
             if devices % world_size:
                 raise InputError(f"--num-devices must be a multiple of the {world_size} ranks.")

@@ -47,12 +47,20 @@ def add_workload(parser: ArgumentParser, *, sequences: bool = True) -> None:
     add("--component-dtype", metavar="GROUP=DTYPE", nargs="+", help="experts=fp8")
 
 
-def add_device(parser: ArgumentParser) -> None:
+def add_device(parser: ArgumentParser, *, devices_file: bool = True) -> None:
     add = parser.add_argument_group("device").add_argument
     add("--device", metavar="NAME", help="h100, mi300x, cpu, local; see `flopsight devices`")
     add("--dtype", help="what the matmuls run in: bf16, fp16, fp8, tf32, fp32")
     add("--peak-tflops", metavar="X", help="the dense peak of one device, if not the catalogue's")
-    add_devices_file(parser)
+    if devices_file:
+        add_devices_file(parser)
+
+
+def add_layout(parser: ArgumentParser, *names: str) -> None:
+    add = parser.add_argument_group("ranks", "Where no device mesh shows the layout.").add_argument
+    kinds = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
+    for name in names or kinds:
+        add(f"--{name}", metavar="N", help=f"the degree of {kinds[name]} parallelism")
 
 
 def add_devices_file(parser: ArgumentParser) -> None:

@@ -19,6 +19,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_device(parser)
     options.add_model(parser)
     options.add_workload(parser, sequences=False)
+    options.add_layout(parser, "tp", "pp")
     options.add_convention(parser)
     options.add_json(parser)
 

@@ -1,10 +1,10 @@
 """The itemised cost of a model, as rates that apply to any batch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from flopsight.core.finding import Finding
-from flopsight.core.measures import Counts
+from flopsight.core.measures import FLOPS, Counts
 
 FORWARD = "forward"
 INPUT_GRAD = "input_grad"
@@ -111,6 +111,14 @@ class Ledger:
         terms = tuple(term for term in self.terms if term.stage != RECOMPUTE)
         return replace(self, recompute="none", terms=terms)
 
+    def with_rates(self, change: Callable[[Rate], Rate]) -> "Ledger":
+        terms = tuple(
+            replace(term, rate=change(term.rate), unmasked=term.unmasked and change(term.unmasked))
+            for term in self.terms
+        )
+        formulas = {name: tuple(map(change, rates)) for name, rates in self.formulas.items()}
+        return replace(self, terms=terms, formulas=formulas)
+
     def measures(self) -> set[str]:
         """Every measure that some convention needs."""
         rates = (rate for name in self.conventions() for rate in self.rates(name))
@@ -120,6 +128,38 @@ class Ledger:
     def sparse(self) -> bool:
         """Whether a token visits only some of the weights."""
         return bool(self.active_params and self.active_params < (self.params or float("inf")))
+
+
+def priced(ledger: Ledger | None) -> Ledger:
+    """With the convention `given`, for steps that state their own FLOPs."""
+    ledger = ledger or Ledger(origin="given")
+    return replace(ledger, formulas={"given": (Rate(FLOPS, 1),), **ledger.formulas})
+
+
+def joined(parts: Sequence[Ledger]) -> Ledger:
+    """The parts of one model as the whole, by the conventions that they all have."""
+
+    def added(name: str) -> int | None:
+        sizes = [getattr(part, name) for part in parts]
+        return None if None in sizes else sum(sizes)
+
+    itemised = all("exact" in part.conventions() for part in parts)
+    return replace(
+        parts[0],
+        origin=parts[0].origin if itemised else "params",
+        params=added("params"),
+        active_params=added("active_params"),
+        trainable_params=added("trainable_params"),
+        recompute=next((part.recompute for part in parts if part.recompute != "none"), "none"),
+        terms=tuple(term for part in parts for term in part.terms if itemised),
+        formulas={
+            name: tuple(rate for part in parts for rate in part.formulas[name])
+            for name in parts[0].formulas
+            if all(name in part.formulas for part in parts)
+        },
+        gaps=tuple(dict.fromkeys(gap for part in parts for gap in part.gaps)),
+        findings=tuple(dict.fromkeys(finding for part in parts for finding in part.findings)),
+    )
 
 
 def rate_of(term: Term, convention: str) -> Rate:

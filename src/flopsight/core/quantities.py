@@ -144,6 +144,10 @@ def figures(number: float) -> str:
     return f"{number:,.0f}" if abs(number) >= 999.95 else f"{number:.4g}"
 
 
+def points(share: float) -> str:
+    return f"{share * 100:.{1 if share >= 0.01 else 2}f} points of MFU"
+
+
 def percent(share: float) -> str:
     """A share to one decimal place, with more where that would read as zero."""
     return f"{share:,.1%}" if share == 0 or abs(share) >= 0.001 else f"{share * 100:.2g}%"

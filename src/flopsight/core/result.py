@@ -100,6 +100,27 @@ class LostTime:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Straggler:
+    """A rank that delays each step by `delay_s`, which is `share` of it."""
+
+    rank: int
+    delay_s: float
+    share: float
+    mfu_cost: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Telemetry:
+    """Means over steady steps and ranks. `throttled` is the share of time, for each reason."""
+
+    sm_clock_hz: float | None
+    power_w: float | None
+    sm_active: float | None
+    tensor_active: float | None
+    throttled: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunReport(Report):
     """The report of a metered run. Totals are global, with warm-up and without evaluation."""
 
@@ -113,6 +134,13 @@ class RunReport(Report):
     steady_time_s: float
     attempts: int
     lost_time: tuple[LostTime, ...]
+    slowdown_step: int | None
+    world_size: int
+    layout: Mapping[str, int]
+    missing_ranks: tuple[int, ...]
+    stragglers: tuple[Straggler, ...]
+    telemetry: Telemetry | None
+    profiles: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,20 @@ default, and never rename or remove one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter, itemgetter, mul
 from typing import Any
 
 from msgspec import Struct, structs
 
+from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.peak import Peak
+
+THROTTLED = "throttled."
 
 
 class _Line(Struct, tag_field="kind", tag=str.lower, kw_only=True, omit_defaults=True, gc=False):
@@ -25,7 +30,7 @@ class Basis(_Line, kw_only=True):
 
     `dtype` is what the matmuls ran in, and `devices` are those that the rank drives. A `stage`
     marks a ledger that covers one pipeline stage alone. `repeated` is work that tensor-parallel
-    ranks all do, beyond the first.
+    ranks all do, beyond the first. `batch_id` is a checksum of the rank's first batch.
     """
 
     ledger: Ledger | None = None
@@ -38,6 +43,7 @@ class Basis(_Line, kw_only=True):
     ep: int = 1
     stage: int | None = None
     repeated: tuple[Rate, ...] = ()
+    batch_id: int | None = None
 
     def changed(self, **changes: Any) -> "Basis":
         return structs.replace(self, **changes)
@@ -47,7 +53,8 @@ class Window(_Line, kw_only=True):
     """Consecutive steps, up to `end_s` after the attempt began.
 
     `step_s` is their time back to back, and holds `data_s`, the wait for data, and `blocked_s`,
-    the wait for other ranks. `phases` is time outside any step. `counts` are measures.
+    the wait for other ranks. `phases` is time outside any step. `counts` are measures. `device`
+    holds the means of the device's own readings, and the share of time `throttled.` for a reason.
     """
 
     end_s: float
@@ -59,6 +66,7 @@ class Window(_Line, kw_only=True):
     counts: dict[str, int | float] = {}
     phases: dict[str, float] = {}
     profiled: bool = False
+    device: dict[str, float] | None = None
 
 
 class Note(_Line, kw_only=True):
@@ -76,11 +84,15 @@ Line = Basis | Window | Note | End
 
 @dataclass(kw_only=True)
 class RankLog:
-    """What one process recorded. `started` is in seconds since the Unix epoch."""
+    """What one process recorded. `started` is in seconds since the Unix epoch.
+
+    The ranks of one attempt have the same `attempt_id`.
+    """
 
     rank: int = 0
     world_size: int = 1
     started: float
+    attempt_id: str | None = None
     basis: Basis = field(default_factory=Basis)
     windows: list[Window] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -104,6 +116,7 @@ class Run:
     source: str | None
     attempts: Sequence[Callable[[], Iterator[RankLog]]]
     findings: tuple[Finding, ...] = ()
+    profiles: tuple[str, ...] = ()
 
     def with_log(self, own: RankLog) -> "Run":
         """The run with a process's log from its memory, which is fresher than its file."""
@@ -115,10 +128,21 @@ class Run:
         return replace(self, attempts=[partial(read, attempt) for attempt in self.attempts])
 
 
+def check_layout(world_size: int, tp: int, pp: int, cp: int) -> None:
+    if world_size % (tp * pp * cp):
+        raise InputError(
+            f"tp {tp} × pp {pp} × cp {cp} does not divide the job's ranks, which are {world_size}. "
+            "For one process that drives several devices, give their number alone."
+        )
+
+
 def merged(windows: Sequence[Window]) -> Window:
     """Windows as one. A measure survives only if every window with work has it."""
     counted = [window.counts for window in windows if window.counts]
-    shared = set(counted[0]).intersection(*counted) if counted else set()
+    sums = {}
+    for name in sorted(counted[0]) if counted else ():
+        with suppress(KeyError):
+            sums[name] = sum(map(itemgetter(name), counted))
     phases: dict[str, float] = {}
     for window in windows:
         if window.phases:
@@ -131,7 +155,23 @@ def merged(windows: Sequence[Window]) -> Window:
         data_s=sum([window.data_s for window in windows]),
         blocked_s=sum([window.blocked_s for window in windows]),
         micro_batches=sum([window.micro_batches for window in windows]),
-        counts={name: sum([counts[name] for counts in counted]) for name in sorted(shared)},
+        counts=sums,
         phases=phases,
-        profiled=any(window.profiled for window in windows),
+        profiled=any(map(attrgetter("profiled"), windows)),
+        device=_mean_readings([window for window in windows if window.device and window.step_s]),
     )
+
+
+def _mean_readings(windows: Sequence[Window]) -> dict[str, float] | None:
+    """Means over time. A reason for throttling that is absent had a share of none."""
+    readings: list[Any] = [window.device for window in windows]
+    times = [window.step_s for window in windows]
+    means = {}
+    for name in sorted(set().union(*readings)):
+        values = [reading.get(name) for reading in readings]
+        weights = times
+        if None in values:
+            known = [value is not None or name.startswith(THROTTLED) for value in values]
+            weights, values = list(map(mul, times, known)), [value or 0 for value in values]
+        means[name] = sum(map(mul, values, weights)) / (sum(weights) or 1)
+    return means or None

@@ -30,6 +30,11 @@ class Batch(NamedTuple):
     unread_mask: bool = False
 
 
+def as_tokens(batch: Batch) -> Batch:
+    """A later pipeline stage is given one vector for each token."""
+    return Batch(batch.rows, batch.shape[0]) if len(batch.shape) == 2 else batch
+
+
 def is_remote(value: Any) -> bool:
     """Whether reading it could make the host wait."""
     return is_tensor(value) and (value.device.type != "cpu" or hasattr(value, "_local_tensor"))

@@ -17,10 +17,12 @@ class DeviceMark(float):
     event: "Event"
 
 
-def device_clock(record: Callable[[], "Event"]) -> Clock:
+def device_clock(record: Callable[[], "Event | None"]) -> Clock:
     def mark() -> float:
         moment = DeviceMark(perf_counter())
-        moment.event = record()
+        if (event := record()) is None:
+            return float(moment)
+        moment.event = event
         return moment
 
     return mark

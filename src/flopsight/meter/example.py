@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from inspect import signature
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flopsight.core.ledger import Ledger
@@ -20,27 +21,43 @@ _LONGEST_EXPECTED = 8192 + 8
 
 
 class Arguments(NamedTuple):
-    """Exactly what a model was called with, as against a batch that a loop makes them from."""
+    """Exactly what a model was called with, as against a batch that a loop makes them from.
+
+    `size` is given where the arguments alone would not tell it.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    size: batches.Batch | None = None
 
     def by_name(self, module: Any) -> dict[str, Any]:
-        from flopsight.pytorch.wrappers import pretrained, unwrap
+        return by_name(argument_names(module), self.args, self.kwargs)
 
-        names = list(signature((pretrained(module) or unwrap(module)).forward).parameters)
-        names += [f"argument {index}" for index in range(len(self.args))]
-        given = dict(zip(names, self.args, strict=False)) | self.kwargs
-        whole = next(iter(given.values()), None)
-        # A model may take the whole batch as one argument.
-        return given if parts.shape_of(whole) or whole is None else {**parts.named(whole), **given}
+
+def argument_names(module: Any) -> list[str]:
+    from flopsight.pytorch.wrappers import pretrained, unwrap
+
+    found = signature(type(pretrained(module) or unwrap(module)).forward).parameters.values()
+    return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
+
+
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if not args and "input_ids" in kwargs:
+        return kwargs
+    numbered = (f"{parts.POSITIONAL}{index}" for index in range(len(names), len(args)))
+    given = dict(zip(chain(names, numbered), args, strict=False)) | kwargs
+    whole = next(iter(given.values()), None)
+    # A model may take the whole batch as one argument.
+    return given if parts.shape_of(whole) or whole is None else {**parts.named(whole), **given}
 
 
 def _call(arguments: Arguments, batch: batches.Batch) -> "Call":
     from flopsight.pytorch.tracer.inputs import Call
 
     elements = batch.rows * math.prod(batch.shape)
-    return Call(*arguments, batch.rows, batch.width, batch.target_width, elements)
+    return Call(
+        arguments.args, arguments.kwargs, batch.rows, batch.width, batch.target_width, elements
+    )
 
 
 def exact_call(source: Source, inputs: Any) -> "Call":
@@ -70,8 +87,9 @@ def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: 
     read = None
     if batch is not None:
         exact = isinstance(batch, Arguments)
-        named = batch.by_name(source.module) if exact else parts.passes(batch)[0]
-        read = batches.read(named, source.has_decoder)
+        named = batch.by_name(source.module) if exact and source.module else {}
+        named = named if exact else parts.passes(batch)[0]
+        read = (exact and batch.size) or batches.read(named, source.has_decoder)
     length = max(seq_len or 0, (read.width or 0) if read else 0)
     call = None
     if source.module is not None:
@@ -80,7 +98,7 @@ def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: 
 
         # Ids can be made up for a text model of transformers, at a length that shows its windows.
         text = pretrained(source.module) and not any("pixel" in key for key in named)
-        if read and not (text and read.width):
+        if read and (source.is_stage or not (text and read.width) or _changes_the_work(batch)):
             if not isinstance(batch, Arguments):
                 batch = Arguments(*inputs.from_batch(unwrap(source.module), batch))
             call = _call(batch, read)
@@ -92,3 +110,8 @@ def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: 
         length = max(length, min(source.max_len or _LONGEST_EXPECTED, _LONGEST_EXPECTED))
     spans = {Span(length): 1} if length else {}
     return source.ledger(Workload(recompute=recompute, spans=spans), call)
+
+
+def _changes_the_work(batch: Any) -> bool:
+    keep = batch.kwargs.get("logits_to_keep") if isinstance(batch, Arguments) else None
+    return isinstance(keep, int) and keep > 0

@@ -1,9 +1,8 @@
 """The meter that goes in a training loop."""
 
-import atexit
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +10,23 @@ from time import perf_counter
 from typing import Any
 
 from flopsight.analysis.run import report_run
+from flopsight.core import exit
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.quantities import Quantity
 from flopsight.core.result import RunReport
-from flopsight.core.run import Note, RankLog, Run, merged
+from flopsight.core.run import RankLog, Run, merged
 from flopsight.meter import batches, notes
+from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
+from flopsight.meter.feed import Sink
 from flopsight.meter.loader import Item, TimedLoader
 from flopsight.meter.options import read_options
+from flopsight.meter.outputs import Outputs
 from flopsight.meter.phases import Phases
 from flopsight.meter.recorder import DATA, Recorder
+from flopsight.meter.senses import Senses
 from flopsight.meter.setting import Setting
-from flopsight.record import folder, format
-from flopsight.record.writer import Writer
 
 _LEAST_TIMED_WAIT_S = 2e-4
 
@@ -36,8 +38,13 @@ class Meter:
     each step gives `flops=`. With `out`, a record is kept in a new run in that folder, or with
     `resume` in its latest one. `device`, `dtype`, `peak_tflops` and `recompute` override what is
     detected. `seq_len` is the length of sequences where steps give only `tokens=`. `num_devices`
-    is for a process that drives several.
+    is for a process that drives several. `tp`, `pp`, `cp` and `ep` give the layout where no device
+    mesh shows it. Each of `sinks` is called with the figures as they come, from another thread.
     """
+
+    _since_s = 0.0
+    _on_open: Callable[[Path], None] | None = None
+    _hears_calls = True
 
     def __init__(
         self,
@@ -51,17 +58,22 @@ class Meter:
         seq_len: Quantity | None = None,
         recompute: str | None = None,
         num_devices: Quantity | None = None,
+        tp: Quantity | None = None,
+        pp: Quantity | None = None,
+        cp: Quantity | None = None,
+        ep: Quantity | None = None,
+        sinks: Iterable[Sink] = (),
     ) -> None:
         self._faults = Faults()
-        self._writer: Writer | None = None
+        self._outputs: Outputs | None = None
         self._example: Any = None
         self._on = self._running = self._begun = self._closed = False
         self._in_phase = self._priced = False
         self._phases = Phases()
         self._recorder = Recorder()
+        self._senses = Senses(self._faults, self._switch_off)
         try:
-            self._out = None if out is None else Path(out).expanduser().absolute()
-            self._resume = resume
+            place = None if out is None else Path(out).expanduser().absolute()
             given = {
                 "device": device,
                 "dtype": dtype,
@@ -69,13 +81,19 @@ class Meter:
                 "seq_len": seq_len,
                 "recompute": recompute,
                 "num_devices": num_devices,
+                "tp": tp,
+                "pp": pp,
+                "cp": cp,
+                "ep": ep,
             }
             options = read_options(given, self._bad_option)
             self._setting = Setting(model, options, self._faults)
-            self._recorder = Recorder()
-            self._open_record()
+            self._recorder = recorder = Recorder(self._since_s)
+            self._outputs = Outputs(recorder.log, self._faults, place, resume, sinks, self._on_open)
+            recorder.listeners.append(self._outputs.write)
+            self._senses.start(recorder, self._setting if self._hears_calls else None)
             self._on = True
-            atexit.register(self.close)
+            exit.at_exit(self.close)
         except Exception as error:
             self._switch_off(error)
 
@@ -92,7 +110,7 @@ class Meter:
     def _waited(self, start: float) -> None:
         # On a device, only a wait that left its queue empty lies between the two events.
         if self._on and not self._in_phase and perf_counter() - start > _LEAST_TIMED_WAIT_S:
-            self._recorder.intervals.append((DATA, start, self._now()))
+            self._recorder.wait(DATA, start, self._now())
 
     def add(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
         """Count a micro-batch that the next `step` will complete."""
@@ -100,8 +118,7 @@ class Meter:
             self._left_out()
             return
         try:
-            setting = self._setting
-            reads = [None] if batch is None else batches.read_all(batch, setting.has_decoder)
+            reads = [None] if batch is None else batches.read_all(batch, self._setting.has_decoder)
             if tokens is not None:
                 # A copy, since the job may reset its counter in place before this one is read.
                 remote = batches.is_remote(tokens) and tokens.numel() == 1
@@ -109,17 +126,23 @@ class Meter:
             if flops is not None:
                 flops, self._priced = _amount(flops, "flops"), True
             for read in reads:
-                self._recorder.added.append((read, tokens, flops))
+                self._take(read, tokens, flops)
                 tokens, flops = None if tokens is None else 0, None
-                if read and read.unread_mask:
-                    self._faults.note(notes.UNREAD_MASK)
-                if read and setting.only_size not in (None, (read.width, read.shape)):
-                    self._faults.note(notes.SIZE_CHANGED)
             if not self._begun and self._example is None:
                 self._example = batch
         except Exception as error:
             action = "Correct what is passed to meter.step or meter.add; the figures are too low."
             self._faults.warn("work-unread", "A step's work is not counted", error, action)
+
+    def _take(self, read: Batch | None, tokens: Any, flops: int | float | None) -> None:
+        setting = self._setting
+        if read and setting.recast:
+            read = setting.recast(read)
+        self._recorder.added.append((read, tokens, flops))
+        if read and read.unread_mask:
+            self._faults.note(notes.UNREAD_MASK)
+        if read and setting.only_size not in (None, (read.width, read.shape)):
+            self._faults.note(notes.SIZE_CHANGED)
 
     def step(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
         """End an optimizer step, given its last micro-batch, or this rank's `tokens` or `flops`."""
@@ -135,7 +158,8 @@ class Meter:
             else:
                 if not (batch is tokens is flops is None):
                     self.add(batch, tokens=tokens, flops=flops)
-                self._end_step(recorder.now() if self._begun else self._begin())
+                reads = (read for read, _, _ in recorder.added if read)
+                self._end_step(recorder.now() if self._begun else self._begin(next(reads, None)))
         except Exception as error:
             self._switch_off(error)
 
@@ -161,7 +185,7 @@ class Meter:
         It lowers `sustained_mfu`, and not `mfu`. Steps inside it are not counted.
         """
         name, recorder = str(name).strip(), self._recorder
-        account = self._phases.account(name, recorder.steps + recorder.window.steps)
+        account = self._phases.account(name, recorder.total_steps)
         if name in self._phases.recurring:
             self._faults.note(notes.phase_in_step(name))
         if not self._on or self._in_phase or account is None:
@@ -174,7 +198,8 @@ class Meter:
         finally:
             self._set_aside(False)
             if self._on:
-                recorder.intervals.append((account, start, self._now()))
+                timed = recorder.wait if account == DATA else recorder.set_aside
+                timed(account, start, self._now())
 
     def _set_aside(self, aside: bool) -> None:
         """What happens in a phase says nothing of the steps: not its work, nor its precision."""
@@ -188,9 +213,8 @@ class Meter:
         try:
             if self._on:
                 self._recorder.cut(wait=True)
-            if self._writer and self._writer.flush() and self._writer.place:
-                run = folder.open_run([self._writer.place.folder])
-                return self._report(run.with_log(self._recorder.so_far()))
+            if run := self._outputs and self._outputs.run(self._recorder.so_far(), self._closed):
+                return self._report(run)
         except Exception as error:
             action = "Run `flopsight report` on the record when the disk is well again."
             self._faults.warn("record-unread", "The report is of this process alone", error, action)
@@ -203,7 +227,9 @@ class Meter:
 
     def _report(self, run: Run) -> RunReport:
         report = report_run(run)
-        own = [finding for finding in report.findings if finding.code != "unfinished"]
+        # With no record, a rank knows of no other.
+        moot = ("unfinished", "missing-ranks" * (run.source is None))
+        own = [finding for finding in report.findings if finding.code not in moot]
         return replace(report, findings=by_severity([*own, *self._faults.findings.values()]))
 
     def close(self) -> None:
@@ -212,48 +238,37 @@ class Meter:
             return
         self._closed = True
         try:
-            atexit.unregister(self.close)
-            if self._on:
+            exit.cancel(self.close)
+            if self._on and self._outputs:
+                self._outputs.open_at_last()
                 self._recorder.finish()
         except Exception as error:
             self._switch_off(error)
         self._stop()
-        if self._writer:
-            self._writer.close()
+        if self._outputs:
+            self._outputs.close()
 
-    def _begin(self) -> float:
+    def _begin(self, read: Batch | None) -> float:
         """Learn the setting, which takes time that is no step's. Returns when the step ended."""
         recorder, setting = self._recorder, self._setting
         device = setting.torch_device(self._example)
         recorder.now = setting.clock(device) or recorder.now
         ended = recorder.now()
-        read = next((read for read, _, _ in recorder.added if read), None)
-        basis, recorder.recipe = setting.learn(self._example, read, device, self._priced)
-        self._example = None
+        assert self._outputs is not None
+        self._outputs.begin()
+        example, self._example = self._example, None
+        basis, recorder.recipe = setting.learn(example, read, device, self._priced, recorder.log)
+        if recast := setting.recast:
+            recorder.added[:] = [(r and recast(r), n, flops) for r, n, flops in recorder.added]
         recorder.emit(basis)
+        self._senses.begin(recorder, device)
         recorder.intervals.append(("meter", ended, recorder.now()))
         self._begun, self._running = True, not self._priced
         return ended
 
-    def _open_record(self) -> None:
-        out, resume, log = self._out, self._resume, self._recorder.log
-        if out is None:
-            return
-        self._writer = writer = Writer(
-            lambda: folder.claim(out, resume), log.rank, format.header(log), self._record_failed
-        )
-        self._recorder.listeners.append(writer.write)
-        self._faults.listener = lambda finding: writer.write(Note(finding=finding))
-        for finding in list(self._faults.findings.values()):
-            writer.write(Note(finding=finding))
-
     def _bad_option(self, error: Exception) -> None:
         action = "Correct the argument. `flopsight report` can score the record with it."
         self._faults.warn("option-unread", "An argument of the meter is left out", error, action)
-
-    def _record_failed(self, error: Exception) -> None:
-        action = "Free some space, or choose another `out`. meter.report() still has the run."
-        self._faults.warn("record-failed", f"The record in {self._out} is cut short", error, action)
 
     def _now(self) -> float:
         try:
@@ -270,6 +285,7 @@ class Meter:
     def _stop(self) -> None:
         if self._on:
             self._setting.close()
+        self._senses.close()
         self._on = self._running = False
 
 

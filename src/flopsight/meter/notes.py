@@ -34,6 +34,19 @@ SIZE_CHANGED = Finding(
     "batch's. Other sizes are counted in proportion, which is wrong for attention.",
     action="Count each size with flopsight.flops(model, inputs=...), and give flops= to the step.",
 )
+NO_OPTIMIZER = Finding(
+    code="no-optimizer",
+    severity="info",
+    message="The job has no torch optimizer, so each backward pass is counted as a step. The MFU "
+    "does not depend on that.",
+    action="If gradients accumulate, give --accumulation.",
+)
+NO_STEPS = Finding(
+    code="no-steps",
+    severity="warning",
+    message="A model was called, but no optimizer stepped after a backward pass through it.",
+    action="If the job trains in another way, give --accumulation: the passes in one step.",
+)
 
 
 def phase_in_step(name: str) -> Finding:
@@ -42,4 +55,14 @@ def phase_in_step(name: str) -> Finding:
         severity="info",
         message=f"The phase {name!r} comes with every step, so its time is part of the step.",
         action="Keep meter.phase for what interrupts training, such as a checkpoint.",
+    )
+
+
+def other_model(name: str) -> Finding:
+    return Finding(
+        code="other-model",
+        severity="warning",
+        message=f"Steps also run {name} outside the counted training, as a teacher, a reference "
+        "or a generator is run. Its time is in the step, and its FLOPs are not.",
+        action="To count it, use flopsight.Meter and give flops= to each step.",
     )

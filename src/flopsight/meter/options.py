@@ -20,6 +20,10 @@ class Options:
     seq_len: int | None = None
     recompute: str | None = None
     num_devices: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    cp: int | None = None
+    ep: int | None = None
 
 
 _READERS: dict[str, Callable[[Any, str], Any]] = {
@@ -32,12 +36,16 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
 _OF_THE_PEAK = ("dtype", "peak_tflops")
 
 
-def read_options(given: Mapping[str, Any], on_fault: Callable[[InputError], None]) -> Options:
+def read_options(
+    given: Mapping[str, Any],
+    on_fault: Callable[[InputError], None],
+    label: Callable[[str], str] = str,
+) -> Options:
     read = {}
     for name, value in given.items():
         try:
             if value is not None:
-                read[name] = _READERS.get(name, quantities.count)(value, name)
+                read[name] = _READERS.get(name, quantities.count)(value, label(name))
         except InputError as error:
             on_fault(error)
             read[name] = value if name in _OF_THE_PEAK else None

@@ -12,7 +12,7 @@ Parts = Mapping[str, Any]
 _SURE_INPUTS = ("input_ids", "inputs_embeds")
 _LIKELY_INPUTS = ("tokens", "input", "inputs", "ids", "idx", "x", "src", "pixel_values")
 _MASKS = ("attention_mask", "attn_mask", "input_mask", "inputs_segmentation", "segment_ids")
-_POSITIONAL = "part "
+POSITIONAL = "part "
 
 
 def is_tensor(value: object) -> bool:
@@ -51,7 +51,7 @@ def named(batch: Any) -> Parts:
             return mapping
     if isinstance(batch[0], list | tuple) and batch[0] and not shape_of(batch[0]):
         return named(batch[0])
-    return {f"{_POSITIONAL}{index}": part for index, part in enumerate(batch)}
+    return {f"{POSITIONAL}{index}": part for index, part in enumerate(batch)}
 
 
 def _is_list_of_ids(batch: Any) -> bool:
@@ -99,6 +99,6 @@ def possible_masks(parts: Parts, ids: Any) -> list[Any]:
         part
         for key, part in parts.items()
         if part is not ids
-        and (str(key).startswith(_POSITIONAL) or "mask" in str(key))
+        and (str(key).startswith(POSITIONAL) or "mask" in str(key))
         and getattr(part, "shape", None) == getattr(ids, "shape", ())
     ]

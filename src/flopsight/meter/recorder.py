@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
@@ -14,13 +15,17 @@ from flopsight.meter.batches import Batch
 from flopsight.meter.tally import Recipe, Tally
 
 DATA = "data"
+COMPILATION = "compilation"
 BLOCKED = " blocked"  # No phase can have this name.
 
 # A window lasts a sixtieth of the run so far, within these bounds: a short run has detail, and a
-# day is under 2,000 lines.
+# day is under 2,000 lines. Nor has it more than an eighth of the steps so far.
 _SHORTEST_S = 1.0
 _LONGEST_S = 60.0
 _MOST_IN_MEMORY = 2048
+_MOST_WAITS = 2**14
+# On a device, timing a wait for other ranks takes two events, and a step may have thousands.
+_WAITS_EVERY = 8
 
 Interval = tuple[str, float, float]
 
@@ -36,6 +41,8 @@ class _Open:
     seconds: dict[str, float] = field(default_factory=dict)
     on_device: list[Interval] = field(default_factory=list)
     profiled: bool = False
+    first: int = 0
+    readings: dict[str, float] | None = None
 
 
 class Recorder:
@@ -56,15 +63,49 @@ class Recorder:
         self.intervals: list[Interval] = []
         self.steps = 0
         self.window = _Open(self.origin)
-        self._due = 0.0
+        self.compiled_in = 0
+        self.readings: Callable[[], dict[str, float] | None] | None = None
+        self._due = self._blocked_s = 0.0
+        self._most_steps = 1
+        self._ended: float | None = None
         self._closed: deque[_Open] = deque()
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps + self.window.steps
+
+    def times_waits(self) -> bool:
+        return self.now is perf_counter or self.total_steps % _WAITS_EVERY == 2
+
+    def wait(self, name: str, start: float, end: float) -> None:
+        if len(self.intervals) < _MOST_WAITS:
+            self.intervals.append((name, start, end))
+
+    def set_aside(self, name: str, start: float, end: float) -> None:
+        """Time outside the steps. What was timed within it belongs to it."""
+        outside = [each for each in self.intervals if each[1] < start or each[2] > end]
+        self.intervals[:] = sorted([*outside, (name, start, end)], key=itemgetter(1))
+
+    def compiled(self, start: float, end: float) -> None:
+        self.compiled_in = self.total_steps + 1
+        self.set_aside(COMPILATION, start, end)
+
+    def free_since(self) -> float:
+        """The end of the last step, or of what has been set aside since."""
+        return max([self.last, *(end for _, _, end in self.intervals)])
+
+    def end_at(self, moment: float) -> float:
+        """Leave what came after `moment` to the next attempt. Returns when this one ends."""
+        self.intervals[:] = [each for each in self.intervals if each[1] < moment]
+        self._ended = float(moment)
+        return self._ended
 
     def step(self, now: float) -> None:
         if self.added or self.intervals:
             self._absorb(now)
         self.window.steps += 1
         self.last = now
-        if now >= self._due:
+        if now >= self._due or self.window.steps >= self._most_steps:
             self.cut()
         elif self._closed:
             self._settle(wait=False)
@@ -75,8 +116,10 @@ class Recorder:
             window.tally.add(*work)
         self.added.clear()
         later = [interval for interval in self.intervals if interval[1] >= until]
-        for interval in self.intervals[: len(self.intervals) - len(later)]:
+        for interval in self.intervals:
             name, start, end = interval
+            if start >= until:
+                continue
             if isinstance(start, clock.DeviceMark) and isinstance(end, clock.DeviceMark):
                 window.on_device.append(interval)
             else:
@@ -87,6 +130,7 @@ class Recorder:
         """End the window at the last step."""
         if self.window.steps:
             self.steps += self.window.steps
+            self._most_steps = self.steps // 8
             self._end_window(self.last)
             length = min(_LONGEST_S, max(_SHORTEST_S, (self.last - self.origin) / 60))
             self._due = self.last + length * (self.steps >= SINGLE_STEPS)
@@ -94,12 +138,12 @@ class Recorder:
 
     def finish(self) -> None:
         self.cut()
-        now = self.now()
+        now = self._ended or self.now()
         if self.added or self.intervals:
             self._absorb(float("inf"))
             self._end_window(now)
         self._settle(wait=True)
-        self.emit(End(end_s=round(perf_counter() - self.origin, 6)))
+        self.emit(End(end_s=round((self._ended or perf_counter()) - self.origin, 6)))
 
     def so_far(self) -> RankLog:
         """The log as if the run had ended with its last step and the phases since."""
@@ -116,9 +160,10 @@ class Recorder:
 
     def _end_window(self, end: float) -> None:
         self.window.end = end
+        self.window.readings = self.readings() if self.readings else None
         self.window.tally.send()
         self._closed.append(self.window)
-        self.window = _Open(end, profiled=self.window.profiled)
+        self.window = _Open(end, profiled=self.window.profiled, first=self.steps)
 
     def _settle(self, wait: bool) -> None:
         while self._closed:
@@ -134,6 +179,11 @@ class Recorder:
         for name, start, end in window.on_device:
             phases[name] = phases.get(name, 0.0) + clock.between(start, end)
         data_s, blocked_s = phases.pop(DATA, 0.0), phases.pop(BLOCKED, 0.0)
+        if isinstance(window.end, clock.DeviceMark):
+            steps = range(window.first, window.first + window.steps)
+            timed = len(steps[(2 - window.first) % _WAITS_EVERY :: _WAITS_EVERY])
+            self._blocked_s = blocked_s / timed if timed else self._blocked_s
+            blocked_s = self._blocked_s * window.steps
         step_s = max(0.0, clock.between(window.start, window.end) - sum(phases.values()))
         step_s *= window.steps > 0
         return Window(
@@ -146,6 +196,7 @@ class Recorder:
             counts=window.tally.counts(self.recipe),
             phases={name: round(seconds, 9) for name, seconds in phases.items()},
             profiled=window.profiled,
+            device=window.readings,
         )
 
     def emit(self, line: Line) -> None:

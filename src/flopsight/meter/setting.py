@@ -12,8 +12,8 @@ from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import ONE_SIZE, Ledger
 from flopsight.core.result import LocalDevice
-from flopsight.core.run import Basis
-from flopsight.meter import clock, example, parts
+from flopsight.core.run import Basis, RankLog
+from flopsight.meter import batches, clock, example, parallel, parts
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
 from flopsight.meter.options import Options
@@ -39,7 +39,19 @@ class Setting:
         with self._model_faults():
             self.source = None if model is None else Source(model)
         self.has_decoder = bool(self.source and self.source.has_decoder)
+        self.module = self.source.module if self.source else None
+        self.heard: example.Arguments | None = None
+        # How a later pipeline stage's batches are taken, where its input is not the model's.
+        self.recast: Callable[[Batch], Batch | None] | None = None
         self.watch()
+
+    def aim(self, module: Any) -> None:
+        """`module` is what the job trains. A model that was named is counted in its place."""
+        self.module = module
+        if self.source is None and "model-unread" not in self._faults.findings:
+            with self._model_faults():
+                self.source = Source(module)
+                self.has_decoder = self.source.has_decoder
 
     def watch(self) -> None:
         """Notice autocast, until `close`."""
@@ -67,9 +79,12 @@ class Setting:
             return None
         from flopsight.pytorch import hardware
 
-        values = () if batch is None else parts.named(batch).values()
-        module = self.source.module if self.source else None
-        return hardware.job_device(self._options.device, module, values)
+        return hardware.job_device(self._options.device, self.module, self._parts(batch).values())
+
+    def _parts(self, batch: Any) -> parts.Parts:
+        if isinstance(batch, example.Arguments):
+            return batch.by_name(self.module)
+        return {} if batch is None else parts.named(batch)
 
     def clock(self, device: Any) -> clock.Clock | None:
         if device is None:
@@ -81,11 +96,22 @@ class Setting:
         )
 
     def learn(
-        self, batch: Any, read: Batch | None, device: Any, priced: bool
+        self, batch: Any, read: Batch | None, device: Any, priced: bool, log: RankLog
     ) -> tuple[Basis, Recipe]:
         """`batch` is one of the first step, and `read` its size. A `priced` step gave its FLOPs."""
-        basis = Basis(devices=self._options.num_devices or 1)
+        share = parallel.Share(self.module, self._options, log)
+        degrees: dict[str, Any] = share.degrees
+        basis = Basis(devices=self._options.num_devices or 1, **degrees)
+        for finding in share.findings:
+            self._faults.note(finding)
         self.close()
+        cp, own = basis.cp, self.heard.size if self.heard else None
+        if read and own and own.width and read.width == own.width * cp:
+            cp = 1  # The meter is given the batch before it is cut.
+        if log.world_size > 1:
+            basis.batch_id = parallel.batch_id(self._parts(batch))
+        if share.stage is not None:
+            batch, read = self._as_stage(batch, read, share.stage)
         with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
             basis.dtype = self._dtype(self._autocast, device)
             basis.peak = resolve_peak(
@@ -95,30 +121,45 @@ class Setting:
                 use_torch="torch" in sys.modules,
             )
         with self._model_faults():
-            basis.ledger = self._ledger(batch, priced)
-            if self._options.recompute == "none":
-                basis.ledger = basis.ledger.without_recompute()
-            if read and any(finding.code == ONE_SIZE for finding in basis.ledger.findings):
+            ledger = self._count(basis, share, batch, read, priced)
+            basis.ledger = (
+                ledger.without_recompute() if self._options.recompute == "none" else ledger
+            )
+            if read and any(finding.code == ONE_SIZE for finding in ledger.findings):
                 self.only_size = read.width, read.shape
+        if share.stage:
+            self.recast = _tokens_alone if basis.stage is None else batches.as_tokens
         model = self.source and self.source.model
+        # The job may want the model's memory back before it closes the meter.
+        self.source = self.module = self.heard = None
         return basis, Recipe(
             measures=frozenset(basis.ledger.measures() if basis.ledger else ()),
             seq_len=self._options.seq_len,
             has_decoder=self.has_decoder,
             patch=model.patch if model else None,
-            cp=basis.cp,
+            cp=cp,
             priced=priced,
             usual_len=(read and read.width) or 0,
         )
 
+    def _as_stage(self, batch: Any, read: Batch | None, stage: int) -> tuple[Any, Batch | None]:
+        """A stage is traced with what it was called with, which is not the loop's batch."""
+        if self.source:
+            self.source.is_stage = True
+        batch = self.heard or batch
+        if not isinstance(batch, example.Arguments) or batch.size is None:
+            return batch, read
+        size = batches.as_tokens(batch.size) if stage else batch.size
+        return batch._replace(size=size), size
+
     def _dtype(self, autocast: str | None, device: Any) -> str | None:
         if self._options.dtype is not None:
             return dtype_name(self._options.dtype)
-        if self.source is None or self.source.module is None:
+        if self.module is None:
             return autocast
         from flopsight.pytorch.precision import matmul_dtype
 
-        return matmul_dtype(self.source.module, autocast, device)
+        return matmul_dtype(self.module, autocast, device)
 
     def _device(self, device: Any) -> str | LocalDevice | None:
         named = self._options.device
@@ -126,7 +167,7 @@ class Setting:
             return named
         # Without the module, a batch on the host says nothing of whose peak was given.
         on_host = device is None or device.type == "cpu"
-        if self._options.peak_tflops and on_host and not (self.source and self.source.module):
+        if self._options.peak_tflops and on_host and self.module is None:
             return None
         if device is None:
             return "local"
@@ -134,17 +175,30 @@ class Setting:
 
         return describe(device)
 
-    def _ledger(self, batch: Any, priced: bool) -> Ledger:
+    def _count(
+        self, basis: Basis, share: parallel.Share, batch: Any, read: Batch | None, priced: bool
+    ) -> Ledger:
         source = self.source
         recompute = self._options.recompute or "none"
         if source is None or (priced and source.model is None):
             return Ledger(origin="given", recompute=recompute)
+        length = self._options.seq_len or ((read and read.width) or 0) * basis.cp * (basis.cp > 1)
         try:
-            return example.training_ledger(source, batch, self._options.seq_len, recompute)
+            count = partial(example.training_ledger, source, batch, length, recompute)
+            return share.whole(basis, source, read, recompute, count)
         except InputError as error:
-            if source.module is None:
+            if source.module is None or share.flat:
                 raise
-            action = "Pass the model's own arguments as the batch, or give flops= to meter.step."
+            basis.stage = share.stage
+            action = (
+                "Give --model, or pass the model's own arguments as the batch, or give flops= to "
+                "meter.step."
+            )
             self._faults.warn("model-untraced", "The count is by 6nd alone", error, action)
             size = sum(weight.numel() for weight in source.module.parameters())
-            return replace(from_params(size, size, None, "train", recompute), name=source.name)
+            ledger = replace(from_params(size, size, None, "train", recompute), name=source.name)
+            return share.unsliced(ledger)
+
+
+def _tokens_alone(batch: Batch) -> Batch | None:
+    return batch if batch.width else None

@@ -26,6 +26,12 @@ def job_device(
     return torch.device("cpu") if weights or tensors else None
 
 
+def nvidia_uuid(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
 def describe(device: torch.device) -> str | LocalDevice:
     if device.type == "cpu":
         return "cpu"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from flopsight.core.dtypes import known_dtype
+from flopsight.pytorch.patching import skipped
 
 _FP8_LAYERS = ("Float8Linear", "MXLinear")
 _watchers: dict[object, list[str]] = {}
@@ -24,8 +25,9 @@ def watch_autocast() -> Callable[[], str | None]:
         original = autocast.__enter__
 
         @wraps(original)
+        @skipped
         def enter(self: Any) -> Any:
-            if not torch.compiler.is_compiling() and getattr(self, "_enabled", False):
+            if not torch.compiler.is_dynamo_compiling() and getattr(self, "_enabled", False):
                 for seen in _watchers.values():
                     seen[:] = seen or [str(self.fast_dtype)]
             return original(self)

@@ -45,6 +45,7 @@ class Source:
         self.config: dict[str, Any] = {}
         self.model: Model | None = None
         self.sample: Counts | None = None
+        self.is_stage = False
         if self.module is None:
             self.config, self.name = load_config(given)
             self.model = read(self.config, self.name)
@@ -64,6 +65,8 @@ class Source:
         model = pretrained(self.module)
         self.name = type(model or unwrap(self.module)).__name__
         if model is None:
+            if self.name == "Replay":
+                self.name = str(vars(self.module).get("label", self.name))
             sizes = getattr(unwrap(self.module), "config", None)
             self.config = {key: getattr(sizes, key, None) for key in _LENGTH_KEYS}
             return
@@ -103,7 +106,7 @@ class Source:
         try:
             return self.traced(workload, call)
         except InputError as error:
-            if error.__cause__ is None:
+            if error.__cause__ is None or self.is_stage:
                 raise
             gap = "how the module differs from its config (adapters, frozen or sharded weights)"
             ledger = count(self.model, as_read)

@@ -30,3 +30,9 @@ def pretrained(module: nn.Module) -> nn.Module | None:
         module = unwrap(module.get_base_model())  # type: ignore[operator]
     is_one = any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
     return module if is_one else None
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Lightning runs a whole `training_step` as the `forward` of a module that DDP wraps."""
+    forward = vars(unwrap(module)).get("forward")
+    return forward is not None and getattr(forward, "__name__", "") == "wrapped_forward"

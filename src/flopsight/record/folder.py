@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.run import RankLog, Run
-from flopsight.record.format import read_rank
+from flopsight.record.format import has_end, read_rank
 
+PROFILE = ".pt.trace.json.gz"
 _RUN = re.compile(r"run-(\d+)")
 _FILE = re.compile(r"attempt-(\d+)\.rank-(\d+)\.jsonl")
 
@@ -56,14 +58,21 @@ def claim(out: Path, resume: bool) -> Place:
         return Place(folder, 1)
 
 
-def create(place: Place, rank: int) -> int:
+def named(out: Path, name: str) -> Path:
+    """The folder of the run that a `claim` on `out` gave, here or on another machine."""
+    if name == out.name and (_files(out) or _RUN.fullmatch(name)):
+        return out
+    return (out.parent if _RUN.fullmatch(out.name) and _files(out) else out) / name
+
+
+def create(place: Place, rank: int) -> tuple[Path, int]:
     """Open a rank's file. If that exists, the job has restarted, and this is a later attempt."""
     place.folder.mkdir(parents=True, exist_ok=True)
     attempt = place.attempt
     while True:
         path = place.folder / f"attempt-{attempt}.rank-{rank}.jsonl"
         try:
-            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+            return path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
         except FileExistsError:
             attempt += 1
 
@@ -92,11 +101,28 @@ def open_run(paths: Sequence[Path]) -> Run:
         source=str(ordered[0][0].parent),
         attempts=[partial(_read, files) for files in ordered],
         findings=tuple(findings),
+        profiles=tuple(map(str, sorted(ordered[0][0].parent.glob(f"attempt-*{PROFILE}")))),
     )
 
 
 def _read(files: list[Path]) -> Iterator[RankLog]:
-    return filter(None, map(read_rank, files))
+    first: tuple[Path, object] | None = None
+    for path in files:
+        if log := read_rank(path):
+            first = first or (path, (log.attempt_id, log.world_size))
+            if first[1] != (log.attempt_id, log.world_size):
+                raise InputError(
+                    f"{first[0]} and {path} are records of different runs. Report one at a time."
+                )
+            yield log
+
+
+def await_ends(file: Path, within_s: float) -> None:
+    """Wait a little for every file of the same attempt to have its last line."""
+    deadline = time.monotonic() + within_s
+    waiting = [p for p in _files(file.parent) if _position(p)[0] == _position(file)[0]]
+    while time.monotonic() < deadline and (waiting := [p for p in waiting if not has_end(p)]):
+        time.sleep(0.02)
 
 
 def _resolve(path: Path, findings: list[Finding]) -> list[Path]:

@@ -6,12 +6,13 @@ import msgspec
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.run import Line, RankLog
+from flopsight.core.run import Basis, Line, RankLog
 from flopsight.core.version import __version__
 
 FORMAT = "flopsight-record"
 VERSION = 1
 MAX_BYTES = 2**30
+MAX_RANKS = 2**20
 _MAX_HEADER_BYTES = 4096
 
 
@@ -27,13 +28,16 @@ class _Header(_Stamp):
     rank: int = 0
     world_size: int = 1
     written_by: str = ""
+    attempt_id: str | None = None
 
 
 _lines = msgspec.json.Decoder(Line)
 
 
 def header(log: RankLog) -> bytes:
-    return encode(_Header(FORMAT, VERSION, log.started, log.rank, log.world_size, __version__))
+    return encode(
+        _Header(FORMAT, VERSION, log.started, log.rank, log.world_size, __version__, log.attempt_id)
+    )
 
 
 def encode(line: Line | _Header) -> bytes:
@@ -73,6 +77,37 @@ def read_rank(path: Path) -> RankLog | None:
     return log
 
 
+class Tail:
+    """A file that is being written. `log` has its header and basis, and keeps no windows."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log: RankLog | None = None
+        self._offset = 0
+
+    def read(self) -> list[Line]:
+        """The complete lines since the last call."""
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            body = file.read()
+        body = body[: body.rfind(b"\n") + 1]
+        self._offset += len(body)
+        if body and self.log is None:
+            first, _, body = body.partition(b"\n")
+            self.log = _start(first, self.path)
+        lines, _ = _salvage(body)
+        for line in lines:
+            if self.log and isinstance(line, Basis):
+                self.log.basis = line
+        return lines
+
+
+def has_end(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _MAX_HEADER_BYTES))
+        return b'{"kind":"end"' in file.read()
+
+
 def _start(first: bytes, path: Path) -> RankLog:
     foreign = InputError(f"{path} is not a flopsight record. Give the folder that a meter wrote.")
     try:
@@ -87,9 +122,11 @@ def _start(first: bytes, path: Path) -> RankLog:
         head = msgspec.json.decode(first, type=_Header)
     except (msgspec.DecodeError, UnicodeError):
         raise foreign from None
-    if not 0 <= head.rank < head.world_size:
+    if not 0 <= head.rank < head.world_size <= MAX_RANKS:
         raise foreign
-    return RankLog(rank=head.rank, world_size=head.world_size, started=head.started)
+    return RankLog(
+        rank=head.rank, world_size=head.world_size, started=head.started, attempt_id=head.attempt_id
+    )
 
 
 def _salvage(body: bytes) -> tuple[list[Line], int]:

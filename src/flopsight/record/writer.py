@@ -3,11 +3,12 @@
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from queue import SimpleQueue
 
-from flopsight.core.run import Line
+from flopsight.core.run import Line, RankLog
 from flopsight.record.folder import Place, create
-from flopsight.record.format import encode
+from flopsight.record.format import encode, header
 
 _CLOSE_TIMEOUT_S = 5.0
 
@@ -21,16 +22,17 @@ class Writer:
     def __init__(
         self,
         find_place: Callable[[], Place],
-        rank: int,
-        header: bytes,
+        log: RankLog,
         on_fault: Callable[[Exception], None],
+        on_open: Callable[[Path], None] | None = None,
     ) -> None:
-        self.place: Place | None = None
+        self._on_open = on_open
+        self.path: Path | None = None
         self._queue: SimpleQueue[Line | threading.Event | None] = SimpleQueue()
         self._failed = False
         self._thread = threading.Thread(
             target=self._work,
-            args=(find_place, rank, header, on_fault),
+            args=(find_place, log, on_fault),
             name="flopsight-record",
             daemon=True,
         )
@@ -55,14 +57,15 @@ class Writer:
     def _work(
         self,
         find_place: Callable[[], Place],
-        rank: int,
-        header: bytes,
+        log: RankLog,
         on_fault: Callable[[Exception], None],
     ) -> None:
         try:
-            self.place = find_place()
-            with os.fdopen(create(self.place, rank), "wb", buffering=0) as file:
-                self._append(file.fileno(), header)
+            self.path, descriptor = create(find_place(), log.rank)
+            with os.fdopen(descriptor, "wb", buffering=0) as file:
+                self._append(file.fileno(), header(log))
+                if self._on_open:
+                    self._on_open(self.path)
                 while (item := self._queue.get()) is not None:
                     if isinstance(item, threading.Event):
                         item.set()

@@ -12,6 +12,7 @@ from flopsight.core.result import (
     LostTime,
     Report,
     RunReport,
+    Telemetry,
 )
 
 Rows = Iterator[tuple[str, str]]
@@ -143,8 +144,31 @@ def totals(report: RunReport) -> Rows:
     starts = f", over {report.attempts} starts" * (report.attempts > 1)
     yield "run", f"{', '.join(done)} in {duration(report.wall_time_s)}{starts}"
     yield "steady", f"{plural(report.steady_steps, 'step')} in {duration(report.steady_time_s)}"
+    if report.world_size > 1:
+        split = " × ".join(
+            f"{name} {n}" for name, n in report.layout.items() if name != "ep" and n > 1
+        )
+        experts = f", experts over {report.layout['ep']}" * (report.layout["ep"] > 1)
+        yield "ranks", f"{report.world_size:,}: {split}{experts}"
+    if report.telemetry:
+        yield "device", ", ".join(_readings(report.telemetry))
     if report.record:
         yield "record", report.record
+    if report.profiles:
+        more = f" and {len(report.profiles) - 1} more" * (len(report.profiles) > 1)
+        yield "profile", report.profiles[0] + more
+
+
+def _readings(device: Telemetry) -> Iterator[str]:
+    if device.sm_clock_hz:
+        yield f"{device.sm_clock_hz / 1e6:,.0f} MHz"
+    if device.power_w:
+        yield f"{device.power_w:,.0f} W"
+    for name, share in (("SMs", device.sm_active), ("tensor cores", device.tensor_active)):
+        if share is not None:
+            yield f"{name} active {percent(share)}"
+    for reason, share in device.throttled.items():
+        yield f"throttled ({reason.replace('_', ' ')}) {percent(share)}"
 
 
 def lost(part: LostTime) -> tuple[str, ...]:
@@ -240,3 +264,14 @@ def local_device(device: LocalDevice) -> str:
         return f"{device.name} (cpu): `flopsight devices cpu` measures its peak"
     where = device.id or "not in the catalogue: give --peak-tflops"
     return f"{device.name}, {device.sm_count} SMs ({where})"
+
+
+def live(figures: Mapping[str, float]) -> str:
+    said = [f"step {figures['total_steps']:,.0f}"]
+    if "mfu" in figures:
+        said.append(f"MFU {percent(figures['mfu'])}")
+    elif rate := figures.get("model_flops_per_s_per_device"):
+        said.append(speed(rate))
+    if rate := figures.get("tokens_per_s"):
+        said.append(f"{rate:,.0f} tokens/s")
+    return f"flopsight: {', '.join(said)}, {duration(figures['step_time_s'])} a step"

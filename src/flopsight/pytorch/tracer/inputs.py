@@ -132,7 +132,7 @@ def stretched(call: Call, width: int) -> Call:
     def longer(name: str, part: Any) -> Any:
         if not isinstance(part, torch.Tensor) or part.shape[:2] != (call.rows, call.width):
             return part
-        if name == "position_ids":
+        if name.endswith("position_ids"):
             return torch.arange(width)[None]
         return part[:1, :1].expand(1, width, *part.shape[2:])
 
@@ -152,7 +152,7 @@ def unpadded(module: nn.Module, call: Call) -> Call:
     def whole(name: str, part: Any) -> Any:
         if not (isinstance(part, torch.Tensor) and part.ndim == 2):
             return part
-        if name == "position_ids":
+        if name.endswith("position_ids"):
             return torch.arange(part.shape[1], device=part.device).expand(part.shape)
         if name.endswith("key_padding_mask"):
             return torch.zeros_like(part)

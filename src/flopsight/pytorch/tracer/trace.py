@@ -22,6 +22,7 @@ from flopsight.core.errors import InputError, brief
 from flopsight.core.ledger import ONE_SIZE, Ledger
 from flopsight.core.measures import CAUSAL
 from flopsight.core.workload import Workload
+from flopsight.pytorch.patching import aside
 from flopsight.pytorch.tracer import build, inputs, leaks, tuning
 from flopsight.pytorch.tracer.account import account
 from flopsight.pytorch.tracer.clone import Cloner
@@ -271,6 +272,7 @@ def _leaving_no_trace() -> Iterator[None]:
         warnings.simplefilter("ignore")
         # Checking a distribution's arguments would read values.
         stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
+        stack.enter_context(aside())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,0 +1,146 @@
+"""Changes in the pace of steady steps: a slowdown that lasts, and stalls that pass."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple
+
+from flopsight.analysis import timeline
+from flopsight.core.finding import Finding
+from flopsight.core.quantities import duration, percent, plural, points
+from flopsight.core.run import Window, merged
+
+_SLOWER = 1.10
+_FEWEST_WINDOWS = 3
+_FEWEST_STEPS = 5
+_CONSISTENT = 0.85
+_LEAST_SLOWDOWN_S = 1e-3
+_STALLED = 3.0
+_STALL_SHARE = 0.05
+_LEAST_STALL_S = 0.25
+
+
+class Stretch(NamedTuple):
+    """A steady window, and the number of its first step in the whole run, from 1."""
+
+    first: int
+    window: Window
+
+
+class Slowdown(NamedTuple):
+    """Steps from `step` on take `factor` times as long for their work."""
+
+    step: int
+    factor: float
+    before: Window
+    after: Window
+
+
+def steady_stretches(windows: Sequence[Window], steps_before: int) -> list[Stretch]:
+    steady = set(map(id, timeline.split(windows).steady))
+    firsts = accumulate((window.steps for window in windows), initial=steps_before + 1)
+    return [Stretch(n, w) for n, w in zip(firsts, windows, strict=False) if id(w) in steady]
+
+
+def _paces(stretches: Sequence[Stretch]) -> tuple[list[float], list[float]]:
+    """Each window's time for a unit of work, and for a step. A slow window is slow by both."""
+    windows = [stretch.window for stretch in stretches]
+    by_step = [window.step_s / window.steps for window in windows]
+    if not all(map(timeline.size, windows)):
+        return by_step, by_step
+    return [window.step_s / timeline.size(window) for window in windows], by_step
+
+
+def slowdown(stretches: Sequence[Stretch]) -> Slowdown | None:
+    """The split at which the later windows most outrank the earlier, which no outlier can move."""
+    paces, by_step = _paces(stretches)
+    n = len(paces)
+    if n < 2 * _FEWEST_WINDOWS:
+        return None
+    order = {pace: place for place, pace in enumerate(sorted(paces))}
+    ranks = list(accumulate(order[pace] for pace in paces))
+    cut = max(
+        range(_FEWEST_WINDOWS, n - _FEWEST_WINDOWS + 1),
+        key=lambda k: (ranks[-1] * k / n - ranks[k - 1]) / (k * (n - k)) ** 0.5,
+    )
+    fast, slow = median(paces[:cut]), median(paces[cut:])
+    step_before, step_after = median(by_step[:cut]), median(by_step[cut:])
+    longer = step_after > max(_SLOWER * step_before, step_before + _LEAST_SLOWDOWN_S)
+    if not (longer and slow > _SLOWER * fast > 0):
+        return None
+    middle = (fast + slow) / 2
+    misplaced = list(accumulate((1 if pace > middle else -1 for pace in paces), initial=0))
+    cut = min(range(1, n), key=misplaced.__getitem__)
+    before, after = (
+        merged([s.window for s in part]) for part in (stretches[:cut], stretches[cut:])
+    )
+    if (
+        min(before.steps, after.steps) < _FEWEST_STEPS
+        or min(cut, n - cut) < _FEWEST_WINDOWS
+        or sum(pace < middle for pace in paces[:cut]) < _CONSISTENT * cut
+        or sum(pace > middle for pace in paces[cut:]) < _CONSISTENT * (n - cut)
+    ):
+        return None
+    # The change fell inside one of the two windows at the cut. Its time says how far inside.
+    early, late = (min(1, max(0, (paces[k] - fast) / (slow - fast))) for k in (cut - 1, cut))
+    shift = (1 - late) * stretches[cut].window.steps - early * stretches[cut - 1].window.steps
+    return Slowdown(stretches[cut].first + round(shift), slow / fast, before, after)
+
+
+def findings(
+    stretches: Sequence[Stretch], change: Slowdown | None, mfu: float | None
+) -> Iterator[Finding]:
+    total_s = sum(stretch.window.step_s for stretch in stretches)
+
+    def cost(lost_s: float) -> str:
+        return f", which costs {points(mfu * lost_s / (total_s - lost_s))}" if mfu else ""
+
+    if change:
+        lost_s = change.after.step_s * (1 - 1 / change.factor)
+        cause, action = _cause(change)
+        yield Finding(
+            code="slowdown",
+            severity="warning",
+            message=f"From step {change.step:,} on, steps take {percent(change.factor - 1)} longer "
+            f"for the same work{cost(lost_s)}. {cause}",
+            action=action,
+        )
+        return
+    paces, by_step = _paces(stretches)
+    if len(paces) < 2 * _FEWEST_WINDOWS:
+        return
+    usual, usual_step = median(paces), median(by_step)
+    stalls = [
+        (window.step_s * (1 - usual / pace) - window.data_s, first, window.steps)
+        for (first, window), pace, step_s in zip(stretches, paces, by_step, strict=True)
+        if pace > _STALLED * usual and step_s > _STALLED * usual_step
+    ]
+    lost_s = sum(max(0.0, seconds) for seconds, _, _ in stalls)
+    if total_s > lost_s > max(_STALL_SHARE * total_s, _LEAST_STALL_S):
+        _, first, steps = max(stalls)
+        where = f"step {first:,}" if steps == 1 else f"steps {first:,} to {first + steps - 1:,}"
+        yield Finding(
+            code="stall",
+            severity="warning",
+            message=f"The job stood still for {duration(lost_s)} in {plural(len(stalls), 'stall')}"
+            f"{cost(lost_s)}. The longest is in {where}.",
+            action="If that is a checkpoint or an evaluation, put it in meter.phase. Otherwise "
+            "look at the job's log at that step.",
+        )
+
+
+def _cause(change: Slowdown) -> tuple[str, str]:
+    before, after = change.before, change.after
+    added_s = after.step_s / after.steps - before.step_s / before.steps
+    if after.data_s / after.steps - before.data_s / before.steps > added_s / 2:
+        return "The wait for data has grown.", "Look at the loader, and the disk that it reads."
+    if after.blocked_s / after.steps - before.blocked_s / before.steps > added_s / 2:
+        return "The wait for other ranks has grown.", "Look for a slow rank, or a slow link."
+    clocks = [(window.device or {}).get("sm_clock_hz", 0) for window in (before, after)]
+    if 0 < clocks[1] < 0.95 * clocks[0]:
+        fall = f"from {clocks[0] / 1e6:,.0f} to {clocks[1] / 1e6:,.0f} MHz"
+        return f"The device's clock fell {fall}.", "Check its cooling and its power limit."
+    return (
+        "Heat, another job on the machine, or a change of schedule can do that.",
+        "Compare the job's log and the machine's at that step.",
+    )

@@ -1,0 +1,140 @@
+"""Where a meter's lines go: this rank's file of the record, and the sinks."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from flopsight.analysis.live import Live
+from flopsight.core import exit
+from flopsight.core.errors import InputError
+from flopsight.core.run import Line, Note, RankLog, Run, Window
+from flopsight.meter.faults import Faults
+from flopsight.meter.feed import Feed, Sink
+from flopsight.pytorch import ranks
+from flopsight.record import folder
+from flopsight.record.writer import Writer
+
+_SINKS_AT_CLOSE_S = 1.0
+_SINKS_AT_EXIT_S = 10.0
+_OTHER_RANKS_S = 5.0
+
+
+class Outputs:
+    """Ranks share a run, so under a launcher the record opens once the process group exists."""
+
+    def __init__(
+        self,
+        log: RankLog,
+        faults: Faults,
+        out: Path | None,
+        resume: bool,
+        sinks: Sink | Iterable[Sink],
+        on_open: Callable[[Path], None] | None = None,
+    ) -> None:
+        self._log, self._faults, self._out, self._on_open = log, faults, out, on_open
+        self._resume = resume or ranks.restarts() > 0
+        self._sinks = [sinks] if callable(sinks) or isinstance(sinks, str) else list(sinks or ())
+        self._feeds: list[Feed] = []
+        self._live: Live | None = None
+        self._writer: Writer | None = None
+        self._opened = self._waited = False
+        if ranks.identity().store or not ranks.group_is_expected():
+            self._open()
+
+    @property
+    def path(self) -> Path | None:
+        return self._writer.path if self._writer and self._writer.flush() else None
+
+    def begin(self) -> None:
+        """The first step has come, so the rank is known."""
+        self._open()
+        for sink in self._sinks:
+            try:
+                if not callable(sink):
+                    raise InputError(f"{repr(sink)[:40]} cannot be called with the figures.")
+                if self._log.rank == 0 or getattr(sink, "every_rank", False):
+                    getattr(sink, "attach", lambda: None)()
+                    self._feeds.append(Feed(sink, partial(self._sink_failed, sink)))
+            except Exception as error:
+                self._sink_failed(sink, error)
+        self._live = Live(self._log.rank, self._log.world_size) if self._feeds else None
+
+    def write(self, line: Line) -> None:
+        if self._writer:
+            self._writer.write(line)
+        if self._live and isinstance(line, Window):
+            figures = self._live.add(self._log.basis, [line])
+            for feed in self._feeds:
+                feed.put(figures)
+
+    def run(self, own: RankLog, closed: bool) -> Run | None:
+        """The record with every rank's file. After the close, the others get a moment to end."""
+        if not (path := self.path):
+            return None
+        if closed and own.world_size > 1 and not self._waited:
+            self._waited = True
+            folder.await_ends(path, _OTHER_RANKS_S)
+        return folder.open_run([path.parent]).with_log(own)
+
+    def open_at_last(self) -> None:
+        """A job that never stepped still leaves a record."""
+        if not self._opened:
+            self._open()
+
+    def close(self) -> None:
+        for feed in self._feeds:
+            feed.close()
+        if self._writer:
+            self._writer.close()
+        if not self._drained(_SINKS_AT_CLOSE_S):
+            exit.at_exit(self._drain)
+
+    def _drain(self) -> None:
+        self._drained(_SINKS_AT_EXIT_S)
+
+    def _drained(self, within_s: float) -> bool:
+        deadline = time.monotonic() + within_s
+        return all(feed.ended(deadline - time.monotonic()) for feed in self._feeds)
+
+    def _open(self) -> None:
+        who, log = ranks.identity(), self._log
+        if self._opened and who.world_size in (1, log.world_size):
+            return
+        if stale := self._writer:
+            # The group was formed after the meter, by a launcher that gave no sign of it.
+            stale.close()
+            with suppress(OSError):
+                if stale.path:
+                    stale.path.unlink()
+                    stale.path.parent.rmdir()
+        self._opened, log.rank, log.world_size = True, who.rank, who.world_size
+        if self._out is None:
+            return
+        out, resume = self._out, self._resume
+        agree = ranks.agreement(who.store, "record")
+
+        def decide() -> str:
+            place = folder.claim(out, resume)
+            return f"{uuid.uuid4().hex[:12]} {place.attempt} {place.folder.name}"
+
+        def find_place() -> folder.Place:
+            attempt_id, attempt, name = agree(decide).split(" ", 2)
+            log.attempt_id = attempt_id if who.store else None
+            return folder.Place(folder.named(out, name), int(attempt))
+
+        self._writer = writer = Writer(find_place, log, self._record_failed, self._on_open)
+        self._faults.listener = lambda finding: writer.write(Note(finding=finding))
+        for finding in list(self._faults.findings.values()):
+            writer.write(Note(finding=finding))
+
+    def _record_failed(self, error: Exception) -> None:
+        action = "Free some space, or choose another `out`. meter.report() still has the run."
+        self._faults.warn("record-failed", f"The record in {self._out} is cut short", error, action)
+
+    def _sink_failed(self, sink: object, error: Exception) -> None:
+        name = getattr(sink, "__name__", type(sink).__name__)
+        action = "Check the sink's settings and its server. The record has every figure."
+        self._faults.warn("sink-failed", f"The sink {name} misses figures", error, action)

@@ -1,0 +1,97 @@
+"""What a meter notices by itself: compilation, waits for other ranks, and the device's readings."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from flopsight.core.errors import brief
+from flopsight.core.finding import Finding
+from flopsight.meter import batches
+from flopsight.meter.example import Arguments
+from flopsight.meter.faults import Faults
+from flopsight.meter.recorder import BLOCKED, Recorder
+from flopsight.meter.setting import Setting
+from flopsight.pytorch import ranks
+
+if TYPE_CHECKING:
+    from flopsight.pytorch.patching import Patches
+
+
+class Senses:
+    def __init__(self, faults: Faults, on_fault: Callable[[Exception], None]) -> None:
+        self._faults, self._on_fault = faults, on_fault
+        self._open = ExitStack()
+        self._first_step = self._open.enter_context(ExitStack())
+
+    def start(self, recorder: Recorder, setting: Setting | None) -> None:
+        """Among ranks, a `setting` is told what its module is called with: it may be a stage."""
+        if "torch" not in sys.modules:
+            return
+        from flopsight.pytorch.events import on_compiling
+
+        on_compiling(self._patches(self._open), recorder.compiled)
+        if setting and setting.module and (ranks.identity().store or ranks.group_is_expected()):
+            from flopsight.pytorch.calls import Calls
+
+            Calls(self._patches(self._first_step), partial(_hear, setting)).watch(setting.module)
+
+    def begin(self, recorder: Recorder, device: Any) -> None:
+        self._first_step.close()
+        if recorder.log.world_size > 1:
+            from flopsight.pytorch.waits import Waits
+
+            Waits(
+                self._patches(self._open),
+                lambda: recorder.now() if recorder.times_waits() else None,
+                lambda start: recorder.wait(BLOCKED, start, recorder.now()),
+            )
+        if device is not None:
+            try:
+                self._sample(recorder, device)
+            except Exception as error:
+                self._no_readings(error)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _patches(self, stack: ExitStack) -> "Patches":
+        from flopsight.pytorch.patching import Patches
+
+        patches = Patches(self._on_fault)
+        stack.callback(patches.close)
+        return patches
+
+    def _sample(self, recorder: Recorder, device: Any) -> None:
+        from flopsight.devices.nvml import Sampler
+        from flopsight.pytorch import hardware
+
+        if uuid := hardware.nvidia_uuid(device):
+            sampler = Sampler(uuid, self._no_readings)
+            self._open.callback(sampler.close)
+            recorder.readings = sampler.take
+
+    def _no_readings(self, error: Exception) -> None:
+        self._faults.note(
+            Finding(
+                code="telemetry-unread",
+                severity="info",
+                message=f"The device's clock and power are not recorded: {brief(error)}.",
+                action="Check that `nvidia-smi` works where the job runs.",
+            )
+        )
+
+
+def _hear(setting: Setting, subject: Any, args: Any, kwargs: Any) -> None:
+    import torch
+
+    from flopsight.pytorch.replay import kept
+    from flopsight.pytorch.wrappers import unwrap
+
+    module = setting.module
+    if module is not None and torch.is_grad_enabled() and unwrap(subject) is unwrap(module):
+        heard = Arguments(tuple(map(kept, args)), kept(kwargs))
+        with suppress(Exception):
+            size = batches.read(heard.by_name(module), setting.has_decoder)
+            setting.heard = heard._replace(size=size)

@@ -1,0 +1,100 @@
+"""How a job splits its model among ranks, read from its device meshes and pipeline stages."""
+
+import gc
+import re
+import sys
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from torch import nn
+
+from flopsight.pytorch.wrappers import unwrap
+
+_KINDS = {
+    "tp": re.compile(r"tp|mp|(tensor|model)(_?parallel)?"),
+    "pp": re.compile(r"pp|stages?|pipe(line)?(_?parallel)?"),
+    "cp": re.compile(r"cp|sp|ring|ulysses|(context|seq|sequence)(_?parallel)?"),
+    "ep": re.compile(r"ep|experts?(_?parallel)?"),
+    "dp": re.compile(r".*(dp|data|replica|shard|batch|node|loss|world).*|etp"),
+}
+
+
+@dataclass(kw_only=True)
+class Layout:
+    """`degrees` are by kind, `stage` is this rank's, and `unknown` are mesh dimensions.
+
+    `split` names the weights that tensor or expert parallelism divides. `is_stage` says that the
+    module is a pipeline stage's, and `flat` that its weights have lost their shapes to sharding.
+    """
+
+    degrees: dict[str, int] = field(default_factory=dict)
+    stage: int | None = None
+    unknown: set[str] = field(default_factory=set)
+    split: set[str] = field(default_factory=set)
+    is_stage: bool = False
+    flat: bool = False
+
+
+def _kind(name: str) -> str | None:
+    return next((kind for kind, names in _KINDS.items() if names.fullmatch(name.lower())), None)
+
+
+def _instances(home: str, name: str) -> list[Any]:
+    """A job keeps its mesh in a variable of its own, and every instance refers to its class."""
+    kinds = [kind] if (kind := getattr(sys.modules.get(home), name, None)) else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds] if kinds else []
+
+
+def find(module: nn.Module | None) -> Layout:
+    layout = Layout()
+    for mesh in _instances("torch.distributed.device_mesh", "DeviceMesh"):
+        for dim, name in enumerate(mesh.mesh_dim_names or ()):
+            kind = _kind(name)
+            if kind is None and mesh.size(dim) > 1:
+                layout.unknown.add(name)
+            elif kind:
+                layout.degrees[kind] = max(mesh.size(dim), layout.degrees.get(kind, 1))
+            if kind == "pp" and (place := mesh.get_coordinate()):
+                layout.stage = place[dim]
+    parts = set(module.modules()) if module is not None else set()
+    for stage in _instances("torch.distributed.pipelining.stage", "_PipelineStageBase"):
+        layout.degrees["pp"], layout.stage = stage.group_size, stage.group_rank
+        layout.is_stage |= any(unwrap(part) is unwrap(stage.submod) for part in {module} - {None})  # type: ignore[arg-type]
+        layout.is_stage |= type(module).__name__ == "Replay" and stage.submod in parts
+    if module is not None:
+        _read_weights(module, layout)
+    layout.degrees.pop("dp", None)
+    return layout
+
+
+def _fsdp_groups(module: nn.Module) -> set[str]:
+    """The process groups over which FSDP shards, which are ranks with data of their own."""
+    groups = set()
+    for part in module.modules():
+        state = part._get_fsdp_state() if hasattr(type(part), "_get_fsdp_state") else None  # type: ignore[operator]
+        units = getattr(state, "_fsdp_param_groups", None)
+        for unit in filter(None, units or [getattr(state, "_fsdp_param_group", None)]):
+            groups |= {group.group_name for group in unit.mesh_info.mesh.get_all_groups()}
+    return groups
+
+
+def _read_weights(module: nn.Module, layout: Layout) -> None:
+    of_data = _fsdp_groups(module)
+    for name, weight in unwrap(module).named_parameters(remove_duplicate=False):
+        layout.flat |= hasattr(weight, "ds_numel") or hasattr(weight, "_fsdp_flattened")
+        layout.flat |= type(weight).__name__ == "FlatParameter" or name.endswith("_flat_param")
+        mesh: Any = getattr(weight, "device_mesh", None)
+        unnamed = []
+        for dim, placement in enumerate(getattr(weight, "placements", ())):
+            label = mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else ""
+            if mesh.get_group(dim).group_name in of_data or _kind(label) == "dp":
+                layout.unknown.discard(label)
+            elif not placement.is_replicate():
+                layout.split.add(name)
+                layout.unknown.discard(label)
+                unnamed += [mesh.size(dim)] * (_kind(label) is None)
+        if unnamed:
+            layout.degrees.setdefault("tp", prod(unnamed))

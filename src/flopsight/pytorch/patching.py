@@ -1,0 +1,129 @@
+"""Listening to torch's functions without torch.compile noticing.
+
+Dynamo meets a listener in two ways. It may trace into one from compiled code: there `tracing()` is
+true, and the listener steps aside. Or, after a graph break, it may take the listener's own frame
+for code to compile: `skipped` frames are never taken, and nor is anything under `unseen`.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+After = Callable[[Any], None] | None
+
+_frames: Any = torch._C._dynamo.eval_frame
+tracing = torch.compiler.is_compiling
+
+
+class _State(threading.local):
+    aside = False
+
+
+state = _State()
+
+
+def skipped(function: Function) -> Function:
+    if hasattr(_frames, "set_code_exec_strategy"):
+        actions = _frames._FrameAction
+        strategy = _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+        _frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        _frames.skip_code(function.__code__)
+    return function
+
+
+@skipped
+def unseen(function: Callable[..., Any], *args: Any) -> Any:
+    prior = _frames.set_eval_frame(None)
+    try:
+        return function(*args)
+    finally:
+        _frames.set_eval_frame(prior)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """What the meter itself runs is not the job's, and is not under the job's autocast."""
+    before, state.aside = state.aside, True
+    try:
+        with torch._C._DisableAutocast():
+            yield
+    finally:
+        state.aside = before
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def listened(original: Callable[..., Any], before: Callable[..., After]) -> Callable[..., Any]:
+    """`before(args, kwargs)` may return a function for the result, which is None on an error."""
+
+    @wraps(original)
+    @skipped
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if tracing() or state.aside:
+            return original(*args, **kwargs)
+        after, result = unseen(before, args, kwargs), None
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            if after:
+                unseen(after, result)
+        return result
+
+    return call
+
+
+class Patches:
+    """Replaced attributes, until `close`. A listener's fault goes to `on_fault`, not to the job."""
+
+    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
+        self.open = True
+        self._on_fault = on_fault
+        self._undo = ExitStack()
+
+    def guarded(self, listener: Callable[..., Any]) -> Callable[..., Any]:
+        def guard(*args: Any) -> Any:
+            try:
+                result = listener(*args) if self.open else None
+            except Exception as error:
+                self._on_fault(error)
+                return None
+            return self.guarded(result) if callable(result) else None
+
+        return guard
+
+    def listen(self, owner: Any, name: str, before: Callable[..., After]) -> None:
+        if hasattr(owner, name):
+            new = listened(getattr(owner, name), self.guarded(before))
+            if isinstance(owner, ModuleType):
+                # Pickle finds a function by its name, and must find this one.
+                new.__module__, new.__qualname__ = owner.__name__, name
+            self.replace(owner, name, new)
+
+    def replace(self, owner: Any, name: str, new: object) -> None:
+        if not self.open:
+            return
+        old = vars(owner).get(name) or getattr(owner, name)
+        setattr(owner, name, new)
+
+        def undo() -> None:
+            # If someone has wrapped it since, it stays, and passes every call through.
+            if vars(owner).get(name) is new:
+                setattr(owner, name, old)
+
+        self._undo.callback(undo)
+
+    def on_close(self, undo: Callable[[], object]) -> None:
+        self._undo.callback(undo)
+
+    def close(self) -> None:
+        self.open = False
+        self._undo.close()

@@ -1,0 +1,68 @@
+"""Which rank this process is, and agreeing with the others without waiting for them.
+
+Importing this does not load torch.
+"""
+
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_PATIENCE_S = 60.0
+_POLL_S = 0.02
+_asked: Counter[str] = Counter()
+
+
+class Identity(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    store: Any = None
+
+
+def identity() -> Identity:
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return Identity()
+    store = dist.distributed_c10d._get_default_store()
+    return Identity(dist.get_rank(), dist.get_world_size(), store)
+
+
+def group_is_expected() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") not in ("", "1")
+
+
+def restarts() -> int:
+    """How often torchrun has started this job's workers again."""
+    count = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    return int(count) if count.isdecimal() else 0
+
+
+def agreement(store: Any, topic: str) -> Callable[[Callable[[], str]], str]:
+    """A function, for a background thread, that gives every rank the first one's decision.
+
+    The store is the key-value server that the group met at. It is only polled, since a blocking
+    read would hold the connection that the job shares.
+    """
+    _asked[topic] += 1
+    key = f"flopsight/{restarts()}/{_asked[topic]}/{topic}"
+
+    def agree(decide: Callable[[], str]) -> str:
+        if store is None:
+            return decide()
+        if store.add(f"{key}/claims", 1) == 1:
+            decision = ""
+            try:
+                decision = decide()
+            finally:
+                store.set(key, decision)
+            return decision
+        deadline = time.monotonic() + _PATIENCE_S
+        while not store.check([key]):
+            if time.monotonic() > deadline:
+                raise TimeoutError("the rank that was to name the run never did")
+            time.sleep(_POLL_S)
+        return store.get(key).decode() or decide()
+
+    return agree
