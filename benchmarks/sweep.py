@@ -33,13 +33,14 @@ SMALL = {
     "moe_intermediate_size": 32,
 }
 INDEXER = {
+    "partial_rotary_factor": 0.25,
     "indexer_n_heads": 4,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 128,
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }
-# transformers cannot build these from their defaults alone. Every published config has these keys.
+# transformers cannot build these from their defaults alone, so the missing keys are given.
 COMPLETED = {
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 10_000}}

@@ -145,6 +145,8 @@ def figures(number: float) -> str:
 
 
 def points(share: float) -> str:
+    if share < 0.0001:
+        return "under 0.01 points of MFU"
     return f"{share * 100:.{1 if share >= 0.01 else 2}f} points of MFU"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flopsight.analysis.live import Figures, Live
-from flopsight.core.measures import divide
+from flopsight.core.measures import ELEMENTS, divide
 from flopsight.core.run import Line, Window
 from flopsight.meter.batches import Batch
 from flopsight.meter.meter import Meter
@@ -53,11 +53,15 @@ class DrivenMeter(Meter):
         log, share = self.recorder.log, None
         if tokens is not None:
             share = divide(tokens * log.basis.tp * log.basis.pp, log.world_size)
+        by_elements = ELEMENTS in self.recorder.recipe.measures
         for read in reads:
             if isinstance(read, Exception) and tokens is None:
                 action = "Give --tokens and --seq-len; the figures are too low."
                 self.faults.warn("work-unread", "A step's work is not counted", read, action)
-            self._take(read if isinstance(read, Batch) else None, share, None)
+            batch = read if isinstance(read, Batch) else None
+            if batch and tokens is not None and not (batch.width or by_elements):
+                batch = None
+            self._take(batch, share, None)
             share = None if tokens is None else 0
 
     def end_step(self, ended: float) -> None:

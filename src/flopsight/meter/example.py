@@ -87,7 +87,7 @@ def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: 
     read = None
     if batch is not None:
         exact = isinstance(batch, Arguments)
-        named = batch.by_name(source.module) if exact and source.module else {}
+        named = batch.by_name(source.module) if exact and source.module is not None else {}
         named = named if exact else parts.passes(batch)[0]
         read = (exact and batch.size) or batches.read(named, source.has_decoder)
     length = max(seq_len or 0, (read.width or 0) if read else 0)

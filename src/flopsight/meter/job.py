@@ -122,7 +122,7 @@ class Job:
             return None
         self._catch_up()
         module, last = root.module(), self._passes[-1] if self._passes else None
-        training, direct = bool(module and module.training), isinstance(subject, torch.nn.Module)
+        training, direct = getattr(module, "training", False), isinstance(subject, torch.nn.Module)
         if (
             last
             and last.root is root

@@ -32,7 +32,8 @@ class Senses:
         from flopsight.pytorch.events import on_compiling
 
         on_compiling(self._patches(self._open), recorder.compiled)
-        if setting and setting.module and (ranks.identity().store or ranks.group_is_expected()):
+        among_ranks = ranks.identity().store or ranks.group_is_expected()
+        if among_ranks and setting and setting.module is not None:
             from flopsight.pytorch.calls import Calls
 
             Calls(self._patches(self._first_step), partial(_hear, setting)).watch(setting.module)

@@ -113,7 +113,7 @@ class Source:
             return replace(ledger, gaps=(*ledger.gaps, gap))
 
     def traced(self, workload: Workload, call: "Call | None" = None) -> Ledger:
-        if not (self.module or (find_spec("torch") and find_spec("transformers"))):
+        if self.module is None and not (find_spec("torch") and find_spec("transformers")):
             raise InputError(
                 f"{self.name} must be traced, which needs torch and transformers. Install the "
                 "`torch` extra, or give --params or the shape."

@@ -1,0 +1,157 @@
+"""Each sink against its real library. Twelve steps of 1,000 FLOPs take a second each."""
+
+import json
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from urllib.parse import quote
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+import tiny
+
+import flopsight
+from flopsight.core import exit
+from flopsight.integrations import sinks
+
+fetch = build_opener(ProxyHandler({})).open
+
+
+@pytest.fixture
+def measure(fake_time, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def measure(*given, wait=True, each=lambda: None):
+        with flopsight.Meter(peak_tflops=1, sinks=given) as meter:
+            for _ in range(12):
+                fake_time.sleep(1)
+                meter.step(tokens=10, flops=250e9)
+                each()
+        assert not wait or meter._outputs._drained(60)
+        exit.cancel(meter._outputs._drain)
+        return meter.report()
+
+    return measure
+
+
+def test_any_callable_is_a_sink(measure):
+    seen = []
+    measure(seen.append)
+    assert [figures["total_steps"] for figures in seen] == list(range(1, 13))
+    assert {figures["mfu"] for figures in seen} == {0.25}
+    assert (seen[-1]["total_tokens"], seen[-1]["total_model_flops"]) == (120, 3e12)
+
+
+def test_a_stuck_sink_and_a_broken_one_hold_nothing_up(measure):
+    release, seen = threading.Event(), []
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        report = measure(lambda _: release.wait(), lambda _: 1 / 0, seen.append, wait=False)
+    release.set()
+    assert (report.total_steps, len(seen)) == (12, 12)
+    assert "sink-failed" in tiny.codes(report)
+
+
+@pytest.mark.parametrize("own_writer", [False, True])
+def test_tensorboard(measure, own_writer):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    target = SummaryWriter("board") if own_writer else "board"
+    measure(sinks.TensorBoard(target))
+    if own_writer:
+        target.close()
+    events = EventAccumulator("board").Reload().Scalars("flopsight/mfu")
+    assert [(event.step, event.value) for event in events] == [(n, 0.25) for n in range(1, 13)]
+
+
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    import wandb
+
+    yield wandb
+    wandb.teardown()
+
+
+def test_wandb_in_a_run_of_its_own(measure, wandb, tmp_path):
+    assert "sink-failed" not in tiny.codes(measure(sinks.WandB(project="p")))
+    assert wandb.run is None
+    (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert stored.read_bytes().count(b"flopsight/mfu") >= 12
+
+
+def test_wandb_leaves_the_jobs_step_alone(measure, wandb):
+    with wandb.init(settings={"console": "off"}) as run:
+        measure(sinks.WandB())
+        assert run.step == 0
+        run.log({"loss": 1})
+        assert (run.summary["flopsight/mfu"], run.summary["flopsight/step"]) == (0.25, 12)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("active", [False, True])
+def test_mlflow(measure, active, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow
+
+    if active:
+        mlflow.start_run()
+    report = measure(sinks.MLflow())
+    assert "sink-failed" not in tiny.codes(report), report.findings
+    client = mlflow.MlflowClient()
+    (run,) = client.search_runs(["0"])
+    assert run.info.status == ("RUNNING" if active else "FINISHED")
+    mlflow.end_run()
+    history = client.get_metric_history(run.info.run_id, "flopsight/mfu")
+    assert sorted((m.step, m.value) for m in history) == [(n, 0.25) for n in range(1, 13)]
+
+
+def test_prometheus_text_on_loopback(measure):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    measure(sink := sinks.Prometheus(port=0))
+    assert sink.host == "127.0.0.1"
+    text = fetch(f"http://127.0.0.1:{sink.port}/metrics").read().decode()
+    found = {f.name: (f.type, f.samples[0].value) for f in text_string_to_metric_families(text)}
+    assert found["flopsight_model_flops"] == ("counter", 3e12)
+    assert found["flopsight_steps"] == ("counter", 12)
+    assert found["flopsight_mfu"] == ("gauge", 0.25)
+
+
+def test_a_port_that_is_taken_gives_a_warning(measure):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.warns(match="Prometheus"):
+        assert measure(sinks.Prometheus(taken.getsockname()[1])).total_steps == 12
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs the prometheus program")
+def test_a_real_prometheus_scrapes_it(measure, tmp_path):
+    measure(sink := sinks.Prometheus(port=0))
+    target = {"job_name": "job", "static_configs": [{"targets": [f"127.0.0.1:{sink.port}"]}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [target]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    query = quote(
+        "sum(flopsight_model_flops_total) / "
+        "sum(flopsight_step_seconds_total * flopsight_peak_flops_per_second)"
+    )
+    result = []
+    with subprocess.Popen(["prometheus", *flags, f"--web.listen-address={address}"]) as server:
+        deadline = time.monotonic() + 60
+        while not result and time.monotonic() < deadline:
+            try:
+                result = json.load(fetch(f"http://{address}/api/v1/query?query={query}"))
+                result = result["data"]["result"]
+            except OSError:
+                pass
+            time.sleep(0.2)
+        server.kill()
+    assert float(result[0]["value"][1]) == 0.25
