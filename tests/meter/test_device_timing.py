@@ -7,6 +7,7 @@ from pytest import approx
 
 from flopsight import Meter
 from flopsight.meter import batches
+from flopsight.meter.recorder import BLOCKED
 from flopsight.pytorch import timer
 
 
@@ -109,3 +110,22 @@ def test_the_time_is_the_devices_and_not_the_launches():
         end.record()
     end.synchronize()
     assert meter.report().step_time_s == approx(start.elapsed_time(end) / 1e5, rel=0.1)
+
+
+def test_waits_for_ranks_are_sampled_on_a_device(device, fake_time):
+    """Each step is 30 ms of work and 20 ms of a collective."""
+    with Meter(tiny.model(), peak_tflops=1) as meter:
+        recorder, timed = meter._recorder, 0
+        for _ in range(161):
+            fake_time.sleep(0.04)
+            device.launch(0.03)
+            start = recorder.now() if recorder.times_waits() else None
+            device.launch(0.02)
+            if start is not None:
+                recorder.wait(BLOCKED, start, recorder.now())
+                timed += 1
+            fake_time.sleep(0.001)
+            meter.step(tiny.batch(4))
+    assert timed == 1 + 160 // 8
+    later = recorder.log.windows[3:]
+    assert [window.blocked_s / window.steps for window in later] == approx([0.02] * len(later))

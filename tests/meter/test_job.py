@@ -1,8 +1,10 @@
 """A job that is metered from outside, in this process. tiny.py derives the counts."""
 
+import itertools
 import pickle
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import tiny
@@ -45,9 +47,7 @@ def train(model, optimizers=None, steps=STEPS, micro=1, batch=BATCH, after=lambd
 
 
 def mlp(*sizes):
-    return nn.Sequential(
-        *(nn.Linear(a, b, bias=False) for a, b in zip(sizes, sizes[1:], strict=False))
-    )
+    return nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(sizes)))
 
 
 @pytest.mark.parametrize("micro", [1, 3])
@@ -344,7 +344,7 @@ def test_profiled_steps_are_counted_and_not_timed(tmp_path):
     assert job.totals == (12, 12 * 14, 12 * ONE)
     assert job.report.steady_steps <= 12 - 1 - 2
     (path,) = job.report.profiles
-    events = json.loads(gzip.open(path).read())["traceEvents"]
+    events = json.loads(gzip.decompress(Path(path).read_bytes()))["traceEvents"]
     assert sum(event["name"].startswith("ProfilerStep#") for event in events) == 2
     heads = [
         e for e in events if e["name"] == "aten::mm" and e["args"]["Input Dims"][1] == [32, 100]

@@ -3,10 +3,12 @@
 import gc
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from flopsight.pytorch.wrappers import unwrap
@@ -50,44 +52,60 @@ def _instances(home: str, name: str) -> list[Any]:
 
 def find(module: nn.Module | None) -> Layout:
     layout = Layout()
+    parts = set(module.modules()) if module is not None else set()
+    of_data = _data_groups(parts)
+    stages = _instances("torch.distributed.pipelining.stage", "_PipelineStageBase")
+    # Caches keep the mesh of an earlier model alive. Two ranks are peers in one way alone.
+    taken = {"pp": _peers(of_data.values())}
+    taken["tp"] = taken["pp"] | _peers(stage.group for stage in stages)
     for mesh in _instances("torch.distributed.device_mesh", "DeviceMesh"):
+        place = mesh.get_coordinate()
         for dim, name in enumerate(mesh.mesh_dim_names or ()):
             kind = _kind(name)
             if kind is None and mesh.size(dim) > 1:
                 layout.unknown.add(name)
-            elif kind:
+            elif kind and not (place and taken.get(kind, set()) & _along(mesh, place, dim)):
                 layout.degrees[kind] = max(mesh.size(dim), layout.degrees.get(kind, 1))
-            if kind == "pp" and (place := mesh.get_coordinate()):
-                layout.stage = place[dim]
-    parts = set(module.modules()) if module is not None else set()
-    for stage in _instances("torch.distributed.pipelining.stage", "_PipelineStageBase"):
+                if kind == "pp" and place:
+                    layout.stage = place[dim]
+    for stage in stages:
         layout.degrees["pp"], layout.stage = stage.group_size, stage.group_rank
-        layout.is_stage |= any(unwrap(part) is unwrap(stage.submod) for part in {module} - {None})  # type: ignore[arg-type]
+        layout.is_stage |= module is not None and unwrap(module) is unwrap(stage.submod)
         layout.is_stage |= type(module).__name__ == "Replay" and stage.submod in parts
     if module is not None:
-        _read_weights(module, layout)
+        _read_weights(module, set(of_data), layout)
     layout.degrees.pop("dp", None)
     return layout
 
 
-def _fsdp_groups(module: nn.Module) -> set[str]:
-    """The process groups over which FSDP shards, which are ranks with data of their own."""
-    groups = set()
-    for part in module.modules():
-        state = part._get_fsdp_state() if hasattr(type(part), "_get_fsdp_state") else None  # type: ignore[operator]
+def _peers(groups: Iterable[Any]) -> set[int]:
+    ranks = (dist.get_process_group_ranks(group or dist.group.WORLD) for group in groups)
+    return set().union(*ranks) - {dist.get_rank()}
+
+
+def _along(mesh: Any, place: Sequence[int], dim: int) -> set[int]:
+    return set(mesh.mesh[(*place[:dim], slice(None), *place[dim + 1 :])].tolist())
+
+
+def _data_groups(parts: Iterable[Any]) -> dict[str, Any]:
+    """The process groups of FSDP and DDP by name, which are ranks with data of their own."""
+    groups = []
+    for part in parts:
+        if isinstance(part, nn.parallel.DistributedDataParallel):
+            groups.append(part.process_group)
+        state = part._get_fsdp_state() if hasattr(type(part), "_get_fsdp_state") else None
         units = getattr(state, "_fsdp_param_groups", None)
         for unit in filter(None, units or [getattr(state, "_fsdp_param_group", None)]):
-            groups |= {group.group_name for group in unit.mesh_info.mesh.get_all_groups()}
-    return groups
+            groups += unit.mesh_info.mesh.get_all_groups()
+    return {group.group_name: group for group in groups}
 
 
-def _read_weights(module: nn.Module, layout: Layout) -> None:
-    of_data = _fsdp_groups(module)
+def _read_weights(module: nn.Module, of_data: set[str], layout: Layout) -> None:
     for name, weight in unwrap(module).named_parameters(remove_duplicate=False):
         layout.flat |= hasattr(weight, "ds_numel") or hasattr(weight, "_fsdp_flattened")
         layout.flat |= type(weight).__name__ == "FlatParameter" or name.endswith("_flat_param")
         mesh: Any = getattr(weight, "device_mesh", None)
-        unnamed = []
+        sizes = []
         for dim, placement in enumerate(getattr(weight, "placements", ())):
             label = mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else ""
             if mesh.get_group(dim).group_name in of_data or _kind(label) == "dp":
@@ -95,6 +113,6 @@ def _read_weights(module: nn.Module, layout: Layout) -> None:
             elif not placement.is_replicate():
                 layout.split.add(name)
                 layout.unknown.discard(label)
-                unnamed += [mesh.size(dim)] * (_kind(label) is None)
-        if unnamed:
-            layout.degrees.setdefault("tp", prod(unnamed))
+                sizes += [mesh.size(dim)] * (_kind(label) in (None, "tp"))
+        if sizes:
+            layout.degrees.setdefault("tp", prod(sizes))

@@ -1,0 +1,80 @@
+"""Slowdowns, stalls and stragglers, on clocks that the tests set."""
+
+import random
+
+import pytest
+import tiny
+from pytest import approx
+
+import flopsight
+from flopsight.core.peak import Peak
+from flopsight.core.run import Basis, End, RankLog, Window
+from flopsight.record import format
+
+
+def metered(fake_time, times, out=None):
+    with flopsight.Meter(out=out, peak_tflops=1) as meter:
+        for seconds in times:
+            fake_time.sleep(seconds)
+            meter.step(flops=10**11)
+    return meter.report()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_slowdown_is_placed_at_its_step(fake_time, seed):
+    draw = random.Random(seed)
+    steps = draw.choice([60, 400, 5000])
+    first, factor = draw.randrange(steps // 3, 2 * steps // 3), draw.uniform(1.2, 2)
+    times = [
+        0.5 * draw.uniform(0.98, 1.02) * (factor if step >= first else 1)
+        for step in range(1, steps + 1)
+    ]
+    report = metered(fake_time, times)
+    assert report.slowdown_step == approx(first, abs=2)
+    assert f"From step {report.slowdown_step:,} on" in str(report)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_noise_is_no_slowdown(fake_time, seed):
+    draw = random.Random(seed)
+    times = [0.5 * draw.lognormvariate(0, 0.15) for _ in range(draw.choice([30, 300, 3000]))]
+    report = metered(fake_time, times)
+    assert report.slowdown_step is None
+    assert not {"slowdown", "stall"} & set(tiny.codes(report))
+
+
+def test_a_stall_passes(fake_time):
+    report = metered(fake_time, [0.5] * 70 + [20.5] + [0.5] * 70)
+    (stall,) = (finding for finding in report.findings if finding.code == "stall")
+    assert report.slowdown_step is None
+    assert "20 s" in stall.message
+
+
+def record(folder, busy, draw):
+    """Each of 40 steps lasts as long as its slowest rank, and the others wait."""
+    steps = [[seconds * draw.uniform(0.97, 1.03) for seconds in busy] for _ in range(40)]
+    peak = Peak(
+        device=None, device_name=None, dtype="bf16", flops_per_s=1e12, basis="user", source="a test"
+    )
+    for rank in range(len(busy)):
+        lines, now = [Basis(peak=peak)], 0.0
+        for times in steps:
+            now += (step_s := max(times))
+            work = {"counts": {"flops": 10**11}, "blocked_s": step_s - times[rank]}
+            lines.append(Window(end_s=now, steps=1, step_s=step_s, **work))
+        head = format.header(RankLog(rank=rank, world_size=len(busy), started=0))
+        body = b"".join(map(format.encode, [*lines, End(end_s=now)]))
+        (folder / f"attempt-1.rank-{rank}.jsonl").write_bytes(head + body)
+    return flopsight.report(folder)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_straggler_costs_what_the_job_would_gain_without_it(tmp_path, seed):
+    draw = random.Random(seed)
+    busy = [0.5] * draw.choice([2, 3, 8, 32])
+    assert record(tmp_path, busy, draw).stragglers == ()
+    slow, delay = draw.randrange(len(busy)), draw.uniform(0.1, 0.5)
+    busy[slow] += delay
+    (found,) = record(tmp_path, busy, draw).stragglers
+    assert (found.rank, found.delay_s) == (slow, approx(delay, abs=0.01))
+    assert found.mfu_cost == approx(0.1 / 0.5 - 0.1 / (0.5 + delay), abs=0.005)
