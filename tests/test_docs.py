@@ -1,5 +1,6 @@
 """The documentation's examples run, and its lists are complete."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -35,6 +36,8 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
         }
         exec(code, scene)
         assert capsys.readouterr().out
+    Path("train.py").write_text("")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
             assert main(shlex.split(line, comments=True)[1:]) == 0, line
