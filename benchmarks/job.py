@@ -32,7 +32,10 @@ def main(kind, steps):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     family, more = ("mixtral", EXPERTS) if kind == "moe" else ("llama", {})
-    config = transformers.AutoConfig.for_model(family, **SIZES, **more)
+    if kind == "busy":
+        # The time of real work varies between processes by more than a meter adds.
+        more = {"num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(family, **SIZES | more)
     model = transformers.AutoModelForCausalLM.from_config(config)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     real = torch.tensor(lengths(kind))

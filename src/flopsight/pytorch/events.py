@@ -150,8 +150,7 @@ def model_of(function: Any, args: tuple[Any, ...]) -> nn.Module | None:
 def on_backward_through(outputs: list[torch.Tensor], reached: Callable[..., None]) -> bool:
     """Returns whether a backward pass can reach any of `outputs`."""
     nodes = [node for output in outputs if (node := output.grad_fn)]
-    dynamo = sys.modules.get("torch._dynamo.config")
-    if getattr(dynamo, "compiled_autograd", False):
+    if patching.compiles_autograd():
         # It would compile the hook.
         for _ in nodes[:1]:
             reached()

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from flopsight.core.quantities import plural
+
 _DTYPES = {
     "fp64": torch.float64,
     "fp32": torch.float32,
@@ -13,7 +15,7 @@ _DTYPES = {
 
 
 def describe() -> str:
-    return f"torch {torch.__version__} on {torch.get_num_threads()} threads"
+    return f"torch {torch.__version__} on {plural(torch.get_num_threads(), 'thread')}"
 
 
 def square(size: int, dtype: str) -> Callable[[], object]:

@@ -62,6 +62,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def compiles_autograd() -> bool:
+    """Reading Dynamo's config is slow, so it is read only once something has been compiled."""
+    dynamo = vars(torch).get("_dynamo")
+    return bool(dynamo and dynamo.utils.counters and dynamo.config.compiled_autograd)
+
+
 def listened(original: Callable[..., Any], before: Callable[..., After]) -> Callable[..., Any]:
     """`before(args, kwargs)` may return a function for the result, which is None on an error."""
 

@@ -8,7 +8,14 @@ import torch
 import torch.distributed as dist
 
 from flopsight.core.imports import when_imported
-from flopsight.pytorch.patching import After, Patches, in_backward, skipped, unseen
+from flopsight.pytorch.patching import (
+    After,
+    Patches,
+    compiles_autograd,
+    in_backward,
+    skipped,
+    unseen,
+)
 
 # On a GPU these queue their wait, and return nothing to wait on.
 _COLLECTIVES = (
@@ -54,8 +61,7 @@ class Waits:
     def _backward(self, args: Any, kwargs: Any) -> After:
         """DDP waits in C++, after the last gradient. A callback that is queued first marks that."""
         node = getattr(args[0][0], "grad_fn", None) if args and args[0] else None
-        dynamo = getattr(vars(torch).get("_dynamo"), "config", None)
-        if node is None or in_backward() or getattr(dynamo, "compiled_autograd", False):
+        if node is None or in_backward() or compiles_autograd():
             return None
         afters: list[After] = []
         mark = self._patches.guarded(lambda: afters.append(self._wait()))

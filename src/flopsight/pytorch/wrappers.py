@@ -1,5 +1,7 @@
 """Seeing through the modules that frameworks wrap a model in."""
 
+from functools import lru_cache
+
 from torch import nn
 
 _WRAPPED_IN = {
@@ -12,8 +14,14 @@ _WRAPPED_IN = {
 }
 
 
+@lru_cache(maxsize=64)
+def _holds_in(kind: type) -> str | None:
+    return next(filter(None, (_WRAPPED_IN.get(base.__name__) for base in kind.__mro__)), None)
+
+
 def inner(module: nn.Module) -> nn.Module | None:
-    name = next(filter(None, (_WRAPPED_IN.get(k.__name__) for k in type(module).__mro__)), None)
+    kind: type = type(module)
+    name = _holds_in(kind)
     return module._modules.get(name) if name else None
 
 
