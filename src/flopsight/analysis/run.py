@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from flopsight.analysis import pace, stragglers, telemetry, timeline
+from flopsight.analysis.ceiling import Limits
+from flopsight.analysis.explain import Expected, explained, low_coverage, mismatch
 from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, Severity, by_severity
 from flopsight.core.ledger import priced
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
+from flopsight.core.profile import Profile
 from flopsight.core.quantities import percent, plural
 from flopsight.core.result import LostTime, Report, RunReport
 from flopsight.core.run import Basis, Run, Window, merged
@@ -31,6 +34,8 @@ def report_run(
     convention: str | None = None,
     seq_len: int | None = None,
     rebase: Callable[[Basis, int], Basis] = lambda basis, world_size: basis,
+    profile: Profile | None = None,
+    limits: Limits | None = None,
 ) -> RunReport:
     """`rebase` replaces what was recorded about the model, the peak or the layout."""
     attempts = [attempt for read in run.attempts if (attempt := gather(read()))]
@@ -93,7 +98,18 @@ def report_run(
     findings += stragglers.findings(last, slow)
     findings += pace.findings(stretches, change, report.mfu)
     findings += telemetry.findings(last.ranks)
-    return RunReport(
+    like_steps = _like_steps(attempts)
+    if profile:
+        if profile.world_size not in (1, last.lead.world_size):
+            raise InputError(
+                f"the record has {plural(last.lead.world_size, 'rank')}, and the traces' job "
+                f"{profile.world_size}. Give the record and the traces of one job."
+            )
+        findings += low_coverage(profile, True) if flops else ()
+        each = (flops or 0) / last.num_devices / (like_steps or 1) * (profile.steps or 0)
+        findings += mismatch(profile, _expected(report, each), "record")
+        profile = replace(profile, micro_batches=profile.micro_batches or _micro_batches(last))
+    whole = RunReport(
         **vars(replace(report, findings=by_severity(findings))),
         record=run.source,
         sustained_mfu=sustained,
@@ -113,6 +129,29 @@ def report_run(
         telemetry=telemetry.summary(last.ranks),
         profiles=run.profiles,
     )
+    return explained(whole, profile, limits or Limits(), like_steps)
+
+
+def _like_steps(attempts: list[Attempt]) -> float:
+    """The run's work, in steps of the size of those that were profiled."""
+    whole = merged([attempt.own.whole for attempt in attempts])
+    profiled = merged([w for attempt in attempts for w in attempt.lead.windows if w.profiled])
+    if timeline.size(whole) and timeline.size(profiled):
+        return timeline.size(whole) / timeline.size(profiled) * profiled.steps
+    return whole.steps
+
+
+def _expected(report: Report, flops: float) -> Expected:
+    """Padding adds to the weights' work in proportion, and to attention's by the square."""
+    shares, real = report.mfu_by_convention, 1 - (report.padding_share or 0) or 1
+    own = report.mfu or 1
+    least, most = (flops * shares.get(name, own) / own for name in ("exact", "unmasked"))
+    return Expected(least, most / real + 2 * (most - least) * (1 / real**2 - 1 / real))
+
+
+def _micro_batches(attempt: Attempt) -> int | None:
+    steady = attempt.own.steady
+    return round(steady.micro_batches / (steady.steps or 1)) or None
 
 
 def _stretches(attempts: list[Attempt], alike: list[Attempt]) -> list[pace.Stretch]:

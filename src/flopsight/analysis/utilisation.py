@@ -30,7 +30,7 @@ class Evidence:
     time_s: float
     num_devices: int
     peak: Peak | None
-    steps: int | None = None
+    steps: float | None = None
     micro_batch: float | None = None
     repeated: tuple[Rate, ...] = ()
 

@@ -78,7 +78,8 @@ def _outside_the_band(report: Report, family: str) -> list[str]:
     trainable = report.trainable_params
     reasons = {
         report.device_name or "an unnamed device": family not in _BANDS,
-        report.phase: report.phase != "train",
+        report.phase: report.phase not in ("train", "unknown"),
+        "a model of unknown size": report.origin == "trace" and not params,
         "a mixture of experts (MoE)": 0 < active < (params or float("inf")),
         "long context (over 8,192 tokens)": (report.seq_len or 0) > _LONGEST_SEQUENCE,
         "a small model (under 6B parameters)": 0 < params < _LEAST_PARAMS,

@@ -1,22 +1,26 @@
-"""The report of a record."""
+"""One report from the evidence of one job: a record, traces, or both."""
 
 import os
+from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from flopsight.analysis.ceiling import Limits
 from flopsight.analysis.run import report_run
+from flopsight.analysis.traced import report_traces
+from flopsight.api.evidence import sort_out
+from flopsight.api.records import rebaser
 from flopsight.api.subject import Subject, flag, split_options
-from flopsight.bench.peak import resolve_peak
+from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
-from flopsight.core.errors import InputError
-from flopsight.core.peak import Peak
+from flopsight.core.errors import InputError, choice
+from flopsight.core.profile import WINDOWS
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import RunReport
-from flopsight.core.run import Basis, check_layout
+from flopsight.core.result import RunReport, TraceReport
+from flopsight.devices.catalogue import catalogue
 from flopsight.models.frameworks import convention_name
-from flopsight.record.folder import open_run
+from flopsight.record.folder import latest_profiles, open_run
 
 
 def report(
@@ -31,57 +35,120 @@ def report(
     convention: str | None = None,
     tp: Quantity | None = None,
     pp: Quantity | None = None,
+    sustained_tflops: Quantity | None = None,
+    clock_mhz: Quantity | None = None,
+    rated_clock_mhz: Quantity | None = None,
+    window: str | Quantity | None = None,
+    tokens: Quantity | None = None,
+    global_batch: Quantity | None = None,
+    steps: Quantity | None = None,
+    micro_batches: Quantity | None = None,
+    kernels_file: str | os.PathLike[str] | None = None,
+    jobs: Quantity | None = None,
+    dask: str | None = None,
+    executor: Executor | None = None,
     **options: Any,
-) -> RunReport:
+) -> RunReport | TraceReport:
     """What `flopsight report` prints. Every option of the command is a keyword of the same name.
 
-    Options replace what the meter recorded, and the record is scored again. Bad input raises
-    `InputError`.
+    Options replace what the meter recorded, and the record is scored again. Traces are read on
+    `executor`, if one is given. Bad input raises `InputError`.
     """
     if not paths:
-        raise InputError("no record. Give the folder that a meter wrote.")
-    model_options, workload_options = split_options(options)
+        raise InputError("no record or trace. Give a meter's folder, or a profiler's files.")
+    stretch, sliding = _windows(window)
+    model_options, workload_options = split_options(options | {"window": sliding})
     subject = Subject(model, model_options)
     length = optional(quantities.length, seq_len, "--seq-len")
+    workload_options = replace(workload_options, seq_len=length)
     if not subject.known and (stray := [name for name, value in options.items() if value]):
         raise InputError(f"{flag(stray[0])} counts the model again, so it needs --model too.")
-    devices = optional(quantities.count, num_devices, "--num-devices")
-    given = {"tp": tp, "pp": pp}
-    split = {name: quantities.count(n, flag(name)) for name, n in given.items() if n is not None}
-    ledger = None
-    if subject.known:
-        ledger = subject.ledger(subject.workload(replace(workload_options, seq_len=length)))
+    typed = {"tp": tp, "pp": pp, "num_devices": num_devices, "global_batch": global_batch}
+    typed |= {"tokens": tokens, "steps": steps, "micro_batches": micro_batches, "jobs": jobs}
+    sizes = {name: quantities.count(n, flag(name)) for name, n in typed.items() if n is not None}
+    asked = None if convention is None else convention_name(convention)
+    limits = _limits(sustained_tflops, clock_mhz, rated_clock_mhz, devices_file)
+    hardware = device, dtype, peak_tflops, devices_file
 
-    @cache
-    def peak(name: str | None, recorded_dtype: str | None) -> Peak:
-        return resolve_peak(device or name, dtype or recorded_dtype, peak_tflops, devices_file)
+    found = sort_out([Path(path).expanduser() for path in paths])
+    run = open_run(found.records) if found.records else None
+    if run and (stray := [name for name in ("tokens", "global_batch") if name in sizes]):
+        raise InputError(f"the record has the size of its steps. Leave out {flag(stray[0])}.")
+    traces = found.traces or (latest_profiles(run) if run else [])
+    profile, findings = None, []
+    if traces:
+        # Only traces need numpy.
+        from flopsight.api.profiles import Reading, read_profile
+        from flopsight.readers.trace.classes import Classes
 
-    def rebase(basis: Basis, world_size: int) -> Basis:
-        if any(getattr(basis, name) != n for name, n in split.items()):
-            if not subject.known and (basis.ledger is None or basis.ledger.origin != "config"):
-                raise InputError(
-                    "the meter counted the part of the model that one rank holds. With --tp or "
-                    "--pp, give --model or --params too."
-                )
-            basis = basis.changed(**split, repeated=())
-            check_layout(world_size, basis.tp, basis.pp, basis.cp)
-        if devices:
-            if devices % world_size:
-                raise InputError(f"--num-devices must be a multiple of the {world_size} ranks.")
-            basis = basis.changed(devices=devices // world_size)
-        if device or dtype or peak_tflops is not None:
-            old = basis.peak
-            if old and old.basis != "datasheet" and not device and peak_tflops is None:
-                raise InputError(
-                    f"the record's peak was {'measured' if old.basis == 'measured' else 'given'} "
-                    f"for {old.dtype}. With --dtype, give --device or --peak-tflops too."
-                )
-            basis = basis.changed(peak=peak(old and old.device, old.dtype if old else basis.dtype))
-        return basis.changed(ledger=ledger, stage=None) if ledger else basis
+        reading = Reading(
+            window=stretch or "steps",
+            classes=Classes(kernels_file),
+            jobs=sizes.get("jobs"),
+            dask=dask,
+            executor=executor,
+        )
+        stages = sizes.get("pp") or (run.stages() if run else None)
+        profile, findings = read_profile(traces, reading, stages, needed=bool(found.traces))
+    elif stretch or steps or micro_batches or kernels_file:
+        raise InputError(
+            "--window, --steps, --micro-batches and --kernels-file are for traces, and there is "
+            "none. Record one with `flopsight run --profile 3`."
+        )
+    if profile:
+        given: dict[str, Any] = {n: sizes[n] for n in ("steps", "micro_batches") if n in sizes}
+        profile = replace(profile, **given)
 
-    return report_run(
-        open_run([Path(path).expanduser() for path in paths]),
-        convention=None if convention is None else convention_name(convention),
-        seq_len=length,
-        rebase=rebase,
+    if run:
+        ledger = subject.ledger(subject.workload(workload_options)) if subject.known else None
+        split = {name: sizes[name] for name in ("tp", "pp") if name in sizes}
+        return report_run(
+            replace(run, findings=(*run.findings, *findings)),
+            convention=asked,
+            seq_len=length,
+            rebase=rebaser(ledger, split, sizes.get("num_devices"), *hardware),
+            profile=profile,
+            limits=limits,
+        )
+    assert profile
+    devices = sizes.get("num_devices", profile.world_size)
+    batch = Batch(
+        tokens=sizes.get("tokens"),
+        sequences=sizes.get("global_batch"),
+        replicas=devices / sizes.get("tp", profile.tp) / (profile.stages or 1),
+    )
+    ledger, counts = trace_work(profile, subject, workload_options, batch)
+    peak, notes = trace_peak(profile, *hardware)
+    return report_traces(
+        profile,
+        peak=peak,
+        num_devices=devices,
+        model=ledger,
+        counts=counts,
+        convention=asked,
+        limits=limits,
+        findings=[*findings, *notes],
+    )
+
+
+def _windows(window: str | Quantity | None) -> tuple[str | None, Quantity | None]:
+    """A word is the stretch of a trace. A number is, as in every command, a sliding window."""
+    if isinstance(window, str) and not window.strip()[:1].isdigit():
+        return choice(window, WINDOWS, "--window"), None
+    return None, window
+
+
+def _limits(
+    sustained_tflops: Quantity | None,
+    clock_mhz: Quantity | None,
+    rated_clock_mhz: Quantity | None,
+    devices_file: str | os.PathLike[str] | None,
+) -> Limits:
+    if sustained_tflops is not None and clock_mhz is not None:
+        raise InputError("--sustained-tflops and --clock-mhz each give the ceiling. Leave out one.")
+    return Limits(
+        sustained_flops_per_s=optional(quantities.tflops, sustained_tflops, "--sustained-tflops"),
+        clock_hz=optional(quantities.megahertz, clock_mhz, "--clock-mhz"),
+        rated_clock_hz=optional(quantities.megahertz, rated_clock_mhz, "--rated-clock-mhz"),
+        devices=catalogue(devices_file) if devices_file else None,
     )

@@ -7,7 +7,7 @@ from argparse import ArgumentParser
 from flopsight.core.result import Result
 
 
-def add_model(parser: ArgumentParser) -> None:
+def add_model(parser: ArgumentParser, *, window: bool = True) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="a config file, its folder, a Hub id or a built-in name")
     add("--params", metavar="N", help="parameters, embeddings included: 70.6B")
@@ -24,21 +24,21 @@ def add_model(parser: ArgumentParser) -> None:
     add("--kv-heads", metavar="N", help="default: --heads")
     add("--mlp", metavar="gated|plain", help="three matrices (default) or two")
     add("--tied", action="store_true", help="the head shares the embedding")
-    add("--window", metavar="N", help="a sliding window on every layer")
+    if window:
+        add("--window", metavar="N", help="a sliding window on every layer")
     add("--experts", metavar="N")
     add("--top-k", metavar="N", help="experts that a token visits")
 
 
-def add_workload(parser: ArgumentParser, *, sequences: bool = True) -> None:
+def add_workload(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("workload").add_argument
     add("--seq-len", metavar="T", help="tokens in a sequence: 2048, 8k")
-    if sequences:
-        add("--phase", metavar="train|prefill|decode", help="default: train")
-        add("--context", metavar="N", help="prefill: tokens already cached; decode: tokens seen")
-        add("--lengths", metavar="N", nargs="+", help="a batch's real lengths: 700 4x1024")
-        add("--packed", action="store_true", help="--lengths share rows, and are not padded")
-        add("--target-len", metavar="N", help="an encoder-decoder's target (default: --seq-len)")
-        add("--all-logits", action="store_true", help="prefill applies the head to every token")
+    add("--phase", metavar="train|prefill|decode", help="default: train")
+    add("--context", metavar="N", help="prefill: tokens already cached; decode: tokens seen")
+    add("--lengths", metavar="N", nargs="+", help="a batch's real lengths: 700 4x1024")
+    add("--packed", action="store_true", help="--lengths share rows, and are not padded")
+    add("--target-len", metavar="N", help="an encoder-decoder's target (default: --seq-len)")
+    add("--all-logits", action="store_true", help="prefill applies the head to every token")
     add("--recompute", metavar="none|selective|full", help="activation checkpointing, for HFU")
     add("--lora-rank", metavar="R", help="train adapters, and freeze the rest")
     add("--lora-targets", metavar="NAME", nargs="+", help="q_proj v_proj (default: all-linear)")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import TypeVar
 
@@ -99,6 +99,15 @@ def tflops(value: Quantity, what: str) -> float:
     return float(number * 10**12)
 
 
+def megahertz(value: Quantity, what: str) -> float:
+    """A clock typed in MHz, or with its unit, returned in Hz."""
+    units = {"": 1, "mhz": 1, "ghz": 1000}
+    number = _read(value, what, units, "1410 or 1.41GHz")
+    if not 50 <= number <= 10_000:
+        raise InputError(f"{what} is in MHz (1410, or 1.41GHz), not {value}.")
+    return float(number * 10**6)
+
+
 def ratio(value: Quantity, what: str) -> float:
     """A share: `40%`, `0.4` or `40`. A bare number just above 1 could be either, so is refused."""
     number = _positive(_read(value, what, {"": 1, "%": 1}, "40% or 0.4"), value, what)
@@ -160,7 +169,12 @@ def duration(time_s: float) -> str:
     for size, unit in ((2 * 86400, "days"), (2 * 3600, "h"), (120, "min"), (1, "s")):
         if time_s >= size:
             return f"{figures(time_s / (size // 2 or 1))} {unit}"
-    return f"{figures(time_s * 1000)} ms"
+    return f"{figures(time_s * 1e6)} us" if 0 < time_s < 1e-4 else f"{figures(time_s * 1000)} ms"
+
+
+def shapes(sizes: Sequence[Sequence[int]]) -> str:
+    """An operator's distinct inputs, up to three: 512×1024, 1024×64."""
+    return ", ".join([*dict.fromkeys("×".join(map(str, size)) for size in sizes)][:3])
 
 
 def plural(number: float, noun: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from flopsight.core.breakdown import Breakdown
 from flopsight.core.finding import Finding
 
 SCHEMA = 1
@@ -121,7 +122,16 @@ class Telemetry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunReport(Report):
+class TraceReport(Breakdown, Report):
+    """The report of profiler traces alone."""
+
+    world_size: int
+    missing_ranks: tuple[int, ...]
+    stragglers: tuple[Straggler, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunReport(Breakdown, Report):
     """The report of a metered run. Totals are global, with warm-up and without evaluation."""
 
     record: str | None

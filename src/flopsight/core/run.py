@@ -118,6 +118,11 @@ class Run:
     findings: tuple[Finding, ...] = ()
     profiles: tuple[str, ...] = ()
 
+    def stages(self) -> int | None:
+        """The degree of pipeline parallelism, if the meter knew of any."""
+        first = next(self.attempts[-1](), None)
+        return first.basis.pp if first and first.basis.pp > 1 else None
+
     def with_log(self, own: RankLog) -> "Run":
         """The run with a process's log from its memory, which is fresher than its file."""
 

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from flopsight.analysis.run import report_run
+from flopsight.api.report import report
 from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
@@ -144,7 +144,8 @@ def _report(records: list[Path], returncode: int) -> RunReport | None:
     try:
         # Other machines' ranks may still be ending.
         folder.await_ends(records[-1], _OTHER_RANKS_S * (returncode == 0))
-        return report_run(folder.open_run([records[-1].parent]))
+        found = report(records[-1].parent)
+        return found if isinstance(found, RunReport) else None
     except Exception as error:
         _say(f"there is no report: {error}")
         return None

@@ -34,6 +34,25 @@ def _files(folder: Path) -> list[Path]:
     return [p for p in folder.iterdir() if _FILE.fullmatch(p.name)] if folder.is_dir() else []
 
 
+def holds_record(path: Path) -> bool:
+    return any(map(_files, (path, *_runs(path).values())))
+
+
+def is_profile(path: Path) -> bool:
+    """Whether this is a trace that was saved beside its record."""
+    return path.name.endswith(PROFILE) and _record_of(path).exists()
+
+
+def _record_of(profile: Path) -> Path:
+    return profile.with_name(profile.name.removesuffix(PROFILE) + ".jsonl")
+
+
+def latest_profiles(run: Run) -> list[Path]:
+    attempts = {Path(path): _position(_record_of(Path(path)))[0] for path in run.profiles}
+    last = max(attempts.values(), default=0)
+    return [path for path, attempt in attempts.items() if attempt == last]
+
+
 def _position(path: Path) -> tuple[int, int]:
     match = _FILE.fullmatch(path.name)
     return (int(match[1]), int(match[2])) if match else (1, 0)
@@ -97,11 +116,12 @@ def open_run(paths: Sequence[Path]) -> Run:
                     f"{other} and {path} are records of different runs. Report one at a time."
                 )
     ordered = [[ranks[rank] for rank in sorted(ranks)] for _, ranks in sorted(attempts.items())]
+    profiles = (path.with_suffix(PROFILE) for files in ordered for path in files)
     return Run(
         source=str(ordered[0][0].parent),
         attempts=[partial(_read, files) for files in ordered],
         findings=tuple(findings),
-        profiles=tuple(map(str, sorted(ordered[0][0].parent.glob(f"attempt-*{PROFILE}")))),
+        profiles=tuple(str(path) for path in profiles if path.exists()),
     )
 
 
@@ -136,7 +156,8 @@ def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
         inner = sorted({p.parent.parent.name for p in path.glob("*/run-*/attempt-*.jsonl")})
         hint = f"Choose one of its folders: {', '.join(inner[:8])}." if inner else None
         raise InputError(
-            f"{path} holds no record. " + (hint or "Give the `out` folder of a meter.")
+            f"{path} holds no record or trace. "
+            + (hint or "Give the `out` folder of a meter, or a folder of profiler traces.")
         )
     if len(runs) > 1:
         findings.append(

@@ -109,7 +109,10 @@ def has_end(path: Path) -> bool:
 
 
 def _start(first: bytes, path: Path) -> RankLog:
-    foreign = InputError(f"{path} is not a flopsight record. Give the folder that a meter wrote.")
+    foreign = InputError(
+        f"{path} is not a flopsight record or a profiler trace. Give the folder that a meter "
+        "wrote, or what export_chrome_trace did."
+    )
     try:
         stamp = msgspec.json.decode(first, type=_Stamp)
         if stamp.format != FORMAT:

@@ -9,10 +9,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from flopsight.core.breakdown import Breakdown
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import figures, si
 from flopsight.core.result import Count, Device, Devices, Report, Result, RunReport
-from flopsight.render import wording
+from flopsight.render import breakdown, wording
 
 WIDTH = 100
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -75,13 +76,19 @@ def _finding(finding: Finding) -> RenderableType:
 
 def _report(report: Report) -> Iterator[RenderableType]:
     yield _text(wording.headline(report), "bold")
-    yield _facts(wording.arithmetic(report))
+    if rows := list(wording.arithmetic(report)):
+        yield _facts(rows)
     if rows := list(wording.context(report)):
         yield _facts(rows)
     if isinstance(report, RunReport):
         yield _facts(wording.totals(report))
         if lost := [part for part in report.lost_time if part.share >= 0.0005]:
             yield _table(("lost to", "time", "of wall", "MFU points"), map(wording.lost, lost))
+    if isinstance(report, Breakdown) and report.waterfall:
+        if rows := list(breakdown.facts(report)):
+            yield _facts(rows)
+        for table in (breakdown.waterfall(report), *breakdown.evidence(report)):
+            yield _table(*table)
     if all(finding.code != report.verdict.status for finding in report.findings) and report.mfu:
         yield _text(f"Verdict: {report.verdict.message}")
 

@@ -21,6 +21,7 @@ _ORIGINS = {
     "config": "read from its config",
     "shapes": "built from the shape options",
     "traced": "traced operator by operator",
+    "trace": "counted from the trace's shapes",
     "params": "known by its size alone",
 }
 

@@ -1,0 +1,191 @@
+"""A report with its waterfall, its costliest operators and its ranked fixes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from flopsight.analysis import fixes, waterfall
+from flopsight.analysis.ceiling import Limits, ceiling
+from flopsight.core import parts
+from flopsight.core.breakdown import Bubble, Operator
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.kernels import ARITHMETIC, ATTENTION, MATMUL
+from flopsight.core.profile import Profile
+from flopsight.core.quantities import percent, si
+from flopsight.core.result import Report, RunReport, TraceReport
+
+Explained = TypeVar("Explained", RunReport, TraceReport)
+
+_MOST_OPERATORS = 15
+_AGREE = 0.05
+_TOO_FAST = Finding(
+    code="kernels-above-peak",
+    severity="error",
+    message="The counted work does not fit in its kernels' time even at the peak, so the count or "
+    "the peak is wrong. The waterfall is of time alone.",
+    action="Check --device and --dtype; with --model, check --tokens, --phase and --steps too.",
+)
+
+
+class Expected(NamedTuple):
+    """A model's FLOPs for one device in the traces' window: the needed, and the most that a job
+    runs for them, with masked pairs and padding."""
+
+    least: float
+    most: float
+
+
+def mismatch(profile: Profile | None, model: Expected | None, shown: str) -> Iterator[Finding]:
+    counted = profile.counted if profile else None
+    if not (counted and model and model.least):
+        return
+    if not (1 - _AGREE) * model.least <= counted <= (1 + _AGREE) * model.most:
+        cause = (
+            "The job does more than the model needs: padding, a second model, repeated work"
+            if counted > model.most
+            else "The job does less than that: frozen layers, shared work, unseen kernels"
+        )
+        yield Finding(
+            code="count-mismatch",
+            severity="warning",
+            message=f"A rank's operators come to {si(counted, 'FLOP')}, and the model to "
+            f"{si(model.least, 'FLOP')}: {counted / model.least:.2f} times. MFU is by the "
+            f"{shown}'s count. {cause}, or another batch.",
+            action="Check --model, --tokens, --seq-len, --phase, --all-logits and --tp.",
+        )
+
+
+def explained(
+    report: Explained, profile: Profile | None, limits: Limits, like_steps: float = 0
+) -> Explained:
+    clock = None
+    if isinstance(report, RunReport):
+        fall, mfu = waterfall.of_run(report, profile, like_steps), report.sustained_mfu
+        clock, window = report.telemetry.sm_clock_hz if report.telemetry else None, "wall"
+    else:
+        assert profile
+        fall, mfu, window = waterfall.Waterfall(profile.seconds), report.mfu, profile.window
+    if not fall.window_s:
+        return report
+    top = ceiling(report, limits, clock)
+    findings = list(report.findings)
+    if mfu and report.peak_flops_per_s:
+        own = report.origin == "trace"
+        before = fall.seconds.copy()
+        for group, time_s in profile.uncounted.items() if profile and own else ():
+            fall.move(time_s, parts.UNEXPLAINED, [group])
+        ideal = {name: mfu * fall.window_s * share for name, share in _groups(profile).items()}
+        if not fall.price(ideal, top.flops_per_s / report.peak_flops_per_s if top else 1):
+            fall.seconds = before
+            findings += [_TOO_FAST] * bool(profile)
+        fall.modelled |= set() if own else {parts.MODEL, *parts.BELOW_PEAK.values()}
+
+    bubble = _bubble(profile) if profile else None
+    slow = report.stragglers
+    if profile and profile.stragglers and not slow:
+        slow = tuple(
+            replace(each, mfu_cost=report.mfu and report.mfu * each.share / (1 - each.share))
+            for each in profile.stragglers
+            if each.share < 1
+        )
+    ranked, findings = fixes.ranked(fall, profile, slow, bubble, findings)
+    return replace(
+        report,
+        findings=by_severity([*findings, *(profile.findings if profile else ())]),
+        stragglers=slow,
+        waterfall=fall.parts(),
+        window=window,
+        window_s=fall.window_s,
+        fixes=ranked,
+        ceiling=top,
+        bubble=bubble,
+        **(_of_traces(report, profile, limits) if profile else {}),
+    )
+
+
+def _groups(profile: Profile | None) -> Mapping[str, float]:
+    """Each group's share of the model's work, or of the kernels' time if the work is not known."""
+    if profile is None:
+        return {parts.UNEXPLAINED: 1}
+    sizes = {group: profile.seconds[group] for group in ARITHMETIC}
+    if profile.counted:
+        attention = sum(flops for key, flops in profile.flops.items() if key[0] == ATTENTION)
+        sizes = {MATMUL: profile.counted - attention, ATTENTION: attention}
+    whole = sum(sizes.values())
+    return {group: size / whole for group, size in sizes.items()} if whole else {MATMUL: 1}
+
+
+def _bubble(profile: Profile) -> Bubble | None:
+    """A step takes m + p − 1 turns of a stage, and each stage works in m of them."""
+    if not (time_s := profile.seconds.get(parts.BUBBLE)):
+        return None
+    p, m = profile.stages, profile.micro_batches
+    return Bubble(
+        share=time_s / profile.window_s,
+        stages=p,
+        micro_batches=m,
+        theory_share=(p - 1) / (m + p - 1) if p and m else None,
+    )
+
+
+def _of_traces(report: Report, profile: Profile, limits: Limits) -> dict[str, Any]:
+    return {
+        "traces": profile.traces,
+        "ranks": profile.ranks,
+        "profiled_steps": profile.steps,
+        "trace_flops": round(sum(profile.flops.values())) if profile.coverage else None,
+        "flops_coverage": profile.coverage,
+        "operators": tuple(_operators(report, profile, limits)),
+        "collectives": profile.collectives,
+    }
+
+
+def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Operator]:
+    """On the roofline, a call takes the longer of its FLOPs at the peak and its bytes at the
+    memory's bandwidth."""
+    device = limits.device(report.device)
+    bandwidth = device.bandwidth_bytes_per_s if device else None
+    rates = device.peak_flops_per_s if device and report.peak_basis != "user" else {}
+    costliest = sorted(profile.operators.items(), key=lambda item: -item[1].seconds)
+    for call, (calls, time_s, kernel) in costliest[:_MOST_OPERATORS]:
+        peak = rates.get(call.dtype or "") or report.peak_flops_per_s
+        # An operator whose FLOPs are unknown may be bound by them.
+        moved = call.bytes if call.flops or call.part in parts.MEMORY.values() else 0
+        least = {
+            "compute": call.flops / peak if peak else 0,
+            "memory": moved / bandwidth if bandwidth else 0,
+        }
+        bound = max(least, key=least.__getitem__)
+        yield Operator(
+            name=call.name,
+            shapes=call.shapes,
+            dtype=call.dtype,
+            kernel=kernel,
+            calls=round(calls, 3),
+            seconds=time_s,
+            flops_per_s=call.flops * calls / time_s or None,
+            bytes_per_s=moved * calls / time_s or None,
+            intensity=call.flops / moved if call.flops and moved else None,
+            bound=bound if least[bound] and bandwidth else None,
+            roofline_share=least[bound] * calls / time_s or None,
+        )
+
+
+def low_coverage(profile: Profile, has_model: bool) -> Iterator[Finding]:
+    if profile.counted:
+        return
+    if profile.coverage is None:
+        said = "The trace has no matmul or attention kernel"
+    else:
+        said = (
+            f"Recorded shapes give the FLOPs of {percent(profile.coverage)} of the arithmetic "
+            "kernels' time. The rest was replayed from a graph, has no shapes, or has no formula"
+        )
+    yield Finding(
+        code="low-coverage",
+        severity="info" if has_model else "warning",
+        message=f"{said}. So "
+        + ("MFU is by the model's count." if has_model else "the waterfall is of time alone."),
+        action="Profile with record_shapes=True and no CUDA graphs"
+        + ("." if has_model else ", or give --model with --tokens and --seq-len."),
+    )

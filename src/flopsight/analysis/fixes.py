@@ -1,0 +1,230 @@
+"""What to fix first: the parts of the waterfall as findings, by what each could return."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from flopsight.analysis.stragglers import named
+from flopsight.analysis.waterfall import Waterfall
+from flopsight.core import parts
+from flopsight.core.breakdown import Bubble, Fix
+from flopsight.core.finding import Finding
+from flopsight.core.kernels import SEND_RECV
+from flopsight.core.profile import Call, Profile, Spent
+from flopsight.core.quantities import duration, percent, plural, points, shapes, speed
+from flopsight.core.result import Straggler
+
+_LEAST_SHARE = 0.05
+# No kernel can be made free. A better one is taken to save half of what this one loses.
+_KERNEL_CREDIT = 0.5
+_SHOWN = 80
+_OUTSIDE = {
+    "checkpoint": ("checkpoint-time", "Checkpoints", "Save asynchronously, or less often."),
+    "evaluation": ("evaluation-time", "Evaluation passes", "Evaluate less, or on other devices."),
+    "restart": ("restart-time", "Gaps between starts", "Restart automatically, on spare nodes."),
+}
+_OVERLAP = {
+    "all-reduce": "Reduce gradients in buckets during the backward pass, and once for all "
+    "micro-batches (no_sync). Keep tensor parallelism inside a node.",
+    "all-to-all": "Overlap it with another micro-batch, or keep the experts on fewer nodes.",
+    SEND_RECV: "If these are a pipeline's stages, give --pp to see the bubble.",
+    "": "Prefetch it behind compute, shard over fewer nodes, or give each rank a larger batch.",
+}
+
+
+class Loss(NamedTuple):
+    """With no `message`, the record's own finding of this code says it."""
+
+    code: str
+    seconds: float
+    message: str = ""
+    action: str = ""
+
+
+def ranked(
+    fall: Waterfall,
+    profile: Profile | None,
+    stragglers: Sequence[Straggler],
+    bubble: Bubble | None,
+    findings: Sequence[Finding],
+) -> tuple[tuple[Fix, ...], list[Finding]]:
+    """The fixes, and all findings with theirs in front."""
+    seconds, window_s = fall.seconds, fall.window_s
+    steps_s = window_s - sum(seconds[name] for name in parts.OUTSIDE if name != "data")
+    losses = list(_of_any(fall, steps_s, stragglers))
+    if profile and steps_s > 0:
+        losses += _of_traces(fall, steps_s, profile, bubble)
+    rest = {finding.code: finding for finding in findings}
+    # Of two losses with one code, the later has the trace's evidence.
+    kept = {
+        loss.code: loss
+        for loss in losses
+        if (loss.seconds > _LEAST_SHARE * steps_s if loss.message else loss.code in rest)
+    }
+    fixes, first = [], []
+    for code, time_s, message, action in sorted(kept.values(), key=lambda loss: -loss.seconds):
+        mfu, left_s = seconds[parts.MODEL] / window_s, window_s - time_s
+        gain = mfu * time_s / left_s if mfu and left_s > 0 else None
+        fixes.append(Fix(code=code, seconds=time_s, mfu_gain=gain))
+        finding = Finding(code=code, severity="warning", message=message, action=action)
+        finding = finding if message else rest[code]
+        if gain and "points of MFU" not in finding.message:
+            finding = replace(finding, message=f"{finding.message} Worth {points(gain)}.")
+        first.append(finding)
+    return tuple(fixes), first + [finding for finding in findings if finding.code not in kept]
+
+
+def _of_any(fall: Waterfall, steps_s: float, stragglers: Sequence[Straggler]) -> Iterator[Loss]:
+    """Start-up and compilation are no fixes: they shrink by themselves as a run gets longer."""
+    seconds = fall.seconds
+    for name, (code, what, action) in _OUTSIDE.items():
+        share = percent(seconds[name] / fall.window_s)
+        said = f"{what} take {duration(seconds[name])}, {share} of the wall time."
+        yield Loss(code, seconds[name], said, action)
+    yield Loss("data-wait", seconds["data"])
+    yield Loss("padding", seconds[parts.PADDING])
+    yield Loss("straggler", stragglers[0].share * steps_s if stragglers else 0)
+    yield Loss(
+        "recompute",
+        seconds[parts.RECOMPUTE],
+        f"{percent(seconds[parts.RECOMPUTE] / (steps_s or 1))} of a step is work that is done "
+        "again, as activation checkpointing does it.",
+        "If memory allows, checkpoint fewer layers, or only what is cheap to run again.",
+    )
+
+
+def _of_traces(
+    fall: Waterfall, steps_s: float, profile: Profile, bubble: Bubble | None
+) -> Iterator[Loss]:
+    seconds = fall.seconds.copy()
+    device = "device" if profile.on_device else "training thread"
+
+    def share(time_s: float) -> str:
+        return f"{percent(time_s / steps_s)} of the time"
+
+    if profile.stragglers:
+        worst, *others = profile.stragglers
+        cost = worst.share * steps_s
+        also = f" Slow too: {named([each.rank for each in others]).lower()}." * bool(others)
+        yield Loss(
+            "straggler",
+            cost,
+            f"Rank {worst.rank} comes late to its collectives, and keeps the others waiting for "
+            f"{duration(worst.delay_s)} a step, {share(cost)}. Its largest excess over them is "
+            f"'{parts.WORDS[profile.slow_part or parts.UNEXPLAINED]}'.{also}",
+            "Look at that rank's data, clocks and host. If it is the node, swap it.",
+        )
+        # The others' wait and its own delay are that one fault.
+        own = cost * len(profile.stragglers) / len(profile.ranks)
+        seconds[profile.slow_part or parts.UNEXPLAINED] -= own
+        seconds[parts.WAIT] = max(0.0, seconds[parts.WAIT] - cost + own)
+    yield Loss(
+        "data-wait",
+        seconds[parts.DATA],
+        f"The {device} is idle for {share(seconds[parts.DATA])} while the DataLoader fetches.",
+        "Add loader workers or prefetching, or tokenise ahead of time.",
+    )
+    busy_s = sum(rank.compute_s for rank in profile.ranks) / len(profile.ranks)
+    yield Loss(
+        "launch-bound",
+        seconds[parts.LAUNCH],
+        f"The {device} is idle for {share(seconds[parts.LAUNCH])}, "
+        + (
+            "before the host has launched the next kernel" * profile.on_device
+            or "outside operators"
+        )
+        + f". There are {round(profile.kernels):,}, of "
+        f"{duration(busy_s / (profile.kernels or 1))} on average. The profiler adds to this.",
+        "Use a larger batch, torch.compile or CUDA graphs, and move Python work out of the step.",
+    )
+    yield Loss(
+        "host-sync",
+        seconds[parts.SYNC],
+        f"The device runs dry for {share(seconds[parts.SYNC])} because the host waited for it, "
+        f"longest in {profile.synchroniser}.",
+        "Keep .item(), .cpu(), printing and branches on tensors out of the step.",
+    )
+    if bubble:
+        theory = ""
+        if bubble.theory_share is not None:
+            theory = (
+                f" {bubble.stages} equal stages with {bubble.micro_batches} micro-batches idle "
+                f"{percent(bubble.theory_share)} in theory."
+            )
+        yield Loss(
+            "pipeline-bubble",
+            seconds[parts.BUBBLE],
+            f"A stage waits for its neighbours for {share(seconds[parts.BUBBLE])}.{theory}",
+            "Use more micro-batches or an interleaved schedule. Above the theory, balance stages.",
+        )
+    if profile.collectives:
+        transfer = sum(seconds[name] for name in parts.COMM.values())
+        top = max(profile.collectives, key=lambda each: seconds[parts.COMM[each.name]])
+        waiting = seconds[parts.WAIT]
+        yield Loss(
+            "exposed-communication",
+            transfer,
+            f"Communication that no compute hides takes {share(transfer)}. The most is "
+            f"{top.name}: {plural(round(top.calls), 'call')}, of which "
+            f"{percent(1 - top.exposed_s / (top.seconds or 1))} is hidden.",
+            _OVERLAP.get(top.name, _OVERLAP[""]),
+        )
+        yield Loss(
+            "uneven-ranks",
+            waiting * (waiting > 2 * _LEAST_SHARE * steps_s),
+            f"Ranks wait for each other for {share(waiting)}, and no one rank explains it. They "
+            "take turns to be late, or their profilers did not start together.",
+            "Balance the batches by their tokens, and look for pauses such as garbage collection.",
+        )
+    yield from _of_kernels(seconds, steps_s, profile)
+
+
+def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> Iterator[Loss]:
+    def costliest(*names: str) -> list[tuple[Call, Spent]]:
+        found = [item for item in profile.operators.items() if item[0].part in names]
+        return sorted(found, key=lambda item: -item[1].seconds)
+
+    bound = sum(seconds[name] for name in parts.MEMORY.values())
+    for call, spent in costliest(*parts.MEMORY.values())[:1]:
+        yield Loss(
+            "memory-bound",
+            bound * _KERNEL_CREDIT,
+            f"Kernels that only move memory take {percent(bound / steps_s)} of the time. The "
+            f"costliest is {_described(call, spent)}.",
+            "Fuse them: torch.compile, fused norms and losses, and an optimizer with fused=True.",
+        )
+    for call, spent in costliest(parts.COPIES)[:1]:
+        yield Loss(
+            "copies",
+            seconds[parts.COPIES],
+            f"Copies that no compute hides take {percent(seconds[parts.COPIES] / steps_s)} of the "
+            f"time. The costliest is {_described(call, spent)}.",
+            "Pin host memory, and copy with non_blocking=True on another stream.",
+        )
+    for group, name in parts.BELOW_PEAK.items():
+        priced = [item for item in costliest(group) if item[0].flops]
+        best = max((call.flops * n / time_s for call, (n, time_s, _) in priced), default=1)
+        lost = {call: time_s - call.flops * n / best for call, (n, time_s, _) in priced}
+        priced.sort(key=lambda item: -lost[item[0]] - item[1].seconds * 1e-3)
+        time_s = seconds[name]
+        if not profile.on_device:
+            # A CPU's peak is that of one ideal matmul, so the job's own best is the fairer mark.
+            time_s = min(time_s, sum(lost.values()) / profile.window_s * steps_s)
+        for call, spent in (priced or costliest(group))[:1]:
+            yield Loss(
+                f"slow-{group}",
+                time_s * _KERNEL_CREDIT,
+                f"{group.capitalize()} kernels lose {percent(seconds[name] / steps_s)} of the time "
+                f"by running below their ceiling. The most is lost in {_described(call, spent)}.",
+                "Use 16 bits, a larger micro-batch, and sizes that are multiples of 128."
+                if group == "matmul"
+                else "Use the newest attention kernel for this device, and heads of 128.",
+            )
+
+
+def _described(call: Call, spent: Spent) -> str:
+    said = [f"{call.name[:_SHOWN]} {shapes(call.shapes)}".strip()]
+    said += [f"at {speed(call.flops * spent.calls / spent.seconds)}"] if call.flops else []
+    kernel = spent.kernel.removeprefix("void ")[:_SHOWN]
+    said += [f"(kernel {kernel})"] if spent.kernel != call.name else []
+    return " ".join(said)

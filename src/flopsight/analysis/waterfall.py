@@ -1,0 +1,106 @@
+"""The waterfall in seconds. Time only ever moves from one part to another, so the sum holds."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from flopsight.core import parts
+from flopsight.core.breakdown import Part
+from flopsight.core.kernels import ARITHMETIC
+from flopsight.core.profile import Profile
+from flopsight.core.result import RunReport
+
+_PADDED = (*ARITHMETIC, "memory-norm", "memory-softmax", "memory-elementwise", parts.RECOMPUTE)
+_ROUNDING = 1e-9
+
+
+class Waterfall:
+    def __init__(self, seconds: Mapping[str, float]) -> None:
+        self.seconds = defaultdict(float, seconds)
+        self.window_s = sum(seconds.values())
+        # A wait is inferred from other ranks, and the cost of a synchronisation from a what-if.
+        self.modelled = {parts.WAIT, parts.SYNC, parts.PADDING, parts.UNREACHABLE}
+
+    def move(self, seconds: float, target: str, sources: Iterable[str]) -> float:
+        """As much as the sources have, from each in its turn. Returns what they lacked."""
+        for source in sources:
+            taken = max(0.0, min(seconds, self.seconds[source]))
+            self.seconds[source] -= taken
+            self.seconds[target] += taken
+            seconds -= taken
+        return seconds
+
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(
+            Part(
+                name=name,
+                seconds=self.seconds[name],
+                share=self.seconds[name] / self.window_s,
+                measured=name not in self.modelled,
+            )
+            for name in parts.WORDS
+            if self.seconds[name] > _ROUNDING * self.window_s or name == parts.UNEXPLAINED
+        )
+
+    def price(self, ideal_s: Mapping[str, float], reach: float) -> bool:
+        """Split the arithmetic kernels' time, given what each group's work needs at the peak.
+
+        `reach` is the ceiling's share of the peak. False if the work cannot fit, so is miscounted.
+        """
+        pool = (*ARITHMETIC, parts.UNEXPLAINED)
+        if sum(ideal_s.values()) > sum(self.seconds[name] for name in pool) * (1 + _ROUNDING):
+            return False
+        for target, scale in ((parts.MODEL, 1), (parts.UNREACHABLE, 1 / reach - 1)):
+            # Attention that is written out runs as matmuls, and an unknown kernel may be either.
+            short = [self.move(s * scale, target, [group]) for group, s in ideal_s.items()]
+            spare = pool if target == parts.MODEL or parts.UNEXPLAINED in ideal_s else ARITHMETIC
+            self.move(sum(short), target, spare)
+        for group, name in parts.BELOW_PEAK.items():
+            self.move(self.seconds[group], name, [group])
+        return True
+
+
+def of_run(report: RunReport, profile: Profile | None, like_steps: float) -> Waterfall:
+    """Over all wall time. The run's work was that of `like_steps` profiled steps."""
+    outside: dict[str, float] = defaultdict(float)
+    for lost in report.lost_time:
+        outside[lost.name if lost.name in parts.OUTSIDE else parts.OTHER_PHASES] += lost.seconds
+    # The meter's clocks for data and phases may overlap by a little.
+    fit = min(1.0, report.wall_time_s / (sum(outside.values()) or 1))
+    outside = {name: seconds * fit for name, seconds in outside.items()}
+    steps_s = max(0.0, report.wall_time_s - sum(outside.values()))
+    inside = _spread(profile, steps_s, like_steps, "data" in outside) if profile else {}
+    fall = Waterfall(outside | (inside or {parts.UNEXPLAINED: steps_s}))
+    fall.modelled |= {"warm-up", "profiler", *inside} - {parts.UNEXPLAINED}
+    padding = report.padding_share or 0
+    if profile:
+        fall.modelled |= set(parts.BELOW_PEAK.values())
+        for name in _PADDED:
+            fall.move(fall.seconds[name] * padding, parts.PADDING, [name])
+        return fall
+
+    # With no trace, time is taken to be in proportion to the work that the device does.
+    again = 1 - report.mfu / report.hfu if report.mfu and report.hfu else 0
+    waiting = report.stragglers[0].share if report.stragglers else 0
+    floor = min(steps_s, (report.sustained_mfu or 0) * report.wall_time_s)
+    for name, share in ((parts.WAIT, waiting), (parts.RECOMPUTE, again), (parts.PADDING, padding)):
+        left = fall.seconds[parts.UNEXPLAINED]
+        fall.move(min(left * share, left - floor), name, [parts.UNEXPLAINED])
+    fall.modelled.add(parts.RECOMPUTE)
+    return fall
+
+
+def _spread(profile: Profile, steps_s: float, like_steps: float, data: bool) -> dict[str, float]:
+    """The profiled steps, repeated to fill the time of all steps.
+
+    The profiler slows the host, so what does not fit comes off the time that the host was behind.
+    """
+    own = {n: s for n, s in profile.seconds.items() if not (data and n == parts.DATA)}
+    times = like_steps / profile.steps if profile.steps else steps_s / (sum(own.values()) or 1)
+    seconds = defaultdict(float, {name: time_s * times for name, time_s in own.items()})
+    excess = sum(seconds.values()) - steps_s
+    if excess <= 0:
+        seconds[parts.UNEXPLAINED] -= excess
+        return seconds
+    seconds[parts.LAUNCH] = max(0.0, seconds[parts.LAUNCH] - excess)
+    fit = steps_s / (sum(seconds.values()) or 1)
+    return {name: time_s * fit for name, time_s in seconds.items()}

@@ -1,0 +1,22 @@
+"""A progress bar on standard error, if that is a terminal."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+
+Item = TypeVar("Item")
+
+
+def counted(items: Iterable[Item], total: int, what: str) -> Iterator[Item]:
+    console = Console(stderr=True, force_jupyter=False)
+    if not console.is_terminal:
+        yield from items
+        return
+    from rich import progress
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(
+        what, *columns, console=console, transient=True, redirect_stdout=False
+    ) as bar:
+        yield from bar.track(items, total)
