@@ -15,6 +15,7 @@ from flopsight.api.subject import Subject, flag, split_options
 from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice
+from flopsight.core.finding import Finding
 from flopsight.core.profile import WINDOWS
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.result import RunReport, TraceReport
@@ -75,7 +76,8 @@ def report(
     if run and (stray := [name for name in ("tokens", "global_batch") if name in sizes]):
         raise InputError(f"the record has the size of its steps. Leave out {flag(stray[0])}.")
     traces = found.traces or (latest_profiles(run) if run else [])
-    profile, findings = None, []
+    profile = None
+    findings: list[Finding] = []
     if traces:
         # Only traces need numpy.
         from flopsight.api.profiles import Reading, read_profile
@@ -101,7 +103,7 @@ def report(
 
     if run:
         ledger = subject.ledger(subject.workload(workload_options)) if subject.known else None
-        split = {name: sizes[name] for name in ("tp", "pp") if name in sizes}
+        split = {name: size for name, size in sizes.items() if name in ("tp", "pp")}
         return report_run(
             replace(run, findings=(*run.findings, *findings)),
             convention=asked,

@@ -48,7 +48,7 @@ class Collective:
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
-    """`intensity` is FLOPs for each byte. `roofline_share` is of the best that its `bound` allows."""
+    """`intensity` is FLOPs for each byte. `roofline_share` is of what its `bound` allows."""
 
     name: str
     shapes: tuple[tuple[int, ...], ...]
@@ -85,7 +85,7 @@ class Ceiling:
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
-    """The waterfall's parts are disjoint and sum to `window_s`. From `traces` on, of traces alone."""
+    """The waterfall's parts are disjoint and sum to `window_s`. The second half needs traces."""
 
     waterfall: tuple[Part, ...] = ()
     window: str | None = None

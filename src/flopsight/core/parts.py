@@ -1,4 +1,4 @@
-"""The parts of the waterfall, in its order: each stable code, with the words that it is shown as."""
+"""The parts of the waterfall, in its order: each stable code, with the words that show it."""
 
 from flopsight.core.kernels import ATTENTION, COLLECTIVES, MATMUL, MEMORY_BOUND
 

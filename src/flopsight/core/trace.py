@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from flopsight.core.finding import Finding
 from flopsight.core.profile import Card
 
-Ints = NDArray[np.int64]
+Ints = NDArray[np.signedinteger[Any]]
 Flags = NDArray[np.bool_]
 
 # An operator's `tag`: it ran with gradients enabled, or it is a node of a backward pass.

@@ -77,4 +77,4 @@ def _before(grid: Grid, cells: Flags, moments: Ints) -> Ints:
     """The time in `cells` up to each moment."""
     edges = np.append(grid.starts, grid.starts[-1] + grid.lengths[-1])
     totals = np.append(0, np.cumsum(grid.lengths * cells))
-    return np.interp(moments, edges, totals).astype(np.int64)
+    return np.asarray(np.interp(moments, edges, totals), np.int64)

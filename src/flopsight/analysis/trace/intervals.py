@@ -27,7 +27,7 @@ def innermost(start: Ints, end: Ints, points: Ints) -> Ints:
     found, rows = np.searchsorted(start[order], points, "right") - 1, np.arange(len(points))
     while len(rows := rows[ends[found[rows]] <= points[rows]]):
         found[rows] = parent[found[rows]]
-    return np.append(order, -1)[found]  # type: ignore[no-any-return]
+    return np.append(order, -1)[found]
 
 
 def gaps(start: Ints, end: Ints, low: int, high: int) -> tuple[Ints, Ints]:

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -84,7 +85,7 @@ class _Job:
 
     def add(self, summary: Summary, waited: waits.Waits) -> None:
         self._check(summary)
-        times = dict(vars(summary.times), wait_s=sum(waited.peers.values()))
+        times = asdict(replace(summary.times, wait_s=sum(waited.peers.values())))
         rank = times.pop("rank")
         self.sources[rank].append(summary.source)
         _add(self.times[rank], times)
@@ -202,7 +203,7 @@ class _Job:
             yield from shown
             more = len(distinct) - _MOST_ALIKE
             also = f" The like holds for {plural(more, 'more trace')}." * (more > 0)
-            yield Finding(**vars(last) | {"message": last.message + also})
+            yield replace(last, message=last.message + also)
         if missing:
             yield Finding(
                 code="ranks-untraced",

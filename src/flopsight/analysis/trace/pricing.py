@@ -67,7 +67,7 @@ class Prices:
         return recorded.decoded(self._trace.names[name], *self._trace.details[detail][:3])
 
     def _sums(self, values: NDArray[np.generic]) -> NDArray[np.float64]:
-        return np.bincount(self._like, values, len(self._keys))  # type: ignore[return-value,arg-type]
+        return np.bincount(self._like, values, len(self._keys))  # type: ignore[return-value]
 
     def totals(self) -> Totals:
         totals, again = Totals(), self._work.recomputed

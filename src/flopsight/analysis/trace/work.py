@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -99,9 +99,9 @@ def on_device(trace: Trace, host: Host, classify: Callable[[str], str]) -> Work:
     kind[rows] = _classified(trace.names, ops.name[nearest[rows]], classify)
 
     # One kernel serves every collective of some libraries, so the call says more than its name.
-    rows = np.flatnonzero(work.of(*kernels.COLLECTIVES))
-    caller = host.outermost(host.named(_COLLECTIVE_CALL), places[rows])
-    for row, op in zip(rows.tolist(), caller.tolist(), strict=True):
+    talk = np.flatnonzero(work.of(*kernels.COLLECTIVES))
+    caller = host.outermost(host.named(_COLLECTIVE_CALL), places[talk])
+    for row, op in zip(talk.tolist(), caller.tolist(), strict=True):
         said = trace.details[events.detail[row]].collective
         said += trace.names[ops.name[op]] if op >= 0 else ""
         if said and (found_kind := _collective(said)) != "communication":
@@ -132,8 +132,7 @@ def on_host(trace: Trace, host: Host, classify: Callable[[str], str]) -> Work:
     kind[others & host.named("aten::", ops[rows]) & (kind < len(kernels.ARITHMETIC))] = KINDS.index(
         "memory"
     )
-    columns = {each.name: getattr(ops, each.name)[rows] for each in fields(Events)}
-    events = Events(**columns | {"tag": np.zeros(len(rows), np.int8)})
+    events = replace(ops[rows], tag=np.zeros(len(rows), np.int8))
     places = host.place(events)
     work = Work(
         events=events,

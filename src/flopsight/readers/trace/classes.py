@@ -1,4 +1,4 @@
-"""What a kernel does, by its name. The first row that matches decides, and the user's come first."""
+"""What a kernel does, by its name. The first row that matches decides. The user's come first."""
 
 import os
 import re

@@ -141,8 +141,9 @@ class Stream(Generic[Event]):
 
     def _read(self, text: bytes, final: bool) -> tuple[list[Event], list[bytes]]:
         """The events, and the last pieces if the cut may have fallen inside one."""
+        left: list[bytes] = []
         try:
-            events, left = self._decode(b"".join((b"[", text, b"]"))), []
+            events = self._decode(b"".join((b"[", text, b"]")))
         except _FAULTS:
             events, left = self._salvage(_BETWEEN.split(text), final)
         self.events += len(events)
