@@ -68,7 +68,7 @@ def explained(
     if not fall.window_s:
         return report
     top = ceiling(report, limits, clock)
-    findings = list(report.findings)
+    findings: list[Finding] = list(report.findings)
     if mfu and report.peak_flops_per_s:
         own = report.origin == "trace"
         before = fall.seconds.copy()
@@ -88,10 +88,10 @@ def explained(
             for each in profile.stragglers
             if each.share < 1
         )
-    ranked, findings = fixes.ranked(fall, profile, slow, bubble, findings)
+    ranked, ordered = fixes.ranked(fall, profile, slow, bubble, findings)
     return replace(
         report,
-        findings=by_severity([*findings, *(profile.findings if profile else ())]),
+        findings=by_severity([*ordered, *(profile.findings if profile else ())]),
         stragglers=slow,
         waterfall=fall.parts(),
         window=window,

@@ -11,7 +11,7 @@ from flopsight.core.breakdown import Bubble, Fix
 from flopsight.core.finding import Finding
 from flopsight.core.kernels import SEND_RECV
 from flopsight.core.profile import Call, Profile, Spent
-from flopsight.core.quantities import duration, percent, plural, points, shapes, speed
+from flopsight.core.quantities import clipped, duration, percent, plural, points, shapes, speed
 from flopsight.core.result import Straggler
 
 _LEAST_SHARE = 0.05
@@ -125,6 +125,7 @@ def _of_traces(
         "Add loader workers or prefetching, or tokenise ahead of time.",
     )
     busy_s = sum(rank.compute_s for rank in profile.ranks) / len(profile.ranks)
+    kernels = profile.kernels or 1
     yield Loss(
         "launch-bound",
         seconds[parts.LAUNCH],
@@ -133,9 +134,18 @@ def _of_traces(
             "before the host has launched the next kernel" * profile.on_device
             or "outside operators"
         )
-        + f". There are {round(profile.kernels):,}, of "
-        f"{duration(busy_s / (profile.kernels or 1))} on average. The profiler adds to this.",
+        + f". There are {plural(round(profile.kernels), 'kernel')}, of "
+        f"{duration(busy_s / kernels)} on average. The profiler adds to this.",
         "Use a larger batch, torch.compile or CUDA graphs, and move Python work out of the step.",
+    )
+    yield Loss(
+        "kernel-gaps",
+        seconds[parts.OTHER_IDLE] * _KERNEL_CREDIT,
+        f"The device shows no kernel for {share(seconds[parts.OTHER_IDLE])}, and no late launch "
+        f"explains it. That is {duration(profile.seconds.get(parts.OTHER_IDLE, 0) / kernels)} "
+        "for each kernel.",
+        "A few microseconds is the cost of starting one, so fuse kernels. More means that another "
+        "process shares the device, or that the profiler missed kernels, as it may in a graph.",
     )
     yield Loss(
         "host-sync",
@@ -223,8 +233,7 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
 
 
 def _described(call: Call, spent: Spent) -> str:
-    said = [f"{call.name[:_SHOWN]} {shapes(call.shapes)}".strip()]
+    said = [f"{clipped(call.name, _SHOWN)} {shapes(call.shapes)}".strip()]
     said += [f"at {speed(call.flops * spent.calls / spent.seconds)}"] if call.flops else []
-    kernel = spent.kernel.removeprefix("void ")[:_SHOWN]
-    said += [f"(kernel {kernel})"] if spent.kernel != call.name else []
+    said += [f"(kernel {clipped(spent.kernel, _SHOWN)})"] if spent.kernel != call.name else []
     return " ".join(said)

@@ -177,6 +177,11 @@ def shapes(sizes: Sequence[Sequence[int]]) -> str:
     return ", ".join([*dict.fromkeys("×".join(map(str, size)) for size in sizes)][:3])
 
 
+def clipped(kernel: str, most: int) -> str:
+    name = kernel.removeprefix("void ")
+    return name if len(name) <= most else f"{name[: most - 3]}..."
+
+
 def plural(number: float, noun: str) -> str:
     """A count with its noun: 1 step, 2,048 devices."""
     return f"{short(number)} {noun}{'' if number == 1 else 's'}"

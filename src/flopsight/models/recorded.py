@@ -4,6 +4,7 @@ A trace has no results' shapes. They are derived here, and the tracer's formulas
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -30,6 +31,11 @@ CAUSAL_AT = {
 _FLASH_ATTN = {"flash_attn::_flash_attn_forward": 5, "flash_attn::_flash_attn_backward": 11}
 # These call other operators, which are counted in their place.
 _COMPOSITE = ("matmul", "linear")
+# These multiply matrices inside, and have no formula here. Their time lowers the coverage.
+_UNPRICED = re.compile(
+    r"mkldnn_rnn_layer|_cudnn_rnn|miopen_rnn|_trilinear|fbgemm_linear|_native_multi_head_attention"
+    r"|(quantized|onednn|mkldnn|mkl)::(_mkl)?_?q?(linear|conv)"
+)
 _TYPES = {"float": "fp32", "double": "fp64", "signed char": "int8"}
 _OTHER_BYTES = {"long int": 8, "long": 8, "int": 4, "short int": 2, "bool": 1, "unsigned char": 1}
 _READS_A_PART = ("index", "embedding", "gather", "take", "scatter", "select", "slice", "narrow")
@@ -58,13 +64,13 @@ def _short(name: str) -> str:
 
 
 def group_of(name: str) -> str | None:
-    """Whether an operator of this name has a formula, and for what."""
+    """Whether an operator of this name is arithmetic, and of which group."""
     name = _short(name)
     if name.removesuffix("_backward") in CAUSAL_AT or name in _FLASH_ATTN:
         return ATTENTION
     product = name in operators.PRODUCTS and name not in _COMPOSITE
     convolution = name in (*operators.CONVOLUTIONS, "convolution_backward", *_OLD_BACKWARD)
-    return MATMUL if product or convolution else None
+    return MATMUL if product or convolution or _UNPRICED.match(name) else None
 
 
 def decoded(name: str, dims: bytes, types: bytes, values: bytes) -> Call:
@@ -106,20 +112,25 @@ def _size(name: str) -> float:
 def cost(call: Call, outputs: Outputs) -> Cost:
     shapes = tuple(shape for shape in call.shapes if shape)
     typed = zip(call.shapes, call.types, strict=False)
+    if formula := operators.PRODUCTS.get(call.name):
+        # What follows the operands is a scale, or the place for the result.
+        typed = zip(call.shapes[: formula.right + 1], call.types, strict=False)
     tensors = [(prod(shape) * _size(kind), _dtype(kind)) for shape, kind in typed if shape]
     read = sum(size for size, _ in tensors)
     largest, dtype = max(tensors, key=lambda tensor: tensor[0], default=(0, None))
     group = group_of(call.name)
     if group is None:
-        # One pass over its inputs, and a result like the largest. A copy's target is that result.
-        moved = read + largest * (call.name not in ("copy", "fill", "zero"))
+        # One pass over its inputs, and a result like the largest. Some are given theirs.
+        given = call.name in ("copy", "fill", "zero") or call.name.startswith("triton_")
+        moved = read + largest * (not given)
         partial = any(word in call.name for word in _READS_A_PART)
         return Cost(shapes, dtype, bytes=0 if partial else int(moved))
+    if _UNPRICED.match(call.name):
+        return Cost(shapes, dtype)
     try:
         if group == ATTENTION:
             allowed, every, written = _attention(call)
         else:
-            formula = operators.PRODUCTS.get(call.name)
             every, written = _product(call, formula) if formula else _convolution(call, outputs)
             allowed = every
             if formula and len(call.types) > formula.left:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from flopsight.core import parts
 from flopsight.core.breakdown import Breakdown, Ceiling
-from flopsight.core.quantities import duration, figures, percent, plural, shapes, si, speed
+from flopsight.core.quantities import clipped, duration, figures, percent, plural, shapes, si, speed
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -97,9 +97,8 @@ def evidence(report: Breakdown) -> Iterator[Table]:
 
 def _operators(report: Breakdown) -> Iterator[list[str]]:
     for each in report.operators[:_MOST_OPERATORS]:
-        name = each.name.removeprefix("aten::").removeprefix("void ").lstrip("_")
-        name = name.replace("scaled_dot_product_", "")
-        label = f"{name[: 28 if each.shapes else 50]} {shapes(each.shapes)}".strip()
+        name = each.name.removeprefix("aten::").removeprefix("_scaled_dot_product_")
+        label = f"{clipped(name, 28 if each.shapes else 50)} {shapes(each.shapes)}".strip()
         rate = speed(each.flops_per_s) if each.flops_per_s else "-"
         if each.bytes_per_s and not each.flops_per_s:
             rate = si(each.bytes_per_s, "B/s")

@@ -42,7 +42,7 @@ class Host:
     def tops(self, chosen: Flags) -> Ints:
         """The chosen operators that lie inside no other of them."""
         rows = np.flatnonzero(chosen)
-        return rows[self.outermost(chosen, self._start[rows]) == rows]
+        return np.compress(self.outermost(chosen, self._start[rows]) == rows, rows)
 
     def recomputing(self, places: Ints) -> Flags:
         """Gradients are off in a backward pass, but for a forward pass that it runs again.
