@@ -2,12 +2,8 @@
 
 import argparse
 import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -72,26 +68,16 @@ def main():
         write(folder, log, args.ranks)
         size = sum(path.stat().st_size for path in folder.iterdir())
         print(f"{args.ranks:,} ranks of {len(log.windows):,} windows, {size / 1e6:.0f} MB")
-        peaks, printed = [], []
-
-        def timed(*words):
-            start = time.perf_counter()
-            with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE) as process:
-                output = process.stdout.read()
-                usage = os.wait4(process.pid, 0)[2]
-            if output:
-                peaks.append(usage.ru_maxrss)
-                printed.append(json.loads(output))
-            return time.perf_counter() - start
-
         contenders = {
-            "report": lambda: timed("-m", "flopsight", "report", folder, "--json"),
-            "json": lambda: timed("-c", PARSE, folder),
+            "report": lambda: timing.python("-m", "flopsight", "report", folder, "--json"),
+            "json": lambda: timing.python("-c", PARSE, folder),
         }
-        samples = timing.interleave(contenders, 3)
+        used = timing.interleave(contenders, 3)
+    samples = {name: [run.wall_s for run in runs] for name, runs in used.items()}
     timing.compare("merge", samples, "report", "json", float("inf"))
-    print(f"slowest {max(samples['report']):.1f} s of 10, peak {max(peaks) / 1e3:.0f} MB of 1,000")
-    report = printed[-1]
+    peak = max(run.peak_bytes for run in used["report"])
+    print(f"slowest {max(samples['report']):.1f} s of 10, peak {peak / 1e6:.0f} MB of 1,000")
+    report = json.loads(used["report"][-1].output)
     print(
         f"{report['total_steps']:,} steps; stragglers {[s['rank'] for s in report['stragglers']]}"
     )

@@ -1,8 +1,13 @@
 """Interleaved timing, with an interval for each ratio. Timings are noisy; ratios are less so."""
 
+import os
 import platform
 import random
 import statistics
+import subprocess
+import sys
+import time
+from typing import NamedTuple
 
 from flopsight.devices.detect import cpu
 
@@ -39,3 +44,24 @@ def compare(title, samples, ours, theirs, target, unit="s", scale=1):
 
 def machine():
     print(f"{cpu().name}, Python {platform.python_version()}")
+
+
+class Usage(NamedTuple):
+    """`peak_bytes` is that of the largest process, and `cpu_s` that of all of them."""
+
+    wall_s: float
+    cpu_s: float
+    peak_bytes: int
+    output: bytes
+
+
+def python(*words):
+    """A fresh interpreter's cost. It starts from this one's peak memory, so keep this one small."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE)
+    output = process.stdout.read()
+    _, process.returncode, used = os.wait4(process.pid, 0)
+    if process.returncode:
+        sys.exit(f"{words} failed")
+    cpu_s = used.ru_utime + used.ru_stime
+    return Usage(time.perf_counter() - start, cpu_s, used.ru_maxrss * 1024, output)

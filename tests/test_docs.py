@@ -13,6 +13,7 @@ import torch
 
 import flopsight
 from flopsight.cli.main import main
+from flopsight.core import parts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,12 +48,15 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 
 def test_every_finding_code_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    codes = set(
-        re.findall(r'(?:code=|add\(|warn\(|_guard\()\s*"([a-z0-9]+(?:-[a-z0-9]+)+)",', source)
-    )
+    codes = set(re.findall(r'(?:code=|(?:add|warn|_guard|Loss)\()\s*"(\w+(?:-\w+)+)",', source))
     documented = set(re.findall(r"`([a-z0-9-]+)`", (ROOT / "docs/findings.md").read_text()))
     assert len(codes) > 30
     assert codes - documented == set()
+
+
+def test_every_part_of_the_waterfall_is_documented():
+    documented = set(re.findall(r"`([a-z-]+)`", (ROOT / "docs/waterfall.md").read_text()))
+    assert set(parts.WORDS) - documented == set()
 
 
 def test_every_json_key_is_documented():

@@ -88,10 +88,10 @@ def test_a_cpu_trace_asks_which_cpu(profiled):
 
 
 def test_a_record_alone_gives_a_coarser_waterfall(fake_time, tmp_path):
-    with flopsight.Meter(out=tmp_path, params=1e9, peak_tflops=12) as meter:
+    with flopsight.Meter(out=tmp_path, peak_tflops=12) as meter:
         for _ in range(20):
             fake_time.sleep(1)
-            meter.step(tokens=1000)
+            meter.step(flops=6e12)
         with meter.phase("checkpoint"):
             fake_time.sleep(5)
     report = flopsight.report(tmp_path).to_dict()

@@ -88,15 +88,15 @@ def explained(
             for each in profile.stragglers
             if each.share < 1
         )
-    ranked, ordered = fixes.ranked(fall, profile, slow, bubble, findings)
+    ranking = fixes.ranked(fall, profile, slow, bubble, findings)
     return replace(
         report,
-        findings=by_severity([*ordered, *(profile.findings if profile else ())]),
+        findings=by_severity([*ranking.findings, *(profile.findings if profile else ())]),
         stragglers=slow,
         waterfall=fall.parts(),
         window=window,
         window_s=fall.window_s,
-        fixes=ranked,
+        fixes=ranking.fixes,
         ceiling=top,
         bubble=bubble,
         **(_of_traces(report, profile, limits) if profile else {}),

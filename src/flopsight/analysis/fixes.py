@@ -41,14 +41,20 @@ class Loss(NamedTuple):
     action: str = ""
 
 
+class Ranking(NamedTuple):
+    """`findings` are all of them, with those of the fixes in front."""
+
+    fixes: tuple[Fix, ...]
+    findings: list[Finding]
+
+
 def ranked(
     fall: Waterfall,
     profile: Profile | None,
     stragglers: Sequence[Straggler],
     bubble: Bubble | None,
     findings: Sequence[Finding],
-) -> tuple[tuple[Fix, ...], list[Finding]]:
-    """The fixes, and all findings with theirs in front."""
+) -> Ranking:
     seconds, window_s = fall.seconds, fall.window_s
     steps_s = window_s - sum(seconds[name] for name in parts.OUTSIDE if name != "data")
     losses = list(_of_any(fall, steps_s, stragglers))
@@ -71,7 +77,7 @@ def ranked(
         if gain and "points of MFU" not in finding.message:
             finding = replace(finding, message=f"{finding.message} Worth {points(gain)}.")
         first.append(finding)
-    return tuple(fixes), first + [finding for finding in findings if finding.code not in kept]
+    return Ranking(tuple(fixes), first + [each for each in findings if each.code not in kept])
 
 
 def _of_any(fall: Waterfall, steps_s: float, stragglers: Sequence[Straggler]) -> Iterator[Loss]:
@@ -98,6 +104,8 @@ def _of_traces(
 ) -> Iterator[Loss]:
     seconds = fall.seconds.copy()
     device = "device" if profile.on_device else "training thread"
+    sends = any(each.name == SEND_RECV and each.exposed_s for each in profile.collectives)
+    maybe_stages = f" {_OVERLAP[SEND_RECV]}" * (sends and not bubble)
 
     def share(time_s: float) -> str:
         return f"{percent(time_s / steps_s)} of the time"
@@ -112,7 +120,7 @@ def _of_traces(
             f"Rank {worst.rank} comes late to its collectives, and keeps the others waiting for "
             f"{duration(worst.delay_s)} a step, {share(cost)}. Its largest excess over them is "
             f"'{parts.WORDS[profile.slow_part or parts.UNEXPLAINED]}'.{also}",
-            "Look at that rank's data, clocks and host. If it is the node, swap it.",
+            "Look at that rank's data, clocks and host. If it is the node, swap it." + maybe_stages,
         )
         # The others' wait and its own delay are that one fault.
         own = cost * len(profile.stragglers) / len(profile.ranks)
@@ -184,7 +192,8 @@ def _of_traces(
             waiting * (waiting > 2 * _LEAST_SHARE * steps_s),
             f"Ranks wait for each other for {share(waiting)}, and no one rank explains it. They "
             "take turns to be late, or their profilers did not start together.",
-            "Balance the batches by their tokens, and look for pauses such as garbage collection.",
+            "Balance the batches by their tokens, and look for pauses such as garbage collection."
+            + maybe_stages,
         )
     yield from _of_kernels(seconds, steps_s, profile)
 
