@@ -95,7 +95,8 @@ def by_size(sample, folder, repeats):
         print(
             f"{paths[copies].stat().st_size / 1e6:,.0f} MB, {copies // 12}x: "
             f"{statistics.median(run.cpu_s for run in runs):.1f} s of CPU, "
-            f"{middle:.1f}x (95%: {low:.1f} to {high:.1f}); peak {runs[0].peak_bytes / 1e6:.0f} MB; "
+            f"{middle:.1f}x (95%: {low:.1f} to {high:.1f}); "
+            f"peak {runs[0].peak_bytes / 1e6:.0f} MB; "
             f"{json.loads(runs[0].output)['profiled_steps']:g} steps"
         )
 
