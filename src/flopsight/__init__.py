@@ -11,6 +11,7 @@ from flopsight.core.version import __version__
 
 if TYPE_CHECKING:
     from flopsight.api.calc import calc
+    from flopsight.api.compare import compare
     from flopsight.api.devices import list_devices
     from flopsight.api.flops import flops
     from flopsight.api.report import report
@@ -18,12 +19,23 @@ if TYPE_CHECKING:
     from flopsight.integrations.launcher import run
     from flopsight.meter.meter import Meter
 
-__all__ = ["InputError", "Meter", "__version__", "calc", "flops", "list_devices", "report", "run"]
+__all__ = [
+    "InputError",
+    "Meter",
+    "__version__",
+    "calc",
+    "compare",
+    "flops",
+    "list_devices",
+    "report",
+    "run",
+]
 
 _HOMES = {
     "InputError": "core.errors",
     "Meter": "meter.meter",
     "calc": "api.calc",
+    "compare": "api.compare",
     "flops": "api.flops",
     "list_devices": "api.devices",
     "report": "api.report",

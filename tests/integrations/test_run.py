@@ -101,13 +101,16 @@ import signal, sys, time
 seen = []
 signal.signal({int(number)}, lambda *_: seen.append(1))
 print(flush=True)
-while not seen:
+deadline = time.monotonic() + 20
+while not seen and time.monotonic() < deadline:
     time.sleep(0.01)
 time.sleep(0.8)
 sys.exit(10 + len(seen))
 """
     command = [*RUN, "--", PYTHON, "-c", code]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as job:
+    # A shell starts a background job, such as these tests may be, with SIGINT ignored.
+    heard = {"preexec_fn": lambda: signal.signal(number, signal.SIG_DFL)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, **heard) as job:
         job.stdout.readline()
         send(job.pid, number)
         assert job.wait(30) == 11

@@ -1,53 +1,14 @@
 """A job that is metered from outside, in this process. tiny.py derives the counts."""
 
-import itertools
 import pickle
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from jobbing import BATCH, ONE, STEPS, metered, mlp, train
 from torch import nn
-
-from flopsight.meter.job import Job, Plan
-
-STEPS = 6
-BATCH = tiny.batch(5, 9)
-ONE = tiny.exact(5, 9)
-
-
-@contextmanager
-def metered(out=None, options=None, **plan):
-    job = Job(Plan(options={"peak_tflops": 1, "out": out, **(options or {})}, **plan))
-    try:
-        yield job
-    finally:
-        job.close()
-    job.report = job.meter.report()
-    job.lost = {part.name: part.seconds for part in job.report.lost_time}
-    job.totals = job.report.total_steps, job.report.total_tokens, job.report.total_model_flops
-    assert "meter-stopped" not in tiny.codes(job.report), job.report.findings
-
-
-def train(model, optimizers=None, steps=STEPS, micro=1, batch=BATCH, after=lambda step: None):
-    optimizers = optimizers or [torch.optim.AdamW(model.parameters())]
-    losses = []
-    for step in range(steps):
-        for _ in range(micro):
-            loss = model(**batch).loss
-            loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        losses.append(loss.item())
-        after(step)
-    return losses
-
-
-def mlp(*sizes):
-    return nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(sizes)))
 
 
 @pytest.mark.parametrize("micro", [1, 3])

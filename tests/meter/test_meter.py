@@ -43,7 +43,7 @@ def test_mfu_is_of_steady_steps_and_sustained_of_all_time(fake_time, tmp_path, c
     assert report.total_model_flops == 32 * step
     assert lost(report) == approx({"checkpoint": 8, "warm-up": 6})
     assert report.sustained_mfu + sum(p.mfu_cost for p in report.lost_time) == approx(report.mfu)
-    assert cli("report", tmp_path) == {**report.to_dict(), "codes": []}
+    assert cli("report", tmp_path) == {**report.to_dict(), "codes": ["checkpoint-time"]}
 
 
 def test_a_second_compilation_is_warm_up_and_a_later_stall_is_not(fake_time):

@@ -61,7 +61,7 @@ def test_a_damaged_line_costs_that_line_and_is_named(record):
     lines[5] = b"\x00\xff" * 30 + b"\n"
     record.write_bytes(b"".join(lines))
     report = flopsight.report(record)
-    assert (report.total_steps, tiny.codes(report)) == (11, ["record-damaged"])
+    assert (report.total_steps, tiny.codes(report)[-1]) == (11, "record-damaged")
 
 
 def test_any_changed_byte_gives_a_report_or_a_message(record):

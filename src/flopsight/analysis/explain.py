@@ -12,9 +12,9 @@ from flopsight.core.finding import Finding, by_severity
 from flopsight.core.kernels import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.profile import Profile
 from flopsight.core.quantities import percent, si
-from flopsight.core.result import Report, RunReport, TraceReport
+from flopsight.core.result import DayReport, LogReport, Report, RunReport, TraceReport
 
-Explained = TypeVar("Explained", RunReport, TraceReport)
+Explained = TypeVar("Explained", RunReport, TraceReport, LogReport)
 
 _MOST_OPERATORS = 15
 _AGREE = 0.05
@@ -58,10 +58,14 @@ def mismatch(profile: Profile | None, model: Expected | None, shown: str) -> Ite
 def explained(
     report: Explained, profile: Profile | None, limits: Limits, like_steps: float = 0
 ) -> Explained:
-    clock = None
-    if isinstance(report, RunReport):
-        fall, mfu = waterfall.of_run(report, profile, like_steps), report.sustained_mfu
-        clock, window = report.telemetry.sm_clock_hz if report.telemetry else None, "wall"
+    clock = (
+        report.telemetry.sm_clock_hz if isinstance(report, RunReport) and report.telemetry else None
+    )
+    if isinstance(report, DayReport):
+        fall = waterfall.of_run(report, profile, like_steps)
+        mfu, window = (
+            (report.mfu, "steps") if report.wall_time_s is None else (report.sustained_mfu, "wall")
+        )
     else:
         assert profile
         fall, mfu, window = waterfall.Waterfall(profile.seconds), report.mfu, profile.window
@@ -88,7 +92,7 @@ def explained(
             for each in profile.stragglers
             if each.share < 1
         )
-    ranking = fixes.ranked(fall, profile, slow, bubble, findings)
+    ranking: fixes.Ranking = fixes.ranked(fall, profile, slow, bubble, findings)
     return replace(
         report,
         findings=by_severity([*ranking.findings, *(profile.findings if profile else ())]),

@@ -21,6 +21,17 @@ _SHOWN = 80
 _OUTSIDE = {
     "checkpoint": ("checkpoint-time", "Checkpoints", "Save asynchronously, or less often."),
     "evaluation": ("evaluation-time", "Evaluation passes", "Evaluate less, or on other devices."),
+    "stall": (
+        "stall",
+        "Stalls that the log does not explain",
+        "Look at the log near its slowest steps.",
+    ),
+    "between-steps": (
+        "between-steps",
+        "Gaps between the steps that the log times",
+        "Look at what the framework's timer leaves out: often data, logging or saving. If a "
+        "table's steps are not those of training, name the right column with --columns.",
+    ),
     "restart": ("restart-time", "Gaps between starts", "Restart automatically, on spare nodes."),
 }
 _OVERLAP = {

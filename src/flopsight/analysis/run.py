@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from flopsight.analysis import pace, stragglers, telemetry, timeline
+from flopsight.analysis import noise, pace, stragglers, telemetry, timeline
 from flopsight.analysis.ceiling import Limits
 from flopsight.analysis.explain import Expected, explained, low_coverage, mismatch
+from flopsight.analysis.peers import placed
 from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilisation import Evidence, score
+from flopsight.analysis.waterfall import lost_time
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, Severity, by_severity
 from flopsight.core.ledger import priced
@@ -99,6 +101,7 @@ def report_run(
     findings += pace.findings(stretches, change, report.mfu)
     findings += telemetry.findings(last.ranks)
     like_steps = _like_steps(attempts)
+    pieces = [(timeline.size(w) or w.steps, w.step_s) for _, w in stretches]
     if profile:
         if profile.world_size not in (1, last.lead.world_size):
             raise InputError(
@@ -110,7 +113,7 @@ def report_run(
         findings += mismatch(profile, _expected(report, each), "record")
         profile = replace(profile, micro_batches=profile.micro_batches or _micro_batches(last))
     whole = RunReport(
-        **vars(replace(report, findings=by_severity(findings))),
+        **vars(replace(report, findings=by_severity(findings), noise=noise.of(pieces))),
         record=run.source,
         sustained_mfu=sustained,
         total_steps=sum(window.steps for a in attempts for window in a.lead.windows),
@@ -129,7 +132,7 @@ def report_run(
         telemetry=telemetry.summary(last.ranks),
         profiles=run.profiles,
     )
-    return explained(whole, profile, limits or Limits(), like_steps)
+    return explained(placed(whole), profile, limits or Limits(), like_steps)
 
 
 def _like_steps(attempts: list[Attempt]) -> float:
@@ -212,7 +215,6 @@ def _gaps(attempts: list[Attempt]) -> list[float]:
 def _lost_time(
     attempts: list[Attempt], restarts_s: float, wall_s: float, sustained: float | None
 ) -> tuple[LostTime, ...]:
-    """Each cost is the MFU that its time would have earned at the pace of steps that never wait."""
     seconds: dict[str, float] = {"restart": restarts_s}
 
     def add(name: str, time_s: float) -> None:
@@ -231,17 +233,7 @@ def _lost_time(
         for name, time_s in whole.phases.items():
             add(name, time_s)
         add("shutdown", max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values())))
-    useful_s = wall_s - sum(seconds.values())
-    return tuple(
-        LostTime(
-            name=name,
-            seconds=time_s,
-            share=time_s / wall_s,
-            mfu_cost=sustained * time_s / useful_s if sustained and useful_s > 0 else None,
-        )
-        for name, time_s in sorted(seconds.items(), key=lambda item: -item[1])
-        if time_s > 0 and wall_s
-    )
+    return lost_time(seconds, wall_s, sustained)
 
 
 def _findings(

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from flopsight.analysis import noise
 from flopsight.analysis.ceiling import Limits
 from flopsight.analysis.explain import Expected, explained, low_coverage, mismatch
+from flopsight.analysis.peers import placed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.core import parts
 from flopsight.core.errors import InputError
@@ -59,13 +61,14 @@ def report_traces(
         report = replace(report, formula=None, recompute=again)
     findings = [*report.findings, *findings, *low_coverage(profile, model is not None)]
     findings += mismatch(profile, expected, "trace" if own else "model")
+    scatter = noise.of([(1, step_s) for step_s in profile.step_s])
     whole = TraceReport(
-        **vars(replace(report, findings=tuple(findings))),
+        **vars(replace(report, findings=tuple(findings), noise=scatter)),
         world_size=profile.world_size,
         missing_ranks=profile.missing_ranks,
         stragglers=(),
     )
-    return explained(whole, profile, limits)
+    return explained(placed(whole), profile, limits)
 
 
 def _by_operators(evidence: Evidence, profile: Profile, flops: float) -> Evidence:

@@ -50,7 +50,7 @@ def choose(ledger: Ledger, counts: Counts, asked: str | None) -> str | None:
         return asked
     if asked in ledger.conventions():
         need = "needs the sequence length. Give --seq-len"
-    elif ledger.origin in ("config", "shapes", "traced"):
+    elif ledger.origin in ("config", "shapes", "log", "traced"):
         need = f"has no rule for this model and phase. Choose from {', '.join(shown(possible))}"
     elif asked == "palm":
         need = "needs the model's shape. Give --model, or --params, --layers, --heads, --head-dim"
@@ -156,6 +156,7 @@ def score(evidence: Evidence, asked: str | None = None) -> Report:
         step_time_s=time_s / steps if steps and time_s else None,
         tokens_per_step=tokens / steps if tokens and steps else None,
         tokens_per_s=tokens / time_s if tokens and time_s else None,
+        tokens_per_s_per_device=tokens / device_s if tokens and device_s else None,
         seq_len=tokens / sequences if tokens and sequences and ledger.phase != "decode" else None,
         global_batch=sequences / steps if sequences and steps else None,
         micro_batch=evidence.micro_batch,

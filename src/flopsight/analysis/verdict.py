@@ -9,7 +9,7 @@ from flopsight.core.result import Report, Verdict
 # the same chips with slower links.
 _BANDS = {"h100": (0.35, 0.45), "h800": (0.35, 0.45), "a100": (0.50, 0.60), "a800": (0.50, 0.60)}
 _LEAST_PARAMS = 6e9
-_LONGEST_SEQUENCE = 8192
+LONGEST_SEQUENCE = 8192
 _LEAST_TOKENS_PER_DEVICE = 2048
 
 
@@ -73,7 +73,7 @@ def _outside_the_band(report: Report, family: str) -> list[str]:
     if report.device == "cpu":
         return ["a CPU"]
     params, active = report.params or 0, report.active_params or 0
-    per_device = (report.tokens_per_step or float("inf")) / report.num_devices
+    per_device = (report.tokens_per_step or float("inf")) / (report.num_devices or 1)
     per_pass = (report.micro_batch or 0) * (report.seq_len or 0) or float("inf")
     trainable = report.trainable_params
     reasons = {
@@ -81,7 +81,7 @@ def _outside_the_band(report: Report, family: str) -> list[str]:
         report.phase: report.phase not in ("train", "unknown"),
         "a model of unknown size": report.origin == "trace" and not params,
         "a mixture of experts (MoE)": 0 < active < (params or float("inf")),
-        "long context (over 8,192 tokens)": (report.seq_len or 0) > _LONGEST_SEQUENCE,
+        "long context (over 8,192 tokens)": (report.seq_len or 0) > LONGEST_SEQUENCE,
         "a small model (under 6B parameters)": 0 < params < _LEAST_PARAMS,
         "a small batch (under 2,048 tokens a device)": (
             min(per_device, per_pass) < _LEAST_TOKENS_PER_DEVICE

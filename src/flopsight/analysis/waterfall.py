@@ -7,7 +7,7 @@ from flopsight.core import parts
 from flopsight.core.breakdown import Part
 from flopsight.core.kernels import ARITHMETIC
 from flopsight.core.profile import Profile
-from flopsight.core.result import RunReport
+from flopsight.core.result import DayReport, LostTime
 
 _PADDED = (*ARITHMETIC, "memory-norm", "memory-softmax", "memory-elementwise", parts.RECOMPUTE)
 _ROUNDING = 1e-9
@@ -59,15 +59,38 @@ class Waterfall:
         return True
 
 
-def of_run(report: RunReport, profile: Profile | None, like_steps: float) -> Waterfall:
-    """Over all wall time. The run's work was that of `like_steps` profiled steps."""
+def lost_time(
+    seconds: Mapping[str, float], wall_s: float, sustained: float | None
+) -> tuple[LostTime, ...]:
+    """Each cost is the MFU that its time would have earned at the pace of steps that never wait."""
+    useful_s = wall_s - sum(seconds.values())
+    return tuple(
+        LostTime(
+            name=name,
+            seconds=time_s,
+            share=time_s / wall_s,
+            mfu_cost=sustained * time_s / useful_s if sustained and useful_s > 0 else None,
+        )
+        for name, time_s in sorted(seconds.items(), key=lambda item: -item[1])
+        if time_s > 0 and wall_s
+    )
+
+
+def of_run(report: DayReport, profile: Profile | None, like_steps: float) -> Waterfall:
+    """Over all wall time, or over the steady steps where that is not known.
+
+    The work in that time was that of `like_steps` profiled steps.
+    """
+    wall_s, mfu = report.wall_time_s, report.sustained_mfu
+    if wall_s is None:
+        wall_s, mfu = report.steady_time_s or report.step_time_s or 0, report.mfu
     outside: dict[str, float] = defaultdict(float)
     for lost in report.lost_time:
         outside[lost.name if lost.name in parts.OUTSIDE else parts.OTHER_PHASES] += lost.seconds
     # The meter's clocks for data and phases may overlap by a little.
-    fit = min(1.0, report.wall_time_s / (sum(outside.values()) or 1))
+    fit = min(1.0, wall_s / (sum(outside.values()) or 1))
     outside = {name: seconds * fit for name, seconds in outside.items()}
-    steps_s = max(0.0, report.wall_time_s - sum(outside.values()))
+    steps_s = max(0.0, wall_s - sum(outside.values()))
     inside = _spread(profile, steps_s, like_steps, "data" in outside) if profile else {}
     fall = Waterfall(outside | (inside or {parts.UNEXPLAINED: steps_s}))
     fall.modelled |= {"warm-up", "profiler", *inside} - {parts.UNEXPLAINED}
@@ -81,7 +104,7 @@ def of_run(report: RunReport, profile: Profile | None, like_steps: float) -> Wat
     # With no trace, time is taken to be in proportion to the work that the device does.
     again = 1 - report.mfu / report.hfu if report.mfu and report.hfu else 0
     waiting = report.stragglers[0].share if report.stragglers else 0
-    floor = min(steps_s, (report.sustained_mfu or 0) * report.wall_time_s)
+    floor = min(steps_s, (mfu or 0) * wall_s)
     for name, share in ((parts.WAIT, waiting), (parts.RECOMPUTE, again), (parts.PADDING, padding)):
         left = fall.seconds[parts.UNEXPLAINED]
         fall.move(min(left * share, left - floor), name, [parts.UNEXPLAINED])

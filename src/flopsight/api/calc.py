@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flopsight.analysis import claims
+from flopsight.analysis.peers import placed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.api.subject import Subject, split_options
 from flopsight.bench.peak import resolve_peak
@@ -129,7 +130,7 @@ def calc(
     if budget and not report.tokens_per_s:
         raise InputError("--token-budget needs the model. Give --model or --params.")
     train_s = budget / report.tokens_per_s if budget and report.tokens_per_s else None
-    return replace(
+    report = replace(
         report,
         findings=by_severity(findings),
         step_time_s=step_s or report.step_time_s,
@@ -140,6 +141,8 @@ def calc(
         days_to_train=train_s and train_s / 86400,
         claimed_mfu=claim,
     )
+    compared = placed(report)
+    return replace(compared, findings=report.findings) if target else compared
 
 
 def _tokens_per_sequence(sample: Counts) -> float | None:

@@ -1,4 +1,4 @@
-"""Which of the given paths are a record, and which are traces."""
+"""Which of the given paths are a record, which traces, and which a log."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,30 +8,45 @@ from typing import NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.readers.trace.stream import is_trace
 from flopsight.record import folder
+from flopsight.record.format import is_record
 
 MOST_FILES = 100_000
 _SUFFIXES = (".json", ".gz", ".trace")
+_TRAINER_STATE = "trainer_state.json"
 
 
 class Found(NamedTuple):
     records: list[Path]
     traces: list[Path]
+    logs: list[Path]
 
 
 def sort_out(paths: Sequence[Path]) -> Found:
-    """What is no trace is left to the reader of records, which says what is wrong with it."""
-    found = Found([], [])
+    """A folder with nothing in it is left to the reader of records, which says what is wrong."""
+    found = Found([], [], [])
     for path in paths:
         try:
-            recorded = path.is_dir() and folder.holds_record(path)
-            traces = list(_traces_in(path, deep=not recorded)) if path.is_dir() else []
+            if str(path) == "-" or (path.exists() and not (path.is_file() or path.is_dir())):
+                # A pipe can be read only once.
+                found.logs.append(path)
+            elif path.is_dir():
+                recorded = folder.holds_record(path)
+                traces = list(_traces_in(path, deep=not recorded))
+                found.traces.extend(traces)
+                if not recorded and (path / _TRAINER_STATE).is_file():
+                    found.logs.append(path / _TRAINER_STATE)
+                else:
+                    found.records.extend([path] * (recorded or not traces))
+            elif is_record(path) or folder.is_named_as_record(path):
+                found.records.append(path)
+            else:
+                (found.traces if is_trace(path) else found.logs).append(path)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-        if path.is_file() and path.suffix != ".jsonl" and is_trace(path):
-            traces = [path]
-        found.traces.extend(traces)
-        found.records.extend([path] * (recorded or not traces))
-    return found._replace(traces=list({path.resolve(): path for path in found.traces}.values()))
+    traces, logs = (
+        [*{p.resolve(): p for p in each}.values()] for each in (found.traces, found.logs)
+    )
+    return found._replace(traces=traces, logs=logs)
 
 
 def _traces_in(top: Path, deep: bool) -> Iterator[Path]:

@@ -1,27 +1,32 @@
-"""One report from the evidence of one job: a record, traces, or both."""
+"""One report from the evidence of one job: a record or a log, traces, or all of them."""
 
 import os
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flopsight.analysis.ceiling import Limits
+from flopsight.analysis import gates
+from flopsight.analysis.log import runs
+from flopsight.analysis.log.report import beside, report_log
 from flopsight.analysis.run import report_run
 from flopsight.analysis.traced import report_traces
-from flopsight.api.evidence import sort_out
+from flopsight.api import logs
+from flopsight.api.evidence import Found, sort_out
 from flopsight.api.records import rebaser
-from flopsight.api.subject import Subject, flag, split_options
+from flopsight.api.request import Request, read_request
 from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
-from flopsight.core.errors import InputError, choice
+from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.profile import WINDOWS
+from flopsight.core.profile import Profile
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import RunReport, TraceReport
-from flopsight.devices.catalogue import catalogue
-from flopsight.models.frameworks import convention_name
+from flopsight.core.result import LogReport, RunReport, TraceReport
+from flopsight.core.run import Run
 from flopsight.record.folder import latest_profiles, open_run
+
+AnyReport = RunReport | TraceReport | LogReport
 
 
 def report(
@@ -32,125 +37,158 @@ def report(
     num_devices: Quantity | None = None,
     dtype: str | None = None,
     peak_tflops: Quantity | None = None,
-    devices_file: str | os.PathLike[str] | None = None,
     convention: str | None = None,
-    tp: Quantity | None = None,
-    pp: Quantity | None = None,
-    sustained_tflops: Quantity | None = None,
-    clock_mhz: Quantity | None = None,
-    rated_clock_mhz: Quantity | None = None,
-    window: str | Quantity | None = None,
     tokens: Quantity | None = None,
     global_batch: Quantity | None = None,
-    steps: Quantity | None = None,
-    micro_batches: Quantity | None = None,
-    kernels_file: str | os.PathLike[str] | None = None,
-    jobs: Quantity | None = None,
-    dask: str | None = None,
+    columns: str | Sequence[str] | Mapping[str, str] | None = None,
+    min_mfu: Quantity | None = None,
     executor: Executor | None = None,
     **options: Any,
-) -> RunReport | TraceReport:
+) -> AnyReport:
     """What `flopsight report` prints. Every option of the command is a keyword of the same name.
 
-    Options replace what the meter recorded, and the record is scored again. Traces are read on
-    `executor`, if one is given. Bad input raises `InputError`.
+    Options replace what a record or a log says. Traces are read on `executor`, if one is given.
+    Bad input raises `InputError`.
     """
-    if not paths:
-        raise InputError("no record or trace. Give a meter's folder, or a profiler's files.")
-    stretch, sliding = _windows(window)
-    model_options, workload_options = split_options(options | {"window": sliding})
-    subject = Subject(model, model_options)
-    length = optional(quantities.length, seq_len, "--seq-len")
-    workload_options = replace(workload_options, seq_len=length)
-    if not subject.known and (stray := [name for name, value in options.items() if value]):
-        raise InputError(f"{flag(stray[0])} counts the model again, so it needs --model too.")
-    typed = {"tp": tp, "pp": pp, "num_devices": num_devices, "global_batch": global_batch}
-    typed |= {"tokens": tokens, "steps": steps, "micro_batches": micro_batches, "jobs": jobs}
-    sizes = {name: quantities.count(n, flag(name)) for name, n in typed.items() if n is not None}
-    asked = None if convention is None else convention_name(convention)
-    limits = _limits(sustained_tflops, clock_mhz, rated_clock_mhz, devices_file)
-    hardware = device, dtype, peak_tflops, devices_file
+    least = optional(quantities.ratio, min_mfu, "--min-mfu")
+    options |= {"model": model, "seq_len": seq_len, "convention": convention, "columns": columns}
+    options |= {"device": device, "dtype": dtype, "peak_tflops": peak_tflops, "executor": executor}
+    options |= {"num_devices": num_devices, "tokens": tokens, "global_batch": global_batch}
+    found = reported(paths, lenient=False, **options)
+    return found if least is None else replace(found, gate=gates.least_mfu(found, least))
 
+
+def reported(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyReport:
+    """If `lenient`, an option may be meant for other evidence, and a log may give no MFU."""
+    if not paths:
+        raise InputError("nothing to report. Give a meter's folder, a log, or a profiler's files.")
+    request = read_request(options)
     found = sort_out([Path(path).expanduser() for path in paths])
     run = open_run(found.records) if found.records else None
-    if run and (stray := [name for name in ("tokens", "global_batch") if name in sizes]):
-        raise InputError(f"the record has the size of its steps. Leave out {flag(stray[0])}.")
     traces = found.traces or (latest_profiles(run) if run else [])
-    profile = None
-    findings: list[Finding] = []
-    if traces:
-        # Only traces need numpy.
-        from flopsight.api.profiles import Reading, read_profile
-        from flopsight.readers.trace.classes import Classes
-
-        reading = Reading(
-            window=stretch or "steps",
-            classes=Classes(kernels_file),
-            jobs=sizes.get("jobs"),
-            dask=dask,
-            executor=executor,
-        )
-        stages = sizes.get("pp") or (run.stages() if run else None)
-        profile, findings = read_profile(traces, reading, stages, needed=bool(found.traces))
-    elif stretch or steps or micro_batches or kernels_file:
-        raise InputError(
-            "--window, --steps, --micro-batches and --kernels-file are for traces, and there is "
-            "none. Record one with `flopsight run --profile 3`."
-        )
-    if profile:
-        given: dict[str, Any] = {n: sizes[n] for n in ("steps", "micro_batches") if n in sizes}
-        profile = replace(profile, **given)
-
+    if not lenient:
+        request.refuse_strays(record=bool(run), log=bool(found.logs), traces=bool(traces))
+    logged, findings = _logged(found, request, lenient)
+    stages = run.stages() if run else logged.facts.pp if logged else None
+    profile, unread = _profile(traces, request, stages, needed=bool(found.traces))
+    findings += unread
     if run:
-        ledger = subject.ledger(subject.workload(workload_options)) if subject.known else None
-        split = {name: size for name, size in sizes.items() if name in ("tp", "pp")}
-        return report_run(
-            replace(run, findings=(*run.findings, *findings)),
-            convention=asked,
-            seq_len=length,
-            rebase=rebaser(ledger, split, sizes.get("num_devices"), *hardware),
-            profile=profile,
-            limits=limits,
-        )
+        return _of_record(run, logged, profile, request, findings)
+    if logged:
+        return _of_log(logged, profile, request, findings, lenient)
     assert profile
+    return _of_traces(profile, request, findings)
+
+
+def _logged(
+    found: Found, request: Request, lenient: bool
+) -> tuple[runs.LoggedRun | None, list[Finding]]:
+    if not found.logs:
+        return None, []
+    # Only logs and traces need numpy.
+    from flopsight.readers.log import names
+    from flopsight.readers.log.read import read_log
+
+    log = read_log(found.logs, names.parse(request.columns), columns_may_be_stray=lenient)
+    return runs.choose(log, request.sizes.get("run"))
+
+
+def _profile(
+    traces: Sequence[Path], request: Request, stages: int | None, *, needed: bool
+) -> tuple[Profile | None, list[Finding]]:
+    if not traces:
+        return None, []
+    from flopsight.api.profiles import Reading, read_profile
+    from flopsight.readers.trace.classes import Classes
+
+    sizes = request.sizes
+    reading = Reading(
+        window=request.window or "steps",
+        classes=Classes(request.kernels_file),
+        jobs=sizes.get("jobs"),
+        dask=request.dask,
+        executor=request.executor,
+    )
+    profile, findings = read_profile(traces, reading, sizes.get("pp") or stages, needed=needed)
+    given: dict[str, Any] = {n: sizes[n] for n in ("steps", "micro_batches") if n in sizes}
+    return profile and replace(profile, **given), findings
+
+
+def _of_record(
+    run: Run,
+    logged: runs.LoggedRun | None,
+    profile: Profile | None,
+    request: Request,
+    findings: list[Finding],
+) -> RunReport:
+    subject, sizes = request.subject, request.sizes
+    ledger = subject.ledger(subject.workload(request.workload)) if subject.known else None
+    split = {name: size for name, size in sizes.items() if name in ("tp", "pp")}
+    found = report_run(
+        replace(run, findings=(*run.findings, *findings)),
+        convention=request.convention,
+        seq_len=request.seq_len,
+        rebase=rebaser(ledger, split, sizes.get("num_devices"), *request.hardware),
+        profile=profile,
+        limits=request.limits,
+    )
+    if logged is None:
+        return found
+    real = 1 - (found.padding_share or 0)
+    step_tokens = round((found.tokens_per_step or 0) / real) or None
+    width = (found.seq_len or 0) / real or None
+    return beside(
+        found, logged, logs.size_of(logged, request, found.num_devices, width, step_tokens)
+    )
+
+
+def _of_log(
+    logged: runs.LoggedRun,
+    profile: Profile | None,
+    request: Request,
+    findings: list[Finding],
+    lenient: bool,
+) -> LogReport:
+    job = logs.resolve(logged, request, profile)
+    if job.missing:
+        asked = logs.ask(logged, job.missing)
+        if not lenient:
+            raise InputError(asked)
+        action = "Give those options to compare MFU too."
+        findings = [
+            *findings,
+            Finding(code="log-incomplete", severity="info", message=asked, action=action),
+        ]
+    return report_log(
+        logged,
+        job.size,
+        ledger=job.ledger,
+        sample=job.sample,
+        peak=job.peak,
+        convention=request.convention,
+        findings=[*findings, *job.findings],
+        profile=profile,
+        limits=request.limits,
+    )
+
+
+def _of_traces(profile: Profile, request: Request, findings: list[Finding]) -> TraceReport:
+    sizes = request.sizes
     devices = sizes.get("num_devices", profile.world_size)
     batch = Batch(
         tokens=sizes.get("tokens"),
         sequences=sizes.get("global_batch"),
         replicas=devices / sizes.get("tp", profile.tp) / (profile.stages or 1),
     )
-    ledger, counts = trace_work(profile, subject, workload_options, batch)
-    peak, notes = trace_peak(profile, *hardware)
+    ledger, counts = trace_work(profile, request.subject, request.workload, batch)
+    peak, notes = trace_peak(profile, *request.hardware)
     return report_traces(
         profile,
         peak=peak,
         num_devices=devices,
         model=ledger,
         counts=counts,
-        convention=asked,
-        limits=limits,
+        convention=request.convention,
+        limits=request.limits,
         findings=[*findings, *notes],
-    )
-
-
-def _windows(window: str | Quantity | None) -> tuple[str | None, Quantity | None]:
-    """A word is the stretch of a trace. A number is, as in every command, a sliding window."""
-    if isinstance(window, str) and not window.strip()[:1].isdigit():
-        return choice(window, WINDOWS, "--window"), None
-    return None, window
-
-
-def _limits(
-    sustained_tflops: Quantity | None,
-    clock_mhz: Quantity | None,
-    rated_clock_mhz: Quantity | None,
-    devices_file: str | os.PathLike[str] | None,
-) -> Limits:
-    if sustained_tflops is not None and clock_mhz is not None:
-        raise InputError("--sustained-tflops and --clock-mhz each give the ceiling. Leave out one.")
-    return Limits(
-        sustained_flops_per_s=optional(quantities.tflops, sustained_tflops, "--sustained-tflops"),
-        clock_hz=optional(quantities.megahertz, clock_mhz, "--clock-mhz"),
-        rated_clock_hz=optional(quantities.megahertz, rated_clock_mhz, "--rated-clock-mhz"),
-        devices=catalogue(devices_file) if devices_file else None,
     )

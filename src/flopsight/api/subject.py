@@ -81,7 +81,14 @@ class Subject:
             self._attention_width = _attention_width(sizes) if shape else None
         elif shape:
             self.model = _from_shapes(sizes, options)
+        self._origin = "shapes"
         self.known = bool(self.source or self.model or self.params or self.active)
+
+    @classmethod
+    def of(cls, model: Model, origin: str) -> "Subject":
+        subject = cls(None, ModelOptions())
+        subject.model, subject._origin, subject.known = model, origin, True
+        return subject
 
     def workload(self, options: WorkloadOptions, batch: int = 1) -> Workload:
         """An image's length is in its config."""
@@ -116,7 +123,7 @@ class Subject:
         if self.source:
             return self.source.ledger(workload, call)
         assert self.model
-        return count(self.model, workload, "shapes")
+        return count(self.model, workload, self._origin)
 
     def _with_given_size(self, ledger: Ledger) -> Ledger:
         """A size given beside the architecture is N for the rules of thumb, if it fits."""

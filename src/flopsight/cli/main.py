@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from flopsight.cli import calc, devices, flops, report, run
+from flopsight.cli import calc, compare, devices, flops, report, run
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
-_COMMANDS = (calc, flops, devices, run, report)
+_COMMANDS = (calc, flops, devices, run, report, compare)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, _ActionsContainer
 
 from flopsight.core.result import Result
 
@@ -75,17 +75,54 @@ def add_convention(parser: ArgumentParser) -> None:
     )
 
 
-def add_json(parser: ArgumentParser) -> None:
+def add_json(parser: _ActionsContainer) -> None:
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
 
 
-def emit(result: Result, as_json: bool) -> int:
+def add_evidence(parser: ArgumentParser) -> None:
+    """What `report` and `compare` share."""
+    add = parser.add_argument_group("the job", "Where the evidence does not say it.").add_argument
+    add("-n", "--num-devices", metavar="N", help="of the whole job")
+    add("--tokens", metavar="N", help="in one step, over all ranks")
+    add("--global-batch", "--batch", metavar="N", help="sequences in one step, over all ranks")
+    add_device(parser)
+    add = parser.add_argument_group("logs").add_argument
+    add("--columns", metavar="ROLE=NAME", nargs="+", action="extend", help="step_time=Value")
+    add("--run", metavar="N", help="of a log that holds several (default: the latest)")
+    add("--step-time", metavar="SECONDS", help="if the log has no times")
+    add = parser.add_argument_group("ceiling", "What no kernel could pass.").add_argument
+    add("--sustained-tflops", metavar="X", help="the rate that large matmuls hold")
+    add("--clock-mhz", metavar="MHZ", help="the clock that the device holds")
+    add("--rated-clock-mhz", metavar="MHZ", help="the peak's clock, if not the catalogue's")
+    add = parser.add_argument_group("traces").add_argument
+    add("--window", metavar="steps|all", help="default: steps (a number is a sliding window)")
+    add("--steps", metavar="N", help="in the window, if the trace marks none")
+    add("--micro-batches", metavar="M", help="in one step of a pipeline, for the theory")
+    add("--kernels-file", metavar="FILE", help="your own kernel classes, in CSV")
+    add("-j", "--jobs", metavar="N", help="processes that read (default: the cores, up to 8)")
+    add("--dask", metavar="ADDRESS", help="read on this Dask scheduler's workers")
+    add_model(parser, window=False)
+    add_workload(parser)
+    add_layout(parser, "tp", "pp")
+    add_convention(parser)
+    output = parser.add_mutually_exclusive_group()
+    add_json(output)
+    output.add_argument("--markdown", action="store_true", help="print it for a pull request")
+
+
+def emit(result: Result, as_json: bool, markdown: bool = False) -> int:
+    """Returns the exit status."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
+    elif markdown:
+        from flopsight.render.markdown import markdown as as_markdown
+
+        print(as_markdown(result))
     else:
         from flopsight.render.text import show
 
-        if hasattr(sys.stdout, "reconfigure"):
-            sys.stdout.reconfigure(errors="replace")
         show(result)
-    return 0
+    gate = getattr(result, "gate", None)
+    return 1 if gate and not gate.passed else 0

@@ -16,6 +16,15 @@ from typing import Any
 
 import flopsight
 from flopsight.cli import options
+from flopsight.core.finding import Finding
+from flopsight.core.result import Result
+
+_NO_REPORT = Finding(
+    code="no-steps",
+    severity="warning",
+    message="No torch model was trained, so there is no report.",
+    action="See standard error for the cause.",
+)
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -45,8 +54,9 @@ def handle(as_json: bool, command: list[str], **given: Any) -> int:
     finished = flopsight.run(command[command[:1] == ["--"] :], **given)
     # Nothing may replace the job's status, not even a closed pipe.
     with suppress(OSError):
-        if finished.report and as_json:
-            print(json.dumps(finished.report.to_dict()), flush=True)
+        if as_json:
+            said = finished.report or Result(findings=(_NO_REPORT,))
+            print(json.dumps({"mfu": None, **said.to_dict()}), flush=True)
         elif finished.report:
             from flopsight.render.text import show
 

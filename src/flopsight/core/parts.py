@@ -10,7 +10,7 @@ OTHER_PHASES = "other-phases"
 
 OUTSIDE = (
     *("start-up", "compilation", "warm-up", "data", "checkpoint", "evaluation", OTHER_PHASES),
-    *("restart", "profiler", "meter", "shutdown"),
+    *("stall", "between-steps", "restart", "profiler", "meter", "shutdown"),
 )
 # By the class of the kernels.
 COMM = {kind: f"comm-{kind.replace('communication', 'other')}" for kind in COLLECTIVES}

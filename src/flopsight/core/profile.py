@@ -45,7 +45,8 @@ class Profile:
     `seconds` are disjoint and sum to `window_s`. Of its matmul and attention, `uncounted` is the
     time whose FLOPs are not known. `flops` is by group and dtype, and has no recompute. `batches`
     counts the sequences of each length that a rank embedded. `slow_part` is where the worst
-    straggler's extra time goes. `backward` is None if the trace has no operators.
+    straggler's extra time goes. `backward` is None if the trace has no operators. `step_s`
+    are the times of the first rank's steps.
     """
 
     traces: tuple[str, ...]
@@ -58,6 +59,7 @@ class Profile:
     window: str
     window_s: float
     steps: float | None
+    step_s: tuple[float, ...]
     kernels: float
 
     seconds: Mapping[str, float]

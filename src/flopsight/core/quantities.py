@@ -120,6 +120,16 @@ def ratio(value: Quantity, what: str) -> float:
     return float(number)
 
 
+def margin(value: Quantity, what: str) -> float:
+    """A small share, which may be none: `2%`, `0.02` or `2`. `1` and `0.5` could be either."""
+    number = _read(value, what, {"": 1, "%": 1}, "2% or 0.02")
+    if "%" not in str(value) and 0.5 <= number < 2:
+        raise InputError(f"{what}: {value} is ambiguous. Write {number}%, if that is meant.")
+    if (share := ratio(value, what) if number else 0.0) >= 1:
+        raise InputError(f"{what} must be under 100%, not {value}.")
+    return share
+
+
 def optional(
     read: Callable[[Quantity, str], _Read], value: Quantity | None, what: str
 ) -> _Read | None:

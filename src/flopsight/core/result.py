@@ -34,12 +34,44 @@ def _plain(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """`status` is within-band, above-band, below-band, above-peak or not-judged."""
+    """`status` is within, above or below, with -band or -peers; above-peak; or not-judged."""
 
     status: str
     message: str
     convention: str | None = None
     band: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peer:
+    """A published run. `mfu` is by the report's own convention and peak."""
+
+    id: str
+    model: str
+    device: str
+    num_devices: int
+    dtype: str
+    seq_len: int
+    tokens_per_s: float
+    mfu: float
+    unverified: str | None
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise:
+    """The standard error of the speed, as a share of it, from so many stretches of the run."""
+
+    relative_error: float
+    stretches: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    passed: bool
+    limit: float
+    value: float
+    message: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +85,9 @@ class Report(Result):
     mfu_vs_sustained_peak: float | None = None
     mfu_vs_16bit_peak: float | None = None
     verdict: Verdict
+    peers: tuple[Peer, ...] = ()
+    peer_verdict: Verdict | None = None
+    gate: Gate | None = None
 
     model: str | None = None
     origin: str
@@ -68,7 +103,7 @@ class Report(Result):
 
     device: str | None = None
     device_name: str | None = None
-    num_devices: int
+    num_devices: int | None
     dtype: str | None = None
     peak_flops_per_s: float | None = None
     peak_basis: str | None = None
@@ -78,6 +113,8 @@ class Report(Result):
     step_time_s: float | None = None
     tokens_per_step: float | None = None
     tokens_per_s: float | None = None
+    tokens_per_s_per_device: float | None = None
+    noise: Noise | None = None
     seq_len: float | None = None
     global_batch: float | None = None
     micro_batch: float | None = None
@@ -131,24 +168,51 @@ class TraceReport(Breakdown, Report):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunReport(Breakdown, Report):
-    """The report of a metered run. Totals are global, with warm-up and without evaluation."""
+class Reported:
+    """What a job's log says of its own speed, and the rule and the peak that give that."""
 
-    record: str | None
+    log: str | None = None
+    framework: str | None = None
+    reported_mfu: float | None = None
+    reported_flops_per_s_per_device: float | None = None
+    reported_convention: str | None = None
+    reported_peak_flops_per_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DayReport(Reported, Breakdown, Report):
+    """A run with its totals, which are global, with warm-up and without evaluation."""
+
     sustained_mfu: float | None
-    total_steps: int
+    total_steps: int | None
     total_tokens: int | None
     total_model_flops: int | None
+    wall_time_s: float | None
+    steady_steps: int | None
+    steady_time_s: float | None
+    attempts: int
+    lost_time: tuple[LostTime, ...]
+    stragglers: tuple[Straggler, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogReport(DayReport):
+    """The report of a training log."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunReport(DayReport):
+    """The report of a metered run."""
+
+    record: str | None
+    total_steps: int
     wall_time_s: float
     steady_steps: int
     steady_time_s: float
-    attempts: int
-    lost_time: tuple[LostTime, ...]
     slowdown_step: int | None
     world_size: int
     layout: Mapping[str, int]
     missing_ranks: tuple[int, ...]
-    stragglers: tuple[Straggler, ...]
     telemetry: Telemetry | None
     profiles: tuple[str, ...]
 

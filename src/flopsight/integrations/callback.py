@@ -1,11 +1,13 @@
 """What the callbacks of training frameworks have in common."""
 
 import os
+from inspect import signature
 from typing import Any
 
 from flopsight.core.errors import InputError
 from flopsight.core.result import RunReport
 from flopsight.meter.job import Job, Plan
+from flopsight.meter.meter import Meter
 
 _LOGGED = ("mfu", "hfu", "sustained_mfu", "tokens_per_s")
 
@@ -17,6 +19,7 @@ class Metering:
     """
 
     def __init__(self, out: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        signature(Meter).bind(**options)
         self._options = {"out": out, **options}
         self._job: Job | None = None
 

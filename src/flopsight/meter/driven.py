@@ -1,15 +1,20 @@
 """A meter that learns of its model and its steps from a `Job`, not from the user's loop."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from flopsight.analysis.live import Figures, Live
-from flopsight.core.measures import ELEMENTS, divide
+from flopsight.core.ledger import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Ledger, Rate, Term
+from flopsight.core.measures import ELEMENTS, TOKENS, divide
 from flopsight.core.run import Line, Window
 from flopsight.meter.batches import Batch
 from flopsight.meter.meter import Meter
 from flopsight.meter.profiling import Profiling
+from flopsight.pytorch.loose import Loose
 
 
 class DrivenMeter(Meter):
@@ -42,11 +47,16 @@ class DrivenMeter(Meter):
     def waited(self, start: float) -> None:
         self._waited(start)
 
-    def aim(self, module: Any, example: Any, read: Batch | Exception | None) -> None:
+    def aim(
+        self, module: Any, example: Any, reads: list[Batch | Exception | None], loose: Loose | None
+    ) -> None:
         """Count the model, and learn all that a first step teaches."""
         self._setting.aim(module)
+        if loose:
+            sizes = [read for read in reads if isinstance(read, Batch)]
+            self._setting.amend = partial(_with_loose, loose, sizes)
         self._example = example
-        self._begin(read if isinstance(read, Batch) else None)
+        self._begin(reads[0] if isinstance(reads[0], Batch) else None)
 
     def count(self, reads: list[Batch | Exception | None], tokens: int | None) -> None:
         """`tokens` are a whole step's, over all ranks."""
@@ -93,3 +103,18 @@ class DrivenMeter(Meter):
         if self._on and not self._closed:
             self._profiling.close()
         super().close()
+
+
+def _with_loose(loose: Loose, sizes: list[Batch], ledger: Ledger) -> Ledger:
+    """Products outside the modules are taken to grow with the batch."""
+    ledger = replace(ledger, gaps=(*ledger.gaps, *loose.gaps))
+    units = sum(size.rows * (size.width or prod(size.shape)) for size in sizes)
+    if not (units and ledger.terms):
+        return ledger
+    measure = TOKENS if sizes[0].width else ELEMENTS
+    terms = (
+        Term(component="outside", group="other", stage=stage, rate=Rate(measure, flops, units))
+        for stage, flops in zip((FORWARD, INPUT_GRAD, WEIGHT_GRAD), loose.flops(), strict=True)
+        if flops
+    )
+    return replace(ledger, terms=(*ledger.terms, *terms))

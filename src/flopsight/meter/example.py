@@ -37,7 +37,10 @@ class Arguments(NamedTuple):
 def argument_names(module: Any) -> list[str]:
     from flopsight.pytorch.wrappers import pretrained, unwrap
 
-    found = signature(type(pretrained(module) or unwrap(module)).forward).parameters.values()
+    try:
+        found = signature(type(pretrained(module) or unwrap(module)).forward).parameters.values()
+    except AttributeError:
+        return []  # TorchScript has its own kind of `forward`.
     return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
 
 
@@ -79,8 +82,15 @@ def counts(source: Source, call: "Call", ledger: Ledger) -> Counts:
     return tally.counts(Recipe(measures=frozenset(ledger.measures()), patch=patch))
 
 
-def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: str) -> Ledger:
-    """A ledger for a whole run, of which `batch`, if there is one, is the first."""
+def training_ledger(
+    source: Source,
+    batch: Any,
+    seq_len: int | None,
+    recompute: str,
+    size: batches.Batch | None = None,
+) -> Ledger:
+    """A ledger for a whole run, of which `batch`, if there is one, is the first. `size` overrides
+    how that is read."""
     if source.module is None and source.model is not None:
         return source.ledger(Workload(recompute=recompute))
     named: parts.Parts = {}
@@ -89,7 +99,7 @@ def training_ledger(source: Source, batch: Any, seq_len: int | None, recompute: 
         exact = isinstance(batch, Arguments)
         named = batch.by_name(source.module) if exact and source.module is not None else {}
         named = named if exact else parts.passes(batch)[0]
-        read = (exact and batch.size) or batches.read(named, source.has_decoder)
+        read = size or (exact and batch.size) or batches.read(named, source.has_decoder)
     length = max(seq_len or 0, (read.width or 0) if read else 0)
     call = None
     if source.module is not None:

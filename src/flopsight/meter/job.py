@@ -13,17 +13,18 @@ import torch
 
 from flopsight.analysis.live import Figures
 from flopsight.core import exit
-from flopsight.meter import notes, passes
+from flopsight.meter import idle, notes, passes
 from flopsight.meter.driven import DrivenMeter
 from flopsight.meter.faults import Faults
-from flopsight.meter.passes import Pass, Root, Roots
+from flopsight.meter.passes import Pass, Roots
+from flopsight.meter.pattern import Counted
 from flopsight.pytorch import events
 from flopsight.pytorch.calls import Calls
+from flopsight.pytorch.loose import Loose, made_so_far
 from flopsight.pytorch.patching import After, Patches, in_backward
 from flopsight.pytorch.tracer.values import tensors_under
 
 _MOST_PASSES = 2**14
-_MOST_MODELS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,18 +50,21 @@ class Job:
         self._plan, self._pid, self._thread = plan, os.getpid(), 0
         self._roots = Roots()
         self._passes: list[Pass] = []
-        self._counted: dict[Root, int] = {}
-        self._main: Root | None = None
-        self._models = 0
+        self._counted = Counted()
+        # The products outside the modules, in a step that may have to be counted.
+        self._loose: Loose | None = None
         self._expected: WeakSet[Any] = WeakSet()
         self._stepped: WeakSet[Any] = WeakSet()
         self._ripe: tuple[int, float, int] | None = None
         self._backwards = 0
-        self._new_optimizer = self._had_idle = False
+        self._had_idle = False
+        self._saved_in, self._recurring = -2, False
         # When the job last finished something, if it has not begun to train since.
         self._free_since: float | None = None
         self._patches = patches = Patches(self._failed)
-        self._steps = events.Steps(patches, self._optimizer_stepped, self._optimizer_created)
+        self._steps = events.Steps(
+            patches, self._optimizer_stepped, self._optimizer_created, self._backward
+        )
         self._calls = Calls(patches, self._called)
         self._calls.search(True)
         events.on_loading(patches, self._loading)
@@ -101,7 +105,6 @@ class Job:
         options = plan.options | ({"resume": True} if resume else {})
         self.meter = DrivenMeter(perf_counter() - began, plan.on_open, plan.profile, options)
         self._pid, self._thread = os.getpid(), threading.get_ident()
-        self._models += 1
         if plan.told_of_steps:
             self.meter.keep_figures()
         exit.cancel(self.close)
@@ -118,7 +121,7 @@ class Job:
             self._start(self._plan.began, resume=False)
         if not (meter := self._ours()) or not meter.on:
             return None
-        if self._main is None and events.is_rehearsal():
+        if self._counted.main is None and events.is_rehearsal():
             return None
         self._catch_up()
         module, last = root.module(), self._passes[-1] if self._passes else None
@@ -135,14 +138,19 @@ class Job:
             start = (None if graph else self._free_since) or meter.recorder.now()
             current = Pass(root, start, direct, training, graph, start)
             if graph or training:
-                keep = root not in self._counted or self._new_optimizer
-                current.take(subject, args, kwargs, keep)
+                current.trainable = root.trainable()
+                if self._counted.wants(root, current.trainable):
+                    self._loose = self._loose or Loose()
+                current.take(subject, args, kwargs, keep=self._loose is not None)
             self._passes.append(current)
             if len(self._passes) > _MOST_PASSES:
                 self._passes[: _MOST_PASSES // 2], self._ripe = [], None
+        current.generates |= not graph and kwargs.get("past_key_values") is not None
+        current.nodes = range(made_so_far(), 0)
 
         def ended(result: Any) -> None:
             current.end = meter.recorder.now()
+            current.nodes = range(current.nodes.start, made_so_far())
             if graph:
                 events.on_backward_through(tensors_under(result), current.reach)
             self._free_since = None if graph else current.end
@@ -158,7 +166,7 @@ class Job:
             return
         if plan.accumulation:
             found = passes.trained(self._passes, True)
-            main = self._main or (found and passes.anchor(found))
+            main = self._counted.main or (found and passes.anchor(found))
             if sum(each.root is main for each in found) >= plan.accumulation:
                 self._step()
         elif compiled or (self._stepped and self._stepped >= self._expected):
@@ -169,8 +177,12 @@ class Job:
 
     def _optimizer_created(self, optimizer: Any) -> None:
         self._expected.add(optimizer)
-        self._new_optimizer = True
+        self._roots.look_again()
         self._calls.search(True)
+
+    def _backward(self, losses: Any) -> None:
+        if self._loose and self._ours() and not in_backward():
+            self._loose.walk(losses, [each.nodes for each in self._passes])
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         plan, backwards = self._plan, self._steps.backwards
@@ -209,64 +221,47 @@ class Job:
         meter = self.meter
         if meter is None or not meter.on:
             return
-        if found and self._is_new(found):
-            meter = self._learn(meter, found)
+        loose, self._loose = self._loose, None
+        change = self._counted.judge(found, meter.recorder.log.world_size == 1) if found else "same"
+        if change == "new":
+            meter = self._learn(meter, found, loose)
             due = due[due.index(found[0]) :]
-        self._new_optimizer = False
+        elif change == "differs":
+            meter.faults.note(notes.STEPS_DIFFER)
         if self._calls.searching != (not found):
             self._calls.search(not found)
-        if self._main is None:
+        if self._counted.main is None:
             return
         if len(due) > len(found):
             self._set_idle_aside(meter, due, found)
         else:
             self._had_idle = False
-        if stranger := next((each for each in found if each.root not in self._counted), None):
-            meter.faults.note(notes.other_model(stranger.root.name))
-        meter.count([each.read for each in found if each.root is self._main], self._plan.tokens)
+        meter.count(
+            [each.read for each in found if each.root is self._counted.main], self._plan.tokens
+        )
         meter.end_step(ended)
 
-    def _is_new(self, found: list[Pass]) -> bool:
-        """Another model, or the same with other weights frozen, needs another count."""
-        roots = {each.root for each in found}
-        if self._models >= _MOST_MODELS or not all(each.call for each in found):
-            return False
-        if roots.isdisjoint(self._counted):
-            return True
-        return self._new_optimizer and any(
-            self._counted.get(root) != root.trainable() for root in roots
-        )
-
-    def _learn(self, meter: DrivenMeter, found: list[Pass]) -> DrivenMeter:
-        if self._main is not None:
+    def _learn(self, meter: DrivenMeter, found: list[Pass], loose: Loose | None) -> DrivenMeter:
+        if self._counted.main is not None:
             since = [each for each in meter.recorder.intervals if each[1] >= found[0].start]
             began = meter.recorder.end_at(found[0].start)
             meter.close()
             meter = self._start(began, resume=True)
             meter.recorder.intervals += since
         meter.recorder.set_aside("start-up", meter.recorder.origin, float(found[0].start))
-        self._main = main = passes.anchor(found)
-        self._counted = {each.root: each.root.trainable() for each in found}
-        read = next(each.read for each in found if each.root is main)
-        meter.aim(*passes.example(found, main), read)
+        self._counted.learn(found, main := passes.anchor(found))
+        reads = [each.read for each in found if each.root is main]
+        meter.aim(*passes.example(found, main), reads, loose)
         return meter
 
     def _set_idle_aside(self, meter: DrivenMeter, due: list[Pass], found: list[Pass]) -> None:
-        """Passes that did not train are evaluation, unless every step has them, as of a teacher."""
-        training, recurring, self._had_idle = set(found), self._had_idle, False
-        stretches: list[list[Pass]] = [[]]
-        for each in due:
-            idle = not (each.reached or each in training)
-            if idle and (each.training or each.root not in self._counted):
-                self._had_idle, idle = True, not recurring
-                if recurring:
-                    meter.faults.note(notes.other_model(each.root.name))
-            if idle:
-                stretches[-1].append(each)
-            else:
-                stretches.append([])
-        for stretch in filter(None, stretches):
-            meter.recorder.set_aside("evaluation", stretch[0].start, stretch[-1].end)
+        evaluations, helpers, self._had_idle = idle.sort_out(
+            due, found, self._counted.roots, self._had_idle
+        )
+        for each in helpers[:1]:
+            meter.faults.note(notes.other_model(each.root.name))
+        for start, end in evaluations:
+            meter.recorder.set_aside("evaluation", start, end)
 
     def _finish(self) -> None:
         if (meter := self.meter) is None or os.getpid() != self._pid or not meter.on:
@@ -276,13 +271,13 @@ class Job:
             self._commit(*self._ripe)
         self._catch_up()
         due, self._passes, self._had_idle = self._passes, [], False
-        if self._main is None:
+        if self._counted.main is None:
             meter.faults.note(notes.NO_STEPS)
             return
         found = passes.trained(due, self._steps.backwards > self._backwards)
         self._set_idle_aside(meter, due, found)
         if self._plan.tokens is None:
-            meter.count([each.read for each in found if each.root is self._main], None)
+            meter.count([each.read for each in found if each.root is self._counted.main], None)
 
     def _loading(self, args: Any, kwargs: Any) -> After:
         if not (meter := self._ours()):
@@ -292,10 +287,14 @@ class Job:
         return lambda _: meter.waited(start)
 
     def _saving(self) -> After:
-        if not (meter := self._ours()) or self._main is None:
+        if not (meter := self._ours()) or self._counted.main is None:
             return None
         self._catch_up()
-        start = self._free_since or meter.recorder.now()
+        # Gathering the state is part of a checkpoint. Before a save in every step, it is the step.
+        step, last = meter.recorder.total_steps, self._saved_in
+        self._recurring = self._recurring if step == last else step == last + 1
+        start = (None if self._recurring else self._free_since) or meter.recorder.now()
+        self._saved_in = step
 
         def saved(_: Any) -> None:
             end = meter.recorder.now()

@@ -41,6 +41,13 @@ NO_OPTIMIZER = Finding(
     "does not depend on that.",
     action="If gradients accumulate, give --accumulation.",
 )
+STEPS_DIFFER = Finding(
+    code="steps-differ",
+    severity="warning",
+    message="Some steps call other modules than the step that was counted, call them more or less "
+    "often, or train other weights. They are counted like that step, so the FLOPs are off.",
+    action="Put the calls in one module, or use flopsight.Meter and give flops= to each step.",
+)
 NO_STEPS = Finding(
     code="no-steps",
     severity="warning",
@@ -62,7 +69,7 @@ def other_model(name: str) -> Finding:
     return Finding(
         code="other-model",
         severity="warning",
-        message=f"Steps also run {name} outside the counted training, as a teacher, a reference "
-        "or a generator is run. Its time is in the step, and its FLOPs are not.",
+        message=f"Steps also run {name} outside the counted training, as a teacher, a frozen "
+        "encoder or a generator is run. Its time is in the step, and its FLOPs are not.",
         action="To count it, use flopsight.Meter and give flops= to each step.",
     )

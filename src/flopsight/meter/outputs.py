@@ -137,4 +137,6 @@ class Outputs:
     def _sink_failed(self, sink: object, error: Exception) -> None:
         name = getattr(sink, "__name__", type(sink).__name__)
         action = "Check the sink's settings and its server. The record has every figure."
+        if isinstance(error, ImportError):
+            action = "Install the sink's library where the job runs. The record has every figure."
         self._faults.warn("sink-failed", f"The sink {name} misses figures", error, action)

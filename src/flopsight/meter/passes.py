@@ -12,7 +12,7 @@ from flopsight.meter.batches import Batch
 from flopsight.meter.example import Arguments, argument_names, by_name
 from flopsight.pytorch import events
 from flopsight.pytorch.replay import Replay, kept
-from flopsight.pytorch.wrappers import pretrained, unwrap
+from flopsight.pytorch.wrappers import class_name, pretrained, unwrap
 
 
 class Root:
@@ -20,20 +20,28 @@ class Root:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = ref(module)
-        self.name = type(pretrained(module) or module).__name__
+        self.name = class_name(pretrained(module) or module)
+        self.weights: list[tuple[ref[nn.Parameter], int]] | None = None
         self.names = argument_names(module)
         config = getattr(pretrained(module), "config", None)
         self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
 
     def trainable(self) -> int:
-        module = self.module()
-        weights = () if module is None else module.parameters()
-        return sum(weight.numel() for weight in weights if weight.requires_grad)
+        """Asked at every call, so the modules are not walked again."""
+        if self.weights is None:
+            module = self.module()
+            weights = () if module is None else module.parameters()
+            self.weights = [(ref(weight), weight.numel()) for weight in weights]
+        return sum([n for weight, n in self.weights if getattr(weight(), "requires_grad", True)])
 
 
 class Roots:
     def __init__(self) -> None:
         self._known: WeakKeyDictionary[Any, Root | None] = WeakKeyDictionary()
+
+    def look_again(self) -> None:
+        for root in filter(None, self._known.values()):
+            root.weights = None
 
     def of(self, subject: Any, args: tuple[Any, ...]) -> Root | None:
         if not isinstance(subject, nn.Module):
@@ -57,7 +65,8 @@ class Roots:
 class Pass:
     """`reached` says that a backward pass came to its output. Several that had no graph are one.
 
-    `call` is the module and its arguments, kept while the model is yet to be counted.
+    `call` is the module and its arguments, kept while the model is yet to be counted. `nodes` are
+    the numbers of what it added to the autograd graph.
     """
 
     root: Root
@@ -67,6 +76,9 @@ class Pass:
     graph: bool
     end: float = 0.0
     reached: bool = False
+    generates: bool = False
+    trainable: int = 0
+    nodes: range = range(0)
     read: Batch | Exception | None = None
     call: tuple[nn.Module, tuple[Any, ...], dict[str, Any]] | None = None
 

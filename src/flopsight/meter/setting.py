@@ -43,6 +43,8 @@ class Setting:
         self.heard: example.Arguments | None = None
         # How a later pipeline stage's batches are taken, where its input is not the model's.
         self.recast: Callable[[Batch], Batch | None] | None = None
+        # What a job's module leaves out of its own count.
+        self.amend: Callable[[Ledger], Ledger] = lambda ledger: ledger
         self.watch()
 
     def aim(self, module: Any) -> None:
@@ -122,10 +124,14 @@ class Setting:
             )
         with self._model_faults():
             ledger = self._count(basis, share, batch, read, priced)
+            if turned := self._length_first(ledger, batch, read, share):
+                ledger, read, self.recast = turned, read and _turned(read), _turned
+            if self.source and self.source.module is not None:
+                ledger = self.amend(ledger)
             basis.ledger = (
                 ledger.without_recompute() if self._options.recompute == "none" else ledger
             )
-            if read and any(finding.code == ONE_SIZE for finding in ledger.findings):
+            if read and _at_one_size(ledger):
                 self.only_size = read.width, read.shape
         if share.stage:
             self.recast = _tokens_alone if basis.stage is None else batches.as_tokens
@@ -141,6 +147,19 @@ class Setting:
             priced=priced,
             usual_len=(read and read.width) or 0,
         )
+
+    def _length_first(
+        self, ledger: Ledger, batch: Any, read: Batch | None, share: parallel.Share
+    ) -> Ledger | None:
+        """The count with the ids as [length, batch], if only then attention has a regular shape."""
+        source, whole = self.source, share.stage is None and set(share.degrees.values()) <= {1}
+        if source and read and read.width and read.lengths is None and whole:
+            parts = source.module.modules() if source.module is not None else ()
+            if _at_one_size(ledger) and any(vars(p).get("batch_first") is False for p in parts):
+                recompute = self._options.recompute or "none"
+                other = example.training_ledger(source, batch, None, recompute, _turned(read))
+                return None if _at_one_size(other) else other
+        return None
 
     def _as_stage(self, batch: Any, read: Batch | None, stage: int) -> tuple[Any, Batch | None]:
         """A stage is traced with what it was called with, which is not the loop's batch."""
@@ -198,6 +217,14 @@ class Setting:
             size = sum(weight.numel() for weight in source.module.parameters())
             ledger = replace(from_params(size, size, None, "train", recompute), name=source.name)
             return share.unsliced(ledger)
+
+
+def _at_one_size(ledger: Ledger) -> bool:
+    return any(finding.code == ONE_SIZE for finding in ledger.findings)
+
+
+def _turned(batch: Batch) -> Batch:
+    return Batch(batch.width, batch.rows) if batch.width else batch
 
 
 def _tokens_alone(batch: Batch) -> Batch | None:

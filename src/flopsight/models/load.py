@@ -55,7 +55,7 @@ def _from_text(text: str) -> tuple[dict[str, Any], str]:
         raise InputError(
             f"no such file or folder: {text[:200]}. Check the path given as the model."
         )
-    hint = suggest(_plain_name(name), built_in())
+    hint = suggest(plain_name(name), built_in())
     if "/" not in text and (hint or not name):
         raise InputError(
             f"unknown model {text!r}.{hint} A Hub id needs its owner, as in openai-community/gpt2; "
@@ -64,7 +64,7 @@ def _from_text(text: str) -> tuple[dict[str, Any], str]:
     return _from_hub(text, hint), text
 
 
-def _plain_name(hub_id: str) -> str:
+def plain_name(hub_id: str) -> str:
     name = hub_id.rpartition("/")[2].removeprefix("meta-")
     return re.sub(r"(-(instruct|chat|it|hf|base|v0\.\d))+$", "", name)
 

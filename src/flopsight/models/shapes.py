@@ -1,10 +1,23 @@
 """A decoder described by its shape alone."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from flopsight.core.errors import InputError
-from flopsight.core.model import Model
+from flopsight.core.model import Block, Model
 from flopsight.models import layers
 from flopsight.models.config import Config
-from flopsight.models.families.decoder import language_model, shape
+from flopsight.models.families.decoder import language_model, shape, stack
+
+
+class Latent(NamedTuple):
+    """The sizes of multi-head latent attention."""
+
+    q_rank: int | None
+    kv_rank: int
+    plain_dim: int
+    rotary_dim: int
+    v_dim: int
 
 
 def from_shapes(
@@ -12,17 +25,24 @@ def from_shapes(
     depth: int,
     hidden: int,
     heads: int,
-    kv_heads: int | None,
-    head_dim: int | None,
     ffn: int,
     vocab: int,
     gated: bool,
     tied: bool,
-    window: int | None,
-    experts: int | None,
-    top_k: int | None,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    window: int | None = None,
+    experts: int | None = None,
+    top_k: int | None = None,
+    expert_ffn: int | None = None,
+    shared_ffn: int | None = None,
+    sparse: Sequence[bool] | None = None,
+    positions: int | None = None,
+    bias: bool = False,
+    latent: Latent | None = None,
+    mtp_depth: int = 0,
 ) -> Model:
-    """A pre-norm transformer with no biases and no learned positions."""
+    """A pre-norm transformer. `sparse` says which layers have the experts, if not all do."""
     if (experts is None) != (top_k is None) or (top_k or 0) > (experts or 0):
         raise InputError(
             "give --experts and --top-k together, with --top-k no more than --experts."
@@ -33,8 +53,25 @@ def from_shapes(
         raise InputError(f"--heads {heads} is no multiple of --kv-heads {kv_heads}. Correct one.")
     config = Config({"num_hidden_layers": depth}, f"{depth} layers of width {hidden}")
     s = shape(config, depth, hidden, heads, kv_heads, head_dim)
-    mlp = layers.mlp(hidden, ffn, layers.GATED_MLP if gated else layers.PLAIN_MLP)
-    if experts and top_k:
-        mlp = layers.moe(hidden, ffn, experts, top_k, gated=gated)
-    block = s.layer(s.attention(layers.window_mask(window)), mlp)
-    return language_model(config, hidden, [block] * depth, vocab=vocab, tied=tied)
+    attention = s.attention(layers.window_mask(window), bias=bias)
+    if latent:
+        attention = layers.latent_attention(hidden, heads, **latent._asdict(), bias=False)
+    names = layers.GATED_MLP if gated else layers.PLAIN_MLP
+
+    def block(has_experts: bool) -> Block:
+        mlp = layers.mlp(hidden, ffn, names, bias=bias)
+        if has_experts and experts and top_k:
+            shared = layers.mlp(hidden, shared_ffn, names, prefix="shared.") if shared_ffn else None
+            mlp = layers.moe(hidden, expert_ffn or ffn, experts, top_k, gated=gated, shared=shared)
+        return s.layer(attention, mlp, norms=2 + 2 * bias)
+
+    return language_model(
+        config,
+        hidden,
+        stack(sparse if experts and sparse else [True] * s.depth, block),
+        vocab=vocab,
+        tied=tied,
+        final_norm=hidden * (1 + bias),
+        positions=positions or 0,
+        mtp_depth=mtp_depth,
+    )

@@ -34,7 +34,7 @@ class _Slot:
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
             return None
-        if tracing() or _state.inside or patching.state.aside:
+        if tracing() or _state.inside or patching.state.aside or patching.scripting():
             return module.__dict__.get(_SLOT)
         return partial(_call, module)
 

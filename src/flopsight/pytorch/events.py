@@ -33,12 +33,16 @@ class Steps:
     """
 
     def __init__(
-        self, patches: Patches, stepped: Callable[[Any], None], created: Callable[[Any], None]
+        self,
+        patches: Patches,
+        stepped: Callable[[Any], None],
+        created: Callable[[Any], None],
+        backward: Callable[[Any], None],
     ) -> None:
         self.compiled = False
         self.backwards = 0
         self._heard = 0
-        self._stepped = stepped
+        self._stepped, self._on_backward = stepped, backward
         tell = patches.guarded(self._tell)
 
         @skipped
@@ -63,6 +67,7 @@ class Steps:
 
     def _backward(self, args: Any, kwargs: Any) -> None:
         self.backwards += 1
+        self._on_backward(args[0] if args else ())
 
 
 def on_loading(patches: Patches, before: Callable[..., After]) -> None:
@@ -121,7 +126,7 @@ def on_compiled_functions(patches: Patches) -> None:
         @wraps(compiled)
         @skipped
         def call(*args: Any, **kwargs: Any) -> Any:
-            if tracing() or patching.state.aside:
+            if tracing() or patching.state.aside or patching.scripting():
                 return compiled(*args, **kwargs)
             return calls.outermost(compiled, model, args, kwargs)
 

@@ -19,6 +19,8 @@ After = Callable[[Any], None] | None
 
 _frames: Any = torch._C._dynamo.eval_frame
 tracing = torch.compiler.is_compiling
+# Whatever a listener does to a tensor under torch.jit.trace ends up in the graph.
+scripting = torch._C._is_tracing
 
 
 class _State(threading.local):

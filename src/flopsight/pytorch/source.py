@@ -59,11 +59,11 @@ class Source:
         self.has_decoder = self.model.has_decoder if self.model else declared
 
     def _read_module(self) -> None:
-        from flopsight.pytorch.wrappers import pretrained, unwrap
+        from flopsight.pytorch.wrappers import class_name, pretrained, unwrap
 
         assert self.module is not None
         model = pretrained(self.module)
-        self.name = type(model or unwrap(self.module)).__name__
+        self.name = class_name(model or unwrap(self.module))
         if model is None:
             if self.name == "Replay":
                 self.name = str(vars(self.module).get("label", self.name))

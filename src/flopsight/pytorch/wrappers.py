@@ -40,6 +40,13 @@ def pretrained(module: nn.Module) -> nn.Module | None:
     return module if is_one else None
 
 
+def class_name(module: nn.Module) -> str:
+    """Sharding makes a subclass, and TorchScript a class of its own."""
+    names = [kind.__name__ for kind in type(module).__mro__]
+    own = names[0].removeprefix("FSDP") if "FSDPModule" in names else names[0]
+    return str(getattr(module, "original_name", own))
+
+
 def is_redirected(module: nn.Module) -> bool:
     """Lightning runs a whole `training_step` as the `forward` of a module that DDP wraps."""
     forward = vars(unwrap(module)).get("forward")

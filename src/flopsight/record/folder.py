@@ -38,6 +38,10 @@ def holds_record(path: Path) -> bool:
     return any(map(_files, (path, *_runs(path).values())))
 
 
+def is_named_as_record(path: Path) -> bool:
+    return bool(_FILE.fullmatch(path.name))
+
+
 def is_profile(path: Path) -> bool:
     """Whether this is a trace that was saved beside its record."""
     return path.name.endswith(PROFILE) and _record_of(path).exists()
@@ -157,7 +161,7 @@ def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
         hint = f"Choose one of its folders: {', '.join(inner[:8])}." if inner else None
         raise InputError(
             f"{path} holds no record or trace. "
-            + (hint or "Give the `out` folder of a meter, or a folder of profiler traces.")
+            + (hint or "Give the `out` folder of a meter, a folder of traces, or a log's file.")
         )
     if len(runs) > 1:
         findings.append(

@@ -44,6 +44,11 @@ def encode(line: Line | _Header) -> bytes:
     return msgspec.json.encode(line) + b"\n"
 
 
+def is_record(path: Path) -> bool:
+    with path.open("rb") as file:
+        return f'"{FORMAT}"'.encode() in file.readline(_MAX_HEADER_BYTES)
+
+
 def read_rank(path: Path) -> RankLog | None:
     """What a file holds so far, or None if its header is not yet complete."""
     try:

@@ -33,8 +33,8 @@ def waterfall(report: Breakdown) -> Table:
         basis = "measured" if measured else "modelled"
         rows.append([label, duration(seconds), f"{share * 100:.1f}", basis, f"|{bar}|"])
     what = "where the peak went" if priced else "where the time went"
-    what += ", over all wall time" * (report.window == "wall")
-    return [what, "time", "points" if priced else "%", "", ""], rows
+    time = "wall time" if report.window == "wall" else "time"
+    return [what, time, "points of peak" if priced else "%", "", ""], rows
 
 
 def facts(report: Breakdown) -> Iterator[tuple[str, str]]:
@@ -48,7 +48,9 @@ def facts(report: Breakdown) -> Iterator[tuple[str, str]]:
         work = f"{si(report.trace_flops, 'FLOP')} a rank, " if report.trace_flops else ""
         share = percent(report.flops_coverage)
         yield "coverage", f"{work}from shapes for {share} of the arithmetic kernels' time"
-    if report.ceiling:
+    if report.ceiling and any(
+        part.name == parts.UNREACHABLE or report.ranks for part in report.waterfall
+    ):
         yield "ceiling", _ceiling(report.ceiling)
     if bubble := report.bubble:
         theory = "for the theory, give --pp and --micro-batches"

@@ -7,10 +7,13 @@ from flopsight.core.quantities import duration, figures, percent, plural, short,
 from flopsight.core.result import (
     Comparison,
     Count,
+    DayReport,
     Device,
     LocalDevice,
     LostTime,
+    Peer,
     Report,
+    Reported,
     RunReport,
     Telemetry,
 )
@@ -20,6 +23,7 @@ Rows = Iterator[tuple[str, str]]
 _ORIGINS = {
     "config": "read from its config",
     "shapes": "built from the shape options",
+    "log": "read from the log",
     "traced": "traced operator by operator",
     "trace": "counted from the trace's shapes",
     "params": "known by its size alone",
@@ -35,7 +39,7 @@ def headline(report: Report) -> str:
     )
     if report.hfu is not None:
         parts.append(f"HFU {percent(report.hfu)}")
-    if isinstance(report, RunReport) and report.sustained_mfu is not None:
+    if isinstance(report, DayReport) and report.sustained_mfu is not None:
         parts.append(f"sustained {percent(report.sustained_mfu)}")
     parts.append(f"{speed(report.model_flops_per_s_per_device or 0)} per device")
     return "   ".join(parts)
@@ -59,7 +63,7 @@ def arithmetic(report: Report) -> Rows:
     if report.model_flops_per_token:
         yield "work", f"{report.formula} = {work}" if report.formula else work
 
-    devices = plural(report.num_devices, "device")
+    devices = plural(report.num_devices, "device") if report.num_devices else "each device"
     pace = f"{short(report.tokens_per_s or 0)} tokens/s"
     achieved = speed(report.model_flops_per_s_per_device or 0)
     peak = speed(report.peak_flops_per_s or 0)
@@ -76,12 +80,17 @@ def arithmetic(report: Report) -> Rows:
             yield "throughput", f"{step} = {pace}"
         elif report.tokens_per_s:
             yield "throughput", pace
+        elif report.tokens_per_s_per_device:
+            yield "throughput", f"{short(report.tokens_per_s_per_device)} tokens/s on each device"
         elif report.step_time_s:
             yield "step time", duration(report.step_time_s)
         if report.model_flops_per_token and report.tokens_per_s:
             yield "achieved", f"{work} × {pace} ÷ {devices} = {achieved} per device"
         elif report.model_flops_per_s_per_device:
-            yield "achieved", f"{achieved} per device, on {devices}"
+            yield (
+                "achieved",
+                f"{achieved} per device" + f", on {devices}" * bool(report.num_devices),
+            )
         if report.peak_flops_per_s:
             yield "peak", _peak(report)
         if report.mfu is not None:
@@ -109,9 +118,42 @@ def _listed(shares: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {percent(share)}" for name, share in shares.items())
 
 
+def _reported(report: Reported) -> Rows:
+    rate, peak = report.reported_flops_per_s_per_device, report.reported_peak_flops_per_s
+    said = [f"MFU {percent(report.reported_mfu)}"] if report.reported_mfu else []
+    said += [f"{speed(rate)} per device"] if rate else []
+    if said:
+        rule = f"by {report.reported_convention or 'no known rule'}"
+        yield "the log says", f"{', '.join(said)}, {rule}" + (f", of {speed(peak)}" if peak else "")
+
+
+def peers(report: Report) -> tuple[list[str], list[list[str]]]:
+    """With the report's own run in its place among them."""
+    runs: list[tuple[float, str, str, Peer | Report]] = [
+        (peer.mfu, peer.model + " *" * bool(peer.unverified), peer.id, peer)
+        for peer in report.peers
+    ]
+    runs.append((report.mfu or 0, "this run", "", report))
+    rows = []
+    for mfu, name, label, run in sorted(runs, key=lambda each: -each[0]):
+        devices, length = f"{run.num_devices or '?'} × {run.device}", run.seq_len
+        rows.append([name, label, devices, short(length) if length else "?", percent(mfu)])
+    return ["published peers", "", "devices", "context", f"MFU by {report.convention}"], rows
+
+
+def peer_sources(report: Report) -> Rows:
+    sources: dict[str, list[str]] = {}
+    for peer in report.peers:
+        doubt = f" (* unverified: {peer.unverified})" if peer.unverified else ""
+        sources.setdefault(peer.source + doubt, []).append(peer.id)
+    return ((ids[0] + " …" * (len(ids) > 1), source) for source, ids in sources.items())
+
+
 def context(report: Report) -> Rows:
     """What stands beside the figure."""
     shares = report.mfu_by_convention
+    if isinstance(report, Reported):
+        yield from _reported(report)
     if len(shares) > 1:
         yield "by convention", _listed({k: v for k, v in shares.items() if k in SHOWN})
     if frameworks := {name: share for name, share in shares.items() if name not in SHOWN}:
@@ -138,13 +180,26 @@ def context(report: Report) -> Rows:
         yield "batch", ", ".join(batch)
 
 
-def totals(report: RunReport) -> Rows:
-    done = [plural(report.total_steps, "step")]
+def totals(report: DayReport) -> Rows:
+    done = [plural(report.total_steps, "step")] if report.total_steps is not None else []
     done += [plural(report.total_tokens, "token")] if report.total_tokens else []
     done += [si(report.total_model_flops, "FLOP")] if report.total_model_flops else []
-    starts = f", over {report.attempts} starts" * (report.attempts > 1)
-    yield "run", f"{', '.join(done)} in {duration(report.wall_time_s)}{starts}"
-    yield "steady", f"{plural(report.steady_steps, 'step')} in {duration(report.steady_time_s)}"
+    wall = f" in {duration(report.wall_time_s)}" if report.wall_time_s is not None else ""
+    if done:
+        yield (
+            "run",
+            ", ".join(done) + wall + f", over {report.attempts} starts" * (report.attempts > 1),
+        )
+    if report.steady_steps is not None:
+        steady = f" in {duration(report.steady_time_s)}" if report.steady_time_s is not None else ""
+        yield "steady", plural(report.steady_steps, "step") + steady
+    if report.log:
+        yield "log", f"{report.log} ({report.framework})"
+    if isinstance(report, RunReport):
+        yield from _recorded(report)
+
+
+def _recorded(report: RunReport) -> Rows:
     if report.world_size > 1:
         split = " × ".join(
             f"{name} {n}" for name, n in report.layout.items() if name != "ep" and n > 1

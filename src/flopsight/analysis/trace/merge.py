@@ -175,6 +175,7 @@ class _Job:
             window="all" if "all" in self.windows else "steps",
             window_s=window_s,
             steps=None if self.stepless else sums["steps"],
+            step_s=first.step_s,
             kernels=sums["kernels"],
             seconds=seconds,
             uncounted=mean(self.uncounted),

@@ -55,6 +55,7 @@ class Summary:
     backward: bool | None
     window: str
     steps: float | None
+    step_s: tuple[float, ...]
     first_step: str
     kernels: int
     times: RankTimes
@@ -121,6 +122,7 @@ def summarise(trace: Trace, classify: Callable[[str], str], window_name: str) ->
         backward=bool(host.nodes.any()) if host.named("aten::").any() else None,
         window=window.name,
         steps=None if trace.cut else window.steps,
+        step_s=_step_s(work, window),
         first_step=window.first_step,
         kernels=int((window.own & ~copies).sum()),
         times=RankTimes(
@@ -143,6 +145,14 @@ def summarise(trace: Trace, classify: Callable[[str], str], window_name: str) ->
         micro_batches=max(forwards) + 1 if forwards else None,
         findings=(*trace.findings, *_blind(trace, host)),
     )
+
+
+def _step_s(work: Work, window: Window) -> tuple[float, ...]:
+    """A step lasts until the next one's first kernel."""
+    starts = np.full(int(window.step.max()) + 1, window.high)
+    np.minimum.at(starts, window.step[window.own], work.events.start[window.own])
+    edges = [window.low, *np.sort(starts)[1:].tolist(), window.high]
+    return tuple((np.diff(edges) / 1e9).tolist()) if window.name == "steps" else ()
 
 
 def _exchanges(

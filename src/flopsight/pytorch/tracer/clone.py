@@ -99,8 +99,8 @@ class Cloner:
 
 
 def _computes(hook: object) -> bool:
-    """Hooks that are part of the model: weight norm and pruning, and input gradients for LoRA."""
-    origin = getattr(hook, "__module__", None) or ""
-    return origin.startswith("torch.nn.utils") or "make_inputs_require_grad" in getattr(
-        hook, "__name__", ""
-    )
+    """Hooks that are part of the model: weight norm and pruning.
+
+    One that asks for the embedding's gradient, so that checkpoints work under LoRA, is not.
+    """
+    return (getattr(hook, "__module__", None) or "").startswith("torch.nn.utils")

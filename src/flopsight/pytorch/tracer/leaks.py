@@ -1,17 +1,21 @@
 """Taking back what a trace leaves outside its copy of the model.
 
 The copy runs the user's code, which may keep a tensor in a cache, a global or a helper object. One
-from a trace has no data, and would break the user's next step.
+from a trace has no data, and would break the user's next step. It may also draw random numbers, or
+count its calls in a global.
 """
 
+import dis
+import random
 import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import _lru_cache_wrapper
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import _lru_cache_wrapper, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -33,10 +37,13 @@ class _Holders:
     def __init__(self, module: nn.Module) -> None:
         self.containers: list[tuple[Any, Any]] = []
         self.caches: list[tuple[Any, int]] = []
+        self.undo: list[Callable[[], object]] = []
         self._files: set[int] = set()
         parts = list(module.modules())
         kinds = list(dict.fromkeys(kind for part in parts for kind in type(part).__mro__))
-        own = [value for part in parts for value in vars(part).values() if _is_shared(value)]
+        own = [value for part in parts for value in vars(part).values()]
+        own += [v for each in own if type(each) is dict for v in each.values() if _rewind(v)]
+        own = list(filter(_is_shared, own))
         queue = deque((value, 0) for value in (*own, *kinds))
         seen: set[int] = set()
         while queue and len(seen) < _MOST_OBJECTS:
@@ -47,6 +54,9 @@ class _Holders:
 
     def _visit(self, value: Any) -> list[Any]:
         kind = type(value)
+        if rewind := _rewind(value):
+            self.undo.append(rewind)
+            return []
         if issubclass(kind, dict | list | deque):
             before = _contents(value)
             if before is None:
@@ -71,12 +81,36 @@ class _Holders:
             if id(value.__globals__) not in self._files:
                 self._files.add(id(value.__globals__))
                 self.containers.append((value.__globals__, dict(value.__globals__)))
-            return [*used, value.__defaults__, getattr(value, "__wrapped__", None)]
+            self._keep_counters(value)
+            cells = []
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):
+                    cells.append(cell.cell_contents)
+            return [*used, *cells, value.__defaults__, getattr(value, "__wrapped__", None)]
         if issubclass(kind, type):
             self.containers.append((value, dict(vars(value))))
             return list(vars(value).values())
         attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else None
         return [attributes, kind]
+
+    def _keep_counters(self, function: FunctionType) -> None:
+        code, names = function.__code__, function.__globals__
+        if dis.opmap["STORE_GLOBAL"] in code.co_code[::2]:
+            stored = (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL")
+            numbers = {n: names[n] for n in stored if type(names.get(n)) in (int, float)}
+            self.undo.append(partial(names.update, numbers))
+
+
+def _rewind(value: Any) -> Callable[[], object] | None:
+    """For a random generator, what puts it back to its present state."""
+    kind = type(value)
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    if issubclass(kind, np.random.RandomState | torch.Generator):
+        return partial(value.set_state, value.get_state())
+    if issubclass(kind, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
 
 
 def _contents(container: Any) -> dict[Any, Any] | list[Any] | None:
@@ -118,6 +152,8 @@ def taken_back(module: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        for undo in holders.undo:
+            undo()
         for container, before in holders.containers:
             _restore(container, before)
         for cache, misses in holders.caches:

@@ -1,0 +1,174 @@
+"""What changed between two reports, by how much, and whether that is more than noise."""
+
+from collections.abc import Iterator, Sequence
+
+from flopsight.analysis import noise
+from flopsight.analysis.compare import checks
+from flopsight.analysis.compare.checks import DIFFERS, Basis
+from flopsight.analysis.compare.side import Side
+from flopsight.core import parts
+from flopsight.core.comparison import Change, Compared, Move
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.result import Device
+
+MFU, RATE, STEP_TIME = "mfu", "model_flops_per_s_per_device", "step_time_s"
+TOKENS, DEVICE_TOKENS = "tokens_per_s", "tokens_per_s_per_device"
+_LEAST_CHANGE = 1e-6
+_LEAST_MOVE = 0.001
+_SAME_LENGTH = 0.05
+# Findings of a side that put its figure in doubt.
+_DOUBTS = (
+    "above-peak",
+    "count-has-gaps",
+    "few-steps",
+    "log-incomplete",
+    "latest-run",
+    "steps-differ",
+)
+_NO_INTERVAL = Finding(
+    code="no-interval",
+    severity="warning",
+    message="One side is a single measurement, so the change cannot be told from noise.",
+    action="Compare records or logs of at least ten steps, or traces of several.",
+)
+
+
+def compare(
+    a: Side, b: Side, names: tuple[str, str], convention: str | None, devices: Sequence[Device]
+) -> Compared:
+    basis = checks.basis(a, b, convention)
+    before, after = (_figures(side, basis) for side in (a, b))
+    leads = [name for name in _leads(a, b, basis) if before.get(name) and after.get(name)]
+    changes = []
+    for name in dict.fromkeys([*leads, *before]):
+        if (old := before.get(name)) and (new := after.get(name)):
+            reach = noise.interval(new / old, a.noise, b.noise) if name != "sustained_mfu" else None
+            changes.append(
+                Change(
+                    name=name,
+                    before=old,
+                    after=new,
+                    change=new / old - 1,
+                    interval=reach and (reach[0] - 1, reach[1] - 1),
+                )
+            )
+    lead = changes[0] if leads else None
+    findings = list(checks.findings(a, b, basis, devices))
+    findings += [_NO_INTERVAL] * bool(lead and not lead.interval)
+    for word, side in (("Before", a), ("After", b)):
+        findings += (
+            Finding(
+                code=f.code, severity=f.severity, message=f"{word}: {f.message}", action=f.action
+            )
+            for f in side.findings
+            if f.code in _DOUBTS
+        )
+    same = all(basis.status(name) != DIFFERS for name in ("counting", "window", "model"))
+    return Compared(
+        findings=by_severity(findings),
+        before=names[0],
+        after=names[1],
+        comparable=bool(same and basis.peak and before.get(MFU) and after.get(MFU)),
+        convention=basis.convention,
+        checks=basis.checks,
+        metric=lead.name if lead else None,
+        change=lead.change if lead else None,
+        interval=lead.interval if lead else None,
+        outcome=_outcome(lead),
+        changes=tuple(changes),
+        waterfall=tuple(_moves(a, b, basis)),
+    )
+
+
+def _factor(side: Side, basis: Basis) -> float:
+    """From a side's own MFU to that on the common basis."""
+    peak = side.peak_flops_per_s / basis.peak if basis.peak and side.peak_flops_per_s else 1
+    return (side.scale(basis.convention) if basis.convention else 1) * peak
+
+
+def _figures(side: Side, basis: Basis) -> dict[str, float | None]:
+    rate, devices = side.tokens_per_s, side.num_devices
+    found = {
+        TOKENS: rate,
+        STEP_TIME: side.step_time_s,
+        DEVICE_TOKENS: side.tokens_per_s_per_device or (rate and devices and rate / devices),
+    }
+    if basis.convention:
+        scale, factor = side.scale(basis.convention), _factor(side, basis)
+        found[RATE] = (side.model_flops_per_s_per_device or 0) * scale
+        found[MFU] = (side.mfu or 0) * factor
+        if basis.status("precision") == DIFFERS and side.dtype != "fp32":
+            found["mfu_vs_16bit_peak"] = (side.mfu_vs_16bit_peak or side.mfu or 0) * scale
+        found["sustained_mfu"] = (side.sustained_mfu or 0) * factor
+    return found
+
+
+def _leads(a: Side, b: Side, basis: Basis) -> list[str]:
+    """The figures that mean the same on both sides, the most telling first."""
+    lengths = a.seq_len and b.seq_len and abs(a.seq_len / b.seq_len - 1) > _SAME_LENGTH
+    same_work = basis.status("model") != DIFFERS and not lengths
+    steps = [STEP_TIME] * (same_work and basis.status("batch") != DIFFERS)
+    tokens = [TOKENS, *steps, DEVICE_TOKENS] * same_work
+    if basis.peak:
+        return [MFU, RATE, *tokens] if basis.status("device") == DIFFERS else [MFU, *tokens, RATE]
+    return [*tokens, RATE]
+
+
+def _outcome(lead: Change | None) -> str:
+    if lead is None:
+        return "unknown"
+    low, high = lead.interval or (lead.change, lead.change)
+    if low <= _LEAST_CHANGE and high >= -_LEAST_CHANGE:
+        return "noise"
+    return "better" if (lead.change > 0) != (lead.name == STEP_TIME) else "worse"
+
+
+def _moves(a: Side, b: Side, basis: Basis) -> Iterator[Move]:
+    """Only a side with traces can see inside a step, so both must have them, or neither."""
+    priced = [any(part.name == parts.MODEL for part in side.waterfall) for side in (a, b)]
+    if not (a.waterfall and b.waterfall) or bool(a.traces) != bool(b.traces):
+        return
+    inside = a.window != b.window
+    shares = [_shares(side, _factor(side, basis), inside, all(priced)) for side in (a, b)]
+    moves = []
+    for name in parts.WORDS:
+        old, new = (each.get(name, 0.0) for each in shares)
+        if abs(new - old) >= _LEAST_MOVE:
+            old_s, new_s = (_step_s(s, each, name) for s, each in zip((a, b), shares, strict=True))
+            moves.append(
+                Move(
+                    name=name,
+                    before=old,
+                    after=new,
+                    change=new - old,
+                    before_step_s=old_s,
+                    after_step_s=new_s,
+                )
+            )
+    yield from sorted(moves, key=lambda move: (move.name == parts.MODEL, -abs(move.change)))
+
+
+def _outside(name: str) -> bool:
+    return name in parts.OUTSIDE and name != "data"
+
+
+def _shares(side: Side, factor: float, inside: bool, priced: bool) -> dict[str, float]:
+    shares = {
+        part.name: part.share for part in side.waterfall if not (inside and _outside(part.name))
+    }
+    rest = parts.BELOW_PEAK["matmul"] if side.traces else parts.UNEXPLAINED
+    if not priced:
+        # What is known of the arithmetic on one side alone is left out.
+        for name in (parts.MODEL, parts.UNREACHABLE, *parts.BELOW_PEAK.values(), "attention"):
+            target = "matmul" if side.traces else rest
+            shares[target] = shares.get(target, 0) + shares.pop(name, 0)
+    elif moved := shares[parts.MODEL] * (factor - 1):
+        shares[parts.MODEL] += moved
+        shares[rest] = shares.get(rest, 0) - moved
+    whole = sum(shares.values()) or 1
+    return {name: share / whole for name, share in shares.items()}
+
+
+def _step_s(side: Side, shares: dict[str, float], name: str) -> float | None:
+    steps = sum(share for each, share in shares.items() if not _outside(each))
+    return side.step_time_s * shares.get(name, 0) / steps if side.step_time_s and steps else None

@@ -1,0 +1,28 @@
+"""before and after, and whether the two can be compared
+Each side is a record, a log, a trace, or a report that was saved with --json. Options apply to both
+sides. Where the two need unlike ones, save each one's report first.
+
+examples:
+  flopsight compare runs/baseline runs/compiled
+  flopsight compare old.log new.log --model llama-3-8b --seq-len 8k --device h100
+  flopsight compare main.json runs/change --max-regression 2% --markdown
+"""
+
+from argparse import ArgumentParser
+from typing import Any
+
+import flopsight
+from flopsight.cli import options
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("before", metavar="BEFORE")
+    parser.add_argument("after", metavar="AFTER")
+    parser.add_argument(
+        "--max-regression", metavar="SHARE", help="exit 1 if more speed than this is lost: 2%%"
+    )
+    options.add_evidence(parser)
+
+
+def handle(as_json: bool, markdown: bool, before: str, after: str, **given: Any) -> int:
+    return options.emit(flopsight.compare(before, after, **given), as_json, markdown)

@@ -1,0 +1,1 @@
+"""Training logs and exports of metrics, read in flat memory."""

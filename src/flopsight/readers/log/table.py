@@ -1,0 +1,119 @@
+"""An export of metrics as a log."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import PurePath
+
+import numpy as np
+
+from flopsight.core.errors import InputError
+from flopsight.core.files import column_name
+from flopsight.core.log import Facts, Log
+from flopsight.readers.log import names
+from flopsight.readers.log.cells import Cells
+from flopsight.readers.log.exports import Chunk, Layout, chunks
+from flopsight.readers.log.lines import Rows, length, taken
+from flopsight.readers.log.starts import Starts
+
+_LEARNED_ROWS = 200
+# No MFU is this high, so such a column is in percent.
+_PERCENT = 1.5
+
+
+def read_table(blocks: Iterable[str], layout: Layout, given: Mapping[str, str], source: str) -> Log:
+    starts, cells = Starts(source), Cells(source, layout.delimiter or ",")
+    roles: dict[str, str] = {}
+    seen: dict[str, None] = {}
+    totals: bool | None = None
+    for chunk in chunks(blocks, layout, source):
+        if not chunk.lines:
+            continue
+        if starts.basis is None:
+            seen |= dict.fromkeys(chunk.columns)
+            roles = names.assign(list(seen), _named_by_file(seen, source) | dict(given), source)
+        cells.learn(chain.from_iterable(each[:_LEARNED_ROWS] for each in chunk.columns.values()))
+        rows = _by_step(_rows(chunk, roles, cells))
+        if "tokens" in rows and "tokens" not in given:
+            # People give this name to a step's tokens, and to their running total.
+            counts = rows["tokens"][rows["tokens"] > 0]
+            totals = (
+                len(counts) > 2 and bool((np.diff(counts) > 0).mean() > 0.9)
+                if totals is None
+                else totals
+            )
+            rows |= {"tokens_seen": rows.pop("tokens")} if totals else {}
+        starts.add(rows)
+    unused = tuple(
+        n for n in seen if n not in roles.values() and not n.endswith(("__MIN", "__MAX"))
+    )
+    found = starts.finish(Facts())
+    if not (found and (basis := starts.basis)):
+        others = f" Its other columns are {', '.join(map(repr, unused[:12]))}." * bool(unused)
+        raise InputError(
+            f"{source} has no rows with a step time, a rate, or steps with their times.{others} "
+            "Name one with --columns, as in step_time=NAME or tokens_per_s=NAME."
+        )
+    return Log(
+        source=source,
+        framework="table",
+        rule=None,
+        unit=basis.unit,
+        timed=basis.timed,
+        numbered=basis.numbered,
+        per_step=basis.per_step,
+        clocked=basis.clocked,
+        starts=found,
+        unused=unused,
+    )
+
+
+def _named_by_file(seen: Iterable[str], source: str) -> dict[str, str]:
+    """TensorBoard calls its one metric Value, and names the file after it."""
+    tag = PurePath(source.removesuffix(".gz")).stem.rpartition("tag-")[2]
+    value = next((name for name in seen if column_name(name) == "value"), None)
+    roles = names.assign([tag], {}, source).keys() - {"step", "timestamp"}
+    return dict.fromkeys(roles, value) if value else {}
+
+
+def _rows(chunk: Chunk, roles: Mapping[str, str], cells: Cells) -> Rows:
+    rows = Rows()
+    for role, name in roles.items():
+        column, _, scale = names.ROLES[role]
+        if not any(texts := chunk.columns.get(name, [])):
+            continue
+        if column == "at":
+            values = cells.moments(name, texts, chunk.lines)
+        else:
+            values = cells.numbers(name, texts, chunk.lines, scale) * scale
+        if values is None:
+            continue
+        if column == "mfu":
+            marked = "%" in name or "percent" in name.lower() or any("%" in text for text in texts)
+            values /= 100 if marked or np.nanmax(values, initial=0) > _PERCENT else 1
+        rows[column] = values
+    return rows
+
+
+def _by_step(rows: Rows) -> Rows:
+    """Oldest first, and one row for a step whose metrics were logged one by one."""
+    key = next((name for name in ("step", "at", "clock") if name in rows), None)
+    if key is None:
+        return rows
+    rows = taken(rows, np.isfinite(rows[key]))
+    steps, speeds = rows[key], [c for n, c in rows.items() if n not in ("step", "at", "clock")]
+    if length(rows) < 2:
+        return rows
+    one_each = len(speeds) > 1 and (np.isfinite(speeds).sum(0) <= 1).all()
+    if "at" in rows and (np.diff(rows["at"]) < 0).mean() > 0.2 and not one_each:
+        rows = taken(rows, np.lexsort((steps, rows["at"])))
+    elif one_each or (np.diff(steps) < 0).mean() > 0.2:
+        rows = taken(rows, np.argsort(steps, kind="stable"))
+    if key != "step":
+        return rows
+    firsts = np.flatnonzero(np.diff(rows[key], prepend=np.nan) != 0)
+    # Of a step's values, the first that is there.
+    places = (np.where(np.isnan(c), len(c), np.arange(len(c))) for c in rows.values())
+    return {
+        name: np.append(column, np.nan)[np.minimum.reduceat(place, firsts)]
+        for (name, column), place in zip(rows.items(), places, strict=True)
+    }

@@ -1,0 +1,63 @@
+"""A file, a gzip or standard input as blocks of whole lines, with no colour."""
+
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+
+STDIN = Path("-")
+BLOCK = 2**20
+_PIECE = 2**13
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+
+
+def shown(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
+def blocks(path: Path, findings: list[Finding]) -> Iterator[str]:
+    """A line that is longer than a block is cut. A damaged archive ends where the damage is."""
+    rest = ""
+    for text in _decoded(path, findings):
+        cut = text.rfind("\n") + 1 or len(text) * (len(text) >= BLOCK)
+        whole, rest = (rest + text[:cut], text[cut:]) if cut else ("", rest + text)
+        yield _COLOUR.sub("", whole)
+    yield _COLOUR.sub("", rest)
+
+
+def _decoded(path: Path, findings: list[Finding]) -> Iterator[str]:
+    pieces: list[str] = []
+    try:
+        with ExitStack() as stack:
+            raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
+            raw = raw if hasattr(raw, "peek") else io.BufferedReader(raw)
+            if raw.peek(1)[:1] == b"\x1f":
+                raw = gzip.GzipFile(fileobj=raw)
+            file = io.TextIOWrapper(raw, "utf-8-sig", "replace")
+            stack.callback(file.detach)
+            while piece := file.read(_PIECE):
+                pieces.append(piece)
+                if len(pieces) * _PIECE >= BLOCK:
+                    yield "".join(pieces)
+                    pieces = []
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        findings.append(
+            Finding(
+                code="log-damaged",
+                severity="warning",
+                message=f"{shown(path)} is a gzip that is cut off or damaged. The report is of "
+                "what comes before that.",
+                action="Copy the log again.",
+            )
+        )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    yield "".join(pieces)

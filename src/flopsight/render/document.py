@@ -1,0 +1,151 @@
+"""A result as blocks of plain words, which each renderer lays out in its own way."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from flopsight.core.breakdown import Breakdown
+from flopsight.core.comparison import Compared
+from flopsight.core.finding import Finding
+from flopsight.core.quantities import figures, si
+from flopsight.core.result import Count, DayReport, Device, Devices, Gate, Report, Result
+from flopsight.render import breakdown, comparison, wording
+
+
+class Words(NamedTuple):
+    """`style` is bold for a headline, and dim for a footnote."""
+
+    text: str
+    style: str = ""
+
+
+class Facts(NamedTuple):
+    rows: Sequence[tuple[str, str]]
+
+
+class Table(NamedTuple):
+    """The first `left` columns are words, and the rest figures."""
+
+    header: Sequence[str]
+    rows: Iterable[Sequence[str]]
+    left: int = 1
+
+
+Block = Words | Facts | Table | Finding
+
+
+def printable(words: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", words)
+
+
+def blocks(result: Result) -> list[Block]:
+    if isinstance(result, Report):
+        found = _report(result)
+    elif isinstance(result, Compared):
+        found = _compared(result)
+    elif isinstance(result, Count):
+        found = _count(result)
+    else:
+        assert isinstance(result, Devices)
+        found = _devices(result)
+    filled = (block for block in found if not (isinstance(block, Facts) and not block.rows))
+    return [*filled, *result.findings]
+
+
+def _gate(gate: Gate | None) -> Iterator[Block]:
+    if gate:
+        yield Words(f"Gate {'passed' if gate.passed else 'FAILED'}: {gate.message}", "bold")
+
+
+def _report(report: Report) -> Iterator[Block]:
+    yield Words(wording.headline(report), "bold")
+    yield from _gate(report.gate)
+    yield Facts(list(wording.arithmetic(report)))
+    yield Facts(list(wording.context(report)))
+    if isinstance(report, DayReport):
+        yield Facts(list(wording.totals(report)))
+        if lost := [part for part in report.lost_time if part.share >= 0.0005]:
+            yield Table(
+                ("lost to", "time", "of wall", "cost in MFU points"), map(wording.lost, lost)
+            )
+    if isinstance(report, Breakdown) and report.waterfall:
+        yield Facts(list(breakdown.facts(report)))
+        yield from (
+            Table(*each) for each in (breakdown.waterfall(report), *breakdown.evidence(report))
+        )
+    if report.peers:
+        yield Table(*wording.peers(report), left=3)
+        yield Facts(list(wording.peer_sources(report)))
+    verdict, standing = report.verdict, report.peer_verdict
+    if report.mfu and all(finding.code != verdict.status for finding in report.findings):
+        yield Words(f"Verdict: {verdict.message}")
+    if standing and standing.message not in verdict.message:
+        yield Words(f"Peers: {standing.message}")
+
+
+def _compared(compared: Compared) -> Iterator[Block]:
+    yield Words(comparison.headline(compared), "bold")
+    yield from _gate(compared.gate)
+    yield Facts([("before", compared.before), ("after", compared.after)])
+    if compared.changes:
+        yield Table(*comparison.changes(compared))
+    yield Table(*comparison.checks(compared), left=4)
+    if compared.waterfall:
+        yield Table(*comparison.moves(compared))
+
+
+def _count(count: Count) -> Iterator[Block]:
+    unit = "token" if count.tokens else "sample"
+    each = count.model_flops / (count.tokens or count.sequences)
+    yield Words(
+        f"{count.model or 'Model'}: {si(each, 'FLOP')}/{unit} by {count.convention}", "bold"
+    )
+    yield Facts(list(wording.count_basis(count)))
+    if count.entries:
+        yield Table(*wording.entries(count, unit))
+    if count.tokens:
+        own = count.model_flops_per_token or 1
+        rows = (
+            (name, f"{flops:,.0f}", f"{flops / own:.3f}")
+            for name, flops in count.flops_per_token_by_convention.items()
+        )
+        yield Table(("convention", "FLOPs per token", "ratio"), rows)
+    if count.verification is not None:
+        compared = (
+            (line.component, f"{line.reader:,}", f"{line.tracer:,}", wording.difference(line))
+            for line in count.verification
+        )
+        yield Table(("verified", "reader", "tracer", "difference"), compared)
+        yield Words("Reader and tracer agree." if count.verified else "Reader and tracer differ.")
+
+
+def _devices(result: Devices) -> Iterator[Block]:
+    if len(result.devices) == 1:
+        yield Words(f"{result.devices[0].name} ({result.devices[0].id})", "bold")
+        yield Facts(list(wording.device_facts(result.devices[0])))
+    else:
+        dtypes = ("tf32", "fp16", "bf16", "fp8", "fp4")
+        yield Words("Dense peaks of one device, in TFLOP/s", "bold")
+        yield Table(
+            ("id", "name", *dtypes, "GB", "GB/s"),
+            (_device_row(device, dtypes) for device in result.devices),
+            left=2,
+        )
+        yield Words("- the device lacks it   ? no rate is published   * unverified", "dim")
+    if result.local and all(device.id != "cpu" for device in result.devices):
+        yield Facts([("this machine", wording.local_device(device)) for device in result.local])
+
+
+def _device_row(device: Device, dtypes: Sequence[str]) -> list[str]:
+    def cell(value: float | None, unit: float, fact: str) -> str:
+        if value is None:
+            return "?" if fact in device.unpublished else "-"
+        return figures(value / unit) + "*" * (fact in device.unverified)
+
+    return [
+        device.id,
+        device.name,
+        *(cell(device.peak_flops_per_s.get(dtype), 1e12, dtype) for dtype in dtypes),
+        cell(device.memory_bytes, 1e9, "memory_gb"),
+        cell(device.bandwidth_bytes_per_s, 1e9, "bandwidth_gbs"),
+    ]
