@@ -13,10 +13,12 @@ from pathlib import Path
 import timing
 
 SAMPLES = Path(__file__).parents[2] / "shared/samples/traces"
+COPIES = 14
 IDS = ("correlation", "External id")
 HTA = """
-import logging, sys
+import logging, sys, warnings
 logging.disable()
+warnings.simplefilter("ignore")
 from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 print(analysis.get_temporal_breakdown(visualize=False).to_json(orient="records"))
@@ -70,7 +72,7 @@ def report(path, *options):
 
 
 def beside_hta(sample, folder, repeats):
-    make(tile, sample, path := folder / "trace.json", 12)
+    make(tile, sample, path := folder / "trace.json", COPIES)
     contenders = {
         "flopsight": lambda: report(path),
         "HTA": lambda: timing.python("-c", HTA, folder),
@@ -86,14 +88,14 @@ def beside_hta(sample, folder, repeats):
 
 
 def by_size(sample, folder, repeats):
-    paths = {copies: folder / f"{copies}.json" for copies in (12, 36, 120)}
+    paths = {copies: folder / f"{copies}.json" for copies in (COPIES, 3 * COPIES, 10 * COPIES)}
     for copies, path in paths.items():
         make(tile, sample, path, copies)
     used = timing.interleave({n: lambda n=n: report(paths[n]) for n in paths}, repeats)
     for copies, runs in used.items():
-        middle, low, high = timing.ratio(*([run.cpu_s for run in r] for r in (runs, used[12])))
+        middle, low, high = timing.ratio(*([run.cpu_s for run in r] for r in (runs, used[COPIES])))
         print(
-            f"{paths[copies].stat().st_size / 1e6:,.0f} MB, {copies // 12}x: "
+            f"{paths[copies].stat().st_size / 1e6:,.0f} MB, {copies // COPIES}x: "
             f"{statistics.median(run.cpu_s for run in runs):.1f} s of CPU, "
             f"{middle:.1f}x (95%: {low:.1f} to {high:.1f}); "
             f"peak {runs[0].peak_bytes / 1e6:.0f} MB; "

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import logs
 import pytest
 import tiny
 import torch
@@ -38,6 +39,9 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
         exec(code, scene)
         assert capsys.readouterr().out
     Path("train.py").write_text("")
+    for name in ("train.log", "before.log", "after.log"):
+        Path(name).write_text(logs.megatron_header() + logs.printed(logs.megatron))
+    Path("export.csv").write_text("Step,Value\n1,50000\n2,51000\n3,50500\n")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
@@ -61,7 +65,8 @@ def test_every_part_of_the_waterfall_is_documented():
 
 def test_every_json_key_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/interface.md").read_text()))
-    results = flopsight.flops("gpt2"), flopsight.report(ROOT / "tests/record/version-1")
+    report = flopsight.report(ROOT / "tests/record/version-1")
+    results = flopsight.flops("gpt2"), report, flopsight.compare(report, report)
     assert {key for result in results for key in result.to_dict()} - documented == set()
 
 

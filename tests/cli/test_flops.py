@@ -4,6 +4,7 @@ import pytest
 import tiny
 
 import flopsight
+from flopsight.models.load import built_in
 
 SHAPE = "--layers 2 --hidden 32 --heads 4 --kv-heads 2 --ffn 48 --vocab 100"
 
@@ -112,3 +113,8 @@ def test_a_models_name_stays_text(cli, tmp_path):
     path = tmp_path / "[bold red]x\x1b[2J.json"
     path.write_text(json.dumps(tiny.CONFIG))
     assert cli.text("flops", path).startswith("[bold red]x [2J: ")
+
+
+def test_no_built_in_model_rests_on_defaults(cli):
+    for name in built_in():
+        assert "config-defaults" not in cli("flops", name)["codes"], name

@@ -291,7 +291,7 @@ def test_the_whole_day_is_accounted_for(tmp_path):
         assert pickle.loads(pickle.dumps(torch.save)) is torch.save
     assert job.lost["start-up"] > 0.3
     assert job.lost["checkpoint"] > 0.4
-    assert job.lost["data"] > 0.05 * (STEPS - 1)
+    assert job.lost["data"] > 0.05 * job.report.steady_steps
     assert sum(job.lost.values()) < job.report.wall_time_s
     assert all(part.mfu_cost > 0 for part in job.report.lost_time)
 

@@ -175,9 +175,9 @@ def _standing(report: Report, peers: tuple[Peer, ...], others: list[Row]) -> Ver
     message = (
         f"{percent(report.mfu)} by {report.convention} is "
         f"{'in line with' if side == 'within' else side} the {reach} of the nearest "
-        f"{plural(len(peers), 'published run')}"
+        + (plural(len(peers), "published run") if len(peers) > 1 else "published run")
         + f"; {ahead} of them {'is' if ahead == 1 else 'are'} higher" * (0 < ahead < len(peers))
-        + f". Those marked * have an unverified input" * bool(doubted)
+        + ". Those marked * have an unverified input" * bool(doubted)
         + "."
     )
     return Verdict(

@@ -1,5 +1,6 @@
 """A log's own facts and the user's options as one job, and the options that are still missing."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -20,7 +21,7 @@ from flopsight.core.measures import PADDED, Counts
 from flopsight.core.model import Model
 from flopsight.core.peak import Peak
 from flopsight.core.profile import Profile
-from flopsight.core.quantities import clipped, plural, short
+from flopsight.core.quantities import clipped, short
 from flopsight.core.workload import Workload
 from flopsight.devices.catalogue import catalogue, find
 from flopsight.models.families import read
@@ -89,6 +90,7 @@ def size_of(
 ) -> Size:
     log, facts, steady = run.log, run.facts, run.steady
     sequences = given.sizes.get("global_batch") or facts.sequences
+    sequences = sequences or (facts.device_sequences or 0) * (devices or 0)
     typed = given.sizes.get("tokens") or given.sizes.get("global_batch", 0) * (seq_len or 0)
     step_tokens = typed or facts.tokens or (sequences or 0) * (seq_len or 0) or inferred
     own = steady.amount / steady.steps if log.timed and log.per_step and log.unit != STEPS else None
@@ -151,11 +153,21 @@ def _by_printed_mfu(run: LoggedRun, size: Size, ledger: Ledger, sample: Counts) 
     return size
 
 
+def _device(name: str | None, devices_file: str | os.PathLike[str] | None) -> str | None:
+    """nvidia-smi cuts long names short. That is enough if all that begin so have the same peaks."""
+    devices = catalogue(devices_file)
+    if name and name.endswith("..."):
+        like = [d for d in devices if any(n.startswith(name[:-3]) for n in d.driver_names)]
+        same = like and all(each.peak_flops_per_s == like[0].peak_flops_per_s for each in like)
+        return like[-1].id if same else None
+    with suppress(InputError):
+        return find(name, devices).id if name else None
+    return None
+
+
 def _peak(facts: Facts, given: Request) -> Peak | None:
     device, dtype, peak_tflops, devices_file = given.hardware
-    if device is None and facts.device:
-        with suppress(InputError):
-            device = find(facts.device, catalogue(devices_file)).id
+    device = device or _device(facts.device, devices_file)
     if device is None and peak_tflops is None:
         return None
     return resolve_peak(device, dtype or facts.dtype, peak_tflops, devices_file)
@@ -179,7 +191,8 @@ def _missing(
         lacking["--device"] = f"{facts.device} is not in the catalogue" if facts.device else ""
     if size.devices is None and log.unit != DEVICE_TOKENS:
         lacking["--num-devices"] = ""
-    sized = size.tokens or facts.sequences or (facts.step_flops and subject is None)
+    sized = size.tokens or facts.sequences or facts.device_sequences
+    sized = sized or (facts.step_flops and subject is None)
     if log.unit == STEPS and not sized:
         lacking["--global-batch"] = "" if seq_len else "or the tokens of a step"
     if log.unit == STEPS and not size.scale:
@@ -197,8 +210,8 @@ def ask(run: LoggedRun, missing: Mapping[str, str]) -> str:
     kind = "a table" if log.framework == "table" else f"a log of {log.framework}"
     names = ", ".join(repr(clipped(name, 40)) for name in log.unused[:8])
     return (
-        f"{log.source} is {kind} with {plural(run.steady.lines, 'steady line')}, and does not say "
-        f"all that MFU needs. Give {', '.join(most)}{' and ' * bool(most)}{last}."
+        f"{log.source} is {kind}, and does not say all that MFU needs. "
+        f"Give {', '.join(most)}{' and ' * bool(most)}{last}."
         + f" Of its columns, {names} are not read; --columns can name them."
         * bool(names and log.unit == STEPS)
     )
@@ -221,12 +234,9 @@ def _overridden(
         for name, (ours, theirs, tolerance) in pairs.items()
         if ours and theirs and abs(float(ours) / theirs - 1) > tolerance
     ]
-    if given.hardware.device and facts.device and peak and peak.device:
-        with suppress(InputError):
-            own = find(facts.device, catalogue(given.hardware.devices_file))
-            differ += [f"--device is {peak.device}, and the log's {own.id}"] * (
-                own.id != peak.device
-            )
+    own = _device(facts.device, given.hardware.devices_file)
+    if own and peak and peak.device and own.partition("-")[0] != peak.device.partition("-")[0]:
+        differ.append(f"--device is {peak.device}, and the log's {own}")
     if differ:
         yield Finding(
             code="log-overridden",

@@ -33,6 +33,7 @@ class Facts:
     dtype: str | None = None
     seq_len: int | None = None
     sequences: float | None = None
+    device_sequences: int | None = None
     tokens: int | None = None
     micro_batch: int | None = None
     pp: int | None = None

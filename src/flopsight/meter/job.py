@@ -1,6 +1,7 @@
 """Metering a torch job from outside: its model, steps and pauses are found by listening."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -145,8 +146,9 @@ class Job:
             self._passes.append(current)
             if len(self._passes) > _MOST_PASSES:
                 self._passes[: _MOST_PASSES // 2], self._ripe = [], None
-        current.generates |= not graph and kwargs.get("past_key_values") is not None
-        current.nodes = range(made_so_far(), 0)
+        if not graph:
+            current.notice_generation(args, kwargs)
+        current.nodes = range(made_so_far(), sys.maxsize)
 
         def ended(result: Any) -> None:
             current.end = meter.recorder.now()

@@ -77,6 +77,7 @@ class Pass:
     end: float = 0.0
     reached: bool = False
     generates: bool = False
+    width: int | None = None
     trainable: int = 0
     nodes: range = range(0)
     read: Batch | Exception | None = None
@@ -84,6 +85,13 @@ class Pass:
 
     def reach(self, *_: object) -> None:
         self.reached = True
+
+    def notice_generation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """It passes a cache, or ids that are one longer each time."""
+        ids = kwargs.get("input_ids", args[0] if args else None)
+        width = (getattr(ids, "shape", None) or (0,))[-1]
+        self.generates |= kwargs.get("past_key_values") is not None or width - 1 == self.width
+        self.width = width
 
     def take(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> None:
         """Read the batch now, since the job may reuse its memory."""

@@ -24,6 +24,8 @@ _DOUBTS = (
     "log-incomplete",
     "latest-run",
     "steps-differ",
+    "stall",
+    "lines-left-out",
 )
 _NO_INTERVAL = Finding(
     code="no-interval",

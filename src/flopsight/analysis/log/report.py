@@ -23,6 +23,14 @@ from flopsight.core.result import LogReport, Report, RunReport
 _FEW_STEPS = 5
 _FITS_THE_CLOCK = 0.9
 _MOSTLY_COUNTED = 0.95
+_LEAST_LIKELY_MFU = 0.001
+_IMPLAUSIBLE = Finding(
+    code="implausibly-low",
+    severity="warning",
+    message="MFU is under 0.1%. A figure is probably in the wrong unit.",
+    action="Check that the batch is that of all devices. If a table's step time is in "
+    "milliseconds, say so with --columns step_time_ms=NAME.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,8 +107,11 @@ def report_log(
     total = None
     if counted and size.devices and size.tokens and stretch:
         total = whole.amount * stretch * size.tokens * sample[TOKENS] / sample[PADDED + TOKENS]
+        even = whole.steps * (report.tokens_per_step or 0)
+        total = even if abs(even - total) < 0.002 * total else total
     findings = [*report.findings, *findings, *log.findings, *audited]
     findings += _findings(run, size, whole, clocked, fits)
+    findings += [_IMPLAUSIBLE] * ((report.mfu or 1) < _LEAST_LIKELY_MFU and report.device != "cpu")
     findings += low_coverage(profile, True) if profile and report.mfu else ()
     flops = report.model_flops_per_token
     found = LogReport(

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from flopsight.pytorch.tracer.graph import META, Graph
 from flopsight.pytorch.wrappers import inner
 
 # Their layers compute a plain linear map, by kernels or from packed weights that hide it.
 _QUANTISING = ("bitsandbytes", "torchao")
+_CHECKPOINTS_BY = "_gradient_checkpointing_func"
 
 
 def prefer_visible_kernels(config: Any, meta: bool) -> None:
@@ -41,6 +43,7 @@ class Cloner:
         self._graph = graph
         self._made: dict[int, Any] = {}
         self._originals: list[Any] = []
+        self._switches_checkpoints = False
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self._made:
@@ -60,7 +63,9 @@ class Cloner:
         if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
             return MethodType(value.__func__, self(value.__self__))
         if isinstance(value, partial):
-            return partial(self(value.func), *self(value.args), **self(value.keywords))
+            keywords = self(value.keywords)
+            keywords |= {"use_reentrant": False} if value.func is checkpoint else {}
+            return partial(self(value.func), *self(value.args), **keywords)
         if hasattr(value, "_torchdynamo_orig_callable") and hasattr(value, "__wrapped__"):
             return self(value.__wrapped__)
         return META if isinstance(value, torch.device) and self._graph.meta else value
@@ -77,6 +82,9 @@ class Cloner:
         return self._graph.twin(tensor.detach()) if self._graph.meta else tensor.detach().clone()
 
     def _module(self, module: nn.Module) -> nn.Module:
+        if not self._made:
+            parts = module.modules()
+            self._switches_checkpoints = any(_CHECKPOINTS_BY in vars(part) for part in parts)
         if (wrapped := inner(module)) is not None:
             return self._keep(module, self(wrapped))  # type: ignore[no-any-return]
         if isinstance(module, nn.Linear) and type(module).__module__.startswith(_QUANTISING):
@@ -93,14 +101,16 @@ class Cloner:
             state.pop("forward", None)
         for name, hooks in state.items():
             if "_hooks" in name and isinstance(hooks, dict):
-                state[name] = OrderedDict(item for item in hooks.items() if _computes(item[1]))
+                state[name] = OrderedDict(item for item in hooks.items() if self._computes(item[1]))
         vars(made).update({name: self(value) for name, value in state.items()})
         return made
 
+    def _computes(self, hook: object) -> bool:
+        """Hooks that are part of the model: weight norm and pruning.
 
-def _computes(hook: object) -> bool:
-    """Hooks that are part of the model: weight norm and pruning.
-
-    One that asks for the embedding's gradient, so that checkpoints work under LoRA, is not.
-    """
-    return (getattr(hook, "__module__", None) or "").startswith("torch.nn.utils")
+        A reentrant checkpoint under LoRA needs one that asks for the embedding's gradient. That
+        gradient is no work that the model needs, so the copy does without both where it can.
+        """
+        if "make_inputs_require_grad" in getattr(hook, "__name__", ""):
+            return not self._switches_checkpoints
+        return (getattr(hook, "__module__", None) or "").startswith("torch.nn.utils")

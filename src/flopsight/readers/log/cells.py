@@ -79,7 +79,7 @@ class Cells:
         if not re.search(r"\d[-/:]\w|\d\.\d+\.\d{2}(\d\d)?\b|[A-Za-z]{3}", first):
             values = self.numbers(name, cells, lines, 1)
             size = float(np.nanmax(values, initial=0))
-            if _SERIAL_DAYS[0] < size < _SERIAL_DAYS[1] and "date" in name.lower():
+            if _SERIAL_DAYS[0] < size < _SERIAL_DAYS[1] and name.strip().lower() != "time":
                 return (values - _DAYS_TO_1970) * _DAY_S
             return values / 1000 ** ((len(f"{size:.0f}") - 9) // 3) if size > 1e8 else None
         orders = (False, True) if self._day_first is None else (self._day_first,)

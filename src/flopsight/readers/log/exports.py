@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from flopsight.core.errors import InputError
 from flopsight.core.files import column_name
+from flopsight.core.finding import Finding
+from flopsight.core.quantities import plural
 from flopsight.readers.log import names
 
 _DELIMITERS = ",;\t|"
@@ -52,17 +54,18 @@ def layout_of(text: str, given: Mapping[str, str]) -> Layout | None:
 
 def _object(line: str) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
-        return found if isinstance(found := json.loads(line), dict) else None
+        return found if isinstance(found := json.loads(line.strip("[], \t\n")), dict) else None
     return None
 
 
-def chunks(blocks: Iterable[str], layout: Layout, source: str) -> Iterator[Chunk]:
+def chunks(
+    blocks: Iterable[str], layout: Layout, source: str, findings: list[Finding]
+) -> Iterator[Chunk]:
     lines = chain.from_iterable(re.findall(r".*\n|.+", block) for block in blocks)
     if layout.delimiter:
         rows = _delimited(islice(lines, layout.header, None), layout, source)
     else:
-        objects = ((n, _object(line)) for n, line in enumerate(lines, 1))
-        rows = ((n, dict(_flat(found))) for n, found in objects if found)
+        rows = _objects(lines, source, findings)
     held: list[tuple[int, dict[str, str]]] = []
     cells = 0
     for line, row in rows:
@@ -71,6 +74,27 @@ def chunks(blocks: Iterable[str], layout: Layout, source: str) -> Iterator[Chunk
             yield _chunk(held)
             held, cells = [], 0
     yield _chunk(held)
+
+
+def _objects(
+    lines: Iterable[str], source: str, findings: list[Finding]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    first = broken = 0
+    for number, line in enumerate(lines, 1):
+        if found := _object(line):
+            yield number, dict(_flat(found))
+        elif found is None and "{" in line:
+            first, broken = first or number, broken + 1
+    if broken:
+        findings.append(
+            Finding(
+                code="log-damaged",
+                severity="warning",
+                message=f"{source} has {plural(broken, 'line')} that cannot be read as JSON, "
+                f"the first at line {first}. The report is of the rest.",
+                action="Export it again, with one object on each line.",
+            )
+        )
 
 
 def _delimited(

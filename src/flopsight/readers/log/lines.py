@@ -18,6 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,6 +31,10 @@ Rows = dict[str, Floats]
 
 MARKS = (BETWEEN, CHECKPOINT, EVALUATION)
 NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:[eE][+-]?\d{1,2})?)"
+# Only the median of these is used, so in a dense block its first lines are enough.
+_SAMPLED = ("tflops", "mfu", "seq_len", "loss_tokens")
+_DENSE, _SAMPLE = 2000, 200
+_decode = msgspec.json.Decoder(list[float]).decode
 
 
 def _each(convert: Callable[[Any], Any], texts: Sequence[str], blank: Any) -> list[Any]:
@@ -42,14 +47,15 @@ def _each(convert: Callable[[Any], Any], texts: Sequence[str], blank: Any) -> li
 
 
 def numbers(texts: Sequence[str]) -> Floats:
-    try:
-        return np.fromiter(map(float, texts), float, len(texts))
-    except ValueError:
-        return np.array(_each(float, texts, np.nan), float)
+    """Read as one JSON array where they make one, which takes a third of the time."""
+    with suppress(msgspec.DecodeError, UnicodeError):
+        if len(values := _decode(f"[{','.join(texts)}]")) == len(texts):
+            return np.fromiter(values, float, len(values))
+    return np.array(_each(float, texts, np.nan), float)
 
 
 def grouped(texts: Sequence[str]) -> Floats:
-    return numbers([text.replace(",", "") for text in texts])
+    return numbers(" ".join(texts).replace(",", "").split(" "))
 
 
 def dates(texts: Sequence[str]) -> Floats:
@@ -100,16 +106,20 @@ class Format:
 
 def columns(fields: Sequence[Field], lines: Sequence[str]) -> Rows:
     """Of two fields with one column, the second fills what the first lacks."""
-    text, rows = "\n".join(lines), Rows()
+    whole, rows = "\n".join(lines), Rows()
+    sample = lines[:_SAMPLE] if len(lines) > _DENSE else lines
+    ends = "\n".join((*sample, *lines[-1:]))
     for column, pattern, scale, read in fields:
         if column in rows and not np.isnan(rows[column]).any():
             continue
-        compiled = re.compile(pattern)
-        if not (found := compiled.findall(text)):
+        compiled = re.compile(pattern, re.ASCII)
+        if not compiled.search(ends):
             continue
-        if len(found) != len(lines):
-            found = [match[1] if match else "" for match in map(compiled.search, lines)]
-        values = read(found) * scale
+        own = sample if column in _SAMPLED else lines
+        if column in _SAMPLED or len(found := compiled.findall(whole)) != len(lines):
+            found = [match[1] if match else "" for match in map(compiled.search, own)]
+        values = np.full(len(lines), np.nan)
+        values[: len(own)] = read(found) * scale
         rows[column] = np.where(np.isnan(old := rows.get(column, values)), values, old)
     return rows
 

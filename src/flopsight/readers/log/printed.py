@@ -1,7 +1,7 @@
 """A framework's printed output: its step lines, and what the text between them tells."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress, count, pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 
@@ -69,12 +69,12 @@ class Printed:
     def _step_lines(self, lines: list[str]) -> tuple[Rows, Ints]:
         form, needle = self.form, self.form.needle
         holds = [needle in line for line in lines]
-        places = np.fromiter(compress(count(), holds), np.int64)
+        places = np.flatnonzero(np.frombuffer(bytes(holds), bool))
         rows = form.derive(columns(form.fields, list(compress(lines, holds))))
         good = np.full(len(places), length(rows) > 0)
         for name in form.requires:
             good &= np.isfinite(rows.get(name, np.nan))
-        return taken(rows, good), places[good]
+        return (rows, places) if good.all() else (taken(rows, good), places[good])
 
     def _described(self, header: Header) -> tuple[Facts, Floats]:
         lines = header.text.split("\n", _MOST_STAMPS)[:_MOST_STAMPS]

@@ -15,6 +15,7 @@ from flopsight.readers.log.printed import Printed
 from flopsight.readers.log.state import is_state, read_state
 from flopsight.readers.log.table import read_table
 
+_UNDECIDED_BLOCKS = 4
 _FRAMEWORKS = ", ".join(dict.fromkeys(form.name for form in FORMATS))
 
 
@@ -38,13 +39,18 @@ def read_log(
 
 
 def _any(first: str, blocks: Iterator[str], source: str) -> Log:
-    """Each format is followed until an earlier one has step lines."""
+    """Each format is followed until an earlier one has step lines, or a later one has had many."""
     followers = [Printed(form, source) for form in FORMATS]
+    with_steps = 0
     for block in chain([first], blocks):
+        # No format needs more than ASCII, which is the fastest to search.
+        plain = block.replace("\xa0", " ").encode("ascii", "ignore").decode()
         for index, follower in enumerate(followers):
-            follower.feed(block)
+            follower.feed(plain)
             if follower.found:
                 del followers[index + 1 :]
+        if (with_steps := with_steps + followers[-1].found) > _UNDECIDED_BLOCKS:
+            del followers[:-1]
         layout = layout_of(first, {}) if block is first and not followers[-1].found else None
         # A job may print a table before its steps.
         if layout and first.count(layout.delimiter or "{") > first.count("\n") / 2:

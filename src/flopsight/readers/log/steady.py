@@ -20,6 +20,8 @@ _PAUSED, _WARMING, _STALLED = 0.02, 0.05, 0.2
 _SPREADS = 6
 # More slow lines than this are how the job runs, and no exception to it.
 _MOST_STALLED = 0.15
+# Slow lines that move the mean by less than this stay in it.
+_TELLING = 0.02
 _LONGEST_START_UP_S = 3600
 
 
@@ -79,7 +81,10 @@ class Fold:
         if "loss_tokens" in rows:
             figures["loss_tokens"] = rows["loss_tokens"][steady] / (amount / each.steps[steady])
         if not basis.timed:
-            figures["wall"] = (each.wall_s[steady] / seconds)[kind[steady] == 0]
+            plain = steady & (kind == 0) & np.isfinite(each.wall_s)
+            figures["wall"] = _true_seconds(
+                each.wall_s[plain], each.seconds[plain], rows.get(basis.wall or "")
+            )
         for name, column in figures.items():
             if len(column := column[np.isfinite(column) & (column > 0)]):
                 start.medians[name].append(float(np.median(column)))
@@ -110,16 +115,22 @@ class Fold:
             return kind, pool
         tick = _tick(rows[self._basis.time]) if self._basis.time in ("at", "clock") else 0
         off = _off_pace(each, pool, tick)
-        stalled = pool & (off(_STALLED) != 0)
-        stalled &= stalled.sum() <= max(len(kind) > 4, _MOST_STALLED * len(kind))
-        paused = pool & (kind > 0) & (off(_PAUSED) > 0)
         if first:
             most = min(_FIRST_LINES, len(kind) // 2)
             warm[:most] |= np.logical_and.accumulate((warm | ~timed | (off(_WARMING) != 0))[:most])
-        kind[stalled & ~paused] = _KINDS.index(STALL)
+        paused = pool & (kind > 0) & (off(_PAUSED) > 0)
+        usual = pool & ~(warm | paused)
+        stalled = usual & (off(_STALLED) != 0)
+        rare = stalled.sum() <= max(len(kind) > 4, _MOST_STALLED * len(kind))
+        stalled &= rare and abs(_pace(each, usual) / _pace(each, usual & ~stalled) - 1) > _TELLING
+        kind[stalled] = _KINDS.index(STALL)
         kind[warm] = _KINDS.index(WARM_UP)
         steady = timed & ~(warm | stalled | paused)
         return kind, steady if steady.any() else pool
+
+
+def _pace(each: Intervals, chosen: Flags) -> float:
+    return float(each.seconds[chosen].sum() / (each.amount[chosen].sum() or 1)) or 1.0
 
 
 def _off_pace(each: Intervals, pool: Flags, tick: float) -> Callable[[float], Ints]:
@@ -142,9 +153,19 @@ def _off_pace(each: Intervals, pool: Flags, tick: float) -> Callable[[float], In
     return off
 
 
+def _true_seconds(wall_s: Floats, seconds: Floats, moments: Floats | None) -> Floats:
+    """For one of the log's own, by the lines that hold no pause."""
+    if moments is None or not len(wall_s):
+        return np.zeros(0)
+    most = (1 + _STALLED) * np.median(wall_s / seconds) * seconds + _tick(moments)
+    return np.array([wall_s[wall_s <= most].sum() / seconds[wall_s <= most].sum()])
+
+
 def _tick(moments: Floats) -> float:
     """A clock's resolution, as far as its last readings show it."""
-    tick_s = np.gcd.reduce(np.rint(moments[-20:] % 3600 * 1000).astype(np.int64)) / 1000
+    tick_s = (
+        np.gcd.reduce(np.rint(np.nan_to_num(moments[-20:]) % 3600 * 1000).astype(np.int64)) / 1000
+    )
     return float(next((unit for unit in (60, 10, 1, 0.1) if round(tick_s / unit, 6) % 1 == 0), 0))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from flopsight.core.errors import InputError
 from flopsight.core.files import column_name
+from flopsight.core.finding import Finding
 from flopsight.core.log import Facts, Log
 from flopsight.readers.log import names
 from flopsight.readers.log.cells import Cells
@@ -24,8 +25,9 @@ def read_table(blocks: Iterable[str], layout: Layout, given: Mapping[str, str], 
     starts, cells = Starts(source), Cells(source, layout.delimiter or ",")
     roles: dict[str, str] = {}
     seen: dict[str, None] = {}
+    findings: list[Finding] = []
     totals: bool | None = None
-    for chunk in chunks(blocks, layout, source):
+    for chunk in chunks(blocks, layout, source, findings):
         if not chunk.lines:
             continue
         if starts.basis is None:
@@ -64,6 +66,7 @@ def read_table(blocks: Iterable[str], layout: Layout, given: Mapping[str, str], 
         clocked=basis.clocked,
         starts=found,
         unused=unused,
+        findings=tuple(findings),
     )
 
 

@@ -18,13 +18,15 @@ COUNTS_PADDING = Finding(
 
 def describe(header: Header) -> Facts:
     enabled = {"bf16": "bfloat16_enabled", "fp16": "fp16_enabled"}
+    each = header.size("per_device_train_batch_size")
     return Facts(
+        device_sequences=each and each * (header.size("gradient_accumulation_steps") or 1),
         recompute="full" if header.flag("gradient_checkpointing") else None,
         devices=header.count(r"dist_world_size=(\d+)", r"\]   world_size \.+ (\d+)"),
         dtype=next((name for name, key in enabled.items() if header.flag(key)), None),
         seq_len=header.size("max_seq_len"),
         sequences=header.size("train_batch_size"),
-        micro_batch=header.size("train_micro_batch_size_per_gpu"),
+        micro_batch=header.size("train_micro_batch_size_per_gpu") or each,
     )
 
 

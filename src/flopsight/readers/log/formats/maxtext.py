@@ -79,7 +79,7 @@ STEPS = Format(
         STAMP,
         Field("at", r"I(\d{4} \d\d:\d\d:\d\d\.\d{1,6})", read=_dates_of_no_year),
     ),
-    requires=("step", "step_s", "tflops"),
+    requires=("step", "step_s"),
     describe=describe,
     starts=("number parameters: ",),
     evaluates=("Completed eval step", "average loss after"),

@@ -78,7 +78,7 @@ MODDED = Format(
     name="modded-nanogpt",
     needle="ms step_avg:",
     fields=(
-        Field("step", r"step:(\d{1,15})/"),
+        Field("step", r"step:(\d{1,15})/\d{1,15} train_"),
         Field("elapsed", r"train_time:(\d{1,15})ms", 1e-3),
     ),
     requires=("step", "elapsed"),

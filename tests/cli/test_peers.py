@@ -1,0 +1,76 @@
+import csv
+
+import pytest
+from pytest import approx
+
+from flopsight.analysis import peers
+
+QWEN = "calc --model qwen3-30b-a3b --seq-len 4k --device h100 --dtype fp8 -n 16 --tokens-per-s"
+RULES = {"all+full": "palm", "all+none": "6nd", "matmul+full": "unmasked", "matmul+causal": "exact"}
+
+
+def shipped():
+    with peers.DATA.open(encoding="utf-8") as file:
+        return {row["id"]: row for row in csv.DictReader(file)}
+
+
+def test_every_usable_run_gives_its_published_figure_by_its_own_rule(reference):
+    with (reference / "runs.csv").open() as file:
+        published = list(csv.DictReader(file))
+    rows = shipped()
+    assert list(rows) == [run["id"] for run in published]
+    for run in published:
+        row = rows[run["id"]]
+        assert row["unverified"] == run["unverified_cells"]
+        if row["use"] == "usable":
+            assert run["reproduces"] in ("yes", "rounding")
+            rate = peers.restated(row, RULES.get(run["convention"], "exact")) / 1e12
+            figure = float(run["recomputed_mfu"]) * float(run["peak_tflops_used"])
+            assert rate == approx(figure, rel=0.01), run["id"]
+
+
+@pytest.mark.parametrize("convention", ["exact", "6nd", "torchtitan"])
+def test_a_peer_is_counted_as_the_users_run_is(convention, cli):
+    """PaLM's own run, and the paper's: 46.2% with attention, and 45.7% without."""
+    shape = "--layers 118 --hidden 18432 --heads 48 --kv-heads 1 --head-dim 256 --ffn 73728"
+    job = "--vocab 256000 --tied --seq-len 2048 --tokens-per-s 238300 -n 6144 --device tpu-v4"
+    report = cli("calc", shape, job, "--convention", convention)
+    (peer,) = report["peers"]
+    assert (peer["mfu"], peer["source"][:16]) == (approx(report["mfu"]), "arXiv:2204.02311")
+    assert peer["mfu"] == approx(
+        {"6nd": 0.457, "torchtitan": 0.462}.get(convention, 0.46), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(("factor", "side"), [(0.5, "below"), (1, "within"), (2, "above")])
+def test_peers_are_the_verdict_for_an_moe(factor, side, cli):
+    found = cli(QWEN, 100_000)["peers"]
+    assert {(peer["device"], peer["dtype"]) for peer in found} == {("h100-sxm", "fp8")}
+    rate = next(
+        p["tokens_per_s"] / p["num_devices"] for p in found if p["model"] == "Qwen3-30B-A3B"
+    )
+    report = cli(QWEN, rate * 16 * factor)
+    assert report["verdict"]["status"] == f"{side}-peers"
+    assert report["codes"] == [f"{side}-peers"] * (side != "within")
+
+
+def test_long_context_has_long_peers(cli):
+    report = cli("calc --model llama-3.1-8b --seq-len 32k --tokens-per-s 16000 -n 8 --device a100")
+    assert report["verdict"]["status"].endswith("-peers")
+    assert all(16384 <= peer["seq_len"] <= 65536 for peer in report["peers"])
+
+
+@pytest.mark.parametrize("job", ["--device mi300x", "--device h100 --seq-len 128k"])
+def test_with_no_near_peer_it_says_so(job, cli):
+    report = cli("calc --model mixtral-8x7b --seq-len 4k --tokens-per-s 500", job)
+    assert (report["peers"], report["verdict"]["status"]) == ([], "not-judged")
+    assert "No published run is near" in report["verdict"]["message"]
+
+
+def test_only_sound_rows_are_evidence_and_doubts_are_shown(cli):
+    job = "calc --params 14B --seq-len 2048 --tokens-per-s 120k -n 64 --device a100"
+    report, rows = cli(job), shipped()
+    assert {rows[peer["id"]]["use"] for peer in report["peers"]} == {"usable"}
+    assert report["verdict"]["status"] == "within-band"
+    assert any(peer["unverified"] for peer in report["peers"])
+    assert "unverified: shapes" in cli.text(job)
