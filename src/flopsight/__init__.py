@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from flopsight.api.calc import calc
     from flopsight.api.compare import compare
     from flopsight.api.devices import list_devices
+    from flopsight.api.fleet import fleet
     from flopsight.api.flops import flops
     from flopsight.api.report import report
     from flopsight.core.errors import InputError
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "calc",
     "compare",
+    "fleet",
     "flops",
     "list_devices",
     "report",
@@ -36,6 +38,7 @@ _HOMES = {
     "Meter": "meter.meter",
     "calc": "api.calc",
     "compare": "api.compare",
+    "fleet": "api.fleet",
     "flops": "api.flops",
     "list_devices": "api.devices",
     "report": "api.report",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from flopsight.analysis.counters.readings import Parts
 from flopsight.core.breakdown import Ceiling
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import speed
@@ -17,6 +18,14 @@ class Limits:
     clock_hz: float | None = None
     rated_clock_hz: float | None = None
     devices: tuple[Device, ...] | None = None
+
+    def parts(self, usual: str | None) -> Parts:
+        return Parts(
+            catalogue=self.devices or catalogue(),
+            usual=self.device(usual),
+            rated_clock_hz=self.rated_clock_hz,
+            clock_hz=self.clock_hz,
+        )
 
     def device(self, name: str | None) -> Device | None:
         known = (self.devices or catalogue()) if name and name != "cpu" else ()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from flopsight.analysis import fixes, waterfall
 from flopsight.analysis.ceiling import Limits, ceiling
@@ -11,13 +11,13 @@ from flopsight.core.breakdown import Bubble, Operator
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.kernels import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.profile import Profile
-from flopsight.core.quantities import percent, si
-from flopsight.core.result import DayReport, LogReport, Report, RunReport, TraceReport
+from flopsight.core.quantities import speed
+from flopsight.core.result import DayReport, EvidenceReport, Report, TraceReport
 
-Explained = TypeVar("Explained", RunReport, TraceReport, LogReport)
+Explained = TypeVar("Explained", bound=EvidenceReport)
 
 _MOST_OPERATORS = 15
-_AGREE = 0.05
+_TELLING_SHARE, _OVER = 0.01, 1.05
 _TOO_FAST = Finding(
     code="kernels-above-peak",
     severity="error",
@@ -27,47 +27,18 @@ _TOO_FAST = Finding(
 )
 
 
-class Expected(NamedTuple):
-    """A model's FLOPs for one device in the traces' window: the needed, and the most that a job
-    runs for them, with masked pairs and padding."""
-
-    least: float
-    most: float
-
-
-def mismatch(profile: Profile | None, model: Expected | None, shown: str) -> Iterator[Finding]:
-    counted = profile.counted if profile else None
-    if not (counted and model and model.least):
-        return
-    if not (1 - _AGREE) * model.least <= counted <= (1 + _AGREE) * model.most:
-        cause = (
-            "The job does more than the model needs: padding, a second model, repeated work"
-            if counted > model.most
-            else "The job does less than that: frozen layers, shared work, unseen kernels"
-        )
-        yield Finding(
-            code="count-mismatch",
-            severity="warning",
-            message=f"A rank's operators come to {si(counted, 'FLOP')}, and the model to "
-            f"{si(model.least, 'FLOP')}: {counted / model.least:.2f} times. MFU is by the "
-            f"{shown}'s count. {cause}, or another batch.",
-            action="Check --model, --tokens, --seq-len, --phase, --all-logits and --tp.",
-        )
-
-
 def explained(
     report: Explained, profile: Profile | None, limits: Limits, like_steps: float = 0
 ) -> Explained:
-    clock = (
-        report.telemetry.sm_clock_hz if isinstance(report, RunReport) and report.telemetry else None
-    )
+    clock = report.counters.held_clock_hz if report.counters else None
     if isinstance(report, DayReport):
         fall = waterfall.of_run(report, profile, like_steps)
         mfu, window = (
             (report.mfu, "steps") if report.wall_time_s is None else (report.sustained_mfu, "wall")
         )
+    elif profile is None:
+        return report
     else:
-        assert profile
         fall, mfu, window = waterfall.Waterfall(profile.seconds), report.mfu, profile.window
     if not fall.window_s:
         return report
@@ -84,27 +55,45 @@ def explained(
             findings += [_TOO_FAST] * bool(profile)
         fall.modelled |= set() if own else {parts.MODEL, *parts.BELOW_PEAK.values()}
 
+    if profile and top and top.basis in ("user", "clock"):
+        findings += _over_the_ceiling(profile, top.flops_per_s)
     bubble = _bubble(profile) if profile else None
-    slow = report.stragglers
+    slow = report.stragglers if isinstance(report, DayReport | TraceReport) else ()
     if profile and profile.stragglers and not slow:
         slow = tuple(
             replace(each, mfu_cost=report.mfu and report.mfu * each.share / (1 - each.share))
             for each in profile.stragglers
             if each.share < 1
         )
-    ranking: fixes.Ranking = fixes.ranked(fall, profile, slow, bubble, findings)
+    ranking: fixes.Ranking = fixes.ranked(fall, profile, slow, bubble, findings, window == "wall")
+    traced = {"stragglers": slow, **_evidence(report, profile, limits)} if profile else {}
     return replace(
         report,
         findings=by_severity([*ranking.findings, *(profile.findings if profile else ())]),
-        stragglers=slow,
         waterfall=fall.parts(),
         window=window,
         window_s=fall.window_s,
         fixes=ranking.fixes,
         ceiling=top,
         bubble=bubble,
-        **(_of_traces(report, profile, limits) if profile else {}),
+        **traced,
     )
+
+
+def _over_the_ceiling(profile: Profile, ceiling_per_s: float) -> Iterator[Finding]:
+    rates = (
+        call.flops * spent.calls / spent.seconds
+        for call, spent in profile.operators.items()
+        if spent.seconds > _TELLING_SHARE * profile.window_s
+    )
+    if (fastest := max(rates, default=0)) > _OVER * ceiling_per_s:
+        yield Finding(
+            code="ceiling-exceeded",
+            severity="warning",
+            message=f"Kernels here run at {speed(fastest)}, over the ceiling of "
+            f"{speed(ceiling_per_s)} that was given. So less is out of reach than is shown.",
+            action="Correct --sustained-tflops or --clock-mhz.",
+        )
 
 
 def _groups(profile: Profile | None) -> Mapping[str, float]:
@@ -132,7 +121,7 @@ def _bubble(profile: Profile) -> Bubble | None:
     )
 
 
-def _of_traces(report: Report, profile: Profile, limits: Limits) -> dict[str, Any]:
+def _evidence(report: Report, profile: Profile, limits: Limits) -> dict[str, Any]:
     return {
         "traces": profile.traces,
         "ranks": profile.ranks,
@@ -173,23 +162,3 @@ def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Ope
             bound=bound if least[bound] and bandwidth else None,
             roofline_share=least[bound] * calls / time_s or None,
         )
-
-
-def low_coverage(profile: Profile, has_model: bool) -> Iterator[Finding]:
-    if profile.counted:
-        return
-    if profile.coverage is None:
-        said = "The trace has no matmul or attention kernel"
-    else:
-        said = (
-            f"Recorded shapes give the FLOPs of {percent(profile.coverage)} of the arithmetic "
-            "kernels' time. The rest was replayed from a graph, has no shapes, or has no formula"
-        )
-    yield Finding(
-        code="low-coverage",
-        severity="info" if has_model else "warning",
-        message=f"{said}. So "
-        + ("MFU is by the model's count." if has_model else "the waterfall is of time alone."),
-        action="Profile with record_shapes=True and no CUDA graphs"
-        + ("." if has_model else ", or give --model with --tokens and --seq-len."),
-    )

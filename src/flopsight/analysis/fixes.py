@@ -1,5 +1,6 @@
 """What to fix first: the parts of the waterfall as findings, by what each could return."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -65,11 +66,12 @@ def ranked(
     stragglers: Sequence[Straggler],
     bubble: Bubble | None,
     findings: Sequence[Finding],
+    sustained: bool,
 ) -> Ranking:
     seconds, window_s = fall.seconds, fall.window_s
     steps_s = window_s - sum(seconds[name] for name in parts.OUTSIDE if name != "data")
     losses = list(_of_any(fall, steps_s, stragglers))
-    if profile and steps_s > 0:
+    if profile and steps_s > 0 and not profile.blind:
         losses += _of_traces(fall, steps_s, profile, bubble)
     rest = {finding.code: finding for finding in findings}
     # Of two losses with one code, the later has the trace's evidence.
@@ -86,7 +88,8 @@ def ranked(
         finding = Finding(code=code, severity="warning", message=message, action=action)
         finding = finding if message else rest[code]
         if gain and "points of MFU" not in finding.message:
-            finding = replace(finding, message=f"{finding.message} Worth {points(gain)}.")
+            worth = points(gain).replace("MFU", "sustained MFU" if sustained else "MFU")
+            finding = replace(finding, message=f"{finding.message} Worth {worth}.")
         first.append(finding)
     return Ranking(tuple(fixes), first + [each for each in findings if each.code not in kept])
 
@@ -118,20 +121,25 @@ def _of_traces(
     sends = any(each.name == SEND_RECV and each.exposed_s for each in profile.collectives)
     maybe_stages = f" {_OVERLAP[SEND_RECV]}" * (sends and not bubble)
 
-    def share(time_s: float) -> str:
-        return f"{percent(time_s / steps_s)} of the time"
+    def share(time_s: float, part: str = "") -> str:
+        less = part and seconds[part] < fall.seconds[part]
+        return f"{percent(time_s / steps_s)} of the time" + ", the slow rank aside" * bool(less)
 
     if profile.stragglers:
         worst, *others = profile.stragglers
         cost = worst.share * steps_s
         also = f" Slow too: {named([each.rank for each in others]).lower()}." * bool(others)
+        action = "Look at that rank's data, clocks and host. If it is the node, swap it."
+        if (profile.steps or 0) < 2:
+            also += " With one step, its profiler may just have started later."
+            action = "Profile several steps. If it stays so, look at that rank's data and clocks."
         yield Loss(
             "straggler",
             cost,
             f"Rank {worst.rank} comes late to its collectives, and keeps the others waiting for "
             f"{duration(worst.delay_s)} a step, {share(cost)}. Its largest excess over them is "
             f"'{parts.WORDS[profile.slow_part or parts.UNEXPLAINED]}'.{also}",
-            "Look at that rank's data, clocks and host. If it is the node, swap it." + maybe_stages,
+            action + maybe_stages,
         )
         # The others' wait and its own delay are that one fault.
         own = cost * len(profile.stragglers) / len(profile.ranks)
@@ -140,7 +148,8 @@ def _of_traces(
     yield Loss(
         "data-wait",
         seconds[parts.DATA],
-        f"The {device} is idle for {share(seconds[parts.DATA])} while the DataLoader fetches.",
+        f"The {device} is idle for {share(seconds[parts.DATA], parts.DATA)} while the DataLoader "
+        "fetches.",
         "Add loader workers or prefetching, or tokenise ahead of time.",
     )
     busy_s = sum(rank.compute_s for rank in profile.ranks) / len(profile.ranks)
@@ -148,14 +157,16 @@ def _of_traces(
     yield Loss(
         "launch-bound",
         seconds[parts.LAUNCH],
-        f"The {device} is idle for {share(seconds[parts.LAUNCH])}, "
+        f"The {device} is idle for {share(seconds[parts.LAUNCH], parts.LAUNCH)}, "
         + (
             "before the host has launched the next kernel" * profile.on_device
             or "outside operators"
         )
         + f". There are {plural(round(profile.kernels), 'kernel')}, of "
         f"{duration(busy_s / kernels)} on average. The profiler adds to this.",
-        "Use a larger batch, torch.compile or CUDA graphs, and move Python work out of the step.",
+        "Use a larger batch, torch.compile or CUDA graphs, and move Python work out of the step."
+        if profile.on_device
+        else "Move Python work out of the step. Saving, and loaders other than torch's, are here.",
     )
     yield Loss(
         "kernel-gaps",
@@ -169,8 +180,8 @@ def _of_traces(
     yield Loss(
         "host-sync",
         seconds[parts.SYNC],
-        f"The device runs dry for {share(seconds[parts.SYNC])} because the host waited for it, "
-        f"longest in {profile.synchroniser}.",
+        f"The device runs dry for {share(seconds[parts.SYNC], parts.SYNC)} because the host waited "
+        f"for it, longest in {profile.synchroniser}.",
         "Keep .item(), .cpu(), printing and branches on tensors out of the step.",
     )
     if bubble:
@@ -201,7 +212,7 @@ def _of_traces(
         yield Loss(
             "uneven-ranks",
             waiting * (waiting > 2 * _LEAST_SHARE * steps_s),
-            f"Ranks wait for each other for {share(waiting)}, and no one rank explains it. They "
+            f"Ranks wait for each other for {share(waiting, parts.WAIT)}. They "
             "take turns to be late, or their profilers did not start together.",
             "Balance the batches by their tokens, and look for pauses such as garbage collection."
             + maybe_stages,
@@ -221,7 +232,9 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
             bound * _KERNEL_CREDIT,
             f"Kernels that only move memory take {percent(bound / steps_s)} of the time. The "
             f"costliest is {_described(call, spent)}.",
-            "Fuse them: torch.compile, fused norms and losses, and an optimizer with fused=True.",
+            "They are compiled already, so use a larger batch or hand-fused kernels."
+            if re.search("Compiled|triton_", call.name + spent.kernel)
+            else "Fuse them: torch.compile, fused norms and losses, and a fused optimizer.",
         )
     for call, spent in costliest(parts.COPIES)[:1]:
         yield Loss(
@@ -248,7 +261,7 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
                 f"by running below their ceiling. The most is lost in {_described(call, spent)}.",
                 "Use 16 bits, a larger micro-batch, and sizes that are multiples of 128."
                 if group == "matmul"
-                else "Use the newest attention kernel for this device, and heads of 128.",
+                else "Use the newest attention kernel for this device, and longer sequences.",
             )
 
 

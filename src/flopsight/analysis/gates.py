@@ -6,6 +6,7 @@ from flopsight.core.quantities import percent
 from flopsight.core.result import Gate, Report
 
 _ROUNDING = 1e-9
+_TELLING = 0.02
 
 
 def least_mfu(report: Report, least: float) -> Gate:
@@ -34,8 +35,17 @@ def most_regression(compared: Compared, most: float) -> Gate:
     over, sure = loss > most + _ROUNDING, compared.outcome == "worse"
     side = "over" if over else "within"
     said = f"The loss of {percent(loss)} is {side} the limit of {percent(most)}"
-    if loss <= 0:
+    if over and compared.outcome == "unknown":
+        raise InputError(
+            f"--max-regression cannot judge a loss of {percent(loss)}, since the runs are too "
+            "short or too uneven to tell it from noise. Compare longer ones."
+        )
+    if loss <= _ROUNDING:
         said = f"Nothing is lost, and the limit is {percent(most)}"
     elif over and not sure:
         said += ", but may be noise. Longer runs would settle it"
+    for each in compared.changes:
+        if each.name == "sustained_mfu" and not over and -each.change > max(most, _TELLING):
+            lost = percent(-each.change)
+            said += f". That is in steady steps: with pauses, sustained MFU lost {lost}"
     return Gate(passed=not (over and sure), limit=most, value=loss, message=f"{said}.")

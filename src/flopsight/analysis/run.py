@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from flopsight.analysis import noise, pace, stragglers, telemetry, timeline
-from flopsight.analysis.ceiling import Limits
-from flopsight.analysis.explain import Expected, explained, low_coverage, mismatch
-from flopsight.analysis.peers import placed
+from flopsight.analysis.coverage import Expected, low_coverage, mismatch
+from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.analysis.waterfall import lost_time
@@ -14,7 +13,6 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, Severity, by_severity
 from flopsight.core.ledger import priced
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
-from flopsight.core.profile import Profile
 from flopsight.core.quantities import percent, plural
 from flopsight.core.result import LostTime, Report, RunReport
 from flopsight.core.run import Basis, Run, Window, merged
@@ -36,8 +34,7 @@ def report_run(
     convention: str | None = None,
     seq_len: int | None = None,
     rebase: Callable[[Basis, int], Basis] = lambda basis, world_size: basis,
-    profile: Profile | None = None,
-    limits: Limits | None = None,
+    beside: Beside | None = None,
 ) -> RunReport:
     """`rebase` replaces what was recorded about the model, the peak or the layout."""
     attempts = [attempt for read in run.attempts if (attempt := gather(read()))]
@@ -99,7 +96,12 @@ def report_run(
     change = pace.slowdown(stretches)
     findings += stragglers.findings(last, slow)
     findings += pace.findings(stretches, change, report.mfu)
-    findings += telemetry.findings(last.ranks)
+    beside = beside or Beside()
+    own = telemetry.counters(last, [window for _, window in stretches], report)
+    profile, counters = beside.profile, beside.counters
+    if own and not (counters and counters.uses):
+        fits = {**own.measured, **counters.measured} if counters else own.measured
+        counters = replace(own, measured=fits)
     like_steps = _like_steps(attempts)
     pieces = [(timeline.size(w) or w.steps, w.step_s) for _, w in stretches]
     if profile:
@@ -107,6 +109,10 @@ def report_run(
             raise InputError(
                 f"the record has {plural(last.lead.world_size, 'rank')}, and the traces' job "
                 f"{profile.world_size}. Give the record and the traces of one job."
+            )
+        if profile.on_device and report.device == "cpu":
+            raise InputError(
+                "the record is of a CPU, and the traces are of a GPU. Give those of one job."
             )
         findings += low_coverage(profile, True) if flops else ()
         each = (flops or 0) / last.num_devices / (like_steps or 1) * (profile.steps or 0)
@@ -132,7 +138,7 @@ def report_run(
         telemetry=telemetry.summary(last.ranks),
         profiles=run.profiles,
     )
-    return explained(placed(whole), profile, limits or Limits(), like_steps)
+    return finished(whole, replace(beside, profile=profile, counters=counters), like_steps)
 
 
 def _like_steps(attempts: list[Attempt]) -> float:

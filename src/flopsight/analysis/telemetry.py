@@ -1,21 +1,23 @@
-"""What the devices reported of themselves during steady steps."""
+"""What the devices reported of themselves during a record's steady steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from flopsight.analysis.ranks import Rank
-from flopsight.analysis.stragglers import named
-from flopsight.core.finding import Finding
-from flopsight.core.quantities import percent
-from flopsight.core.result import Telemetry
-from flopsight.core.run import THROTTLED, merged
-
-_THROTTLED_SHARE = 0.10
-# A busy data-centre GPU sits at its power cap by design, so that is no fault.
-_FAULTS = {
-    "thermal": "heat",
-    "hardware_slowdown": "its hardware slowdown",
-    "power_brake": "the power supply's brake",
-}
+from flopsight.analysis import timeline
+from flopsight.analysis.counters.report import METER
+from flopsight.analysis.ranks import Attempt, Rank
+from flopsight.core.counters import (
+    CLOCK,
+    POWER,
+    SM,
+    TENSOR,
+    TENSOR_HZ,
+    THROTTLED,
+    Counters,
+    Gpu,
+    Use,
+)
+from flopsight.core.result import Report, Telemetry
+from flopsight.core.run import Window, merged
 
 
 def summary(ranks: Sequence[Rank]) -> Telemetry | None:
@@ -23,10 +25,10 @@ def summary(ranks: Sequence[Rank]) -> Telemetry | None:
     if not means:
         return None
     return Telemetry(
-        sm_clock_hz=means.get("sm_clock_hz"),
-        power_w=means.get("power_w"),
-        sm_active=means.get("sm_active"),
-        tensor_active=means.get("tensor_active"),
+        sm_clock_hz=means.get(CLOCK),
+        power_w=means.get(POWER),
+        sm_active=means.get(SM),
+        tensor_active=means.get(TENSOR),
         throttled={
             name.removeprefix(THROTTLED): share
             for name, share in means.items()
@@ -35,16 +37,31 @@ def summary(ranks: Sequence[Rank]) -> Telemetry | None:
     )
 
 
-def findings(ranks: Sequence[Rank]) -> Iterator[Finding]:
-    for reason, cause in _FAULTS.items():
-        shares = {r.number: (r.steady.device or {}).get(THROTTLED + reason, 0) for r in ranks}
-        if held := [rank for rank, share in shares.items() if share > _THROTTLED_SHARE]:
-            yield Finding(
-                code="throttled",
-                severity="warning",
-                message=f"{named(held)}: the clock is held down by {cause} for up to "
-                f"{percent(max(shares.values()))} of the time.",
-                action="Check that machine's cooling and power. `nvidia-smi -q -d PERFORMANCE` "
-                "shows the reasons.",
-            )
-            return
+def counters(attempt: Attempt, steady: Sequence[Window], report: Report) -> Counters | None:
+    """`steady` are the lead's windows, each of which is a point for the fit of power."""
+    uses = tuple(_use(rank) for rank in attempt.ranks if rank.steady.device)
+    whole = merged(steady)
+    each = (report.mfu or 0) * whole.step_s / (timeline.size(whole) or 1)
+    points = [
+        (each * timeline.size(window) / window.step_s, window.device[POWER])
+        for window in steady
+        if window.device and POWER in window.device and window.step_s
+    ]
+    return (
+        Counters(sources=(METER,), tool=METER, uses=uses, measured={"": points}) if uses else None
+    )
+
+
+def _use(rank: Rank) -> Use:
+    means, seconds, peak = dict(rank.steady.device or {}), rank.steady.step_s, rank.basis.peak
+    if TENSOR in means and CLOCK in means:
+        means.setdefault(TENSOR_HZ, means[TENSOR] * means[CLOCK])
+    sums = {name: (value * seconds, seconds) for name, value in means.items()}
+    name, stage = f"rank {rank.number}", rank.basis.stage
+    return Use(
+        gpu=Gpu(name, name, (peak and peak.device) or ""),
+        job=() if stage is None else (f"stage {stage}",),
+        seconds=seconds,
+        sums=sums,
+        busy_sums=sums,
+    )

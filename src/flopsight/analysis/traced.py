@@ -3,14 +3,11 @@
 from dataclasses import replace
 
 from flopsight.analysis import noise
-from flopsight.analysis.ceiling import Limits
-from flopsight.analysis.explain import Expected, explained, low_coverage, mismatch
-from flopsight.analysis.peers import placed
+from flopsight.analysis.coverage import Expected, low_coverage, mismatch, uncounted
+from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.utilisation import Evidence, score
-from flopsight.core import parts
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.kernels import ARITHMETIC
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import Counts
 from flopsight.core.peak import Peak
@@ -31,7 +28,7 @@ def report_traces(
     model: Ledger | None,
     counts: Counts,
     convention: str | None,
-    limits: Limits,
+    beside: Beside,
     findings: list[Finding],
 ) -> TraceReport:
     """`counts` are the work of all devices in the window, as far as the user has said."""
@@ -68,19 +65,14 @@ def report_traces(
         missing_ranks=profile.missing_ranks,
         stragglers=(),
     )
-    return explained(placed(whole), profile, limits)
+    return finished(whole, beside)
 
 
 def _by_operators(evidence: Evidence, profile: Profile, flops: float) -> Evidence:
     """The trace's own count takes the place of the model's. The rules of thumb stay."""
     work = dict(zip(_OWN, (flops, profile.unmasked_flops), strict=True))
     work[_AGAIN] = profile.recomputed_flops
-    unseen = [
-        (spent.seconds, call.name[:_SHOWN])
-        for call, spent in profile.operators.items()
-        if call.part in (*ARITHMETIC, parts.UNEXPLAINED) and not call.flops
-    ]
-    gaps = dict.fromkeys(name for _, name in sorted(unseen, reverse=True))
+    gaps = dict.fromkeys(call.name[:_SHOWN] for call in uncounted(profile))
     ledger = replace(
         evidence.ledger,
         origin="trace",

@@ -157,6 +157,7 @@ def score(evidence: Evidence, asked: str | None = None) -> Report:
         tokens_per_step=tokens / steps if tokens and steps else None,
         tokens_per_s=tokens / time_s if tokens and time_s else None,
         tokens_per_s_per_device=tokens / device_s if tokens and device_s else None,
+        sequences_per_s=sequences / time_s if sequences and time_s else None,
         seq_len=tokens / sequences if tokens and sequences and ledger.phase != "decode" else None,
         global_batch=sequences / steps if sequences and steps else None,
         micro_batch=evidence.micro_batch,

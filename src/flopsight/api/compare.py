@@ -11,7 +11,7 @@ from typing import Any
 from flopsight.analysis import gates
 from flopsight.analysis.compare import changes
 from flopsight.analysis.compare.side import Side, side_of
-from flopsight.api.report import reported
+from flopsight.api.report import of_evidence
 from flopsight.api.subject import flag
 from flopsight.core import quantities
 from flopsight.core.comparison import Compared
@@ -54,7 +54,9 @@ def compare(
         )
     a, b = (
         found
-        or side_of(reported([each], lenient=True, convention=convention, **options).to_dict(), "")
+        or side_of(
+            of_evidence([each], lenient=True, convention=convention, **options).to_dict(), ""
+        )
         for each, found in zip(sides, saved, strict=True)
     )
     first, second = (

@@ -1,4 +1,4 @@
-"""Which of the given paths are a record, which traces, and which a log."""
+"""Which of the given paths are a record, traces, a log, and counters."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flopsight.core.errors import InputError
+from flopsight.readers.text import Text
 from flopsight.readers.trace.stream import is_trace
 from flopsight.record import folder
 from flopsight.record.format import is_record
@@ -18,35 +19,42 @@ _TRAINER_STATE = "trainer_state.json"
 class Found(NamedTuple):
     records: list[Path]
     traces: list[Path]
-    logs: list[Path]
+    logs: list[Text]
+    counters: list[tuple[str, Text]]
 
 
 def sort_out(paths: Sequence[Path]) -> Found:
     """A folder with nothing in it is left to the reader of records, which says what is wrong."""
-    found = Found([], [], [])
+    found, texts = Found([], [], [], []), list[Path]()
     for path in paths:
         try:
             if str(path) == "-" or (path.exists() and not (path.is_file() or path.is_dir())):
                 # A pipe can be read only once.
-                found.logs.append(path)
+                texts.append(path)
             elif path.is_dir():
                 recorded = folder.holds_record(path)
                 traces = list(_traces_in(path, deep=not recorded))
                 found.traces.extend(traces)
                 if not recorded and (path / _TRAINER_STATE).is_file():
-                    found.logs.append(path / _TRAINER_STATE)
+                    texts.append(path / _TRAINER_STATE)
                 else:
                     found.records.extend([path] * (recorded or not traces))
             elif is_record(path) or folder.is_named_as_record(path):
                 found.records.append(path)
             else:
-                (found.traces if is_trace(path) else found.logs).append(path)
+                (found.traces if is_trace(path) else texts).append(path)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    traces, logs = (
-        [*{p.resolve(): p for p in each}.values()] for each in (found.traces, found.logs)
-    )
-    return found._replace(traces=traces, logs=logs)
+    for text in map(Text, _distinct(texts)):
+        # Only text and traces need numpy.
+        from flopsight.readers.counters.read import tool_of
+
+        found.counters.append((tool, text)) if (tool := tool_of(text)) else found.logs.append(text)
+    return found._replace(traces=_distinct(found.traces))
+
+
+def _distinct(paths: Sequence[Path]) -> list[Path]:
+    return list({path.resolve(): path for path in paths}.values())
 
 
 def _traces_in(top: Path, deep: bool) -> Iterator[Path]:
@@ -56,7 +64,10 @@ def _traces_in(top: Path, deep: bool) -> Iterator[Path]:
         if (seen := seen + len(names) + len(folders)) > MOST_FILES:
             raise InputError(f"{top} has over {MOST_FILES:,} files. Give the traces' own folder.")
         files = [Path(place, name) for name in sorted(names) if name.lower().endswith(_SUFFIXES)]
-        traces = [f for f in files if not folder.is_profile(f) and f.is_file() and is_trace(f)]
+        traces = [f for f in files if not folder.is_profile(f) and f.is_file()]
+        # An empty file beside traces is one that was never written, and is named as such.
+        whole = list(filter(is_trace, traces))
+        traces = [*whole, *(f for f in traces if whole and not f.stat().st_size)]
         yield from traces
         hidden = [name for name in folders if name.startswith(".")]
         folders[:] = sorted(set(folders).difference(hidden)) if deep and not traces else []

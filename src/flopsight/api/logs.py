@@ -1,9 +1,7 @@
 """A log's own facts and the user's options as one job, and the options that are still missing."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +21,7 @@ from flopsight.core.peak import Peak
 from flopsight.core.profile import Profile
 from flopsight.core.quantities import clipped, short
 from flopsight.core.workload import Workload
-from flopsight.devices.catalogue import catalogue, find
+from flopsight.devices.catalogue import catalogue, printed
 from flopsight.models.families import read
 from flopsight.models.load import built_in, plain_name
 
@@ -111,13 +109,17 @@ def size_of(
             )
         if not step_tokens or abs(step_tokens / (own * tokens) - 1) > _AGREE:
             step_tokens = own * tokens
-    scale: float | None = 1
-    if not log.timed:
-        stated = step_tokens / tokens if step_tokens and tokens and whole else None
-        stated = sequences or stated if log.unit == SEQUENCES else stated
-        scale = given.step_s * steady.steps / steady.seconds if given.step_s else None
-        scale = scale if log.unit == STEPS else stated or scale or run.median("wall")
-    return Size(devices=devices, tokens=tokens, step_tokens=step_tokens, scale=scale)
+    size = Size(devices=devices, tokens=tokens, step_tokens=step_tokens, scale=1)
+    if log.timed:
+        return size
+    # The log's seconds are those of steps of one unit, so a step's units are their scale.
+    by_time = given.step_s and given.step_s * steady.steps / steady.seconds
+    if log.unit == STEPS:
+        return replace(size, scale=by_time)
+    units = step_tokens / tokens if step_tokens and tokens and whole else None
+    if scale := (log.unit == SEQUENCES and sequences) or units or by_time:
+        return replace(size, scale=scale)
+    return replace(size, scale=run.median("wall"), inferred=bool(run.median("wall")))
 
 
 def _subject(facts: Facts, run: LoggedRun, size: Size) -> Subject | None:
@@ -145,7 +147,7 @@ def _subject(facts: Facts, run: LoggedRun, size: Size) -> Subject | None:
 def _by_printed_mfu(run: LoggedRun, size: Size, ledger: Ledger, sample: Counts) -> Size:
     """nanoGPT prints no world size, but its MFU is that of one rank, by a known rule and peak."""
     flops, share = ledger.flops("nanogpt", sample), run.median("mfu_s")
-    if flops and share and size.tokens and run.facts.peak and (size.devices or 0) >= 1:
+    if flops and share and size.tokens and run.facts.peak and run.facts.tokens:
         ranks = flops / sample["tokens"] * size.tokens / share / run.facts.peak
         # A file may hold one machine's ranks alone.
         if round(ranks) and abs(ranks / round(ranks) - 1) < 0.003:
@@ -153,21 +155,10 @@ def _by_printed_mfu(run: LoggedRun, size: Size, ledger: Ledger, sample: Counts) 
     return size
 
 
-def _device(name: str | None, devices_file: str | os.PathLike[str] | None) -> str | None:
-    """nvidia-smi cuts long names short. That is enough if all that begin so have the same peaks."""
-    devices = catalogue(devices_file)
-    if name and name.endswith("..."):
-        like = [d for d in devices if any(n.startswith(name[:-3]) for n in d.driver_names)]
-        same = like and all(each.peak_flops_per_s == like[0].peak_flops_per_s for each in like)
-        return like[-1].id if same else None
-    with suppress(InputError):
-        return find(name, devices).id if name else None
-    return None
-
-
 def _peak(facts: Facts, given: Request) -> Peak | None:
     device, dtype, peak_tflops, devices_file = given.hardware
-    device = device or _device(facts.device, devices_file)
+    own = printed(facts.device, catalogue(devices_file))
+    device = device or (own.id if own else None)
     if device is None and peak_tflops is None:
         return None
     return resolve_peak(device, dtype or facts.dtype, peak_tflops, devices_file)
@@ -234,9 +225,9 @@ def _overridden(
         for name, (ours, theirs, tolerance) in pairs.items()
         if ours and theirs and abs(float(ours) / theirs - 1) > tolerance
     ]
-    own = _device(facts.device, given.hardware.devices_file)
-    if own and peak and peak.device and own.partition("-")[0] != peak.device.partition("-")[0]:
-        differ.append(f"--device is {peak.device}, and the log's {own}")
+    own = printed(facts.device, catalogue(given.hardware.devices_file))
+    if own and peak and peak.device and own.id.partition("-")[0] != peak.device.partition("-")[0]:
+        differ.append(f"--device is {peak.device}, and the log's {own.id}")
     if differ:
         yield Finding(
             code="log-overridden",

@@ -1,4 +1,4 @@
-"""One report from the evidence of one job: a record or a log, traces, or all of them."""
+"""One report from the evidence of one job: a record, a log, traces and counters."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,25 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from flopsight.analysis import gates
+from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.log import runs
-from flopsight.analysis.log.report import beside, report_log
+from flopsight.analysis.log.report import audited, report_log
 from flopsight.analysis.run import report_run
 from flopsight.analysis.traced import report_traces
-from flopsight.api import logs
+from flopsight.api import counters, logs
 from flopsight.api.evidence import Found, sort_out
 from flopsight.api.records import rebaser
 from flopsight.api.request import Request, read_request
 from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
+from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.profile import Profile
+from flopsight.core.profile import NO_KERNELS, Profile
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import LogReport, RunReport, TraceReport
+from flopsight.core.result import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.core.run import Run
 from flopsight.record.folder import latest_profiles, open_run
 
-AnyReport = RunReport | TraceReport | LogReport
+AnyReport = RunReport | TraceReport | LogReport | CounterReport
 
 
 def report(
@@ -54,11 +56,11 @@ def report(
     options |= {"model": model, "seq_len": seq_len, "convention": convention, "columns": columns}
     options |= {"device": device, "dtype": dtype, "peak_tflops": peak_tflops, "executor": executor}
     options |= {"num_devices": num_devices, "tokens": tokens, "global_batch": global_batch}
-    found = reported(paths, lenient=False, **options)
+    found = of_evidence(paths, lenient=False, **options)
     return found if least is None else replace(found, gate=gates.least_mfu(found, least))
 
 
-def reported(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyReport:
+def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyReport:
     """If `lenient`, an option may be meant for other evidence, and a log may give no MFU."""
     if not paths:
         raise InputError("nothing to report. Give a meter's folder, a log, or a profiler's files.")
@@ -67,17 +69,36 @@ def reported(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyRepor
     run = open_run(found.records) if found.records else None
     traces = found.traces or (latest_profiles(run) if run else [])
     if not lenient:
-        request.refuse_strays(record=bool(run), log=bool(found.logs), traces=bool(traces))
+        request.refuse_strays(
+            record=bool(run),
+            log=bool(found.logs),
+            traces=bool(traces),
+            counters=bool(found.counters),
+        )
     logged, findings = _logged(found, request, lenient)
     stages = run.stages() if run else logged.facts.pp if logged else None
     profile, unread = _profile(traces, request, stages, needed=bool(found.traces))
     findings += unread
+    dumped = _counters(found)
+    beside = Beside(
+        profile=profile, counters=dumped, limits=request.limits, claimed_mfu=request.claimed_mfu
+    )
     if run:
-        return _of_record(run, logged, profile, request, findings)
+        return _of_record(run, logged, beside, request, findings)
     if logged:
-        return _of_log(logged, profile, request, findings, lenient)
-    assert profile
-    return _of_traces(profile, request, findings)
+        return _of_log(logged, beside, request, findings, lenient)
+    if profile:
+        return _of_traces(profile, beside, request, findings)
+    assert dumped
+    return finished(counters.alone(dumped, request, options), beside)
+
+
+def _counters(found: Found) -> Counters | None:
+    if not found.counters:
+        return None
+    from flopsight.readers.counters.read import read_counters
+
+    return read_counters(found.counters)
 
 
 def _logged(
@@ -85,12 +106,12 @@ def _logged(
 ) -> tuple[runs.LoggedRun | None, list[Finding]]:
     if not found.logs:
         return None, []
-    # Only logs and traces need numpy.
     from flopsight.readers.log import names
     from flopsight.readers.log.read import read_log
 
-    log = read_log(found.logs, names.parse(request.columns), columns_may_be_stray=lenient)
-    return runs.choose(log, request.sizes.get("run"))
+    number = request.sizes.get("run")
+    log = read_log(found.logs, names.parse(request.columns), number, stray_columns=lenient)
+    return runs.choose(log, None if log.chosen else number)
 
 
 def _profile(
@@ -110,6 +131,9 @@ def _profile(
         executor=request.executor,
     )
     profile, findings = read_profile(traces, reading, sizes.get("pp") or stages, needed=needed)
+    marked = profile and profile.window == "steps" and profile.steps
+    if marked and sizes.get("steps", marked) != marked:
+        raise InputError(f"the trace marks {marked:g} steps of its own. Leave out --steps.")
     given: dict[str, Any] = {n: sizes[n] for n in ("steps", "micro_batches") if n in sizes}
     return profile and replace(profile, **given), findings
 
@@ -117,7 +141,7 @@ def _profile(
 def _of_record(
     run: Run,
     logged: runs.LoggedRun | None,
-    profile: Profile | None,
+    beside: Beside,
     request: Request,
     findings: list[Finding],
 ) -> RunReport:
@@ -129,27 +153,29 @@ def _of_record(
         convention=request.convention,
         seq_len=request.seq_len,
         rebase=rebaser(ledger, split, sizes.get("num_devices"), *request.hardware),
-        profile=profile,
-        limits=request.limits,
+        beside=beside,
     )
     if logged is None:
         return found
     real = 1 - (found.padding_share or 0)
     step_tokens = round((found.tokens_per_step or 0) / real) or None
     width = (found.seq_len or 0) / real or None
-    return beside(
+    return audited(
         found, logged, logs.size_of(logged, request, found.num_devices, width, step_tokens)
     )
 
 
 def _of_log(
     logged: runs.LoggedRun,
-    profile: Profile | None,
+    beside: Beside,
     request: Request,
     findings: list[Finding],
     lenient: bool,
 ) -> LogReport:
-    job = logs.resolve(logged, request, profile)
+    if beside.counters and not (request.hardware.device or logged.facts.device):
+        device = counters.own_device(beside.counters, request)
+        request = replace(request, hardware=request.hardware._replace(device=device))
+    job = logs.resolve(logged, request, beside.profile)
     if job.missing:
         asked = logs.ask(logged, job.missing)
         if not lenient:
@@ -167,12 +193,13 @@ def _of_log(
         peak=job.peak,
         convention=request.convention,
         findings=[*findings, *job.findings],
-        profile=profile,
-        limits=request.limits,
+        beside=beside,
     )
 
 
-def _of_traces(profile: Profile, request: Request, findings: list[Finding]) -> TraceReport:
+def _of_traces(
+    profile: Profile, beside: Beside, request: Request, findings: list[Finding]
+) -> TraceReport:
     sizes = request.sizes
     devices = sizes.get("num_devices", profile.world_size)
     batch = Batch(
@@ -180,8 +207,11 @@ def _of_traces(profile: Profile, request: Request, findings: list[Finding]) -> T
         sequences=sizes.get("global_batch"),
         replicas=devices / sizes.get("tp", profile.tp) / (profile.stages or 1),
     )
-    ledger, counts = trace_work(profile, request.subject, request.workload, batch)
     peak, notes = trace_peak(profile, *request.hardware)
+    if profile.cut and not profile.on_device and peak and peak.device not in (None, "cpu"):
+        profile = replace(profile, blind=True, findings=(NO_KERNELS, *profile.findings))
+    ledger, counts = trace_work(profile, request.subject, request.workload, batch)
+    beside, peak = replace(beside, profile=profile), None if profile.blind else peak
     return report_traces(
         profile,
         peak=peak,
@@ -189,6 +219,6 @@ def _of_traces(profile: Profile, request: Request, findings: list[Finding]) -> T
         model=ledger,
         counts=counts,
         convention=request.convention,
-        limits=request.limits,
+        beside=beside,
         findings=[*findings, *notes],
     )

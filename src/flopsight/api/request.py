@@ -48,6 +48,8 @@ class Request:
     seq_len: int | None
     sizes: Mapping[str, int]
     step_s: float | None
+    rate: Quantity | None
+    claimed_mfu: float | None
     hardware: Hardware
     convention: str | None
     limits: Limits
@@ -57,7 +59,7 @@ class Request:
     executor: Executor | None
     columns: str | Sequence[str] | Mapping[str, str] | None
 
-    def refuse_strays(self, *, record: bool, log: bool, traces: bool) -> None:
+    def refuse_strays(self, *, record: bool, log: bool, traces: bool, counters: bool) -> None:
         """An option that this evidence has no use for is a mistake."""
         if self.counting and not self.subject.known and (record or not log):
             raise InputError(
@@ -75,7 +77,15 @@ class Request:
                 "--window, --steps, --micro-batches and --kernels-file are for traces, and there "
                 "is none. Record one with `flopsight run --profile 3`."
             )
-        if (self.columns or self.step_s or "run" in self.sizes) and not log:
+        alone = counters and not (record or log or traces)
+        if self.rate is not None and not alone:
+            raise InputError("the job has a speed of its own. Leave out --tokens-per-s.")
+        if self.claimed_mfu and not (counters or record):
+            raise InputError(
+                "--claimed-mfu is set against counters, and there are none. Give a dump of them, "
+                "or check the claim with `flopsight calc`."
+            )
+        if (self.columns or (self.step_s and not alone) or "run" in self.sizes) and not log:
             raise InputError("--columns, --step-time and --run are for logs, and there is none.")
 
 
@@ -88,12 +98,18 @@ def read_request(given: Mapping[str, Any]) -> Request:
     model, seq_len, step_time, convention, window = take(
         "model", "seq_len", "step_time", "convention", "window"
     )
+    rate, claim = take("tokens_per_s", "claimed_mfu")
     sizes = dict(zip(_SIZES, take(*_SIZES), strict=True))
     hardware = Hardware(*take(*Hardware._fields))
     limits = _limits(hardware.devices_file, *take(*_LIMITS))
     others = dict(zip(_AS_GIVEN, take(*_AS_GIVEN), strict=True))
     # A word is the stretch of a trace. A number is, as in every command, a sliding window.
     stretch = isinstance(window, str) and not window.strip()[:1].isdigit()
+    if window is not None and not stretch and not options.get("layers"):
+        raise InputError(
+            f"--window cannot be {window}. Choose steps or all. A number is the sliding window of "
+            "a model that is given by its shape."
+        )
     model_options, workload = split_options(options | {"window": None if stretch else window})
     length = optional(quantities.length, seq_len, "--seq-len")
     return Request(
@@ -103,6 +119,8 @@ def read_request(given: Mapping[str, Any]) -> Request:
         seq_len=length,
         sizes={name: quantities.count(n, flag(name)) for name, n in sizes.items() if n is not None},
         step_s=optional(quantities.seconds, step_time, "--step-time"),
+        rate=rate,
+        claimed_mfu=optional(quantities.ratio, claim, "--claimed-mfu"),
         hardware=hardware,
         convention=None if convention is None else convention_name(convention),
         limits=limits,

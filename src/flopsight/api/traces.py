@@ -14,8 +14,9 @@ from flopsight.core.measures import SEQUENCES, TOKENS, Counts
 from flopsight.core.peak import Peak
 from flopsight.core.profile import Profile
 from flopsight.core.quantities import Quantity
+from flopsight.core.result import Device
 from flopsight.devices import cards
-from flopsight.devices.catalogue import catalogue
+from flopsight.devices.catalogue import catalogue, printed
 
 # A precision with less of the work than this, such as a rotary table's, does not move the peak.
 _LEAST_SHARE = 0.01
@@ -47,6 +48,8 @@ def trace_peak(
             except InputError:
                 if not given:
                     raise
+        elif profile.card:
+            findings += _overridden(profile.card.name, device, known)
         elif not given:
             kind = "its device" if profile.on_device else "its CPU; `--device cpu` is this one"
             raise InputError(f"The trace does not name {kind}.")
@@ -72,6 +75,20 @@ def trace_peak(
         basis="blended",
         sustained_flops_per_s=None,
     ), findings
+
+
+def _overridden(name: str, device: str | None, known: tuple[Device, ...]) -> list[Finding]:
+    own, given = printed(name, known), printed(device, known)
+    if not (own and given) or own.peak_flops_per_s == given.peak_flops_per_s:
+        return []
+    return [
+        Finding(
+            code="device-overridden",
+            severity="warning",
+            message=f"--device is {given.id}, and the trace is of {own.id}.",
+            action="Leave out --device to use the trace's own.",
+        )
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from flopsight.cli import calc, compare, devices, flops, report, run
+from flopsight.cli import calc, compare, devices, fleet, flops, report, run
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
-_COMMANDS = (calc, flops, devices, run, report, compare)
+_COMMANDS = (calc, flops, devices, run, report, compare, fleet)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = options.pop("handler")(**options)
         sys.stdout.flush()
     except InputError as error:
-        print(f"flopsight: {error}", file=sys.stderr)
+        # A mistyped command is quoted, and may hold a URL with a password.
+        print(f"flopsight: {re.sub(r'://[^ ]*@', '://***@', str(error))}", file=sys.stderr)
         return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,10 +1,11 @@
-"""MFU and where the rest went, from a record, a training log or profiler traces
+"""MFU and where the rest went, from a record, a log, traces or hardware counters
 Options replace what the record or the log says. A log may be a gzip, or - for standard input.
 
 examples:
   flopsight report runs/baseline --convention megatron --min-mfu 35%
   flopsight report train.log --device h100
   flopsight report export.csv --model llama-3-8b --seq-len 8k --device h100 -n 8
+  flopsight report train.log dcgm.prom
   flopsight report traces/ --clock-mhz 1410
   flopsight report rank0.json.gz --model llama-3-8b --seq-len 8k --global-batch 64
 """
@@ -17,8 +18,13 @@ from flopsight.cli import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", metavar="PATH", nargs="+", help="a meter's folder, a log, traces")
+    parser.add_argument(
+        "paths", metavar="PATH", nargs="+", help="a meter's folder, a log, traces, counters"
+    )
     parser.add_argument("--min-mfu", metavar="SHARE", help="exit 1 if MFU is below this: 35%%")
+    add = parser.add_argument_group("counters", "A figure to set against them.").add_argument
+    add("--claimed-mfu", metavar="SHARE", help="one that was reported elsewhere")
+    add("--tokens-per-s", metavar="N", help="of all devices, with --model or --params")
     options.add_evidence(parser)
 
 

@@ -49,7 +49,8 @@ class Facts:
     def job(self) -> tuple[object, ...]:
         """What a restart of the same job leaves as it was."""
         size = self.model.params if self.model else self.params
-        return size, self.device, self.devices, self.dtype, self.seq_len, self.sequences
+        batch = self.seq_len, self.sequences, self.tokens, self.micro_batch
+        return size, self.device, self.devices, self.dtype, self.recompute, *batch
 
 
 @dataclass(kw_only=True)
@@ -100,7 +101,8 @@ class Log:
     those of steps of one unit. Steps are true counts only if it is `numbered`.
 
     Where it is `per_step`, a line's time and amount are those of whole steps. `rule` is the
-    convention that the framework counts by. `unused` are a table's other columns.
+    convention that the framework counts by. `unused` are a table's other columns. If one run has
+    been `chosen` from a table of several, these are its lines alone.
     """
 
     source: str
@@ -113,4 +115,5 @@ class Log:
     clocked: bool
     starts: tuple[Start, ...]
     unused: tuple[str, ...] = ()
+    chosen: bool = False
     findings: tuple[Finding, ...] = ()

@@ -12,6 +12,14 @@ from flopsight.core.result import Straggler
 WINDOWS = ("steps", "all")
 # With less of the arithmetic kernels' time explained by shapes, the trace's count is no count.
 LEAST_COVERAGE = 0.9
+NO_KERNELS = Finding(
+    code="no-kernels",
+    severity="warning",
+    message="The trace is from a machine with a GPU, and has no kernel. If the job ran on the GPU, "
+    "these are the times of launching its work, not of doing it, and they give no MFU.",
+    action="Profile with ProfilerActivity.CUDA, and check that CUPTI loads. Kernels come last in "
+    "a file, so one that is cut off may have lost them.",
+)
 
 
 class Card(NamedTuple):
@@ -46,7 +54,8 @@ class Profile:
     time whose FLOPs are not known. `flops` is by group and dtype, and has no recompute. `batches`
     counts the sequences of each length that a rank embedded. `slow_part` is where the worst
     straggler's extra time goes. `backward` is None if the trace has no operators. `step_s`
-    are the times of the first rank's steps.
+    are the times of the first rank's steps. A trace is `blind` if its job ran on a GPU, and it has
+    no kernel.
     """
 
     traces: tuple[str, ...]
@@ -55,6 +64,8 @@ class Profile:
     missing_ranks: tuple[int, ...]
     card: Card | None
     on_device: bool
+    cut: bool
+    blind: bool
     backward: bool | None
     window: str
     window_s: float
@@ -83,5 +94,5 @@ class Profile:
     @property
     def counted(self) -> float | None:
         """The trace's own count of one rank's model FLOPs, if it can be trusted."""
-        enough = (self.coverage or 0) >= LEAST_COVERAGE
+        enough = (self.coverage or 0) >= LEAST_COVERAGE and not self.blind
         return (sum(self.flops.values()) or None) if enough else None

@@ -6,6 +6,7 @@ from typing import Any
 
 from flopsight.core.breakdown import Breakdown
 from flopsight.core.finding import Finding
+from flopsight.core.witness import Witness
 
 SCHEMA = 1
 
@@ -114,6 +115,7 @@ class Report(Result):
     tokens_per_step: float | None = None
     tokens_per_s: float | None = None
     tokens_per_s_per_device: float | None = None
+    sequences_per_s: float | None = None
     noise: Noise | None = None
     seq_len: float | None = None
     global_batch: float | None = None
@@ -159,7 +161,17 @@ class Telemetry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TraceReport(Breakdown, Report):
+class EvidenceReport(Witness, Breakdown, Report):
+    """What `report` returns, of any evidence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CounterReport(EvidenceReport):
+    """The report of hardware counters alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceReport(EvidenceReport):
     """The report of profiler traces alone."""
 
     world_size: int
@@ -180,7 +192,7 @@ class Reported:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DayReport(Reported, Breakdown, Report):
+class DayReport(Reported, EvidenceReport):
     """A run with its totals, which are global, with warm-up and without evaluation."""
 
     sustained_mfu: float | None

@@ -13,12 +13,11 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from flopsight.core.counters import THROTTLED
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.peak import Peak
-
-THROTTLED = "throttled."
 
 
 class _Line(Struct, tag_field="kind", tag=str.lower, kw_only=True, omit_defaults=True, gc=False):

@@ -11,6 +11,7 @@ from flopsight.core.profile import Card
 
 Ints = NDArray[np.signedinteger[Any]]
 Flags = NDArray[np.bool_]
+Floats = NDArray[np.float64]
 
 # An operator's `tag`: it ran with gradients enabled, or it is a node of a backward pass.
 WITH_GRAD, BACKWARD = 1, 2

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -53,6 +54,18 @@ def find(name: str, devices: tuple[Device, ...]) -> Device:
         options = " or ".join(f"{device.id} ({device.sm_count} units)" for device in found)
         raise InputError(f"the driver gives the name {name!r} to several parts. Choose {options}.")
     raise unknown(name, devices)
+
+
+def printed(name: str | None, devices: tuple[Device, ...]) -> Device | None:
+    """The entry for a name that a tool printed. nvidia-smi cuts long names short, which is enough
+    if all parts that begin so have the same peaks."""
+    if name and name.endswith("..."):
+        like = [d for d in devices if any(n.startswith(name[:-3]) for n in d.driver_names)]
+        same = like and all(each.peak_flops_per_s == like[0].peak_flops_per_s for each in like)
+        return like[-1] if same else None
+    with suppress(InputError):
+        return find(name, devices) if name else None
+    return None
 
 
 def unknown(name: str, devices: tuple[Device, ...]) -> InputError:

@@ -6,17 +6,21 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from flopsight.core.run import THROTTLED
+from flopsight.core.counters import (
+    CLOCK,
+    DRAM,
+    POWER,
+    REASON_BITS,
+    SM,
+    TENSOR,
+    TENSOR_HZ,
+    THROTTLED,
+    UTIL,
+)
 
 PERIOD_S = 1.0
-_REASONS = {
-    "power_cap": 0x4,
-    "hardware_slowdown": 0x8,
-    "thermal": 0x20 | 0x40,
-    "power_brake": 0x80,
-}
 # NVML's ids of the GPM metrics, which come as percentages.
-_ACTIVITY = {"sm_active": 2, "tensor_active": 5}
+_ACTIVITY = {SM: 2, TENSOR: 5, DRAM: 10}
 _MOST_KEPT = 3600
 
 
@@ -53,7 +57,10 @@ class Sampler:
                 handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
                 activity = _Activity(pynvml, handle, stack)
                 while not self._stopped.wait(PERIOD_S):
-                    self._samples.append(_state(pynvml, handle) | activity.since_last())
+                    sample = _state(pynvml, handle) | activity.since_last()
+                    if TENSOR in sample and CLOCK in sample:
+                        sample[TENSOR_HZ] = sample[TENSOR] * sample[CLOCK]
+                    self._samples.append(sample)
         except Exception as error:
             on_fault(error)
 
@@ -62,14 +69,16 @@ def _state(nvml: Any, handle: Any) -> dict[str, float]:
     """What the device will say. A virtual or consumer one keeps some of it back."""
     state: dict[str, float] = {}
     with suppress(nvml.NVMLError):
-        state["sm_clock_hz"] = nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM) * 1e6
+        state[CLOCK] = nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM) * 1e6
     with suppress(nvml.NVMLError):
-        state["power_w"] = nvml.nvmlDeviceGetPowerUsage(handle) / 1000
+        state[POWER] = nvml.nvmlDeviceGetPowerUsage(handle) / 1000
+    with suppress(nvml.NVMLError):
+        state[UTIL] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
     # Drivers before 535 know the second name alone.
     for name in ("Event", "Throttle"):
         with suppress(nvml.NVMLError, AttributeError):
             bits = getattr(nvml, f"nvmlDeviceGetCurrentClocks{name}Reasons")(handle)
-            return state | {THROTTLED + why: bool(bits & bit) for why, bit in _REASONS.items()}
+            return state | {THROTTLED + why: bool(bits & bit) for why, bit in REASON_BITS.items()}
     return state
 
 

@@ -169,11 +169,13 @@ class _Endpoint:
 
         if not (figures := self.figures):
             return
-        world = figures["world_size"]
+        world, labels = figures["world_size"], {"rank": str(figures["rank"])}
+        # dcgm-exporter's name for it, by which `fleet` joins the two.
+        labels |= {"hpc_job": job} if (job := os.environ.get("SLURM_JOB_ID")) else {}
 
         def metric(kind: Any, name: str, value: float, meaning: str) -> Any:
-            family = kind(f"flopsight_{name}", meaning, labels=["rank"])
-            family.add_metric([str(figures["rank"])], value)
+            family = kind(f"flopsight_{name}", meaning, labels=list(labels))
+            family.add_metric(list(labels.values()), value)
             return family
 
         for name, (key, meaning) in _COUNTERS.items():

@@ -8,19 +8,27 @@ from flopsight.core.quantities import duration, percent, short, speed
 from flopsight.render.breakdown import Table
 
 _MOST_MOVES = 10
+_APART = 0.05
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "mfu": ("MFU", percent),
     "tokens_per_s": ("tokens/s", short),
     "step_time_s": ("step time", duration),
     "tokens_per_s_per_device": ("tokens/s per device", short),
+    "sequences_per_s": ("sequences/s", short),
     "model_flops_per_s_per_device": ("FLOP/s per device", speed),
     "mfu_vs_16bit_peak": ("MFU of the 16-bit peak", percent),
     "sustained_mfu": ("sustained MFU", percent),
 }
-_OUTCOMES = {"better": "Better", "worse": "Worse", "noise": "No change beyond noise"}
+_OUTCOMES = {
+    "better": "Better",
+    "worse": "Worse",
+    "noise": "No change beyond noise",
+    "unknown": "Too noisy to tell",
+}
 
 
 def _signed(change: float) -> str:
+    change = round(change, 9) + 0.0
     return f"{change:+.{1 if abs(change) >= 0.01 else 2}%}"
 
 
@@ -36,6 +44,9 @@ def headline(compared: Compared) -> str:
     name += f" by {compared.convention}" * (lead.name == "mfu")
     reach = f" (95%: {_interval(lead.interval)})" if lead.interval else ""
     change = f"{shown(lead.before)} to {shown(lead.after)}, {_signed(lead.change)}{reach}"
+    for each in compared.changes:
+        if each.name == "sustained_mfu" and abs(each.change - lead.change) > _APART:
+            change += f"; sustained MFU {_signed(each.change)}"
     return f"{_OUTCOMES[compared.outcome]}: {name} went from {change}"
 
 

@@ -7,9 +7,19 @@ from typing import NamedTuple
 from flopsight.core.breakdown import Breakdown
 from flopsight.core.comparison import Compared
 from flopsight.core.finding import Finding
+from flopsight.core.fleet import Fleet
 from flopsight.core.quantities import figures, si
-from flopsight.core.result import Count, DayReport, Device, Devices, Gate, Report, Result
-from flopsight.render import breakdown, comparison, wording
+from flopsight.core.result import (
+    Count,
+    DayReport,
+    Device,
+    Devices,
+    EvidenceReport,
+    Gate,
+    Report,
+    Result,
+)
+from flopsight.render import breakdown, comparison, counters, fleet, wording
 
 
 class Words(NamedTuple):
@@ -43,6 +53,10 @@ def blocks(result: Result) -> list[Block]:
         found = _report(result)
     elif isinstance(result, Compared):
         found = _compared(result)
+    elif isinstance(result, Fleet):
+        jobs = [Table(*fleet.jobs(result), left=2)] * bool(result.jobs)
+        facts = Facts(list(fleet.facts(result)))
+        return [Words(fleet.headline(result), "bold"), facts, *jobs, *fleet.shown(result)]
     elif isinstance(result, Count):
         found = _count(result)
     else:
@@ -58,7 +72,9 @@ def _gate(gate: Gate | None) -> Iterator[Block]:
 
 
 def _report(report: Report) -> Iterator[Block]:
-    yield Words(wording.headline(report), "bold")
+    witness = report if isinstance(report, EvidenceReport) else None
+    alone = counters.headline(witness) if witness and report.mfu is None else None
+    yield Words(alone or wording.headline(report), "bold")
     yield from _gate(report.gate)
     yield Facts(list(wording.arithmetic(report)))
     yield Facts(list(wording.context(report)))
@@ -68,6 +84,12 @@ def _report(report: Report) -> Iterator[Block]:
             yield Table(
                 ("lost to", "time", "of wall", "cost in MFU points"), map(wording.lost, lost)
             )
+    if witness:
+        yield Facts(list(counters.facts(witness)))
+        if witness.counters and (ladder := counters.ladder(witness))[1]:
+            yield Table(*ladder, left=4)
+        if len(witness.gpus) > 1:
+            yield Table(*counters.gpus(witness))
     if isinstance(report, Breakdown) and report.waterfall:
         yield Facts(list(breakdown.facts(report)))
         yield from (

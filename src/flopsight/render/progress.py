@@ -1,6 +1,7 @@
 """A progress bar on standard error, if that is a terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -20,3 +21,18 @@ def counted(items: Iterable[Item], total: int, what: str) -> Iterator[Item]:
         what, *columns, console=console, transient=True, redirect_stdout=False
     ) as bar:
         yield from bar.track(items, total)
+
+
+@contextmanager
+def fraction(what: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that is told the share that is done."""
+    console = Console(stderr=True, force_jupyter=False)
+    if not console.is_terminal:
+        yield lambda done: None
+        return
+    from rich import progress
+
+    columns = progress.BarColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(what, *columns, console=console, transient=True) as bar:
+        task = bar.add_task(what, total=1)
+        yield lambda done: bar.update(task, completed=done)

@@ -9,13 +9,13 @@ from flopsight.core.result import (
     Count,
     DayReport,
     Device,
+    EvidenceReport,
     LocalDevice,
     LostTime,
     Peer,
     Report,
     Reported,
     RunReport,
-    Telemetry,
 )
 
 Rows = Iterator[tuple[str, str]]
@@ -41,6 +41,8 @@ def headline(report: Report) -> str:
         parts.append(f"HFU {percent(report.hfu)}")
     if isinstance(report, DayReport) and report.sustained_mfu is not None:
         parts.append(f"sustained {percent(report.sustained_mfu)}")
+    if isinstance(report, EvidenceReport) and report.ofu is not None:
+        parts.append(f"OFU {percent(report.ofu)}")
     parts.append(f"{speed(report.model_flops_per_s_per_device or 0)} per device")
     return "   ".join(parts)
 
@@ -206,25 +208,11 @@ def _recorded(report: RunReport) -> Rows:
         )
         experts = f", experts over {report.layout['ep']}" * (report.layout["ep"] > 1)
         yield "ranks", f"{report.world_size:,}: {split}{experts}"
-    if report.telemetry:
-        yield "device", ", ".join(_readings(report.telemetry))
     if report.record:
         yield "record", report.record
     if report.profiles:
         more = f" and {len(report.profiles) - 1} more" * (len(report.profiles) > 1)
         yield "profile", report.profiles[0] + more
-
-
-def _readings(device: Telemetry) -> Iterator[str]:
-    if device.sm_clock_hz:
-        yield f"{device.sm_clock_hz / 1e6:,.0f} MHz"
-    if device.power_w:
-        yield f"{device.power_w:,.0f} W"
-    for name, share in (("SMs", device.sm_active), ("tensor cores", device.tensor_active)):
-        if share is not None:
-            yield f"{name} active {percent(share)}"
-    for reason, share in device.throttled.items():
-        yield f"throttled ({reason.replace('_', ' ')}) {percent(share)}"
 
 
 def lost(part: LostTime) -> tuple[str, ...]:

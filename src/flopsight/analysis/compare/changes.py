@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from flopsight.analysis import noise
 from flopsight.analysis.compare import checks
-from flopsight.analysis.compare.checks import DIFFERS, Basis
+from flopsight.analysis.compare.checks import DIFFERS, SAME, Basis
 from flopsight.analysis.compare.side import Side
 from flopsight.core import parts
 from flopsight.core.comparison import Change, Compared, Move
@@ -12,26 +12,23 @@ from flopsight.core.finding import Finding, by_severity
 from flopsight.core.result import Device
 
 MFU, RATE, STEP_TIME = "mfu", "model_flops_per_s_per_device", "step_time_s"
-TOKENS, DEVICE_TOKENS = "tokens_per_s", "tokens_per_s_per_device"
+TOKENS, DEVICE_TOKENS, SEQUENCES = "tokens_per_s", "tokens_per_s_per_device", "sequences_per_s"
 _LEAST_CHANGE = 1e-6
 _LEAST_MOVE = 0.001
 _SAME_LENGTH = 0.05
 # Findings of a side that put its figure in doubt.
 _DOUBTS = (
-    "above-peak",
-    "count-has-gaps",
-    "few-steps",
-    "log-incomplete",
-    "latest-run",
-    "steps-differ",
-    "stall",
-    "lines-left-out",
+    *("above-peak", "implausibly-low", "count-has-gaps", "counter-mismatch", "few-steps"),
+    *("log-incomplete", "log-overridden", "reported-unexplained", "clock-mismatch", "latest-run"),
+    *("steps-differ", "job-changed", "stall", "lines-left-out"),
 )
+# An interval whose ends are this far apart says nothing.
+_UNCLEAR = 2
 _NO_INTERVAL = Finding(
     code="no-interval",
     severity="warning",
     message="One side is a single measurement, so the change cannot be told from noise.",
-    action="Compare records or logs of at least ten steps, or traces of several.",
+    action="Compare records or logs with ten steady steps or lines, or traces of several steps.",
 )
 
 
@@ -95,6 +92,7 @@ def _figures(side: Side, basis: Basis) -> dict[str, float | None]:
         STEP_TIME: side.step_time_s,
         DEVICE_TOKENS: side.tokens_per_s_per_device or (rate and devices and rate / devices),
     }
+    found |= {} if rate else {SEQUENCES: side.sequences_per_s}
     if basis.convention:
         scale, factor = side.scale(basis.convention), _factor(side, basis)
         found[RATE] = (side.model_flops_per_s_per_device or 0) * scale
@@ -109,11 +107,14 @@ def _leads(a: Side, b: Side, basis: Basis) -> list[str]:
     """The figures that mean the same on both sides, the most telling first."""
     lengths = a.seq_len and b.seq_len and abs(a.seq_len / b.seq_len - 1) > _SAME_LENGTH
     same_work = basis.status("model") != DIFFERS and not lengths
-    steps = [STEP_TIME] * (same_work and basis.status("batch") != DIFFERS)
-    tokens = [TOKENS, *steps, DEVICE_TOKENS] * same_work
+    batch, scaled = basis.status("batch"), a.num_devices != b.num_devices
+    steps = [STEP_TIME] * (same_work and batch != DIFFERS)
+    rates = [TOKENS, *steps * (batch == SAME), DEVICE_TOKENS, SEQUENCES, *steps] * same_work
     if basis.peak:
-        return [MFU, RATE, *tokens] if basis.status("device") == DIFFERS else [MFU, *tokens, RATE]
-    return [*tokens, RATE]
+        return [MFU, RATE, *rates] if scaled else [MFU, *rates, RATE]
+    # More of the same devices are judged as MFU would judge them.
+    alike = a.device == b.device and basis.status("precision") != DIFFERS
+    return [*[DEVICE_TOKENS] * (scaled and alike and same_work), *rates, RATE]
 
 
 def _outcome(lead: Change | None) -> str:
@@ -121,7 +122,7 @@ def _outcome(lead: Change | None) -> str:
         return "unknown"
     low, high = lead.interval or (lead.change, lead.change)
     if low <= _LEAST_CHANGE and high >= -_LEAST_CHANGE:
-        return "noise"
+        return "unknown" if 1 + high > _UNCLEAR * (1 + low) else "noise"
     return "better" if (lead.change > 0) != (lead.name == STEP_TIME) else "worse"
 
 
@@ -132,6 +133,11 @@ def _moves(a: Side, b: Side, basis: Basis) -> Iterator[Move]:
         return
     inside = a.window != b.window
     shares = [_shares(side, _factor(side, basis), inside, all(priced)) for side in (a, b)]
+    if not all(parts.UNREACHABLE in each for each in shares):
+        # A ceiling that is known for one side alone is no change.
+        for side, each in zip((a, b), shares, strict=True):
+            rest = parts.BELOW_PEAK["matmul"] if side.traces else parts.UNEXPLAINED
+            each[rest] = each.get(rest, 0) + each.pop(parts.UNREACHABLE, 0)
     moves = []
     for name in parts.WORDS:
         old, new = (each.get(name, 0.0) for each in shares)

@@ -8,7 +8,7 @@ from flopsight.core.comparison import Check
 from flopsight.core.dtypes import BITS
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.quantities import percent, plural, short, speed
+from flopsight.core.quantities import percent, plural, short, si, speed
 from flopsight.core.result import Device
 
 SAME, RESCORED, DIFFERS, UNKNOWN = "same", "rescored", "differs", "unknown"
@@ -64,12 +64,12 @@ def basis(a: Side, b: Side, asked: str | None) -> Basis:
     if DIFFERS not in (chip, precision) and peak != UNKNOWN:
         rate = (b if b.peak_basis == "datasheet" != a.peak_basis else a).peak_flops_per_s
         peak = RESCORED if peak == DIFFERS else peak
-    sizes = ("params", "active_params", "trainable_params")
+    sizes: tuple[str, ...] = ("params", "active_params", "trainable_params")
     model = _status(*((getattr(a, name), getattr(b, name)) for name in sizes))
     model = (
         DIFFERS if {a.phase, b.phase} - {"unknown"} not in ({a.phase}, {b.phase}, set()) else model
     )
-    sizes = ("tokens_per_step", "seq_len", "micro_batch")
+    sizes = ("tokens_per_step", "global_batch", "seq_len", "micro_batch", "step_flops")
     batch = _status(*((getattr(a, name), getattr(b, name)) for name in sizes), close=_LIKE_BATCH)
     found = {
         "counting": (counting, _counting),
@@ -112,6 +112,12 @@ def _model(side: Side) -> str:
 
 
 def _batch(side: Side) -> str:
+    if not side.tokens_per_step and (side.global_batch or side.step_flops):
+        return (
+            plural(side.global_batch, "sequence")
+            if side.global_batch
+            else si(side.step_flops or 0, "FLOP")
+        )
     sizes = {"tokens": side.tokens_per_step, "long": side.seq_len, "a pass": side.micro_batch}
     return ", ".join(f"{short(n)} {name}" for name, n in sizes.items() if n)
 
@@ -181,8 +187,8 @@ def findings(a: Side, b: Side, found: Basis, devices: Sequence[Device]) -> Itera
     if status["batch"] == DIFFERS:
         yield said(
             "batch",
-            "A larger batch raises MFU by itself, and a longer sequence changes a token's work.",
-            "To judge a change of code, keep the batch.",
+            "A step is not the same work in both, and a larger one raises MFU by itself.",
+            "To judge a change of code, keep the model and the batch.",
         )
 
 

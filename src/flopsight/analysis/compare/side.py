@@ -35,6 +35,8 @@ class Side(msgspec.Struct, kw_only=True):
     tokens_per_step: Size | None = None
     tokens_per_s: Size | None = None
     tokens_per_s_per_device: Size | None = None
+    sequences_per_s: Size | None = None
+    global_batch: Size | None = None
     seq_len: Size | None = None
     micro_batch: Size | None = None
     padding_share: Size | None = None
@@ -56,6 +58,12 @@ class Side(msgspec.Struct, kw_only=True):
         if self.traces:
             return "profiled steps" if self.window == "steps" else "a whole trace"
         return "a given time"
+
+    @property
+    def step_flops(self) -> float | None:
+        """One device's. Where no model is known, it alone tells that two jobs differ."""
+        rate = self.model_flops_per_s_per_device
+        return rate * self.step_time_s if rate and self.step_time_s and not self.params else None
 
     def scale(self, convention: str) -> float:
         """From the report's own convention to another."""

@@ -4,25 +4,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flopsight.analysis import noise
-from flopsight.analysis.ceiling import Limits
-from flopsight.analysis.explain import explained, low_coverage
+from flopsight.analysis.coverage import low_coverage
+from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.log import audit
 from flopsight.analysis.log.runs import LoggedRun, Totals, totals
-from flopsight.analysis.peers import placed
 from flopsight.analysis.utilisation import Evidence, flops_by_convention, score
 from flopsight.analysis.waterfall import lost_time
 from flopsight.core.finding import Finding, Severity, by_severity
 from flopsight.core.ledger import Ledger
-from flopsight.core.log import DEVICE_TOKENS, STEPS, WARM_UP, Sums
+from flopsight.core.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP, Sums
 from flopsight.core.measures import PADDED, TOKENS, Counts
 from flopsight.core.peak import Peak
-from flopsight.core.profile import Profile
 from flopsight.core.quantities import duration, percent, plural
 from flopsight.core.result import LogReport, Report, RunReport
 
 _FEW_STEPS = 5
 _FITS_THE_CLOCK = 0.9
 _MOSTLY_COUNTED = 0.95
+_CHANGED = 1.25
 _LEAST_LIKELY_MFU = 0.001
 _IMPLAUSIBLE = Finding(
     code="implausibly-low",
@@ -38,13 +37,14 @@ class Size:
     """What turns a log's amounts and seconds into tokens and time.
 
     `tokens` are in one unit of the log, over all devices, or on one if their number is not known.
-    `scale` is the true seconds in one of the log's.
+    `scale` is the true seconds in one of the log's, which may be `inferred` from timestamps.
     """
 
     devices: int | None
     tokens: float | None
     step_tokens: float | None
     scale: float | None
+    inferred: bool = False
 
     def printed(self, run: LoggedRun) -> audit.Printed:
         each = self.tokens and self.tokens / (self.devices or 1)
@@ -61,8 +61,7 @@ def report_log(
     peak: Peak | None,
     convention: str | None,
     findings: list[Finding],
-    profile: Profile | None,
-    limits: Limits,
+    beside: Beside,
 ) -> LogReport:
     """`sample` has the measures of some sequences like the job's."""
     log, steady, scale = run.log, run.steady, size.scale
@@ -92,10 +91,19 @@ def report_log(
     )
     if size.devices is None:
         report = _of_unknown_devices(report, log.unit == DEVICE_TOKENS)
+    if log.unit == SEQUENCES:
+        batch = steady.amount / steady.steps * (stretch or 0) * log.per_step
+        report = replace(
+            report,
+            global_batch=report.global_batch or batch or None,
+            sequences_per_s=steady.amount / steady.seconds,
+        )
+    if size.inferred:
+        report, stretch = replace(report, tokens_per_step=None, global_batch=None), None
     if run.facts.recompute == "unknown" and ledger.recompute == "none":
         report = replace(report, hfu=None, recompute="unknown")
     per_token = {name: n / tokens for name, n in flops_by_convention(ledger, counts).items()}
-    reported, audited = audit.audit(run, size.printed(run), report, per_token)
+    reported, explanations = audit.audit(run, size.printed(run), report, per_token)
 
     whole = totals(run, scale or 1)
     clocked = bool(log.clocked and scale and whole.wall_s)
@@ -107,12 +115,12 @@ def report_log(
     total = None
     if counted and size.devices and size.tokens and stretch:
         total = whole.amount * stretch * size.tokens * sample[TOKENS] / sample[PADDED + TOKENS]
-        even = whole.steps * (report.tokens_per_step or 0)
+        even = whole.steps * round(report.tokens_per_step or 0)
         total = even if abs(even - total) < 0.002 * total else total
-    findings = [*report.findings, *findings, *log.findings, *audited]
+    findings = [*report.findings, *findings, *log.findings, *explanations]
     findings += _findings(run, size, whole, clocked, fits)
     findings += [_IMPLAUSIBLE] * ((report.mfu or 1) < _LEAST_LIKELY_MFU and report.device != "cpu")
-    findings += low_coverage(profile, True) if profile and report.mfu else ()
+    findings += low_coverage(beside.profile, True) if beside.profile and report.mfu else ()
     flops = report.model_flops_per_token
     found = LogReport(
         **vars(replace(report, findings=by_severity(findings))),
@@ -130,10 +138,10 @@ def report_log(
     )
     found = replace(found, noise=noise.of([b for start in run.starts for b in start.batches]))
     like_steps = (whole.useful_s if found.wall_time_s else found.steady_time_s or 0) / (step_s or 1)
-    return explained(placed(found), profile, limits, like_steps or 1)
+    return finished(found, beside, like_steps or 1)
 
 
-def beside(report: RunReport, run: LoggedRun, size: Size) -> RunReport:
+def audited(report: RunReport, run: LoggedRun, size: Size) -> RunReport:
     """A record's report, with the figure that the same job's log printed."""
     real = 1 - (report.padding_share or 0)
     unit = (report.model_flops_per_token or 0) * real / (report.mfu or 1)
@@ -154,7 +162,12 @@ def _rounded(report: Report, size: Size) -> Report:
 def _of_unknown_devices(report: Report, per_device: bool) -> Report:
     if per_device:
         return replace(
-            report, num_devices=None, tokens_per_s=None, tokens_per_step=None, global_batch=None
+            report,
+            num_devices=None,
+            tokens_per_s=None,
+            sequences_per_s=None,
+            tokens_per_step=None,
+            global_batch=None,
         )
     return replace(
         report, num_devices=None, tokens_per_s_per_device=None, model_flops_per_s_per_device=None
@@ -181,6 +194,33 @@ def _findings(
             f"own figures they took {duration(steady.seconds * (size.scale or 1))}, which is "
             "longer. So there is no sustained MFU.",
             "Check the batch and --num-devices. A launcher may also stamp lines when it gets them.",
+        )
+    charged = [
+        n for start in run.starts for k in ("least", "most") for n in start.medians.get(k, ())
+    ]
+    if charged and (change := max(charged) / min(charged)) > _CHANGED:
+        yield said(
+            "job-changed",
+            f"The work that the log charges a device for a token varies {change:.1f}-fold. So the "
+            "devices, the model or the length changed midway, and this MFU is of neither part.",
+            "Report the lines of each part by themselves.",
+        )
+    if size.inferred:
+        yield said(
+            "step-time-inferred",
+            "The log has a rate and no batch, so the step time is from its timestamps. Time that "
+            "is lost in every step does not show in sustained MFU.",
+            "Give --global-batch or --tokens.",
+            "info",
+        )
+    paused = [s for start in run.starts for kind, s in start.steady.items() if kind != BETWEEN]
+    own_timer = sum(each.wall_s - each.seconds * (size.scale or 1) for each in paused)
+    if sum(each.lines for each in paused) > steady.lines / 2 and own_timer < 0.005 * whole.wall_s:
+        yield said(
+            "pauses-in-steps",
+            "Most lines follow a checkpoint or an evaluation, whose time may be inside their "
+            "steps'.",
+            "Log more often than you save or evaluate.",
         )
     left: dict[str, Sums] = {}
     for start in run.starts:

@@ -10,7 +10,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.log import Facts, Log, Start, Sums
 
-_SAME_PACE = 0.1
+_SAME_PACE, _ONE_JOB = 0.1, 0.005
 _SAME_MOMENT_S = 60
 # A job that begins from its first step again after this long is another run.
 _LONGEST_RETRY_S = 3600
@@ -66,7 +66,7 @@ def _runs(starts: Sequence[Start]) -> list[list[Start]]:
         pairs = zip(start.facts.job, last.facts.job, strict=True)
         if not all(a == b or None in (a, b) for a, b in pairs):
             runs.append([start])
-        elif moved_s < _SAME_MOMENT_S and gap_s <= 0 and same_pace:
+        elif moved_s < _SAME_MOMENT_S and gap_s <= 0 and abs(pace - 1) < _ONE_JOB:
             # Another rank's copy of the same steps.
             runs[-1][-1] = max(last, start, key=lambda each: each.last_step)
         elif gap_s >= 0 and (

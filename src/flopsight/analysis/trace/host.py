@@ -44,6 +44,12 @@ class Host:
         rows = np.flatnonzero(chosen)
         return np.compress(self.outermost(chosen, self._start[rows]) == rows, rows)
 
+    def hollow(self, rows: Ints) -> Flags:
+        """These operators call no other that does any work."""
+        starts = np.sort(self._start[self.named("aten::(?!detach)")])
+        first, end = np.searchsorted(starts, [self._start[rows] + 1, self._end[rows]])
+        return np.asarray(first >= end)
+
     def recomputing(self, places: Ints) -> Flags:
         """Gradients are off in a backward pass, but for a forward pass that it runs again.
 

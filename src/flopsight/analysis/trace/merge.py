@@ -6,6 +6,8 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from itertools import chain
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,15 +32,24 @@ _MOST_ALIKE = 3
 
 def merge(summaries: Iterable[Summary], pp: int | None = None) -> Profile | None:
     transfers, places, pipelined = waits.Transfers(), [], (pp or 1) > 1
+    stubs: dict[tuple[int, str, int], tuple[float, tuple[Finding, ...]]] = {}
+    whole_s = inf
     with tempfile.TemporaryFile() as spool:
         for summary in summaries:
             places.append((summary.times.rank, summary.source, spool.tell()))
             pickle.dump(summary, spool)
+            if summary.cut:
+                stubs[places[-1]] = summary.times.window_s, summary.findings
+            else:
+                whole_s = min(whole_s, summary.times.window_s)
             transfers.add(summary)
             pipelined |= pp is None and _pipelined(summary)
 
+        # What is left of a trace that is cut off early would pass for a very fast rank.
+        left_out = {place: own for place, (s, own) in stubs.items() if s < whole_s / 2 < inf}
+
         def again() -> Iterator[Summary]:
-            for *_, place in sorted(places):
+            for *_, place in sorted(set(places).difference(left_out)):
                 spool.seek(place)
                 yield pickle.load(spool)
 
@@ -46,6 +57,12 @@ def merge(summaries: Iterable[Summary], pp: int | None = None) -> Profile | None
         for summary in again():
             job = job or _Job(summary)
             job.add(summary, transfers.waits(summary, pipelined))
+    for finding in chain.from_iterable(left_out.values()) if job else ():
+        assert job
+        told = replace(
+            finding, message=f"{finding.message} It is left out, since so little is left."
+        )
+        job.findings[finding.code].append(told if finding.code == "trace-damaged" else finding)
     return job.profile(pipelined, pp) if job else None
 
 
@@ -171,6 +188,8 @@ class _Job:
             missing_ranks=tuple(missing),
             card=first.card,
             on_device=first.on_device,
+            cut=first.cut,
+            blind=first.blind,
             backward=True in self.backward if self.backward != {None} else None,
             window="all" if "all" in self.windows else "steps",
             window_s=window_s,

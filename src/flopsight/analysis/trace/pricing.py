@@ -18,6 +18,7 @@ from flopsight.models import recorded
 KEPT_IN_EACH_PART = 20
 _TF32 = re.compile("tf32|xf32|tensorop_s1688gemm", re.IGNORECASE)
 _LONGEST_NAME = 300
+_STOPPED = 0.5
 
 
 @dataclass(kw_only=True)
@@ -40,6 +41,7 @@ class Prices:
         keys, self._like = np.unique(name * len(trace.details) + detail, return_inverse=True)
         self._keys = [divmod(key, len(trace.details)) for key in keys.tolist()]
         self._arithmetic = work.of(*ARITHMETIC)
+        self.stopped = np.zeros(len(events), bool)
 
         calls = {
             index: self._decoded(index)
@@ -50,6 +52,13 @@ class Prices:
         self._costs = {index: recorded.cost(call, outputs) for index, call in calls.items()}
         priced = [index for index, cost in self._costs.items() if cost.group]
         self.counted: Flags = self._arithmetic & np.isin(self._like, priced)
+        if (again := work.recomputed & work.hollow).any():
+            # A checkpoint stops its second pass inside the last operator, before the arithmetic.
+            first, times = ~work.recomputed, events.end - events.start
+            least = np.full(len(self._keys), np.iinfo(np.int64).max)
+            np.minimum.at(least, self._like[first], times[first])
+            known = np.bincount(self._like, first, len(self._keys))[self._like] > 0
+            self.stopped = again & known & (times < least[self._like] * _STOPPED)
         self._tf32 = np.array([bool(_TF32.search(name)) for name in trace.names])[events.name]
 
         # Each kernel is a share of its operator's call, and the window may hold a part of it.
@@ -60,7 +69,7 @@ class Prices:
         call = np.where(op >= 0, op, len(ops) + np.arange(len(op)))
         call = np.unique(call, return_inverse=True)[1]
         weight = self.counted | (np.bincount(call, self.counted) == 0)[call]
-        self._calls = held * weight / np.bincount(call, whole * weight)[call]
+        self._calls = held * weight * ~self.stopped / np.bincount(call, whole * weight)[call]
 
     def _decoded(self, index: int) -> recorded.Call:
         name, detail = self._keys[index]

@@ -17,7 +17,7 @@ from flopsight.core import kernels, parts
 from flopsight.core.breakdown import RankTimes
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.profile import Call, Card, Spent
+from flopsight.core.profile import NO_KERNELS, Call, Card, Spent
 from flopsight.core.trace import Flags, Ints, Trace
 
 _PART_OF = {**parts.COMM, **parts.MEMORY, kernels.UNKNOWN: parts.UNEXPLAINED}
@@ -52,6 +52,8 @@ class Summary:
     card: Card | None
     groups: dict[str, int]
     on_device: bool
+    cut: bool
+    blind: bool
     backward: bool | None
     window: str
     steps: float | None
@@ -113,12 +115,15 @@ def summarise(trace: Trace, classify: Callable[[str], str], window_name: str) ->
     spent = (prices.inside if real else owned) * ~talk
     unpriced = owned * ~prices.counted * ~work.recomputed
     forwards = [int(found[1]) for name in trace.names if (found := _FORWARD.match(name))]
+    launched = bool(host.named(r"\w*Launch", trace.calls).any() or host.named("nccl:").any())
     return Summary(
         source=trace.source,
         world_size=trace.world_size,
         card=trace.card if real else None,
         groups=trace.groups,
         on_device=real,
+        cut=trace.cut,
+        blind=launched and not real,
         backward=bool(host.nodes.any()) if host.named("aten::").any() else None,
         window=window.name,
         steps=None if trace.cut else window.steps,
@@ -143,7 +148,7 @@ def summarise(trace: Trace, classify: Callable[[str], str], window_name: str) ->
         exchanges=_exchanges(trace, work, window, grid, np.where(exposed, talker, -1), talk),
         synchronisers=synchronisers,
         micro_batches=max(forwards) + 1 if forwards else None,
-        findings=(*trace.findings, *_blind(trace, host)),
+        findings=(*trace.findings, *[NO_KERNELS] * (not real and bool(launched or trace.card))),
     )
 
 
@@ -176,18 +181,3 @@ def _exchanges(
         pieces = place[talker[own]], offsets, grid.lengths[own]
         found.append(Exchanges(*key, durations, window.step[members], *pieces))
     return found
-
-
-def _blind(trace: Trace, host: Host) -> list[Finding]:
-    launched = host.named(r"\w*Launch", trace.calls).any() or host.named("nccl:").any()
-    if len(trace.device) or not (launched or trace.card):
-        return []
-    return [
-        Finding(
-            code="no-kernels",
-            severity="warning",
-            message="The trace is from a machine with a GPU, and has no kernel. If the job ran on "
-            "the GPU, these are the times of launching its work, not of doing it.",
-            action="Profile with ProfilerActivity.CUDA, and check that CUPTI loads.",
-        )
-    ]

@@ -34,6 +34,7 @@ class Work:
     """`kind` indexes `KINDS`. `operator` is a row of the host's, and -1 where none is known.
 
     `launched` and `queued` are when the launch began and ended, and -1 if it is not in the trace.
+    A host's operator is `hollow` if it calls no other.
     """
 
     events: Events
@@ -42,6 +43,7 @@ class Work:
     launched: Ints
     queued: Ints
     recomputed: Flags
+    hollow: Flags
 
     def of(self, *kinds: str) -> Flags:
         return np.array([kind in kinds for kind in KINDS])[self.kind]
@@ -86,6 +88,7 @@ def on_device(trace: Trace, host: Host, classify: Callable[[str], str]) -> Work:
         launched=np.append(calls.start, -1)[call],
         queued=np.append(calls.end, -1)[call],
         recomputed=host.recomputing(places),
+        hollow=np.zeros(len(events), bool),
     )
     # A matmul's kernel may have any name. Beside a known one, a transpose is a transpose.
     unknown = work.of(kernels.UNKNOWN, *kernels.ARITHMETIC)
@@ -141,6 +144,7 @@ def on_host(trace: Trace, host: Host, classify: Callable[[str], str]) -> Work:
         launched=events.start,
         queued=events.start,
         recomputed=host.recomputing(places),
+        hollow=host.hollow(rows),
     )
     _mark_optimizer(work, host, places)
     return work

@@ -14,19 +14,17 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from flopsight.core.finding import Finding
 from flopsight.core.log import BETWEEN, CHECKPOINT, EVALUATION, Facts
+from flopsight.core.trace import Floats
+from flopsight.readers.cells import each_of, numbers
 from flopsight.readers.log.header import Header
 
-Floats = NDArray[np.float64]
 Rows = dict[str, Floats]
 
 MARKS = (BETWEEN, CHECKPOINT, EVALUATION)
@@ -34,24 +32,6 @@ NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:[eE][+-]?\d{1,2})?)"
 # Only the median of these is used, so in a dense block its first lines are enough.
 _SAMPLED = ("tflops", "mfu", "seq_len", "loss_tokens")
 _DENSE, _SAMPLE = 2000, 200
-_decode = msgspec.json.Decoder(list[float]).decode
-
-
-def _each(convert: Callable[[Any], Any], texts: Sequence[str], blank: Any) -> list[Any]:
-    def one(text: str) -> Any:
-        with suppress(ValueError):
-            return convert(text)
-        return blank
-
-    return list(map(one, texts))
-
-
-def numbers(texts: Sequence[str]) -> Floats:
-    """Read as one JSON array where they make one, which takes a third of the time."""
-    with suppress(msgspec.DecodeError, UnicodeError):
-        if len(values := _decode(f"[{','.join(texts)}]")) == len(texts):
-            return np.fromiter(values, float, len(values))
-    return np.array(_each(float, texts, np.nan), float)
 
 
 def grouped(texts: Sequence[str]) -> Floats:
@@ -64,7 +44,7 @@ def dates(texts: Sequence[str]) -> Floats:
     try:
         moments = np.array(texts, "datetime64[us]")
     except ValueError:
-        moments = np.array(_each(np.datetime64, texts, "NaT"), "datetime64[us]")
+        moments = np.array(each_of(np.datetime64, texts, "NaT"), "datetime64[us]")
     return np.asarray((moments - np.datetime64(0, "s")) / np.timedelta64(1, "s"), float)
 
 

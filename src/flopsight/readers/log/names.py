@@ -70,10 +70,18 @@ def parse(given: str | Sequence[str] | Mapping[str, str] | None) -> dict[str, st
     return {choice(role.replace("-", "_"), roles, "a role in --columns"): n for role, n in pairs}
 
 
+def is_trackers(name: str) -> bool:
+    return name.rpartition(" - ")[2] in ("_step", "Step")
+
+
 def _role(name: str) -> str | None:
     """Weights & Biases puts the run's name before each metric's."""
     words = column_name(name.rpartition(" - ")[2])
-    if _SUMMARY.search(name) or _NOT_TRAINING.search(words) or words == "train_samples_per_second":
+    if (
+        _SUMMARY.search(name)
+        or _NOT_TRAINING.search(words)
+        or words.endswith("train_samples_per_second")
+    ):
         return None
     return next((role for role, pattern in _PATTERNS.items() if pattern.search(words)), None)
 
@@ -110,5 +118,5 @@ def assign(names: Sequence[str], given: Mapping[str, str], source: str) -> dict[
                 f"{source} holds several runs. Choose one, as in --columns '{role}={alike[0]}'."
             )
         # A tracker's own `_step` counts its calls, and not the steps of training.
-        found[role] = min(alike, key=lambda name: "global" not in name.lower())
+        found[role] = min(alike, key=lambda name: ("global" not in name.lower(), is_trackers(name)))
     return found

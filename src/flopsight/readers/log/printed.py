@@ -6,9 +6,9 @@ from itertools import compress, pairwise
 import numpy as np
 
 from flopsight.core.log import CHECKPOINT, EVALUATION, Facts, Log
-from flopsight.core.trace import Ints
+from flopsight.core.trace import Floats, Ints
 from flopsight.readers.log.header import Gap, Header
-from flopsight.readers.log.lines import MARKS, Floats, Format, Rows, columns, length, taken
+from flopsight.readers.log.lines import MARKS, Format, Rows, columns, length, taken
 from flopsight.readers.log.starts import Starts
 
 _MOST_STAMPS = 2000

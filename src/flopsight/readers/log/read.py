@@ -1,48 +1,53 @@
 """From files to a log. Several files are read as one, in their order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
-from pathlib import Path
 
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding
 from flopsight.core.log import Log
-from flopsight.readers.log import text
-from flopsight.readers.log.exports import layout_of
+from flopsight.readers.exports import layout_of
+from flopsight.readers.log import names
 from flopsight.readers.log.formats import FORMATS
 from flopsight.readers.log.printed import Printed
 from flopsight.readers.log.state import is_state, read_state
 from flopsight.readers.log.table import read_table
+from flopsight.readers.text import Text
 
 _UNDECIDED_BLOCKS = 4
 _FRAMEWORKS = ", ".join(dict.fromkeys(form.name for form in FORMATS))
 
 
 def read_log(
-    paths: Sequence[Path], columns: Mapping[str, str], *, columns_may_be_stray: bool
+    texts: Sequence[Text], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
 ) -> Log:
-    source = text.shown(paths[0]) + f" and {len(paths) - 1} more" * (len(paths) > 1)
-    findings: list[Finding] = []
-    blocks = filter(None, chain.from_iterable(text.blocks(path, findings) for path in paths))
-    first = next(blocks, "")
+    """With `stray_columns`, they may be meant for another file."""
+    source = texts[0].name + f" and {len(texts) - 1} more" * (len(texts) > 1)
+    rest = chain.from_iterable(text.blocks() for text in texts)
+    first = next(rest, "")
+    blocks = chain([first], rest)
+    layout = layout_of(first, partial(names.knows, given=columns))
+    as_table = layout and partial(read_table, blocks, layout, columns, run, source)
     if is_state(first):
-        log = read_state(chain([first], blocks), source)
-    elif columns and (layout := layout_of(first, columns)):
-        log = read_table(chain([first], blocks), layout, columns, source)
-    elif columns and not columns_may_be_stray:
+        log = read_state(blocks, source)
+    elif columns and as_table:
+        log = as_table()
+    elif columns and not stray_columns:
         name = next(iter(columns.values()))
         raise InputError(f"--columns is for tables, and no header in {source} has {name!r}.")
+    elif as_table and layout and layout.fills(first) and not _followed([first], source).found:
+        log = as_table()
     else:
-        log = _any(first, blocks, source)
-    return replace(log, findings=(*log.findings, *findings))
+        log = _printed(_followed(blocks, source), first, source)
+    return replace(log, findings=(*log.findings, *(f for text in texts for f in text.findings)))
 
 
-def _any(first: str, blocks: Iterator[str], source: str) -> Log:
+def _followed(blocks: Iterable[str], source: str) -> Printed:
     """Each format is followed until an earlier one has step lines, or a later one has had many."""
     followers = [Printed(form, source) for form in FORMATS]
     with_steps = 0
-    for block in chain([first], blocks):
+    for block in blocks:
         # No format needs more than ASCII, which is the fastest to search.
         plain = block.replace("\xa0", " ").encode("ascii", "ignore").decode()
         for index, follower in enumerate(followers):
@@ -51,26 +56,26 @@ def _any(first: str, blocks: Iterator[str], source: str) -> Log:
                 del followers[index + 1 :]
         if (with_steps := with_steps + followers[-1].found) > _UNDECIDED_BLOCKS:
             del followers[:-1]
-        layout = layout_of(first, {}) if block is first and not followers[-1].found else None
-        # A job may print a table before its steps.
-        if layout and first.count(layout.delimiter or "{") > first.count("\n") / 2:
-            return read_table(chain([first], blocks), layout, {}, source)
-    if followers[-1].found and (log := followers[-1].finish()):
+    return followers[-1]
+
+
+def _printed(follower: Printed, first: str, source: str) -> Log:
+    if follower.found and (log := follower.finish()):
         return log
-    if followers[-1].found:
+    if follower.found:
         raise InputError(
-            f"{source} has too few step lines of {followers[-1].form.name} to time a step. Give "
-            "it again when the job has gone further."
+            f"{source} has too few step lines of {follower.form.name} to time a step. Give it "
+            "again when the job has gone further."
         )
     if not first.strip():
         raise InputError(f"{source} is empty. Give a training log, a record or a trace.")
     if "\0" in first[:1000]:
         raise InputError(
-            f"{source} is not UTF-8 text. Give a training log, or an export saved as CSV UTF-8."
+            f"{source} is not UTF-8 text. Give a trace, or a log or a table saved as UTF-8."
         )
     if '"schema"' in first[:100] and '"findings"' in first[:200]:
         raise InputError(f"{source} is a saved report already. `flopsight compare` reads those.")
     raise InputError(
-        f"{source} is no record or trace, and has no step line of {_FRAMEWORKS}. If it is a "
-        "table, name its columns with --columns, as in step_time=NAME."
+        f"{source} is no record, trace or dump of counters, and has no step line of {_FRAMEWORKS}. "
+        "If it is a table, name its columns with --columns, as in step_time=NAME."
     )

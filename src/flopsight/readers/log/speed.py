@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from flopsight.core.log import DEVICE_TOKENS, SEQUENCES, STEPS, TOKENS
-from flopsight.core.trace import Flags
-from flopsight.readers.log.lines import Floats, Rows, length
+from flopsight.core.trace import Flags, Floats
+from flopsight.readers.log.lines import Rows, length
 
 _SIZES = {
     "tokens": TOKENS,
@@ -67,7 +67,10 @@ class Basis(NamedTuple):
 def choose(rows: Rows) -> Basis | None:
     """A log's own time for a step comes first, then its rates, then its clocks."""
     counts = {name: int(np.count_nonzero(column > 0)) for name, column in rows.items()}
-    times = [name for name in ("step_s", *_RATES, *_MEANS, *_CLOCKS) if counts.get(name)]
+    times = ["step_s", *_RATES, *_MEANS, *_CLOCKS]
+    # A figure that stands in one row alone is a summary.
+    fewest = max(1, min(3, max(counts.get(name, 0) for name in times)))
+    times = [name for name in times if counts.get(name, 0) >= fewest]
     for time in sorted(times, key=lambda name: name in _MEANS and "tokens_seen" not in rows):
         held = rows[time] > 0
         has = [

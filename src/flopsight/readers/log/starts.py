@@ -4,8 +4,9 @@ import numpy as np
 
 from flopsight.core.errors import InputError
 from flopsight.core.log import Facts, Start
+from flopsight.core.trace import Floats
 from flopsight.readers.log import speed
-from flopsight.readers.log.lines import Floats, Rows, length, taken
+from flopsight.readers.log.lines import Rows, length, taken
 from flopsight.readers.log.steady import Fold
 
 MOST_STARTS = 2000
@@ -22,6 +23,7 @@ class Starts:
         self._source, self._warm_up = source, warm_up
         self._done: list[Start] = []
         self._fold: Fold | None = None
+        self._began = np.nan
         self._facts, self._stamps = Facts(), np.zeros(0)
         self._top, self._top_at, self._interval = -1.0, np.nan, np.inf
 
@@ -56,6 +58,7 @@ class Starts:
         assert self.basis and self.basis.order
         steps = np.append(self._top, rows[self.basis.order])
         at = np.append(self._top_at, rows.get("at", np.full(length(rows), np.nan)))
+        self._began = float(at[1]) if self._top < 0 else self._began
         tops = np.maximum.accumulate(steps)
         new = np.append(True, steps[1:] > tops[:-1])
         if len(gaps := np.diff(steps[new & (steps >= 0)])):
@@ -63,7 +66,9 @@ class Starts:
         holder = np.maximum.accumulate(np.arange(len(steps)) * new)
         behind, later_s = tops - steps, at - at[holder]
         far = behind > _LATE_LINES * self._interval
-        by_clock = (abs(later_s) > _CLOCKS_DIFFER_S) & (far | (behind == 0))
+        by_clock = (abs(later_s) > _CLOCKS_DIFFER_S) & (behind == 0)
+        # A rank's output may come in blocks, but none of it is older than the start.
+        by_clock |= far & (at < self._began - _CLOCKS_DIFFER_S)
         by_clock |= (behind > 0) & (later_s > _RESTART_S)
         restarts = np.flatnonzero((~new & np.where(np.isnan(later_s), far, by_clock))[1:])
         count = int(restarts[0]) if len(restarts) else length(rows)

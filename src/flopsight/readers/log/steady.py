@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from flopsight.core.log import STALL, WARM_UP, Facts, Start, Sums
-from flopsight.core.trace import Flags, Ints
+from flopsight.core.trace import Flags, Floats, Ints
 from flopsight.readers.log import speed
-from flopsight.readers.log.lines import MARKS, Floats, Rows, joined, length, taken
+from flopsight.readers.log.lines import MARKS, Rows, joined, length, taken
 from flopsight.readers.log.speed import Basis, Intervals
 
 _CHUNK = 2**15
@@ -19,7 +19,7 @@ _FIRST_LINES = 10
 _PAUSED, _WARMING, _STALLED = 0.02, 0.05, 0.2
 _SPREADS = 6
 # More slow lines than this are how the job runs, and no exception to it.
-_MOST_STALLED = 0.15
+_MOST_STALLED, _LASTING = 0.15, 6
 # Slow lines that move the mean by less than this stay in it.
 _TELLING = 0.02
 _LONGEST_START_UP_S = 3600
@@ -88,6 +88,9 @@ class Fold:
         for name, column in figures.items():
             if len(column := column[np.isfinite(column) & (column > 0)]):
                 start.medians[name].append(float(np.median(column)))
+                if name == "tflops_s":
+                    start.medians["least"].append(float(np.quantile(column, 0.05)))
+                    start.medians["most"].append(float(np.quantile(column, 0.95)))
 
     def _open(self, rows: Rows, each: Intervals) -> None:
         start = self._start
@@ -121,6 +124,9 @@ class Fold:
         paused = pool & (kind > 0) & (off(_PAUSED) > 0)
         usual = pool & ~(warm | paused)
         stalled = usual & (off(_STALLED) != 0)
+        # A slowdown that lasts is none. NeMo's mean of five spreads one over as many lines.
+        lasting = np.convolve(stalled, np.ones(_LASTING)) >= _LASTING
+        stalled &= np.convolve(lasting, np.ones(_LASTING))[_LASTING - 1 :][: len(kind)] == 0
         rare = stalled.sum() <= max(len(kind) > 4, _MOST_STALLED * len(kind))
         stalled &= rare and abs(_pace(each, usual) / _pace(each, usual & ~stalled) - 1) > _TELLING
         kind[stalled] = _KINDS.index(STALL)

@@ -136,7 +136,7 @@ class Stream(Generic[Event]):
             rest = text[end.end() :]
             if (not rest.strip()) if bare else self._note(b'{"":0' + rest):
                 return self._read(text[: end.start() + 1], final=True)[0]
-        self.cut = True
+        self.cut = not text.lstrip().startswith(b"]")
         return self._read(text[: text.rfind(b"}") + 1], final=True)[0]
 
     def _read(self, text: bytes, final: bool) -> tuple[list[Event], list[bytes]]:

@@ -11,10 +11,11 @@ import numpy as np
 from flopsight.core.finding import Finding
 from flopsight.core.log import Facts
 from flopsight.core.model import Model
+from flopsight.core.trace import Floats
 from flopsight.models.families import read
 from flopsight.readers.log.formats import deepspeed
 from flopsight.readers.log.header import Header
-from flopsight.readers.log.lines import NUMBER, Field, Floats, Format, Rows
+from flopsight.readers.log.lines import NUMBER, Field, Format, Rows
 
 # The bar that is drawn again after a step's line is that of training, and not of an evaluation.
 _BAR_AFTER = re.compile(r"\}\s{1,400}(?=\d{1,3}%\|)")

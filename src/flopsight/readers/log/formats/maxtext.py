@@ -7,10 +7,11 @@ from contextlib import suppress
 from flopsight.core.errors import InputError
 from flopsight.core.log import Facts
 from flopsight.core.model import Model
+from flopsight.core.trace import Floats
 from flopsight.models.config import MAX_LAYERS
 from flopsight.models.shapes import from_shapes
 from flopsight.readers.log.header import Header
-from flopsight.readers.log.lines import NUMBER, STAMP, Field, Floats, Format, dates
+from flopsight.readers.log.lines import NUMBER, STAMP, Field, Format, dates
 
 # The others have windows, latent attention or shared experts, and are known by their names.
 _PLAIN_BLOCKS = ("default", "llama2", "mistral", "mixtral", "gpt3", "qwen3", "qwen3_moe", "gemma")

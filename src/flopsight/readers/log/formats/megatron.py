@@ -70,7 +70,7 @@ def _recompute(header: Header) -> str | None:
     if kind == "selective":
         modules = header.value("recompute_modules") or "core_attn"
         return kind if re.findall(r"\w+", modules) == ["core_attn"] else "unknown"
-    return None
+    return "none" if re.search("_granularity|checkpoint_activations", header.text) else None
 
 
 def _vocab(header: Header) -> int | None:

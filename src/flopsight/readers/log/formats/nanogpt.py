@@ -25,7 +25,8 @@ def describe(header: Header) -> Facts:
     return Facts(
         model=_model(header, millions * 1e6, seq_len) if millions and seq_len else None,
         params=round(millions * 1e6) if millions else None,
-        devices=header.text.count(_TOKENS) or None,
+        # Every rank prints this line, unless a fork or a launcher lets only the first.
+        devices=ranks if (ranks := header.text.count(_TOKENS)) > 1 else None,
         dtype={"float16": "fp16", "float32": "tf32"}.get(header.value("dtype") or ""),
         seq_len=seq_len,
         tokens=tokens,

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from flopsight.core.errors import InputError
 from flopsight.core.files import column_name
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import plural
-from flopsight.readers.log import names
 
 _DELIMITERS = ",;\t|"
 _SEARCHED_LINES = 30
@@ -31,9 +30,14 @@ class Layout(NamedTuple):
     delimiter: str | None
     header: int = 0
 
+    def fills(self, text: str) -> bool:
+        """A job may print a table before its steps."""
+        lines = [line for line in text.split("\n") if line.strip()]
+        return sum((self.delimiter or "{") in line for line in lines) >= len(lines) / 2
 
-def layout_of(text: str, given: Mapping[str, str]) -> Layout | None:
-    """Whether the text begins as a table does."""
+
+def layout_of(text: str, knows: Callable[[Sequence[str]], object]) -> Layout | None:
+    """Whether the text begins as a table does, under a header whose names one `knows`."""
     lines = [line[: 2**16] for line in text.split("\n", 200)[:200]]
     filled = [(index, line) for index, line in enumerate(lines) if line.strip(' \t,;"')]
     filled = filled[:_SEARCHED_LINES]
@@ -47,7 +51,7 @@ def layout_of(text: str, given: Mapping[str, str]) -> Layout | None:
                     next(csv.reader([each], delimiter=delimiter)) for each in (line, below)
                 )
                 words = not any(re.fullmatch(r"[\d\s.,]+", cell) for cell in cells)
-                if words and min(len(cells), len(under)) > 1 and names.knows(cells, given):
+                if words and min(len(cells), len(under)) > 1 and knows(cells):
                     return Layout(delimiter, index)
     return None
 

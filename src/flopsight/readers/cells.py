@@ -1,14 +1,17 @@
 """A table's numbers and dates, as spreadsheets of any country write them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
+from typing import Any
 
+import msgspec
 import numpy as np
 from dateutil import parser
 
 from flopsight.core.errors import InputError
-from flopsight.readers.log.lines import Floats, numbers
+from flopsight.core.trace import Floats
 
 _BLANK = {"", "nan", "n/a", "na", "null", "none", "-", "#n/a", "#div/0!", "#value!"}
 _SPACES = re.compile(r"[\s'\u2019_]")
@@ -18,6 +21,26 @@ _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DAY_S = 86400
 # Spreadsheets count days from 1899-12-30. These are the years 1995 to 2064.
 _SERIAL_DAYS, _DAYS_TO_1970 = (35_000, 60_000), 25569
+
+
+_decode = msgspec.json.Decoder(list[float]).decode
+
+
+def each_of(convert: Callable[[Any], Any], texts: Sequence[str], blank: Any) -> list[Any]:
+    def one(text: str) -> Any:
+        with suppress(ValueError):
+            return convert(text)
+        return blank
+
+    return list(map(one, texts))
+
+
+def numbers(texts: Sequence[str]) -> Floats:
+    """Read as one JSON array where they make one, which takes a third of the time."""
+    with suppress(msgspec.DecodeError, UnicodeError):
+        if len(values := _decode(f"[{','.join(texts)}]")) == len(texts):
+            return np.fromiter(values, float, len(values))
+    return np.array(each_of(float, texts, np.nan), float)
 
 
 def _mark(digits: str) -> str | None:
@@ -47,7 +70,9 @@ class Cells:
         self, name: str, cells: Sequence[str], lines: Sequence[int], unit_s: float
     ) -> Floats:
         """`unit_s` is the column's unit of time, which a cell's own unit overrides."""
-        values = numbers(cells) if self._decimal != "," else np.full(len(cells), np.nan)
+        # Where semicolons part the cells, a point may well part the thousands.
+        plain = self._decimal == "." or (self._decimal is None and self._delimiter != ";")
+        values = numbers(cells) if plain else np.full(len(cells), np.nan)
         for index in np.flatnonzero(np.isnan(values)).tolist():
             values[index] = self._number(name, cells[index], lines[index], unit_s)
         return values
@@ -64,10 +89,10 @@ class Cells:
             raise InputError(f"{where} is no number. Correct it, or empty the cell.")
         digits, suffix = parts.groups()
         decimal = _mark(digits) or self._decimal or ("." if self._delimiter == "," else None)
-        if decimal is None and "," in digits:
+        if decimal is None and ("," in digits or ("." in digits and self._delimiter == ";")):
             raise InputError(
-                f"{where} is ambiguous, since the comma could be a decimal mark or a thousands "
-                "separator. Save the numbers with a point for decimals, and no separator."
+                f"{where} is ambiguous, since its mark could be a decimal mark or a thousands "
+                "separator. Save it with commas between the cells, and a point for decimals."
             )
         digits = digits.replace("." if decimal == "," else ",", "").replace(",", ".")
         scale = {**_SUFFIXES, "s": 1 / unit_s, "ms": 1e-3 / unit_s}.get(suffix, 1)

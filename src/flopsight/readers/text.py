@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,31 @@ _PIECE = 2**13
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 
 
-def shown(path: Path) -> str:
+class Text:
+    """A pipe can be read only once, so its first block is kept. A file is opened when needed."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = _shown(path), path
+        self.findings: list[Finding] = []
+        self._piped = None if path != STDIN and path.is_file() else self._filled(self.findings)
+        self._first = next(self._piped, "") if self._piped else ""
+
+    def _filled(self, findings: list[Finding]) -> Iterator[str]:
+        return filter(None, _blocks(self._path, findings))
+
+    @property
+    def first(self) -> str:
+        return self._first if self._piped else next(self._filled([]), "")
+
+    def blocks(self) -> Iterator[str]:
+        return chain([self._first], self._piped) if self._piped else self._filled(self.findings)
+
+
+def _shown(path: Path) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
-def blocks(path: Path, findings: list[Finding]) -> Iterator[str]:
+def _blocks(path: Path, findings: list[Finding]) -> Iterator[str]:
     """A line that is longer than a block is cut. A damaged archive ends where the damage is."""
     rest = ""
     for text in _decoded(path, findings):
@@ -53,7 +74,7 @@ def _decoded(path: Path, findings: list[Finding]) -> Iterator[str]:
             Finding(
                 code="log-damaged",
                 severity="warning",
-                message=f"{shown(path)} is a gzip that is cut off or damaged. The report is of "
+                message=f"{_shown(path)} is a gzip that is cut off or damaged. The report is of "
                 "what comes before that.",
                 action="Copy the log again.",
             )

@@ -1,0 +1,1 @@
+"""Hardware counters as a witness to a count."""

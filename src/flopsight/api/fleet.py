@@ -1,0 +1,124 @@
+"""Every job of a cluster, from Prometheus."""
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from datetime import datetime
+from pathlib import Path
+
+from dateutil import parser
+
+from flopsight.analysis.counters.fleet import Terms, ranked
+from flopsight.analysis.counters.readings import Parts
+from flopsight.core import quantities
+from flopsight.core.errors import InputError
+from flopsight.core.fleet import Fleet
+from flopsight.core.quantities import Quantity, optional
+from flopsight.devices.catalogue import catalogue, find
+from flopsight.readers.counters import jobs
+from flopsight.readers.counters.cluster import Question, survey
+from flopsight.readers.counters.prometheus import Server
+from flopsight.render.progress import fraction
+
+TOKEN, AUTH = "FLOPSIGHT_PROMETHEUS_TOKEN", "FLOPSIGHT_PROMETHEUS_AUTH"
+_LONGEST_S = 400 * 86400
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_UNITS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
+_PART = r"(\d{1,9}(?:\.\d{1,9})?)\s*([a-z]+?)(?:(?<=[a-z]{3})s)?(?![a-z])\s*"
+_LONGEST_TOKEN = 2**16
+
+
+def fleet(
+    prometheus: str,
+    *,
+    since: Quantity | datetime = "24h",
+    until: Quantity | datetime | None = None,
+    by: str = "job",
+    match: str | Sequence[str] | Mapping[str, str] | None = None,
+    mfu_metric: str = "flopsight_mfu",
+    price: Quantity | None = None,
+    target_mfu: Quantity | None = None,
+    device: str | None = None,
+    rated_clock_mhz: Quantity | None = None,
+    devices_file: str | os.PathLike[str] | None = None,
+    token_file: str | os.PathLike[str] | None = None,
+    tenant: str | None = None,
+) -> Fleet:
+    """What `flopsight fleet` prints. Every option of the command is a keyword of the same name.
+
+    Bad input, or a server that gives no answer at all, raises `InputError`.
+    """
+    end = time.time() if until is None else _moment(until, time.time(), "--until")
+    start = _moment(since, end, "--since")
+    if not 1 <= end - start <= _LONGEST_S:
+        raise InputError("--since must lie before --until, by up to 400 days. Write it like 24h.")
+    if not re.fullmatch(r"[a-zA-Z_:][\w:]*", mfu_metric, re.ASCII):
+        raise InputError(f"--mfu-metric cannot be {mfu_metric[:40]!r}. Give a metric's name.")
+    target = optional(quantities.ratio, target_mfu, "--target-mfu") or 1
+    if target > 1:
+        raise InputError(f"--target-mfu is {target:.0%}, and no device exceeds its peak. Lower it.")
+    rate = None if price is None else quantities.amount(str(price).strip("$€£ "), "--price")
+    known = catalogue(devices_file)
+    parts = Parts(
+        catalogue=known,
+        usual=find(device, known) if device else None,
+        rated_clock_hz=optional(quantities.megahertz, rated_clock_mhz, "--rated-clock-mhz"),
+    )
+    question = Question(
+        start_ms=round(start * 1000),
+        end_ms=round(end * 1000),
+        by=jobs.grouping(by),
+        mfu_metric=mfu_metric,
+        match=_labels(match or {}),
+    )
+    server = Server(str(prometheus), _token(token_file), os.environ.get(AUTH), tenant)
+    with closing(server), fraction("reading the fleet") as progress:
+        found = survey(server, question, progress)
+    if not found.uses:
+        said = f" ({'; '.join(found.errors[:2])})" * bool(found.errors)
+        raise InputError(
+            f"{server.shown} has no samples of dcgm-exporter or AMD's exporter in that "
+            f"range{said}. Check --since{' and --match' * bool(match)}, and that it scrapes one."
+        )
+    terms = Terms(
+        prometheus=server.shown, start=start, end=end, by=question.by, target=target, price=rate
+    )
+    return ranked(found, parts, terms)
+
+
+def _moment(given: Quantity | datetime, before: float, what: str) -> float:
+    """A time so long `before`, a date, which is local unless it has a zone, or a Unix time."""
+    if isinstance(given, datetime):
+        return given.timestamp()
+    text = str(given).strip().lower()[:80]
+    parts = re.findall(_PART, text)
+    if re.fullmatch(f"(?:{_PART})+", text) and all(unit in _UNITS for _, unit in parts):
+        return before - sum(float(n) * _UNITS[unit] for n, unit in parts)
+    if re.fullmatch(r"\d{10}(\.\d+)?", text):
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        if re.match(r"\d{4}-", text):
+            return float(parser.isoparse(text.upper()).timestamp())
+    raise InputError(f"{what}: cannot read {text!r}. Write it like 24h, 7d or 2026-03-04T12:00Z.")
+
+
+def _labels(given: str | Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        pairs = [word.partition("=") for word in ([given] if isinstance(given, str) else given)]
+        if not all(sign for _, sign, _ in pairs):
+            raise InputError("write --match like cluster=west.")
+        given = {name: value for name, _, value in pairs}
+    return {jobs.label_name(name, "a label in --match"): value for name, value in given.items()}
+
+
+def _token(path: str | os.PathLike[str] | None) -> str | None:
+    if path is None:
+        return os.environ.get(TOKEN, "").strip() or None
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(_LONGEST_TOKEN).strip()
+    except OSError as error:
+        # What was given may be the token itself, by mistake.
+        raise InputError(f"cannot read --token-file: {error.strerror}. Check the path.") from None

@@ -1,0 +1,1 @@
+"""Hardware counters, from files and from Prometheus."""
