@@ -19,6 +19,10 @@ from flopsight.core import parts
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_THE_HUB = "microsoft/"
+COUNTERS = "".join(
+    f'DCGM_FI_{name}{{gpu="0",modelName="NVIDIA H100 80GB HBM3"}} {value}\n'
+    for name, value in (("PROF_PIPE_TENSOR_ACTIVE", 0.4), ("DEV_SM_CLOCK", 1830))
+)
 
 
 def blocks(page, language):
@@ -41,6 +45,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     Path("train.py").write_text("")
     for name in ("train.log", "before.log", "after.log"):
         Path(name).write_text(logs.megatron_header() + logs.printed(logs.megatron))
+    Path("counters.prom").write_text(COUNTERS)
     Path("export.csv").write_text("Step,Value\n1,50000\n2,51000\n3,50500\n")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for line in "".join(blocks(page, "sh")).splitlines():

@@ -239,3 +239,13 @@ def test_markdown_keeps_a_users_words_as_words(log, cli):
 def test_a_saved_report_that_cannot_be_read(content, cause, cli, tmp_path):
     path = save(tmp_path, content, "saved.json")
     assert cause in cli.error("compare", path, path)
+
+
+def test_a_gate_does_not_pass_a_loss_that_noise_could_hide(cli, tmp_path):
+    sides = {"a": [1, 9, 1, 9, 2, 8] * 2, "b": [2, 19, 1, 1, 20, 1, 1, 1, 22, 1, 21, 1]}
+    paths = [
+        save(tmp_path, megatron_header() + printed(megatron, [2 * s for s in t]), n)
+        for n, t in sides.items()
+    ]
+    assert cli("compare", *paths, "--device h100")["outcome"] == "unknown"
+    assert "cannot judge" in cli.error("compare", *paths, "--device h100 --max-regression 2%")

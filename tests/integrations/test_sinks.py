@@ -1,14 +1,10 @@
 """Each sink against its real library. Twelve steps of 1,000 FLOPs take a second each."""
 
-import json
-import shutil
 import socket
-import subprocess
 import threading
-import time
-from urllib.parse import quote
 from urllib.request import ProxyHandler, build_opener
 
+import fleets
 import pytest
 import tiny
 
@@ -130,28 +126,15 @@ def test_a_port_that_is_taken_gives_a_warning(measure):
         assert measure(sinks.Prometheus(taken.getsockname()[1])).total_steps == 12
 
 
-@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs the prometheus program")
+@fleets.needs_prometheus
 def test_a_real_prometheus_scrapes_it(measure, tmp_path):
     measure(sink := sinks.Prometheus(port=0))
-    target = {"job_name": "job", "static_configs": [{"targets": [f"127.0.0.1:{sink.port}"]}]}
-    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [target]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    query = quote(
+    targets = [{"targets": [f"127.0.0.1:{sink.port}"]}]
+    scrape = {"job_name": "job", "scrape_interval": "1s", "static_configs": targets}
+    mfu = (
         "sum(flopsight_model_flops_total) / "
         "sum(flopsight_step_seconds_total * flopsight_peak_flops_per_second)"
     )
-    result = []
-    with subprocess.Popen(["prometheus", *flags, f"--web.listen-address={address}"]) as server:
-        deadline = time.monotonic() + 60
-        while not result and time.monotonic() < deadline:
-            try:
-                result = json.load(fetch(f"http://{address}/api/v1/query?query={query}"))
-                result = result["data"]["result"]
-            except OSError:
-                pass
-            time.sleep(0.2)
-        server.kill()
-    assert float(result[0]["value"][1]) == 0.25
+    with fleets.prometheus(tmp_path, scrape_configs=[scrape]) as url:
+        (result,) = fleets.until(lambda: fleets.query(url, mfu))
+    assert float(result["value"][1]) == 0.25

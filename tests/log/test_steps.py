@@ -12,7 +12,8 @@ from logs import JOB, megatron, megatron_header, mfu, printed, save, steps
 from pytest import approx
 
 import flopsight
-from flopsight.readers.log import steady, text
+from flopsight.readers import text
+from flopsight.readers.log import steady
 
 CLEAN = megatron_header() + printed(megatron)
 FIGURES = ("mfu", "sustained_mfu", "total_steps", "steady_steps", "wall_time_s", "attempts")
@@ -235,3 +236,13 @@ def test_a_trace_shows_the_inside_of_a_logs_steps(cli, tmp_path):
     found = cli("report", log, trace.save(tmp_path), "--model llama-3-8b --seq-len 8k")
     assert traces.micros(found)["comm-all-reduce"] == approx(20 * 0.5e6)
     assert found["waterfall"][-1]["share"] == approx(mfu(2.5))
+
+
+def test_a_slowdown_that_lasts_is_no_stall(report):
+    found = report(megatron_header() + printed(megatron, [30] + [2.5] * 90 + [5] * 10))
+    assert found["mfu"] == approx(mfu(2.75))
+
+
+def test_a_job_whose_work_changes_midway_is_named(report):
+    lines = (megatron(*each, logs.MEGATRON / (1 + (each[0] > 20))) for each in steps([2.5] * 40))
+    assert "job-changed" in report(megatron_header() + "".join(lines))["codes"]

@@ -149,3 +149,19 @@ def test_a_broken_line_of_json_is_named(cli, tmp_path):
     content = TABLES["jsonl"].replace('"_step": 7,', '"_step": 7')
     report = cli("report", save(tmp_path, content), JOB, "--global-batch 16")
     assert (report["mfu"], "log-damaged" in report["codes"]) == (approx(mfu(2.5)), True)
+
+
+def test_a_trackers_own_step_and_a_summary_row_are_not_the_speed(cli, tmp_path):
+    header = "_step,global_step,_runtime,train_tokens_per_second"
+    content = table(header, lambda n, s, at: (3 * n, n, at, "")) + "121,40,128,7\n"
+    report = cli("report", save(tmp_path, content), JOB, "--global-batch 16")
+    assert report["mfu"] == approx(mfu(2.5))
+
+
+def test_rows_of_several_runs_or_ranks_are_not_mixed(cli, tmp_path):
+    second = table("", lambda n, s, at: ("b", n, 2 * s)).lstrip()
+    path = save(tmp_path, table("run,step,step_time", lambda n, s, at: ("a", n, s)) + second)
+    assert "--run" in cli.error("report", path, JOB, "--global-batch 16")
+    assert cli("report", path, JOB, "--global-batch 16 --run 2")["mfu"] == approx(mfu(5))
+    path = save(tmp_path, table("rank,step,tokens_per_s", lambda n, s, at: (n % 2, n // 2, 9000)))
+    assert "device_tokens_per_s" in cli.error("report", path, JOB)

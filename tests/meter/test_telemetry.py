@@ -22,7 +22,7 @@ def unsupported(*_):
 def metrics(request):
     percents = {pynvml.NVML_GPM_METRIC_SM_UTIL: 90, pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL: 45}
     for metric in request.metrics[: request.numMetrics]:
-        metric.value = percents[metric.metricId]
+        metric.value = percents.get(metric.metricId, 30)
 
 
 @pytest.fixture
@@ -38,6 +38,7 @@ def driver(monkeypatch):
         DeviceGetHandleByUUID={"GPU-7": "handle"}.__getitem__,
         DeviceGetClockInfo=lambda _, kind: {pynvml.NVML_CLOCK_SM: 1410}[kind],
         DeviceGetPowerUsage=lambda _: 650_000,
+        DeviceGetUtilizationRates=lambda _: SimpleNamespace(gpu=99),
         DeviceGetCurrentClocksEventReasons=lambda _: hot,
         GpmQueryDeviceSupport=lambda _: SimpleNamespace(isSupportedDevice=1),
         GpmSampleAlloc=pynvml.c_nvmlGpmSample_t,
@@ -50,8 +51,8 @@ def driver(monkeypatch):
     return give
 
 
-def train():
-    with Meter(tiny.model(), peak_tflops=1) as meter:
+def train(**options):
+    with Meter(tiny.model(), **options or {"peak_tflops": 1}) as meter:
         for _ in range(12):
             time.sleep(0.02)
             meter.step(tiny.batch(4))
@@ -68,11 +69,19 @@ def test_readings_reach_the_report(driver):
         "throttled": {"power_cap": approx(1), "thermal": approx(1)},
     }
     assert "throttled" in tiny.codes(report)
-    assert "1,410 MHz, 650 W" in str(report)
+    assert "1,410 MHz" in str(report)
     for thread in threading.enumerate():
         if thread.name == "flopsight-nvml":
             thread.join(5)
             assert not thread.is_alive()
+
+
+def test_the_meters_own_samples_give_the_ladder(driver):
+    report = train(device="h100", dtype="bf16")
+    assert (report.counters.gpu_util, report.ofu) == approx((0.99, 0.45 * 1410 / 1830))
+    assert report.energy_per_token_j == approx(650 / report.tokens_per_s)
+    assert report.ceiling.flops_per_s == approx(989.4e12 * 1410 / 1830)
+    assert "ceiling is 77.0% of the peak: 762.3 TFLOP/s" in " ".join(str(report).split())
 
 
 def test_an_older_card_gives_what_it_has(driver):

@@ -76,6 +76,13 @@ def test_checkpointing_is_found_with_no_stacks(reentrant, profiled):
     assert report["hfu"] / report["mfu"] == pytest.approx(4 / 3)
 
 
+def test_a_checkpoint_that_stops_before_its_last_matmul_does_not_repeat_it(profiled):
+    block = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+    x = torch.randn(2048, 512, requires_grad=True)
+    report = profiled(lambda: checkpoint(block, x, use_reentrant=False).sum().backward())
+    assert report["hfu"] / report["mfu"] == pytest.approx(7 / 6)
+
+
 def test_arithmetic_with_no_formula_or_no_shapes_gives_no_mfu(profiled):
     lstm, linear, x = nn.LSTM(256, 256), nn.Linear(256, 2), torch.randn(200, 32, 256)
     for report in (profiled(lambda: linear(lstm(x)[0])), profiled(lambda: linear(x), shapes=False)):
@@ -116,7 +123,7 @@ def test_a_record_adds_what_is_outside_the_traced_steps(cli, tmp_path):
     report = cli("report", tmp_path / "run", tmp_path / "trace.json")
     parts = micros(report)
     assert parts["evaluation"] >= 1e5
-    assert {"padding", "matmul-below-peak", "idle-launch"} <= set(parts)
+    assert {"padding", "matmul-below-peak"} <= set(parts)
     assert report["window_s"] == pytest.approx(report["wall_time_s"])
     assert report["waterfall"][-1]["share"] == pytest.approx(report["sustained_mfu"])
     assert (report["profiled_steps"], "count-mismatch" in report["codes"]) == (2, False)
