@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flopsight.core.version import __version__
 
 if TYPE_CHECKING:
+    from flopsight.api.bench import benchmark
     from flopsight.api.calc import calc
     from flopsight.api.compare import compare
     from flopsight.api.devices import list_devices
@@ -24,6 +25,7 @@ __all__ = [
     "InputError",
     "Meter",
     "__version__",
+    "benchmark",
     "calc",
     "compare",
     "fleet",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "InputError": "core.errors",
     "Meter": "meter.meter",
+    "benchmark": "api.bench",
     "calc": "api.calc",
     "compare": "api.compare",
     "fleet": "api.fleet",

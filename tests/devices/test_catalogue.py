@@ -128,7 +128,7 @@ def test_a_bad_devices_file_is_refused(cli, tmp_path, content, cause):
 def test_a_cpu_is_measured_once_and_labelled(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     first = cli("calc --params 1M --tokens-per-s 100 --device cpu")
-    monkeypatch.setattr(cpu, "_measure", lambda _: pytest.fail("measured again"))
+    monkeypatch.setattr(cpu, "search", lambda *_: pytest.fail("measured again"))
     assert cli("devices cpu")["devices"][0]["peak_flops_per_s"] == {
         "fp32": first["peak_flops_per_s"]
     }

@@ -33,7 +33,7 @@ class Limits:
 
 
 def ceiling(report: Report, limits: Limits, seen_clock_hz: float | None) -> Ceiling | None:
-    """What the user gave comes first, then the job's own clock, then the catalogue's matmuls."""
+    """What the user gave or measured comes first, then the job's clock, then the catalogue."""
     peak = report.peak_flops_per_s
     if peak is None:
         return None
@@ -47,6 +47,9 @@ def ceiling(report: Report, limits: Limits, seen_clock_hz: float | None) -> Ceil
     if not rated and (device := limits.device(report.device)):
         # Only the tensor cores are rated below the boost clock.
         rated = (report.dtype != "fp32" and device.rated_clock_hz) or device.boost_clock_hz
+    held = report.sustained_peak_flops_per_s
+    if held and report.sustained_peak_basis == "measured" and not limits.clock_hz:
+        return Ceiling(flops_per_s=min(held, peak), basis="measured")
     clock = limits.clock_hz or seen_clock_hz
     if limits.clock_hz and not rated:
         raise InputError(
@@ -60,5 +63,4 @@ def ceiling(report: Report, limits: Limits, seen_clock_hz: float | None) -> Ceil
             clock_hz=clock,
             rated_clock_hz=rated,
         )
-    held = report.sustained_peak_flops_per_s
     return Ceiling(flops_per_s=held, basis="catalogue") if held and held < peak else None

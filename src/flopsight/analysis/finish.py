@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
+from flopsight.analysis import benchmarks
 from flopsight.analysis.ceiling import Limits
 from flopsight.analysis.counters.report import witnessed
 from flopsight.analysis.explain import Explained, explained
 from flopsight.analysis.peers import placed
+from flopsight.core.bench import Benchmark
 from flopsight.core.counters import Counters
 from flopsight.core.profile import Profile
 
@@ -18,10 +20,12 @@ class Beside:
     counters: Counters | None = None
     limits: Limits = field(default_factory=Limits)
     claimed_mfu: float | None = None
+    benchmarks: tuple[Benchmark, ...] = ()
 
 
 def finished(report: Explained, beside: Beside, like_steps: float = 0) -> Explained:
     report = placed(replace(report, claimed_mfu=beside.claimed_mfu))
+    report = benchmarks.beside(report, beside.benchmarks)
     if beside.counters:
         report = witnessed(report, beside.counters, beside.limits.parts(report.device))
     return explained(report, beside.profile, beside.limits, like_steps)

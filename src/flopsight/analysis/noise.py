@@ -33,6 +33,11 @@ def of(pieces: Sequence[tuple[float, float]]) -> Noise | None:
     return Noise(relative_error=error, stretches=n)
 
 
+def around(speed: float, noise: Noise | None) -> tuple[float, float] | None:
+    """The 95% interval of one speed."""
+    return interval(speed, noise, Noise(relative_error=0, stretches=_MOST_STRETCHES))
+
+
 def interval(ratio: float, before: Noise | None, after: Noise | None) -> tuple[float, float] | None:
     """The 95% interval of a ratio of two speeds, by Welch's method."""
     if not (before and after):

@@ -153,6 +153,7 @@ def score(evidence: Evidence, asked: str | None = None) -> Report:
         peak_basis=peak.basis if peak else None,
         peak_source=peak.source if peak else None,
         sustained_peak_flops_per_s=peak.sustained_flops_per_s if peak else None,
+        sustained_peak_basis="catalogue" if peak and peak.sustained_flops_per_s else None,
         step_time_s=time_s / steps if steps and time_s else None,
         tokens_per_step=tokens / steps if tokens and steps else None,
         tokens_per_s=tokens / time_s if tokens and time_s else None,

@@ -4,11 +4,11 @@ import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from flopsight.analysis import claims
+from flopsight.analysis import benchmarks, claims
 from flopsight.analysis.peers import placed
 from flopsight.analysis.utilisation import Evidence, score
+from flopsight.api import measured
 from flopsight.api.subject import Subject, split_options
-from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
@@ -51,6 +51,7 @@ def calc(
     dtype: str | None = None,
     peak_tflops: Quantity | None = None,
     devices_file: str | os.PathLike[str] | None = None,
+    bench: measured.Given = None,
     convention: str | None = None,
     **options: Any,
 ) -> Report:
@@ -94,7 +95,8 @@ def calc(
     _check_one_speed(pace, step_s, achieved, target)
     if micro and batch and micro > batch:
         raise InputError(f"--micro-batch {micro} is more than --global-batch {batch}. Correct one.")
-    peak = resolve_peak(device, dtype, peak_tflops, devices_file)
+    held = measured.benchmarks(bench)
+    peak = measured.peak_of(held, device, dtype, peak_tflops, devices_file)
 
     # The sample takes one second for now. Every figure is in inverse proportion to that time.
     counts = _scaled(sample, pace.step_tokens) if subject.known else {FLOPS: 1}
@@ -117,7 +119,7 @@ def calc(
             unit.model_flops_per_s_per_device / achieved if achieved else unit.mfu / (target or 1)
         )
     evidence = replace(evidence, time_s=time_s)
-    report = score(evidence, asked)
+    report = benchmarks.beside(score(evidence, asked), held)
 
     findings = list(report.findings)
     if target:

@@ -9,20 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from flopsight.analysis import gates
-from flopsight.analysis.compare import changes
+from flopsight.analysis.compare import benchmarks, changes
 from flopsight.analysis.compare.side import Side, side_of
 from flopsight.api.report import of_evidence
 from flopsight.api.subject import flag
 from flopsight.core import quantities
+from flopsight.core.bench import Benchmark
 from flopsight.core.comparison import Compared
 from flopsight.core.errors import InputError
 from flopsight.core.files import read_json
 from flopsight.core.quantities import Quantity
-from flopsight.core.result import Report
+from flopsight.core.result import Report, Result
 from flopsight.devices.catalogue import catalogue
 from flopsight.models.frameworks import convention_name
+from flopsight.record import bench
 
-Evidence = str | os.PathLike[str] | Report
+Evidence = str | os.PathLike[str] | Report | Benchmark
 
 _KEY = re.compile(rb'"(schema|active_params|mfu_by_convention)"\s*:')
 _SNIFFED = 4096
@@ -36,7 +38,8 @@ def compare(
     convention: str | None = None,
     **options: Any,
 ) -> Compared:
-    """What `flopsight compare` prints. Each side is a path, or a result of `report` or `calc`.
+    """What `flopsight compare` prints. Each side is a path, or a result of `report`, `calc`
+    or `benchmark`.
 
     `options` are those of `report`, for each side that is not a report yet. Bad input raises
     `InputError`.
@@ -44,32 +47,42 @@ def compare(
     most = None if max_regression is None else quantities.margin(max_regression, "--max-regression")
     asked = None if convention is None else convention_name(convention)
     sides = before, after
-    if [str(each) for each in sides if not isinstance(each, Report)] == ["-", "-"]:
+    if [str(each) for each in sides if not isinstance(each, Result)] == ["-", "-"]:
         raise InputError("only one side can be standard input. Give a path for the other.")
+    first, second = (
+        word if isinstance(each, Result) else str(each)
+        for word, each in (("before", before), ("after", after))
+    )
     saved = [_saved(each) for each in sides]
     stray = [name for name, value in options.items() if value and name != "devices_file"]
     if stray and all(saved):
         raise InputError(
             f"both sides are reports already, so {flag(stray[0])} changes nothing. Leave it out."
         )
-    a, b = (
-        found
-        or side_of(
-            of_evidence([each], lenient=True, convention=convention, **options).to_dict(), ""
+    if isinstance(saved[0], Benchmark) and isinstance(saved[1], Benchmark):
+        compared = benchmarks.compare(saved[0], saved[1], (first, second))
+    elif any(isinstance(each, Benchmark) for each in saved):
+        raise InputError("only one side is a benchmark. Give two, or pass it to --bench.")
+    else:
+        a, b = (
+            found if isinstance(found, Side) else _read(each, convention, options)
+            for each, found in zip(sides, saved, strict=True)
         )
-        for each, found in zip(sides, saved, strict=True)
-    )
-    first, second = (
-        word if isinstance(each, Report) else str(each)
-        for word, each in (("before", before), ("after", after))
-    )
-    compared = changes.compare(a, b, (first, second), asked, catalogue(options.get("devices_file")))
+        known = catalogue(options.get("devices_file"))
+        compared = changes.compare(a, b, (first, second), asked, known)
     return (
         compared if most is None else replace(compared, gate=gates.most_regression(compared, most))
     )
 
 
-def _saved(given: Evidence) -> Side | None:
+def _read(path: Evidence, convention: str | None, options: dict[str, Any]) -> Side:
+    report = of_evidence([path], lenient=True, convention=convention, **options)
+    return side_of(report.to_dict(), "")
+
+
+def _saved(given: Evidence) -> Side | Benchmark | None:
+    if isinstance(given, Benchmark):
+        return given
     if isinstance(given, Report):
         return side_of(given.to_dict(), "the report")
     if not isinstance(given, str | os.PathLike):
@@ -77,6 +90,8 @@ def _saved(given: Evidence) -> Side | None:
     path = Path(given).expanduser()
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return None
+    if bench.is_benchmark(path):
+        return bench.read(path)
     with path.open("rb") as file:
         head = file.read(_SNIFFED)
         file.seek(max(0, path.stat().st_size - 2**20))

@@ -1,4 +1,4 @@
-"""Which of the given paths are a record, traces, a log, and counters."""
+"""Which of the given paths are a record, traces, a log, counters and benchmarks."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from flopsight.core.errors import InputError
 from flopsight.readers.text import Text
 from flopsight.readers.trace.stream import is_trace
 from flopsight.record import folder
+from flopsight.record.bench import is_benchmark
 from flopsight.record.format import is_record
 
 MOST_FILES = 100_000
@@ -21,11 +22,12 @@ class Found(NamedTuple):
     traces: list[Path]
     logs: list[Text]
     counters: list[tuple[str, Text]]
+    benchmarks: list[Path]
 
 
 def sort_out(paths: Sequence[Path]) -> Found:
     """A folder with nothing in it is left to the reader of records, which says what is wrong."""
-    found, texts = Found([], [], [], []), list[Path]()
+    found, texts = Found([], [], [], [], []), list[Path]()
     for path in paths:
         try:
             if str(path) == "-" or (path.exists() and not (path.is_file() or path.is_dir())):
@@ -39,6 +41,8 @@ def sort_out(paths: Sequence[Path]) -> Found:
                     texts.append(path / _TRAINER_STATE)
                 else:
                     found.records.extend([path] * (recorded or not traces))
+            elif is_benchmark(path):
+                found.benchmarks.append(path)
             elif is_record(path) or folder.is_named_as_record(path):
                 found.records.append(path)
             else:

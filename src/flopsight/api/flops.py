@@ -46,7 +46,8 @@ def flops(
     workload = subject.workload(workload_options, size)
     findings, call, counts = [], None, None
     if inputs is not None:
-        if source is None or source.module is None or workload.spans or batch is not None:
+        sized = workload_options.seq_len or workload_options.lengths or workload_options.context
+        if source is None or source.module is None or sized or batch is not None:
             raise InputError("inputs= goes with a torch module, in place of seq_len= and batch=.")
         call = example.exact_call(source, inputs)
         if call.width:

@@ -13,7 +13,7 @@ from flopsight.analysis.log import runs
 from flopsight.analysis.log.report import audited, report_log
 from flopsight.analysis.run import report_run
 from flopsight.analysis.traced import report_traces
-from flopsight.api import counters, logs
+from flopsight.api import counters, logs, measured
 from flopsight.api.evidence import Found, sort_out
 from flopsight.api.records import rebaser
 from flopsight.api.request import Request, read_request
@@ -81,7 +81,11 @@ def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyRe
     findings += unread
     dumped = _counters(found)
     beside = Beside(
-        profile=profile, counters=dumped, limits=request.limits, claimed_mfu=request.claimed_mfu
+        benchmarks=measured.benchmarks([*found.benchmarks, *measured.benchmarks(request.bench)]),
+        profile=profile,
+        counters=dumped,
+        limits=request.limits,
+        claimed_mfu=request.claimed_mfu,
     )
     if run:
         return _of_record(run, logged, beside, request, findings)
@@ -89,7 +93,8 @@ def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyRe
         return _of_log(logged, beside, request, findings, lenient)
     if profile:
         return _of_traces(profile, beside, request, findings)
-    assert dumped
+    if not dumped:
+        raise InputError("a benchmark is no job. Give the job's record, log or traces beside it.")
     return finished(counters.alone(dumped, request, options), beside)
 
 
@@ -174,6 +179,9 @@ def _of_log(
 ) -> LogReport:
     if beside.counters and not (request.hardware.device or logged.facts.device):
         device = counters.own_device(beside.counters, request)
+        request = replace(request, hardware=request.hardware._replace(device=device))
+    if beside.benchmarks and not (request.hardware.device or logged.facts.device):
+        device = beside.benchmarks[-1].device
         request = replace(request, hardware=request.hardware._replace(device=device))
     job = logs.resolve(logged, request, beside.profile)
     if job.missing:

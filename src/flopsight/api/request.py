@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from flopsight.analysis.ceiling import Limits
+from flopsight.api import measured
 from flopsight.api.subject import Subject, flag, split_options
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
@@ -28,7 +29,7 @@ _SIZES = (
     "run",
 )
 _LIMITS = ("sustained_tflops", "clock_mhz", "rated_clock_mhz")
-_AS_GIVEN = ("kernels_file", "dask", "executor", "columns")
+_AS_GIVEN = ("kernels_file", "dask", "executor", "columns", "bench")
 
 
 class Hardware(NamedTuple):
@@ -58,6 +59,7 @@ class Request:
     dask: str | None
     executor: Executor | None
     columns: str | Sequence[str] | Mapping[str, str] | None
+    bench: measured.Given
 
     def refuse_strays(self, *, record: bool, log: bool, traces: bool, counters: bool) -> None:
         """An option that this evidence has no use for is a mistake."""

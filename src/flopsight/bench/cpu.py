@@ -3,23 +3,23 @@
 import contextlib
 import hashlib
 import os
-import time
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from flopsight.bench.search import Multiplier, search
+from flopsight.bench.window import Run
+from flopsight.core.bench import Shape
 from flopsight.core.errors import InputError
 from flopsight.core.peak import Peak
+from flopsight.core.quantities import plural
 from flopsight.devices import detect
 
-_SIZES = (256, 512, 1024, 2048)
-_SECONDS_PER_SIZE = 0.15
-
-Multiplier = Callable[[int], Callable[[], object]]
+_BUDGET_S = 0.7
+_MOST_ELEMENTS = 2**23
 
 
 def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
-    """The fastest square matmul that this process's threads reach."""
+    """The fastest matmul that this process's threads reach."""
     dtype = dtype or "fp32"
     library, multiplier = _library(dtype, use_torch)
     name = detect.cpu().name
@@ -28,7 +28,7 @@ def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
     path = _cache_folder() / f"cpu-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
     flops_per_s = _cached(path)
     if flops_per_s is None:
-        flops_per_s = _measure(multiplier)
+        flops_per_s = search(multiplier, _BUDGET_S, _MOST_ELEMENTS).flops_per_s
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(f".{os.getpid()}")
@@ -40,7 +40,7 @@ def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
         dtype=dtype,
         flops_per_s=flops_per_s,
         basis="measured",
-        source=f"fastest square matmul with {library}",
+        source=f"fastest matmul with {library}",
     )
 
 
@@ -60,36 +60,35 @@ def _library(dtype: str, use_torch: bool) -> tuple[str, Multiplier]:
     if dtype not in ("fp64", "fp32", "bf16", "fp16"):
         raise InputError(f"a CPU has no native {dtype} matmul. Use --dtype fp32, bf16 or fp16.")
     if use_torch and find_spec("torch"):
-        from flopsight.pytorch import matmul
+        from flopsight.pytorch.bench import device, kernels
 
-        return matmul.describe(), lambda size: matmul.square(size, dtype)
+        rig = device.chosen("cpu")
+        library = f"torch {rig.software()['torch']} on {plural(rig.units, 'thread')}"
+        # A peak is the most that there can be, so the cache is left to help.
+        return library, kernels.Products(rig, dtype, cache_bytes=0)
     if dtype in ("fp32", "fp64"):
         import numpy as np
 
-        def square(size: int) -> Callable[[], object]:
-            a = np.random.default_rng(0).random((size, size)).astype(f"float{dtype[2:]}")
-            b = a.copy()
-            return lambda: a @ b
-
-        return f"numpy {np.__version__} on {os.cpu_count()} cores", square
+        return f"numpy {np.__version__} on {os.cpu_count()} cores", _Numpy(f"float{dtype[2:]}")
     raise InputError(
         f"measuring this CPU's {dtype} peak needs torch. Install the `torch` extra, or give "
         "--peak-tflops."
     )
 
 
-def _measure(multiplier: Multiplier) -> float:
-    best = 0.0
-    for size in _SIZES:
-        flops = 2 * size**3
-        if best and flops / best > 2 * _SECONDS_PER_SIZE:
-            break
-        multiply = multiplier(size)
-        deadline = time.perf_counter() + _SECONDS_PER_SIZE
-        runs = 0
-        while runs < 2 or time.perf_counter() < deadline:
-            start = time.perf_counter()
-            multiply()
-            best = max(best, flops / (time.perf_counter() - start))
-            runs += 1
-    return best
+class _Numpy:
+    tile, units, is_gpu = (192, 192), os.cpu_count() or 1, False
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def wait(self) -> None:
+        pass
+
+    def product(self, shape: Shape) -> Run:
+        import numpy as np
+
+        drawn = np.random.default_rng(0).random(4099).astype(self._dtype)
+        a, b = np.resize(drawn, (shape.m, shape.k)), np.resize(drawn, (shape.n, shape.k)).T
+        result = np.ones((shape.m, shape.n), self._dtype)
+        return lambda: np.matmul(a, b, out=result)

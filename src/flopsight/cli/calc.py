@@ -27,6 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--token-budget", metavar="N", help="give the days to train on this many tokens")
     add("--claimed-mfu", metavar="X", help="explain someone else's figure for the same run")
     options.add_device(parser)
+    options.add_bench(parser)
     options.add_model(parser)
     options.add_workload(parser)
     options.add_convention(parser)

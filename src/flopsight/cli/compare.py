@@ -1,6 +1,6 @@
 """before and after, and whether the two can be compared
-Each side is a record, a log, a trace, or a report that was saved with --json. Options apply to both
-sides. Where the two need unlike ones, save each one's report first.
+Each side is a record, a log, a trace, a benchmark, or a report that was saved with --json.
+Options apply to both sides. Where the two need unlike ones, save each one's report first.
 
 examples:
   flopsight compare runs/baseline runs/compiled

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from flopsight.cli import calc, compare, devices, fleet, flops, report, run
+from flopsight.cli import bench, calc, compare, devices, fleet, flops, report, run
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
-_COMMANDS = (calc, flops, devices, run, report, compare, fleet)
+_COMMANDS = (calc, flops, devices, run, report, compare, fleet, bench)
 
 
 class _Parser(argparse.ArgumentParser):

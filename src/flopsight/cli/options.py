@@ -56,6 +56,11 @@ def add_device(parser: ArgumentParser, *, devices_file: bool = True) -> None:
         add_devices_file(parser)
 
 
+def add_bench(parser: ArgumentParser) -> None:
+    about = "what `flopsight bench` saved, to use its rates"
+    parser.add_argument("--bench", metavar="FILE", action="append", help=about)
+
+
 def add_layout(parser: ArgumentParser, *names: str) -> None:
     add = parser.add_argument_group("ranks", "Where no device mesh shows the layout.").add_argument
     kinds = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
@@ -86,6 +91,7 @@ def add_evidence(parser: ArgumentParser) -> None:
     add("--tokens", metavar="N", help="in one step, over all ranks")
     add("--global-batch", "--batch", metavar="N", help="sequences in one step, over all ranks")
     add_device(parser)
+    add_bench(parser)
     add = parser.add_argument_group("logs").add_argument
     add("--columns", metavar="ROLE=NAME", nargs="+", action="extend", help="step_time=Value")
     add("--run", metavar="N", help="of a log that holds several (default: the latest)")

@@ -11,6 +11,7 @@ examples:
 """
 
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any
 
 import flopsight
@@ -29,4 +30,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def handle(as_json: bool, markdown: bool, paths: list[str], **given: Any) -> int:
+    from flopsight.record import bench
+
+    first = Path(paths[0]).expanduser()
+    if len(paths) == 1 and not given["min_mfu"] and bench.is_benchmark(first):
+        return options.emit(bench.read(first), as_json, markdown)
     return options.emit(flopsight.report(*paths, **given), as_json, markdown)

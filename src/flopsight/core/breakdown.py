@@ -75,7 +75,7 @@ class Bubble:
 
 @dataclass(frozen=True, kw_only=True)
 class Ceiling:
-    """The rate that no kernel could pass. `basis` is user, clock, telemetry or catalogue."""
+    """What no kernel could pass. `basis` is user, clock, measured, telemetry or catalogue."""
 
     flops_per_s: float
     basis: str

@@ -27,3 +27,14 @@ def choice(word: str, known: Sequence[str], what: str) -> str:
     if name not in known:
         raise InputError(f"{what} cannot be {str(word)[:40]!r}. Choose from {', '.join(known)}.")
     return name
+
+
+def needs_extra(what: str, *modules: str) -> None:
+    """The `torch` extra has torch and transformers."""
+    from importlib.util import find_spec
+
+    if absent := [name for name in modules if not find_spec(name)]:
+        raise InputError(
+            f"{what} needs {' and '.join(absent)}. Install the `torch` extra: "
+            "pip install 'flopsight[torch]'."
+        )

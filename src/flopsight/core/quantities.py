@@ -91,6 +91,18 @@ def seconds(value: Quantity, what: str) -> float:
     return float(_positive(_read(value, what, _SECONDS, "6.2 or 6200ms"), value, what))
 
 
+def size(value: Quantity, what: str) -> int:
+    """Bytes: `80GB`, `512MiB`. A bare number is gigabytes."""
+    units = {
+        name + end: n
+        for name, n in _COUNT.items()
+        if name in (*"kmgt", *_BINARY)
+        for end in ("", "b")
+    }
+    number = _read(value, what, units | {"": 10**9}, "80GB or 512MiB")
+    return max(1, int(_positive(number, value, what)))
+
+
 def tflops(value: Quantity, what: str) -> float:
     """A rate typed in TFLOP/s, returned in FLOP/s."""
     number = _positive(_read(value, what, _TERA, "989.4"), value, what)

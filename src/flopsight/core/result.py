@@ -18,7 +18,9 @@ class Result:
     findings: tuple[Finding, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **_plain(asdict(self))}
+        data = _plain(asdict(self))
+        findings = data.pop("findings")
+        return {"schema": SCHEMA, **data, "findings": findings}
 
     def __str__(self) -> str:
         from flopsight.render.text import plain_text
@@ -110,6 +112,7 @@ class Report(Result):
     peak_basis: str | None = None
     peak_source: str | None = None
     sustained_peak_flops_per_s: float | None = None
+    sustained_peak_basis: str | None = None
 
     step_time_s: float | None = None
     tokens_per_step: float | None = None

@@ -67,8 +67,8 @@ def _ceiling(ceiling: Ceiling) -> str:
     if ceiling.clock_hz and ceiling.rated_clock_hz:
         held, rated = (f"{hz / 1e6:,.0f} MHz" for hz in (ceiling.clock_hz, ceiling.rated_clock_hz))
         return f"{rate}, at {held} of the {rated} that the peak is rated at"
-    given = ceiling.basis == "user"
-    return f"{rate}, {'as given' if given else 'which large matmuls sustain on this part'}"
+    how = {"user": "as given", "measured": "as measured"}.get(ceiling.basis)
+    return f"{rate}, {how or 'which large matmuls sustain on this part'}"
 
 
 def evidence(report: Breakdown) -> Iterator[Table]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flopsight.core import parts
 from flopsight.core.comparison import Compared
-from flopsight.core.quantities import duration, percent, short, speed
+from flopsight.core.quantities import duration, percent, short, si, speed
 from flopsight.render.breakdown import Table
 
 _MOST_MOVES = 10
@@ -18,6 +18,11 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "model_flops_per_s_per_device": ("FLOP/s per device", speed),
     "mfu_vs_16bit_peak": ("MFU of the 16-bit peak", percent),
     "sustained_mfu": ("sustained MFU", percent),
+    "sustained_flops_per_s": ("sustained", speed),
+    "burst_flops_per_s": ("burst", speed),
+    "bandwidth_bytes_per_s": ("bandwidth", lambda rate: si(rate, "B/s")),
+    "samples_per_s": ("samples/s", short),
+    "mfu_ceiling": ("MFU at best", percent),
 }
 _OUTCOMES = {
     "better": "Better",
@@ -25,6 +30,12 @@ _OUTCOMES = {
     "noise": "No change beyond noise",
     "unknown": "Too noisy to tell",
 }
+
+
+def _figure(name: str) -> tuple[str, Callable[[float], str]]:
+    key, _, subject = name.partition(".")
+    label, shown = _FIGURES[key]
+    return f"{subject} {label}".strip(), shown
 
 
 def _signed(change: float) -> str:
@@ -40,7 +51,7 @@ def headline(compared: Compared) -> str:
     if compared.metric is None:
         return "These two cannot be compared: the findings say why"
     lead = compared.changes[0]
-    name, shown = _FIGURES[lead.name]
+    name, shown = _figure(lead.name)
     name += f" by {compared.convention}" * (lead.name == "mfu")
     reach = f" (95%: {_interval(lead.interval)})" if lead.interval else ""
     change = f"{shown(lead.before)} to {shown(lead.after)}, {_signed(lead.change)}{reach}"
@@ -53,7 +64,7 @@ def headline(compared: Compared) -> str:
 def changes(compared: Compared) -> Table:
     rows = []
     for each in compared.changes:
-        name, shown = _FIGURES[each.name]
+        name, shown = _figure(each.name)
         figures = shown(each.before), shown(each.after), _signed(each.change)
         rows.append([name, *figures, _interval(each.interval)])
     return ["", "before", "after", "change", "95% interval"], rows

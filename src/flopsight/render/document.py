@@ -1,12 +1,10 @@
 """A result as blocks of plain words, which each renderer lays out in its own way."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
+from flopsight.core.bench import Benchmark
 from flopsight.core.breakdown import Breakdown
 from flopsight.core.comparison import Compared
-from flopsight.core.finding import Finding
 from flopsight.core.fleet import Fleet
 from flopsight.core.quantities import figures, si
 from flopsight.core.result import (
@@ -19,33 +17,8 @@ from flopsight.core.result import (
     Report,
     Result,
 )
-from flopsight.render import breakdown, comparison, counters, fleet, wording
-
-
-class Words(NamedTuple):
-    """`style` is bold for a headline, and dim for a footnote."""
-
-    text: str
-    style: str = ""
-
-
-class Facts(NamedTuple):
-    rows: Sequence[tuple[str, str]]
-
-
-class Table(NamedTuple):
-    """The first `left` columns are words, and the rest figures."""
-
-    header: Sequence[str]
-    rows: Iterable[Sequence[str]]
-    left: int = 1
-
-
-Block = Words | Facts | Table | Finding
-
-
-def printable(words: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", words)
+from flopsight.render import bench, breakdown, comparison, counters, fleet, wording
+from flopsight.render.blocks import Block, Facts, Table, Words
 
 
 def blocks(result: Result) -> list[Block]:
@@ -57,6 +30,8 @@ def blocks(result: Result) -> list[Block]:
         jobs = [Table(*fleet.jobs(result), left=2)] * bool(result.jobs)
         facts = Facts(list(fleet.facts(result)))
         return [Words(fleet.headline(result), "bold"), facts, *jobs, *fleet.shown(result)]
+    elif isinstance(result, Benchmark):
+        found = bench.blocks(result)
     elif isinstance(result, Count):
         found = _count(result)
     else:

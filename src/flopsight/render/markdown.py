@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from flopsight.core.finding import Finding
 from flopsight.core.result import Result
-from flopsight.render import document
+from flopsight.render import blocks, document
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~$&!#]")
 # What a forge would turn into a mention or a link, even when it is escaped.
@@ -17,16 +17,16 @@ def markdown(result: Result) -> str:
 
 
 def _escaped(words: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", _LINKED.sub("\\g<0>\u200b", document.printable(words)))
+    return _MARKUP.sub(r"\\\g<0>", _LINKED.sub("\\g<0>\u200b", blocks.printable(words)))
 
 
-def _block(block: document.Block) -> str:
+def _block(block: blocks.Block) -> str:
     if isinstance(block, Finding):
         title = f"**{block.severity}: {_escaped(block.code)}.**"
         return f"> {title} {_escaped(block.message)}\\\n> Next: {_escaped(block.action)}"
-    if isinstance(block, document.Words):
+    if isinstance(block, blocks.Words):
         return f"**{_escaped(block.text)}**" if block.style == "bold" else _escaped(block.text)
-    if isinstance(block, document.Facts):
+    if isinstance(block, blocks.Facts):
         return "\n".join(f"- {_escaped(label)}: {_escaped(value)}" for label, value in block.rows)
     return _table(*block)
 

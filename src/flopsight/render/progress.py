@@ -1,10 +1,13 @@
 """A progress bar on standard error, if that is a terminal."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
+
+from flopsight.render.blocks import printable
 
 Item = TypeVar("Item")
 
@@ -36,3 +39,19 @@ def fraction(what: str) -> Iterator[Callable[[float], None]]:
     with progress.Progress(what, *columns, console=console, transient=True) as bar:
         task = bar.add_task(what, total=1)
         yield lambda done: bar.update(task, completed=done)
+
+
+@contextmanager
+def status(*, quiet: bool = False) -> Iterator[Callable[[str], None]]:
+    """Gives a function that is told what goes on. No thread draws it, which would take time."""
+    console, start = Console(stderr=True, force_jupyter=False), time.monotonic()
+    if quiet or not console.is_terminal:
+        yield lambda words: None
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        yield lambda words: live.update(
+            Text(f"{time.monotonic() - start:4.0f} s  {printable(words)}"), refresh=True
+        )

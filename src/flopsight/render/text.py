@@ -10,7 +10,7 @@ from rich.text import Text
 
 from flopsight.core.finding import Finding
 from flopsight.core.result import Result
-from flopsight.render import document
+from flopsight.render import blocks, document
 
 WIDTH = 100
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
@@ -31,7 +31,7 @@ def plain_text(result: Result) -> str:
 
 
 def _text(words: str, style: str = "") -> Text:
-    return Text(document.printable(words), style=style)
+    return Text(blocks.printable(words), style=style)
 
 
 def _render(result: Result) -> RenderableType:
@@ -39,12 +39,12 @@ def _render(result: Result) -> RenderableType:
     return Group(*[part for section in sections for part in (Text(), section)][1:])
 
 
-def _block(block: document.Block) -> RenderableType:
+def _block(block: blocks.Block) -> RenderableType:
     if isinstance(block, Finding):
         return _finding(block)
-    if isinstance(block, document.Words):
+    if isinstance(block, blocks.Words):
         return _text(*block)
-    return _facts(block.rows) if isinstance(block, document.Facts) else _table(*block)
+    return _facts(block.rows) if isinstance(block, blocks.Facts) else _table(*block)
 
 
 def _facts(rows: Iterable[tuple[str, str]]) -> RenderableType:

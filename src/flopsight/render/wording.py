@@ -166,7 +166,8 @@ def context(report: Report) -> Rows:
     if report.mfu_vs_sustained_peak is not None:
         held = speed(report.sustained_peak_flops_per_s or 0)
         share = percent(report.mfu_vs_sustained_peak)
-        yield "of matmul rate", f"{share} of the {held} that large matmuls sustain on this part"
+        how = "as measured" if report.sustained_peak_basis == "measured" else "as published"
+        yield "of matmul rate", f"{share} of the {held} that large matmuls sustain, {how}"
     if report.mfu_vs_16bit_peak is not None:
         yield "of 16-bit peak", percent(report.mfu_vs_16bit_peak)
     batch = []

@@ -73,7 +73,7 @@ def compare(
         metric=lead.name if lead else None,
         change=lead.change if lead else None,
         interval=lead.interval if lead else None,
-        outcome=_outcome(lead),
+        outcome=outcome(lead),
         changes=tuple(changes),
         waterfall=tuple(_moves(a, b, basis)),
     )
@@ -117,7 +117,7 @@ def _leads(a: Side, b: Side, basis: Basis) -> list[str]:
     return [*[DEVICE_TOKENS] * (scaled and alike and same_work), *rates, RATE]
 
 
-def _outcome(lead: Change | None) -> str:
+def outcome(lead: Change | None) -> str:
     if lead is None:
         return "unknown"
     low, high = lead.interval or (lead.change, lead.change)

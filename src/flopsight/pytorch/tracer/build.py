@@ -104,15 +104,18 @@ def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
     return kind, next((part for part in parts if type(part) is kind.config_class), config)
 
 
-def build(kind: Any, config: Any, untied: bool) -> torch.nn.Module:
+def build(kind: Any, config: Any, untied: bool) -> Any:
     with torch.device("meta"):
         module = kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
     for part in module.modules():
         if hasattr(part, "config"):
             prefer_visible_kernels(part.config, meta=True)
-    # T5 is always built tied, and comes apart when a checkpoint with its own head is loaded.
+    return with_own_head(module) if untied else module
+
+
+def with_own_head(module: Any) -> Any:
+    """T5 is always built tied, and comes apart when a checkpoint with its own head is loaded."""
     head = module.get_output_embeddings()
-    if untied and isinstance(head, torch.nn.Linear):
-        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
-    built: torch.nn.Module = module
-    return built
+    if isinstance(head, torch.nn.Linear):
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    return module

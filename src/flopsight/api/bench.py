@@ -1,0 +1,135 @@
+"""What a device holds under load."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flopsight.analysis import benchmarks
+from flopsight.core import quantities
+from flopsight.core.bench import DTYPES, KINDS, Benchmark
+from flopsight.core.dtypes import dtype_name
+from flopsight.core.errors import InputError, choice, needs_extra
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.quantities import Quantity, optional
+from flopsight.core.result import Device, LocalDevice
+from flopsight.core.version import __version__
+from flopsight.devices import peaks
+from flopsight.devices.catalogue import catalogue
+from flopsight.record import bench as stored
+from flopsight.render.progress import status
+
+_DURATION_S = {"matmul": 15.0, "memory": 5.0, "model": 10.0}
+_QUICK_S, _SHORTEST_S, _LONGEST_S = 1.0, 0.05, 86400
+_OPTIONS = {
+    "matmul": ("model", "seq_len", "micro_batch", "phase", "tp"),
+    "memory": (),
+    "model": ("model", "seq_len", "phase", "noise_band", "max_batch", "max_memory", "only"),
+}
+
+
+def benchmark(
+    kind: str,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    dtype: str | Sequence[str] | None = None,
+    duration: Quantity | None = None,
+    quick: bool = False,
+    devices_file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Benchmark:
+    """What `flopsight bench` prints. Every option of the command is a keyword of the same name.
+
+    It is saved only if there is an `out`. Ctrl-C returns what has finished, with `complete` false.
+    Bad input raises `InputError`.
+    """
+    kind = choice(kind, KINDS, "the benchmark")
+    options = {name: value for name, value in options.items() if value is not None}
+    if stray := sorted(options.keys() - _OPTIONS[kind]):
+        raise InputError(f"`bench {kind}` has no option --{stray[0].replace('_', '-')}.")
+    words = re.findall(
+        r"[^\s,]+", " ".join(dtype) if isinstance(dtype, list | tuple) else str(dtype or "")
+    )
+    dtypes = [*dict.fromkeys(choice(dtype_name(word), DTYPES, "--dtype") for word in words)]
+    duration_s = optional(quantities.seconds, duration, "--duration")
+    duration_s = duration_s or (_QUICK_S if quick else _DURATION_S[kind])
+    if not _SHORTEST_S <= duration_s <= _LONGEST_S:
+        raise InputError("--duration must lie between 50 ms and 24 h.")
+    if len(dtypes) > 1 and kind != "matmul":
+        raise InputError(f"`bench {kind}` runs in one precision. Give one --dtype.")
+    needs_extra("`bench`", "torch", *["transformers"] * (kind == "model"))
+
+    from flopsight.api import bench_plans as plans
+    from flopsight.bench.matmul import unsupported
+    from flopsight.bench.session import Session
+    from flopsight.pytorch.bench.device import chosen
+    from flopsight.pytorch.bench.group import joined
+
+    rig = chosen(device)
+    entry, noted = _entry(rig.described, devices_file)
+    with joined() as group, status(quiet=group.rank > 0) as tell:
+        session = Session(rig=rig, group=group, duration_s=duration_s, quick=quick, tell=tell)
+        path = None if out is None or group.rank else stored.place(Path(out).expanduser(), kind)
+        usual = ("bf16", "fp16", "fp32") if rig.is_gpu else ("fp32",)
+        able = (each for each in usual if not session.objection(unsupported(session, each)))
+        place = f"{socket.gethostname()} {rig.device}"
+        ranks, names = zip(*group.gather((place, rig.name)), strict=True)
+        found = Benchmark(
+            kind=kind,
+            started=time.time(),
+            duration_s=duration_s,
+            device=entry.id if entry else None if rig.is_gpu else "cpu",
+            device_name=" and ".join(dict.fromkeys(names)),
+            num_devices=group.size,
+            ranks=ranks,
+            software={"flopsight": __version__, **rig.software()},
+            dtype=dtypes[0] if dtypes else next(able, "fp32"),
+        )
+        steps = plans.PLANS[kind](session, found, entry, dtypes, **options)
+        return _kept(found, (replace(s, spreads=(*session.spreads,)) for s in steps), path, noted)
+
+
+def _entry(
+    described: str | LocalDevice, devices_file: str | os.PathLike[str] | None
+) -> tuple[Device | None, list[Finding]]:
+    """A partition of a card is not the card that the catalogue describes."""
+    known = catalogue(devices_file)
+    with suppress(InputError):
+        if isinstance(described, LocalDevice):
+            entry, noted = peaks.identify(described, known)
+            return None if noted else entry, noted
+    return None, []
+
+
+def _kept(
+    found: Benchmark, steps: Iterator[Benchmark], path: Path | None, noted: list[Finding]
+) -> Benchmark:
+    """Each step is saved as it ends, so even a job that is killed keeps it."""
+
+    def keep(result: Benchmark) -> Benchmark:
+        judged = replace(result, findings=by_severity([*benchmarks.findings(result), *noted]))
+        if path is None or not (result.matmuls or result.kernels or result.workloads):
+            return judged
+        try:
+            stored.save(saved := replace(judged, saved=str(path)), path)
+        except OSError as error:
+            unsaved = Finding(
+                code="not-saved",
+                severity="warning",
+                message=f"{path} could not be written: {error.strerror}.",
+                action="Keep this output, or free some space and measure again.",
+            )
+            return replace(judged, findings=(unsaved, *judged.findings))
+        return saved
+
+    with suppress(KeyboardInterrupt):
+        for found in steps:
+            keep(found)
+        found = replace(found, complete=True)
+    return keep(found)

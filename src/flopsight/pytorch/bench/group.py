@@ -1,0 +1,38 @@
+"""The ranks of a benchmark under torchrun. They talk over Gloo, so that no device is disturbed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import distributed
+
+Item = TypeVar("Item")
+
+
+class Group:
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank = distributed.get_rank(group) if group else 0
+        self.size = distributed.get_world_size(group) if group else 1
+
+    def gather(self, own: Item) -> list[Item]:
+        """Every rank's, once all have come this far."""
+        everyones = [own] * self.size
+        if self._group:
+            distributed.all_gather_object(everyones, own, self._group)
+        return everyones
+
+
+@contextmanager
+def joined() -> Iterator[Group]:
+    if distributed.is_available() and distributed.is_initialized():
+        yield Group(distributed.new_group(backend="gloo"))
+    elif int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
+        distributed.init_process_group("gloo")
+        try:
+            yield Group(distributed.group.WORLD)
+        finally:
+            distributed.destroy_process_group()
+    else:
+        yield Group()
