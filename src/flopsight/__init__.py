@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from flopsight.api.devices import list_devices
     from flopsight.api.fleet import fleet
     from flopsight.api.flops import flops
+    from flopsight.api.fp8 import fp8
     from flopsight.api.report import report
+    from flopsight.api.roofline import roofline
+    from flopsight.api.watch import watch
     from flopsight.core.errors import InputError
     from flopsight.integrations.launcher import run
     from flopsight.meter.meter import Meter
@@ -30,9 +33,12 @@ __all__ = [
     "compare",
     "fleet",
     "flops",
+    "fp8",
     "list_devices",
     "report",
+    "roofline",
     "run",
+    "watch",
 ]
 
 _HOMES = {
@@ -43,9 +49,12 @@ _HOMES = {
     "compare": "api.compare",
     "fleet": "api.fleet",
     "flops": "api.flops",
+    "fp8": "api.fp8",
     "list_devices": "api.devices",
     "report": "api.report",
+    "roofline": "api.roofline",
     "run": "integrations.launcher",
+    "watch": "api.watch",
 }
 
 

@@ -9,6 +9,7 @@ from flopsight.core.result import Report, Verdict
 # the same chips with slower links.
 _BANDS = {"h100": (0.35, 0.45), "h800": (0.35, 0.45), "a100": (0.50, 0.60), "a800": (0.50, 0.60)}
 _LEAST_PARAMS = 6e9
+_NODE = 8
 LONGEST_SEQUENCE = 8192
 _LEAST_TOKENS_PER_DEVICE = 2048
 
@@ -41,7 +42,7 @@ def judge(report: Report, peak: Peak | None) -> tuple[Verdict, list[Finding]]:
     verdict = Verdict(status=f"{side}-band", message=message, convention=convention, band=band)
     if side == "within":
         return verdict, []
-    cause, action = _ABOVE if side == "above" else _below(mfu / low)
+    cause, action = _ABOVE if side == "above" else _below(mfu / low, report.num_devices or 1)
     finding = Finding(
         code=verdict.status, severity="warning", message=f"{message} {cause}", action=action
     )
@@ -55,8 +56,15 @@ _ABOVE = (
 )
 
 
-def _below(of_band: float) -> tuple[str, str]:
+def _below(of_band: float, devices: int) -> tuple[str, str]:
     """On H100, 30% means one fault and 20% several. The cuts lie between, in proportion."""
+    if of_band < 25 / 35 and devices > _NODE:
+        return (
+            "A gap this wide usually means several faults at once. On several nodes, it points "
+            "first to the parallel layout and the topology.",
+            "Keep tensor parallelism inside a node, check the links between nodes, and set one "
+            "node's MFU beside this. Then profile, before adding GPUs.",
+        )
     if of_band < 25 / 35:
         cause = "A gap this wide usually means several faults at once."
     elif of_band < 32.5 / 35:

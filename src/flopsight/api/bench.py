@@ -77,7 +77,7 @@ def benchmark(
         session = Session(rig=rig, group=group, duration_s=duration_s, quick=quick, tell=tell)
         path = None if out is None or group.rank else stored.place(Path(out).expanduser(), kind)
         usual = ("bf16", "fp16", "fp32") if rig.is_gpu else ("fp32",)
-        able = (each for each in usual if not session.objection(unsupported(session, each)))
+        able = (each for each in usual if not session.objection(unsupported(rig, each)))
         place = f"{socket.gethostname()} {rig.device}"
         ranks, names = zip(*group.gather((place, rig.name)), strict=True)
         found = Benchmark(

@@ -46,7 +46,7 @@ def _with_rate(session: Session, found: Benchmark, entry: Device | None, dtype: 
 
 
 def _must_run(session: Session, dtype: str) -> None:
-    if reason := session.objection(matmul.unsupported(session, dtype)):
+    if reason := session.objection(matmul.unsupported(session.rig, dtype)):
         raise InputError(f"{dtype} is unsupported: {reason}. Choose another --dtype.")
 
 

@@ -8,6 +8,7 @@ from flopsight.analysis import benchmarks, claims
 from flopsight.analysis.peers import placed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.api import measured
+from flopsight.api.inference import ByteOptions, against_its_ceiling
 from flopsight.api.subject import Subject, split_options
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
@@ -71,9 +72,11 @@ def calc(
         raise InputError(f"--target-mfu is {target:.0%}, and no device exceeds its peak. Lower it.")
     budget = optional(quantities.count, token_budget, "--token-budget")
     claim = optional(quantities.ratio, claimed_mfu, "--claimed-mfu")
-    devices = optional(quantities.count, num_devices, "--num-devices") or 1
+    devices = optional(quantities.count, num_devices, "--num-devices")
+    devices = devices or optional(quantities.count, options.get("tp"), "--tp") or 1
     asked = None if convention is None else convention_name(convention)
 
+    of_bytes = ByteOptions.taken(options)
     model_options, workload_options = split_options(options)
     subject = Subject(model, model_options)
     workload = subject.workload(workload_options)
@@ -121,10 +124,20 @@ def calc(
     evidence = replace(evidence, time_s=time_s)
     report = benchmarks.beside(score(evidence, asked), held)
 
+    if workload.phase == "train" or not subject.known:
+        of_bytes.refuse("Give a model with --phase prefill or decode, or leave it out.")
+    elif not (subject.source and subject.source.sample):
+        storage = of_bytes.storage(subject, peak.dtype, workload)
+        memory = of_bytes.memory(peak, held, devices_file)
+        sized = subject.with_bytes(ledger)
+        report = against_its_ceiling(report, sized, workload, storage, memory, of_bytes)
+
     findings = list(report.findings)
     if target:
         # A plan has no timer to doubt and no job to profile. The verdict still says where it lies.
-        findings = [finding for finding in findings if not finding.code.endswith("-band")]
+        findings = [
+            finding for finding in findings if not finding.code.endswith(("-band", "below-ceiling"))
+        ]
     elif subject.known and (report.mfu or 1) < _LEAST_LIKELY_MFU:
         findings.append(_IMPLAUSIBLE)
     if claim:

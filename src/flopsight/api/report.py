@@ -17,6 +17,7 @@ from flopsight.api import counters, logs, measured
 from flopsight.api.evidence import Found, sort_out
 from flopsight.api.records import rebaser
 from flopsight.api.request import Request, read_request
+from flopsight.api.served import report_inference
 from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
 from flopsight.core.counters import Counters
@@ -26,9 +27,10 @@ from flopsight.core.profile import NO_KERNELS, Profile
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.result import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.core.run import Run
+from flopsight.core.serving import ServingReport
 from flopsight.record.folder import latest_profiles, open_run
 
-AnyReport = RunReport | TraceReport | LogReport | CounterReport
+AnyReport = RunReport | TraceReport | LogReport | CounterReport | ServingReport
 
 
 def report(
@@ -67,6 +69,12 @@ def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyRe
     request = read_request(options)
     found = sort_out([Path(path).expanduser() for path in paths])
     run = open_run(found.records) if found.records else None
+    if run and (served := run.inference()):
+        if found.traces or found.logs or found.counters:
+            raise InputError("a record of inference is reported by itself. Leave out the rest.")
+        held = measured.benchmarks([*found.benchmarks, *measured.benchmarks(request.bench)])
+        scored = report_inference(served, run.source, request, held)
+        return replace(scored, findings=(*scored.findings, *run.findings))
     traces = found.traces or (latest_profiles(run) if run else [])
     if not lenient:
         request.refuse_strays(

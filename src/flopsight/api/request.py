@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from flopsight.analysis.ceiling import Limits
 from flopsight.api import measured
+from flopsight.api.inference import ByteOptions
 from flopsight.api.subject import Subject, flag, split_options
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
@@ -60,9 +61,11 @@ class Request:
     executor: Executor | None
     columns: str | Sequence[str] | Mapping[str, str] | None
     bench: measured.Given
+    bytes: ByteOptions
 
     def refuse_strays(self, *, record: bool, log: bool, traces: bool, counters: bool) -> None:
         """An option that this evidence has no use for is a mistake."""
+        self.bytes.refuse("Give a record of `watch`, or of a meter around generate().")
         if self.counting and not self.subject.known and (record or not log):
             raise InputError(
                 f"{flag(self.counting[0])} counts the model again, so it needs --model too."
@@ -104,6 +107,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
     sizes = dict(zip(_SIZES, take(*_SIZES), strict=True))
     hardware = Hardware(*take(*Hardware._fields))
     limits = _limits(hardware.devices_file, *take(*_LIMITS))
+    of_bytes = ByteOptions.taken(options)
     others = dict(zip(_AS_GIVEN, take(*_AS_GIVEN), strict=True))
     # A word is the stretch of a trace. A number is, as in every command, a sliding window.
     stretch = isinstance(window, str) and not window.strip()[:1].isdigit()
@@ -126,6 +130,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
         hardware=hardware,
         convention=None if convention is None else convention_name(convention),
         limits=limits,
+        bytes=of_bytes,
         window=choice(window, WINDOWS, "--window") if stretch else None,
         **others,
     )

@@ -10,7 +10,7 @@ from flopsight.core.ledger import Ledger
 from flopsight.core.model import Model
 from flopsight.core.quantities import Quantity, short
 from flopsight.core.workload import Workload
-from flopsight.models import conventions
+from flopsight.models import conventions, footprints
 from flopsight.models.config import MAX_LAYERS
 from flopsight.models.count import count
 from flopsight.models.shapes import from_shapes
@@ -77,6 +77,7 @@ class Subject:
         self.source = None if model is None else Source(model)
         self.model: Model | None = self.source.model if self.source else None
         self._attention_width: int | None = None
+        self._sizes = sizes
         if (self.params or self.active) and _ATTENTION_SHAPE.issuperset(shape):
             self._attention_width = _attention_width(sizes) if shape else None
         elif shape:
@@ -118,6 +119,16 @@ class Subject:
         )
         # Active parameters alone tell of an MoE whose size is not known.
         return replace(ledger, params=self.params)
+
+    def with_bytes(self, ledger: Ledger) -> Ledger:
+        if self.source:
+            return self.source.with_bytes(ledger)
+        if self.model:
+            own = footprints.of_model(self.model, ledger.phase == "decode")
+        else:
+            active = self.active or self.params or 1
+            own = footprints.of_size(self.params or active, active, self._sizes)
+        return replace(ledger, footprint=own)
 
     def _counted(self, workload: Workload, call: "Call | None") -> Ledger:
         if self.source:

@@ -3,19 +3,21 @@
 import contextlib
 import hashlib
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 from flopsight.bench.search import Multiplier, search
-from flopsight.bench.window import Run
+from flopsight.bench.window import Run, timed
 from flopsight.core.bench import Shape
 from flopsight.core.errors import InputError
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import plural
-from flopsight.devices import detect
+from flopsight.devices import detect, host
 
 _BUDGET_S = 0.7
 _MOST_ELEMENTS = 2**23
+_MOST_BUFFER, _ROW = 2**30, 4096
 
 
 def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
@@ -25,15 +27,7 @@ def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
     name = detect.cpu().name
     # Ranks on one host share its cores, so their number is part of what was measured.
     key = f"{name} {dtype} {library} {os.environ.get('LOCAL_WORLD_SIZE', 1)}"
-    path = _cache_folder() / f"cpu-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
-    flops_per_s = _cached(path)
-    if flops_per_s is None:
-        flops_per_s = search(multiplier, _BUDGET_S, _MOST_ELEMENTS).flops_per_s
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_text(repr(flops_per_s))
-            draft.replace(path)
+    flops_per_s = _once(key, lambda: search(multiplier, _BUDGET_S, _MOST_ELEMENTS).flops_per_s)
     return Peak(
         device="cpu",
         device_name=name,
@@ -42,6 +36,31 @@ def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
         basis="measured",
         source=f"fastest matmul with {library}",
     )
+
+
+def cpu_bandwidth() -> float:
+    """Bytes a second that all cores read, as decode does: by a matrix times a vector."""
+
+    def measure() -> float:
+        import numpy as np
+
+        rows = min(_MOST_BUFFER, 6 * host.cache_bytes()) // 4 // _ROW
+        matrix, vector = np.ones((rows, _ROW), np.float32), np.ones(_ROW, np.float32)
+        return matrix.nbytes / min(timed(lambda: matrix @ vector, tuple, 1) for _ in range(20))
+
+    return _once(f"{detect.cpu().name} bandwidth {os.cpu_count()}", measure)
+
+
+def _once(key: str, measure: Callable[[], float]) -> float:
+    path = _cache_folder() / f"cpu-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
+    if (rate := _cached(path)) is None:
+        rate = measure()
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_text(repr(rate))
+            draft.replace(path)
+    return rate
 
 
 def _cache_folder() -> Path:

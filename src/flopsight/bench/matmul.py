@@ -8,6 +8,7 @@ from flopsight.bench.session import Session
 from flopsight.bench.window import probe
 from flopsight.core.bench import MatmulRate, Shape
 from flopsight.core.errors import brief
+from flopsight.pytorch.bench.device import Rig
 from flopsight.pytorch.bench.kernels import Products
 
 # Several times what rounding the result, or tf32's operands, gives on normal data.
@@ -20,9 +21,8 @@ _SEARCH_S, _QUICK_SEARCH_S = 8.0, 1.0
 _BYTES_EACH = 8
 
 
-def unsupported(session: Session, dtype: str) -> str | None:
+def unsupported(rig: Rig, dtype: str) -> str | None:
     """Why there is no figure: a call that succeeds may still be emulated, or run in fp32."""
-    rig = session.rig
     if reason := rig.lacks(dtype):
         return reason
     own = Products(rig, dtype, 0)
@@ -43,7 +43,7 @@ def unsupported(session: Session, dtype: str) -> str | None:
 
 def measure(session: Session, dtype: str) -> MatmulRate:
     rig, group = session.rig, session.group
-    if reason := session.objection(unsupported(session, dtype)):
+    if reason := session.objection(unsupported(rig, dtype)):
         return MatmulRate(dtype=dtype, status="unsupported", reason=reason)
     room = min(group.gather(rig.free_bytes())) // _BYTES_EACH
     products = Products(rig, dtype, min(rig.cache_bytes, room // 2))

@@ -2,6 +2,7 @@
 examples:
   flopsight calc --params 70.6B --tokens 4M --step-time 6.2 --device h100 -n 512
   flopsight calc --model llama-3-8b --seq-len 8k --tokens-per-s 6785 --device h100
+  flopsight calc --params 8B --phase decode --batch 32 --tokens-per-s 5500 --device h100
   flopsight calc --tflops 400 --device h100
   flopsight calc --params 8B --target-mfu 40% --token-budget 15T --device h100 -n 1024
 """
@@ -30,6 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_bench(parser)
     options.add_model(parser)
     options.add_workload(parser)
+    options.add_bytes(parser)
     options.add_convention(parser)
     options.add_json(parser)
 

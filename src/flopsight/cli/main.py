@@ -7,11 +7,23 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from flopsight.cli import bench, calc, compare, devices, fleet, flops, report, run
+from flopsight.cli import (
+    bench,
+    calc,
+    compare,
+    devices,
+    fleet,
+    flops,
+    fp8,
+    report,
+    roofline,
+    run,
+    watch,
+)
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
-_COMMANDS = (calc, flops, devices, run, report, compare, fleet, bench)
+_COMMANDS = (calc, flops, devices, run, report, compare, fleet, roofline, watch, bench, fp8)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -30,10 +30,10 @@ def add_model(parser: ArgumentParser, *, window: bool = True) -> None:
     add("--top-k", metavar="N", help="experts that a token visits")
 
 
-def add_workload(parser: ArgumentParser) -> None:
+def add_workload(parser: ArgumentParser, phase: str = "train") -> None:
     add = parser.add_argument_group("workload").add_argument
     add("--seq-len", metavar="T", help="tokens in a sequence: 2048, 8k")
-    add("--phase", metavar="train|prefill|decode", help="default: train")
+    add("--phase", metavar="train|prefill|decode", help=f"default: {phase}")
     add("--context", metavar="N", help="prefill: tokens already cached; decode: tokens seen")
     add("--lengths", metavar="N", nargs="+", help="a batch's real lengths: 700 4x1024")
     add("--packed", action="store_true", help="--lengths share rows, and are not padded")
@@ -59,6 +59,15 @@ def add_device(parser: ArgumentParser, *, devices_file: bool = True) -> None:
 def add_bench(parser: ArgumentParser) -> None:
     about = "what `flopsight bench` saved, to use its rates"
     parser.add_argument("--bench", metavar="FILE", action="append", help=about)
+
+
+def add_bytes(parser: ArgumentParser, *, tp: bool = True) -> None:
+    add = parser.add_argument_group("inference").add_argument
+    if tp:
+        add("--tp", metavar="N", help="devices that share one copy of the model (default: all)")
+    add("--weight-dtype", metavar="DTYPE", help="as stored: fp8, int4, or bits (default: --dtype)")
+    add("--kv-dtype", metavar="DTYPE", help="of the cache (default: 16 bits)")
+    add("--bandwidth-gbs", metavar="X", help="of one device's memory, if not the catalogue's")
 
 
 def add_layout(parser: ArgumentParser, *names: str) -> None:
@@ -110,6 +119,7 @@ def add_evidence(parser: ArgumentParser) -> None:
     add_model(parser, window=False)
     add_workload(parser)
     add_layout(parser, "tp", "pp")
+    add_bytes(parser, tp=False)
     add_convention(parser)
     output = parser.add_mutually_exclusive_group()
     add_json(output)

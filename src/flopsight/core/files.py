@@ -26,6 +26,13 @@ def _read(path: Path) -> bytes:
     return data
 
 
+def read_text(path: Path) -> str:
+    try:
+        return io.StringIO(_read(path).decode("utf-8-sig"), newline=None).read()
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as that.") from None
+
+
 def read_json(path: Path) -> Any:
     data = _read(path)
     try:

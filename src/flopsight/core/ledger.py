@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from flopsight.core.finding import Finding
+from flopsight.core.footprint import Footprint
 from flopsight.core.measures import FLOPS, Counts
 
 FORWARD = "forward"
@@ -58,6 +59,7 @@ class Ledger:
 
     `terms` itemise `exact`, `unmasked` and recompute; `formulas` hold the other conventions.
     `origin` is config, shapes, traced, params or given. `gaps` name what is not in the count.
+    The `footprint`, which gives bytes, is there where inference asks for it.
     """
 
     name: str | None = None
@@ -71,6 +73,7 @@ class Ledger:
     formulas: Mapping[str, tuple[Rate, ...]] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    footprint: Footprint | None = None
 
     def conventions(self) -> list[str]:
         itemised = self.terms or self.origin == "traced"

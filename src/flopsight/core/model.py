@@ -76,8 +76,13 @@ class Convolution(Matmul):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionCore(Part):
-    """The two products of attention. `reads` is (query, key, value); `measure` is the mask."""
+    """The two products of attention. `reads` is (query, key, value); `measure` is the mask.
 
+    A token leaves `cached` numbers behind, in `kv_heads` pieces.
+    """
+
+    cached: int
+    kv_heads: int
     heads: int
     qk_dim: int
     v_dim: int

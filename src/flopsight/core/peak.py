@@ -23,3 +23,12 @@ class Peak:
     sustained_flops_per_s: float | None = None
     by_dtype: Mapping[str, float] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """One device's. `basis` is that of the bandwidth: datasheet, measured or user."""
+
+    bytes_per_s: float
+    basis: str
+    size_bytes: float | None = None

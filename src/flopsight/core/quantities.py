@@ -103,6 +103,14 @@ def size(value: Quantity, what: str) -> int:
     return max(1, int(_positive(number, value, what)))
 
 
+def bandwidth(value: Quantity, what: str) -> float:
+    """A rate typed in GB/s, or with its unit, returned in bytes a second."""
+    units = {"": 1, "gb": 1, "gb/s": 1, "tb": 1000, "tb/s": 1000}
+    if not 0.1 <= (number := _read(value, what, units, "3350 or 3.35TB/s")) <= 10**6:
+        raise InputError(f"{what} is in GB/s for one device (3350 for an H100), not {value}.")
+    return float(number * 10**9)
+
+
 def tflops(value: Quantity, what: str) -> float:
     """A rate typed in TFLOP/s, returned in FLOP/s."""
     number = _positive(_read(value, what, _TERA, "989.4"), value, what)

@@ -37,7 +37,8 @@ def _plain(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """`status` is within, above or below, with -band or -peers; above-peak; or not-judged."""
+    """`status` is within, above or below, with -band or -peers; near, under, below or above,
+    with -ceiling; above-peak; or not-judged."""
 
     status: str
     message: str
@@ -87,6 +88,13 @@ class Report(Result):
     mfu_by_convention: Mapping[str, float] = field(default_factory=dict)
     mfu_vs_sustained_peak: float | None = None
     mfu_vs_16bit_peak: float | None = None
+    mbu: float | None = None
+    mfu_ceiling: float | None = None
+    ceiling_share: float | None = None
+    tokens_per_s_ceiling: float | None = None
+    bound: str | None = None
+    bandwidth_bytes_per_s: float | None = None
+    assumptions: tuple[str, ...] = ()
     verdict: Verdict
     peers: tuple[Peer, ...] = ()
     peer_verdict: Verdict | None = None

@@ -16,8 +16,9 @@ from msgspec import Struct, structs
 from flopsight.core.counters import THROTTLED
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.footprint import Storage
 from flopsight.core.ledger import Ledger, Rate
-from flopsight.core.peak import Peak
+from flopsight.core.peak import Memory, Peak
 
 
 class _Line(Struct, tag_field="kind", tag=str.lower, kw_only=True, omit_defaults=True, gc=False):
@@ -68,6 +69,58 @@ class Window(_Line, kw_only=True):
     device: dict[str, float] | None = None
 
 
+class Serving(_Line, kw_only=True):
+    """What `Served` lines are scored with. `engine` is vllm, sglang, llamacpp or generate.
+
+    `devices` are those of all engines, and `context` is the user's own. `assumptions` say what the
+    server does not expose. A `lumpy` one counts tokens only as requests end.
+    """
+
+    engine: str
+    server: str | None = None
+    served_name: str | None = None
+    prefill: Ledger | None = None
+    decode: Ledger | None = None
+    storage: Storage | None = None
+    peak: Peak | None = None
+    memory: Memory | None = None
+    engines: int = 1
+    devices: int = 1
+    tp: int = 1
+    context: int | None = None
+    lumpy: bool = False
+    assumptions: tuple[str, ...] = ()
+
+    def changed(self, **changes: Any) -> "Serving":
+        return structs.replace(self, **changes)
+
+
+class Served(_Line, kw_only=True):
+    """`seconds` of inference, up to `end_s`. Totals are of all engines, and unknown is None.
+
+    `prompt_tokens` were computed, for so many `prompts`, and `cached_tokens` were not. `running` is
+    the mean of the sequences in work, which a `loaded` stretch had at both ends. `context` is their
+    mean length, unless `guessed`. A meter knows its `sequences`: each is prompt tokens, cached
+    ones, decoded ones, an encoder's, and how often it came.
+    """
+
+    end_s: float
+    seconds: float
+    prompt_tokens: float = 0
+    cached_tokens: float = 0
+    prompts: float | None = None
+    decoded_tokens: float = 0
+    passes: float | None = None
+    running: float = 0
+    waiting: float | None = None
+    loaded: bool = False
+    context: float | None = None
+    guessed: bool = False
+    prefill_s: float | None = None
+    prefill_passes: int = 0
+    sequences: tuple[tuple[int, int, int, int, int], ...] = ()
+
+
 class Note(_Line, kw_only=True):
     finding: Finding
 
@@ -78,7 +131,7 @@ class End(_Line, kw_only=True):
     end_s: float
 
 
-Line = Basis | Window | Note | End
+Line = Basis | Window | Serving | Served | Note | End
 
 
 @dataclass(kw_only=True)
@@ -94,6 +147,8 @@ class RankLog:
     attempt_id: str | None = None
     basis: Basis = field(default_factory=Basis)
     windows: list[Window] = field(default_factory=list)
+    serving: Serving | None = None
+    served: list[Served] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     end_s: float | None = None
 
@@ -102,6 +157,10 @@ class RankLog:
             self.windows.append(line)
         elif isinstance(line, Basis):
             self.basis = line
+        elif isinstance(line, Served):
+            self.served.append(line)
+        elif isinstance(line, Serving):
+            self.serving = line
         elif isinstance(line, Note):
             self.findings.append(line.finding)
         else:
@@ -121,6 +180,12 @@ class Run:
         """The degree of pipeline parallelism, if the meter knew of any."""
         first = next(self.attempts[-1](), None)
         return first.basis.pp if first and first.basis.pp > 1 else None
+
+    def inference(self) -> RankLog | None:
+        """The latest attempt's first rank, if it served or generated and never trained."""
+        first = next(self.attempts[-1](), None) if self.attempts else None
+        trained = first and any(window.steps for window in first.windows)
+        return first if first and (first.serving or first.served) and not trained else None
 
     def with_log(self, own: RankLog) -> "Run":
         """The run with a process's log from its memory, which is fresher than its file."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from flopsight.core.errors import InputError
 from flopsight.core.result import RunReport
+from flopsight.core.serving import ServingReport
 from flopsight.meter.job import Job, Plan
 from flopsight.meter.meter import Meter
 
@@ -27,7 +28,7 @@ class Metering:
         """A framework may pickle its callbacks for the processes that it starts."""
         return vars(self) | {"_job": None}
 
-    def report(self) -> RunReport:
+    def report(self) -> RunReport | ServingReport:
         """Of the latest training in this process."""
         if self._job is None or self._job.meter is None:
             raise InputError(

@@ -7,19 +7,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flopsight.analysis.run import report_run
+from flopsight.analysis.serving.report import report_serving
 from flopsight.core import exit
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.quantities import Quantity
 from flopsight.core.result import RunReport
 from flopsight.core.run import RankLog, Run, merged
+from flopsight.core.serving import ServingReport
 from flopsight.meter import batches, notes
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
 from flopsight.meter.feed import Sink
+from flopsight.meter.generating import Generating
 from flopsight.meter.loader import Item, TimedLoader
 from flopsight.meter.options import read_options
 from flopsight.meter.outputs import Outputs
@@ -28,11 +31,15 @@ from flopsight.meter.recorder import DATA, Recorder
 from flopsight.meter.senses import Senses
 from flopsight.meter.setting import Setting
 
+if TYPE_CHECKING:
+    from flopsight.pytorch.generation import Call
+
 _LEAST_TIMED_WAIT_S = 2e-4
 
 
 class Meter:
-    """Measures a training loop. It never raises: a fault gives one warning, and the job goes on.
+    """Measures a training loop, or a model's `generate`. It never raises: a fault gives one
+    warning, and the job goes on.
 
     `model` is a torch module, a config, a path to one, a Hub id or a built-in name; or None, if
     each step gives `flops=`. With `out`, a record is kept in a new run in that folder, or with
@@ -92,6 +99,9 @@ class Meter:
             self._outputs = Outputs(recorder.log, self._faults, place, resume, sinks, self._on_open)
             recorder.listeners.append(self._outputs.write)
             self._senses.start(recorder, self._setting if self._hears_calls else None)
+            self._generating = Generating(recorder)
+            if self._hears_calls and self._setting.module is not None:
+                self._senses.hear_generate(self._setting.module, self._generated)
             self._on = True
             exit.at_exit(self.close)
         except Exception as error:
@@ -208,10 +218,22 @@ class Meter:
         self._in_phase = aside
         self._running = self._on and self._begun and not (aside or self._recorder.recipe.priced)
 
-    def report(self) -> RunReport:
+    def _generated(self, call: "Call") -> None:
+        if not self._in_phase:
+            self._generating.add(call)
+
+    def _end_generation(self) -> None:
+        """A job that has generated, and has taken no step, is one of inference."""
+        self._generating.cut()
+        log = self._recorder.log
+        if log.served and not (self._begun or log.serving):
+            self._recorder.emit(self._setting.serving())
+
+    def report(self) -> RunReport | ServingReport:
         """The run so far. On an accelerator this waits for the steps that are queued there."""
         try:
             if self._on:
+                self._end_generation()
                 self._recorder.cut(wait=True)
             if run := self._outputs and self._outputs.run(self._recorder.so_far(), self._closed):
                 return self._report(run)
@@ -225,12 +247,17 @@ class Meter:
             self._switch_off(error)
             return self._report(Run(source=None, attempts=[lambda: iter([RankLog(started=0)])]))
 
-    def _report(self, run: Run) -> RunReport:
-        report = report_run(run)
+    def _report(self, run: Run) -> RunReport | ServingReport:
+        log = self._recorder.log
+        found: RunReport | ServingReport = (
+            report_serving(log, log.serving, run.source)
+            if log.serving and not self._begun
+            else report_run(run)
+        )
         # With no record, a rank knows of no other.
         moot = ("unfinished", "missing-ranks" * (run.source is None))
-        own = [finding for finding in report.findings if finding.code not in moot]
-        return replace(report, findings=by_severity([*own, *self._faults.findings.values()]))
+        own = [finding for finding in found.findings if finding.code not in moot]
+        return replace(found, findings=by_severity([*own, *self._faults.findings.values()]))
 
     def close(self) -> None:
         """End the record. Leaving the `with` block, or the program, does this too."""
@@ -241,6 +268,7 @@ class Meter:
             exit.cancel(self.close)
             if self._on and self._outputs:
                 self._outputs.open_at_last()
+                self._end_generation()
                 self._recorder.finish()
         except Exception as error:
             self._switch_off(error)

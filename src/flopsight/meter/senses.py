@@ -16,6 +16,7 @@ from flopsight.meter.setting import Setting
 from flopsight.pytorch import ranks
 
 if TYPE_CHECKING:
+    from flopsight.pytorch.generation import Call
     from flopsight.pytorch.patching import Patches
 
 
@@ -37,6 +38,22 @@ class Senses:
             from flopsight.pytorch.calls import Calls
 
             Calls(self._patches(self._first_step), partial(_hear, setting)).watch(setting.module)
+
+    def hear_generate(self, module: Any, on_call: "Callable[[Call], None]") -> None:
+        """Until the first step, after which the job is one of training."""
+        from flopsight.pytorch.generation import Listener
+        from flopsight.pytorch.patching import Patches
+        from flopsight.pytorch.wrappers import pretrained
+
+        model = pretrained(module)
+        if hasattr(model, "generate") and hasattr(model, "prepare_inputs_for_generation"):
+            patches = Patches(self._unheard)
+            self._first_step.callback(patches.close)
+            Listener(patches, model, on_call)
+
+    def _unheard(self, error: Exception) -> None:
+        action = "Time it yourself, and use `flopsight calc --phase decode`."
+        self._faults.warn("work-unread", "A call of generate() is not counted", error, action)
 
     def begin(self, recorder: Recorder, device: Any) -> None:
         self._first_step.close()

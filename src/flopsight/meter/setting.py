@@ -7,20 +7,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from flopsight.bench.peak import resolve_peak
+from flopsight.analysis.serving.report import GENERATE
+from flopsight.bench.peak import resolve_memory, resolve_peak
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import ONE_SIZE, Ledger
+from flopsight.core.measures import Span
 from flopsight.core.result import LocalDevice
-from flopsight.core.run import Basis, RankLog
+from flopsight.core.run import Basis, RankLog, Serving
+from flopsight.core.workload import Workload
 from flopsight.meter import batches, clock, example, parallel, parts
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
 from flopsight.meter.options import Options
 from flopsight.meter.tally import Recipe
+from flopsight.models import footprints
 from flopsight.models.conventions import from_params
 from flopsight.pytorch.source import Source
 
+_TRACED_AT = 4096
 _RESCORE = "The work and time are recorded, so `flopsight report` can score them later with"
 
 
@@ -147,6 +152,32 @@ class Setting:
             priced=priced,
             usual_len=(read and read.width) or 0,
         )
+
+    def serving(self) -> Serving:
+        """What calls of `generate` are scored with. It is learned after them, when time is free."""
+        from flopsight.pytorch.precision import matmul_dtype
+
+        options, source, module = self._options, self.source, self.module
+        assert source and module is not None
+        tp = options.tp or 1
+        basis = Serving(engine=GENERATE, tp=tp, devices=options.num_devices or tp)
+        device = self.torch_device(None)
+        with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
+            self.close()
+            dtype = self._dtype(self._autocast, device)
+            basis.peak = resolve_peak(self._device(device), dtype, options.peak_tflops)
+            basis.memory = resolve_memory(basis.peak)
+        with self._model_faults():
+            length = min(source.max_len or _TRACED_AT, _TRACED_AT)
+            spans = {"prefill": Span(length, 0, length), "decode": Span(1, length - 1, length)}
+            basis.prefill, basis.decode = (
+                source.with_bytes(source.ledger(Workload(phase=phase, spans={span: 1})))
+                for phase, span in spans.items()
+            )
+            basis.storage = footprints.storage(
+                source.config, matmul_dtype(module, None, None) or "bf16"
+            )
+        return basis
 
     def _length_first(
         self, ledger: Ledger, batch: Any, read: Batch | None, share: parallel.Share

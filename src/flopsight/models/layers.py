@@ -92,7 +92,7 @@ def attention(
     return [
         *inputs,
         vector(vectors, "attention.norm"),
-        core(heads, head_dim, head_dim, mask, sources),
+        replace(core(heads, head_dim, head_dim, mask, sources), cached=2 * kv, kv_heads=kv_heads),
         linear("attention", names[-1], q, hidden, bias if out_bias is None else out_bias),
     ]
 
@@ -101,6 +101,8 @@ def core(heads: int, qk_dim: int, v_dim: int, mask: str, reads: tuple[str, ...])
     return AttentionCore(
         name="attention.core",
         group="attention_core",
+        cached=heads * (qk_dim + v_dim),
+        kv_heads=heads,
         heads=heads,
         qk_dim=qk_dim,
         v_dim=v_dim,
@@ -130,12 +132,13 @@ def latent_attention(
             linear("attention", "q_b_proj", q_rank, heads * qk_dim),
         ]
     keys = linear("attention", "kv_b_proj", kv_rank, heads * (plain_dim + v_dim))
+    expanded = core(heads, qk_dim, v_dim, CAUSAL, (queries[-1].name, keys.name, keys.name))
     return [
         *queries,
         linear("attention", "kv_a_proj_with_mqa", hidden, kv_rank + rotary_dim, bias, INPUT),
         vector(kv_rank, "attention.latent_norm"),
         keys,
-        core(heads, qk_dim, v_dim, CAUSAL, (queries[-1].name, keys.name, keys.name)),
+        replace(expanded, cached=kv_rank + rotary_dim, kv_heads=1),
         linear("attention", "o_proj", heads * v_dim, hidden, bias),
     ]
 

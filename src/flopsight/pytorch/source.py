@@ -14,6 +14,7 @@ from flopsight.core.ledger import Ledger
 from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts
 from flopsight.core.model import Model
 from flopsight.core.workload import Workload
+from flopsight.models import footprints
 from flopsight.models.count import count
 from flopsight.models.families import VISION_GAP, as_transformers, read
 from flopsight.models.load import load_config
@@ -88,6 +89,13 @@ class Source:
         if self.module is None and self.config.get("auto_map"):
             return replace(ledger, findings=(*ledger.findings, _OWN_CODE))
         return ledger
+
+    def with_bytes(self, ledger: Ledger) -> Ledger:
+        if self.model:
+            return replace(
+                ledger, footprint=footprints.of_model(self.model, ledger.phase == "decode")
+            )
+        return replace(ledger, footprint=footprints.of_trace(ledger, self.config))
 
     def _ledger(self, workload: Workload, call: "Call | None", partial: bool) -> Ledger:
         if self.model is None:

@@ -17,7 +17,8 @@ from flopsight.core.result import (
     Report,
     Result,
 )
-from flopsight.render import bench, breakdown, comparison, counters, fleet, wording
+from flopsight.core.serving import Fp8Report, Roofline, ServingReport
+from flopsight.render import bench, breakdown, comparison, counters, fleet, serving, wording
 from flopsight.render.blocks import Block, Facts, Table, Words
 
 
@@ -30,6 +31,10 @@ def blocks(result: Result) -> list[Block]:
         jobs = [Table(*fleet.jobs(result), left=2)] * bool(result.jobs)
         facts = Facts(list(fleet.facts(result)))
         return [Words(fleet.headline(result), "bold"), facts, *jobs, *fleet.shown(result)]
+    elif isinstance(result, Roofline):
+        found = serving.roofline(result)
+    elif isinstance(result, Fp8Report):
+        found = serving.fp8(result)
     elif isinstance(result, Benchmark):
         found = bench.blocks(result)
     elif isinstance(result, Count):
@@ -49,10 +54,14 @@ def _gate(gate: Gate | None) -> Iterator[Block]:
 def _report(report: Report) -> Iterator[Block]:
     witness = report if isinstance(report, EvidenceReport) else None
     alone = counters.headline(witness) if witness and report.mfu is None else None
+    alone = serving.headline(report) if isinstance(report, ServingReport) else alone
     yield Words(alone or wording.headline(report), "bold")
     yield from _gate(report.gate)
-    yield Facts(list(wording.arithmetic(report)))
+    yield Facts([*wording.arithmetic(report), *serving.ceiling(report)])
+    if isinstance(report, ServingReport):
+        yield from serving.served(report)
     yield Facts(list(wording.context(report)))
+    yield serving.assumed(report.assumptions)
     if isinstance(report, DayReport):
         yield Facts(list(wording.totals(report)))
         if lost := [part for part in report.lost_time if part.share >= 0.0005]:
@@ -74,7 +83,7 @@ def _report(report: Report) -> Iterator[Block]:
         yield Table(*wording.peers(report), left=3)
         yield Facts(list(wording.peer_sources(report)))
     verdict, standing = report.verdict, report.peer_verdict
-    if report.mfu and all(finding.code != verdict.status for finding in report.findings):
+    if report.mfu and all(verdict.message not in finding.message for finding in report.findings):
         yield Words(f"Verdict: {verdict.message}")
     if standing and standing.message not in verdict.message:
         yield Words(f"Peers: {standing.message}")

@@ -12,7 +12,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.result import Result
 from flopsight.render import blocks, document
 
-WIDTH = 100
+WIDTH = 80
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 
 

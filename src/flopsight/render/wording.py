@@ -37,6 +37,9 @@ def headline(report: Report) -> str:
     parts[0] += (
         " of the given FLOPs" if report.convention == "given" else f" by {report.convention}"
     )
+    if report.mbu is not None and report.ceiling_share:
+        reached = f"{report.ceiling_share:.0%} of the ceiling"
+        return f"{parts[0]}   MBU {percent(report.mbu)}   {reached}"
     if report.hfu is not None:
         parts.append(f"HFU {percent(report.hfu)}")
     if isinstance(report, DayReport) and report.sustained_mfu is not None:

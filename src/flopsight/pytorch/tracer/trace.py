@@ -44,7 +44,7 @@ def trace_config(
     def make(graph: Graph) -> nn.Module:
         kind, config = build.resolve(data, name)
         with graph, _Values(graph):
-            module = build.build(kind, config, data.get("tie_word_embeddings") is False)
+            module: nn.Module = build.build(kind, config, data.get("tie_word_embeddings") is False)
         graph.nodes.clear()
         return module
 

@@ -1,0 +1,1 @@
+"""Inference that was watched or metered."""

@@ -1,0 +1,119 @@
+"""Whether FP8 is ready and worth it."""
+
+import json
+import os
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from flopsight.analysis import fp8 as answers
+from flopsight.api.subject import Subject, split_options
+from flopsight.bench.peak import LOCAL
+from flopsight.core import quantities
+from flopsight.core.errors import InputError, choice, needs_extra
+from flopsight.core.files import read_text
+from flopsight.core.measures import Span
+from flopsight.core.quantities import Quantity, optional
+from flopsight.core.serving import Accuracy, Fp8Report
+from flopsight.core.workload import Workload
+from flopsight.devices import catalogue, detect
+from flopsight.render.progress import status
+
+_SPEEDUP, _TOKENS, _MOST_TOKENS, _LENGTH = 1.6, 8192, 2**20, 128
+
+
+def fp8(
+    model: object = None,
+    *,
+    device: str | None = None,
+    eval: str | os.PathLike[str] | None = None,
+    eval_tokens: Quantity | None = None,
+    recipe: str | None = None,
+    speedup: Quantity | None = None,
+    devices_file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Fp8Report:
+    """What `flopsight fp8` prints. Every option of the command is a keyword of the same name.
+
+    Bad input raises `InputError`.
+    """
+    gain = None if speedup is None else str(speedup).strip().lower().removesuffix("x")
+    faster = optional(quantities.amount, gain, "--speedup") or _SPEEDUP
+    if eval is None and (eval_tokens or recipe):
+        raise InputError("--eval-tokens and --recipe are for an evaluation. Give --eval FILE.")
+    subject = Subject(model, split_options(options)[0])
+    ledger = subject.ledger(Workload(phase="prefill", spans={Span(_LENGTH): 1}))
+    footprint = subject.with_bytes(ledger).footprint
+    assert footprint
+
+    known, word = catalogue.catalogue(devices_file), (device or "local").strip().lower()
+    gpu = next(iter(detect.gpus()), None) if word != "cpu" else None
+    own = catalogue.printed(gpu.name, known) if gpu else None
+    entry = own if word in (*LOCAL, "cpu") else catalogue.find(word, known)
+    name = entry.name if entry else (gpu or detect.cpu()).name
+    tried = _tried() if gpu and entry is own else None
+    versions = {}
+    for package in answers.PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+
+    found = None if eval is None else _evaluated(model, Path(eval), eval_tokens, recipe)
+    size, rates = (entry.memory_bytes, entry.peak_flops_per_s) if entry else (None, {})
+    fits = answers.fit(footprint, "bf16", 16, size), answers.fit(footprint, "fp8", 8, size)
+    wide = rates.get("bf16") or rates.get("fp16")
+    ratio = rates["fp8"] / wide if wide and "fp8" in rates else 2.0
+    return Fp8Report(
+        model=ledger.name,
+        device=entry.id if entry else None if gpu else "cpu",
+        device_name=name,
+        hardware=answers.hardware(entry, name, tried),
+        software=answers.software(versions, tried),
+        accuracy=answers.accuracy(found),
+        memory=answers.memory(*fits, size),
+        evaluation=found,
+        fits=fits,
+        speedup=faster,
+        peak_ratio=ratio,
+        mfu_ratio=faster / ratio,
+    )
+
+
+def _tried() -> str | None:
+    """Why an FP8 product does not run on this machine's GPU, or nothing if it does."""
+    if not find_spec("torch"):
+        return "torch is not installed"
+    from flopsight.bench.matmul import unsupported
+    from flopsight.pytorch.bench.device import chosen
+
+    rig = chosen(None)
+    return (unsupported(rig, "fp8") or "") if rig.is_gpu else "this torch was built without GPUs"
+
+
+def _evaluated(model: object, path: Path, tokens: Quantity | None, recipe: str | None) -> Accuracy:
+    most = optional(quantities.length, tokens, "--eval-tokens") or _TOKENS
+    if most > _MOST_TOKENS:
+        raise InputError(f"--eval-tokens is over the limit of {_MOST_TOKENS:,}. Lower it.")
+    if not isinstance(model, str | os.PathLike):
+        raise InputError("--eval loads real weights. Give --model as a Hub id or a folder.")
+    how = choice(recipe or "rowwise", ("rowwise", "tensorwise"), "--recipe")
+    text = _text(path.expanduser())
+    needs_extra("--eval", "torch", "transformers")
+    from flopsight.pytorch.bench.device import chosen
+    from flopsight.pytorch.fp8 import evaluate
+
+    place = Path(model).expanduser()
+    name = str(place.parent if place.is_file() else place) if place.exists() else os.fspath(model)
+    with status() as tell:
+        return evaluate(name, text, most, how, chosen(None), tell)
+
+
+def _text(path: Path) -> str:
+    text = read_text(path)
+    if path.suffix.lower() != ".jsonl":
+        return text
+    try:
+        return "\n\n".join(json.loads(line)["text"] for line in text.split("\n") if line.strip())
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f'each line of {path} must be like {{"text": "..."}}.') from None

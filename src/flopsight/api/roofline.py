@@ -1,0 +1,126 @@
+"""The ceiling of a workload."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from flopsight.analysis import benchmarks, gap
+from flopsight.analysis.roofline import MOST_BATCH, Roof
+from flopsight.analysis.utilisation import blended, caveats, choose
+from flopsight.api import measured
+from flopsight.api.inference import ByteOptions
+from flopsight.api.subject import Subject, split_options
+from flopsight.core import quantities
+from flopsight.core.errors import InputError
+from flopsight.core.finding import by_severity
+from flopsight.core.measures import Span
+from flopsight.core.quantities import Quantity, optional
+from flopsight.core.serving import Roofline
+from flopsight.models.frameworks import convention_name
+
+_USUAL_LENGTH = 2048
+_BATCHES = (1, 4, 16, 32, 64, 128, 256, 1024)
+_LENGTHS = (128, 2048, 8192, 32768)
+
+
+def roofline(
+    model: object = None,
+    *,
+    batch: Quantity | None = None,
+    device: str | None = None,
+    num_devices: Quantity | None = None,
+    dtype: str | None = None,
+    peak_tflops: Quantity | None = None,
+    devices_file: str | os.PathLike[str] | None = None,
+    bench: measured.Given = None,
+    convention: str | None = None,
+    **options: Any,
+) -> Roofline:
+    """What `flopsight roofline` prints. Every option of the command is a keyword of the same name.
+
+    The phase is decode unless given. Bad input raises `InputError`.
+    """
+    size = optional(quantities.count, batch, "--batch") or 1
+    if size > MOST_BATCH:
+        raise InputError(f"--batch is over the limit of {MOST_BATCH:,}. Lower it.")
+    of_bytes = ByteOptions.taken(options)
+    model_options, asked = split_options({**options, "phase": options.get("phase") or "decode"})
+    subject, decode, said = Subject(model, model_options), asked.unsized().phase == "decode", []
+    if decode and str(asked.context).strip() == "0":
+        asked = replace(asked, context=1)
+    longest = subject.source.max_len if subject.source else None
+    if assumed := not subject.workload(asked).spans:
+        usual = min(longest or _USUAL_LENGTH, _USUAL_LENGTH)
+        asked = replace(asked, context=usual) if decode else replace(asked, seq_len=usual)
+    workload = subject.workload(asked, size)
+    ledger = subject.with_bytes(subject.ledger(workload))
+    assert ledger.footprint
+    if subject.source and subject.source.sample:
+        raise InputError(f"{ledger.name} takes no tokens, so it has no roofline here.")
+    sized = bool(ledger.footprint.caches or not decode)
+    if assumed and sized:
+        said.append(
+            f"Sequences have {usual:,} tokens. Give --{'context' if decode else 'seq-len'}."
+        )
+    if workload.phase == "train":
+        said.append("Training holds AdamW's state, unsharded. Activations are not counted.")
+
+    held = measured.benchmarks(bench)
+    peak = measured.peak_of(held, device, dtype, peak_tflops, devices_file)
+    benchmarks.check_device(held, peak.device)
+    if not (memory := of_bytes.memory(peak, held, devices_file)):
+        raise InputError(f"{gap.NO_BANDWIDTH.message} {gap.NO_BANDWIDTH.action}")
+    devices = optional(quantities.count, num_devices, "--num-devices")
+    tp = of_bytes.degree(devices, ledger)
+    if devices not in (None, tp):
+        raise InputError("a roofline is of one copy of the model. Give --tp without --num-devices.")
+    storage = of_bytes.storage(subject, peak.dtype, workload)
+    counts = workload.counts(ledger.measures())
+    peak = blended(peak, ledger, counts)
+    chosen = choose(ledger, counts, convention and convention_name(convention))
+    roof = Roof(
+        ledger=ledger,
+        storage=storage,
+        tp=tp,
+        flops_per_s=peak.flops_per_s,
+        memory=memory,
+        convention=chosen,
+    )
+    point, span = roof.point(workload.spans), max(workload.spans, key=sum)
+    rates, bandwidth = benchmarks.matmul_rates(held, peak.dtype), benchmarks.bandwidth(held)
+    if held and not (rates or bandwidth):
+        raise InputError(f"the benchmark has no bandwidth, and no rate for {peak.dtype}.")
+    real = roof.at(rates and rates[1], bandwidth).point(workload.spans) if held else None
+
+    own = span.past + 1 if decode else span.new
+    lengths = sorted({own, *(n for n in _LENGTHS if sized and n <= (longest or n))})
+    spans = (Span(1, n - 1, span.other) if decode else span._replace(new=n) for n in lengths)
+    sweep = [roof.point({each: n}) for each in spans for n in sorted({size, *_BATCHES})]
+    findings = [*gap.too_large(point), *caveats(ledger, chosen, chosen), *peak.findings]
+    return Roofline(
+        **vars(point if sized else replace(point, context=None)),
+        findings=by_severity(findings),
+        model=ledger.name,
+        params=ledger.params,
+        phase=ledger.phase,
+        convention=chosen or "",
+        device=peak.device,
+        device_name=peak.device_name,
+        num_devices=tp,
+        dtype=peak.dtype,
+        weight_bits=storage.matrix_bits,
+        cache_bits=storage.cache_bits,
+        peak_flops_per_s=peak.flops_per_s,
+        peak_basis=peak.basis,
+        bandwidth_bytes_per_s=memory.bytes_per_s,
+        bandwidth_basis=memory.basis,
+        ridge_flops_per_byte=peak.flops_per_s / memory.bytes_per_s,
+        compute_bound_batch=roof.compute_bound_batch(span),
+        held_weight_bytes=roof.held_weights(),
+        capacity_bytes=memory.size_bytes,
+        max_batch=roof.max_batch(span),
+        measured_mfu_ceiling=real.flops / real.step_time_s / peak.flops_per_s if real else None,
+        measured_tokens_per_s_ceiling=real.tokens_per_s_ceiling if real else None,
+        sweep=tuple(each if sized else replace(each, context=None) for each in sweep),
+        assumptions=(*said, *ledger.footprint.assumptions),
+    )

@@ -1,0 +1,148 @@
+"""A live inference server, by its metrics."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from flopsight.analysis.serving.report import moment, stretch
+from flopsight.api import measured
+from flopsight.api.request import read_request
+from flopsight.api.served import rebased, report_inference
+from flopsight.core import quantities
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.quantities import Quantity, optional
+from flopsight.core.run import End, Line, Note, RankLog, Serving
+from flopsight.core.serving import Moment, ServingReport
+from flopsight.readers import servers
+from flopsight.readers.endpoint import Away, Endpoint
+from flopsight.record import folder
+from flopsight.record.writer import Writer
+
+TOKEN = "FLOPSIGHT_SERVER_TOKEN"
+_INTERVAL_S, _SHORTEST_S, _PATIENCE_S = 2.0, 0.05, 60.0
+
+
+def watch(
+    url: str,
+    *,
+    duration: Quantity | None = None,
+    interval: Quantity | None = None,
+    patience: Quantity | None = None,
+    out: str | os.PathLike[str] | None = None,
+    served_name: str | None = None,
+    on_poll: Callable[[Moment | None], object] | None = None,
+    **options: Any,
+) -> ServingReport:
+    """What `flopsight watch` prints. Every option of the command is a keyword of the same name.
+
+    It returns after `duration`, at Ctrl-C, or once the server has been away for `patience`.
+    `on_poll` is given each stretch, or None if the server did not answer. A record is kept only if
+    there is an `out`. Bad input, or no answer at the start, raises `InputError`.
+    """
+    longest_s = optional(quantities.seconds, duration, "--duration") or float("inf")
+    every_s = optional(quantities.seconds, interval, "--interval") or min(_INTERVAL_S, longest_s)
+    patience_s = optional(quantities.seconds, patience, "--patience") or _PATIENCE_S
+    if not _SHORTEST_S <= every_s <= min(longest_s, 3600):
+        raise InputError("--interval must be 50 ms to an hour, and no longer than --duration.")
+    request = read_request(options)
+    held = measured.benchmarks(request.bench)
+    with closing(Endpoint(url, os.environ.get(TOKEN))) as endpoint:
+
+        def poll() -> servers.Reading:
+            return servers.read(endpoint.text(), endpoint.shown, served_name)
+
+        try:
+            basis = rebased(_basis(poll(), endpoint.shown), request, held)
+            # Counting the model took time, so the first stretch begins now.
+            differ, start = servers.Differ(poll()), time.monotonic()
+        except Away as error:
+            raise InputError(
+                f"{endpoint.shown} gives no metrics ({error}). {error.remedy}"
+            ) from None
+        record = _Record(out)
+        record.add(basis)
+        last_s, away = 0.0, False
+        with suppress(KeyboardInterrupt):
+            while (now_s := time.monotonic() - start) < longest_s - every_s / 2:
+                time.sleep(every_s - (now_s + every_s / 4) % every_s + every_s / 4)
+                try:
+                    reading, now_s = poll(), time.monotonic() - start
+                except (Away, InputError) as error:
+                    record.note(
+                        "server-away", f"The server stopped answering: {error}".rstrip(".") + "."
+                    )
+                    away = True
+                    if on_poll:
+                        on_poll(None)
+                    if time.monotonic() - start - last_s > patience_s:
+                        break
+                    continue
+                if away:
+                    differ, away = servers.Differ(reading), False
+                else:
+                    record.add(line := differ.since(reading, now_s, now_s - last_s))
+                    if differ.restarts:
+                        record.note("server-restarted", "The server's counters began again.")
+                    if on_poll:
+                        on_poll(moment(basis, [stretch(basis, line)], request.convention))
+                last_s = now_s
+        record.add(End(end_s=round(time.monotonic() - start if away else last_s, 6)))
+    return report_inference(
+        record.log, record.close(), read_request({"convention": request.convention}), held
+    )
+
+
+def _basis(first: servers.Reading, server: str) -> Serving:
+    said = ["Each engine has one device. Give --tp or --num-devices."]
+    said.append("Weights are as the model's config has them, or in 16 bits. Give --weight-dtype.")
+    if not first.sees_the_cache:
+        said.append("The server has shown no cache hits, so every prompt token counts as computed.")
+    if first.lumpy:
+        said.append("It counts tokens only as requests end, so watch it for many requests' time.")
+    return Serving(
+        engine=first.engine,
+        server=server,
+        served_name=first.model,
+        engines=first.engines,
+        devices=first.engines,
+        lumpy=first.lumpy,
+        assumptions=tuple(said),
+    )
+
+
+class _Record:
+    def __init__(self, out: str | os.PathLike[str] | None) -> None:
+        self.log, self._writer = RankLog(started=time.time()), None
+        if out is not None:
+            try:
+                place = folder.claim(Path(out).expanduser(), resume=False)
+            except OSError as error:
+                raise InputError(
+                    f"cannot write to {out}: {error.strerror}. Change --out."
+                ) from None
+            self._writer = Writer(lambda: place, self.log, self._failed)
+
+    def _failed(self, error: Exception) -> None:
+        action = "Free some space, or choose another --out. This report has the whole time."
+        self.note("record-failed", f"The record is cut short: {error}.", action)
+
+    def add(self, line: Line) -> None:
+        self.log.add(line)
+        if self._writer:
+            self._writer.write(line)
+
+    def note(self, code: str, message: str, action: str = "") -> None:
+        action = action or "Look at the server's log. The figures are of the time that was seen."
+        if all(each.code != code for each in self.log.findings):
+            self.add(
+                Note(finding=Finding(code=code, severity="warning", message=message, action=action))
+            )
+
+    def close(self) -> str | None:
+        if self._writer:
+            self._writer.close()
+        return str(self._writer.path.parent) if self._writer and self._writer.path else None
