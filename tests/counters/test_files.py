@@ -214,3 +214,37 @@ def test_real_dumps(name, key, value, cli, samples):
 @pytest.mark.parametrize("name", ["nvidia_smi_query_na.csv", "nvidia_smi_query_not_supported.csv"])
 def test_columns_are_not_guessed(name, cli, samples):
     assert "noheader" in cli.error("report", samples / name)
+
+
+IDLE = {"util": 0, "sms": 0, "tensor": 0, "clock": 345}
+
+
+def test_appended_scrapes_stay_apart_when_the_job_changes(report):
+    text = exported(IDLE, IDLE) * 3 + exported({}, {}, labels=',hpc_job="42"') * 3
+    result = report(text, "--claimed-mfu 45%")
+    assert (result["ofu"], result["counters"]["busy_ofu"], result["codes"]) == (0.25, 0.5, [])
+
+
+def test_other_jobs_and_idle_gpus_are_not_this_jobs(report, cli, tmp_path):
+    other = exported({"tensor": 0.12, "sms": 0.3}, labels=',hpc_job="43"').replace('0"', '1"')
+    text = exported({}, labels=',hpc_job="42"') + other
+    assert report(text, "--claimed-mfu 45%")["codes"] == ["several-jobs"]
+    for option in ("--job 42", "--gpus 0"):
+        result = report(text, "--claimed-mfu 45%", option)
+        assert (result["ofu"], result["codes"]) == (0.5, [])
+    assert "42, 43" in cli.error("report", tmp_path / "counters.txt", "--job 7")
+    result = report(exported({}, IDLE), AT_40)
+    assert (result["mfu"], result["ofu"]) == approx((0.4, 0.5))
+
+
+def test_a_table_that_names_no_device_is_not_given_the_dumps(report, tmp_path):
+    rows = "".join(f"400,{mfu},{100 + 4 * mfu}\n" for mfu in range(10, 70, 10))
+    (table := tmp_path / "power.csv").write_text("power_limit_watts,mfu,avg_watts\n" + rows)
+    result = report(exported({"power": 300}), table)
+    (fit,) = result["power_fits"]
+    assert (fit["device"], fit["slope_w"], result["mfu_from_power"]) == (None, approx(4), None)
+
+
+def test_a_gpu_that_does_no_tensor_work_among_its_peers(report):
+    said = message(report(exported({}, {}, {}, {"tensor": 0})), "straggler")
+    assert ("a GPU 3" in said, "points" in said) == (True, False)

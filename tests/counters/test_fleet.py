@@ -149,6 +149,37 @@ def test_repeated_series_blanks_mig_and_a_metric_in_percent(tmp_path):
     assert jobs["twice"]["mfu"] == approx(0.38)
 
 
+def test_clusters_pods_units_and_hangs(tmp_path):
+    """The hang takes the second half of the hour."""
+    training = [{"pod": f"w{n}", "namespace": "ml", "training_job": "t"} for n in range(2)]
+    west = [Job({"hpc_job": "100"}, gpus=1, tensor=0.25, mfu=0.22), Job(pod("ml", "x"), gpus=1)]
+    west += [Job(labels, gpus=1, clock=1200 if n else 1830) for n, labels in enumerate(training)]
+    times = np.arange(END - 3570, END + 1, 30)
+    own = {"UUID": "h", "modelName": fleets.H100, "hpc_job": "hangs"}
+    readings = {"DEV_GPU_UTIL": [100], "DEV_SM_CLOCK": [1830], "PROF_PIPE_TENSOR_ACTIVE": [0.5, 0]}
+    hang = [
+        ({"__name__": f"DCGM_FI_{k}", **own}, times, np.repeat(v, 120 // len(v)))
+        for k, v in readings.items()
+    ]
+    hang += [({"__name__": "flopsight_mfu", "hpc_job": "hangs"}, times, np.full(120, 0.45))]
+    with fleets.prometheus(tmp_path) as url:
+        fleets.load(url, west, 3600, cluster="west")
+        fleets.load(
+            url, [Job({"hpc_job": "100"}, gpus=1, tensor=0.6, mfu=0.56)], 3600, cluster="east"
+        )
+        fleets.write(url, hang)
+
+        def jobs(**options):
+            return by_name(flopsight.fleet(url, since="1h", until=END, **options).to_dict())
+
+        found = jobs()
+        assert (found["west/100"]["mfu"], found["east/100"]["mfu"]) == approx((0.22, 0.56))
+        assert found["hangs"]["codes"] == ["busy-not-computing"]
+        assert jobs(match="cluster=west")["100"]["mfu"] == approx(0.22)
+        assert jobs(by="namespace")["ml"]["devices"] == 3
+        assert "straggler" in jobs(by="training_job")["t"]["codes"]
+
+
 JOB = """
 import sys, time, torch, flopsight
 from flopsight.integrations.sinks import Prometheus

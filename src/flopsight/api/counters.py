@@ -6,7 +6,7 @@ from typing import Any
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.api.calc import calc
 from flopsight.api.request import Request
-from flopsight.core.counters import Counters
+from flopsight.core.counters import Counters, Use
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
 from flopsight.core.result import CounterReport, Report
@@ -33,7 +33,16 @@ def alone(counters: Counters, request: Request, options: dict[str, Any]) -> Coun
             "speed (--tokens-per-s, or --step-time and --tokens). Or give the job's log or record."
         )
     if request.subject.known:
-        for name in ("claimed_mfu", "clock_mhz", "rated_clock_mhz", "sustained_tflops", "tp", "pp"):
+        for name in (
+            "claimed_mfu",
+            "clock_mhz",
+            "rated_clock_mhz",
+            "sustained_tflops",
+            "tp",
+            "pp",
+            "job",
+            "gpus",
+        ):
             given.pop(name, None)
         given |= {"device": device, "num_devices": devices or None}
         report = calc(**given)
@@ -54,3 +63,30 @@ def alone(counters: Counters, request: Request, options: dict[str, Any]) -> Coun
             dtype=request.hardware.dtype,
         )
     return CounterReport(**{each.name: getattr(report, each.name) for each in fields(Report)})
+
+
+def chosen(counters: Counters, request: Request) -> Counters:
+    """Those of --job and --gpus. A table that names no device is of --device, and of no other."""
+    uses, (jobs, gpus) = counters.uses, (_words(request.job), _words(request.gpus))
+    for option, wanted, name_of in (("--job", jobs, _job), ("--gpus", gpus, _index)):
+        if absent := [word for word in wanted if word not in map(name_of, uses)]:
+            known = ", ".join(list(dict.fromkeys(filter(None, map(name_of, uses))))[:12])
+            raise InputError(
+                f"{option}: the counters have no {absent[0][:60]!r}. They have {known or 'none'}."
+            )
+        uses = tuple(use for use in uses if not wanted or name_of(use) in wanted)
+    measured = {name or request.hardware.device or "": p for name, p in counters.measured.items()}
+    return replace(counters, uses=uses, measured=measured, chosen=bool(jobs or gpus))
+
+
+def _words(given: object) -> list[str]:
+    many = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    return [word.strip() for each in many for word in str(each).split(",") if word.strip()]
+
+
+def _job(use: Use) -> str:
+    return use.job[0] if use.job else ""
+
+
+def _index(use: Use) -> str:
+    return use.gpu.name.partition(" instance")[0].rpartition(" ")[2]

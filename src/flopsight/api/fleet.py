@@ -83,7 +83,13 @@ def fleet(
             f"range{said}. Check --since{' and --match' * bool(match)}, and that it scrapes one."
         )
     terms = Terms(
-        prometheus=server.shown, start=start, end=end, by=question.by, target=target, price=rate
+        prometheus=server.shown,
+        start=start,
+        end=end,
+        by=question.by,
+        target=target,
+        price=rate,
+        metric=mfu_metric,
     )
     return ranked(found, parts, terms)
 
@@ -110,6 +116,8 @@ def _labels(given: str | Sequence[str] | Mapping[str, str]) -> dict[str, str]:
         if not all(sign for _, sign, _ in pairs):
             raise InputError("write --match like cluster=west.")
         given = {name: value for name, _, value in pairs}
+        if len(given) < len(pairs):
+            raise InputError("--match names a label twice, and a GPU has one value. Give one.")
     return {jobs.label_name(name, "a label in --match"): value for name, value in given.items()}
 
 

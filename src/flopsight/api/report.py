@@ -87,7 +87,7 @@ def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyRe
     stages = run.stages() if run else logged.facts.pp if logged else None
     profile, unread = _profile(traces, request, stages, needed=bool(found.traces))
     findings += unread
-    dumped = _counters(found)
+    dumped = _counters(found, request)
     beside = Beside(
         benchmarks=measured.benchmarks([*found.benchmarks, *measured.benchmarks(request.bench)]),
         profile=profile,
@@ -106,12 +106,12 @@ def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyRe
     return finished(counters.alone(dumped, request, options), beside)
 
 
-def _counters(found: Found) -> Counters | None:
+def _counters(found: Found, request: Request) -> Counters | None:
     if not found.counters:
         return None
     from flopsight.readers.counters.read import read_counters
 
-    return read_counters(found.counters)
+    return counters.chosen(read_counters(found.counters), request)
 
 
 def _logged(

@@ -26,6 +26,8 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("counters", "A figure to set against them.").add_argument
     add("--claimed-mfu", metavar="SHARE", help="one that was reported elsewhere")
     add("--tokens-per-s", metavar="N", help="of all devices, with --model or --params")
+    add("--job", metavar="NAME", action="append", help="of a dump that has several")
+    add("--gpus", metavar="0,1", help="the job's own, by their index")
     options.add_evidence(parser)
 
 

@@ -10,6 +10,9 @@ from flopsight.core.finding import Finding
 UTIL, ENGINE, SM, TENSOR, DRAM = "gpu_util", "engine", "sm_active", "tensor_active", "dram_active"
 CLOCK, POWER, TENSOR_HZ, REASONS = "sm_clock_hz", "power_w", "tensor_hz", "reasons"
 THROTTLED = "throttled."
+OWN_METRIC = "flopsight_mfu"
+# Whether, in a sample, kernels always ran and the tensor cores stood still.
+STUCK = "stuck"
 # The bits of NVML's and DCGM's reasons for a lower clock.
 REASON_BITS = {"power_cap": 0x4, "hardware_slowdown": 0x8, "thermal": 0x60, "power_brake": 0x80}
 
@@ -57,7 +60,7 @@ Points = Sequence[tuple[float, float]]
 @dataclass(frozen=True, kw_only=True)
 class Counters:
     """`tool` wrote them. `watts` are pairs of `tensor_hz` and power, and `measured` pairs of MFU
-    and power, each by the device's name."""
+    and power, each by the device's name. If the user has `chosen` the uses, they are one job's."""
 
     sources: tuple[str, ...]
     tool: str
@@ -65,13 +68,14 @@ class Counters:
     watts: Mapping[str, Points] = field(default_factory=dict)
     measured: Mapping[str, Points] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    chosen: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
-    """A cluster's counters. A use's `job` is its group, and the Slurm job or pod within that.
+    """A cluster's counters. A use's `job` is its group, its Slurm job or pod, and its cluster.
 
-    `exported` is the mean MFU that each job gave, in its own unit. The server gave nothing for
+    `exported` is the mean MFU that each job gave. The server gave nothing for
     `failed_s` of the range, and `errors` are what it said.
     """
 

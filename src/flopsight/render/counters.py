@@ -77,6 +77,9 @@ def facts(report: EvidenceReport) -> Iterator[tuple[str, str]]:
         if own.throttled:
             held = (f"{why.replace('_', ' ')} {percent(s)}" for why, s in own.throttled.items())
             yield "throttled", ", ".join(held)
+    if report.claimed_mfu and report.counters and report.counters.busy_ofu:
+        busy = percent(report.counters.busy_ofu)
+        yield "claimed", f"MFU {percent(report.claimed_mfu)}, against an OFU of {busy} when busy"
     if report.power_w:
         energy = report.energy_per_token_j
         yield (

@@ -6,7 +6,18 @@ from statistics import median_high
 from typing import NamedTuple
 
 from flopsight.analysis.counters.readings import Parts, ofu
-from flopsight.core.counters import CLOCK, DRAM, POWER, SM, TENSOR, THROTTLED, UTIL, Use, mean
+from flopsight.core.counters import (
+    CLOCK,
+    DRAM,
+    POWER,
+    SM,
+    STUCK,
+    TENSOR,
+    THROTTLED,
+    UTIL,
+    Use,
+    mean,
+)
 from flopsight.core.finding import Finding, Severity
 from flopsight.core.quantities import percent, points, speed
 
@@ -14,6 +25,7 @@ from flopsight.core.quantities import percent, points, speed
 MISMATCH_FACTOR, MISMATCH_POINTS = 1.3, 0.05
 _FULL_RECOMPUTE = 4 / 3
 _ALWAYS_BUSY, _LITTLE_TENSOR = 0.9, 0.1
+_OFTEN_STUCK = 0.25
 _MANY_SMS, _TENSOR_OF_SM = 0.5, 0.25
 _THROTTLED_SHARE = 0.1
 # A busy GPU sits at its power cap by design. Only a clock well under the rated one is a fault.
@@ -78,6 +90,14 @@ def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
             message=f"GPU utilisation is {percent(util)}, and the tensor cores work "
             f"{percent(tensor)} of the time. {cause}",
             action="Look for a hung or waiting collective, tiny kernels, or matmuls in fp32.",
+        )
+    elif (stuck := mean(uses, STUCK, busy=True) or 0) >= _OFTEN_STUCK:
+        yield Finding(
+            code="busy-not-computing",
+            severity="warning",
+            message=f"For {percent(stuck)} of their busy time, kernels always run and the tensor "
+            "cores stand still, as when a job hangs.",
+            action="Look for a hung or waiting collective, and set a timeout on it.",
         )
     if sms and sms >= _MANY_SMS and tensor < _TENSOR_OF_SM * sms:
         memory = f", with memory active {percent(dram)}" if dram else ""
@@ -166,7 +186,11 @@ def slow_ones(uses: Sequence[Use], parts: Parts) -> list[Slow]:
             if 0 < clock < _SLOW_CLOCK * usual_clock:
                 why = f"{clock / 1e6:,.0f} MHz against their {usual_clock / 1e6:,.0f}"
                 found.append(Slow(use, 1 - clock / usual_clock, why))
-            elif own and len(peers) >= _FEWEST_PEERS and _LITTLE_TENSOR < usual > own / _LESS_WORK:
+            elif (
+                own is not None
+                and len(peers) >= _FEWEST_PEERS
+                and _LITTLE_TENSOR < usual > own / _LESS_WORK
+            ):
                 why = f"tensor work of {percent(own)} against their {percent(usual)}"
                 found.append(Slow(use, 1 - own / usual, why))
     return sorted(found, key=lambda each: -each.share)
@@ -180,7 +204,7 @@ def straggling(
         cost = f"up to {percent(worst.share)} of its time"
         if hours:
             cost += f", or {hours * worst.share:,.1f} GPU-hours"
-        elif figure and worst.share < 1:
+        elif figure and worst.share < min(0.5, 1 - figure):
             cost += f", or {points(figure * worst.share / (1 - worst.share))}"
         others = f" Slow too: {_named([each.use for each in slow[1:]])}." * (len(slow) > 1)
         yield Finding(

@@ -1,20 +1,18 @@
 """A cluster's jobs, ranked by the GPU-hours that they lose."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from flopsight.analysis.counters import faults
 from flopsight.analysis.counters.readings import Parts, ofu
-from flopsight.core.counters import POWER, TENSOR, UTIL, Survey, Use, mean
+from flopsight.core.counters import OWN_METRIC, POWER, STUCK, TENSOR, UTIL, Survey, Use, mean
 from flopsight.core.finding import Finding, Severity
 from flopsight.core.fleet import Fleet, FleetJob
 from flopsight.core.quantities import clipped, duration, percent, plural
 
 _IDLE_SHARE, _LEAST_IDLE_S = 0.3, 600
-_WHOLE = 0.95
-# No MFU is this high, so such a metric is in percent.
-_PERCENT = 1.5
+_WHOLE, _LEAST_WORKING = 0.95, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +25,7 @@ class Terms:
     by: str
     target: float
     price: float | None
+    metric: str
 
 
 def _hours(uses: Sequence[Use], seconds: str = "seconds") -> float:
@@ -35,12 +34,15 @@ def _hours(uses: Sequence[Use], seconds: str = "seconds") -> float:
 
 def ranked(survey: Survey, parts: Parts, terms: Terms) -> Fleet:
     groups: dict[str, dict[tuple[str, ...], list[Use]]] = defaultdict(lambda: defaultdict(list))
-    for use in survey.uses:
-        if use.job:
-            groups[use.job[0]][use.job].append(use)
-    scale = 100 if max(survey.exported.values(), default=0) > _PERCENT else 1
-    exported = {job: value / scale for job, value in survey.exported.items()}
-    judged = [_job(name, units, exported, parts, terms) for name, units in groups.items()]
+    clusters = Counter(
+        job[0] for job in {use.job for use in survey.uses} if job and job[0] == job[1]
+    )
+    for use in (each for each in survey.uses if each.job):
+        # Two clusters may each have a job of one name.
+        group, unit, cluster = use.job
+        twice = group == unit and clusters[group] > 1 and terms.by in ("job", "slurm", "pod")
+        groups[f"{cluster}/{group}" if twice else group][use.job].append(use)
+    judged = [_job(name, units, survey.exported, parts, terms) for name, units in groups.items()]
     judged.sort(key=lambda each: (-each[0].lost_gpu_hours, each[0].name))
     jobs = [job for job, _ in judged]
     allocated = [use for use in survey.uses if use.job]
@@ -80,7 +82,7 @@ def ranked(survey: Survey, parts: Parts, terms: Terms) -> Fleet:
 def _job(
     name: str,
     units: dict[tuple[str, ...], list[Use]],
-    exported: dict[tuple[str, ...], float],
+    exported: Mapping[tuple[str, ...], float],
     parts: Parts,
     terms: Terms,
 ) -> tuple[FleetJob, list[Finding]]:
@@ -97,12 +99,14 @@ def _job(
         found = [*_idle(own), *faults.of_activity(own), *faults.throttling(own, parts)]
         slow += (late := faults.slow_ones(own, parts))
         found += faults.straggling(late, None, hours)
-        # A job's own series may have the group's label, and not that of a pod.
-        if mfu := exported.get(job) or exported.get((name, name)):
+        if mfu := next(filter(None, map(exported.get, _keys(job))), None):
             mfu_hours, exporting_hours = mfu_hours + mfu * hours, exporting_hours + hours
+            # While a job hangs, its gauge keeps the last figure.
+            working = 1 - (mean(own, STUCK, busy=True) or 0)
             if (witness := ofu(own, parts, busy=True)) is not None:
+                witness /= working if working > _LEAST_WORKING else 1
                 found += faults.mismatch("The MFU that it exports", mfu, witness)
-        about = clipped(name if job[1] == name else f"{name} ({job[1]})", 120)
+        about = clipped(name if job[1] == job[0] else f"{name} ({job[1]})", 120)
         findings += (
             replace(f, message=f"{about}: {f.message}") for f in found if f.severity != "info"
         )
@@ -128,6 +132,11 @@ def _job(
         stragglers=tuple(dict.fromkeys(each.use.gpu.name for each in slow)),
         codes=tuple(dict.fromkeys(finding.code for finding in findings)),
     ), findings
+
+
+def _keys(job: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """A job's own series may lack the label of its pod, or of its cluster."""
+    return [(job[0], unit, cluster) for unit in job[1::-1] for cluster in (job[2], "")]
 
 
 def _idle(uses: Sequence[Use]) -> Iterator[Finding]:
@@ -182,8 +191,11 @@ def _of_the_data(
             "none loses only its idle hours here.",
             action,
         )
-    matched = {*jobs, *((job[0], job[0]) for job in jobs)}
-    if jobs and survey.exported and matched.isdisjoint(survey.exported):
+    if terms.metric != OWN_METRIC and not survey.exported:
+        yield said(
+            "mfu-unmatched", f"No job exports {terms.metric} in that range.", "Check --mfu-metric."
+        )
+    elif jobs and survey.exported and not any(k in survey.exported for j in jobs for k in _keys(j)):
         yield said(
             "mfu-unmatched",
             f"Jobs export an MFU, and none of those series has a GPU's label for --by {terms.by}.",

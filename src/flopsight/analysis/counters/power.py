@@ -41,5 +41,6 @@ def estimate(fits: list[PowerFit], device: str | None, power_w: float | None) ->
             and (each.device, each.against) == (device, "mfu")
             and each.slope_w > 0
         ):
-            return min(1.0, max(0.0, (power_w - each.intercept_w) / each.slope_w / 100))
+            share = (power_w - each.intercept_w) / each.slope_w / 100
+            return share if 0 <= share <= 1 else None
     return None

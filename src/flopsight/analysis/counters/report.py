@@ -1,7 +1,7 @@
 """A report with the counters' own account beside it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -32,6 +32,10 @@ _ENABLE = {
 
 def witnessed(report: Witnessed, counters: Counters, parts: Parts) -> Witnessed:
     uses = counters.uses
+    if report.mfu or report.claimed_mfu:
+        # A job's figure is of its own GPUs, and not of those that stood idle beside them.
+        worked = {use.gpu for use in uses if use.idle_s < use.seconds}
+        uses = tuple(use for use in uses if use.gpu in worked) or uses
     fits = list(_fits(counters, parts))
     findings = [*counters.findings]
     if counters.measured and not fits and counters.tool != METER:
@@ -48,6 +52,8 @@ def witnessed(report: Witnessed, counters: Counters, parts: Parts) -> Witnessed:
     slow = faults.slow_ones(uses, parts)
     if foreign and len(foreign) == len(devices):
         findings.append(_other_device(min(foreign), report.device))
+    elif len(jobs := sorted({u.job[0] for u in uses if u.job})) > 1 and not counters.chosen:
+        findings += [_several_jobs(jobs)] * bool(report.mfu or report.claimed_mfu)
     else:
         findings += _against(report, whole)
     findings += _lacking(counters, whole) if counters.tool != METER else ()
@@ -98,7 +104,7 @@ def _fits(counters: Counters, parts: Parts) -> Iterator[PowerFit]:
     groups: dict[tuple[str | None, str], list[tuple[float, float]]] = defaultdict(list)
     for model, pairs in counters.measured.items():
         # A table's own name for a device is never replaced by another's.
-        device = replace(parts, usual=None, _known={}).named(model) if model else parts.usual
+        device = replace(parts, usual=None, _known={}).named(model)
         groups[device.id if device else model or None, "mfu"] += pairs
     for model, pairs in counters.watts.items():
         if rated := parts.rated(model):
@@ -124,6 +130,16 @@ def _against(report: EvidenceReport, whole: Readings) -> Iterator[Finding]:
         yield from faults.uncounted(
             report.mfu, report.hfu, 1 - (report.padding_share or 0), witness
         )
+
+
+def _several_jobs(jobs: Sequence[str]) -> Finding:
+    return Finding(
+        code="several-jobs",
+        severity="warning",
+        message=f"The counters are of several jobs ({clipped(', '.join(jobs), 200)}), so they are "
+        "not set against this one's figure.",
+        action="Give --job, with this one's names.",
+    )
 
 
 def _other_device(theirs: str, ours: str | None) -> Finding:

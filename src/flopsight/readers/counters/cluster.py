@@ -1,5 +1,6 @@
 """A cluster's counters over a range of time, fetched a piece at a time."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,10 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
-from flopsight.core.counters import DRAM, Survey
+from flopsight.core.counters import DRAM, OWN_METRIC, Survey
 from flopsight.core.errors import InputError
 from flopsight.readers.counters import metrics
-from flopsight.readers.counters.jobs import job_of
+from flopsight.readers.counters.jobs import family, job_of
 from flopsight.readers.counters.prometheus import Matrix, Server, Unavailable, quoted
 from flopsight.readers.counters.tally import Series, Tally
 
@@ -20,6 +21,7 @@ _SAMPLES = 2_000_000
 _FIRST_MS, _SHORTEST_MS, _LONGEST_MS = 600_000, 60_000, 6 * 3600_000
 _GROWTH = 8
 _MOST_FAILED = 3
+_PERCENT = 1.5
 _MOST_CACHED = 200_000
 
 
@@ -104,17 +106,18 @@ def survey(server: Server, question: Question, progress: Callable[[float], None]
     known: dict[bytes, Series | None] = {}
     exported: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0, 0.0])
     names: set[str] = set()
-    renamed = False
+    exporters: set[str] = set()
     for start, gpus, jobs in pieces:
-        if not renamed and any(b'"exported_pod"' in each for each in gpus.labels):
-            renamed, known = True, {}
+        renamed = (each for each in gpus.labels if each not in known and b'"exported_pod"' in each)
+        if new := {family(_labels(each)) for each in renamed} - exporters:
+            exporters, known = exporters | new, {}
         if len(known) > _MOST_CACHED:
             known = {}
         for text in gpus.labels:
             if text not in known:
                 names.update(labels := _labels(text))
                 found = metrics.reading(labels.get("__name__", ""), labels)
-                job = job_of(labels, question.by, renamed)
+                job = job_of(labels, question.by, exporters)
                 known[text] = found and Series(*found, metrics.gpu_of(labels), job)
         series = [known[text] for text in gpus.labels]
         used = np.array([each is not None for each in series], bool)
@@ -125,18 +128,29 @@ def survey(server: Server, question: Question, progress: Callable[[float], None]
         for text, values in zip(
             jobs.labels, np.split(jobs.values, np.cumsum(jobs.sizes)), strict=False
         ):
-            sums = exported[job_of(_labels(text), question.by)]
+            labels = _labels(text)
+            if any(labels.get(name, value) != value for name, value in question.match.items()):
+                continue
+            sums = exported[job_of(labels, question.by)]
             # A job that has no figure yet exports none, or 0, or -1.
             sums[0] += float(values[values > 0].sum())
             sums[1] += int((values > 0).sum())
         progress((question.end_ms - start) / (question.end_ms - question.start_ms))
     return Survey(
         uses=tally.uses(),
-        exported={job: total / count for job, (total, count) in exported.items() if count},
+        exported={
+            job: _share(total / n, question.mfu_metric) for job, (total, n) in exported.items() if n
+        },
         labels=tuple(sorted(names - {"__name__"})),
         failed_s=pieces.failed_s,
         errors=tuple(pieces.errors),
     )
+
+
+def _share(mean: float, metric: str) -> float:
+    """No MFU is over 1.5, so a job that exports that does so in percent."""
+    in_percent = re.search("percent|pct", metric) or (mean > _PERCENT and metric != OWN_METRIC)
+    return mean / 100 if in_percent else mean
 
 
 def _labels(text: bytes) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Counters as tools print them: exporters' text, and the columns of the monitors."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -63,11 +63,11 @@ _LONGEST_LINE = 2**14
 
 
 class Sample(NamedTuple):
-    """`copy` tells apart the series of one reading. With no time, samples are in order."""
+    """`copy` tells apart the series of one reading."""
 
     series: Series
     copy: object
-    time_ms: int | None
+    time_ms: int
     value: float
 
 
@@ -87,17 +87,30 @@ def tool_of(lines: list[str]) -> str | None:
 
 
 def exported(lines: Iterable[str]) -> Iterator[Sample]:
+    """Scrapes may follow each other with no times. Within one, a metric's series stand together,
+    so a card's next scrape begins where one of its metrics comes again."""
     known: dict[tuple[str, str], Series | None] = {}
+    scrapes = Counter[str]()
+    seen: dict[str, dict[tuple[str, Gpu], tuple[int, set[str]]]] = defaultdict(dict)
+    block, name = 0, ""
     for line in lines:
         if len(line) > _LONGEST_LINE or not (match := _SAMPLE.match(line)):
+            block += line.startswith("#")
             continue
+        block, name = block + (match[1] != name), match[1]
         if (key := (match[1], match[2] or "")) not in known:
             known[key] = _series(*key)
         if series := known[key]:
+            card, own = series.gpu.card, (name, series.gpu)
+            began, labels = seen[card].get(own, (block, set()))
+            if began != block or key[1] in labels:
+                scrapes[card], labels = scrapes[card] + 1, set()
+                seen[card].clear()
+            seen[card][own] = block, labels | {key[1]}
             with suppress(ValueError, OverflowError):
                 # OpenMetrics has seconds, and Prometheus' own text milliseconds.
-                stamp = float(match[4]) if match[4] else None
-                time_ms = None if stamp is None else round(stamp * (1000 if stamp < 1e11 else 1))
+                stamp = float(match[4]) if match[4] else scrapes[card]
+                time_ms = round(stamp * (1000 if stamp < 1e11 else 1))
                 yield Sample(series, key, time_ms, float(match[3]))
 
 

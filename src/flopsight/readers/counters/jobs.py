@@ -1,7 +1,7 @@
 """Whose a GPU is, by its labels."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from flopsight.core.errors import InputError
 
@@ -22,13 +22,22 @@ def grouping(text: str) -> str:
     return text.strip()
 
 
-def job_of(labels: Mapping[str, str], by: str, renamed: bool = False) -> tuple[str, ...]:
-    """The group, and the Slurm job or the pod within it. Empty if the GPU is in no group.
+def family(labels: Mapping[str, str]) -> str:
+    """What the pods of one DaemonSet share."""
+    return f"{labels.get('namespace')}/{labels.get('pod', '').rpartition('-')[0]}"
 
-    Unless it honours labels, Prometheus has `renamed` a workload's to exported_pod and so on, and
-    `pod` is the exporter's own.
+
+def job_of(labels: Mapping[str, str], by: str, exporters: Container[str] = ()) -> tuple[str, ...]:
+    """The group, the Slurm job or the pod within it, and the cluster. Empty if there is no group.
+
+    Unless it honours labels, Prometheus renames a workload's to exported_pod and so on, and `pod`
+    is the exporter's own. `exporters` are the `family` of such pods.
     """
-    own_pod = renamed or "exported_pod" in labels or _OWN_POD.search(labels.get("pod", ""))
+    own_pod = (
+        family(labels) in exporters
+        or "exported_pod" in labels
+        or _OWN_POD.search(labels.get("pod", ""))
+    )
 
     def of_workload(name: str) -> str:
         plain = "" if own_pod else labels.get(name)
@@ -41,4 +50,6 @@ def job_of(labels: Mapping[str, str], by: str, renamed: bool = False) -> tuple[s
     known = {"job": slurm or pod, "slurm": slurm, "pod": pod, "namespace": namespace}
     name = by.removeprefix(_PLAIN)
     group = known[by] if by in known else labels.get(f"exported_{name}") or labels.get(name, "")
-    return (group, slurm or pod or group) if group else ()
+    # A label that names a job joins its pods.
+    unit = slurm or (group if by not in known and "job" in name else pod) or group
+    return (group, unit, labels.get("cluster", "")) if group else ()

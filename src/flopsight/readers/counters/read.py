@@ -68,7 +68,7 @@ def read_counters(texts: Sequence[tuple[str, Text]]) -> Counters:
             times, values = series.get((own, copy)) or series.setdefault(
                 (own, copy), (array("q"), array("d"))
             )
-            times.append(len(times) * 1000 if time_ms is None else min(time_ms, 2**44))
+            times.append(min(time_ms, 2**44))
             values.append(value)
             if (count := count + 1) > MOST_SAMPLES:
                 raise InputError(

@@ -39,6 +39,8 @@ _IDS = ("uuid", "gpu_uuid", "pci_bus_id", "serial", "index", "gpu")
 _MODELS = ("name", "gpu_name", "device", "device_name", "gpu_model", "gpu_type")
 _MFU = re.compile(r"(^|_)mfu(_|$)")
 _WATTS = re.compile(r"(^|_)(watts?|power(_draw|_usage)?(_w|_mean|_avg|$))")
+_NOT_DRAWN = re.compile(r"limit|cap|max|min|tdp|std")
+_A_GPU = re.compile(r"NVIDIA|Tesla|GeForce|Instinct|\b([AHBLTV]|MI|RTX ?)\d", re.IGNORECASE)
 _SPEED = re.compile(r"step|iter|tok")
 _UNIT = re.compile(r"^\[.*\]$|\s*(W|MHz|%)$", re.IGNORECASE)
 _PERCENT = 1.5
@@ -119,13 +121,16 @@ def measured(blocks: Iterable[str], layout: Layout, source: str) -> dict[str, Po
     """Pairs of MFU and watts, by the name of the device."""
     found: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for table in _tables(blocks, layout, source):
-        share, watts = (next(filter(pattern.search, table.names)) for pattern in (_MFU, _WATTS))
+        names = sorted(table.names, key=lambda name: bool(_NOT_DRAWN.search(name)))
+        share, watts = (next(filter(pattern.search, names)) for pattern in (_MFU, _WATTS))
         shares = table.numbers(share)
         marked = re.search("%|percent|pct", table.names[share].lower()) or "%" in "".join(
             table.words(share)
         )
         shares /= 100 if marked or np.nanmax(shares, initial=0) > _PERCENT else 1
-        devices = table.words(*_MODELS[1:], "gpu")
+        # A bare `name` may be the model's.
+        of_gpus = any(map(_A_GPU.search, table.words("name")))
+        devices = table.words(*_MODELS[1:], "gpu", "name" * of_gpus or "gpu")
         for device, mfu, power in zip(
             devices, shares.tolist(), table.numbers(watts).tolist(), strict=True
         ):

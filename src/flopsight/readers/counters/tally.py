@@ -17,6 +17,7 @@ from flopsight.core.counters import (
     POWER,
     REASONS,
     SM,
+    STUCK,
     TENSOR,
     TENSOR_HZ,
     THROTTLED,
@@ -33,6 +34,7 @@ _FIELDS = (*_SHARES, *_OF_THE_CARD)
 _MOST = {**dict.fromkeys(_SHARES, 2.0), CLOCK: 1e10, POWER: 1e4, REASONS: 2**20}
 _BUSY = {UTIL: 0.05, ENGINE: 0.05, SM: 0.05, TENSOR: 0.01}
 _USUAL_MS, _LONGEST_MS = 30_000, 600_000
+_STUCK_UTIL, _STUCK_TENSOR = 0.9, 0.02
 _JITTER = 1.5
 _MOST_POINTS = 20_000
 
@@ -120,6 +122,9 @@ class Tally:
             readings[name] = np.minimum(readings[name], 1)
         if (engine := readings.pop(ENGINE, None)) is not None:
             readings[UTIL] = np.where(np.isnan(own := readings.get(UTIL, engine)), engine, own)
+        if TENSOR in readings and UTIL in readings:
+            stuck = (readings[UTIL] >= _STUCK_UTIL) & (readings[TENSOR] < _STUCK_TENSOR)
+            readings[STUCK] = np.where(np.isnan(readings[UTIL] + readings[TENSOR]), np.nan, stuck)
         if TENSOR in readings and CLOCK in readings:
             readings[TENSOR_HZ] = readings[TENSOR] * readings[CLOCK]
         if (reasons := readings.pop(REASONS, None)) is not None:
