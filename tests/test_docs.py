@@ -39,6 +39,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
             "optimizer": torch.optim.SGD(model.parameters(), 0.1),
             "loader": [tiny.batch(5, 9)] * 12,
             "save": lambda: None,
+            "prompts": {"input_ids": torch.ones(2, 4, dtype=int), "pad_token_id": 0},
         }
         exec(code, scene)
         assert capsys.readouterr().out
@@ -57,7 +58,11 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 
 def test_every_finding_code_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    codes = set(re.findall(r'(?:code=|(?:add|warn|_guard|Loss)\()\s*"(\w+(?:-\w+)+)",', source))
+    codes = set(
+        re.findall(
+            r'(?:code=|(?:add|warn|_guard|Loss|said|found|note)\()\s*"(\w+(?:-\w+)+)",', source
+        )
+    )
     documented = set(re.findall(r"`([a-z0-9-]+)`", (ROOT / "docs/findings.md").read_text()))
     assert len(codes) > 30
     assert codes - documented == set()
@@ -71,7 +76,9 @@ def test_every_part_of_the_waterfall_is_documented():
 def test_every_json_key_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/interface.md").read_text()))
     report = flopsight.report(ROOT / "tests/record/version-1")
-    results = flopsight.flops("gpt2"), report, flopsight.compare(report, report)
+    results = [flopsight.flops("gpt2"), report, flopsight.compare(report, report)]
+    results += [flopsight.roofline("gpt2", device="h100"), flopsight.fp8("gpt2", device="h100")]
+    results += [flopsight.report(ROOT / "tests/golden/record-1-watch.jsonl")]
     assert {key for result in results for key in result.to_dict()} - documented == set()
 
 

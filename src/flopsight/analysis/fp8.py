@@ -56,7 +56,7 @@ def software(versions: Mapping[str, str], tried: str | None) -> Answer:
         said.append(f"Not installed here: {', '.join(absent)}.")
     recipes = versions.keys() - {"torch"}
     if tried is None:
-        said.append("Nothing was run, since that GPU is not this machine's.")
+        said.append("Nothing was run, since this machine has no such GPU.")
         return Answer(answer="unknown", evidence=tuple(said))
     if not recipes and not tried:
         said.append("torch alone multiplies. To convert a model, install torchao or an engine.")

@@ -1,4 +1,5 @@
 # Recording and alerting rules for dcgm-exporter, AMD's exporter and flopsight's Prometheus sink.
+# Of the labels for a Slurm job, they know hpc_job and job_id.
 # List this file under rule_files in prometheus.yml. A workload is a Slurm job, or else a pod.
 groups:
   - name: flopsight-figures
