@@ -11,9 +11,10 @@ import logs
 import pytest
 import tiny
 import torch
+import traces
 
 import flopsight
-from flopsight.cli.main import main
+from flopsight.cli.main import _parser, main
 from flopsight.core import parts
 
 ROOT = Path(__file__).parents[1]
@@ -29,29 +30,63 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.fixture
+def scene(tmp_path, monkeypatch, fake_time):
+    """The files that the examples name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    Path("train.py").write_text("")
+    Path("config.json").write_text('{"model_type": "gpt2"}')
+    for name in ("train.log", "before.log", "after.log"):
+        Path(name).write_text(logs.megatron_header() + logs.printed(logs.megatron))
+    Path("counters.prom").write_text(COUNTERS)
+    Path("export.csv").write_text("Step,Value\n1,50000\n2,51000\n3,50500\n")
+    traces.simple().save(tmp_path / "traces")
+    for name in ("baseline", "change"):
+        with flopsight.Meter("gpt2", f"runs/{name}", device="h100", seq_len=512) as meter:
+            for _ in range(9):
+                fake_time.sleep(1)
+                meter.step(tokens=400_000)
+
+
+def run(words, capsys):
+    """What is printed for people fits a terminal, and has no colour when it is piped."""
+    assert main(words) == 0, words
+    printed = capsys.readouterr().out
+    if not {"--json", "--markdown", "--print"} & set(words):
+        assert max(map(len, printed.splitlines()), default=0) <= 80, words
+    assert "\x1b" not in printed
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch, capsys):
+def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for code in blocks(page, "python"):
         model = tiny.model()
-        scene = {
+        names = {
             "model": model,
             "optimizer": torch.optim.SGD(model.parameters(), 0.1),
             "loader": [tiny.batch(5, 9)] * 12,
             "save": lambda: None,
             "prompts": {"input_ids": torch.ones(2, 4, dtype=int), "pad_token_id": 0},
         }
-        exec(code, scene)
+        exec(code, names)
         assert capsys.readouterr().out
-    Path("train.py").write_text("")
-    for name in ("train.log", "before.log", "after.log"):
-        Path(name).write_text(logs.megatron_header() + logs.printed(logs.megatron))
-    Path("counters.prom").write_text(COUNTERS)
-    Path("export.csv").write_text("Step,Value\n1,50000\n2,51000\n3,50500\n")
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
-            assert main(shlex.split(line, comments=True)[1:]) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_run_and_links_lead_somewhere(page, scene, capsys):
+    """Those of a `console` block need a server or a long time, so they are only parsed."""
+    for language in ("sh", "console"):
+        for line in "".join(blocks(page, language)).splitlines():
+            if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
+                words = shlex.split(line, comments=True)[1:]
+                run(words, capsys) if language == "sh" else _parser().parse_args(words)
+    for command, shown in re.findall(
+        r"```text\n\$ flopsight (.*?)\n(.*?)```", page.read_text(), re.DOTALL
+    ):
+        assert main(shlex.split(command)) == 0
+        assert capsys.readouterr().out.startswith(shown)
     for link in re.findall(r"\]\(([\w/.]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / link).exists(), link
 
@@ -87,3 +122,37 @@ def test_the_demo_trains_and_reports(tmp_path):
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert re.search(r"^MFU [\d.]+% by exact", printed, re.MULTILINE)
     assert flopsight.report(tmp_path).total_steps == 3
+
+
+COMMANDS = "calc flops devices run report compare fleet roofline watch bench fp8".split()
+# These need a server, a download or a long time, and the tests of each command run their like.
+TESTED_ELSEWHERE = re.compile(r"localhost|--eval|bench (model|matmul --quick$)|torchrun")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_fits_and_its_examples_work(command, scene, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert max(map(len, text.splitlines())) <= 80
+    examples = re.findall(r"^  (flopsight .*)", text.replace("\\\n", ""), re.MULTILINE)
+    assert examples
+    for line in examples:
+        words = shlex.split(line)[1:]
+        assert _parser().parse_args(words)
+        if not TESTED_ELSEWHERE.search(line):
+            run(words, capsys)
+
+
+def test_the_walk_finds_both_faults_and_sees_them_fixed(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    script = "".join(blocks(ROOT / "docs/walk.md", "bash")).replace(
+        "train.py", "train.py --steps 20"
+    )
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | path, check=True)
+    before, after = (flopsight.report(tmp_path / "runs" / name) for name in ("before", "after"))
+    assert {"padding", "data-wait"} <= {fix.code for fix in before.fixes}
+    assert not {"padding", "data-wait"} & {fix.code for fix in after.fixes}
+    assert {page.name for page in tmp_path.glob("*.html")} == {"before.html", "change.html"}

@@ -122,7 +122,9 @@ def _bubble(profile: Profile) -> Bubble | None:
 
 
 def _evidence(report: Report, profile: Profile, limits: Limits) -> dict[str, Any]:
+    device = limits.device(report.device)
     return {
+        "bandwidth_bytes_per_s": device.bandwidth_bytes_per_s if device else None,
         "traces": profile.traces,
         "ranks": profile.ranks,
         "profiled_steps": profile.steps,

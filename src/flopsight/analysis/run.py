@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from flopsight.analysis import noise, pace, stragglers, telemetry, timeline
+from flopsight.analysis import history, noise, pace, stragglers, telemetry, timeline
 from flopsight.analysis.coverage import Expected, low_coverage, mismatch
 from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.ranks import Attempt, gather, summed
@@ -137,6 +137,8 @@ def report_run(
         stragglers=slow,
         telemetry=telemetry.summary(last.ranks),
         profiles=run.profiles,
+        rank_steps=tuple(history.rank_steps(last)),
+        **history.of_record(attempts, report.mfu),
     )
     return finished(whole, replace(beside, profile=profile, counters=counters), like_steps)
 

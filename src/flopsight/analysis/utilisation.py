@@ -144,6 +144,7 @@ def score(evidence: Evidence, asked: str | None = None) -> Report:
         gaps=ledger.gaps,
         formula=_formula(ledger, counts, convention) if convention and tokens else None,
         model_flops_per_token=per_token(flops, tokens) if flops is not None and tokens else None,
+        flops_share_by_group=_by_group(ledger, counts),
         model_flops_per_s_per_device=share(flops, 1),
         device=peak.device if peak else None,
         device_name=peak.device_name if peak else None,
@@ -176,6 +177,17 @@ def score(evidence: Evidence, asked: str | None = None) -> Report:
             )
         )
     return replace(report, verdict=judged, findings=by_severity(findings))
+
+
+def _by_group(ledger: Ledger, counts: Counts) -> dict[str, float]:
+    """By `exact`, the largest first."""
+    groups: dict[str, float] = {}
+    for term in (each for each in ledger.terms if each.stage != RECOMPUTE):
+        if (flops := total([term.rate], counts)) is None:
+            return {}
+        groups[term.group] = groups.get(term.group, 0) + flops
+    ranked = sorted(groups.items(), key=lambda item: -item[1])
+    return {group: flops / sum(groups.values()) for group, flops in ranked if flops}
 
 
 def per_token(flops: int | float, tokens: int | float) -> int | float:

@@ -37,11 +37,12 @@ def configure(parser: ArgumentParser) -> None:
     add("--noise-band", metavar="SHARE", help="a gain under this is none (default: 3%%)")
     add("--max-batch", metavar="N")
     add("--max-memory", metavar="SIZE", help="8GB (default: what is free)")
+    options.add_html(parser)
     options.add_json(parser)
 
 
-def handle(as_json: bool, **given: Any) -> int:
+def handle(as_json: bool, html: options.PageFile | None, **given: Any) -> int:
     found = flopsight.benchmark(**given)
     if found.num_devices == 1 or os.environ.get("RANK", "0") == "0":
-        options.emit(found, as_json)
+        options.emit(found, as_json, html=html)
     return 0 if found.complete else 130

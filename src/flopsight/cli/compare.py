@@ -3,9 +3,9 @@ Each side is a record, a log, a trace, a benchmark, or a report that was saved w
 Options apply to both sides. Where the two need unlike ones, save each one's report first.
 
 examples:
-  flopsight compare runs/baseline runs/compiled
-  flopsight compare old.log new.log --model llama-3-8b --seq-len 8k --device h100
-  flopsight compare main.json runs/change --max-regression 2% --markdown
+  flopsight compare runs/baseline runs/change
+  flopsight compare before.log after.log --device h100 --html change.html
+  flopsight compare before.log after.log --device h100 --max-regression 2% --markdown
 """
 
 from argparse import ArgumentParser
@@ -24,5 +24,12 @@ def configure(parser: ArgumentParser) -> None:
     options.add_evidence(parser)
 
 
-def handle(as_json: bool, markdown: bool, before: str, after: str, **given: Any) -> int:
-    return options.emit(flopsight.compare(before, after, **given), as_json, markdown)
+def handle(
+    as_json: bool,
+    markdown: bool,
+    html: options.PageFile | None,
+    before: str,
+    after: str,
+    **given: Any,
+) -> int:
+    return options.emit(flopsight.compare(before, after, **given), as_json, markdown, html)

@@ -13,7 +13,9 @@ from flopsight.cli import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", nargs="?", help="h100, a driver's name, cpu, local")
+    parser.add_argument(
+        "name", metavar="[NAME]", nargs="?", help="h100, a driver's name, cpu, local"
+    )
     parser.add_argument("--dtype", help="only devices that have this precision")
     options.add_devices_file(parser)
     options.add_json(parser)

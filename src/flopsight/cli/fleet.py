@@ -34,13 +34,14 @@ def configure(parser: ArgumentParser) -> None:
     options.add_devices_file(parser)
     add("--token-file", metavar="FILE", help="holds a bearer token")
     add("--tenant", metavar="ID", help="sent as X-Scope-OrgID, for Mimir")
+    options.add_html(parser)
     output = parser.add_mutually_exclusive_group()
     options.add_json(output)
     output.add_argument("--csv", action="store_true", help="print the jobs as CSV")
     output.add_argument("--print", metavar="rules|dashboard", help="for Prometheus, or Grafana")
 
 
-def handle(as_json: bool, csv: bool, **given: Any) -> int:
+def handle(as_json: bool, html: options.PageFile | None, csv: bool, **given: Any) -> int:
     if name := given.pop("print"):
         path = Path(flopsight.__file__).with_name("integrations") / "monitoring"
         print((path / _FILES[choice(name, list(_FILES), "--print")]).read_text(), end="")
@@ -49,8 +50,10 @@ def handle(as_json: bool, csv: bool, **given: Any) -> int:
         raise InputError("no server. Give --prometheus, as in --prometheus http://localhost:9090.")
     found = flopsight.fleet(**{name: value for name, value in given.items() if value is not None})
     if not csv:
-        return options.emit(found, as_json)
+        return options.emit(found, as_json, html=html)
     from flopsight.render.fleet import print_csv
 
     print_csv(found)
+    if html:
+        html.write(found)
     return 0

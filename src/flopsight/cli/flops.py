@@ -1,7 +1,7 @@
 """the itemised FLOP count of a model
 examples:
   flopsight flops llama-3.1-70b --seq-len 8k
-  flopsight flops path/to/config.json --lora-rank 16 --recompute full
+  flopsight flops config.json --lora-rank 16 --recompute full
   flopsight flops deepseek-v3 --phase decode --context 32k --batch 64
 """
 
@@ -16,7 +16,7 @@ from flopsight.core.result import SCHEMA
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODEL", nargs="?", help="the same as --model")
+    parser.add_argument("source", metavar="[MODEL]", nargs="?", help="the same as --model")
     parser.add_argument("--list", dest="names", action="store_true", help="list built-in names")
     parser.add_argument("--batch", "--global-batch", metavar="N", help="sequences (default: 1)")
     parser.add_argument("--dtype", help="the precision of components that have no other")

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -35,11 +36,25 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
+def _described(summary: str, rest: str) -> str:
+    """The examples come before the options, and are wrapped as a shell would take them."""
+    words, _, examples = rest.partition("examples:\n")
+    lines = textwrap.wrap(
+        f"{summary[0].upper()}{summary[1:]}. {' '.join(words.split())}", 79, break_on_hyphens=False
+    )
+    lines += ["", "examples:"]
+    for example in examples.splitlines():
+        cut = example.rfind(" -", 0, 77) if len(example) > 79 else 0
+        lines += [f"{example[:cut]} \\", f"     {example[cut:]}"] if cut else [example]
+    return "\n".join(lines)
+
+
 def _parser() -> argparse.ArgumentParser:
     # An abbreviation that works today would break on the day that a like option is added.
     parser = _Parser(
         prog="flopsight",
         description="Model FLOPS Utilization that you can trust, for any model.",
+        epilog="example: flopsight calc --tflops 400 --device h100",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"flopsight {__version__}")
@@ -49,12 +64,16 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
             help=summary,
-            description=summary,
-            epilog=rest,
+            description=_described(summary, rest),
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.configure(command)
+        operands = (
+            str(each.metavar) + "..." * (each.nargs == "+")
+            for each in command._get_positional_actions()
+        )
+        command.usage = " ".join(["%(prog)s [options]", *operands])
         command.set_defaults(handler=module.handle, parser=command)
     return parser
 

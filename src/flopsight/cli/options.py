@@ -2,8 +2,10 @@
 
 import json
 import sys
-from argparse import ArgumentParser, _ActionsContainer
+from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
+from pathlib import Path
 
+from flopsight.core.errors import InputError
 from flopsight.core.result import Result
 
 
@@ -93,6 +95,34 @@ def add_json(parser: _ActionsContainer) -> None:
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
 
 
+def add_html(parser: ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", type=PageFile, help="also write one page")
+
+
+class PageFile:
+    """It is tried before any work, and a file that is no page is never replaced."""
+
+    def __init__(self, name: str) -> None:
+        self._path = Path(name).expanduser()
+        try:
+            was_there = self._path.exists()
+            with self._path.open("ab+") as file:
+                file.seek(0)
+                head = file.read(64).lstrip().lower()
+            if not was_there:
+                self._path.unlink()
+        except OSError as error:
+            raise ArgumentTypeError(f"cannot write {name}: {error.strerror}") from None
+        if head and not head.startswith(b"<!doctype html"):
+            raise ArgumentTypeError(f"{name} exists, and is no page, so it is not replaced")
+
+    def write(self, result: Result) -> None:
+        try:
+            self._path.write_text(result.to_html(), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {self._path}: {error.strerror}.") from None
+
+
 def add_evidence(parser: ArgumentParser) -> None:
     """What `report` and `compare` share."""
     add = parser.add_argument_group("the job", "Where the evidence does not say it.").add_argument
@@ -121,24 +151,27 @@ def add_evidence(parser: ArgumentParser) -> None:
     add_layout(parser, "tp", "pp")
     add_bytes(parser, tp=False)
     add_convention(parser)
+    add_html(parser)
     output = parser.add_mutually_exclusive_group()
     add_json(output)
     output.add_argument("--markdown", action="store_true", help="print it for a pull request")
 
 
-def emit(result: Result, as_json: bool, markdown: bool = False) -> int:
+def emit(
+    result: Result, as_json: bool, markdown: bool = False, html: PageFile | None = None
+) -> int:
     """Returns the exit status."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     elif markdown:
-        from flopsight.render.markdown import markdown as as_markdown
-
-        print(as_markdown(result))
+        print(result.to_markdown())
     else:
         from flopsight.render.text import show
 
         show(result)
+    if html:
+        html.write(result)
     gate = getattr(result, "gate", None)
     return 1 if gate and not gate.passed else 0

@@ -2,12 +2,12 @@
 Options replace what the record or the log says. A log may be a gzip, or - for standard input.
 
 examples:
-  flopsight report runs/baseline --convention megatron --min-mfu 35%
-  flopsight report train.log --device h100
-  flopsight report export.csv --model llama-3-8b --seq-len 8k --device h100 -n 8
-  flopsight report train.log dcgm.prom
+  flopsight report runs/baseline --convention 6nd
+  flopsight report train.log --device h100 --html report.html
+  flopsight report export.csv --columns tokens_per_s=Value --model llama-3-8b --seq-len 8k --device h100 -n 8
+  flopsight report train.log counters.prom
   flopsight report traces/ --clock-mhz 1410
-  flopsight report rank0.json.gz --model llama-3-8b --seq-len 8k --global-batch 64
+  flopsight report traces/rank0.json --model llama-3-8b --seq-len 8k --global-batch 64
 """
 
 from argparse import ArgumentParser
@@ -31,10 +31,12 @@ def configure(parser: ArgumentParser) -> None:
     options.add_evidence(parser)
 
 
-def handle(as_json: bool, markdown: bool, paths: list[str], **given: Any) -> int:
+def handle(
+    as_json: bool, markdown: bool, html: options.PageFile | None, paths: list[str], **given: Any
+) -> int:
     from flopsight.record import bench
 
     first = Path(paths[0]).expanduser()
     if len(paths) == 1 and not given["min_mfu"] and bench.is_benchmark(first):
-        return options.emit(bench.read(first), as_json, markdown)
-    return options.emit(flopsight.report(*paths, **given), as_json, markdown)
+        return options.emit(bench.read(first), as_json, markdown, html)
+    return options.emit(flopsight.report(*paths, **given), as_json, markdown, html)

@@ -21,8 +21,9 @@ def configure(parser: ArgumentParser) -> None:
     options.add_model(parser)
     options.add_workload(parser, "decode")
     options.add_convention(parser)
+    options.add_html(parser)
     options.add_json(parser)
 
 
-def handle(as_json: bool, **given: Any) -> int:
-    return options.emit(flopsight.roofline(**given), as_json)
+def handle(as_json: bool, html: options.PageFile | None, **given: Any) -> int:
+    return options.emit(flopsight.roofline(**given), as_json, html=html)

@@ -3,7 +3,7 @@ The command's output, signals and exit status pass through. The report goes to s
 
 examples:
   flopsight run -- python train.py
-  flopsight run --out runs/baseline --profile 3 -- torchrun --nproc-per-node 8 train.py
+  flopsight run --out runs/baseline --profile 3 -- torchrun --nproc-per-node 2 train.py
 """
 
 import json

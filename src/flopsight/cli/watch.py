@@ -31,11 +31,12 @@ def configure(parser: ArgumentParser) -> None:
     options.add_bytes(parser)
     options.add_model(parser)
     options.add_convention(parser)
+    options.add_html(parser)
     options.add_json(parser)
 
 
-def handle(as_json: bool, quiet: bool, **given: Any) -> int:
+def handle(as_json: bool, html: options.PageFile | None, quiet: bool, **given: Any) -> int:
     from flopsight.render.serving import live_lines
 
     shown = None if quiet else live_lines(lambda line: print(line, file=sys.stderr))
-    return options.emit(flopsight.watch(on_poll=shown, **given), as_json)
+    return options.emit(flopsight.watch(on_poll=shown, **given), as_json, html=html)

@@ -74,7 +74,9 @@ class Start:
 
     `batches` are the amounts and seconds of consecutive steady stretches, and `medians` those of
     the lines' own figures. `lead_s` is the time from the header's first timestamp to the first
-    line, whose own seconds are `first_s`.
+    line, whose own seconds are `first_s`. Each of `series` is a step, its moment, and the amount
+    and seconds of the lines up to it. Each of `pauses` is a kind, a step, its moment, its length,
+    and whether that is by timestamps.
     """
 
     facts: Facts
@@ -82,6 +84,8 @@ class Start:
     left_out: dict[str, Sums] = field(default_factory=lambda: defaultdict(Sums))
     batches: list[tuple[float, float]] = field(default_factory=list)
     medians: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    series: list[tuple[float, float, float, float]] = field(default_factory=list)
+    pauses: list[tuple[str, float, float, float, bool]] = field(default_factory=list)
     first_step: float = 0.0
     steps_before: float = 0.0
     last_step: float = 0.0

@@ -6,6 +6,7 @@ from typing import Any
 
 from flopsight.core.breakdown import Breakdown
 from flopsight.core.finding import Finding
+from flopsight.core.history import Pace, Pause, RankStep
 from flopsight.core.witness import Witness
 
 SCHEMA = 1
@@ -21,6 +22,17 @@ class Result:
         data = _plain(asdict(self))
         findings = data.pop("findings")
         return {"schema": SCHEMA, **data, "findings": findings}
+
+    def to_html(self) -> str:
+        """The page that `--html` writes."""
+        from flopsight.render.page import html
+
+        return html(self)
+
+    def to_markdown(self) -> str:
+        from flopsight.render.markdown import markdown
+
+        return markdown(self)
 
     def __str__(self) -> str:
         from flopsight.render.text import plain_text
@@ -110,6 +122,7 @@ class Report(Result):
     gaps: tuple[str, ...] = ()
     formula: str | None = None
     model_flops_per_token: int | float | None = None
+    flops_share_by_group: Mapping[str, float] = field(default_factory=dict)
     model_flops_per_s_per_device: float | None = None
 
     device: str | None = None
@@ -216,6 +229,8 @@ class DayReport(Reported, EvidenceReport):
     attempts: int
     lost_time: tuple[LostTime, ...]
     stragglers: tuple[Straggler, ...]
+    timeline: tuple[Pace, ...] = ()
+    pauses: tuple[Pause, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,6 +253,7 @@ class RunReport(DayReport):
     missing_ranks: tuple[int, ...]
     telemetry: Telemetry | None
     profiles: tuple[str, ...]
+    rank_steps: tuple[RankStep, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

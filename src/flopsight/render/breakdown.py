@@ -9,7 +9,7 @@ from flopsight.core.quantities import clipped, duration, figures, percent, plura
 Table = tuple[list[str], list[list[str]]]
 
 _LEAST_SHOWN = 0.0005
-_BAR = 24
+_BAR = 20
 _MOST_RANKS = 8
 _MOST_OPERATORS = 8
 _WINDOWS = {"steps": "the profiler's steps", "all": "first kernel to last"}
@@ -30,11 +30,11 @@ def waterfall(report: Breakdown) -> Table:
         low, high = round(max(0, left - share) * _BAR), round(left * _BAR)
         bar = (" " * low + "█" * (high - low)).ljust(_BAR)
         left -= share
-        basis = "measured" if measured else "modelled"
-        rows.append([label, duration(seconds), f"{share * 100:.1f}", basis, f"|{bar}|"])
+        points = f"{share * 100:.1f}" if measured else f"~{share * 100:.1f}"
+        rows.append([label, duration(seconds), points, f"|{bar}|"])
     what = "where the peak went" if priced else "where the time went"
     time = "wall time" if report.window == "wall" else "time"
-    return [what, time, "points of peak" if priced else "%", "", ""], rows
+    return [f"{what} (~ modelled)", time, "points" if priced else "%", ""], rows
 
 
 def facts(report: Breakdown) -> Iterator[tuple[str, str]]:

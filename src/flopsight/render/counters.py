@@ -33,13 +33,19 @@ def headline(report: EvidenceReport) -> str | None:
     return "Watts against MFU" if report.power_fits else None
 
 
-def ladder(report: EvidenceReport) -> Table:
+def rungs(report: EvidenceReport) -> dict[str, float | None]:
     assert report.counters
     own = report.counters
     shares = own.gpu_util, own.sm_active, own.tensor_active, report.ofu, report.hfu, report.mfu
+    return dict(zip(_DROPS, shares, strict=True))
+
+
+def ladder(report: EvidenceReport) -> Table:
+    assert report.counters
+    own = report.counters
     rows: list[list[str]] = []
     above, skipped = 1.0, False
-    for (name, meaning), share in zip(_DROPS.items(), shares, strict=True):
+    for (name, meaning), share in zip(_DROPS.items(), rungs(report).values(), strict=True):
         if share is None:
             skipped = True
             continue

@@ -57,6 +57,7 @@ def _report(report: Report) -> Iterator[Block]:
     alone = serving.headline(report) if isinstance(report, ServingReport) else alone
     yield Words(alone or wording.headline(report), "bold")
     yield from _gate(report.gate)
+    yield Facts(list(wording.summary(report)))
     yield Facts([*wording.arithmetic(report), *serving.ceiling(report)])
     if isinstance(report, ServingReport):
         yield from serving.served(report)
@@ -83,7 +84,8 @@ def _report(report: Report) -> Iterator[Block]:
         yield Table(*wording.peers(report), left=3)
         yield Facts(list(wording.peer_sources(report)))
     verdict, standing = report.verdict, report.peer_verdict
-    if report.mfu and all(verdict.message not in finding.message for finding in report.findings):
+    told = any(verdict.message in finding.message for finding in report.findings)
+    if report.mfu and verdict.status == "not-judged" and not told:
         yield Words(f"Verdict: {verdict.message}")
     if standing and standing.message not in verdict.message:
         yield Words(f"Peers: {standing.message}")
@@ -133,9 +135,8 @@ def _devices(result: Devices) -> Iterator[Block]:
         dtypes = ("tf32", "fp16", "bf16", "fp8", "fp4")
         yield Words("Dense peaks of one device, in TFLOP/s", "bold")
         yield Table(
-            ("id", "name", *dtypes, "GB", "GB/s"),
+            ("id", *dtypes, "GB", "GB/s"),
             (_device_row(device, dtypes) for device in result.devices),
-            left=2,
         )
         yield Words("- the device lacks it   ? no rate is published   * unverified", "dim")
     if result.local and all(device.id != "cpu" for device in result.devices):
@@ -150,7 +151,6 @@ def _device_row(device: Device, dtypes: Sequence[str]) -> list[str]:
 
     return [
         device.id,
-        device.name,
         *(cell(device.peak_flops_per_s.get(dtype), 1e12, dtype) for dtype in dtypes),
         cell(device.memory_bytes, 1e9, "memory_gb"),
         cell(device.bandwidth_bytes_per_s, 1e9, "bandwidth_gbs"),

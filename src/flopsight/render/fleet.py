@@ -39,10 +39,10 @@ def facts(fleet: Fleet) -> Iterator[tuple[str, str]]:
         yield "shown", "the worst; --json and --csv have all"
 
 
-def jobs(fleet: Fleet) -> Table:
+def jobs(fleet: Fleet, most: int = MOST_JOBS) -> Table:
     header = [fleet.by, "findings", "GPUs", "hours", "lost", "OFU", "MFU"]
     rows = []
-    for job in fleet.jobs[:MOST_JOBS]:
+    for job in fleet.jobs[:most]:
         shares = (percent(share) if share is not None else "-" for share in (job.ofu, job.mfu))
         hours = map(figures, (job.devices, job.gpu_hours, job.lost_gpu_hours))
         rows.append([clipped(job.name, 60), " ".join(job.codes), *hours, *shares])

@@ -13,6 +13,7 @@ from flopsight.core.result import Result
 from flopsight.render import blocks, document
 
 WIDTH = 80
+_SHORT = 16
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 
 
@@ -57,9 +58,22 @@ def _facts(rows: Iterable[tuple[str, str]]) -> RenderableType:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> RenderableType:
-    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+    """Words and headers wrap, and figures never do."""
+    table, rows = Table(box=None, padding=(0, 0, 0, 2), header_style="dim"), list(rows)
+    widths = [
+        max([len(row[n]) for row in rows] + [*map(len, name.split()), 0])
+        for n, name in enumerate(header)
+    ]
+    roomy = (
+        sum(max(width, len(name)) + 2 for width, name in zip(widths, header, strict=True)) <= WIDTH
+    )
     for index, name in enumerate(header):
-        table.add_column(_text(name), justify="left" if index < left else "right", overflow="fold")
+        table.add_column(
+            _text(name),
+            justify="left" if index < left else "right",
+            overflow="fold",
+            width=None if roomy or (index < left and widths[index] > _SHORT) else widths[index],
+        )
     for row in rows:
         table.add_row(*map(_text, row))
     return table

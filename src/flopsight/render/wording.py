@@ -50,6 +50,21 @@ def headline(report: Report) -> str:
     return "   ".join(parts)
 
 
+def summary(report: Report) -> Rows:
+    """What a reader wants next to the figure. The findings say more."""
+    if report.verdict.status != "not-judged":
+        yield (
+            "verdict",
+            ". ".join(report.verdict.message.split(". ")[:2]).partition(": ")[0].rstrip(".") + ".",
+        )
+    if isinstance(report, EvidenceReport) and report.fixes:
+        gains = (f" (+{fix.mfu_gain * 100:.1f})" if fix.mfu_gain else "" for fix in report.fixes)
+        yield (
+            "fix first",
+            ", ".join(f.code + gain for f, gain in zip(report.fixes[:3], gains, strict=False)),
+        )
+
+
 def _size(params: int | None, active: int | None, trainable: int | None) -> list[str]:
     if not params:
         return []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from flopsight.analysis import noise
+from flopsight.analysis import history, noise
 from flopsight.analysis.coverage import low_coverage
 from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.log import audit
@@ -135,6 +135,7 @@ def report_log(
         attempts=len(run.starts),
         lost_time=lost_time(whole.lost, whole.wall_s, sustained) if clocked and fits else (),
         stragglers=(),
+        **history.of_log(run, report.mfu, scale),
     )
     found = replace(found, noise=noise.of([b for start in run.starts for b in start.batches]))
     like_steps = (whole.useful_s if found.wall_time_s else found.steady_time_s or 0) / (step_s or 1)

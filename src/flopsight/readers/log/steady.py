@@ -6,7 +6,7 @@ import numpy as np
 
 from flopsight.core.log import STALL, WARM_UP, Facts, Start, Sums
 from flopsight.core.trace import Flags, Floats, Ints
-from flopsight.readers.log import speed
+from flopsight.readers.log import series, speed
 from flopsight.readers.log.lines import MARKS, Rows, joined, length, taken
 from flopsight.readers.log.speed import Basis, Intervals
 
@@ -68,6 +68,9 @@ class Fold:
                 totals[_KINDS[index]] += _sums(each, chosen & (kind == index))
         if not steady.any():
             return
+        blank = np.full(len(kind), np.nan)
+        places = np.nan_to_num(rows.get("step", blank)), rows.get("at", blank)
+        series.extend(start, each, places, steady, kind, _KINDS)
         amount, seconds = each.amount[steady], each.seconds[steady]
         cuts = np.unique(np.linspace(0, len(amount), _BATCHES, endpoint=False).astype(int))
         sums = (np.add.reduceat(column, cuts).tolist() for column in (amount, seconds))
