@@ -7,6 +7,7 @@ from pathlib import Path
 
 import logs
 import pytest
+import traces
 
 import flopsight
 
@@ -44,8 +45,6 @@ def test_a_command_that_needs_an_extra_names_it(words, cli):
 
 
 def test_so_does_dask(cli, tmp_path):
-    import traces
-
-    assert "`dask` extra" in cli.error(
+    assert "flopsight[dask]" in cli.error(
         "report", traces.simple().save(tmp_path), "--dask x.invalid:1"
     )

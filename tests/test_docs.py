@@ -110,7 +110,7 @@ def test_every_part_of_the_waterfall_is_documented():
 
 def test_every_json_key_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/interface.md").read_text()))
-    report = flopsight.report(ROOT / "tests/record/version-1")
+    report = flopsight.report(ROOT / "tests/golden/record-1-train")
     results = [flopsight.flops("gpt2"), report, flopsight.compare(report, report)]
     results += [flopsight.roofline("gpt2", device="h100"), flopsight.fp8("gpt2", device="h100")]
     results += [flopsight.report(ROOT / "tests/golden/record-1-watch.jsonl")]

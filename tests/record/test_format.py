@@ -10,7 +10,7 @@ import flopsight
 
 # Version 1: the tiny Llama, 12 steps of 4 sequences of 10 tokens. The first took 3 s and the rest
 # 0.5 s, and a checkpoint 1.5 s, on a device of 100 MFLOP/s. It must open in every later release.
-SAVED = Path(__file__).with_name("version-1")
+SAVED = Path(__file__).parents[1] / "golden/record-1-train"
 FILE = "run-0001/attempt-1.rank-0.jsonl"
 
 

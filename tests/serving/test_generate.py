@@ -73,6 +73,25 @@ def test_what_follows_a_rows_end_is_not_counted(model):
     assert report.decode.tokens == made[0].index(end) + 5
 
 
+@pytest.mark.parametrize(
+    "how", ["assistant_model", "prompt_lookup_num_tokens", "prefill_chunk_size"]
+)
+def test_guesses_and_chunks_do_not_move_the_line_between_the_phases(how, model):
+    option = {how: copy.deepcopy(model) if how == "assistant_model" else 4}
+    report, _ = metered(model, torch.tensor([[5, 6, 7, 8] * 4]), **FIXED, **option)
+    assert (report.prefill.tokens, report.decode.tokens) == (16, 5)
+
+
+def test_a_cache_that_is_used_again_and_a_row_that_is_stopped(model):
+    ids = torch.randint(3, 99, (2, 9))
+    cache = model(ids[:, :6]).past_key_values
+    stop = transformers.StoppingCriteriaList(
+        [lambda so_far, *_, **__: torch.tensor([so_far.shape[1] > 10, False])]
+    )
+    report, _ = metered(model, ids, past_key_values=cache, stopping_criteria=stop, **FIXED)
+    assert (report.prefill.tokens, report.cached_tokens, report.decode.tokens) == (6, 12, 1 + 5)
+
+
 def test_an_encoder_decoder():
     sizes = {
         "d_model": 32,

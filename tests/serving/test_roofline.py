@@ -77,6 +77,7 @@ def test_tensor_parallelism_stops_at_the_heads_of_the_cache(cli):
     latent = cli("roofline --model deepseek-v3 --device h200 --tp 8 --context 1000")
     assert latent["cache_bytes"] == 2 * 61 * 576 * 1000
     assert "32 heads" in cli.error(LLAMA, "--tp 3")
+    assert "32 heads" in cli.error(LLAMA, "-n 3")
 
 
 def test_stored_precision(cli, tmp_path):
@@ -87,7 +88,8 @@ def test_stored_precision(cli, tmp_path):
     assert cli(LLAMA, "--weight-dtype 4.5")["weight_bytes"] == READ * 4.5 / 8
     config = {"model_type": "llama", "quantization_config": {"quant_method": "awq", "bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert cli("roofline --device h100 --model", tmp_path)["weight_bits"] == 4
+    assert cli("roofline --device h100 --model", tmp_path)["weight_bits"] == approx(4.47, abs=0.01)
+    assert cli("roofline --model gpt-oss-120b --device h100")["fits"]
 
 
 def test_a_tied_head_is_read_and_held_once(cli):
@@ -102,6 +104,19 @@ def test_a_traced_model_is_estimated_and_says_so():
     assert found.cache_bytes == 2 * 2 * 2 * 2 * 16 * 50
     assert found.weight_bytes == 2 * (2 * (2 * 64 * 96 + 3 * 64 * 96) + 6400)
     assert "estimated" in found.assumptions[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "kv_heads"),
+    [
+        ({"model_type": "gpt_bigcode", "n_embd": 64, "n_layer": 2, "n_head": 4}, 1),
+        ({"model_type": "falcon", "new_decoder_architecture": True, "num_kv_heads": 2}, 2),
+    ],
+)
+def test_traced_families_name_their_heads_in_their_own_ways(config, kv_heads):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    found = flopsight.roofline(sizes | config, device="h100", context=50)
+    assert found.cache_bytes == 2 * 2 * 2 * kv_heads * 16 * 50
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -143,6 +143,55 @@ def test_a_restart_and_an_outage(server, cli):
     )
 
 
+def test_a_series_that_is_missing_once_is_not_counted_from_zero(server, cli):
+    server.page = lambda t: vllm(t + 500) + vllm(t + 500, engine=1) * (t != 3)
+    result = cli("watch", server.url, JOB, "--duration 8 --context 2k")
+    assert (result["mfu"], result["mbu"]) == decode_shares(2048)
+    assert (result["peak_mfu"], result["unseen_s"]) == (approx(result["mfu"]), 2)
+
+
+def test_another_model_ends_the_watch(server, cli):
+    server.page = lambda t: vllm(t) if t < 3 else vllm(t).replace("8B", "70B")
+    result = cli("watch", server.url, JOB, "--duration 8")
+    assert ("server-changed" in result["codes"], result["wall_time_s"]) == (True, 2)
+
+
+def test_an_idle_replica_is_named_and_has_no_passes(server, cli):
+    def replica(t, rank):
+        text = sglang(t * rank).replace("pp_rank", f'dp_rank="{rank}",pp_rank')
+        return text if rank else text.replace("} 32", "} 0").replace("65536", "0")
+
+    server.page = lambda t: replica(t, 0) + replica(t, 1)
+    result = cli("watch", server.url, JOB, "--duration 3")
+    assert (2 * result["mfu"], 2 * result["mbu"]) == decode_shares(2048)
+    assert (result["batch"], result["codes"]) == (32, ["idle-engines"])
+
+
+def test_the_context_is_guessed_from_the_requests_that_end_now(server, cli):
+    ended = "vllm:request_prompt_tokens_count {}\nvllm:request_prompt_tokens_sum {}\n"
+    server.page = lambda t: vllm(t) + ended.format(1000 + t, 100_000 + 8000 * t)
+    assert cli("watch", server.url, JOB, "--duration 3")["context"] == 8000
+
+
+def test_a_precision_that_was_given_stays_when_the_record_is_scored_again(server, cli):
+    first = cli("watch", server.url, JOB, "--duration 2 --weight-dtype fp8 --kv-dtype fp8")
+    for words in ("--model llama-3.1-8b", "--dtype bf16"):
+        assert cli("report flopsight-runs", words)["mbu"] == first["mbu"]
+    assert "does-not-fit" in cli("report flopsight-runs --model llama-3.1-405b")["codes"]
+
+
+def test_an_old_llama_cpp_server_whose_mean_is_rounded():
+    def reading(passes):
+        figures = {"n_decode_total": passes, "requests_processing": 2}
+        figures["n_busy_slots_per_decode"] = f"{2 - 5e7 / passes:.6g}"
+        return servers.read("".join(f"llamacpp:{k} {v}\n" for k, v in figures.items()), "")
+
+    differ = servers.Differ(reading(10**8))
+    assert {differ.since(reading(10**8 + 100 * n), n, 1).decoded_tokens for n in range(1, 9)} == {
+        200
+    }
+
+
 def test_a_server_that_stays_away_ends_the_watch(server):
     server.page, polls = lambda t: vllm(t) if t < 4 else 502, []
     found = flopsight.watch(server.url, interval=1, patience=5, on_poll=polls.append)

@@ -78,15 +78,17 @@ def accuracy(found: Accuracy | None) -> Answer:
         *[f"The worst layers' errors: {worst}."] * bool(worst),
     ]
     answer = "yes" if change <= _HOLDS else "marginal" if change <= _MARGINAL else "no"
+    if low <= _HOLDS and high > _MARGINAL:
+        said.append("That interval is too wide to tell. Give more text.")
+        answer = "unknown"
     if found.coverage < _LEAST_COVERAGE:
         said.append(f"Only {percent(found.coverage)} of the matrices are plain linear layers.")
         answer = "no" if answer == "no" else "unknown"
     return Answer(answer=answer, evidence=tuple(said))
 
 
-def fit(footprint: Footprint, dtype: str, bits: int, size: float | None) -> Fit:
-    """The cache stays in 16 bits."""
-    whole = Bytes(footprint, Storage(matrix_bits=bits))
+def fit(footprint: Footprint, dtype: str, storage: Storage, size: float | None) -> Fit:
+    whole = Bytes(footprint, storage)
     shared = (replace(whole, tp=tp) for tp in _DEGREES)
     own = next((each for each in shared if each.weights_held() < size), None) if size else None
     room = size - own.weights_held() if own and size else None
@@ -113,4 +115,5 @@ def memory(wide: Fit, narrow: Fit, size: float | None) -> Answer:
         said.append("For the devices that they need, give --device.")
         return Answer(answer="unknown", evidence=tuple(said))
     fewer = (narrow.devices or _DEGREES[-1] + 1) < (wide.devices or _DEGREES[-1] + 1)
-    return Answer(answer="yes" if fewer else "no", evidence=tuple(said))
+    smaller = narrow.weight_bytes < wide.weight_bytes
+    return Answer(answer="yes" if fewer else "marginal" if smaller else "no", evidence=tuple(said))

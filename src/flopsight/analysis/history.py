@@ -33,8 +33,10 @@ def _bounded(pieces: Sequence[Piece], pauses: Sequence[Pause]) -> dict[str, Any]
         )
         for group in groups
     )
-    longest = set(sorted(range(len(pauses)), key=lambda at: -pauses[at].seconds)[:_MOST_PAUSES])
-    return {"timeline": tuple(paces), "pauses": tuple(pauses[at] for at in sorted(longest))}
+    each = max(1, -(-len(pauses) // _MOST_PAUSES))
+    runs = (pauses[at : at + each] for at in range(0, len(pauses), each))
+    longest = (max(run, key=lambda pause: pause.seconds) for run in runs)
+    return {"timeline": tuple(paces), "pauses": tuple(longest)}
 
 
 def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def calc(
         storage = of_bytes.storage(subject, peak.dtype, workload)
         memory = of_bytes.memory(peak, held, devices_file)
         sized = subject.with_bytes(ledger)
-        report = against_its_ceiling(report, sized, workload, storage, memory, of_bytes)
+        report = against_its_ceiling(report, sized, workload, storage, memory, of_bytes, batch)
 
     findings = list(report.findings)
     if target:

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from flopsight.analysis import fp8 as answers
+from flopsight.api.inference import ByteOptions
 from flopsight.api.subject import Subject, split_options
 from flopsight.bench.peak import LOCAL
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.files import read_text
+from flopsight.core.footprint import Bytes, Storage
 from flopsight.core.measures import Span
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.serving import Accuracy, Fp8Report
@@ -61,7 +63,11 @@ def fp8(
 
     found = None if eval is None else _evaluated(model, Path(eval), eval_tokens, recipe)
     size, rates = (entry.memory_bytes, entry.peak_flops_per_s) if entry else (None, {})
-    fits = answers.fit(footprint, "bf16", 16, size), answers.fit(footprint, "fp8", 8, size)
+    # A model that comes in fewer bits than FP8 has gains nothing.
+    shipped, narrow = ByteOptions().storage(subject, "bf16"), Storage(matrix_bits=8)
+    bits = Bytes(footprint, shipped).mean_bits()
+    before = (f"its own {bits:.1f} bits", shipped) if bits < 8 else ("bf16", Storage())
+    fits = answers.fit(footprint, *before, size), answers.fit(footprint, "fp8", narrow, size)
     wide = rates.get("bf16") or rates.get("fp16")
     ratio = rates["fp8"] / wide if wide and "fp8" in rates else 2.0
     return Fp8Report(

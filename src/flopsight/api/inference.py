@@ -73,6 +73,7 @@ def against_its_ceiling(
     storage: Storage,
     memory: Memory | None,
     options: ByteOptions,
+    batch: int | None,
 ) -> Report:
     decode, devices = workload.phase == "decode", report.num_devices or 1
     tp = options.degree(devices, ledger)
@@ -99,6 +100,10 @@ def against_its_ceiling(
     each, copies = sum(span.new * n for span, n in spans.items()), devices / tp
     times = report.tokens_per_step / each / copies if report.tokens_per_step else 1
     if decode:
+        if batch is None:
+            said.append(
+                f"A step makes one token a sequence, so the batch is {report.tokens_per_step:,.0f}."
+            )
         report = replace(report, global_batch=report.tokens_per_step)
         if times * each < 1:
             raise InputError(f"--batch is less than the {copies:g} copies of the model. Raise it.")

@@ -13,6 +13,7 @@ from flopsight.api.subject import Subject, split_options
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
+from flopsight.core.footprint import Bytes
 from flopsight.core.measures import Span
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.serving import Roofline
@@ -71,7 +72,7 @@ def roofline(
     if not (memory := of_bytes.memory(peak, held, devices_file)):
         raise InputError(f"{gap.NO_BANDWIDTH.message} {gap.NO_BANDWIDTH.action}")
     devices = optional(quantities.count, num_devices, "--num-devices")
-    tp = of_bytes.degree(devices, ledger)
+    tp = replace(of_bytes, tp=of_bytes.tp or devices).degree(devices, ledger)
     if devices not in (None, tp):
         raise InputError("a roofline is of one copy of the model. Give --tp without --num-devices.")
     storage = of_bytes.storage(subject, peak.dtype, workload)
@@ -108,7 +109,7 @@ def roofline(
         device_name=peak.device_name,
         num_devices=tp,
         dtype=peak.dtype,
-        weight_bits=storage.matrix_bits,
+        weight_bits=Bytes(ledger.footprint, storage).mean_bits(),
         cache_bits=storage.cache_bits,
         peak_flops_per_s=peak.flops_per_s,
         peak_basis=peak.basis,

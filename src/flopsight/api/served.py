@@ -6,19 +6,20 @@ from dataclasses import replace
 from flopsight.analysis import benchmarks
 from flopsight.analysis.serving.report import GENERATE, report_serving
 from flopsight.api import measured
+from flopsight.api.inference import ByteOptions
 from flopsight.api.request import Request
 from flopsight.api.subject import ModelOptions, Subject
 from flopsight.core import quantities
 from flopsight.core.bench import Benchmark
 from flopsight.core.errors import InputError
-from flopsight.core.measures import Span
 from flopsight.core.quantities import optional
 from flopsight.core.run import RankLog, Serving
 from flopsight.core.serving import ServingReport
-from flopsight.core.workload import Workload
 from flopsight.models.load import built_in, plain_name
+from flopsight.pytorch.source import serving_workloads
 
-_TRACED_AT = 4096
+ONE_DEVICE = "Each engine has one device. Give --tp or --num-devices."
+AS_CONFIGURED = "Weights are as the model's config has them, or in 16 bits. Give --weight-dtype."
 
 
 def rebased(basis: Serving, request: Request, held: Sequence[Benchmark]) -> Serving:
@@ -34,10 +35,8 @@ def rebased(basis: Serving, request: Request, held: Sequence[Benchmark]) -> Serv
     if subject.known:
         if subject.source and subject.source.has_decoder and basis.engine != GENERATE:
             raise InputError("a server of an encoder-decoder cannot be scored. Use `calc`.")
-        length = min((subject.source and subject.source.max_len) or _TRACED_AT, _TRACED_AT)
         prefill, decode = (
-            subject.with_bytes(subject.ledger(Workload(phase=phase, spans={span: 1})))
-            for phase, span in (("prefill", Span(length)), ("decode", Span(1, length - 1)))
+            subject.with_bytes(subject.ledger(w)) for w in serving_workloads(subject.source)
         )
         basis = basis.changed(prefill=prefill, decode=decode)
     old = basis.peak
@@ -46,13 +45,7 @@ def rebased(basis: Serving, request: Request, held: Sequence[Benchmark]) -> Serv
         basis = basis.changed(peak=measured.peak_of(held, *own, given, file))
     if basis.peak is not old or of_bytes.bandwidth_gbs is not None or held:
         basis = basis.changed(memory=of_bytes.memory(basis.peak, held, file))
-    precision = basis.peak.dtype if basis.peak else "bf16"
-    storage = of_bytes.storage(subject, precision)
-    if basis.storage and not (dtype or (subject.known and basis.engine != GENERATE)):
-        storage = replace(
-            storage if of_bytes.weight_dtype is not None else basis.storage,
-            cache_bits=(storage if of_bytes.kv_dtype is not None else basis.storage).cache_bits,
-        )
+    basis = _stored(basis, subject, of_bytes, bool(dtype))
     devices, tp = request.sizes.get("num_devices"), request.sizes.get("tp")
     if devices or tp:
         if devices and devices % (basis.engines * (tp or 1)):
@@ -61,16 +54,23 @@ def rebased(basis: Serving, request: Request, held: Sequence[Benchmark]) -> Serv
             )
         tp = replace(of_bytes, tp=tp).degree(devices and devices // basis.engines, basis.decode)
         basis = basis.changed(tp=tp, devices=devices or tp * basis.engines)
-    said = [each for each in basis.assumptions if not _answered(each, request)]
+        basis = basis.changed(assumptions=tuple(a for a in basis.assumptions if a != ONE_DEVICE))
     context = optional(quantities.length, request.workload.context, "--context")
-    return basis.changed(storage=storage, context=context or basis.context, assumptions=(*said,))
+    return basis.changed(context=context or basis.context)
 
 
-def _answered(assumption: str, request: Request) -> bool:
-    given = {"--tp": request.sizes.keys() & {"tp", "num_devices"}}
-    typed = request.bytes.weight_dtype is not None or request.hardware.dtype
-    return any(
-        option in assumption and each for option, each in {**given, "--weight-dtype": typed}.items()
+def _stored(basis: Serving, subject: Subject, options: ByteOptions, new_dtype: bool) -> Serving:
+    """A precision that the user gave, or that a meter saw, stays until another is given."""
+    found = options.storage(subject, basis.peak.dtype if basis.peak else "bf16")
+    old, typed = basis.storage or found, options.weight_dtype is not None
+    guessed = basis.engine != GENERATE and not basis.weight_dtype
+    weights = found if typed or (guessed and (subject.known or new_dtype)) else old
+    cache = old if options.kv_dtype is None else found
+    said = (each for each in basis.assumptions if each != AS_CONFIGURED or not (typed or new_dtype))
+    return basis.changed(
+        storage=replace(weights, cache_bits=cache.cache_bits),
+        weight_dtype=str(options.weight_dtype) if typed else basis.weight_dtype,
+        assumptions=tuple(said),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from flopsight.analysis.serving.report import moment, stretch
 from flopsight.api import measured
 from flopsight.api.request import read_request
-from flopsight.api.served import rebased, report_inference
+from flopsight.api.served import AS_CONFIGURED, ONE_DEVICE, rebased, report_inference
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
@@ -81,10 +81,17 @@ def watch(
                     if time.monotonic() - start - last_s > patience_s:
                         break
                     continue
+                if reading.engines > basis.engines or reading.model not in (
+                    None,
+                    basis.served_name,
+                ):
+                    changed = "The server has another model or more engines, so the watch ended."
+                    record.note("server-changed", changed, "Watch it again.")
+                    break
                 if away:
                     differ, away = servers.Differ(reading), False
-                else:
-                    record.add(line := differ.since(reading, now_s, now_s - last_s))
+                elif line := differ.since(reading, now_s, now_s - last_s):
+                    record.add(line)
                     if differ.restarts:
                         record.note("server-restarted", "The server's counters began again.")
                     if on_poll:
@@ -97,8 +104,7 @@ def watch(
 
 
 def _basis(first: servers.Reading, server: str) -> Serving:
-    said = ["Each engine has one device. Give --tp or --num-devices."]
-    said.append("Weights are as the model's config has them, or in 16 bits. Give --weight-dtype.")
+    said = [ONE_DEVICE, AS_CONFIGURED]
     if not first.sees_the_cache:
         said.append("The server has shown no cache hits, so every prompt token counts as computed.")
     if first.lumpy:

@@ -4,7 +4,7 @@ Options replace what the record or the log says. A log may be a gzip, or - for s
 examples:
   flopsight report runs/baseline --convention 6nd
   flopsight report train.log --device h100 --html report.html
-  flopsight report export.csv --columns tokens_per_s=Value --model llama-3-8b --seq-len 8k --device h100 -n 8
+  flopsight report export.csv --columns tokens_per_s=Value --params 8B --device h100 -n 8
   flopsight report train.log counters.prom
   flopsight report traces/ --clock-mhz 1410
   flopsight report traces/rank0.json --model llama-3-8b --seq-len 8k --global-batch 64

@@ -73,6 +73,11 @@ class Bytes:
     def weights_held(self) -> float:
         return sum(map(self._of, self.footprint.weights))
 
+    def mean_bits(self) -> float:
+        weights = self.footprint.weights
+        bits = sum(each.elements * self.storage.bits(each) for each in weights)
+        return bits / (sum(each.elements for each in weights) or 1)
+
     def weights_read(self, tokens: float) -> float:
         """An expert is read if any token of the pass picks it, and each picks at random."""
         return sum(self._of(w) * (1 - (1 - w.visited) ** tokens) for w in self.footprint.weights)

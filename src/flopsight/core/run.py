@@ -20,6 +20,9 @@ from flopsight.core.footprint import Storage
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.peak import Memory, Peak
 
+# Of a server that gives no hint of its own.
+USUAL_CONTEXT = 1024
+
 
 class _Line(Struct, tag_field="kind", tag=str.lower, kw_only=True, omit_defaults=True, gc=False):
     pass
@@ -72,8 +75,9 @@ class Window(_Line, kw_only=True):
 class Serving(_Line, kw_only=True):
     """What `Served` lines are scored with. `engine` is vllm, sglang, llamacpp or generate.
 
-    `devices` are those of all engines, and `context` is the user's own. `assumptions` say what the
-    server does not expose. A `lumpy` one counts tokens only as requests end.
+    `devices` are those of all engines, and `context` and `weight_dtype` are the user's own.
+    `assumptions` say what the server does not expose. A `lumpy` one counts tokens only as requests
+    end.
     """
 
     engine: str
@@ -88,6 +92,7 @@ class Serving(_Line, kw_only=True):
     devices: int = 1
     tp: int = 1
     context: int | None = None
+    weight_dtype: str | None = None
     lumpy: bool = False
     assumptions: tuple[str, ...] = ()
 
@@ -112,6 +117,7 @@ class Served(_Line, kw_only=True):
     decoded_tokens: float = 0
     passes: float | None = None
     running: float = 0
+    busy_engines: int | None = None
     waiting: float | None = None
     loaded: bool = False
     context: float | None = None

@@ -51,7 +51,7 @@ class Generating:
                 running=sequences.total() / len(calls),
                 context=keys / decoded if decoded else None,
                 prefill_s=sum(call.prefilled - call.start for call in calls),
-                prefill_passes=len(calls),
+                prefill_passes=sum(call.prefill_passes for call in calls),
                 sequences=tuple((*sizes, n) for sizes, n in sequences.items()),
             )
         )

@@ -12,10 +12,8 @@ from flopsight.bench.peak import resolve_memory, resolve_peak
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import ONE_SIZE, Ledger
-from flopsight.core.measures import Span
 from flopsight.core.result import LocalDevice
 from flopsight.core.run import Basis, RankLog, Serving
-from flopsight.core.workload import Workload
 from flopsight.meter import batches, clock, example, parallel, parts
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
@@ -23,9 +21,8 @@ from flopsight.meter.options import Options
 from flopsight.meter.tally import Recipe
 from flopsight.models import footprints
 from flopsight.models.conventions import from_params
-from flopsight.pytorch.source import Source
+from flopsight.pytorch.source import Source, serving_workloads
 
-_TRACED_AT = 4096
 _RESCORE = "The work and time are recorded, so `flopsight report` can score them later with"
 
 
@@ -168,12 +165,8 @@ class Setting:
             basis.peak = resolve_peak(self._device(device), dtype, options.peak_tflops)
             basis.memory = resolve_memory(basis.peak)
         with self._model_faults():
-            length = min(source.max_len or _TRACED_AT, _TRACED_AT)
-            spans = {"prefill": Span(length, 0, length), "decode": Span(1, length - 1, length)}
-            basis.prefill, basis.decode = (
-                source.with_bytes(source.ledger(Workload(phase=phase, spans={span: 1})))
-                for phase, span in spans.items()
-            )
+            ledgers = (source.with_bytes(source.ledger(w)) for w in serving_workloads(source))
+            basis.prefill, basis.decode = ledgers
             basis.storage = footprints.storage(
                 source.config, matmul_dtype(module, None, None) or "bf16"
             )

@@ -1,5 +1,6 @@
 """A model's footprint: from its parts, or estimated from a count that has none."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -97,13 +98,7 @@ def of_trace(ledger: Ledger, config: Mapping[str, Any]) -> Footprint:
     """A weight that a token visits is two FLOPs, and so is each number of a key or a value."""
     if not ledger.params:
         raise InputError(f"the size of {ledger.name} is not known. Give --params in its place.")
-    text = config.get("text_config")
-    sizes = {**config, **(text if isinstance(text, dict) else {})}
-    heads = (
-        sizes.get("num_attention_heads") if type(sizes.get("num_attention_heads")) is int else None
-    )
-    kv_heads = 1 if sizes.get("multi_query") else sizes.get("num_key_value_heads")
-    kv_heads = kv_heads if type(kv_heads) is int else heads
+    heads, kv_heads = _heads(config)
     grouped = kv_heads / heads if heads and kv_heads else 1
     visited: dict[str, float] = {}
     caches = []
@@ -131,9 +126,25 @@ def of_trace(ledger: Ledger, config: Mapping[str, Any]) -> Footprint:
         caches=tuple(caches),
         heads=heads,
         assumptions=(
-            "Bytes are estimated from the traced FLOPs, with no latent cache or recurrent state.",
+            f"Bytes are estimated from the traced FLOPs, with keys for {grouped:.0%} of the heads, "
+            "and no latent cache or recurrent state.",
         ),
     )
+
+
+def _heads(config: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """Those of queries and those of keys, by the names that families give them."""
+    inner = (config.get(name) for name in ("text_config", "attn_config"))
+    sizes = ChainMap(*(each for each in inner if isinstance(each, dict)), dict(config))
+
+    def first(names: str) -> int | None:
+        return next((n for name in names.split() if type(n := sizes.get(name)) is int), None)
+
+    heads = first("num_attention_heads n_head n_heads num_heads attention_heads")
+    one = sizes.get("multi_query", sizes.get("model_type") in ("falcon", "gpt_bigcode"))
+    if one and not sizes.get("new_decoder_architecture"):
+        return heads, 1
+    return heads, first("num_key_value_heads num_kv_heads n_head_kv kv_n_heads n_kv_heads") or heads
 
 
 def storage(

@@ -5,12 +5,15 @@ Each forward pass begins with `prepare_inputs_for_generation`, which is never co
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from threading import get_ident
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 
+from flopsight.core.errors import InputError
 from flopsight.pytorch.patching import After, Patches
 
 
@@ -21,15 +24,34 @@ class Call(NamedTuple):
     prefilled: float
     end: float
     passes: int
+    prefill_passes: int
     sequences: Counter[tuple[int, int, int, int]]
+
+
+@dataclass(kw_only=True)
+class _Open:
+    """`width` is that of the ids before the first new one. `rows` are the prompts' sizes."""
+
+    given: Mapping[str, Any]
+    cached: int
+    thread: int = field(default_factory=get_ident)
+    start: float = field(default_factory=perf_counter)
+    prefilled: float | None = None
+    passes: int = 0
+    prefill_passes: int = 0
+    width: int = 0
+    rows: list[tuple[int, int, int]] = field(default_factory=list)
+
+
+def _mask(given: Mapping[str, Any]) -> torch.Tensor | None:
+    mask = given.get("attention_mask")
+    return mask if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
 
 
 class Listener:
     def __init__(self, patches: Patches, model: Any, on_call: Callable[[Call], None]) -> None:
         self._model, self._on_call = model, on_call
-        self._times: list[float] | None = None
-        self._rows: list[tuple[int, int, int]] = []
-        self._passes = self._width = 0
+        self._call: _Open | None = None
         for name, before in (
             ("generate", self._begin),
             ("prepare_inputs_for_generation", self._pass),
@@ -38,59 +60,83 @@ class Listener:
             patches.listen(next(k for k in type(model).__mro__ if name in vars(k)), name, before)
 
     def _begin(self, args: Any, kwargs: Any) -> After:
-        if not args or args[0] is not self._model or self._times is not None:
+        if not args or args[0] is not self._model:
             return None
-        self._times, self._passes = [perf_counter()], 0
-        return lambda result: self._end(result, kwargs)
-
-    def _pass(self, args: Any, kwargs: Any) -> After:
-        if self._times is None or args[0] is not self._model:
+        if self._call:
+            if self._call.thread != get_ident():
+                raise InputError("it overlaps one in another thread.")
             return None
-        self._passes += 1
-        if self._passes == 2:
-            self._times.append(perf_counter())
-        return (lambda made: self._prompt(made, args, kwargs)) if self._passes == 1 else None
+        ids = next((each for each in (*args[1:2], kwargs.get("inputs")) if each is not None), None)
+        cache = kwargs.get("past_key_values", kwargs.get("cache"))
+        cached = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0
+        self._call = _Open(given={"input_ids": ids, **kwargs}, cached=cached)
+        return self._end
 
-    def _prompt(self, made: Any, args: Any, kwargs: Any) -> None:
-        if made is None:
+    def _pass(self, args: Any, kwargs: Any) -> None:
+        """Prefill may take several passes, and an assisted one holds guesses after the prompt."""
+        call = self._call
+        if call is None or args[0] is not self._model or call.thread != get_ident():
             return
-        names = ("decoder_input_ids", "input_ids", "inputs_embeds")
-        rows, new = next(made[name] for name in names if made.get(name) is not None).shape[:2]
-        self._width = (args[1] if len(args) > 1 else kwargs["input_ids"]).shape[1]
-        mask = kwargs.get("attention_mask")
-        mask = mask if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
+        ids = args[1] if len(args) > 1 else kwargs["input_ids"]
+        call.passes += 1
+        if call.passes == 1:
+            self._prompt(call, ids, kwargs)
+        if call.prefilled is None and (call.passes == 1 or ids.shape[1] <= call.width):
+            call.prefill_passes += 1
+        elif call.prefilled is None:
+            call.prefilled = perf_counter()
+
+    def _prompt(self, call: _Open, ids: Any, passed: Mapping[str, Any]) -> None:
+        given, rows = call.given, len(ids)
         if self._model.config.is_encoder_decoder:
-            width = kwargs["encoder_outputs"][0].shape[1]
+            own, mask = given.get("decoder_input_ids"), _mask(passed)
+            call.width = 1 if own is None else min(ids.shape[1], own.shape[1] + 1)
+            width = passed["encoder_outputs"][0].shape[1]
             sources = [width] * rows if mask is None else mask.sum(1).tolist()
-            self._rows = [(new, 0, int(source)) for source in sources]
-        elif mask is None:
-            self._rows = [(new, max(0, self._width - new), 0)] * rows
-        else:
-            real = torch.stack([mask[:, -new:].sum(1), mask[:, :-new].sum(1)], 1).tolist()
-            self._rows = [(max(1, int(own)), int(past), 0) for own, past in real]
-
-    def _end(self, result: Any, kwargs: Any) -> None:
-        times, self._times, end = self._times, None, perf_counter()
-        if result is None or not (times and self._passes):
+            call.rows = [(call.width, 0, int(source)) for source in sources]
             return
-        made = self._decoded(getattr(result, "sequences", result), kwargs)
-        rows = zip(self._rows, made, strict=True)
-        sequences = Counter((new, past, n, source) for (new, past, source), n in rows)
-        self._on_call(Call(times[0], [*times, end][1], end, self._passes, sequences))
+        own, vectors = given.get("input_ids"), given.get("inputs_embeds")
+        call.width = ids.shape[1] if own is None else own.shape[1]
+        length = call.width if vectors is None else vectors.shape[1]
+        if (mask := _mask(given)) is None and (mask := _mask(passed)) is not None:
+            # One that transformers has made from the ids of padding.
+            mask = mask[:, :length] if mask.shape[1] >= length > call.cached else None
+        if mask is None:
+            call.rows = [(length - call.cached * (length > call.cached), call.cached, 0)] * rows
+            return
+        parts = torch.stack([mask[:, call.cached :].sum(1), mask[:, : call.cached].sum(1)], 1)
+        real = parts.repeat_interleave(rows // len(mask), 0).tolist()
+        call.rows = [(max(1, int(new)), int(past), 0) for new, past in real]
 
-    def _decoded(self, ids: Any, kwargs: Any) -> list[int]:
+    def _end(self, result: Any) -> None:
+        call, self._call, end = self._call, None, perf_counter()
+        if result is None or not (call and call.passes):
+            return
+        rows = zip(
+            call.rows, self._decoded(call, getattr(result, "sequences", result)), strict=True
+        )
+        sequences = Counter((new, past, n, source) for (new, past, source), n in rows)
+        passes = call.passes, call.prefill_passes
+        self._on_call(Call(call.start, call.prefilled or end, end, *passes, sequences))
+
+    def _decoded(self, call: _Open, ids: Any) -> list[int]:
         """The first new token is prefill's, and what follows a row's end is padding."""
-        configs = (kwargs.get("generation_config"), self._model.generation_config)
+        configs = (call.given.get("generation_config"), self._model.generation_config)
 
         def setting(name: str) -> Any:
-            given = (kwargs.get(name), *(getattr(config, name, None) for config in configs))
+            given = (call.given.get(name), *(getattr(config, name, None) for config in configs))
             return next((each for each in given if each is not None), None)
 
-        if (setting("num_beams") or 1) > 1 or len(ids) != len(self._rows):
-            return [self._passes - 1] * len(self._rows)
-        new, ends = ids[:, self._width :].cpu(), setting("eos_token_id")
-        if ends is None:
-            return [new.shape[1] - 1] * len(new)
-        unfinished = torch.isin(new, torch.as_tensor(ends).cpu()).cumsum(1) == 0
-        lengths: list[int] = unfinished.sum(1).clamp(max=new.shape[1] - 1).tolist()
-        return lengths
+        if (setting("num_beams") or 1) > 1 or len(ids) != len(call.rows):
+            return [call.passes - call.prefill_passes] * len(call.rows)
+        new, ends = ids[:, call.width :].cpu(), setting("eos_token_id")
+        lengths = torch.full((len(new),), new.shape[1] - 1, device="cpu")
+        if (setting("stop_strings") or setting("stopping_criteria")) and setting(
+            "pad_token_id"
+        ) is not None:
+            lengths -= (new == int(setting("pad_token_id"))).flip(1).cumprod(1).sum(1)
+        if ends is not None:
+            unfinished = torch.isin(new, torch.as_tensor(ends).cpu()).cumsum(1) == 0
+            lengths = torch.minimum(lengths, unfinished.sum(1))
+        found: list[int] = lengths.clamp(min=0).tolist()
+        return found

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
-from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts
+from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts, Span
 from flopsight.core.model import Model
 from flopsight.core.workload import Workload
 from flopsight.models import footprints
@@ -22,7 +22,7 @@ from flopsight.models.load import load_config
 if TYPE_CHECKING:
     from flopsight.pytorch.tracer.inputs import Call
 
-_ANY_LENGTH = 128
+_ANY_LENGTH, _SERVED_LENGTH = 128, 4096
 _OWN_CODE = Finding(
     code="remote-code-ignored",
     severity="info",
@@ -154,3 +154,13 @@ class Source:
                 raise
         ledger, call = trace_config(text, self.name, workload, length, target)
         return replace(ledger, gaps=(*ledger.gaps, VISION_GAP)), call
+
+
+def serving_workloads(source: Source | None) -> tuple[Workload, Workload]:
+    """Prefill and decode, for ledgers that then serve any length."""
+    length = min((source and source.max_len) or _SERVED_LENGTH, _SERVED_LENGTH)
+    other = length * bool(source and source.has_decoder)
+    return (
+        Workload(phase="prefill", spans={Span(length, 0, other): 1}),
+        Workload(phase="decode", spans={Span(1, length - 1, other): 1}),
+    )

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import isfinite
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from flopsight.core.errors import InputError
-from flopsight.core.run import Served
+from flopsight.core.run import USUAL_CONTEXT, Served
 
 Labels = tuple[tuple[str, str], ...]
 Series = dict[Labels, float]
@@ -56,7 +56,6 @@ _FIGURES = {
 _COUNTERS = ("computed", "asked", "cached", "prompts", "decoded", "generated", "passes")
 # Ranks of one engine repeat its tokens.
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank", "source", "mode")
-_USUAL_CONTEXT = 1024
 
 
 class Reading(NamedTuple):
@@ -64,8 +63,11 @@ class Reading(NamedTuple):
     model: str | None
     figures: Mapping[str, Series]
 
+    def series(self, name: str) -> Series:
+        return self.figures.get(name, {})
+
     def total(self, name: str) -> float:
-        return sum(self.figures.get(name, {}).values())
+        return sum(self.series(name).values())
 
     @property
     def engines(self) -> int:
@@ -132,25 +134,27 @@ class Differ:
     last: Reading
     owed: float = 0.0
     restarts: int = 0
-    _slot_passes: float = field(default=0.0, init=False)
 
     def __post_init__(self) -> None:
-        self._slot_passes = self.last.total("passes") * self.last.total("slots")
+        self._first = self.last
 
-    def since(self, now: Reading, end_s: float, seconds: float) -> Served:
+    def since(self, now: Reading, end_s: float, seconds: float) -> Served | None:
+        """None if a series came or went, since what it did in between is not known."""
         before, self.last = self.last, now
+        if any(now.series(name).keys() != before.series(name).keys() for name in _COUNTERS):
+            return None
         fell = {
             key
             for name in _COUNTERS
-            for key, value in now.figures.get(name, {}).items()
-            if value < before.figures.get(name, {}).get(key, 0)
+            for key, value in now.series(name).items()
+            if value < before.series(name)[key]
         }
-        self.restarts += bool(fell)
+        if fell:
+            self.restarts, self._first = self.restarts + 1, now
 
         def gain(name: str) -> float:
-            old = before.figures.get(name, {})
-            own = now.figures.get(name, {}).items()
-            return sum(value - (0 if key in fell else old.get(key, 0)) for key, value in own)
+            old = before.series(name)
+            return sum(n - old[key] * (key not in fell) for key, n in now.series(name).items())
 
         computed, cached = gain("computed"), gain("cached")
         if "computed" not in now.figures:
@@ -159,20 +163,17 @@ class Differ:
         elif "cached" not in now.figures and now.engine == "vllm":
             cached = max(0.0, gain("asked") - computed)
         prompts = gain("prompts") if "prompts" in now.figures else None
+        ends = before.total("running"), now.total("running")
+        running = sum(ends) / (sum(map(bool, ends)) or 1)
+        busy = max(sum(map(bool, each.series("running").values())) for each in (before, now))
         if "slots" in now.figures:
-            # llama.cpp counts a request's tokens at its end, and its busy slots in every pass.
-            total, old = now.total("passes") * now.total("slots"), self._slot_passes * (not fell)
-            decoded, self._slot_passes = (
-                max(0.0, total - old) * bool(gain("passes")),
-                max(total, old),
-            )
+            decoded = _slot_passes(now, None if fell else before, running)
         elif "decoded" in now.figures:
             decoded = gain("decoded")
         else:
             # A request's first token comes from its prefill.
             decoded = max(0.0, gain("generated") - (prompts or 0) * (not now.lumpy))
-        running = before.total("running"), now.total("running")
-        context, guessed = _context(now if now.total("running") else before)
+        context, guessed = _context(now if ends[1] else before, self._first)
         return Served(
             end_s=round(end_s, 6),
             seconds=round(seconds, 6),
@@ -181,19 +182,40 @@ class Differ:
             prompts=prompts,
             decoded_tokens=round(decoded, 2),
             passes=gain("passes") if "passes" in now.figures else None,
-            running=sum(running) / (sum(map(bool, running)) or 1),
+            running=running,
+            busy_engines=busy or None,
             waiting=now.total("waiting") if "waiting" in now.figures else None,
-            loaded=all(running) and not fell,
+            loaded=all(ends) and not fell,
             context=context,
             guessed=guessed,
         )
 
 
-def _context(reading: Reading) -> tuple[float | None, bool]:
-    """The mean length of the sequences in decode, and whether that is a guess."""
+def _slot_passes(now: Reading, before: Reading | None, running: float) -> float:
+    """llama.cpp counts a request's tokens at its end, and its busy slots in every pass.
+
+    Their mean has six digits, which in an old server no longer show one poll's passes.
+    """
+    passes, slots = now.total("passes"), now.total("slots")
+    old_passes, old_slots = (before.total("passes"), before.total("slots")) if before else (0, 0)
+    if passes * 1e-5 > 0.02 * (passes - old_passes):
+        return (passes - old_passes) * max(1, running)
+    return max(passes - old_passes, passes * slots - old_passes * old_slots)
+
+
+def _context(reading: Reading, first: Reading) -> tuple[float | None, bool]:
+    """The mean length of the sequences in decode, and whether that is a guess.
+
+    A guess is from the requests that ended since `first`, or else from all that ever did.
+    """
     total = reading.total
     if total("lengths") and total("running"):
         return total("lengths") / total("running"), False
-    if total("ended"):
-        return (total("ended_prompts") + total("ended_outputs") / 2) / total("ended"), True
-    return min(total("longest"), _USUAL_CONTEXT) or None, True
+    lately = total("ended") > first.total("ended")
+    ended, prompts, outputs = (
+        total(name) - first.total(name) * lately
+        for name in ("ended", "ended_prompts", "ended_outputs")
+    )
+    if ended and prompts > 0:
+        return (prompts + outputs / 2) / ended, True
+    return min(total("longest"), USUAL_CONTEXT) or None, True

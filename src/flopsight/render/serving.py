@@ -58,7 +58,7 @@ def _cell(point: Point) -> str:
 
 def _of_the_point(found: Roofline) -> Iterator[tuple[str, str]]:
     size = f"{short(found.params)} parameters" if found.params else None
-    bits = f"weights in {found.weight_bits:g} bits, cache in {found.cache_bits:g}"
+    bits = f"weights in {found.weight_bits:.3g} bits, cache in {found.cache_bits:g}"
     yield "model", ", ".join(filter(None, (found.model, size))) + f"; {bits}"
     length = f" × {found.context:,} tokens" if found.context else ""
     shared = f", over {found.num_devices} devices" * (found.num_devices > 1)
@@ -76,7 +76,8 @@ def _of_the_point(found: Roofline) -> Iterator[tuple[str, str]]:
 
 def _of_the_limits(found: Roofline) -> Iterator[tuple[str, str]]:
     turn = found.compute_bound_batch
-    yield "turns", f"compute-bound from batch {turn:,}" if turn else "compute-bound at no batch"
+    never = "no batch is compute-bound at this length"
+    yield "bound", f"compute-bound from batch {turn:,}" if turn else never
     cache = found.memory_bytes - found.held_weight_bytes
     held = f"{si(found.held_weight_bytes, 'B')} of weights + {si(cache, 'B')} of cache"
     if found.capacity_bytes:
@@ -168,7 +169,7 @@ def fp8(found: Fp8Report) -> Iterator[Block]:
         "Does the hardware execute FP8?": found.hardware,
         "Is there a software path?": found.software,
         "Does accuracy hold?": found.accuracy,
-        "Does it save a device?": found.memory,
+        "Does the memory save a device?": found.memory,
     }
     names = ("hardware", "software", "accuracy", "memory")
     said = ", ".join(
@@ -180,7 +181,8 @@ def fp8(found: Fp8Report) -> Iterator[Block]:
         yield Words(f"{question} {each.answer.capitalize()}.", "bold")
         yield Facts([("-", line) for line in each.evidence])
     yield Words(
-        f"The trap: FP8's peak is {found.peak_ratio:.3g} times that of 16 bits. So a speed-up of "
+        f"The trap: where FP8's peak is {found.peak_ratio:.3g} times that of 16 bits, a speed-up "
+        "of "
         f"{found.speedup:g} times makes MFU against it {found.mfu_ratio:.2f} of what it was. Judge "
         "by tokens per second."
     )

@@ -8,14 +8,16 @@ from flopsight.analysis import gap, noise
 from flopsight.analysis.serving.work import Work, added, context_of, phases
 from flopsight.analysis.utilisation import Evidence, choose, score
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.footprint import Bytes
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import TOKENS
+from flopsight.core.quantities import si
 from flopsight.core.result import Verdict
 from flopsight.core.run import RankLog, Served, Serving
 from flopsight.core.serving import Moment, Phase, ServingReport
 
 GENERATE = "generate"
-_MOST_MOMENTS = 500
+_MOST_MOMENTS, _MOSTLY_BUSY = 400, 0.8
 _RESCORE = "to `flopsight report` or `watch`"
 
 
@@ -133,7 +135,7 @@ def report_serving(
     report = replace(score(evidence, convention), formula=None)
 
     batch = decode.tokens / decode.passes if decode.passes else None
-    prompts = sum(each.line.prompts or 0 for each in steady) / (prefill.passes or 1)
+    prompts = max((each.line.running for each in steady), default=0)
     first, of_prefill = _phase(basis, "prefill", prefill, seconds, prompts, convention)
     second, of_decode = _phase(basis, "decode", decode, seconds, batch or 1, convention)
     shares = _shares(basis, both, seconds, convention)
@@ -148,6 +150,8 @@ def report_serving(
         prompting = (first.mfu or 0) > max(second.mfu or 0, second.mbu or 0)
         own = _gap(basis, "prefill" if prompting else "decode", shares, batch or 2)
         verdict, findings = gap.judge(own) if own else (None, [])
+        if idle := _idle_engines(basis, steady):
+            verdict, findings = Verdict(status="not-judged", message=idle.message), [idle]
     unjudged = Verdict(status="not-judged", message="There is no ceiling to judge by.")
     report = gap.with_verdict(report, verdict or unjudged, findings)
 
@@ -211,6 +215,18 @@ def report_serving(
     )
 
 
+def _idle_engines(basis: Serving, steady: list[Stretch]) -> Finding | None:
+    busy = [each.line.busy_engines for each in steady if each.line.busy_engines]
+    if not busy or (share := sum(busy) / len(busy) / basis.engines) > _MOSTLY_BUSY:
+        return None
+    return Finding(
+        code="idle-engines",
+        severity="warning",
+        message=f"On average, {1 - share:.0%} of the {basis.engines} engines have no request.",
+        action="Check how requests are routed, or run fewer engines.",
+    )
+
+
 def _assumptions(basis: Serving, steady: list[Stretch], context: float | None) -> Iterator[str]:
     lines = [each.line for each in steady if each.decode.tokens]
     if context and not basis.context and any(line.guessed or not line.context for line in lines):
@@ -229,6 +245,11 @@ def _lacking(basis: Serving, work: Work) -> Iterator[Finding]:
     if basis.decode is None:
         name = f" The server calls it {basis.served_name[:100]}." if basis.served_name else ""
         yield said("no-model", f"The model is not known.{name}", f"Give --model {_RESCORE}.")
+    elif basis.decode.footprint and basis.storage and basis.memory and basis.memory.size_bytes:
+        held = Bytes(basis.decode.footprint, basis.storage, basis.tp).weights_held()
+        if held > basis.memory.size_bytes:
+            message = f"Weights of {si(held, 'B')} on each device cannot be, so MBU is wrong."
+            yield said("does-not-fit", message, f"Give --tp or --weight-dtype {_RESCORE}.")
     if basis.peak is None:
         yield said("no-peak", "The device is not known.", f"Give --device {_RESCORE}.")
     elif basis.memory is None:

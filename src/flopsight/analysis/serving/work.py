@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from flopsight.core.footprint import Bytes, Storage
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import TOKENS, Span, tally
-from flopsight.core.run import Served, Serving
-
-USUAL_CONTEXT = 1024
+from flopsight.core.run import USUAL_CONTEXT, Served, Serving
 
 
 @dataclass
@@ -82,7 +80,9 @@ def phases(basis: Serving, line: Served) -> tuple[Work, Work]:
         _counted(basis, basis.decode, decoded),
     )
     prefill.tokens, decode.tokens = line.prompt_tokens, line.decoded_tokens
-    passes = line.passes or line.decoded_tokens / max(1, line.running / basis.engines)
+    passes = line.passes or line.decoded_tokens / max(
+        1, line.running / (line.busy_engines or basis.engines)
+    )
     if line.prefill_s is not None:
         prefill.seconds, decode.seconds = line.prefill_s, line.seconds - line.prefill_s
         prefill.passes, decode.passes = line.prefill_passes, passes - line.prefill_passes

@@ -67,8 +67,9 @@ def bars(about: str, rows: Sequence[Bar], axis: Figure) -> Chart | None:
     track: Figure = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "layer": "below"}
     track |= {"fillcolor": "--card", "line": {"width": 0}}
     common = {"xref": "paper", "yanchor": "bottom", "showarrow": False, "borderpad": 0}
+    common |= {"bgcolor": "--paper"}
     labels = [
-        {**common, "x": x, "xanchor": side, "y": place - 0.21, "text": words}
+        {**common, "x": x, "xanchor": side, "y": place - 0.23, "text": words}
         for place, row in enumerate(rows)
         for x, side, words in (
             (0, "left", text(row.label, 38)),
@@ -142,9 +143,12 @@ def stacked(
 
 
 def roof(
-    peak: float, bandwidth: float, groups: dict[str, Sequence[tuple[float, float, str]]]
+    peak: float,
+    bandwidth: float,
+    groups: dict[str, Sequence[tuple[float, float, str]]],
+    level: float | None = None,
 ) -> Chart:
-    """Each point is FLOPs for a byte, FLOP/s, and its name."""
+    """Each point is FLOPs for a byte, FLOP/s, and its name. `level` is a run's mean FLOP/s."""
     ridge, every = peak / bandwidth, [point for group in groups.values() for point in group]
     least = min(1, ridge / 10, *(point[0] / 2 for point in every))
     most = max(10 * ridge, *(point[0] * 2 for point in every))
@@ -157,6 +161,8 @@ def roof(
         x, y, said = zip(*group, strict=True)
         traces.append(points(number, label, x, [rate / unit for rate in y], said))
         traces[-1]["marker"]["size"] = 14 if len(group) == 1 else 8
+    if level:
+        traces.append(line(1, "this run, on average", [least, most], [level / unit] * 2))
     across = axis("FLOPs for each byte", type="log", dtick=1, range=[log10(least), log10(most)])
     return plot(
         "The roofline, with the work on it", traces, across, axis(name, type="log", dtick=1)

@@ -17,6 +17,7 @@ from flopsight.render.page.charts import GOOD, LOSS, PLAIN, Bar
 from flopsight.render.page.parts import Page, Section, with_the_rest
 
 _MOST_BARS, _MOST_JOBS = 12, 1000
+_NEVER = "No batch makes it compute-bound, since the cache grows with the batch."
 
 
 def _grave(result: Result) -> list[Finding]:
@@ -148,8 +149,8 @@ def roofline(result: Roofline) -> Page:
         basis=f"{result.phase}, batch {result.batch:,} · {result.num_devices} × "
         f"{result.device_name or 'device'} · {speed(peak)} in {result.dtype} and "
         f"{si(result.bandwidth_bytes_per_s, 'B/s')} · FLOPs by {result.convention}",
-        verdict=f"It is {result.bound}-bound. Arithmetic is the bound "
-        + (f"from batch {turn:,}." if turn else "at no batch, since the cache grows with it."),
+        verdict=f"It is {result.bound}-bound. "
+        + (f"It is compute-bound from batch {turn:,} on." if turn else _NEVER),
         leading=_grave(result),
         sections=[
             Section(

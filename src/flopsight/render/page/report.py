@@ -29,6 +29,8 @@ def page(report: Report) -> Page:
     verdict = report.verdict.message if report.mfu else next(lacks, "")
     if report.verdict.status == "not-judged" and report.peer_verdict and report.peers:
         verdict = report.peer_verdict.message
+    elif report.verdict.status == "not-judged" and report.mfu:
+        verdict = f"Not judged. {verdict}"
     if report.gate:
         verdict += f" Gate {'passed' if report.gate.passed else 'FAILED'}: {report.gate.message}"
     found = Page(
@@ -256,8 +258,11 @@ def _roofline(report: Report) -> Section:
             if each.intensity and each.flops_per_s:
                 point = each.intensity, each.flops_per_s, f"{each.name} {shapes(each.shapes)}"
                 groups.setdefault("costliest operators", []).append(point)
+    level = None if report.mbu else report.model_flops_per_s_per_device
     note = "Under the slope, memory is the bound. Under the flat part, arithmetic is."
-    chart = charts.roof(peak, bandwidth, dict(groups)) if peak and bandwidth and groups else None
+    chart = (
+        charts.roof(peak, bandwidth, dict(groups), level) if peak and bandwidth and groups else None
+    )
     return Section("Roofline", note, [chart])
 
 
