@@ -38,7 +38,7 @@ def padded(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--ahead", action="store_true", help="tokenise before training")
     parser.add_argument("--pack", action="store_true", help="fill every row with text")
     args = parser.parse_args()

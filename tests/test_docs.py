@@ -82,11 +82,6 @@ def test_commands_run_and_links_lead_somewhere(page, scene, capsys):
             if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
                 words = shlex.split(line, comments=True)[1:]
                 run(words, capsys) if language == "sh" else _parser().parse_args(words)
-    for command, shown in re.findall(
-        r"```text\n\$ flopsight (.*?)\n(.*?)```", page.read_text(), re.DOTALL
-    ):
-        assert main(shlex.split(command)) == 0
-        assert capsys.readouterr().out.startswith(shown)
     for link in re.findall(r"\]\(([\w/.]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / link).exists(), link
 

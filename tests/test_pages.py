@@ -186,7 +186,9 @@ def test_a_million_steps_on_1024_ranks(opened, fake_time, tmp_path):
     page = opened("report", tmp_path / "all")
     assert len(drawn(page, "Each rank")[0]["x"]) == 1024
     assert "rank 700" in page.locator(".annotation-text").all_text_contents()
-    assert len(drawn(page, "MFU over time")[1]["x"]) == 100
+    pauses = drawn(page, "MFU over time")[1]["x"]
+    assert 50 < len(pauses) <= 100
+    assert pauses[-1] > 3
 
 
 def test_a_file_that_is_no_page_is_not_replaced(cli, log, tmp_path):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,8 @@ import flopsight
 from flopsight.bench import matmul, shapes
 from flopsight.bench.saturation import SUITE, SUITE_VERSION
 from flopsight.core.bench import Shape
-from flopsight.pytorch.bench import device, kernels
+from flopsight.models.load import load_config
+from flopsight.pytorch.bench import device, kernels, models
 
 BRIEF = "--device cpu --quick --duration 0.1"
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 1001}
@@ -111,6 +113,26 @@ def test_a_models_own_shapes(cli):
     assert sizes == {(32, 64), (64, 32), (64, 64), (501, 64)}
 
 
+def test_shapes_of_a_model_with_no_reader_are_its_own_or_refused(cli, tmp_path):
+    (tmp_path / "plain.json").write_text(json.dumps(LLAMA | {"model_type": "granite"}))
+    result = cli("bench matmul --model plain.json --seq-len 16 --phase inference", BRIEF)
+    assert [16, 1001, 64] in [each["shape"] for each in result["shapes"]]
+    (tmp_path / "shared.json").write_text(json.dumps(LLAMA | {"model_type": "albert"}))
+    assert "not known" in cli.error("bench matmul --model shared.json --seq-len 16", BRIEF)
+
+
+def test_fp32_means_fp32_and_the_process_keeps_its_own_setting(request):
+    rig, matmul = device.chosen("cpu"), torch.backends.cuda.matmul
+    new = hasattr(matmul, "fp32_precision")
+    key, on, off = ("fp32_precision", "tf32", "ieee") if new else ("allow_tf32", True, False)
+    request.addfinalizer(partial(setattr, matmul, key, getattr(matmul, key)))
+    setattr(matmul, key, on)
+    rig.is_gpu = True
+    with rig.precision("fp32"):
+        assert getattr(matmul, key) == off
+    assert getattr(matmul, key) == on
+
+
 def test_memory(cli):
     result = cli("bench memory", BRIEF)
     assert result["buffer_bytes"] >= 2 * result["cache_bytes"]
@@ -134,20 +156,27 @@ def test_any_model_for_training_and_inference(cli):
     assert {"torch", "transformers", "flopsight"} <= set(result["software"])
 
 
-def test_the_suite_runs_with_no_download_and_is_what_its_version_says(cli):
-    result = cli("bench model --max-batch 1", BRIEF)
-    found = [(w["name"], w["seq_len"], w["params"]) for w in result["workloads"] if w["mfu"]]
+def test_the_suite_is_what_its_version_says_and_needs_no_download(cli):
+    built = [models.outline(load_config(task.model)[0], task.name) for task in SUITE]
     # The published sizes of the four checkpoints.
-    assert (SUITE_VERSION, SUITE[1].target_len, found) == (
-        1,
-        32,
-        [
-            ("distilbert-train", 128, 66_985_530),
-            ("flan-t5-small-inference", 128, 76_961_152),
-            ("gpt2-train", 256, 124_439_808),
-            ("vit-base-inference", None, 86_567_656),
-        ],
+    assert [each.num_parameters() for each in built] == [
+        66_985_530,
+        76_961_152,
+        124_439_808,
+        86_567_656,
+    ]
+    tasks = [
+        ("train", 128, None),
+        ("inference", 128, 32),
+        ("train", 256, None),
+        ("inference", None, None),
+    ]
+    assert (SUITE_VERSION, [task[2:] for task in SUITE]) == (1, tasks)
+    result = cli(
+        "bench model --max-batch 1 --only flan-t5-small-inference vit-base-inference", BRIEF
     )
+    found = [(w["seq_len"], w["params"]) for w in result["workloads"] if w["mfu"]]
+    assert (result["suite_version"], found) == (1, [(128, 76_961_152), (None, 86_567_656)])
 
 
 def command(words):
@@ -213,6 +242,7 @@ def test_all_devices_at_once(kind, tmp_path):
         ("matmul --seq-len 8k", "--model"),
         ("matmul --out tiny.json", "no benchmark"),
         ("matmul --out tiny.json/x", "cannot write"),
+        ("matmul --model llama-3-8b --tp 7", "32 heads"),
         ("memory --model gpt2", "no option --model"),
         ("model --only bert", "distilbert-train"),
         ("model --model gpt2 --seq-len 8k", "1,024"),

@@ -7,6 +7,8 @@ import logs
 import pytest
 from pytest import approx
 
+from flopsight.record import bench
+
 GOLDEN = Path(__file__).parents[1] / "golden"
 CALC = "calc --tflops 400"
 
@@ -49,6 +51,7 @@ def test_calc_sets_the_measured_rate_beside_the_datasheets(cli, saved):
     assert (result["device"], result["sustained_peak_basis"]) == ("h100-sxm", "measured")
     assert "is of h100-sxm" in cli.error(CALC, "--device b200 --bench", saved())
     assert "--dtype fp8" in cli.error(CALC, "--dtype fp8 --bench", saved())
+    assert "is of NVIDIA" in cli.error(CALC, "--device h100 --bench", saved(device=None))
     unknown = cli(CALC, "--bench", saved(device=None))
     assert (unknown["mfu"], unknown["peak_basis"]) == (approx(400 / 850), "measured")
 
@@ -70,6 +73,17 @@ def test_two_devices_side_by_side(cli, saved):
     sides = saved(samples=[10, 100]), saved("b", samples=[40, 100])
     assert [each["change"] for each in cli("compare", *sides)["changes"]] == approx([1, 3, 0])
     assert "geometric mean samples/s" in cli.text("compare", *sides)
+
+
+def test_the_gate_judges_every_figure(cli, saved):
+    sides = saved(samples=[10, 100]), saved("b", samples=[40, 90])
+    status, printed, _ = cli._run(["compare", *sides, "--max-regression 2%"])
+    assert (status, "w1: The loss of 10.0%" in printed) == (1, True)
+
+
+def test_two_benchmarks_at_once_get_a_file_each(saved, tmp_path):
+    savers, found = [bench.Saver(tmp_path / "out", "matmul") for _ in range(2)], bench.read(saved())
+    assert len({saver.save(found).saved for saver in savers * 2}) == 2
 
 
 def test_unlike_benchmarks_are_refused(cli, saved, tmp_path):

@@ -15,6 +15,7 @@ Scored = TypeVar("Scored", bound=Report)
 
 # Sound cards of one kind differ by about 3%, and machines by their cooling and their libraries.
 _FAR_BELOW, _SLOW_MEMORY, _SLOW_RANK, _DRIFT = 0.85, 0.6, 0.95, 0.03
+_WIDE = 1.1
 _CHECK = "Check that nothing else uses it, then its power limit, cooling and clocks."
 _STOPS = {
     "time": ("a step became too long for the window", "Give a longer --duration."),
@@ -36,8 +37,11 @@ def findings(found: Benchmark) -> Iterator[Finding]:
         yield _said("below-published", f"Its memory moves {si(own, 'B/s')}, {share}.", _CHECK)
     for each in found.workloads:
         if each.batch is None:
-            action = "Choose a smaller model or --seq-len, or a device with more memory."
+            action = "Raise --max-memory if you gave it, or take a device with more memory."
             yield _said("does-not-fit", f"{each.name} does not fit even at batch 1.", action)
+        elif (each.mfu or 0) > 1:
+            message = f"{each.name} is over the peak, which was probably measured under load."
+            yield _said("above-peak", message, "Measure again on an idle machine.", "error")
     for stop, (cause, action) in _STOPS.items():
         if names := [each.name for each in found.workloads if each.stopped == stop]:
             message = f"{', '.join(names)}: the batch stopped growing because {cause}, so "
@@ -52,6 +56,11 @@ def findings(found: Benchmark) -> Iterator[Finding]:
             "up, or is shared.",
             "Give a longer --duration, on a machine that does nothing else.",
         )
+    if wide := [
+        n for n, w in windows.items() if w and w.interval and w.interval[1] > _WIDE * w.rate
+    ]:
+        message = f"The 95% interval is wider than ±10% for {', '.join(wide)}."
+        yield _said("noisy", message, "Give a longer --duration, on a machine that is idle.")
     slow = [s for s in found.spreads if min(s.values) < _SLOW_RANK * median(s.values)]
     for worst in sorted(slow, key=lambda each: -each.cost)[:1]:
         share = percent(min(worst.values) / median(worst.values))
@@ -102,9 +111,10 @@ def _of_matmuls(found: Benchmark) -> Iterator[Finding]:
 
 def check_device(benchmarks: Sequence[Benchmark], device: str | None) -> None:
     for each in benchmarks:
-        if each.device and device and each.device != device:
+        if device and each.device != device:
             raise InputError(
-                f"{each.saved or 'the benchmark'} is of {each.device}, and the device here is "
+                f"{each.saved or 'the benchmark'} is of {each.device or each.device_name}, and "
+                "the device here is "
                 f"{device}. Give a benchmark of the same kind of device."
             )
 
@@ -132,6 +142,9 @@ def beside(report: Scored, benchmarks: Sequence[Benchmark]) -> Scored:
         )
     own = report.model_flops_per_s_per_device
     far = [f for each in benchmarks for f in each.findings if f.code == "below-published"]
+    if own and own > _WIDE * rates[0]:
+        message = f"The job's {speed(own)} are over the benchmark's burst of {speed(rates[0])}."
+        far.append(_said("ceiling-exceeded", message, "Check that both are of the same device."))
     return replace(
         report,
         sustained_peak_flops_per_s=rates[1],

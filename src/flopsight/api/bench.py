@@ -75,11 +75,13 @@ def benchmark(
     entry, noted = _entry(rig.described, devices_file)
     with joined() as group, status(quiet=group.rank > 0) as tell:
         session = Session(rig=rig, group=group, duration_s=duration_s, quick=quick, tell=tell)
-        path = None if out is None or group.rank else stored.place(Path(out).expanduser(), kind)
+        saver = None if out is None or group.rank else stored.Saver(Path(out).expanduser(), kind)
         usual = ("bf16", "fp16", "fp32") if rig.is_gpu else ("fp32",)
         able = (each for each in usual if not session.objection(unsupported(rig, each)))
         place = f"{socket.gethostname()} {rig.device}"
         ranks, names = zip(*group.gather((place, rig.name)), strict=True)
+        # Unlike cards have no one datasheet.
+        entry = entry if len(set(names)) == 1 else None
         found = Benchmark(
             kind=kind,
             started=time.time(),
@@ -92,7 +94,7 @@ def benchmark(
             dtype=dtypes[0] if dtypes else next(able, "fp32"),
         )
         steps = plans.PLANS[kind](session, found, entry, dtypes, **options)
-        return _kept(found, (replace(s, spreads=(*session.spreads,)) for s in steps), path, noted)
+        return _kept(found, (replace(s, spreads=(*session.spreads,)) for s in steps), saver, noted)
 
 
 def _entry(
@@ -108,25 +110,24 @@ def _entry(
 
 
 def _kept(
-    found: Benchmark, steps: Iterator[Benchmark], path: Path | None, noted: list[Finding]
+    found: Benchmark, steps: Iterator[Benchmark], saver: stored.Saver | None, noted: list[Finding]
 ) -> Benchmark:
     """Each step is saved as it ends, so even a job that is killed keeps it."""
 
     def keep(result: Benchmark) -> Benchmark:
         judged = replace(result, findings=by_severity([*benchmarks.findings(result), *noted]))
-        if path is None or not (result.matmuls or result.kernels or result.workloads):
+        if saver is None or not (result.matmuls or result.kernels or result.workloads):
             return judged
         try:
-            stored.save(saved := replace(judged, saved=str(path)), path)
+            return saver.save(judged)
         except OSError as error:
             unsaved = Finding(
                 code="not-saved",
                 severity="warning",
-                message=f"{path} could not be written: {error.strerror}.",
+                message=f"The result could not be saved: {error.strerror}.",
                 action="Keep this output, or free some space and measure again.",
             )
             return replace(judged, findings=(unsaved, *judged.findings))
-        return saved
 
     with suppress(KeyboardInterrupt):
         for found in steps:

@@ -7,14 +7,15 @@ from importlib.metadata import version
 from typing import Any
 
 from flopsight.api.flops import flops
+from flopsight.api.inference import ByteOptions
 from flopsight.bench import matmul, saturation, shapes
-from flopsight.bench.cpu import cpu_peak
 from flopsight.bench.saturation import SUITE, Task
 from flopsight.bench.search import search
 from flopsight.bench.session import Session
 from flopsight.core import quantities
 from flopsight.core.bench import DTYPES, Benchmark, MemoryRate, Saturation
 from flopsight.core.errors import InputError, choice, needs_extra
+from flopsight.core.ledger import FORWARD, Ledger
 from flopsight.core.measures import Span, measure_of
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.result import Device
@@ -106,7 +107,7 @@ def _layers(
     span = Span(1, length - 1, 1) if decode else Span(length, 0, length)
     own: dict[str, Any] = {"phase": "decode" if decode else "train" if train else "prefill"}
     own |= {"context": length} if decode else {"all_logits": not train}
-    work = flops(source.config, seq_len=length, batch=batch, **own).model_flops
+    count = flops(source.config, seq_len=length, batch=batch, **own)
     if source.model:
         layers = [*shapes.layers_of(source.model, lambda p: batch * measure_of(p.measure, span))]
     else:
@@ -116,13 +117,21 @@ def _layers(
             shapes.Layer(re.sub(r".*\.\d+\.", "", name), batch * span.new, inputs, outputs, 1)
             for name, inputs, outputs in linear
         ]
-    if not layers:
-        raise InputError(f"{source.name} has no linear layer to time. Use `bench model`.")
-    degree = optional(quantities.count, tp, "--tp") or 1
+    listed = sum(2 * each.rows * each.inputs * each.outputs * each.calls for each in layers)
+    forward = (e for e in count.entries if e.pass_ == FORWARD and e.group != "attention_core")
+    if not (
+        layers and (source.model or abs(listed / (sum(e.flops for e in forward) or 1) - 1) < 0.05)
+    ):
+        raise InputError(
+            f"the work of {source.name} is not that of linear layers which each see every token, "
+            "so its shapes are not known. Use `bench model`."
+        )
+    sized = source.with_bytes(Ledger(origin="config")) if source.model else None
+    degree = ByteOptions(tp=tp).degree(None, sized)
     name = f"{source.name}, {own['phase']}, {batch:,} × {length:,} tokens" + f", tp {degree}" * (
         degree > 1
     )
-    return name, layers, {"train": train, "tp": degree, "model_flops": work}
+    return name, layers, {"train": train, "tp": degree, "model_flops": count.model_flops}
 
 
 def memory(
@@ -181,7 +190,10 @@ def suite(
         length = task.seq_len or _SHORT_LENGTH
         sample = models.sample(module, length, task.target_len or length)
         phase: dict[str, Any] = {"phase": "prefill", "all_logits": True}
-        count = flops(module, inputs=sample, **{} if task.phase == "train" else phase)
+        try:
+            count = flops(module, inputs=sample, **{} if task.phase == "train" else phase)
+        except InputError as error:
+            raise InputError(f"{task.name} does not run on token ids or images alone.") from error
         blank = Saturation(
             name=task.name,
             phase=task.phase,
@@ -202,10 +214,11 @@ def suite(
 
 def _measured_peak(session: Session, dtype: str) -> float:
     rig = session.rig
-    if not rig.is_gpu:
-        return max(session.group.gather(cpu_peak(dtype).flops_per_s))
+    session.tell("measuring the peak")
     with rig.precision(dtype):
-        own = search(kernels.Products(rig, dtype, 0), 2, rig.free_bytes() // 8).flops_per_s
+        own = search(
+            kernels.Products(rig, dtype, 0), 1 if session.quick else 4, rig.free_bytes() // 8
+        ).flops_per_s
     return max(session.group.gather(own))
 
 

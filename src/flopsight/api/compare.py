@@ -61,15 +61,15 @@ def compare(
         )
     if isinstance(saved[0], Benchmark) and isinstance(saved[1], Benchmark):
         compared = benchmarks.compare(saved[0], saved[1], (first, second))
-    elif any(isinstance(each, Benchmark) for each in saved):
+        gate = None if most is None else benchmarks.gate(compared, saved[1], most)
+        return replace(compared, gate=gate)
+    if any(isinstance(each, Benchmark) for each in saved):
         raise InputError("only one side is a benchmark. Give two, or pass it to --bench.")
-    else:
-        a, b = (
-            found if isinstance(found, Side) else _read(each, convention, options)
-            for each, found in zip(sides, saved, strict=True)
-        )
-        known = catalogue(options.get("devices_file"))
-        compared = changes.compare(a, b, (first, second), asked, known)
+    a, b = (
+        found if isinstance(found, Side) else _read(each, convention, options)
+        for each, found in zip(sides, saved, strict=True)
+    )
+    compared = changes.compare(a, b, (first, second), asked, catalogue(options.get("devices_file")))
     return (
         compared if most is None else replace(compared, gate=gates.most_regression(compared, most))
     )

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,7 @@ from flopsight.devices import detect, host
 
 _BUDGET_S = 0.7
 _MOST_ELEMENTS = 2**23
+_OWN_CORES, _DOUBTFUL_S = 0.7, 1800
 _MOST_BUFFER, _ROW = 2**30, 4096
 
 
@@ -27,7 +29,9 @@ def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
     name = detect.cpu().name
     # Ranks on one host share its cores, so their number is part of what was measured.
     key = f"{name} {dtype} {library} {os.environ.get('LOCAL_WORLD_SIZE', 1)}"
-    flops_per_s = _once(key, lambda: search(multiplier, _BUDGET_S, _MOST_ELEMENTS).flops_per_s)
+    flops_per_s = _once(
+        key, lambda: search(multiplier, _BUDGET_S, _MOST_ELEMENTS).flops_per_s, multiplier.units
+    )
     return Peak(
         device="cpu",
         device_name=name,
@@ -48,18 +52,25 @@ def cpu_bandwidth() -> float:
         matrix, vector = np.ones((rows, _ROW), np.float32), np.ones(_ROW, np.float32)
         return matrix.nbytes / min(timed(lambda: matrix @ vector, tuple, 1) for _ in range(20))
 
-    return _once(f"{detect.cpu().name} bandwidth {os.cpu_count()}", measure)
+    return _once(f"{detect.cpu().name} bandwidth {os.cpu_count()}", measure, os.cpu_count() or 1)
 
 
-def _once(key: str, measure: Callable[[], float]) -> float:
+def _once(key: str, measure: Callable[[], float], threads: int) -> float:
+    """What was measured while other work had the cores is too low, and is not kept for long."""
     path = _cache_folder() / f"cpu-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
-    if (rate := _cached(path)) is None:
+    doubtful = path.with_suffix(".busy")
+    with contextlib.suppress(OSError):
+        if time.time() - doubtful.stat().st_mtime > _DOUBTFUL_S:
+            doubtful.unlink()
+    if (rate := _cached(path) or _cached(doubtful)) is None:
+        start, used_s = time.perf_counter(), time.process_time()
         rate = measure()
+        share = (time.process_time() - used_s) / (time.perf_counter() - start) / threads
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(f".{os.getpid()}")
             draft.write_text(repr(rate))
-            draft.replace(path)
+            draft.replace(path if share > _OWN_CORES else doubtful)
     return rate
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from flopsight.bench.session import Session
 from flopsight.bench.window import probe, timed
 from flopsight.core.bench import BatchRate, Saturation
+from flopsight.core.errors import InputError, brief
 from flopsight.pytorch.bench.device import out_of_memory
 from flopsight.pytorch.bench.models import Steps
 
@@ -66,7 +67,7 @@ def saturate(
             return probe(run, rig.wait, 2 * _POINT * session.duration_s)
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
-                raise
+                raise InputError(f"{blank.name} does not run here: {brief(error)}") from None
             return None
 
     with rig.precision(blank.dtype), rig.within(limits.max_memory):
@@ -85,16 +86,20 @@ def saturate(
             elif 2 * step_s > _LONGEST_STEP * session.duration_s:
                 stopped = "time"
             batch = min(2 * batch, limits.max_batch)
-    gc.collect()
-    found = replace(blank, stopped=stopped, curve=tuple(curve))
-    if not (curve and steps):
-        return found
-    best = max(curve, key=lambda point: point.samples_per_s).batch
+        found = replace(blank, stopped=stopped, curve=tuple(curve))
+        # Memory may have been left in pieces, so what fitted once is tried again.
+        for point in sorted(curve, key=lambda each: -each.samples_per_s):
+            gc.collect()
+            rig.free_bytes()
+            batch = point.batch
+            if steps and (stopped != "memory" or None not in session.group.gather(step_seconds())):
+                break
+        else:
+            return found
+    best = batch
     session.tell(f"{blank.name}: holding batch {best:,}")
-    rig.free_bytes()
     with rig.precision(blank.dtype):
-        run = steps.step(sample, best)
-        held, _ = session.hold(blank.name, run, best, settle=rig.is_gpu)
+        held, _ = session.hold(blank.name, steps.step(sample, best), best, settle=rig.is_gpu)
     tokens = held.rate * blank.seq_len if blank.seq_len else None
     return replace(found, batch=best, samples_per_s=held.rate, tokens_per_s=tokens, window=held)
 

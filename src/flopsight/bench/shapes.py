@@ -98,13 +98,14 @@ def measure(
     whole = max(model_flops, sum(work.values()))
     costliest = sorted(work, key=lambda key: -work[key])[:_MOST_SHAPES]
     each_s = (_QUICK_BUDGET_S if session.quick else _BUDGET_S) / max(1, len(costliest))
-    room = rig.free_bytes() // 8
+    room = min(session.group.gather(rig.free_bytes())) // 8
     products = Products(rig, dtype, min(rig.cache_bytes, room // 2))
 
     def seconds(shape: Shape) -> float:
         # Eight-bit kernels refuse what is not aligned, so a job has to pad it.
         run = products.product(_padded(shape, 32, shape[:3]) if bits == 8 else shape)
-        return min(probe(run, rig.wait, min(0.02, each_s / 10)) for _ in range(3))
+        own_s = min(probe(run, rig.wait, min(0.02, each_s / 10)) for _ in range(3))
+        return max(session.group.gather(own_s))
 
     for key in costliest:
         stage, shape = key

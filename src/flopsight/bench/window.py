@@ -92,7 +92,7 @@ def hold(
         interval=noise.around(rate, scatter),
         noise=scatter,
         drift=_rate(pieces[-third:]) / _rate(pieces[:third]) - 1 if third else None,
-        settled=settled,
+        settled=settled if settle else None,
         **means,
     )
     return held, max(_rate([piece]) for piece in pieces)

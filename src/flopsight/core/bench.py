@@ -33,7 +33,7 @@ class Held:
     """`rate` is the work that was completed in one continuous window, over its `seconds`.
 
     `interval` holds it with 95% confidence. `drift` is the last third's rate over the first's,
-    less 1. `settled` says whether the rate had stopped moving when the window began.
+    less 1. `settled` says whether the rate had stopped moving first, where that was waited for.
     """
 
     rate: float
@@ -42,7 +42,7 @@ class Held:
     interval: tuple[float, float] | None = None
     noise: Noise | None = None
     drift: float | None = None
-    settled: bool = True
+    settled: bool | None = None
     sm_clock_hz: float | None = None
     power_w: float | None = None
     temperature_c: float | None = None

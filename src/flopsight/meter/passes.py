@@ -90,7 +90,10 @@ class Pass:
         """It passes a cache, or ids that are one longer each time."""
         ids = kwargs.get("input_ids", args[0] if args else None)
         width = (getattr(ids, "shape", None) or (0,))[-1]
-        self.generates |= kwargs.get("past_key_values") is not None or width - 1 == self.width
+        self.generates |= (
+            kwargs.get("past_key_values", kwargs.get("cache")) is not None
+            or width - 1 == self.width
+        )
         self.width = width
 
     def take(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> None:

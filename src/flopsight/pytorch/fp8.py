@@ -11,7 +11,7 @@ from flopsight.core.dtypes import known_dtype
 from flopsight.core.errors import InputError, brief
 from flopsight.core.serving import Accuracy, LayerError
 from flopsight.pytorch.bench.device import Rig, out_of_memory
-from flopsight.pytorch.tracer.build import quiet
+from flopsight.pytorch.tracer.build import in_dtype, quiet
 
 _WINDOW, _FEWEST_TOKENS, _CHARACTERS = 512, 32, 40
 _WORST = 5
@@ -100,7 +100,7 @@ def _loaded(name: str, device: torch.device) -> tuple[Any, Any]:
             raise InputError(f"{name} is no causal language model, so it has no perplexity.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, torch_dtype="auto", trust_remote_code=False
+            name, trust_remote_code=False, **in_dtype("auto")
         )
     except InputError:
         raise

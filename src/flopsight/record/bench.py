@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -39,30 +41,30 @@ def read(path: Path) -> Benchmark:
     return found
 
 
-def place(out: Path, kind: str) -> Path:
-    """`out` itself if it ends in .json, or else a new file in it. It is tried before any work."""
-    try:
-        if out.suffix.lower() == ".json":
-            if out.exists() and not is_benchmark(out):
-                raise InputError(f"{out} exists, and is no benchmark. Choose another --out.")
-            path = out
-        else:
-            paths = (out / f"{kind}-{number:04}.json" for number in count(1))
-            path = next(each for each in paths if not each.exists())
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _draft(path).touch()
-        _draft(path).unlink()
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {out}: {error.strerror}. Choose another --out."
-        ) from None
-    return path
+class Saver:
+    """Saves to `out` if it ends in .json, or else to a new file in it. It is tried at once."""
 
+    def __init__(self, out: Path, kind: str) -> None:
+        self._path = out if out.suffix.lower() == ".json" else None
+        self._folder = out.parent if self._path else out
+        self._draft = self._folder / f".{kind}.{os.getpid()}"
+        try:
+            if self._path and out.exists() and not (is_benchmark(out) and read(out).kind == kind):
+                raise InputError(f"{out} exists, and is no benchmark of {kind}. Change --out.")
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._draft.touch()
+            self._draft.unlink()
+        except OSError as error:
+            raise InputError(f"cannot write to {out}: {error.strerror}. Change --out.") from None
 
-def _draft(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{os.getpid()}")
-
-
-def save(benchmark: Benchmark, path: Path) -> None:
-    _draft(path).write_text(json.dumps(benchmark.to_dict(), indent=2) + "\n")
-    _draft(path).replace(path)
+    def save(self, benchmark: Benchmark) -> Benchmark:
+        numbers = count(1)
+        while self._path is None:
+            path = self._folder / f"{benchmark.kind}-{next(numbers):04}.json"
+            with suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                self._path = path
+        saved = replace(benchmark, saved=str(self._path))
+        self._draft.write_text(json.dumps(saved.to_dict(), indent=2) + "\n")
+        self._draft.replace(self._path)
+        return saved

@@ -21,7 +21,10 @@ def _or_none(value: float | None, shown: Callable[[float], str]) -> str:
 
 
 def _reach(held: Held | None) -> str:
-    return f"±{held.interval[1] / held.rate - 1:.1%}" if held and held.interval else "-"
+    if not (held and held.interval and held.rate):
+        return "-"
+    reach = held.interval[1] / held.rate - 1
+    return f"±{reach:.1%}" if reach < 1 else "wide"
 
 
 def _drift(held: Held | None) -> str:

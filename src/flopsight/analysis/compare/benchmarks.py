@@ -1,10 +1,11 @@
 """Two benchmarks side by side. Only the same work is compared."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import hypot
 from statistics import geometric_mean
 
-from flopsight.analysis import noise
+from flopsight.analysis import gates, noise
 from flopsight.analysis.compare.changes import outcome
 from flopsight.analysis.compare.checks import DIFFERS, SAME
 from flopsight.core.bench import Benchmark
@@ -12,7 +13,7 @@ from flopsight.core.comparison import Change, Check, Compared
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import duration
-from flopsight.core.result import Noise
+from flopsight.core.result import Gate, Noise
 
 Figures = dict[str, tuple[float, Noise | None]]
 
@@ -44,7 +45,10 @@ def _figures(found: Benchmark, other: Benchmark) -> Figures:
             relative_error=hypot(*(each.relative_error for each in errors)) / len(windows),
             stretches=min((each.stretches for each in errors), default=2),
         )
-        figures[f"{_SAMPLES}.{_MEAN}"] = geometric_mean(w.rate for w in windows.values()), scatter
+        figures[f"{_SAMPLES}.{_MEAN}"] = (
+            geometric_mean(max(w.rate, 1e-30) for w in windows.values()),
+            scatter,
+        )
     return figures | {f"{_SAMPLES}.{name}": (w.rate, w.noise) for name, w in windows.items()}
 
 
@@ -72,6 +76,8 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
     before, after, changes = _figures(a, b), _figures(b, a), []
     for name in filter(after.__contains__, before):
         (old, old_noise), (new, new_noise) = before[name], after[name]
+        if not (old > 0 and new > 0):
+            raise InputError(f"{name} is no rate in one of the benchmarks. Measure it again.")
         reach = noise.interval(new / old, old_noise, new_noise)
         interval = reach and (reach[0] - 1, reach[1] - 1)
         changes.append(
@@ -108,3 +114,16 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
         changes=tuple(changes),
         waterfall=(),
     )
+
+
+def gate(compared: Compared, after: Benchmark, most: float) -> Gate:
+    """It judges the sustained figure that lost most for sure."""
+    if faults := [
+        f for f in after.findings if f.code in ("wrong-product", "does-not-fit", "interrupted")
+    ]:
+        raise InputError(f"--max-regression cannot judge {compared.after}: {faults[0].message}")
+    held = [each for each in compared.changes if each.interval] or compared.changes
+    worst = min(held, key=lambda each: (outcome(each) != "worse", each.change))
+    own = replace(compared, metric=worst.name, change=worst.change, outcome=outcome(worst))
+    found = gates.most_regression(own, most)
+    return replace(found, message=f"{worst.name}: {found.message}")

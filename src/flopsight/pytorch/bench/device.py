@@ -41,6 +41,8 @@ def chosen(name: str | None) -> "Rig":
             f"--device cannot be {word[:40]!r}: a benchmark runs on this machine. Choose cuda, "
             "cuda:N or cpu."
         )
+    if found[1] and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise InputError(f"every rank would take {word}. Leave out --device.")
     count, local = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
     if (index := int(found[1] or local)) >= count:
         raise InputError(
@@ -92,15 +94,21 @@ class Rig:
     @contextmanager
     def precision(self, dtype: str) -> Iterator[None]:
         """fp32 means fp32, whatever the process had allowed."""
-        switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] * self.is_gpu
-        before = [switch.allow_tf32 for switch in switches]
+        backends: Any = torch.backends
+        switches, key = [backends.cuda.matmul, backends.cudnn], "allow_tf32"
+        wanted: object = dtype == "tf32"
+        # Since torch 2.9 there is a new switch, and reading the old one fails once that is set.
+        if hasattr(backends.cuda.matmul, "fp32_precision"):
+            switches, key = [backends.cuda.matmul, backends.cudnn.conv], "fp32_precision"
+            wanted = "tf32" if wanted else "ieee"
+        before = [(switch, getattr(switch, key)) for switch in switches if self.is_gpu]
         try:
-            for switch in switches:
-                switch.allow_tf32 = dtype == "tf32"
+            for switch, _ in before:
+                setattr(switch, key, wanted)
             yield
         finally:
-            for switch, allowed in zip(switches, before, strict=True):
-                switch.allow_tf32 = allowed
+            for switch, value in before:
+                setattr(switch, key, value)
 
     def free_bytes(self) -> int:
         if self.is_gpu:

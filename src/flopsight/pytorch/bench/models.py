@@ -23,7 +23,7 @@ def _built(config: Mapping[str, Any], name: str, device: torch.device, kind: tor
     with build.quiet(), build.offline(), device:
         try:
             model, settings = build.resolve(config, name)
-            module = model._from_config(settings, dtype=kind)
+            module = model._from_config(settings, **build.in_dtype(kind))
         except (ValueError, TypeError, ImportError, KeyError) as error:
             raise InputError(f"transformers cannot build {name}: {brief(error)}") from None
     return build.with_own_head(module) if config.get("tie_word_embeddings") is False else module
@@ -34,11 +34,17 @@ def linear_layers(module: nn.Module) -> Iterator[tuple[str, int, int]]:
     for name, part in module.named_modules():
         if isinstance(part, nn.Linear):
             yield name, part.in_features, part.out_features
+        elif type(part).__name__ == "Conv1D":
+            inputs, outputs = part.get_parameter("weight").shape
+            yield name, inputs, outputs
 
 
 def sample(module: nn.Module, length: int, target: int) -> dict[str, Any]:
     """The arguments for one sequence, or for one image."""
-    return inputs.made_up(module, length, target).kwargs
+    try:
+        return inputs.made_up(module, length, target).kwargs
+    except InputError:
+        raise InputError("`bench model` runs models of token ids or of images alone.") from None
 
 
 class Steps:
@@ -73,9 +79,10 @@ class Steps:
         def train() -> None:
             self._optimizer.zero_grad()
             with torch.autocast(device.type, self._kind, self._kind is not torch.float32):
-                scores = module(**given)[0].flatten(0, -2)
-                loss = nn.functional.cross_entropy(scores, scores.new_zeros(len(scores)).long())
-            del scores
+                # Some models give a loss of their own, and the rest scores.
+                if (loss := module(**given)[0]).ndim:
+                    labels = torch.zeros(loss.shape[:-1].numel(), dtype=torch.long, device=device)
+                    loss = nn.functional.cross_entropy(loss.reshape(len(labels), -1), labels)
             loss.backward()
             self._optimizer.step()
 

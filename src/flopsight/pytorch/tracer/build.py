@@ -104,9 +104,17 @@ def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
     return kind, next((part for part in parts if type(part) is kind.config_class), config)
 
 
+def in_dtype(dtype: object) -> dict[str, Any]:
+    """The keyword has another name since transformers 4.56."""
+    import transformers
+
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    return {"dtype" if version >= (4, 56) else "torch_dtype": dtype}
+
+
 def build(kind: Any, config: Any, untied: bool) -> Any:
     with torch.device("meta"):
-        module = kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
+        module = kind._from_config(config, attn_implementation="eager", **in_dtype(torch.float32))
     for part in module.modules():
         if hasattr(part, "config"):
             prefer_visible_kernels(part.config, meta=True)
