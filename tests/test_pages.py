@@ -194,6 +194,12 @@ def test_a_million_steps_on_1024_ranks(opened, fake_time, tmp_path):
 def test_a_file_that_is_no_page_is_not_replaced(cli, log, tmp_path):
     before = log.read_text()
     assert "is no page" in cli.error("report --html", log, log)
+    (mine := tmp_path / "mine.html").write_text("<!doctype html><p>mine")
+    assert "is no page" in cli.error("report", log, "--html", mine)
+    for _ in range(2):
+        cli.text("report", log, "--device a100 --html", ours := tmp_path / "ours.html")
+    # Over 100% on an A100, so there is nothing to paste into a paper.
+    assert "<blockquote>" not in ours.read_text()
     assert "cannot write" in cli.error("report", log, "--html", tmp_path / "no/such.html")
     assert "cannot read" in cli.error("report", tmp_path / "none", "--html", tmp_path / "a.html")
     assert (log.read_text(), (tmp_path / "a.html").exists()) == (before, False)

@@ -1,4 +1,3 @@
-# ruff: noqa: E501 (printed lines are compared whole)
 import csv
 import json
 import subprocess
@@ -25,17 +24,21 @@ def test_70b_on_512_h100_is_above_the_band(cli):
 
 
 def test_the_arithmetic_is_printed_with_units(cli):
-    assert cli.text(BIG).splitlines()[:9] == [
+    assert cli.text(BIG).splitlines()[:13] == [
         "MFU 53.9% by 6nd   HFU 53.9%   533.8 TFLOP/s per device",
+        "",
+        "  verdict  53.9% by 6nd is above the 35% to 45% that well-tuned large dense",
+        "           training reaches on H100.",
         "",
         "  model       70.6B parameters, known by its size alone; train",
         "  work        6 × 70.6B parameters = 423.6 GFLOP/token",
         "  throughput  4M tokens ÷ 6.2 s = 645,161 tokens/s",
-        "  achieved    423.6 GFLOP/token × 645,161 tokens/s ÷ 512 devices = 533.8 TFLOP/s per device",
-        "  peak        989.4 TFLOP/s: NVIDIA H100 SXM5 80GB (h100-sxm), dense bf16, from the datasheet",
+        "  achieved    423.6 GFLOP/token × 645,161 tokens/s ÷ 512 devices = 533.8 TFLOP/s",
+        "              per device",
+        "  peak        989.4 TFLOP/s: NVIDIA H100 SXM5 80GB (h100-sxm), dense bf16, from",
+        "              the datasheet",
         "  MFU         533.8 TFLOP/s ÷ 989.4 TFLOP/s = 53.9%",
-        "",
-    ]  # fmt: skip
+    ]
 
 
 def test_published_runs(cli):
@@ -91,7 +94,7 @@ def at(share, *, params=70e9, peak=989.4e12, device="h100"):
         (0.34, "below-band", "Profile before adding GPUs"),
         (0.30, "below-band", "one findable fault"),
         (0.20, "below-band", "several faults"),
-        (1.10, "above-peak", "no device exceeds"),
+        (1.10, "above-peak", "no device can exceed"),
     ],
 )
 def test_verdicts_on_h100(cli, share, status, words):

@@ -229,10 +229,10 @@ def test_other_jobs_and_idle_gpus_are_not_this_jobs(report, cli, tmp_path):
     other = exported({"tensor": 0.12, "sms": 0.3}, labels=',hpc_job="43"').replace('0"', '1"')
     text = exported({}, labels=',hpc_job="42"') + other
     assert report(text, "--claimed-mfu 45%")["codes"] == ["several-jobs"]
-    for option in ("--job 42", "--gpus 0"):
+    for option in ("--job-name 42", "--gpus 0"):
         result = report(text, "--claimed-mfu 45%", option)
         assert (result["ofu"], result["codes"]) == (0.5, [])
-    assert "42, 43" in cli.error("report", tmp_path / "counters.txt", "--job 7")
+    assert "42, 43" in cli.error("report", tmp_path / "counters.txt", "--job-name 7")
     result = report(exported({}, IDLE), AT_40)
     assert (result["mfu"], result["ofu"]) == approx((0.4, 0.5))
 

@@ -10,6 +10,7 @@ from flopsight.analysis.ranks import Attempt
 from flopsight.core.history import Pace, Pause, RankStep
 
 _MOST_PACES, _MOST_PAUSES = 400, 100
+_START = "start-up"
 _LEAST_PAUSE = 5e-5
 
 
@@ -58,7 +59,12 @@ def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:
                 work = timeline.size(window) if timeline.size(steady) else window.steps
                 pieces.append(Piece(step, end_s, mfu * work / rate, window.step_s))
             pauses += (
-                Pause(name=name, step=step, end_s=end_s, seconds=seconds)
+                Pause(
+                    name=name,
+                    step=step,
+                    end_s=began_s + seconds if name == _START else end_s,
+                    seconds=seconds,
+                )
                 for name, seconds in window.phases.items()
                 if seconds > least_s
             )
@@ -76,6 +82,8 @@ def of_log(run: LoggedRun, mfu: float | None, scale: float | None) -> dict[str, 
         return {"step": round(step) if run.log.numbered else None, "end_s": end_s}
 
     pieces, pauses, last = [], [], None
+    if origin and (lead_s := first.lead_s - first.first_s * (scale or 0)) > 0:
+        pauses.append(Pause(name=_START, seconds=lead_s, **place(0, origin + lead_s)))
     for start in run.starts:
         if last and last.ended and start.began:
             gap_s = max(0.0, start.began - last.ended - start.first_s * (scale or 0))

@@ -102,7 +102,7 @@ def _outside_the_band(report: Report, family: str) -> list[str]:
 
 def _above_peak(report: Report, mfu: float) -> tuple[Verdict, list[Finding]]:
     name, value = ("MFU", mfu) if mfu > 1 else ("HFU", report.hfu or 0)
-    message = f"{name} is {percent(value)}, and no device exceeds its peak."
+    message = f"{name} is {percent(value)}, but no device can exceed its peak."
     finding = Finding(
         code="above-peak",
         severity="error",

@@ -40,7 +40,7 @@ def alone(counters: Counters, request: Request, options: dict[str, Any]) -> Coun
             "sustained_tflops",
             "tp",
             "pp",
-            "job",
+            "job_name",
             "gpus",
         ):
             given.pop(name, None)
@@ -66,9 +66,9 @@ def alone(counters: Counters, request: Request, options: dict[str, Any]) -> Coun
 
 
 def chosen(counters: Counters, request: Request) -> Counters:
-    """Those of --job and --gpus. A table that names no device is of --device, and of no other."""
-    uses, (jobs, gpus) = counters.uses, (_words(request.job), _words(request.gpus))
-    for option, wanted, name_of in (("--job", jobs, _job), ("--gpus", gpus, _index)):
+    """Those of --job-name and --gpus. A table that names no device is of --device alone."""
+    uses, (jobs, gpus) = counters.uses, (_words(request.job_name), _words(request.gpus))
+    for option, wanted, name_of in (("--job-name", jobs, _job), ("--gpus", gpus, _index)):
         if absent := [word for word in wanted if word not in map(name_of, uses)]:
             known = ", ".join(list(dict.fromkeys(filter(None, map(name_of, uses))))[:12])
             raise InputError(

@@ -20,6 +20,7 @@ from flopsight.api.request import Request, read_request
 from flopsight.api.served import report_inference
 from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
+from flopsight.core.bench import Benchmark
 from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
@@ -28,6 +29,7 @@ from flopsight.core.quantities import Quantity, optional
 from flopsight.core.result import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.core.run import Run
 from flopsight.core.serving import ServingReport
+from flopsight.record.bench import is_benchmark
 from flopsight.record.folder import latest_profiles, open_run
 
 AnyReport = RunReport | TraceReport | LogReport | CounterReport | ServingReport
@@ -48,12 +50,18 @@ def report(
     min_mfu: Quantity | None = None,
     executor: Executor | None = None,
     **options: Any,
-) -> AnyReport:
+) -> AnyReport | Benchmark:
     """What `flopsight report` prints. Every option of the command is a keyword of the same name.
 
     Options replace what a record or a log says. Traces are read on `executor`, if one is given.
     Bad input raises `InputError`.
     """
+    if (
+        len(paths) == 1
+        and min_mfu is None
+        and is_benchmark(first := Path(str(paths[0])).expanduser())
+    ):
+        return measured.benchmarks(first)[0]
     least = optional(quantities.ratio, min_mfu, "--min-mfu")
     options |= {"model": model, "seq_len": seq_len, "convention": convention, "columns": columns}
     options |= {"device": device, "dtype": dtype, "peak_tflops": peak_tflops, "executor": executor}

@@ -30,7 +30,7 @@ _SIZES = (
     "run",
 )
 _LIMITS = ("sustained_tflops", "clock_mhz", "rated_clock_mhz")
-_AS_GIVEN = ("kernels_file", "dask", "executor", "columns", "bench", "job", "gpus")
+_AS_GIVEN = ("kernels_file", "dask", "executor", "columns", "bench", "job_name", "gpus")
 
 
 class Hardware(NamedTuple):
@@ -62,7 +62,7 @@ class Request:
     columns: str | Sequence[str] | Mapping[str, str] | None
     bench: measured.Given
     bytes: ByteOptions
-    job: object
+    job_name: object
     gpus: object
 
     def refuse_strays(self, *, record: bool, log: bool, traces: bool, counters: bool) -> None:
@@ -84,8 +84,8 @@ class Request:
                 "--window, --steps, --micro-batches and --kernels-file are for traces, and there "
                 "is none. Record one with `flopsight run --profile 3`."
             )
-        if (self.job or self.gpus) and not counters:
-            raise InputError("--job and --gpus choose from counters, and there are none.")
+        if (self.job_name or self.gpus) and not counters:
+            raise InputError("--job-name and --gpus choose from counters, and there are none.")
         alone = counters and not (record or log or traces)
         if self.rate is not None and not alone:
             raise InputError("the job has a speed of its own. Leave out --tokens-per-s.")

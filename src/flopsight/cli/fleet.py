@@ -43,6 +43,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def handle(as_json: bool, html: options.PageFile | None, csv: bool, **given: Any) -> int:
     if name := given.pop("print"):
+        if html or given["prometheus"]:
+            raise InputError("--print asks no server and writes no page. Give it alone.")
         path = Path(flopsight.__file__).with_name("integrations") / "monitoring"
         print((path / _FILES[choice(name, list(_FILES), "--print")]).read_text(), end="")
         return 0

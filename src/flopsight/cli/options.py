@@ -100,21 +100,23 @@ def add_html(parser: ArgumentParser) -> None:
 
 
 class PageFile:
-    """It is tried before any work, and a file that is no page is never replaced."""
+    """It is tried before any work, and no other file than such a page is ever replaced."""
 
     def __init__(self, name: str) -> None:
+        if name == "-":
+            raise ArgumentTypeError("give the name of a file")
         self._path = Path(name).expanduser()
         try:
             was_there = self._path.exists()
             with self._path.open("ab+") as file:
                 file.seek(0)
-                head = file.read(64).lstrip().lower()
+                head = file.read(256)
             if not was_there:
                 self._path.unlink()
         except OSError as error:
             raise ArgumentTypeError(f"cannot write {name}: {error.strerror}") from None
-        if head and not head.startswith(b"<!doctype html"):
-            raise ArgumentTypeError(f"{name} exists, and is no page, so it is not replaced")
+        if head and b'name="generator" content="flopsight"' not in head:
+            raise ArgumentTypeError(f"{name} exists, and is no page of flopsight's to replace")
 
     def write(self, result: Result) -> None:
         try:

@@ -11,7 +11,6 @@ examples:
 """
 
 from argparse import ArgumentParser
-from pathlib import Path
 from typing import Any
 
 import flopsight
@@ -26,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("counters", "A figure to set against them.").add_argument
     add("--claimed-mfu", metavar="SHARE", help="one that was reported elsewhere")
     add("--tokens-per-s", metavar="N", help="of all devices, with --model or --params")
-    add("--job", metavar="NAME", action="append", help="of a dump that has several")
+    add("--job-name", metavar="NAME", action="append", help="of a dump that has several")
     add("--gpus", metavar="0,1", help="the job's own, by their index")
     options.add_evidence(parser)
 
@@ -34,9 +33,4 @@ def configure(parser: ArgumentParser) -> None:
 def handle(
     as_json: bool, markdown: bool, html: options.PageFile | None, paths: list[str], **given: Any
 ) -> int:
-    from flopsight.record import bench
-
-    first = Path(paths[0]).expanduser()
-    if len(paths) == 1 and not given["min_mfu"] and bench.is_benchmark(first):
-        return options.emit(bench.read(first), as_json, markdown, html)
     return options.emit(flopsight.report(*paths, **given), as_json, markdown, html)

@@ -16,6 +16,7 @@ from typing import Any
 
 import flopsight
 from flopsight.cli import options
+from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.result import Result
 
@@ -34,6 +35,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--profile", metavar="N", help="keep a profiler trace of N steady steps")
     add("--quiet", action="store_true", help="show no live line")
     add("--json", dest="as_json", action="store_true", help="end the output with a line of JSON")
+    options.add_html(parser)
     add = parser.add_argument_group("the job", "Where it cannot be told from the job.").add_argument
     add("--model", help="count this config, Hub id or built-in name, not the module")
     add("--accumulation", metavar="N", help="forward passes in one step")
@@ -50,7 +52,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("command", metavar="-- COMMAND", nargs=REMAINDER)
 
 
-def handle(as_json: bool, command: list[str], **given: Any) -> int:
+def handle(as_json: bool, html: options.PageFile | None, command: list[str], **given: Any) -> int:
     finished = flopsight.run(command[command[:1] == ["--"] :], **given)
     # Nothing may replace the job's status, not even a closed pipe.
     with suppress(OSError):
@@ -62,6 +64,11 @@ def handle(as_json: bool, command: list[str], **given: Any) -> int:
 
             print(file=sys.stderr)
             show(finished.report, stderr=True)
+    try:
+        if html and finished.report:
+            html.write(finished.report)
+    except InputError as error:
+        print(f"flopsight: {error}", file=sys.stderr)
     if (number := -finished.returncode) > 0:
         with suppress(OSError):
             signal.signal(number, signal.SIG_DFL)

@@ -3,9 +3,12 @@
 import sys
 from typing import Any
 
-from transformers import TrainerCallback
-
 from flopsight.integrations.callback import Metering
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    raise ImportError("this callback needs the `torch` extra: flopsight[torch]") from error
 
 __all__ = ["MFUCallback"]
 

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 from flopsight.integrations.callback import Metering
 
 # The same library has two names, and a Trainer accepts the callbacks of its own alone.
-if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
-    from lightning.pytorch import Callback
-else:
-    from pytorch_lightning import Callback
+try:
+    if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
+        from lightning.pytorch import Callback
+    else:
+        from pytorch_lightning import Callback
+except ModuleNotFoundError as error:
+    raise ImportError("this callback needs the `lightning` extra: flopsight[lightning]") from error
 
 __all__ = ["MFUCallback"]
 

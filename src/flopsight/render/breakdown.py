@@ -12,7 +12,7 @@ _LEAST_SHOWN = 0.0005
 _BAR = 20
 _MOST_RANKS = 8
 _MOST_OPERATORS = 8
-_WINDOWS = {"steps": "the profiler's steps", "all": "first kernel to last"}
+_WINDOWS = {"all": "first kernel to last"}
 
 
 def waterfall(report: Breakdown) -> Table:

@@ -56,7 +56,11 @@ def headline(compared: Compared) -> str:
     reach = f" (95%: {_interval(lead.interval)})" if lead.interval else ""
     change = f"{shown(lead.before)} to {shown(lead.after)}, {_signed(lead.change)}{reach}"
     for each in compared.changes:
-        if each.name == "sustained_mfu" and abs(each.change - lead.change) > _APART:
+        if (
+            each.name == "sustained_mfu"
+            and compared.comparable
+            and abs(each.change - lead.change) > _APART
+        ):
             change += f"; sustained MFU {_signed(each.change)}"
     return f"{_OUTCOMES[compared.outcome]}: {name} went from {change}"
 

@@ -39,7 +39,8 @@ def ceiling(report: Report) -> Iterator[tuple[str, str]]:
 
 def roofline(found: Roofline) -> Iterator[Block]:
     rate = f"{short(found.tokens_per_s_ceiling)} tokens/s"
-    yield Words(f"At most {percent(found.mfu_ceiling)} MFU, or {rate}: {found.bound}-bound", "bold")
+    most = "It does not fit; else at most" if found.fits is False else "At most"
+    yield Words(f"{most} {percent(found.mfu_ceiling)} MFU, or {rate}: {found.bound}-bound", "bold")
     yield Facts([*_of_the_point(found), *_of_the_limits(found)])
     yield assumed(found.assumptions)
     contexts = list(dict.fromkeys(point.context for point in found.sweep))

@@ -32,7 +32,7 @@ _ORIGINS = {
 
 def headline(report: Report) -> str:
     if report.mfu is None:
-        return "No MFU: the findings say why"
+        return "No MFU" if lack(report) else "No MFU: the findings say why"
     parts = [f"MFU {percent(report.mfu)}"]
     parts[0] += (
         " of the given FLOPs" if report.convention == "given" else f" by {report.convention}"
@@ -57,12 +57,18 @@ def summary(report: Report) -> Rows:
             "verdict",
             ". ".join(report.verdict.message.split(". ")[:2]).partition(": ")[0].rstrip(".") + ".",
         )
-    if isinstance(report, EvidenceReport) and report.fixes:
-        gains = (f" (+{fix.mfu_gain * 100:.1f})" if fix.mfu_gain else "" for fix in report.fixes)
-        yield (
-            "fix first",
-            ", ".join(f.code + gain for f, gain in zip(report.fixes[:3], gains, strict=False)),
-        )
+    if report.mfu is None and not getattr(report, "ofu", None) and lack(report):
+        yield "why", lack(report).partition(". ")[0].rstrip(".") + "."
+    if isinstance(report, EvidenceReport) and report.fixes and report.window_s:
+        first, *rest = ((fix.code, fix.seconds / report.window_s) for fix in report.fixes[:3])
+        others = "".join(f", {code} ({share:.0%})" for code, share in rest)
+        yield "fix first", f"{first[0]} ({first[1]:.0%} of the time){others}"
+
+
+def lack(report: Report) -> str:
+    """Why there is no MFU."""
+    said = (f.message for f in report.findings if f.code.startswith(("no-", "low-", "idle-s")))
+    return next(said, "")
 
 
 def _size(params: int | None, active: int | None, trainable: int | None) -> list[str]:

@@ -138,7 +138,7 @@ def _several_jobs(jobs: Sequence[str]) -> Finding:
         severity="warning",
         message=f"The counters are of several jobs ({clipped(', '.join(jobs), 200)}), so they are "
         "not set against this one's figure.",
-        action="Give --job, with this one's names.",
+        action="Give --job-name, with this one's names.",
     )
 
 

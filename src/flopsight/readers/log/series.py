@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flopsight.core.log import STALL, Start
+from flopsight.core.log import Start
 from flopsight.core.trace import Flags, Floats, Ints
 from flopsight.readers.log.speed import Intervals
 
@@ -45,9 +45,8 @@ def extend(
     least = np.nan_to_num(usual) * np.where(kind > 0, _NAMED, _UNNAMED) + by_clock
     found = np.flatnonzero(extra > least)
     for row in found[np.argsort(-extra[found])[:_MOST_PAUSES]].tolist():
-        name = kinds[kind[row]] if kind[row] else STALL
         step, at = (float(column[row]) for column in places)
-        start.pauses.append((name, step, at, float(extra[row]), by_clock))
+        start.pauses.append((kinds[kind[row]], step, at, float(extra[row]), by_clock))
     start.pauses = sorted(
         sorted(start.pauses, key=lambda p: -p[3])[:_MOST_PAUSES], key=lambda p: p[1]
     )

@@ -1,14 +1,21 @@
 """A report's basis in a line, and its method in a paragraph for a paper."""
 
 from flopsight.core.quantities import duration, percent, plural, short, si, speed
-from flopsight.core.result import DayReport, EvidenceReport, Report, TraceReport
+from flopsight.core.result import (
+    DayReport,
+    EvidenceReport,
+    LogReport,
+    Report,
+    RunReport,
+    TraceReport,
+)
 from flopsight.core.serving import ServingReport
 from flopsight.core.version import __version__
 
 _COUNTS = {
-    "exact": "the matrix multiplications that the model needs, with attention over the query-key "
-    "pairs that its mask allows, and without padding or recomputation",
-    "unmasked": "the matrix multiplications that the model needs, with attention over every "
+    "exact": "the matrix multiplications and convolutions that the model needs, with any "
+    "attention over the query-key pairs that its mask allows, and without recomputation",
+    "unmasked": "the matrix multiplications and convolutions, with any attention over every "
     "query-key pair, and without recomputation",
     "6nd": "the 6ND rule (2ND for inference), where N is the active parameters with embeddings",
     "palm": "PaLM's rule, 6N + 12LHQT for a token (a third of that for inference)",
@@ -40,17 +47,26 @@ def _window(report: Report) -> str:
     return "the logged steps" if isinstance(report, DayReport) else ""
 
 
+def _partly(report: Report) -> str:
+    if isinstance(report, RunReport | TraceReport) and report.missing_ranks:
+        return (
+            f"from {report.world_size - len(report.missing_ranks):,} of {report.world_size:,} ranks"
+        )
+    return ""
+
+
 def basis(report: Report) -> str:
     said = [_devices(report)]
     if report.peak_flops_per_s:
         kind = _PEAKS.get(report.peak_basis or "", "given peak").partition(",")[0]
         said.append(f"{speed(report.peak_flops_per_s)} {kind}, in {report.dtype}")
     said += [f"FLOPs by {report.convention}"] * bool(report.convention)
-    return " · ".join(filter(None, [*said, _window(report)]))
+    return " · ".join(filter(None, [*said, _window(report), _partly(report)]))
 
 
 def paragraph(report: Report) -> str:
-    if report.mfu is None or not report.peak_flops_per_s:
+    doubted = any(finding.severity == "error" for finding in report.findings)
+    if report.mfu is None or not report.peak_flops_per_s or doubted:
         return ""
     rule = _COUNTS.get(report.convention or "", f"the rule of {report.convention}")
     work = ""
@@ -66,6 +82,12 @@ def paragraph(report: Report) -> str:
         f"{report.dtype}.",
         f"FLOPs are counted as {rule}; a multiply-add is two.{work}",
     ]
+    if isinstance(report, LogReport | TraceReport):
+        said.append("Any padding counts as work, since the evidence cannot tell it apart.")
+    elif isinstance(report, RunReport):
+        said.append("Padding that a batch's mask shows is not counted.")
+    if _partly(report):
+        said.append(f"The evidence is {_partly(report)}, which stand for the rest.")
     if report.gaps:
         said.append(f"The count leaves out: {'; '.join(report.gaps[:5])}.")
     others = [(n, s) for n, s in report.mfu_by_convention.items() if n in ("6nd", "palm")]

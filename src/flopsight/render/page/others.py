@@ -17,6 +17,7 @@ from flopsight.render.page.charts import GOOD, LOSS, PLAIN, Bar
 from flopsight.render.page.parts import Page, Section, with_the_rest
 
 _MOST_BARS, _MOST_JOBS = 12, 1000
+_WORSE = "A hatched bar is for the worse."
 _NEVER = "No batch makes it compute-bound, since the cache grows with the batch."
 
 
@@ -36,27 +37,23 @@ def compared(result: Compared) -> Page:
     for each, row in zip(result.changes, rows, strict=True):
         better = (each.change > 0) != (each.name == "step_time_s")
         changes.append(
-            Bar(row[0], each.change, row[3], GOOD if better else LOSS, interval=each.interval)
+            Bar(row[0], each.change, row[3], GOOD if better else LOSS, 0, not better, each.interval)
         )
-    moves = [
-        Bar(
-            parts.WORDS[m.name],
-            m.change,
-            f"{m.change * 100:+.1f}",
-            GOOD if (m.change > 0) == (m.name == parts.MODEL) else LOSS,
-        )
-        for m in result.waterfall
-    ]
+    moves = []
+    for move in result.waterfall:
+        better = (move.change > 0) == (move.name == parts.MODEL)
+        label, shown = parts.WORDS[move.name], f"{move.change * 100:+.1f}"
+        moves.append(Bar(label, move.change, shown, GOOD if better else LOSS, hatched=not better))
     signed = charts.axis("", tickformat="+.3~%")
     sections = [
         Section(
             "What changed",
-            "A whisker is the 95% interval.",
+            _WORSE + " A whisker is the 95% interval." * bool(result.interval),
             [charts.bars("The change in each figure", changes, signed), Table(header, rows)],
         ),
         Section(
             "Where it came from",
-            "Points of the waterfall that moved.",
+            f"Points of the waterfall that moved. {_WORSE}",
             [charts.bars("What moved", moves, signed), Table(*comparison.moves(result))]
             if moves
             else [],
@@ -149,7 +146,8 @@ def roofline(result: Roofline) -> Page:
         basis=f"{result.phase}, batch {result.batch:,} · {result.num_devices} × "
         f"{result.device_name or 'device'} · {speed(peak)} in {result.dtype} and "
         f"{si(result.bandwidth_bytes_per_s, 'B/s')} · FLOPs by {result.convention}",
-        verdict=f"It is {result.bound}-bound. "
+        verdict="It does not fit. " * (result.fits is False)
+        + f"It is {result.bound}-bound. "
         + (f"It is compute-bound from batch {turn:,} on." if turn else _NEVER),
         leading=_grave(result),
         sections=[

@@ -1,6 +1,7 @@
 """The page of a report: the answer, and then whatever its evidence can show."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from flopsight.core import parts
 from flopsight.core.finding import Finding
@@ -25,8 +26,7 @@ def page(report: Report) -> Page:
     sections.append(
         Section("The arithmetic", "", [Facts(facts), serving.assumed(report.assumptions)])
     )
-    lacks = (f.message for f in report.findings if f.code.startswith(("no-", "low-", "idle-")))
-    verdict = report.verdict.message if report.mfu else next(lacks, "")
+    verdict = report.verdict.message if report.mfu else wording.lack(report)
     if report.verdict.status == "not-judged" and report.peer_verdict and report.peers:
         verdict = report.peer_verdict.message
     elif report.verdict.status == "not-judged" and report.mfu:
@@ -34,18 +34,26 @@ def page(report: Report) -> Page:
     if report.gate:
         verdict += f" Gate {'passed' if report.gate.passed else 'FAILED'}: {report.gate.message}"
     found = Page(
-        title=report.model or "MFU report",
+        title=_title(report),
         figures=list(_figures(report)),
         basis=method.basis(report),
         verdict=verdict.strip(),
         leading=_leading(report),
         sections=sections,
         method=method.paragraph(report),
+        leading_title="Fix first" if getattr(report, "fixes", ()) else "Look at first",
     )
     said = [
         f for f in report.findings if f in found.leading or f.message != verdict or not report.mfu
     ]
     return with_the_rest(found, said)
+
+
+def _title(report: Report) -> str:
+    """A model that a log only describes has no name, so the file's stands in."""
+    sources = [getattr(report, "log", None), *getattr(report, "traces", ())[:1]]
+    source = next((PurePath(each).name for each in sources if each), None)
+    return (source if report.origin == "log" else None) or report.model or source or "MFU report"
 
 
 def _figures(report: Report) -> Iterator[tuple[str, str]]:
@@ -56,7 +64,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
         for name, key in (("sustained", "sustained_mfu"), ("OFU", "ofu"))
     }
     if report.mfu is None and own["OFU"] is None:
-        yield "", "No MFU"
+        yield "", "Watts against MFU" if getattr(report, "power_fits", ()) else "No MFU"
     yield from ((name, percent(share)) for name, share in own.items() if share is not None)
     if report.tokens_per_s:
         yield "tokens/s", short(report.tokens_per_s)
@@ -205,7 +213,7 @@ def _ranks(report: EvidenceReport) -> Chart | None:
     chart = charts.stacked(
         "Each rank's time", places, layers, charts.axis("rank"), charts.axis(what)
     )
-    slow = [each.rank for each in getattr(report, "stragglers", ())[:3]]
+    slow = [each.rank for each in getattr(report, "stragglers", ())[:1]]
     chart.figure["layout"]["annotations"] = [
         {
             "x": row[0],
@@ -274,7 +282,7 @@ def _ledger(report: Report) -> Section:
 
 
 def _peers(report: Report) -> Section:
-    if not (report.peers and report.mfu):
+    if not (report.peers and report.mfu) or report.verdict.status == "above-peak":
         return Section("", "", [])
     rows = [
         Bar(
