@@ -8,11 +8,12 @@ from flopsight.analysis import fixes, waterfall
 from flopsight.analysis.ceiling import Limits, ceiling
 from flopsight.core import parts
 from flopsight.core.breakdown import Bubble, Operator
+from flopsight.core.evidence import DayReport, EvidenceReport, TraceReport
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.kernels import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.profile import Profile
 from flopsight.core.quantities import speed
-from flopsight.core.result import DayReport, EvidenceReport, Report, TraceReport
+from flopsight.core.result import Report
 
 Explained = TypeVar("Explained", bound=EvidenceReport)
 

@@ -9,11 +9,11 @@ from flopsight.analysis.stragglers import named
 from flopsight.analysis.waterfall import Waterfall
 from flopsight.core import parts
 from flopsight.core.breakdown import Bubble, Fix
+from flopsight.core.evidence import Straggler
 from flopsight.core.finding import Finding
 from flopsight.core.kernels import SEND_RECV
 from flopsight.core.profile import Call, Profile, Spent
 from flopsight.core.quantities import clipped, duration, percent, plural, points, shapes, speed
-from flopsight.core.result import Straggler
 
 _LEAST_SHARE = 0.05
 # No kernel can be made free. A better one is taken to save half of what this one loses.

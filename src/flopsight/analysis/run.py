@@ -10,11 +10,12 @@ from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.analysis.waterfall import lost_time
 from flopsight.core.errors import InputError
+from flopsight.core.evidence import LostTime, RunReport
 from flopsight.core.finding import Finding, Severity, by_severity
 from flopsight.core.ledger import priced
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
 from flopsight.core.quantities import percent, plural
-from flopsight.core.result import LostTime, Report, RunReport
+from flopsight.core.result import Report
 from flopsight.core.run import Basis, Run, Window, merged
 
 _FEW_STEPS = 5

@@ -10,9 +10,9 @@ from statistics import median
 
 from flopsight.analysis import timeline
 from flopsight.analysis.ranks import Attempt, Rank
+from flopsight.core.evidence import Straggler
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import duration, percent, points
-from flopsight.core.result import Straggler
 
 _LEAST_SHARE = 0.10
 _LEAST_S = 1e-3

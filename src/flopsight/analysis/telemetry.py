@@ -16,7 +16,8 @@ from flopsight.core.counters import (
     Gpu,
     Use,
 )
-from flopsight.core.result import Report, Telemetry
+from flopsight.core.evidence import Telemetry
+from flopsight.core.result import Report
 from flopsight.core.run import Window, merged
 
 

@@ -7,12 +7,12 @@ from flopsight.analysis.coverage import Expected, low_coverage, mismatch, uncoun
 from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.core.errors import InputError
+from flopsight.core.evidence import TraceReport
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import Counts
 from flopsight.core.peak import Peak
 from flopsight.core.profile import Profile
-from flopsight.core.result import TraceReport
 
 _OWN = ("exact", "unmasked")
 _AGAIN = "recomputed"

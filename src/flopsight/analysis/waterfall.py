@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from flopsight.core import parts
 from flopsight.core.breakdown import Part
+from flopsight.core.evidence import DayReport, LostTime
 from flopsight.core.kernels import ARITHMETIC
 from flopsight.core.profile import Profile
-from flopsight.core.result import DayReport, LostTime
 
 _PADDED = (*ARITHMETIC, "memory-norm", "memory-softmax", "memory-elementwise", parts.RECOMPUTE)
 _ROUNDING = 1e-9

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from flopsight.api.flops import flops
-from flopsight.api.inference import ByteOptions
+from flopsight.api.storage import ByteOptions
 from flopsight.bench import matmul, saturation, shapes
 from flopsight.bench.saturation import SUITE, Task
 from flopsight.bench.search import search

@@ -2,14 +2,13 @@
 
 import os
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flopsight.analysis import benchmarks, claims
 from flopsight.analysis.peers import placed
 from flopsight.analysis.utilisation import Evidence, score
-from flopsight.api import measured
-from flopsight.api.inference import ByteOptions, against_its_ceiling
+from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, split_options
+from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
@@ -18,6 +17,9 @@ from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.quantities import Quantity, optional, short
 from flopsight.core.result import Report
 from flopsight.models.frameworks import convention_name
+
+if TYPE_CHECKING:
+    from flopsight.api import measured
 
 _AGREE = 0.01
 _LEAST_LIKELY_MFU = 1e-4
@@ -52,7 +54,7 @@ def calc(
     dtype: str | None = None,
     peak_tflops: Quantity | None = None,
     devices_file: str | os.PathLike[str] | None = None,
-    bench: measured.Given = None,
+    bench: "measured.Given" = None,
     convention: str | None = None,
     **options: Any,
 ) -> Report:
@@ -98,8 +100,15 @@ def calc(
     _check_one_speed(pace, step_s, achieved, target)
     if micro and batch and micro > batch:
         raise InputError(f"--micro-batch {micro} is more than --global-batch {batch}. Correct one.")
-    held = measured.benchmarks(bench)
-    peak = measured.peak_of(held, device, dtype, peak_tflops, devices_file)
+    # What few calls need is imported late, since imports are most of this command's time.
+    if bench:
+        from flopsight.analysis.benchmarks import beside
+        from flopsight.api import measured
+
+        held = measured.benchmarks(bench)
+        peak = measured.peak_of(held, device, dtype, peak_tflops, devices_file)
+    else:
+        held, peak = (), resolve_peak(device, dtype, peak_tflops, devices_file)
 
     # The sample takes one second for now. Every figure is in inverse proportion to that time.
     counts = _scaled(sample, pace.step_tokens) if subject.known else {FLOPS: 1}
@@ -122,11 +131,14 @@ def calc(
             unit.model_flops_per_s_per_device / achieved if achieved else unit.mfu / (target or 1)
         )
     evidence = replace(evidence, time_s=time_s)
-    report = benchmarks.beside(score(evidence, asked), held)
+    report = score(evidence, asked)
+    report = beside(report, held) if held else report
 
     if workload.phase == "train" or not subject.known:
         of_bytes.refuse("Give a model with --phase prefill or decode, or leave it out.")
     elif not (subject.source and subject.source.sample):
+        from flopsight.api.inference import against_its_ceiling
+
         storage = of_bytes.storage(subject, peak.dtype, workload)
         memory = of_bytes.memory(peak, held, devices_file)
         sized = subject.with_bytes(ledger)
@@ -141,6 +153,8 @@ def calc(
     elif subject.known and (report.mfu or 1) < _LEAST_LIKELY_MFU:
         findings.append(_IMPLAUSIBLE)
     if claim:
+        from flopsight.analysis import claims
+
         findings += claims.explain(claim, evidence, report)
     if budget and not report.tokens_per_s:
         raise InputError("--token-budget needs the model. Give --model or --params.")

@@ -8,8 +8,9 @@ from flopsight.api.calc import calc
 from flopsight.api.request import Request
 from flopsight.core.counters import Counters, Use
 from flopsight.core.errors import InputError
+from flopsight.core.evidence import CounterReport
 from flopsight.core.ledger import Ledger
-from flopsight.core.result import CounterReport, Report
+from flopsight.core.result import Report
 from flopsight.devices.catalogue import catalogue, find, printed
 
 

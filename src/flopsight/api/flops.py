@@ -7,13 +7,13 @@ from flopsight.analysis.utilisation import caveats, choose, flops_by_convention,
 from flopsight.api import verification
 from flopsight.api.subject import Subject, split_options
 from flopsight.core import quantities
+from flopsight.core.count import Count, Entry
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.ledger import Ledger, rate_of, total
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import Count, Entry
 from flopsight.core.workload import Workload
 from flopsight.meter import example
 from flopsight.models.frameworks import convention_name

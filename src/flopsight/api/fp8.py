@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flopsight.analysis import fp8 as answers
-from flopsight.api.inference import ByteOptions
+from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, split_options
 from flopsight.bench.peak import LOCAL
 from flopsight.core import quantities

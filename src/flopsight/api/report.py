@@ -23,10 +23,10 @@ from flopsight.core import quantities
 from flopsight.core.bench import Benchmark
 from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
+from flopsight.core.evidence import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.core.finding import Finding
 from flopsight.core.profile import NO_KERNELS, Profile
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.core.run import Run
 from flopsight.core.serving import ServingReport
 from flopsight.record.bench import is_benchmark

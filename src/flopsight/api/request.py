@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flopsight.analysis.ceiling import Limits
 from flopsight.api import measured
-from flopsight.api.inference import ByteOptions
+from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, flag, split_options
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities

@@ -8,7 +8,7 @@ from flopsight.analysis import benchmarks, gap
 from flopsight.analysis.roofline import MOST_BATCH, Roof
 from flopsight.analysis.utilisation import blended, caveats, choose
 from flopsight.api import measured
-from flopsight.api.inference import ByteOptions
+from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, split_options
 from flopsight.core import quantities
 from flopsight.core.errors import InputError

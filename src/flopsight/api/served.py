@@ -6,8 +6,8 @@ from dataclasses import replace
 from flopsight.analysis import benchmarks
 from flopsight.analysis.serving.report import GENERATE, report_serving
 from flopsight.api import measured
-from flopsight.api.inference import ByteOptions
 from flopsight.api.request import Request
+from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import ModelOptions, Subject
 from flopsight.core import quantities
 from flopsight.core.bench import Benchmark

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
+from flopsight.core.count import Comparison
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import RECOMPUTE, Ledger, total
 from flopsight.core.measures import ELEMENTS, Counts
 from flopsight.core.model import GROUPS
-from flopsight.core.result import Comparison
 from flopsight.core.workload import Workload
 from flopsight.models.count import count
 from flopsight.pytorch.source import Source

@@ -49,7 +49,8 @@ def _described(summary: str, rest: str) -> str:
     return "\n".join(lines)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
+    """If a command is `chosen`, the others get no options, which takes time."""
     # An abbreviation that works today would break on the day that a like option is added.
     parser = _Parser(
         prog="flopsight",
@@ -62,12 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     for module in _COMMANDS:
         summary, _, rest = (module.__doc__ or "").partition("\n")
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            name := module.__name__.rpartition(".")[2],
             help=summary,
             description=_described(summary, rest),
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        if chosen not in (None, name):
+            continue
         module.configure(command)
         operands = (
             str(each.metavar) + "..." * (each.nargs == "+")
@@ -80,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments, unknown = _parser().parse_known_args(argv)
+        words = sys.argv[1:] if argv is None else argv
+        chosen = next((word for word in words if not word.startswith("-")), None)
+        arguments, unknown = _parser(chosen).parse_known_args(words)
         options = vars(arguments)
         command = options.pop("parser")
         if unknown:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopsight.core.breakdown import Collective, RankTimes
+from flopsight.core.evidence import Straggler
 from flopsight.core.finding import Finding
-from flopsight.core.result import Straggler
 
 WINDOWS = ("steps", "all")
 # With less of the arithmetic kernels' time explained by shapes, the trace's count is no count.

@@ -5,7 +5,7 @@ from inspect import signature
 from typing import Any
 
 from flopsight.core.errors import InputError
-from flopsight.core.result import RunReport
+from flopsight.core.evidence import RunReport
 from flopsight.core.serving import ServingReport
 from flopsight.meter.job import Job, Plan
 from flopsight.meter.meter import Meter

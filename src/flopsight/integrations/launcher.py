@@ -15,8 +15,8 @@ from flopsight.api.report import report
 from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
+from flopsight.core.evidence import RunReport
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import RunReport
 from flopsight.integrations.injected import VARIABLE
 from flopsight.integrations.process import supervise
 from flopsight.integrations.sinks import address

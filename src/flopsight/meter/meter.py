@@ -13,9 +13,9 @@ from flopsight.analysis.run import report_run
 from flopsight.analysis.serving.report import report_serving
 from flopsight.core import exit
 from flopsight.core.errors import InputError
+from flopsight.core.evidence import RunReport
 from flopsight.core.finding import by_severity
 from flopsight.core.quantities import Quantity
-from flopsight.core.result import RunReport
 from flopsight.core.run import RankLog, Run, merged
 from flopsight.core.serving import ServingReport
 from flopsight.meter import batches, notes

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from flopsight.core.evidence import EvidenceReport
 from flopsight.core.quantities import clipped, figures, percent, plural
-from flopsight.core.result import EvidenceReport
 from flopsight.render.breakdown import Table
 
 _MOST_GPUS = 8

@@ -5,18 +5,11 @@ from collections.abc import Iterator, Sequence
 from flopsight.core.bench import Benchmark
 from flopsight.core.breakdown import Breakdown
 from flopsight.core.comparison import Compared
+from flopsight.core.count import Count
+from flopsight.core.evidence import DayReport, EvidenceReport
 from flopsight.core.fleet import Fleet
 from flopsight.core.quantities import figures, si
-from flopsight.core.result import (
-    Count,
-    DayReport,
-    Device,
-    Devices,
-    EvidenceReport,
-    Gate,
-    Report,
-    Result,
-)
+from flopsight.core.result import Device, Devices, Gate, Report, Result
 from flopsight.core.serving import Fp8Report, Roofline, ServingReport
 from flopsight.render import bench, breakdown, comparison, counters, fleet, serving, wording
 from flopsight.render.blocks import Block, Facts, Table, Words

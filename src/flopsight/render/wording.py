@@ -2,21 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from flopsight.core.count import Comparison, Count
+from flopsight.core.evidence import DayReport, EvidenceReport, LostTime, Reported, RunReport
 from flopsight.core.ledger import PASSES, RECOMPUTE, SHOWN
 from flopsight.core.quantities import duration, figures, percent, plural, short, si, speed
-from flopsight.core.result import (
-    Comparison,
-    Count,
-    DayReport,
-    Device,
-    EvidenceReport,
-    LocalDevice,
-    LostTime,
-    Peer,
-    Report,
-    Reported,
-    RunReport,
-)
+from flopsight.core.result import Device, LocalDevice, Peer, Report
 
 Rows = Iterator[tuple[str, str]]
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 from flopsight.analysis.counters import faults, power
 from flopsight.analysis.counters.readings import Parts, readings
 from flopsight.core.counters import POWER, Counters, Gpu, Use, mean
+from flopsight.core.evidence import EvidenceReport, Reported
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.quantities import clipped, percent
-from flopsight.core.result import EvidenceReport, Reported
 from flopsight.core.witness import GpuReadings, PowerFit, Readings
 
 Witnessed = TypeVar("Witnessed", bound=EvidenceReport)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopsight.analysis.log.runs import LoggedRun
+from flopsight.core.evidence import Reported
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import SHOWN
 from flopsight.core.quantities import percent, short, speed
-from flopsight.core.result import Report, Reported
+from flopsight.core.result import Report
 
 _TOLERANCE = 0.0025
 # Half of the last digit that frameworks print: of an MFU, and of a rate in FLOP/s.

@@ -10,13 +10,14 @@ from flopsight.analysis.log import audit
 from flopsight.analysis.log.runs import LoggedRun, Totals, totals
 from flopsight.analysis.utilisation import Evidence, flops_by_convention, score
 from flopsight.analysis.waterfall import lost_time
+from flopsight.core.evidence import LogReport, RunReport
 from flopsight.core.finding import Finding, Severity, by_severity
 from flopsight.core.ledger import Ledger
 from flopsight.core.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP, Sums
 from flopsight.core.measures import PADDED, TOKENS, Counts
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import duration, percent, plural
-from flopsight.core.result import LogReport, Report, RunReport
+from flopsight.core.result import Report
 
 _FEW_STEPS = 5
 _FITS_THE_CLOCK = 0.9

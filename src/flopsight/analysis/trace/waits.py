@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from flopsight.analysis.trace.summary import Exchanges, Summary
+from flopsight.core.evidence import Straggler
 from flopsight.core.kernels import SEND_RECV
-from flopsight.core.result import Straggler
 from flopsight.core.trace import Ints
 
 PIPELINE = re.compile(r"(?:^|[^a-z])(pp|pipe(line)?)(?:$|[^a-z])", re.IGNORECASE)

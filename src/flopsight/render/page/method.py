@@ -1,14 +1,8 @@
 """A report's basis in a line, and its method in a paragraph for a paper."""
 
+from flopsight.core.evidence import DayReport, EvidenceReport, LogReport, RunReport, TraceReport
 from flopsight.core.quantities import duration, percent, plural, short, si, speed
-from flopsight.core.result import (
-    DayReport,
-    EvidenceReport,
-    LogReport,
-    Report,
-    RunReport,
-    TraceReport,
-)
+from flopsight.core.result import Report
 from flopsight.core.serving import ServingReport
 from flopsight.core.version import __version__
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from flopsight.core import parts
+from flopsight.core.evidence import DayReport, EvidenceReport, RunReport
 from flopsight.core.finding import Finding
 from flopsight.core.kernels import ARITHMETIC
 from flopsight.core.quantities import duration, percent, plural, shapes, short
-from flopsight.core.result import DayReport, EvidenceReport, Report, RunReport
+from flopsight.core.result import Report
 from flopsight.core.serving import ServingReport
 from flopsight.render import breakdown, counters, serving, wording
 from flopsight.render.blocks import Facts, Table
