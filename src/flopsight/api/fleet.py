@@ -13,6 +13,7 @@ from dateutil import parser
 from flopsight.analysis.counters.fleet import Terms, ranked
 from flopsight.analysis.counters.readings import Parts
 from flopsight.core import quantities
+from flopsight.core.counters import OWN_METRIC
 from flopsight.core.errors import InputError
 from flopsight.core.fleet import Fleet
 from flopsight.core.quantities import Quantity, optional
@@ -37,7 +38,7 @@ def fleet(
     until: Quantity | datetime | None = None,
     by: str = "job",
     match: str | Sequence[str] | Mapping[str, str] | None = None,
-    mfu_metric: str = "flopsight_mfu",
+    mfu_metric: str = OWN_METRIC,
     price: Quantity | None = None,
     target_mfu: Quantity | None = None,
     device: str | None = None,

@@ -41,8 +41,8 @@ class Limits(NamedTuple):
 
 
 _FLAT_DOUBLINGS = 2
-# As shares of the window: the time of a batch on the curve, and the longest that one step may be.
-_POINT, _LONGEST_STEP = 0.2, 1
+# The time of a batch on the curve, as a share of the window.
+_POINT = 0.2
 
 
 def saturate(
@@ -83,7 +83,7 @@ def saturate(
                 stopped = "saturated"
             elif batch >= limits.max_batch:
                 stopped = "max-batch"
-            elif 2 * step_s > _LONGEST_STEP * session.duration_s:
+            elif 2 * step_s > session.duration_s:
                 stopped = "time"
             batch = min(2 * batch, limits.max_batch)
         found = replace(blank, stopped=stopped, curve=tuple(curve))

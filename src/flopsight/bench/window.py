@@ -91,7 +91,7 @@ def hold(
         iterations=calls * len(pieces),
         interval=noise.around(rate, scatter),
         noise=scatter,
-        drift=_rate(pieces[-third:]) / _rate(pieces[:third]) - 1 if third else None,
+        drift=_rate(pieces[-third:]) / _rate(pieces[:third]) - 1,
         settled=settled if settle else None,
         **means,
     )

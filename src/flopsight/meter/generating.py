@@ -4,12 +4,10 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from flopsight.core.run import Served
-from flopsight.meter.recorder import Recorder
+from flopsight.meter.recorder import Recorder, window_s
 
 if TYPE_CHECKING:
     from flopsight.pytorch.generation import Call
-
-_SHORTEST_S, _LONGEST_S = 1.0, 60.0
 
 
 class Generating:
@@ -24,8 +22,7 @@ class Generating:
         self._calls.append(call)
         if call.end >= self._due:
             self.cut()
-            so_far_s = call.end - self._recorder.origin
-            self._due = call.end + min(_LONGEST_S, max(_SHORTEST_S, so_far_s / 60))
+            self._due = call.end + window_s(call.end - self._recorder.origin)
 
     def cut(self) -> None:
         calls, self._calls = self._calls, []

@@ -30,6 +30,10 @@ _WAITS_EVERY = 8
 Interval = tuple[str, float, float]
 
 
+def window_s(so_far_s: float) -> float:
+    return min(_LONGEST_S, max(_SHORTEST_S, so_far_s / 60))
+
+
 @dataclass
 class _Open:
     """A window whose times or counts may still be on the device."""
@@ -132,7 +136,7 @@ class Recorder:
             self.steps += self.window.steps
             self._most_steps = self.steps // 8
             self._end_window(self.last)
-            length = min(_LONGEST_S, max(_SHORTEST_S, (self.last - self.origin) / 60))
+            length = window_s(self.last - self.origin)
             self._due = self.last + length * (self.steps >= SINGLE_STEPS)
         self._settle(wait)
 

@@ -96,7 +96,7 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
         if name in differing
     ]
     doubts += (
-        Finding(code=f.code, severity=f.severity, message=f"{name}: {f.message}", action=f.action)
+        replace(f, message=f"{name}: {f.message}")
         for name, side in zip(names, (a, b), strict=True)
         for f in side.findings
     )

@@ -12,6 +12,7 @@ from flopsight.core.evidence import EvidenceReport, Reported
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.quantities import clipped, percent
 from flopsight.core.witness import GpuReadings, PowerFit, Readings
+from flopsight.devices.catalogue import printed
 
 Witnessed = TypeVar("Witnessed", bound=EvidenceReport)
 
@@ -104,7 +105,7 @@ def _fits(counters: Counters, parts: Parts) -> Iterator[PowerFit]:
     groups: dict[tuple[str | None, str], list[tuple[float, float]]] = defaultdict(list)
     for model, pairs in counters.measured.items():
         # A table's own name for a device is never replaced by another's.
-        device = replace(parts, usual=None, _known={}).named(model)
+        device = printed(model, parts.catalogue)
         groups[device.id if device else model or None, "mfu"] += pairs
     for model, pairs in counters.watts.items():
         if rated := parts.rated(model):
