@@ -66,6 +66,20 @@ def test_report_takes_it_as_the_ceiling(cli, saved, tmp_path):
         )
 
 
+def test_roofline_sets_the_measured_ceiling_beside_the_datasheets(cli, saved):
+    """8B weights in bf16 are 16 GFLOP for a token, and 16 GB for a pass."""
+    words = "roofline --params 8B --bench"
+    memory = saved("m", kind="memory", matmuls=[], bandwidth_bytes_per_s=3e12)
+    large = cli(words, saved(), "--batch 1024")
+    assert (large["mfu_ceiling"], large["measured_mfu_ceiling"]) == approx((1, 760 / 989.4))
+    assert large["measured_tokens_per_s_ceiling"] == approx(760e12 / 16e9)
+    one = cli(words, saved(), "--bench", memory)
+    assert one["tokens_per_s_ceiling"] == approx(3.35e12 / 16e9)
+    assert one["measured_tokens_per_s_ceiling"] == approx(3e12 / 16e9)
+    assert "at the benchmark's rates, 76.8%" in cli.text(words, saved(), "--batch 1024")
+    assert "is of h100-sxm" in cli.error(words, saved(), "--device b200")
+
+
 def test_two_devices_side_by_side(cli, saved):
     result = cli("compare", saved(), saved("b", 380e12, device_name="other"))
     assert (result["metric"], result["outcome"]) == ("sustained_flops_per_s.bf16", "worse")

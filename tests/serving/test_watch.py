@@ -89,6 +89,16 @@ def test_vllm_decode_by_hand_and_its_record(server, cli):
     assert "--context" in assumed["assumptions"][0]
 
 
+def test_a_benchmark_gives_the_bandwidth_that_no_datasheet_does(server, cli, tmp_path):
+    """Twice an H100's bandwidth halves the MBU."""
+    data = {"format": "flopsight-bench", "version": 1, "kind": "memory", "started": 0}
+    data |= {"duration_s": 15, "device": None, "device_name": "a new card", "dtype": "bf16"}
+    (path := tmp_path / "m.json").write_text(json.dumps(data | {"bandwidth_bytes_per_s": 6.7e12}))
+    words = "--peak-tflops 989.4 --interval 1 --quiet --duration 3 --context 2k --bench"
+    result = cli("watch", server.url, words, path)
+    assert (result["mfu"], 2 * result["mbu"]) == decode_shares(2048)
+
+
 def test_sglangs_ranks_count_once_and_it_knows_its_context(server, cli):
     server.page = sglang
     result = cli("watch", server.url + "/v1/", JOB, "--duration 3 --tp 2")
