@@ -127,5 +127,5 @@ def test_waits_for_ranks_are_sampled_on_a_device(device, fake_time):
             fake_time.sleep(0.001)
             meter.step(tiny.batch(4))
     assert timed == 1 + 160 // 8
-    later = recorder.log.windows[3:]
+    later = recorder.log.intervals[3:]
     assert [window.blocked_s / window.steps for window in later] == approx([0.02] * len(later))

@@ -69,7 +69,7 @@ def test_evaluation_is_time_and_no_work(mode, every):
     assert job.lost["evaluation"] > 0.06 * STEPS / every
 
 
-def test_a_teacher_stays_in_the_step_and_is_named():
+def test_a_teacher_is_a_frozen_component_of_every_step():
     teacher = mlp(8, 8).requires_grad_(False)
     teacher.register_forward_hook(lambda *_: time.sleep(0.02))
     with metered() as job:
@@ -80,9 +80,14 @@ def test_a_teacher_stays_in_the_step_and_is_named():
                 target = teacher(torch.ones(4, 8))
             nn.MSELoss()(student(torch.ones(4, 8)), target).backward()
             optimizer.step()
-    assert job.report.total_model_flops == STEPS * 4 * (4 * 128 + 6 * 128)
-    assert job.report.step_time_s > 0.015
-    assert "other-model" in tiny.codes(job.report)
+    trained, frozen = job.report.components
+    assert (trained.role, trained.model_flops) == ("trained", STEPS * 4 * (4 * 128 + 6 * 128))
+    assert (frozen.role, frozen.model_flops) == ("frozen", STEPS * 4 * 2 * 64)
+    assert job.report.total_model_flops == trained.model_flops + frozen.model_flops
+    assert min(job.report.step_time_s, frozen.seconds / STEPS) > 0.015
+    (part,) = (part for part in job.report.waterfall if part.name == "frozen-models")
+    assert part.seconds == pytest.approx(frozen.seconds, rel=0.01)
+    assert "evaluation" not in job.lost
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -94,6 +99,9 @@ def test_checkpointing_raises_hfu_alone(reentrant):
         train(model)
     assert job.totals == (STEPS, STEPS * 14, STEPS * ONE)
     layers_again = (ONE - 6 * 3200 * 14) / 3
+    if not reentrant:
+        # It stops once it has the last input that the backward pass needs: down_proj's.
+        layers_again -= 2 * 2 * 48 * 32 * 14
     assert job.report.hfu / job.report.mfu == pytest.approx(1 + layers_again / ONE)
 
 

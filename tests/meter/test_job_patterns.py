@@ -62,12 +62,11 @@ class Tied(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchscript_is_made_as_ever_and_counted_by_its_size():
+def test_torchscript_is_made_as_ever_and_counted():
     with metered() as job:
         model = torch.jit.trace(Tied(), IDS)
         loop(model.parameters(), lambda _: model(IDS).mean())
-    assert job.totals == (STEPS, STEPS * 12, STEPS * 12 * 6 * (400 + 64))
-    assert "model-untraced" in tiny.codes(job.report)
+    assert job.totals == (STEPS, STEPS * 12, STEPS * 12 * 6 * 64)
 
 
 @pytest.mark.parametrize(("frozen", "head"), [(False, 6 * 400), (True, 4 * 400)])
@@ -81,24 +80,46 @@ def test_a_head_outside_the_model_is_counted(frozen, head):
     assert job.report.gaps == ()
 
 
-def test_a_loss_that_is_fused_with_the_head_is_a_gap():
-    class Fused(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, hidden, weight):
-            ctx.grads = torch.ones_like(hidden), torch.ones_like(weight)
-            return (hidden @ weight.T).mean()
+class FusedHead(torch.autograd.Function):
+    """As Liger's loss does, it makes its gradients in the forward pass."""
 
-        @staticmethod
-        def backward(ctx, _):
-            return ctx.grads
+    @staticmethod
+    def forward(ctx, hidden, weight, multiply):
+        hidden = hidden.flatten(0, 1)
+        logits = multiply(hidden, weight.T)
+        ctx.grads = multiply(logits, weight).view(3, 4, 8), multiply(logits.T, hidden), None
+        return logits.mean()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.grads
+
+
+def test_a_loss_that_is_fused_with_the_head_is_counted():
+    with metered() as job:
+        model = Tied()
+        weight = model.embed.weight
+        loop(model.parameters(), lambda _: FusedHead.apply(model(IDS), weight, torch.mm))
+    assert job.report.total_model_flops == STEPS * 12 * 6 * (64 + 400)
+    assert (job.report.gaps, job.report.mfu_range) == ((), None)
+
+
+def test_a_kernel_that_cannot_be_seen_gives_a_lower_bound():
+    def outside_torch(left, right):
+        return torch.from_numpy(left.detach().numpy() @ right.detach().numpy())
 
     with metered() as job:
         model = Tied()
-        loop(model.parameters(), lambda _: Fused.apply(model(IDS), model.embed.weight))
-    assert job.report.gaps == ("Fused, which uses a 50×8 weight outside the model's call",)
+        weight = model.embed.weight
+        loop(model.parameters(), lambda _: FusedHead.apply(model(IDS), weight, outside_torch))
+    report = job.report
+    assert report.gaps == ("FusedHead, which uses a 50×8 weight in an unseen kernel",)
+    assert (report.mfu, report.hfu, report.sustained_mfu) == (None, None, None)
+    assert report.mfu_range == (pytest.approx(12 * 6 * 64 / report.step_time_s / 1e12), None)
+    assert str(report).startswith("MFU at least ")
 
 
-def test_thawed_weights_are_counted_from_their_first_step(tmp_path):
+def test_unfrozen_weights_are_counted_from_their_first_step(tmp_path):
     def loss(step):
         model[0].requires_grad_(step >= 2)
         return model(torch.ones(1, 4)).mean()
@@ -107,44 +128,45 @@ def test_thawed_weights_are_counted_from_their_first_step(tmp_path):
         model = mlp(4, 8, 2)
         loop(model.parameters(), loss)
     assert job.report.total_model_flops == 2 * (2 * 32 + 4 * 16) + 4 * (4 * 32 + 6 * 16)
-    assert "steps-differ" not in tiny.codes(job.report)
+    assert job.report.attempts == 1
 
 
-def test_alternating_heads_are_named():
+def test_alternating_heads_are_each_counted():
     with metered() as job:
         body, *heads = parts = nn.ModuleList([mlp(4, 8), mlp(8, 2), mlp(8, 30)])
         loop(parts.parameters(), lambda step: heads[step % 2](body(torch.ones(1, 4))).mean())
-    assert {"steps-differ", "other-model"} & set(tiny.codes(job.report)) == {"steps-differ"}
+    assert job.report.total_model_flops == STEPS * 4 * 32 + STEPS // 2 * 6 * (16 + 240)
 
 
-def test_a_lasting_change_of_calls_is_counted_again(tmp_path):
+def test_a_cell_that_is_called_more_often_later():
     def loss(step):
         state = torch.ones(1, 4, requires_grad=True)
         for _ in range(5 if step else 2):
             state = cell(state)
         return head(state).mean()
 
-    with metered(tmp_path) as job:
+    with metered() as job:
         cell, head = parts = nn.ModuleList([mlp(4, 4), mlp(4, 2)])
         loop(parts.parameters(), loss, steps=12)
-    report = job.report
-    step_flops = report.model_flops_per_s_per_device * report.step_time_s
-    assert step_flops == pytest.approx(6 * (5 * 16 + 8))
-    assert "steps-differ" in tiny.codes(report)
+    assert job.report.total_model_flops == 6 * (16 * (2 + 11 * 5) + 8 * 12)
 
 
 def test_generation_in_every_step_is_part_of_the_step():
     def generate(step):
-        model.eval().generate(IDS[:1], max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
+        model.eval().generate(IDS[1:2], max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
         model.train()
 
     with metered() as job:
-        model = tiny.model()
+        model = tiny.model(use_cache=True)
         model.lm_head.register_forward_hook(lambda *_: time.sleep(0.02 * (not model.training)))
         train(model, after=generate)
-    assert job.totals == (STEPS, STEPS * 14, STEPS * ONE)
-    assert job.report.step_time_s > 0.04
-    assert "other-model" in tiny.codes(job.report)
+    trained, generation = job.report.components
+    assert (job.report.total_tokens, trained.model_flops) == (STEPS * 14, STEPS * ONE)
+    # Six tokens pass the layers and three the head. The first call is not yet known to recur, and
+    # the last one follows the last step.
+    once = 2 * (2 * 7_680 * 6 + 3_200 * 3) + tiny.PER_PAIR // 3 * 21
+    assert (generation.role, generation.model_flops) == ("generation", (STEPS - 2) * once)
+    assert generation.seconds > 0.06 * (STEPS - 2)
 
 
 def test_a_save_in_every_step_takes_none_of_the_steps_time(tmp_path):
@@ -159,7 +181,7 @@ def test_a_save_in_every_step_takes_none_of_the_steps_time(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_under_lora_raises_hfu_alone(reentrant):
+def test_checkpointing_under_lora_leaves_recompute_out(reentrant):
     import peft
 
     def flops(checkpoints):
@@ -171,7 +193,10 @@ def test_checkpointing_under_lora_raises_hfu_alone(reentrant):
         assert (job.report.hfu > job.report.mfu) == checkpoints
         return job.report.total_model_flops
 
-    assert flops(True) == flops(False)
+    # Checkpointing makes the embedding's output need a gradient, so the backward pass goes on
+    # through the first layer, the first adapter's input, and that layer's attention.
+    further = 2 * (7_680 + 2 * 48) * 14 + 60 * tiny.PER_PAIR // 3
+    assert flops(True) == flops(False) + STEPS * further
 
 
 @pytest.mark.filterwarnings("ignore")

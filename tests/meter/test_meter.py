@@ -103,7 +103,7 @@ def test_a_real_loop_with_padding_accumulation_and_varying_lengths():
     assert (report.device, report.dtype, report.peak_basis) == ("cpu", "fp32", "measured")
 
 
-def test_the_job_is_bit_identical_with_a_meter_that_traces():
+def test_the_job_is_bit_identical_with_a_meter_that_observes():
     def losses(metered):
         model, batch = tiny.model(model_type="granite", attention_dropout=0.5), tiny.batch(6, 9)
         optimizer, seen = torch.optim.AdamW(model.parameters()), []
@@ -127,7 +127,9 @@ def test_a_module_without_tokens_is_counted_by_the_sample():
     model = nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 2))
     with Meter(model, **PEAK) as meter:
         for rows in (4, 4, 3):
-            meter.step((torch.ones(rows, 5), torch.zeros(rows, dtype=torch.long)))
+            batch = torch.ones(rows, 5), torch.zeros(rows, dtype=torch.long)
+            nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
+            meter.step(batch)
     report = meter.report()
     assert (report.total_model_flops, report.total_tokens) == (11 * (4 * 35 + 6 * 14), None)
 
@@ -165,7 +167,7 @@ def test_the_precision_comes_from_autocast_then_from_the_weights():
     assert dtype(tiny.model(), True, dtype="fp8") == "fp8"
 
 
-def test_checkpointing_raises_hfu_alone(fake_time):
+def test_a_module_that_never_runs_here_is_counted_by_its_config(fake_time):
     model = tiny.model()
     model.gradient_checkpointing_enable()
     with Meter(model, **PEAK) as meter:
@@ -277,7 +279,6 @@ def test_a_full_disk_gives_one_warning(fake_time, tmp_path, monkeypatch, warned)
         ({}, {"tokens": -1}, "work-unread"),
         ({}, {"flops": float("nan")}, "work-unread"),
         ({}, {"batch": "text"}, "work-unread"),
-        ({"model": nn.Linear(3, 3)}, {"batch": torch.ones(2, 4)}, "model-untraced"),
     ],
 )
 def test_any_fault_gives_one_warning_and_the_job_goes_on(options, work, code, warned):
@@ -312,5 +313,5 @@ def test_the_jobs_own_exception_passes_through(tmp_path):
 def test_a_long_run_keeps_few_windows_in_memory(fake_time):
     with Meter(**PEAK) as meter:
         run(meter, fake_time, [61] * 10_000, flops=61e7)
-    assert len(meter._recorder.log.windows) <= 2048
+    assert len(meter._recorder.log.intervals) <= 2048
     assert (meter.report().total_steps, meter.report().mfu) == (10_000, approx(0.1))

@@ -8,7 +8,7 @@ from pytest import approx
 
 import flopsight
 from flopsight.core.peak import Peak
-from flopsight.core.run import Basis, End, RankLog, Window
+from flopsight.core.run import Basis, End, Interval, RankLog
 from flopsight.record import format
 
 
@@ -61,7 +61,7 @@ def record(folder, busy, draw):
         for times in steps:
             now += (step_s := max(times))
             work = {"counts": {"flops": 10**11}, "blocked_s": step_s - times[rank]}
-            lines.append(Window(end_s=now, steps=1, step_s=step_s, **work))
+            lines.append(Interval(end_s=now, steps=1, step_s=step_s, **work))
         head = format.header(RankLog(rank=rank, world_size=len(busy), started=0))
         body = b"".join(map(format.encode, [*lines, End(end_s=now)]))
         (folder / f"attempt-1.rank-{rank}.jsonl").write_bytes(head + body)

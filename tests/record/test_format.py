@@ -29,7 +29,7 @@ def test_a_version_1_record_opens_whole(cli):
 
 
 def test_a_record_from_a_newer_version_is_refused(cli, record):
-    record.write_text(record.read_text().replace('"version":1,', '"version":2,'))
+    record.write_text(record.read_text().replace('"version":1,', '"version":3,'))
     assert "Upgrade flopsight" in cli.error("report", record)
 
 

@@ -29,11 +29,15 @@ _TOO_FAST = Finding(
 
 
 def explained(
-    report: Explained, profile: Profile | None, limits: Limits, like_steps: float = 0
+    report: Explained,
+    profile: Profile | None,
+    limits: Limits,
+    like_steps: float = 0,
+    optimizer_share: float = 0,
 ) -> Explained:
     clock = report.counters.held_clock_hz if report.counters else None
     if isinstance(report, DayReport):
-        fall = waterfall.of_run(report, profile, like_steps)
+        fall = waterfall.of_run(report, profile, like_steps, optimizer_share)
         mfu, window = (
             (report.mfu, "steps") if report.wall_time_s is None else (report.sustained_mfu, "wall")
         )

@@ -23,9 +23,11 @@ class Beside:
     benchmarks: tuple[Benchmark, ...] = ()
 
 
-def finished(report: Explained, beside: Beside, like_steps: float = 0) -> Explained:
+def finished(
+    report: Explained, beside: Beside, like_steps: float = 0, optimizer_share: float = 0
+) -> Explained:
     report = placed(replace(report, claimed_mfu=beside.claimed_mfu))
     report = benchmarks.beside(report, beside.benchmarks)
     if beside.counters:
         report = witnessed(report, beside.counters, beside.limits.parts(report.device))
-    return explained(report, beside.profile, beside.limits, like_steps)
+    return explained(report, beside.profile, beside.limits, like_steps, optimizer_share)

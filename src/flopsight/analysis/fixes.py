@@ -101,6 +101,20 @@ def _of_any(fall: Waterfall, steps_s: float, stragglers: Sequence[Straggler]) ->
         share = percent(seconds[name] / fall.window_s)
         said = f"{what} take {duration(seconds[name])}, {share} of the wall time."
         yield Loss(code, seconds[name], said, action)
+    yield Loss(
+        "generation-time",
+        seconds[parts.GENERATION] * _KERNEL_CREDIT,
+        f"Generation takes {percent(seconds[parts.GENERATION] / (steps_s or 1))} of a step beyond "
+        "its arithmetic. Decoding reads all the weights for each token.",
+        "Generate more sequences at once, or with an inference engine such as vLLM.",
+    )
+    yield Loss(
+        "optimizer-matmuls",
+        seconds[parts.OPTIMIZER] * _KERNEL_CREDIT,
+        f"Some {percent(seconds[parts.OPTIMIZER] / (steps_s or 1))} of a step is the optimizer's "
+        "own matmuls. They count in HFU, and not in MFU.",
+        "Use a larger batch for each step, or divide the optimizer's work among the ranks.",
+    )
     yield Loss("data-wait", seconds["data"])
     yield Loss("padding", seconds[parts.PADDING])
     yield Loss("straggler", stragglers[0].share * steps_s if stragglers else 0)

@@ -11,7 +11,9 @@ _TELLING = 0.02
 
 def least_mfu(report: Report, least: float) -> Gate:
     if report.mfu is None or report.verdict.status == "above-peak":
-        causes = [f for f in report.findings if f.code.startswith(("no-", "low-", "above-peak"))]
+        causes = [
+            f for f in report.findings if f.code.startswith(("no-", "low-", "count-", "above-peak"))
+        ]
         cause = (
             f"{causes[0].message} {causes[0].action}" if causes else "Report without it to see why."
         )

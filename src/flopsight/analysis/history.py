@@ -41,7 +41,7 @@ def _bounded(pieces: Sequence[Piece], pauses: Sequence[Pause]) -> dict[str, Any]
 
 
 def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:
-    """By the lead's clock. A window's MFU is the steady one, scaled by its pace."""
+    """By the lead's clock. An interval's MFU is the steady one, scaled by its pace."""
     steady, pieces, pauses = attempts[-1].own.steady, [], list[Pause]()
     steady = next((a.own.steady for a in reversed(attempts) if a.own.steady.steps), steady)
     rate = (timeline.size(steady) or steady.steps) / (steady.step_s or 1)
@@ -53,11 +53,11 @@ def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:
             pauses.append(
                 Pause(name="restart", step=step, end_s=began_s, seconds=began_s - ended_s)
             )
-        for window in attempt.lead.windows:
-            step, end_s = step + window.steps, round(began_s + window.end_s, 3)
-            if mfu and rate and window.steps and window.step_s:
-                work = timeline.size(window) if timeline.size(steady) else window.steps
-                pieces.append(Piece(step, end_s, mfu * work / rate, window.step_s))
+        for interval in attempt.lead.intervals:
+            step, end_s = step + interval.steps, round(began_s + interval.end_s, 3)
+            if mfu and rate and interval.steps and interval.step_s:
+                work = timeline.size(interval) if timeline.size(steady) else interval.steps
+                pieces.append(Piece(step, end_s, mfu * work / rate, interval.step_s))
             pauses += (
                 Pause(
                     name=name,
@@ -65,7 +65,7 @@ def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:
                     end_s=began_s + seconds if name == _START else end_s,
                     seconds=seconds,
                 )
-                for name, seconds in window.phases.items()
+                for name, seconds in interval.phases.items()
                 if seconds > least_s
             )
         ended_s = began_s + attempt.wall_s

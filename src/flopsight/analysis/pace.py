@@ -8,7 +8,7 @@ from typing import NamedTuple
 from flopsight.analysis import timeline
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import duration, percent, plural, points
-from flopsight.core.run import Window, merged
+from flopsight.core.run import Interval, merged
 
 _SLOWER = 1.10
 _FEWEST_WINDOWS = 3
@@ -21,10 +21,10 @@ _LEAST_STALL_S = 0.25
 
 
 class Stretch(NamedTuple):
-    """A steady window, and the number of its first step in the whole run, from 1."""
+    """A steady interval, and the number of its first step in the whole run, from 1."""
 
     first: int
-    window: Window
+    interval: Interval
 
 
 class Slowdown(NamedTuple):
@@ -32,27 +32,27 @@ class Slowdown(NamedTuple):
 
     step: int
     factor: float
-    before: Window
-    after: Window
+    before: Interval
+    after: Interval
 
 
-def steady_stretches(windows: Sequence[Window], steps_before: int) -> list[Stretch]:
-    steady = set(map(id, timeline.split(windows).steady))
-    firsts = accumulate((window.steps for window in windows), initial=steps_before + 1)
-    return [Stretch(n, w) for n, w in zip(firsts, windows, strict=False) if id(w) in steady]
+def steady_stretches(intervals: Sequence[Interval], steps_before: int) -> list[Stretch]:
+    steady = set(map(id, timeline.split(intervals).steady))
+    firsts = accumulate((interval.steps for interval in intervals), initial=steps_before + 1)
+    return [Stretch(n, w) for n, w in zip(firsts, intervals, strict=False) if id(w) in steady]
 
 
 def _paces(stretches: Sequence[Stretch]) -> tuple[list[float], list[float]]:
-    """Each window's time for a unit of work, and for a step. A slow window is slow by both."""
-    windows = [stretch.window for stretch in stretches]
-    by_step = [window.step_s / window.steps for window in windows]
-    if not all(map(timeline.size, windows)):
+    """Each interval's time for a unit of work, and for a step. A slow interval is slow by both."""
+    intervals = [stretch.interval for stretch in stretches]
+    by_step = [interval.training_s / interval.steps for interval in intervals]
+    if not all(map(timeline.size, intervals)):
         return by_step, by_step
-    return [window.step_s / timeline.size(window) for window in windows], by_step
+    return [interval.step_s / timeline.size(interval) for interval in intervals], by_step
 
 
 def slowdown(stretches: Sequence[Stretch]) -> Slowdown | None:
-    """The split at which the later windows most outrank the earlier, which no outlier can move."""
+    """The split at which later intervals most outrank earlier ones. No outlier can move it."""
     paces, by_step = _paces(stretches)
     n = len(paces)
     if n < 2 * _FEWEST_WINDOWS:
@@ -72,7 +72,7 @@ def slowdown(stretches: Sequence[Stretch]) -> Slowdown | None:
     misplaced = list(accumulate((1 if pace > middle else -1 for pace in paces), initial=0))
     cut = min(range(1, n), key=misplaced.__getitem__)
     before, after = (
-        merged([s.window for s in part]) for part in (stretches[:cut], stretches[cut:])
+        merged([s.interval for s in part]) for part in (stretches[:cut], stretches[cut:])
     )
     if (
         min(before.steps, after.steps) < _FEWEST_STEPS
@@ -81,16 +81,16 @@ def slowdown(stretches: Sequence[Stretch]) -> Slowdown | None:
         or sum(pace > middle for pace in paces[cut:]) < _CONSISTENT * (n - cut)
     ):
         return None
-    # The change fell inside one of the two windows at the cut. Its time says how far inside.
+    # The change fell inside one of the two intervals at the cut. Its time says how far inside.
     early, late = (min(1, max(0, (paces[k] - fast) / (slow - fast))) for k in (cut - 1, cut))
-    shift = (1 - late) * stretches[cut].window.steps - early * stretches[cut - 1].window.steps
+    shift = (1 - late) * stretches[cut].interval.steps - early * stretches[cut - 1].interval.steps
     return Slowdown(stretches[cut].first + round(shift), slow / fast, before, after)
 
 
 def findings(
     stretches: Sequence[Stretch], change: Slowdown | None, mfu: float | None
 ) -> Iterator[Finding]:
-    total_s = sum(stretch.window.step_s for stretch in stretches)
+    total_s = sum(stretch.interval.step_s for stretch in stretches)
 
     def cost(lost_s: float) -> str:
         return f", which costs {points(mfu * lost_s / (total_s - lost_s))}" if mfu else ""
@@ -111,8 +111,8 @@ def findings(
         return
     usual, usual_step = median(paces), median(by_step)
     stalls = [
-        (window.step_s * (1 - usual / pace) - window.data_s, first, window.steps)
-        for (first, window), pace, step_s in zip(stretches, paces, by_step, strict=True)
+        (interval.step_s * (1 - usual / pace) - interval.data_s, first, interval.steps)
+        for (first, interval), pace, step_s in zip(stretches, paces, by_step, strict=True)
         if pace > _STALLED * usual and step_s > _STALLED * usual_step
     ]
     lost_s = sum(max(0.0, seconds) for seconds, _, _ in stalls)
@@ -136,7 +136,7 @@ def _cause(change: Slowdown) -> tuple[str, str]:
         return "The wait for data has grown.", "Look at the loader, and the disk that it reads."
     if after.blocked_s / after.steps - before.blocked_s / before.steps > added_s / 2:
         return "The wait for other ranks has grown.", "Look for a slow rank, or a slow link."
-    clocks = [(window.device or {}).get("sm_clock_hz", 0) for window in (before, after)]
+    clocks = [(interval.device or {}).get("sm_clock_hz", 0) for interval in (before, after)]
     if 0 < clocks[1] < 0.95 * clocks[0]:
         fall = f"from {clocks[0] / 1e6:,.0f} to {clocks[1] / 1e6:,.0f} MHz"
         return f"The device's clock fell {fall}.", "Check its cooling and its power limit."

@@ -7,23 +7,24 @@ from statistics import fmean, variance
 from flopsight.analysis import timeline
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import joined
-from flopsight.core.measures import FLOPS, Counts, divide
-from flopsight.core.run import Basis, RankLog, Window, merged
+from flopsight.core.measures import FLOPS, PADDED, TOKENS, Counts, divide
+from flopsight.core.run import Basis, Component, Interval, RankLog, merged
+from flopsight.core.work import ComponentWork, scaled_work, summed_work
 
 _MOST_SAMPLES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
-    """A rank's windows summed, so that a thousand ranks fit in memory.
+    """A rank's intervals summed, so that a thousand ranks fit in memory.
 
     `busy_variance` is that of the mean time in a steady step that it did not wait for other ranks.
     """
 
     number: int
     basis: Basis
-    whole: Window
-    steady: Window
+    whole: Interval
+    steady: Interval
     ended: bool
     busy_variance: float
 
@@ -35,6 +36,7 @@ class Attempt:
     lead: RankLog
     basis: Basis
     ranks: list[Rank] = field(default_factory=list)
+    components: list[Component] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -43,7 +45,7 @@ class Attempt:
 
     @property
     def wall_s(self) -> float:
-        return self.lead.end_s or max((w.end_s for w in self.lead.windows), default=0.0)
+        return self.lead.end_s or max((w.end_s for w in self.lead.intervals), default=0.0)
 
     @property
     def own(self) -> Rank:
@@ -64,8 +66,40 @@ class Attempt:
         )
 
     def steady_counts(self, steps: int) -> Counts:
-        """The work of `steps` steady steps. Ranks cut their windows at different ones."""
+        """The work of `steps` steady steps. Ranks cut their intervals at different ones."""
         return self._global([_of(steps, r.steady) if r.steady.steps else {} for r in self.ranks])
+
+    def total_work(self) -> ComponentWork:
+        own = self.own
+        return self._global_work(
+            [
+                (rank.whole, rank.whole.steps if rank.ended and own.ended else own.whole.steps)
+                for rank in self.ranks
+            ]
+        )
+
+    def steady_work(self, steps: int) -> ComponentWork:
+        return self._global_work([(rank.steady, steps) for rank in self.ranks])
+
+    def _global_work(self, parts: Sequence[tuple[Interval, int]]) -> ComponentWork:
+        """Each rank's own work, for so many steps. The mean of its stage stands in for a missing
+        rank. A later stage sees no padding, so the first one's share of real tokens is taken."""
+        by_stage: dict[int, list[ComponentWork]] = {}
+        for rank, (interval, steps) in zip(self.ranks, parts, strict=True):
+            if work := interval.work:
+                if interval.steps not in (0, steps):
+                    work = scaled_work(work, steps, interval.steps)
+                if rank.basis.stage and (ratio := self._real_share() / _real_share(interval)) < 1:
+                    work = scaled_work(work, ratio)
+                by_stage.setdefault(rank.basis.stage or 0, []).append(work)
+        is_pipeline = any(rank.basis.stage is not None for rank in self.ranks)
+        ranks_per_stage = self.lead.world_size // (self.basis.pp if is_pipeline else 1)
+        return summed_work(
+            scaled_work(summed_work(own), ranks_per_stage, len(own)) for own in by_stage.values()
+        )
+
+    def _real_share(self) -> float:
+        return _real_share(self.own.whole)
 
     def _global(self, counts: Sequence[Counts]) -> Counts:
         """The mean of the ranks that counted, times the number of distinct batches.
@@ -91,25 +125,31 @@ class Attempt:
         return whole
 
 
+def _real_share(interval: Interval) -> float:
+    positions = interval.counts.get(PADDED + TOKENS)
+    return (interval.counts.get(TOKENS) or positions) / positions if positions else 1.0
+
+
 def summed(counts: Iterable[Counts]) -> Counts:
-    return merged([Window(end_s=0, counts=dict(each)) for each in counts]).counts
+    return merged([Interval(end_s=0, counts=dict(each)) for each in counts]).counts
 
 
-def _of(steps: int, window: Window) -> Counts:
-    if window.steps in (0, steps):
-        return window.counts
-    return {name: divide(n * steps, window.steps) for name, n in window.counts.items()}
+def _of(steps: int, interval: Interval) -> Counts:
+    if interval.steps in (0, steps):
+        return interval.counts
+    return {name: divide(n * steps, interval.steps) for name, n in interval.counts.items()}
 
 
 def gather(logs: Iterable[RankLog]) -> Attempt | None:
     lead: RankLog | None = None
     ranks: list[Rank] = []
     findings: dict[Finding, None] = {}
+    components: dict[object, Component] = {}
     counted = False
     for log in logs:
-        warm_up, steady, other = timeline.split(log.windows)
+        warm_up, steady, other, observed = timeline.split(log.intervals)
         body = merged(steady)
-        whole = merged([*warm_up, body, *other])
+        whole = merged([*warm_up, body, *other, *observed])
         if lead is None or (whole.counts and not counted):
             lead, counted = log, bool(whole.counts)
         ranks.append(
@@ -123,15 +163,25 @@ def gather(logs: Iterable[RankLog]) -> Attempt | None:
             )
         )
         findings |= dict.fromkeys(log.findings)
+        components |= {
+            (each.key, each.ledger.origin, each.ledger.gaps): each
+            for each in log.components.values()
+        }
     if lead is None:
         return None
     basis = _with_mean_peak(_whole_model(lead.basis, ranks), ranks)
-    return Attempt(lead=lead, basis=basis, ranks=ranks, findings=list(findings))
+    return Attempt(
+        lead=lead,
+        basis=basis,
+        ranks=ranks,
+        components=list(components.values()),
+        findings=list(findings),
+    )
 
 
-def _busy_variance(steady: Sequence[Window]) -> float:
+def _busy_variance(steady: Sequence[Interval]) -> float:
     sample = steady[:: len(steady) // _MOST_SAMPLES + 1]
-    busy = [(window.step_s - window.blocked_s) / window.steps for window in sample]
+    busy = [(interval.step_s - interval.blocked_s) / interval.steps for interval in sample]
     return variance(busy) / len(busy) if len(busy) > 2 else float("inf")
 
 

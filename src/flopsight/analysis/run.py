@@ -4,19 +4,28 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from flopsight.analysis import history, noise, pace, stragglers, telemetry, timeline
+from flopsight.analysis.components import (
+    MOST_UNCERTAINTY,
+    CountedWork,
+    component_shares,
+    count_check,
+    counted_work,
+    estimate_finding,
+)
 from flopsight.analysis.coverage import Expected, low_coverage, mismatch
 from flopsight.analysis.finish import Beside, finished
 from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.analysis.waterfall import lost_time
 from flopsight.core.errors import InputError
-from flopsight.core.evidence import LostTime, RunReport
+from flopsight.core.evidence import ComponentShare, CountCheck, LostTime, RunReport
 from flopsight.core.finding import Finding, Severity, by_severity
 from flopsight.core.ledger import priced
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
 from flopsight.core.quantities import percent, plural
-from flopsight.core.result import Report
-from flopsight.core.run import Basis, Run, Window, merged
+from flopsight.core.result import Report, Verdict
+from flopsight.core.run import Basis, Interval, Run, merged
+from flopsight.core.work import summed_work, total_audit, total_work
 
 _FEW_STEPS = 5
 _DATA_WAIT_SHARE = 0.05
@@ -43,7 +52,7 @@ def report_run(
         raise InputError(f"{run.source} holds no complete record yet. Try again after a step.")
     for attempt in attempts:
         attempt.basis = rebase(attempt.basis, attempt.lead.world_size)
-    stepped = [a for a in attempts if any(window.steps for window in a.lead.windows)]
+    stepped = [a for a in attempts if any(interval.steps for interval in a.lead.intervals)]
     last = (stepped or attempts)[-1]
     ledger = priced(last.basis.ledger)
 
@@ -59,30 +68,41 @@ def report_run(
     steady = merged([_steady(attempt) for attempt in alike])
     # Only the measures that every step has, so that the totals and the rate share a convention.
     counts = {name: n for name, n in completed(steady.counts).items() if name in everything}
+    works = [attempt.total_work() for attempt in attempts]
+    if steady.steps:
+        counted = counted_work(last.basis, counts, steady.work, last.components)
+    else:
+        counted = counted_work(last.basis, everything, summed_work(works), last.components)
+    has_work = bool(everything) or any(works)
     report = score(
         Evidence(
-            ledger=ledger,
-            counts=counts if steady.steps else everything,
+            ledger=counted.ledger,
+            counts=counted.counts,
             time_s=steady.step_s,
             num_devices=last.num_devices,
             peak=last.basis.peak,
             steps=steady.steps,
             micro_batch=_micro_batch(last),
-            repeated=last.basis.repeated,
+            repeated=counted.repeated,
         ),
-        convention if everything else None,
+        convention if has_work and counted.ledger.conventions() else None,
     )
 
     chosen = report.convention
-    work = [
-        (priced(attempt.basis.ledger).flops(chosen, counts) if chosen else None) if counts else 0
-        for attempt, counts in zip(attempts, totals, strict=True)
+    each_attempt = [
+        counted_work(attempt.basis, own_counts, own_work)
+        for attempt, own_counts, own_work in zip(attempts, totals, works, strict=True)
+        if own_counts or own_work
     ]
+    work = [each.ledger.flops(chosen, each.counts) if chosen else None for each in each_attempt]
     flops = None if None in work or not chosen else sum(filter(None, work))
+    check = count_check(total_audit(attempt.own.whole.audit for attempt in attempts))
+    report = _with_range(report, counted, check)
     gaps = _gaps(attempts)
     wall_s = sum(attempt.wall_s for attempt in attempts) + sum(gaps)
     sustained = None
-    if flops is not None and report.peak_flops_per_s and wall_s:
+    is_withheld = report.mfu is None and report.mfu_range is not None
+    if flops is not None and report.peak_flops_per_s and wall_s and not is_withheld:
         capacity = sum(
             (attempt.wall_s + gap) * _capacity(attempt, last, report.peak_flops_per_s)
             for attempt, gap in zip(attempts, gaps, strict=True)
@@ -91,14 +111,14 @@ def report_run(
 
     findings = [*report.findings, *run.findings, *(f for a in attempts for f in a.findings)]
     findings += [_OWN_LENGTHS] * bool(own_lengths)
-    findings += _findings(report, steady, last, bool(everything), len(stepped) - len(alike))
+    findings += _findings(report, steady, last, has_work, len(stepped) - len(alike))
     slow = stragglers.find(last, report.mfu)
     stretches = _stretches(attempts, alike)
     change = pace.slowdown(stretches)
     findings += stragglers.findings(last, slow)
     findings += pace.findings(stretches, change, report.mfu)
     beside = beside or Beside()
-    own = telemetry.counters(last, [window for _, window in stretches], report)
+    own = telemetry.counters(last, [interval for _, interval in stretches], report)
     profile, counters = beside.profile, beside.counters
     if own and not (counters and counters.uses):
         fits = {**own.measured, **counters.measured} if counters else own.measured
@@ -123,7 +143,7 @@ def report_run(
         **vars(replace(report, findings=by_severity(findings), noise=noise.of(pieces))),
         record=run.source,
         sustained_mfu=sustained,
-        total_steps=sum(window.steps for a in attempts for window in a.lead.windows),
+        total_steps=sum(interval.steps for a in attempts for interval in a.lead.intervals),
         total_tokens=round(everything[TOKENS]) if TOKENS in everything else None,
         total_model_flops=None if flops is None else round(flops),
         wall_time_s=wall_s,
@@ -138,16 +158,73 @@ def report_run(
         stragglers=slow,
         telemetry=telemetry.summary(last.ranks),
         profiles=run.profiles,
+        components=_components(attempts, totals),
+        count_check=check,
         rank_steps=tuple(history.rank_steps(last)),
         **history.of_record(attempts, report.mfu),
     )
-    return finished(whole, replace(beside, profile=profile, counters=counters), like_steps)
+    beside = replace(beside, profile=profile, counters=counters)
+    return finished(whole, beside, like_steps, _optimizer_share(steady, counted, chosen))
+
+
+def _with_range(report: Report, counted: CountedWork, check: CountCheck | None) -> Report:
+    """Where the work is not known exactly, the MFU has a range. A wide one replaces it."""
+    if report.convention not in ("exact", "unmasked"):
+        return report
+    bounds = counted.bounds(counted.ledger.flops(report.convention, counted.counts) or 0)
+    if bounds is None or report.mfu is None:
+        return report
+    low, high = bounds
+    findings = report.findings
+    if high is not None:
+        findings = (*findings, estimate_finding(high - 1, check))
+    mfu_range = (low * report.mfu, None if high is None else high * report.mfu)
+    if high is not None and high - 1 <= MOST_UNCERTAINTY:
+        return replace(report, mfu_range=mfu_range, findings=findings)
+    verdict = report.verdict
+    if verdict.status != "above-peak":
+        findings = tuple(finding for finding in findings if finding.code != verdict.status)
+        verdict = Verdict(status="not-judged", message="The work is not known well enough.")
+    return replace(
+        report,
+        mfu=None,
+        mfu_range=mfu_range,
+        hfu=None,
+        mfu_by_convention={},
+        mfu_vs_sustained_peak=None,
+        mfu_vs_16bit_peak=None,
+        verdict=verdict,
+        findings=findings,
+    )
+
+
+def _components(attempts: list[Attempt], totals: list[Counts]) -> tuple[ComponentShare, ...]:
+    """Over all attempts. Their seconds are the lead's."""
+    shares: dict[tuple[str, str], ComponentShare] = {}
+    for attempt, counts in zip(attempts, totals, strict=True):
+        own = attempt.own.whole
+        seconds = {key: part.seconds for key, part in own.work.items()}
+        steps_s = own.step_s - own.data_s
+        for share in component_shares(
+            attempt.basis, counts, attempt.total_work(), seconds, steps_s
+        ):
+            if earlier := shares.get((share.name, share.role)):
+                flops = earlier.model_flops + share.model_flops
+                share = replace(share, model_flops=flops, seconds=earlier.seconds + share.seconds)
+            shares[share.name, share.role] = share
+    return tuple(shares.values())
+
+
+def _optimizer_share(steady: Interval, counted: CountedWork, convention: str | None) -> float:
+    """The optimizer's matmuls, as a multiple of the model FLOPs."""
+    flops = counted.ledger.flops(convention, counted.counts) if convention else None
+    return total_work(steady.work.values()).optimizer_flops / flops if flops else 0.0
 
 
 def _like_steps(attempts: list[Attempt]) -> float:
     """The run's work, in steps of the size of those that were profiled."""
     whole = merged([attempt.own.whole for attempt in attempts])
-    profiled = merged([w for attempt in attempts for w in attempt.lead.windows if w.profiled])
+    profiled = merged([w for attempt in attempts for w in attempt.lead.intervals if w.profiled])
     if timeline.size(whole) and timeline.size(profiled):
         return timeline.size(whole) / timeline.size(profiled) * profiled.steps
     return whole.steps
@@ -170,7 +247,7 @@ def _stretches(attempts: list[Attempt], alike: list[Attempt]) -> list[pace.Stret
     stretches, steps = [], 0
     for attempt in attempts:
         if any(attempt is other for other in alike):
-            stretches += pace.steady_stretches(attempt.lead.windows, steps)
+            stretches += pace.steady_stretches(attempt.lead.intervals, steps)
         steps += attempt.own.whole.steps
     return stretches
 
@@ -197,20 +274,21 @@ def _capacity(attempt: Attempt, last: Attempt, last_rate: float) -> float:
     return attempt.num_devices * own.flops_per_s
 
 
-def _steady(attempt: Attempt) -> Window:
+def _steady(attempt: Attempt) -> Interval:
     """The lead's steady steps, with the work of all ranks."""
     own = attempt.own.steady
-    return Window(
+    return Interval(
         end_s=own.end_s,
         steps=own.steps,
         step_s=own.step_s,
         data_s=own.data_s,
         counts=dict(attempt.steady_counts(own.steps)) if own.steps else {},
+        work=dict(attempt.steady_work(own.steps)) if own.steps else {},
     )
 
 
 def _micro_batch(attempt: Attempt) -> float | None:
-    own = merged(attempt.lead.windows)
+    own = merged(attempt.lead.intervals)
     sequences = own.counts.get(SEQUENCES)
     return sequences / own.micro_batches if sequences and own.micro_batches else None
 
@@ -230,15 +308,15 @@ def _lost_time(
         seconds[name] = seconds.get(name, 0.0) + time_s
 
     for attempt in attempts:
-        warm_up, steady, other = map(merged, timeline.split(attempt.lead.windows))
+        warm_up, steady, other, observed = map(merged, timeline.split(attempt.lead.intervals))
         add("data", steady.data_s)
-        for name, part in (("warm-up", warm_up), ("profiler", other)):
+        for name, part in (("warm-up", warm_up), ("profiler", other), ("meter", observed)):
             ratio = part.steps / steady.steps if steady.steps else 0
             if timeline.size(steady) and timeline.size(part):
                 ratio = timeline.size(part) / timeline.size(steady)
             if steady.steps:
                 add(name, max(0.0, part.step_s - ratio * (steady.step_s - steady.data_s)))
-        whole = merged([warm_up, steady, other])
+        whole = merged([warm_up, steady, other, observed])
         for name, time_s in whole.phases.items():
             add(name, time_s)
         add("shutdown", max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values())))
@@ -246,7 +324,7 @@ def _lost_time(
 
 
 def _findings(
-    report: Report, steady: Window, last: Attempt, counted: bool, unlike: int
+    report: Report, steady: Interval, last: Attempt, counted: bool, unlike: int
 ) -> list[Finding]:
     findings = []
 
@@ -265,6 +343,13 @@ def _findings(
             "no-work",
             "Steps were timed, but nothing says how much work they did.",
             "Pass the batch, tokens= or flops= to meter.step, or --tokens to `flopsight run`.",
+        )
+    elif counted and report.convention is None and last.basis.observed:
+        add(
+            "no-work",
+            "No matmul, convolution or attention was seen in the steps, so there is no MFU.",
+            "If the work runs outside PyTorch's operators, give --model to `flopsight report`, or "
+            "flops= to meter.step.",
         )
     elif counted and report.convention is None:
         add(
@@ -303,7 +388,7 @@ def _findings(
         add(
             "unfinished",
             "The record has no end: the job is still running, or it was killed.",
-            "Report again later, if it is running. Steps after the last window are not included.",
+            "Report again later, if it is running. Steps after the last interval are not included.",
             "info",
         )
     return findings

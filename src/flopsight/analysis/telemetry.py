@@ -18,7 +18,7 @@ from flopsight.core.counters import (
 )
 from flopsight.core.evidence import Telemetry
 from flopsight.core.result import Report
-from flopsight.core.run import Window, merged
+from flopsight.core.run import Interval, merged
 
 
 def summary(ranks: Sequence[Rank]) -> Telemetry | None:
@@ -38,15 +38,15 @@ def summary(ranks: Sequence[Rank]) -> Telemetry | None:
     )
 
 
-def counters(attempt: Attempt, steady: Sequence[Window], report: Report) -> Counters | None:
-    """`steady` are the lead's windows, each of which is a point for the fit of power."""
+def counters(attempt: Attempt, steady: Sequence[Interval], report: Report) -> Counters | None:
+    """`steady` are the lead's intervals, each of which is a point for the fit of power."""
     uses = tuple(_use(rank) for rank in attempt.ranks if rank.steady.device)
     whole = merged(steady)
     each = (report.mfu or 0) * whole.step_s / (timeline.size(whole) or 1)
     points = [
-        (each * timeline.size(window) / window.step_s, window.device[POWER])
-        for window in steady
-        if window.device and POWER in window.device and window.step_s
+        (each * timeline.size(interval) / interval.step_s, interval.device[POWER])
+        for interval in steady
+        if interval.device and POWER in interval.device and interval.step_s
     ]
     return (
         Counters(sources=(METER,), tool=METER, uses=uses, measured={"": points}) if uses else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from flopsight.core import parts
 from flopsight.core.breakdown import Part
-from flopsight.core.evidence import DayReport, LostTime
+from flopsight.core.evidence import DayReport, LostTime, RunReport
 from flopsight.core.kernels import ARITHMETIC
 from flopsight.core.profile import Profile
 
@@ -76,10 +76,13 @@ def lost_time(
     )
 
 
-def of_run(report: DayReport, profile: Profile | None, like_steps: float) -> Waterfall:
+def of_run(
+    report: DayReport, profile: Profile | None, like_steps: float, optimizer_share: float
+) -> Waterfall:
     """Over all wall time, or over the steady steps where that is not known.
 
-    The work in that time was that of `like_steps` profiled steps.
+    The work in that time was that of `like_steps` profiled steps. The optimizer's matmuls were
+    `optimizer_share` times the model FLOPs.
     """
     wall_s, mfu = report.wall_time_s, report.sustained_mfu
     if wall_s is None:
@@ -95,6 +98,9 @@ def of_run(report: DayReport, profile: Profile | None, like_steps: float) -> Wat
     fall = Waterfall(outside | (inside or {parts.UNEXPLAINED: steps_s}))
     fall.modelled |= {"warm-up", "profiler", *inside} - {parts.UNEXPLAINED}
     padding = report.padding_share or 0
+    floor = min(steps_s, (mfu or 0) * wall_s)
+    if isinstance(report, RunReport):
+        _take_out_other_components(fall, report, list(inside or [parts.UNEXPLAINED]), floor)
     if profile:
         fall.modelled |= set(parts.BELOW_PEAK.values())
         for name in _PADDED:
@@ -102,14 +108,38 @@ def of_run(report: DayReport, profile: Profile | None, like_steps: float) -> Wat
         return fall
 
     # With no trace, time is taken to be in proportion to the work that the device does.
-    again = 1 - report.mfu / report.hfu if report.mfu and report.hfu else 0
+    optimizer = again = 0.0
+    if report.mfu and report.hfu:
+        optimizer = optimizer_share * report.mfu / report.hfu
+        again = max(0.0, 1 - report.mfu / (report.hfu * (1 - optimizer)))
     waiting = report.stragglers[0].share if report.stragglers else 0
-    floor = min(steps_s, (mfu or 0) * wall_s)
-    for name, share in ((parts.WAIT, waiting), (parts.RECOMPUTE, again), (parts.PADDING, padding)):
+    shares = {parts.WAIT: waiting, parts.OPTIMIZER: optimizer}
+    for name, share in (shares | {parts.RECOMPUTE: again, parts.PADDING: padding}).items():
         left = fall.seconds[parts.UNEXPLAINED]
         fall.move(min(left * share, left - floor), name, [parts.UNEXPLAINED])
-    fall.modelled.add(parts.RECOMPUTE)
+    fall.modelled |= {parts.RECOMPUTE, parts.OPTIMIZER}
     return fall
+
+
+def _take_out_other_components(
+    fall: Waterfall, report: RunReport, sources: list[str], arithmetic_s: float
+) -> None:
+    """The time of generation and of frozen models, less what their arithmetic needs at the peak.
+
+    A profile's parts do not say whose kernels they are, so each gives its share.
+    """
+    flops_per_s = (report.peak_flops_per_s or 0) * (report.num_devices or 1)
+    for role, name in (("generation", parts.GENERATION), ("frozen", parts.FROZEN)):
+        own = [component for component in report.components if component.role == role]
+        lost_s = sum(component.seconds for component in own)
+        if flops_per_s and arithmetic_s:
+            lost_s -= sum(component.model_flops for component in own) / flops_per_s
+        pool = [part for part in sources if part not in ARITHMETIC]
+        spare_s = sum(fall.seconds[part] for part in sources) - arithmetic_s
+        lost_s = min(lost_s, spare_s)
+        pool_s = sum(fall.seconds[part] for part in pool)
+        for part in pool if lost_s > 0 and pool_s else ():
+            fall.move(fall.seconds[part] * min(1.0, lost_s / pool_s), name, [part])
 
 
 def _spread(profile: Profile, steps_s: float, like_steps: float, data: bool) -> dict[str, float]:

@@ -32,7 +32,7 @@ def rebaser(
                     "the meter counted the part of the model that one rank holds. With --tp or "
                     "--pp, give --model or --params too."
                 )
-            basis = basis.changed(**split, repeated=())
+            basis = basis.changed(**split, repeated=(), observed=False)
             check_layout(world_size, basis.tp, basis.pp, basis.cp)
         if devices:
             if devices % world_size:
@@ -46,6 +46,6 @@ def rebaser(
                     f"for {old.dtype}. With --dtype, give --device or --peak-tflops too."
                 )
             basis = basis.changed(peak=peak(old and old.device, old.dtype if old else basis.dtype))
-        return basis.changed(ledger=ledger, stage=None) if ledger else basis
+        return basis.changed(ledger=ledger, stage=None, observed=False) if ledger else basis
 
     return rebase

@@ -41,6 +41,24 @@ class Telemetry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ComponentShare:
+    """One model in one role (trained, frozen or generation), with its part of all the steps."""
+
+    name: str
+    role: str
+    model_flops: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountCheck:
+    """How many `steps` were observed, and by what share of their FLOPs the count missed them."""
+
+    steps: int
+    error: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvidenceReport(Witness, Breakdown, Report):
     """What `report` returns, of any evidence."""
 
@@ -110,3 +128,5 @@ class RunReport(DayReport):
     telemetry: Telemetry | None
     profiles: tuple[str, ...]
     rank_steps: tuple[RankStep, ...] = ()
+    components: tuple[ComponentShare, ...] = ()
+    count_check: CountCheck | None = None

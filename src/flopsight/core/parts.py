@@ -7,6 +7,7 @@ BUBBLE, WAIT, COPIES = "pipeline-bubble", "comm-wait", "copies"
 RECOMPUTE, PADDING, UNREACHABLE = "recompute", "padding", "unreachable"
 MODEL, UNEXPLAINED = "model-arithmetic", "unexplained"
 OTHER_PHASES = "other-phases"
+GENERATION, FROZEN, OPTIMIZER = "generation", "frozen-models", "optimizer-matmuls"
 
 OUTSIDE = (
     *("start-up", "compilation", "warm-up", "data", "checkpoint", "evaluation", OTHER_PHASES),
@@ -19,6 +20,8 @@ BELOW_PEAK = {group: f"{group}-below-peak" for group in (MATMUL, ATTENTION)}
 
 WORDS = {
     **{name: name for name in OUTSIDE},
+    GENERATION: "generation, beyond its arithmetic",
+    FROZEN: "frozen models, beyond their arithmetic",
     DATA: "idle: waiting for data",
     LAUNCH: "idle: the host is behind",
     SYNC: "idle: after host synchronisation",
@@ -29,6 +32,7 @@ WORDS = {
     **{name: f"memory-bound: {name.removeprefix('memory-')}" for name in MEMORY.values()},
     COPIES: "copies",
     RECOMPUTE: "recompute",
+    OPTIMIZER: "the optimizer's matmuls",
     PADDING: "padding",
     **{name: f"{group} below peak" for group, name in BELOW_PEAK.items()},
     UNREACHABLE: "out of any kernel's reach",

@@ -89,9 +89,13 @@ class Gate:
 
 @dataclass(frozen=True, kw_only=True)
 class Report(Result):
-    """Utilisation with its basis. Rates are global unless the name says otherwise."""
+    """Utilisation with its basis. Rates are global unless the name says otherwise.
+
+    Where the work is not known exactly, `mfu_range` bounds the MFU. Its upper end may be unknown.
+    """
 
     mfu: float | None
+    mfu_range: tuple[float, float | None] | None = None
     hfu: float | None
     convention: str | None
     mfu_by_convention: Mapping[str, float] = field(default_factory=dict)

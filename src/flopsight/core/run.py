@@ -19,6 +19,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.footprint import Storage
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.peak import Memory, Peak
+from flopsight.core.work import Audit, Role, Work, component_key, summed_work, total_audit
 
 # Of a server that gives no hint of its own.
 USUAL_CONTEXT = 1024
@@ -29,11 +30,12 @@ class _Line(Struct, tag_field="kind", tag=str.lower, kw_only=True, omit_defaults
 
 
 class Basis(_Line, kw_only=True):
-    """What one rank's windows are scored with.
+    """What one rank's intervals are scored with.
 
     `dtype` is what the matmuls ran in, and `devices` are those that the rank drives. A `stage`
     marks a ledger that covers one pipeline stage alone. `repeated` is work that tensor-parallel
-    ranks all do, beyond the first. `batch_id` is a checksum of the rank's first batch.
+    ranks all do, beyond the first. `batch_id` is a checksum of the rank's first batch. If
+    the trained model was `observed`, its FLOPs are in each interval's work, not in the ledger.
     """
 
     ledger: Ledger | None = None
@@ -47,17 +49,31 @@ class Basis(_Line, kw_only=True):
     stage: int | None = None
     repeated: tuple[Rate, ...] = ()
     batch_id: int | None = None
+    observed: bool = False
 
     def changed(self, **changes: Any) -> "Basis":
         return structs.replace(self, **changes)
 
 
-class Window(_Line, kw_only=True):
+class Component(_Line, kw_only=True):
+    """One model in one role. A later line with the same name and role replaces this one."""
+
+    name: str
+    role: Role
+    ledger: Ledger
+
+    @property
+    def key(self) -> str:
+        return component_key(self.role, self.name)
+
+
+class Interval(_Line, tag="window", kw_only=True):
     """Consecutive steps, up to `end_s` after the attempt began.
 
     `step_s` is their time back to back, and holds `data_s`, the wait for data, and `blocked_s`,
     the wait for other ranks. `phases` is time outside any step. `counts` are measures. `device`
     holds the means of the device's own readings, and the share of time `throttled.` for a reason.
+    `work` is by component. On a device, the meter's overhead is inside `observed` steps' time.
     """
 
     end_s: float
@@ -70,6 +86,14 @@ class Window(_Line, kw_only=True):
     phases: dict[str, float] = {}
     profiled: bool = False
     device: dict[str, float] | None = None
+    work: dict[str, Work] = {}
+    audit: Audit | None = None
+    observed: bool = False
+
+    @property
+    def training_s(self) -> float:
+        """The steps' time without frozen models and generation, which may come in bursts."""
+        return max(0.0, self.step_s - sum([part.seconds for part in self.work.values()]))
 
 
 class Serving(_Line, kw_only=True):
@@ -137,7 +161,7 @@ class End(_Line, kw_only=True):
     end_s: float
 
 
-Line = Basis | Window | Serving | Served | Note | End
+Line = Basis | Component | Interval | Serving | Served | Note | End
 
 
 @dataclass(kw_only=True)
@@ -152,17 +176,20 @@ class RankLog:
     started: float
     attempt_id: str | None = None
     basis: Basis = field(default_factory=Basis)
-    windows: list[Window] = field(default_factory=list)
+    intervals: list[Interval] = field(default_factory=list)
+    components: dict[str, Component] = field(default_factory=dict)
     serving: Serving | None = None
     served: list[Served] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     end_s: float | None = None
 
     def add(self, line: Line) -> None:
-        if isinstance(line, Window):
-            self.windows.append(line)
+        if isinstance(line, Interval):
+            self.intervals.append(line)
         elif isinstance(line, Basis):
             self.basis = line
+        elif isinstance(line, Component):
+            self.components[line.key] = line
         elif isinstance(line, Served):
             self.served.append(line)
         elif isinstance(line, Serving):
@@ -190,7 +217,7 @@ class Run:
     def inference(self) -> RankLog | None:
         """The latest attempt's first rank, if it served or generated and never trained."""
         first = next(self.attempts[-1](), None) if self.attempts else None
-        trained = first and any(window.steps for window in first.windows)
+        trained = first and any(interval.steps for interval in first.intervals)
         return first if first and (first.serving or first.served) and not trained else None
 
     def with_log(self, own: RankLog) -> "Run":
@@ -211,36 +238,40 @@ def check_layout(world_size: int, tp: int, pp: int, cp: int) -> None:
         )
 
 
-def merged(windows: Sequence[Window]) -> Window:
-    """Windows as one. A measure survives only if every window with work has it."""
-    counted = [window.counts for window in windows if window.counts]
+def merged(intervals: Sequence[Interval]) -> Interval:
+    """Intervals as one. A measure survives only if every interval with work has it."""
+    counted = [interval.counts for interval in intervals if interval.counts]
     sums = {}
     for name in sorted(counted[0]) if counted else ():
         with suppress(KeyError):
             sums[name] = sum(map(itemgetter(name), counted))
     phases: dict[str, float] = {}
-    for window in windows:
-        if window.phases:
-            for name, seconds in window.phases.items():
+    for interval in intervals:
+        if interval.phases:
+            for name, seconds in interval.phases.items():
                 phases[name] = phases.get(name, 0.0) + seconds
-    return Window(
-        end_s=windows[-1].end_s if windows else 0.0,
-        steps=sum([window.steps for window in windows]),
-        step_s=sum([window.step_s for window in windows]),
-        data_s=sum([window.data_s for window in windows]),
-        blocked_s=sum([window.blocked_s for window in windows]),
-        micro_batches=sum([window.micro_batches for window in windows]),
+    return Interval(
+        end_s=intervals[-1].end_s if intervals else 0.0,
+        steps=sum([interval.steps for interval in intervals]),
+        step_s=sum([interval.step_s for interval in intervals]),
+        data_s=sum([interval.data_s for interval in intervals]),
+        blocked_s=sum([interval.blocked_s for interval in intervals]),
+        micro_batches=sum([interval.micro_batches for interval in intervals]),
         counts=sums,
         phases=phases,
-        profiled=any(map(attrgetter("profiled"), windows)),
-        device=_mean_readings([window for window in windows if window.device and window.step_s]),
+        profiled=any(map(attrgetter("profiled"), intervals)),
+        work=summed_work([interval.work for interval in intervals if interval.work]),
+        audit=total_audit([interval.audit for interval in intervals]),
+        device=_mean_readings(
+            [interval for interval in intervals if interval.device and interval.step_s]
+        ),
     )
 
 
-def _mean_readings(windows: Sequence[Window]) -> dict[str, float] | None:
+def _mean_readings(intervals: Sequence[Interval]) -> dict[str, float] | None:
     """Means over time. A reason for throttling that is absent had a share of none."""
-    readings: list[Any] = [window.device for window in windows]
-    times = [window.step_s for window in windows]
+    readings: list[Any] = [interval.device for interval in intervals]
+    times = [interval.step_s for interval in intervals]
     means = {}
     for name in sorted(set().union(*readings)):
         values = [reading.get(name) for reading in readings]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flopsight.analysis.live import Live
 from flopsight.core.errors import InputError
-from flopsight.core.run import Window
+from flopsight.core.run import Interval
 from flopsight.record.format import Tail
 from flopsight.render.wording import live
 
@@ -44,7 +44,7 @@ class Status:
         latest = min(path for path in records if _attempt(path) == _attempt(records[-1]))
         if self._tail is None or _attempt(self._tail.path) != _attempt(latest):
             self._tail, self._live = Tail(latest), None
-        windows = [line for line in self._tail.read() if isinstance(line, Window)]
+        windows = [line for line in self._tail.read() if isinstance(line, Interval)]
         if not (windows and (log := self._tail.log)):
             return None
         if self._live is None:

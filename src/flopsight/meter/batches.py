@@ -9,8 +9,9 @@ from flopsight.meter import parts as finding
 from flopsight.meter.parts import Parts, first, is_tensor, shape_of
 
 _OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
+_POSITION_KEYS = ("position_ids", "positions")
 _PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class Batch(NamedTuple):
@@ -77,17 +78,14 @@ def read(parts: Parts, has_decoder: bool) -> Batch:
     if main is parts.get("inputs_embeds"):
         shape = shape[:-1]
     elif main is not mask and not _holds_ids(main):
-        return Batch(shape[0], shape=shape[1:])
+        return (has_decoder and _decoder_tokens(parts)) or Batch(shape[0], shape=shape[1:])
 
     rows, width = math.prod(shape[:-1]), shape[-1]
     unread = mask is not None and math.prod(shape_of(mask) or ()) != rows * width
-    if mask is None or unread:
-        mask = _proven_mask(main, finding.possible_masks(parts, main))
-    elif "float" in str(getattr(mask, "dtype", "")):
-        # An additive mask has 0 for a real token, and no positive value.
-        mask = mask.clip(min=0) + ((mask == 0) & (mask.max() <= 0))
-    positions = parts.get("position_ids")
-    if math.prod(shape_of(positions) or (0,)) not in (width, rows * width) or has_decoder:
+    mask = token_mask(parts, main, rows * width)
+    positions = first(parts, _POSITION_KEYS)
+    fits = math.prod(shape_of(positions) or (0,)) in (width, rows * width)
+    if not fits or has_decoder or not _holds_ids(positions):
         positions = None
     if (offsets := first(parts, _OFFSET_KEYS)) is not None:
         lengths = _differences(offsets)
@@ -97,6 +95,26 @@ def read(parts: Parts, has_decoder: bool) -> Batch:
         lengths = _lengths(mask, positions, rows, width)
     read = Batch(rows, width, lengths=lengths, unread_mask=unread and lengths is None)
     return _with_targets(read, parts) if has_decoder else read
+
+
+def token_mask(parts: Parts, ids: Any, positions: int) -> Any:
+    """One value for each of the batch's `positions`, which is 0 for padding. None without one."""
+    mask = finding.mask(parts)
+    if mask is None or math.prod(shape_of(mask) or ()) != positions:
+        return _proven_mask(ids, finding.possible_masks(parts, ids))
+    if "float" in str(getattr(mask, "dtype", "")):
+        # An additive mask has 0 for a real token, and no positive value.
+        return mask.clip(min=0) + ((mask == 0) & (mask.max() <= 0))
+    return mask
+
+
+def _decoder_tokens(parts: Parts) -> Batch | None:
+    """Where the encoder takes sound or an image, the tokens are the decoder's."""
+    target = shape_of(first(parts, ("decoder_input_ids", "labels")))
+    if not target or len(target) != 2:
+        return None
+    batch = _with_targets(Batch(*target), parts)
+    return Batch(batch.rows, batch.target_width, lengths=batch.targets)
 
 
 def _proven_mask(ids: Any, candidates: list[Any]) -> Any:
@@ -129,9 +147,9 @@ def _with_targets(batch: Batch, parts: Parts) -> Batch:
     mask, labels = parts.get("decoder_attention_mask"), parts.get("labels")
     if mask is None and shape_of(labels) == (batch.rows, width):
         if hasattr(labels, "shape"):
-            mask = labels != _IGNORED_LABEL
+            mask = labels != IGNORED_LABEL
         else:
-            mask = [[label != _IGNORED_LABEL for label in row] for row in labels or ()]
+            mask = [[label != IGNORED_LABEL for label in row] for row in labels or ()]
     return batch._replace(target_width=width, targets=_lengths(mask, None, batch.rows, width))
 
 

@@ -1,8 +1,8 @@
-"""Metering a torch job from outside: its model, steps and pauses are found by listening."""
+"""Metering a torch job from outside: its models, steps and pauses are found by hooks."""
 
 import os
-import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,22 +10,16 @@ from time import perf_counter
 from typing import Any
 from weakref import WeakSet
 
-import torch
-
 from flopsight.analysis.live import Figures
 from flopsight.core import exit
-from flopsight.meter import idle, notes, passes
+from flopsight.meter import notes
 from flopsight.meter.driven import DrivenMeter
 from flopsight.meter.faults import Faults
-from flopsight.meter.passes import Pass, Roots
-from flopsight.meter.pattern import Counted
+from flopsight.meter.live.count import EndedStep, end_step
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.tracker import CallTracker
 from flopsight.pytorch import events
-from flopsight.pytorch.calls import Calls
-from flopsight.pytorch.loose import Loose, made_so_far
-from flopsight.pytorch.patching import After, Patches, in_backward
-from flopsight.pytorch.tracer.values import tensors_under
-
-_MOST_PASSES = 2**14
+from flopsight.pytorch.patching import After, Patches, capturing, in_backward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,36 +35,39 @@ class Plan:
     on_open: Callable[[Path], None] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class _StepEnd:
+    """A moment at which a step may have ended, after so many calls and backward passes."""
+
+    calls: int
+    moment: float
+    backward_passes: int
+
+
 class Job:
-    """A pass is training if a backward pass reaches it. A step ends when every optimizer has
-    stepped, or where one of them did, once it steps again.
+    """A step ends when every optimizer has stepped, or where one of them did, once it steps again.
+
+    The meter starts with the first call that can train, so a process that never trains leaves no
+    record.
     """
 
     def __init__(self, plan: Plan) -> None:
         self.meter: DrivenMeter | None = None
-        self._plan, self._pid, self._thread = plan, os.getpid(), 0
-        self._roots = Roots()
-        self._passes: list[Pass] = []
-        self._counted = Counted()
-        # The products outside the modules, in a step that may have to be counted.
-        self._loose: Loose | None = None
+        self._plan, self._pid = plan, os.getpid()
         self._expected: WeakSet[Any] = WeakSet()
         self._stepped: WeakSet[Any] = WeakSet()
-        self._ripe: tuple[int, float, int] | None = None
-        self._backwards = 0
-        self._had_idle = False
-        self._saved_in, self._recurring = -2, False
-        # When the job last finished something, if it has not begun to train since.
-        self._free_since: float | None = None
+        self._possible_end: _StepEnd | None = None
+        self._backward_passes_counted = 0
+        self._trained: set[LiveModel] = set()
+        self._has_stepped = self._has_new_optimizer = False
+        self._last_save_step, self._saves_every_step = -2, False
         self._patches = patches = Patches(self._failed)
-        self._steps = events.Steps(
-            patches, self._optimizer_stepped, self._optimizer_created, self._backward
+        self._optimizers = events.OptimizerSteps(
+            patches, self._optimizer_stepped, self._optimizer_created
         )
-        self._calls = Calls(patches, self._called)
-        self._calls.search(True)
+        self._tracker = CallTracker(patches, self._failed, self._before_call)
         events.on_loading(patches, self._loading)
         events.on_saving(patches, self._saving)
-        events.on_compiled_functions(patches)
 
     def step(self) -> None:
         self._patches.guarded(self._step)()
@@ -96,110 +93,88 @@ class Job:
         else:
             Faults().warn("meter-stopped", "The job is not metered", error, "")
 
-    def _ours(self) -> DrivenMeter | None:
+    def _own_meter(self) -> DrivenMeter | None:
         """Threads and forks that the job starts, such as a loader's, are not the job."""
-        meter = self.meter
-        return meter if threading.get_ident() == self._thread and os.getpid() == self._pid else None
+        is_job = threading.get_ident() == self._tracker.observer.thread and os.getpid() == self._pid
+        return self.meter if is_job else None
 
     def _start(self, began: float, resume: bool) -> DrivenMeter:
         plan = self._plan
         options = plan.options | ({"resume": True} if resume else {})
         self.meter = DrivenMeter(perf_counter() - began, plan.on_open, plan.profile, options)
-        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._pid, self._has_stepped = os.getpid(), False
+        self._tracker.follow_this_thread()
+        if self.meter.on:
+            self.meter.follow(self._tracker)
         if plan.told_of_steps:
             self.meter.keep_figures()
         exit.cancel(self.close)
         exit.at_exit(self.close)
         return self.meter
 
-    def _called(self, subject: Any, args: Any, kwargs: Any) -> After:
-        graph = torch.is_grad_enabled()
-        if (root := self._roots.of(subject, args)) is None:
-            return None
+    def _before_call(self, can_train: bool) -> bool:
+        """Returns whether the call is the job's."""
         if self.meter is None:
-            if not (graph and root.trainable()) or events.in_loader_worker():
-                return None
+            if events.in_loader_worker():
+                return False
+            if not can_train:
+                return threading.get_ident() == self._tracker.observer.thread
             self._start(self._plan.began, resume=False)
-        if not (meter := self._ours()) or not meter.on:
-            return None
-        if self._counted.main is None and events.is_rehearsal():
-            return None
+        meter = self._own_meter()
+        if meter is None or not meter.on:
+            return False
         self._catch_up()
-        module, last = root.module(), self._passes[-1] if self._passes else None
-        training, direct = getattr(module, "training", False), isinstance(subject, torch.nn.Module)
-        if (
-            last
-            and last.root is root
-            and not (graph or last.graph)
-            and self._free_since is last.end
-        ):
-            current = last
-            current.training &= training
-        else:
-            start = (None if graph else self._free_since) or meter.recorder.now()
-            current = Pass(root, start, direct, training, graph, start)
-            if graph or training:
-                current.trainable = root.trainable()
-                if self._counted.wants(root, current.trainable):
-                    self._loose = self._loose or Loose()
-                current.take(subject, args, kwargs, keep=self._loose is not None)
-            self._passes.append(current)
-            if len(self._passes) > _MOST_PASSES:
-                self._passes[: _MOST_PASSES // 2], self._ripe = [], None
-        if not graph:
-            current.notice_generation(args, kwargs)
-        current.nodes = range(made_so_far(), sys.maxsize)
-
-        def ended(result: Any) -> None:
-            current.end = meter.recorder.now()
-            current.nodes = range(current.nodes.start, made_so_far())
-            if graph:
-                events.on_backward_through(tensors_under(result), current.reach)
-            self._free_since = None if graph else current.end
-
-        self._free_since = None
-        return ended
+        return True
 
     def _catch_up(self) -> None:
-        """End a step that no optimizer announced, now that the next pass begins."""
-        plan, steps = self._plan, self._steps
-        compiled, steps.compiled = steps.compiled, False
-        if plan.told_of_steps or steps.backwards == self._backwards or self.meter is None:
+        """End a step that no optimizer announced, now that the next one begins."""
+        plan, optimizers = self._plan, self._optimizers
+        stepped_in_compiled_code, optimizers.compiled = optimizers.compiled, False
+        if plan.told_of_steps or not self._has_had_backward() or self.meter is None:
             return
         if plan.accumulation:
-            found = passes.trained(self._passes, True)
-            main = self._counted.main or (found and passes.anchor(found))
-            if sum(each.root is main for each in found) >= plan.accumulation:
+            reached = Counter(c.kind.model for c in self._tracker.calls if c.backward_passes)
+            if min(reached.values(), default=0) >= plan.accumulation:
                 self._step()
-        elif compiled or (self._stepped and self._stepped >= self._expected):
+        elif stepped_in_compiled_code or (self._stepped and self._stepped >= self._expected):
             self._step()
-        elif not self._expected:
+        elif not self._expected and not self._awaits_backward():
             self.meter.faults.note(notes.NO_OPTIMIZER)
             self._step()
 
+    def _has_had_backward(self) -> bool:
+        return self._tracker.backward_passes != self._backward_passes_counted
+
+    def _awaits_backward(self) -> bool:
+        """A head that is applied in chunks has its backward passes before the model's own."""
+        calls = self._tracker.calls[1:2]
+        return any(c.nodes and c.kind.train_mode and not c.backward_passes for c in calls)
+
     def _optimizer_created(self, optimizer: Any) -> None:
         self._expected.add(optimizer)
-        self._roots.look_again()
-        self._calls.search(True)
-
-    def _backward(self, losses: Any) -> None:
-        if self._loose and self._ours() and not in_backward():
-            self._loose.walk(losses, [each.nodes for each in self._passes])
+        if not self._has_stepped and not self._has_had_backward():
+            self._tracker.ignore_calls_so_far()
+        self._has_new_optimizer = True
+        self._tracker.models.forget_structure()
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
-        plan, backwards = self._plan, self._steps.backwards
-        if not (meter := self._ours()) or plan.told_of_steps:
+        plan, tracker = self._plan, self._tracker
+        if self.meter is None and self._has_had_backward() and not events.in_loader_worker():
+            self._start(plan.began, resume=False)  # It trains tensors that are in no module.
+        meter = self._own_meter()
+        if meter is None or plan.told_of_steps:
             return
         if plan.accumulation:
             self._catch_up()
             return
-        if self._ripe and optimizer in self._stepped and backwards > self._ripe[2]:
+        end = self._possible_end
+        if end and optimizer in self._stepped and tracker.backward_passes > end.backward_passes:
             # Some optimizer is idle, or steps less often.
             self._expected = WeakSet(self._stepped)
-            self._commit(*self._ripe)
+            self._end_step(end)
         self._expected.add(optimizer)
-        if backwards == self._backwards:
-            self._free_since = self._free_since and meter.recorder.now()
+        if not self._has_had_backward():
+            tracker.idle_since = tracker.idle_since and meter.recorder.now()
             return
         self._stepped.add(optimizer)
         if in_backward():
@@ -207,100 +182,102 @@ class Job:
         if len(self._stepped) == len(self._expected):
             self._step()
         else:
-            self._free_since = meter.recorder.now()
-            self._ripe = len(self._passes), self._free_since, backwards
+            self._possible_end = self._here(meter)
+            tracker.idle_since = self._possible_end.moment
+
+    def _here(self, meter: DrivenMeter) -> _StepEnd:
+        return _StepEnd(
+            calls=len(self._tracker.calls),
+            moment=meter.recorder.now(),
+            backward_passes=self._tracker.backward_passes,
+        )
 
     def _step(self) -> None:
-        if meter := self._ours():
-            self._commit(len(self._passes), meter.recorder.now(), self._steps.backwards)
-            self._free_since = (self.meter or meter).recorder.free_since()
+        if self.meter is None and self._has_had_backward():
+            self._start(self._plan.began, resume=False)
+        if meter := self._own_meter():
+            self._end_step(self._here(meter))
 
-    def _commit(self, how_many: int, ended: float, backwards: int) -> None:
-        due, self._passes = self._passes[:how_many], self._passes[how_many:]
-        found = passes.trained(due, backwards > self._backwards)
-        self._backwards, self._ripe = backwards, None
+    def _end_step(self, end: _StepEnd) -> None:
+        self._backward_passes_counted, self._possible_end = end.backward_passes, None
         self._stepped.clear()
         meter = self.meter
         if meter is None or not meter.on:
             return
-        loose, self._loose = self._loose, None
-        change = self._counted.judge(found, meter.recorder.log.world_size == 1) if found else "same"
-        if change == "new":
-            meter = self._learn(meter, found, loose)
-            due = due[due.index(found[0]) :]
-        elif change == "differs":
-            meter.faults.note(notes.STEPS_DIFFER)
-        if self._calls.searching != (not found):
-            self._calls.search(not found)
-        if self._counted.main is None:
-            return
-        if len(due) > len(found):
-            self._set_idle_aside(meter, due, found)
-        else:
-            self._had_idle = False
-        meter.count(
-            [each.read for each in found if each.root is self._counted.main], self._plan.tokens
-        )
-        meter.end_step(ended)
+        step = end_step(self._tracker, end.calls)
+        if capturing():
+            return  # The step is being recorded, and has not run.
+        if self._has_new_optimizer or step.main not in self._trained:
+            meter = self._meter_for(step, meter)
+        if not self._has_stepped:
+            meter.recorder.set_aside("start-up", meter.recorder.origin, step.started)
+            step = step.without_earlier_evaluation()
+            self._has_stepped = True
+        meter.end_step(step, end.moment, self._plan.tokens)
 
-    def _learn(self, meter: DrivenMeter, found: list[Pass], loose: Loose | None) -> DrivenMeter:
-        if self._counted.main is not None:
-            since = [each for each in meter.recorder.intervals if each[1] >= found[0].start]
-            began = meter.recorder.end_at(found[0].start)
+    def _meter_for(self, step: EndedStep, meter: DrivenMeter) -> DrivenMeter:
+        """Other models with an optimizer of their own are another training: a new attempt.
+
+        An actor and a critic that take turns have their optimizers from the start.
+        """
+        models = set(step.trained_models)
+        is_another = self._has_new_optimizer and self._trained and models.isdisjoint(self._trained)
+        if is_another and models and not self._plan.told_of_steps:
+            recorder = meter.recorder
+            since = [each for each in recorder.stretches if each[1] >= step.started]
+            began = recorder.end_at(step.started)
             meter.close()
             meter = self._start(began, resume=True)
-            meter.recorder.intervals += since
-        meter.recorder.set_aside("start-up", meter.recorder.origin, float(found[0].start))
-        self._counted.learn(found, main := passes.anchor(found))
-        reads = [each.read for each in found if each.root is main]
-        meter.aim(*passes.example(found, main), reads, loose)
+            meter.recorder.stretches += since
+            self._trained.clear()
+        self._trained |= models | {step.main} if step.main else models
+        self._has_new_optimizer = False
         return meter
-
-    def _set_idle_aside(self, meter: DrivenMeter, due: list[Pass], found: list[Pass]) -> None:
-        evaluations, helpers, self._had_idle = idle.sort_out(
-            due, found, self._counted.roots, self._had_idle
-        )
-        for each in helpers[:1]:
-            meter.faults.note(notes.other_model(each.root.name))
-        for start, end in evaluations:
-            meter.recorder.set_aside("evaluation", start, end)
 
     def _finish(self) -> None:
         if (meter := self.meter) is None or os.getpid() != self._pid or not meter.on:
             return
-        self._thread = threading.get_ident()
-        if self._ripe:
-            self._commit(*self._ripe)
+        self._tracker.follow_this_thread()
+        if self._possible_end:
+            self._end_step(self._possible_end)
         self._catch_up()
-        due, self._passes, self._had_idle = self._passes, [], False
-        if self._counted.main is None:
+        meter = self.meter or meter  # The last step may have begun another attempt.
+        if self._has_stepped:
+            meter.end_job(end_step(self._tracker, job_has_ended=True), self._plan.tokens)
+        else:
             meter.faults.note(notes.NO_STEPS)
-            return
-        found = passes.trained(due, self._steps.backwards > self._backwards)
-        self._set_idle_aside(meter, due, found)
-        if self._plan.tokens is None:
-            meter.count([each.read for each in found if each.root is self._counted.main], None)
 
     def _loading(self, args: Any, kwargs: Any) -> After:
-        if not (meter := self._ours()):
+        if not (meter := self._own_meter()):
             return None
         self._catch_up()
         start = meter.recorder.now()
-        return lambda _: meter.waited(start)
+        # A dataset may call a model or multiply matrices. That is the loader's work.
+        was_paused = self._tracker.is_paused
+        self._tracker.is_paused = self._tracker.observer.is_muted = True
+
+        def loaded(_: Any) -> None:
+            self._tracker.is_paused, self._tracker.observer.is_muted = was_paused, False
+            meter.waited(start)
+
+        return loaded
 
     def _saving(self) -> After:
-        if not (meter := self._ours()) or self._counted.main is None:
+        if not (meter := self._own_meter()) or not self._has_stepped:
             return None
         self._catch_up()
+        step = meter.recorder.total_steps
+        if step != self._last_save_step:
+            self._saves_every_step = step == self._last_save_step + 1
+        self._last_save_step = step
         # Gathering the state is part of a checkpoint. Before a save in every step, it is the step.
-        step, last = meter.recorder.total_steps, self._saved_in
-        self._recurring = self._recurring if step == last else step == last + 1
-        start = (None if self._recurring else self._free_since) or meter.recorder.now()
-        self._saved_in = step
+        start = None if self._saves_every_step else self._tracker.idle_since
+        start = start or meter.recorder.now()
 
         def saved(_: Any) -> None:
             end = meter.recorder.now()
             meter.recorder.set_aside("checkpoint", start, end)
-            self._free_since = self._free_since and end
+            self._tracker.idle_since = self._tracker.idle_since and end
+            self._tracker.note_activity()
 
         return saved

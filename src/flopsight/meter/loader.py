@@ -1,13 +1,13 @@
 """A loader whose waits are timed."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 
 
 class TimedLoader(Generic[Item]):
-    """It keeps the loader's length, for progress bars and schedules, and can be walked again."""
+    """It has the loader's length and attributes, and can be walked again."""
 
     def __init__(
         self, loader: Iterable[Item], now: Callable[[], float], waited: Callable[[float], None]
@@ -24,6 +24,11 @@ class TimedLoader(Generic[Item]):
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":  # A copy is being made, and has none yet.
+            raise AttributeError(name)
+        return getattr(self._loader, name)
 
     def _timed(self) -> Iterator[Item]:
         start = self._now()

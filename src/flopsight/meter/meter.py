@@ -2,9 +2,11 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -18,20 +20,22 @@ from flopsight.core.finding import by_severity
 from flopsight.core.quantities import Quantity
 from flopsight.core.run import RankLog, Run, merged
 from flopsight.core.serving import ServingReport
-from flopsight.meter import batches, notes
+from flopsight.meter import batches, notes, parallel, parts
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
 from flopsight.meter.feed import Sink
 from flopsight.meter.generating import Generating
+from flopsight.meter.hooks import Hooks
 from flopsight.meter.loader import Item, TimedLoader
 from flopsight.meter.options import read_options
 from flopsight.meter.outputs import Outputs
 from flopsight.meter.phases import Phases
-from flopsight.meter.recorder import DATA, Recorder
-from flopsight.meter.senses import Senses
-from flopsight.meter.setting import Setting
+from flopsight.meter.recorder import DATA, METER, Recorder
+from flopsight.meter.setting import FirstBatch, Setting
+from flopsight.pytorch import ranks
 
 if TYPE_CHECKING:
+    from flopsight.meter.live.count import EndedStep, LiveCount
     from flopsight.pytorch.generation import Call
 
 _LEAST_TIMED_WAIT_S = 2e-4
@@ -51,7 +55,8 @@ class Meter:
 
     _since_s = 0.0
     _on_open: Callable[[Path], None] | None = None
-    _hears_calls = True
+    # False where a `Job` follows the calls, and says where steps end.
+    _follows_calls = True
 
     def __init__(
         self,
@@ -73,12 +78,13 @@ class Meter:
     ) -> None:
         self._faults = Faults()
         self._outputs: Outputs | None = None
-        self._example: Any = None
+        self._first: FirstBatch | None = None
+        self._live: LiveCount | None = None
         self._on = self._running = self._begun = self._closed = False
         self._in_phase = self._priced = False
         self._phases = Phases()
         self._recorder = Recorder()
-        self._senses = Senses(self._faults, self._switch_off)
+        self._hooks = Hooks(self._faults, self._switch_off)
         try:
             place = None if out is None else Path(out).expanduser().absolute()
             given = {
@@ -93,19 +99,38 @@ class Meter:
                 "cp": cp,
                 "ep": ep,
             }
-            options = read_options(given, self._bad_option)
+            self._options = options = read_options(given, self._bad_option)
             self._setting = Setting(model, options, self._faults)
             self._recorder = recorder = Recorder(self._since_s)
             self._outputs = Outputs(recorder.log, self._faults, place, resume, sinks, self._on_open)
             recorder.listeners.append(self._outputs.write)
-            self._senses.start(recorder, self._setting if self._hears_calls else None)
+            self._hooks.start(recorder)
             self._generating = Generating(recorder)
-            if self._hears_calls and self._setting.module is not None:
-                self._senses.hear_generate(self._setting.module, self._generated)
+            if self._follows_calls and self._setting.module is not None:
+                self._follow_calls(self._setting.module)
             self._on = True
             exit.at_exit(self.close)
         except Exception as error:
             self._switch_off(error)
+
+    def _follow_calls(self, module: Any) -> None:
+        from flopsight.meter.live.count import LiveCount
+        from flopsight.meter.live.tracker import CallTracker
+
+        self._live_patches = self._hooks.patches()
+        tracker = CallTracker(self._live_patches, self._switch_off)
+        # Until the job trains, it may be one of inference, whose speed is being measured.
+        tracker.observes_generation = False
+        tracker.observe_from_now()
+        self._hooks.time_generate(module, self._generated)
+        model = tracker.models.of_module(module)
+        self._live = LiveCount(
+            tracker, self._recorder, self._faults, self._options.recompute, model
+        )
+
+    def __deepcopy__(self, memo: object) -> "Meter":
+        """A model that holds its meter may be copied. There is still one job."""
+        return self
 
     def __enter__(self) -> "Meter":
         return self
@@ -118,6 +143,8 @@ class Meter:
         return TimedLoader(loader, self._now, self._waited)
 
     def _waited(self, start: float) -> None:
+        if self._live:
+            self._live.tracker.batch_is_loaded()
         # On a device, only a wait that left its queue empty lies between the two events.
         if self._on and not self._in_phase and perf_counter() - start > _LEAST_TIMED_WAIT_S:
             self._recorder.wait(DATA, start, self._now())
@@ -138,8 +165,8 @@ class Meter:
             for read in reads:
                 self._take(read, tokens, flops)
                 tokens, flops = None if tokens is None else 0, None
-            if not self._begun and self._example is None:
-                self._example = batch
+            if self._first is None and batch is not None:
+                self._first = _first_batch(batch, reads[0])
         except Exception as error:
             action = "Correct what is passed to meter.step or meter.add; the figures are too low."
             self._faults.warn("work-unread", "A step's work is not counted", error, action)
@@ -151,36 +178,55 @@ class Meter:
         self._recorder.added.append((read, tokens, flops))
         if read and read.unread_mask:
             self._faults.note(notes.UNREAD_MASK)
-        if read and setting.only_size not in (None, (read.width, read.shape)):
-            self._faults.note(notes.SIZE_CHANGED)
 
     def step(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
         """End an optimizer step, given its last micro-batch, or this rank's `tokens` or `flops`."""
         recorder = self._recorder
         try:
-            if self._running and type(tokens) is int and tokens >= 0 and batch is flops is None:
+            is_short = self._running and type(tokens) is int and batch is flops is None
+            if is_short and tokens >= 0 and not (recorder.on_device and self._is_capturing()):
                 tally = recorder.window.tally
                 tally.tokens += tokens
                 tally.calls += 1
                 recorder.step(recorder.now())
             elif self._in_phase or not self._on:
                 self._left_out()
+            elif self._is_capturing():
+                # The step has not run. Its calls stay, and stand for those of each replay.
+                recorder.added.clear()
+                if self._live:
+                    self._live.keep_as_captured(self._live.end_step())
             else:
                 if not (batch is tokens is flops is None):
                     self.add(batch, tokens=tokens, flops=flops)
-                reads = (read for read, _, _ in recorder.added if read)
-                self._end_step(recorder.now() if self._begun else self._begin(next(reads, None)))
+                self._end_step(self._live.end_step() if self._live else None)
         except Exception as error:
             self._switch_off(error)
 
-    def _end_step(self, ended: float) -> None:
+    @staticmethod
+    def _is_capturing() -> bool:
+        if "torch" not in sys.modules:
+            return False
+        from flopsight.pytorch.patching import capturing
+
+        return capturing()
+
+    def _end_step(self, step: "EndedStep | None", ended: float | None = None) -> None:
         recorder = self._recorder
-        if self._priced > recorder.recipe.priced and not merged(recorder.log.windows).counts:
+        if not self._begun:
+            ended = self._begin(step)
+        else:
+            ended = ended or recorder.now()
+            if self._live and step:
+                self._live.add(step, ended, recorder.added)
+        if self._priced > recorder.recipe.priced and not merged(recorder.log.intervals).counts:
             recorder.recipe, self._running = replace(recorder.recipe, priced=True), False
         if self._priced != recorder.recipe.priced:
             self._faults.note(notes.FLOPS_MIXED)
         self._priced = False
         recorder.step(ended)
+        if self._live:
+            self._live.plan_next_step()
 
     def _left_out(self) -> None:
         if self._closed:
@@ -216,7 +262,14 @@ class Meter:
         if self._on and not self._begun and aside != self._in_phase:
             self._setting.close() if aside else self._setting.watch()
         self._in_phase = aside
-        self._running = self._on and self._begun and not (aside or self._recorder.recipe.priced)
+        if self._live and self._live.tracker.is_paused != aside:
+            self._live.tracker.pause(aside)
+        self._allow_short_steps()
+
+    def _allow_short_steps(self) -> None:
+        """Steps that give only `tokens=` take a short way, unless there is more to do."""
+        has_more_to_do = self._in_phase or self._recorder.recipe.priced or self._live
+        self._running = self._on and self._begun and not has_more_to_do
 
     def _generated(self, call: "Call") -> None:
         if not self._in_phase:
@@ -276,22 +329,31 @@ class Meter:
         if self._outputs:
             self._outputs.close()
 
-    def _begin(self, read: Batch | None) -> float:
+    def _begin(self, step: "EndedStep | None") -> float:
         """Learn the setting, which takes time that is no step's. Returns when the step ended."""
-        recorder, setting = self._recorder, self._setting
-        device = setting.torch_device(self._example)
-        recorder.now = setting.clock(device) or recorder.now
+        recorder, setting, live = self._recorder, self._setting, self._live
+        first = self._first = self._first or FirstBatch()
+        device = setting.torch_device(first)
+        if device_clock := setting.clock(device):
+            recorder.now, recorder.on_device = device_clock, True
         ended = recorder.now()
         assert self._outputs is not None
         self._outputs.begin()
-        example, self._example = self._example, None
-        basis, recorder.recipe = setting.learn(example, read, device, self._priced, recorder.log)
+        observe = None
+        if live and step and not self._priced:
+            live.tracker.now = recorder.now
+            observe = partial(live.add_first, step, ended, recorder.added)
+        basis, recorder.recipe = setting.learn(first, device, self._priced, recorder.log, observe)
         if recast := setting.recast:
             recorder.added[:] = [(r and recast(r), n, flops) for r, n, flops in recorder.added]
         recorder.emit(basis)
-        self._senses.begin(recorder, device)
-        recorder.intervals.append(("meter", ended, recorder.now()))
-        self._begun, self._running = True, not self._priced
+        self._hooks.begin(recorder, device)
+        if live and self._follows_calls and (self._priced or live.has_seen_nothing(basis)):
+            self._live_patches.close()
+            self._live = None
+        recorder.stretches.append((METER, ended, recorder.now()))
+        self._begun = True
+        self._allow_short_steps()
         return ended
 
     def _bad_option(self, error: Exception) -> None:
@@ -313,8 +375,19 @@ class Meter:
     def _stop(self) -> None:
         if self._on:
             self._setting.close()
-        self._senses.close()
+        self._hooks.close()
         self._on = self._running = False
+
+
+def _first_batch(batch: Any, size: Batch | None) -> FirstBatch:
+    named = parts.named(batch)
+    devices = [part.device for part in named.values() if parts.is_tensor(part)]
+    accelerators = [device for device in devices if device.type != "cpu"]
+    return FirstBatch(
+        size=size,
+        device=next(iter(accelerators or devices), None),
+        checksum=parallel.batch_id(parts.main_input(named)) if ranks.identity().store else None,
+    )
 
 
 def _amount(value: Any, what: str) -> int | float | None:

@@ -1,6 +1,7 @@
 """What a meter notes about the way that it is used."""
 
 from flopsight.core.finding import Finding
+from flopsight.core.quantities import duration
 
 UNREAD_MASK = Finding(
     code="mask-unread",
@@ -27,13 +28,6 @@ FLOPS_MIXED = Finding(
     "counted, and a step that does not follow it counts for nothing.",
     action="Give flops= in every step, or in none.",
 )
-SIZE_CHANGED = Finding(
-    code="size-changed",
-    severity="warning",
-    message="Inputs vary in size, and part of the model's count is exact only at the first "
-    "batch's. Other sizes are counted in proportion, which is wrong for attention.",
-    action="Count each size with flopsight.flops(model, inputs=...), and give flops= to the step.",
-)
 NO_OPTIMIZER = Finding(
     code="no-optimizer",
     severity="info",
@@ -41,12 +35,12 @@ NO_OPTIMIZER = Finding(
     "does not depend on that.",
     action="If gradients accumulate, give --accumulation.",
 )
-STEPS_DIFFER = Finding(
-    code="steps-differ",
+ROLLOUTS_ON_A_SERVER = Finding(
+    code="outside-engine",
     severity="warning",
-    message="Some steps call other modules than the step that was counted, call them more or less "
-    "often, or train other weights. They are counted like that step, so the FLOPs are off.",
-    action="Put the calls in one module, or use flopsight.Meter and give flops= to each step.",
+    message="Rollouts come from a vLLM server outside this process. The wait for them is in the "
+    "step's time. The server's FLOPs and devices are not in the MFU.",
+    action="Measure the server with `flopsight watch`.",
 )
 NO_STEPS = Finding(
     code="no-steps",
@@ -65,11 +59,12 @@ def phase_in_step(name: str) -> Finding:
     )
 
 
-def other_model(name: str) -> Finding:
+def waits_outside(asleep_s: float) -> Finding:
     return Finding(
-        code="other-model",
-        severity="warning",
-        message=f"Steps also run {name} outside the counted training, as a teacher, a frozen "
-        "encoder or a generator is run. Its time is in the step, and its FLOPs are not.",
-        action="To count it, use flopsight.Meter and give flops= to each step.",
+        code="outside-wait",
+        severity="info",
+        message=f"Before its steps the process sleeps for some {duration(asleep_s)}, as it does "
+        "while an engine outside the process generates rollouts. That time is in the step. Any "
+        "work that is done there is not counted.",
+        action="If it is an inference server, such as vLLM, measure it with `flopsight watch`.",
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from flopsight.analysis.live import Live
 from flopsight.core import exit
 from flopsight.core.errors import InputError
-from flopsight.core.run import Line, Note, RankLog, Run, Window
+from flopsight.core.run import Interval, Line, Note, RankLog, Run
 from flopsight.meter.faults import Faults
 from flopsight.meter.feed import Feed, Sink
 from flopsight.pytorch import ranks
@@ -65,7 +65,7 @@ class Outputs:
     def write(self, line: Line) -> None:
         if self._writer:
             self._writer.write(line)
-        if self._live and isinstance(line, Window):
+        if self._live and isinstance(line, Interval):
             figures = self._live.add(self._log.basis, [line])
             for feed in self._feeds:
                 feed.put(figures)

@@ -54,6 +54,23 @@ def named(batch: Any) -> Parts:
     return {f"{POSITIONAL}{index}": part for index, part in enumerate(batch)}
 
 
+def arguments_by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts:
+    """A call's arguments, given the `names` of its positional ones."""
+    if not args and "input_ids" in kwargs:
+        return kwargs
+    given = dict(zip(names, args, strict=False))
+    for index in range(len(names), len(args)):
+        given[f"{POSITIONAL}{index}"] = args[index]
+    given.update(kwargs)
+    first_argument = next(iter(given.values()), None)
+    # A model may take the whole batch as one argument.
+    holds_parts = isinstance(first_argument, Mapping | list | tuple) or is_dataclass(first_argument)
+    if holds_parts and not shape_of(first_argument) and not isinstance(first_argument, type):
+        del given[next(iter(given))]
+        return {**named(first_argument), **given}
+    return given
+
+
 def _is_list_of_ids(batch: Any) -> bool:
     return bool(shape_of(batch)) and not any(hasattr(part, "shape") for part in batch[:2])
 

@@ -9,12 +9,13 @@ from time import perf_counter
 from typing import Any
 
 from flopsight.analysis.timeline import SINGLE_STEPS
-from flopsight.core.run import End, Line, RankLog, Window, merged
+from flopsight.core.run import End, Interval, Line, RankLog, merged
 from flopsight.meter import clock
 from flopsight.meter.batches import Batch
-from flopsight.meter.tally import Recipe, Tally
+from flopsight.meter.tally import Recipe, Tally, WorkTally
 
 DATA = "data"
+METER = "meter"
 COMPILATION = "compilation"
 BLOCKED = " blocked"  # No phase can have this name.
 
@@ -27,7 +28,10 @@ _MOST_WAITS = 2**14
 # On a device, timing a wait for other ranks takes two events, and a step may have thousands.
 _WAITS_EVERY = 8
 
-Interval = tuple[str, float, float]
+# What some time was spent on, its start and its end.
+Stretch = tuple[str, float, float]
+# One micro-batch as the meter was told of it: its size, its tokens and its FLOPs.
+StatedWork = tuple[Batch | None, Any, int | float | None]
 
 
 def window_s(so_far_s: float) -> float:
@@ -43,8 +47,10 @@ class _Open:
     steps: int = 0
     tally: Tally = field(default_factory=Tally)
     seconds: dict[str, float] = field(default_factory=dict)
-    on_device: list[Interval] = field(default_factory=list)
+    on_device: list[Stretch] = field(default_factory=list)
+    work: WorkTally = field(default_factory=WorkTally)
     profiled: bool = False
+    observed: bool = False
     first: int = 0
     readings: dict[str, float] | None = None
 
@@ -52,7 +58,7 @@ class _Open:
 class Recorder:
     """Steps are timed back to back: each ends where the next begins, named phases aside.
 
-    `added` and `intervals` hold what has happened since the last step, and join a window with the
+    `added` and `stretches` hold what has happened since the last step, and join a window with the
     next one. A device's events are polled from the job's own thread, since a query from another
     would break a CUDA graph that is being captured.
     """
@@ -63,12 +69,15 @@ class Recorder:
         self.recipe = Recipe()
         self.now: clock.Clock = perf_counter
         self.origin = self.last = perf_counter() - since_s
-        self.added: list[tuple[Batch | None, Any, int | float | None]] = []
-        self.intervals: list[Interval] = []
+        self.added: list[StatedWork] = []
+        self.stretches: list[Stretch] = []
         self.steps = 0
         self.window = _Open(self.origin)
         self.compiled_in = 0
         self.readings: Callable[[], dict[str, float] | None] | None = None
+        self.on_device = False
+        # Prices the steps whose work is still open. It is told whether it may wait.
+        self.settle_work: Callable[[bool], None] | None = None
         self._due = self._blocked_s = 0.0
         self._most_steps = 1
         self._ended: float | None = None
@@ -82,13 +91,24 @@ class Recorder:
         return self.now is perf_counter or self.total_steps % _WAITS_EVERY == 2
 
     def wait(self, name: str, start: float, end: float) -> None:
-        if len(self.intervals) < _MOST_WAITS:
-            self.intervals.append((name, start, end))
+        if len(self.stretches) < _MOST_WAITS:
+            self.stretches.append((name, start, end))
 
     def set_aside(self, name: str, start: float, end: float) -> None:
         """Time outside the steps. What was timed within it belongs to it."""
-        outside = [each for each in self.intervals if each[1] < start or each[2] > end]
-        self.intervals[:] = sorted([*outside, (name, start, end)], key=itemgetter(1))
+        outside = [each for each in self.stretches if each[1] < start or each[2] > end]
+        self.stretches[:] = sorted([*outside, (name, start, end)], key=itemgetter(1))
+
+    def take_out(self, name: str, seconds: float) -> None:
+        """Time outside the steps that was scattered through the running one."""
+        self.window.seconds[name] = self.window.seconds.get(name, 0.0) + seconds
+
+    def work_tally(self, is_observed: bool) -> WorkTally:
+        """Where the running step's work goes. On a device, observed steps are timed apart."""
+        if self.on_device and is_observed != self.window.observed:
+            self.cut()
+            self.window.observed = is_observed
+        return self.window.work
 
     def compiled(self, start: float, end: float) -> None:
         self.compiled_in = self.total_steps + 1
@@ -96,16 +116,16 @@ class Recorder:
 
     def free_since(self) -> float:
         """The end of the last step, or of what has been set aside since."""
-        return max([self.last, *(end for _, _, end in self.intervals)])
+        return max([self.last, *(end for _, _, end in self.stretches)])
 
     def end_at(self, moment: float) -> float:
         """Leave what came after `moment` to the next attempt. Returns when this one ends."""
-        self.intervals[:] = [each for each in self.intervals if each[1] < moment]
+        self.stretches[:] = [each for each in self.stretches if each[1] < moment]
         self._ended = float(moment)
         return self._ended
 
     def step(self, now: float) -> None:
-        if self.added or self.intervals:
+        if self.added or self.stretches:
             self._absorb(now)
         self.window.steps += 1
         self.last = now
@@ -119,16 +139,16 @@ class Recorder:
         for work in self.added:
             window.tally.add(*work)
         self.added.clear()
-        later = [interval for interval in self.intervals if interval[1] >= until]
-        for interval in self.intervals:
-            name, start, end = interval
+        later = [stretch for stretch in self.stretches if stretch[1] >= until]
+        for stretch in self.stretches:
+            name, start, end = stretch
             if start >= until:
                 continue
             if isinstance(start, clock.DeviceMark) and isinstance(end, clock.DeviceMark):
-                window.on_device.append(interval)
+                window.on_device.append(stretch)
             else:
                 window.seconds[name] = window.seconds.get(name, 0.0) + end - start
-        self.intervals[:] = later
+        self.stretches[:] = later
 
     def cut(self, wait: bool = False) -> None:
         """End the window at the last step."""
@@ -143,7 +163,7 @@ class Recorder:
     def finish(self) -> None:
         self.cut()
         now = self._ended or self.now()
-        if self.added or self.intervals:
+        if self.added or self.stretches or self.window.work.unpriced_steps:
             self._absorb(float("inf"))
             self._end_window(now)
         self._settle(wait=True)
@@ -155,30 +175,36 @@ class Recorder:
             return self.log
         end_s = self.last - self.origin
         since = [
-            Window(end_s=end_s, phases={name: end - start})
-            for name, start, end in self.intervals
+            Interval(end_s=end_s, phases={name: end - start})
+            for name, start, end in self.stretches
             if name not in (DATA, BLOCKED)
         ]
         end_s += sum(merged(since).phases.values())
-        return replace(self.log, windows=[*self.log.windows, *since], end_s=end_s)
+        return replace(self.log, intervals=[*self.log.intervals, *since], end_s=end_s)
 
     def _end_window(self, end: float) -> None:
         self.window.end = end
         self.window.readings = self.readings() if self.readings else None
         self.window.tally.send()
         self._closed.append(self.window)
-        self.window = _Open(end, profiled=self.window.profiled, first=self.steps)
+        profiled, observed = self.window.profiled, self.window.observed
+        self.window = _Open(end, profiled=profiled, observed=observed, first=self.steps)
 
     def _settle(self, wait: bool) -> None:
         while self._closed:
             window = self._closed[0]
-            marks = [window.end, *(mark for _, *ends in window.on_device for mark in ends)]
+            if window.work.unpriced_steps and self.settle_work:
+                self.settle_work(wait)
+                if window.work.unpriced_steps:
+                    return
+            timed = (*window.on_device, *window.work.timed)
+            marks = [window.end, *(mark for _, *ends in timed for mark in ends)]
             if not (all(clock.reached(m, wait) for m in marks) and window.tally.arrived(wait)):
                 return
             self._closed.popleft()
             self.emit(self._measured(window))
 
-    def _measured(self, window: _Open) -> Window:
+    def _measured(self, window: _Open) -> Interval:
         phases = window.seconds
         for name, start, end in window.on_device:
             phases[name] = phases.get(name, 0.0) + clock.between(start, end)
@@ -190,7 +216,7 @@ class Recorder:
             blocked_s = self._blocked_s * window.steps
         step_s = max(0.0, clock.between(window.start, window.end) - sum(phases.values()))
         step_s *= window.steps > 0
-        return Window(
+        return Interval(
             end_s=round(window.end - self.origin, 6),
             steps=window.steps,
             step_s=round(step_s, 9),
@@ -201,19 +227,22 @@ class Recorder:
             phases={name: round(seconds, 9) for name, seconds in phases.items()},
             profiled=window.profiled,
             device=window.readings,
+            work=window.work.work(),
+            audit=window.work.audit(),
+            observed=window.observed,
         )
 
     def emit(self, line: Line) -> None:
         self.log.add(line)
-        if len(self.log.windows) > _MOST_IN_MEMORY:
+        if len(self.log.intervals) > _MOST_IN_MEMORY:
             self._thin()
         for listener in self.listeners:
             listener(line)
 
     def _thin(self) -> None:
         """Join neighbours in memory, so that it stays flat. The file keeps every window."""
-        kept, rest = self.log.windows[: 4 * SINGLE_STEPS], self.log.windows[4 * SINGLE_STEPS :]
+        kept, rest = self.log.intervals[: 4 * SINGLE_STEPS], self.log.intervals[4 * SINGLE_STEPS :]
         for index in range(0, len(rest), 2):
             pair = rest[index : index + 2]
             kept += pair if any(window.profiled for window in pair) else [merged(pair)]
-        self.log.windows = kept
+        self.log.intervals = kept

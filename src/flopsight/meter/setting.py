@@ -2,28 +2,44 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flopsight.analysis.serving.report import GENERATE
 from flopsight.bench.peak import resolve_memory, resolve_peak
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
-from flopsight.core.ledger import ONE_SIZE, Ledger
+from flopsight.core.ledger import Ledger
+from flopsight.core.measures import Span
+from flopsight.core.peak import Peak
 from flopsight.core.result import LocalDevice
 from flopsight.core.run import Basis, RankLog, Serving
-from flopsight.meter import batches, clock, example, parallel, parts
+from flopsight.core.workload import Workload
+from flopsight.meter import batches, clock, parallel
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
 from flopsight.meter.options import Options
 from flopsight.meter.tally import Recipe
 from flopsight.models import footprints
-from flopsight.models.conventions import from_params
-from flopsight.pytorch.source import Source, serving_workloads
+from flopsight.pytorch.source import Source, is_module, serving_workloads
 
+if TYPE_CHECKING:
+    from flopsight.meter.live.count import ObservedModel
+
+# Without a bound on what later batches hold, this is how far a window is looked for.
+_LONGEST_EXPECTED = 8192 + 8
 _RESCORE = "The work and time are recorded, so `flopsight report` can score them later with"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstBatch:
+    """What is kept of the first batch: its size, a tensor's device, and among ranks a checksum."""
+
+    size: Batch | None = None
+    device: Any = None
+    checksum: int | None = None
 
 
 class Setting:
@@ -35,25 +51,24 @@ class Setting:
     def __init__(self, model: object, options: Options, faults: Faults) -> None:
         self._options, self._faults = options, faults
         self.source: Source | None = None
-        self.only_size: tuple[object, ...] | None = None
         self._autocast: str | None = None
         self._stop_watching: Callable[[], str | None] = lambda: None
         with self._model_faults():
             self.source = None if model is None else Source(model)
         self.has_decoder = bool(self.source and self.source.has_decoder)
-        self.module = self.source.module if self.source else None
-        self.heard: example.Arguments | None = None
-        # How a later pipeline stage's batches are taken, where its input is not the model's.
+        self.module: Any = model if is_module(model) else None
+        # A config or a name is counted in place of the module that the job trains.
+        self._is_named = model is not None and self.module is None
+        # How batches are taken where they are not as the model's count has them.
         self.recast: Callable[[Batch], Batch | None] | None = None
-        # What a job's module leaves out of its own count.
-        self.amend: Callable[[Ledger], Ledger] = lambda ledger: ledger
         self.watch()
 
     def aim(self, module: Any) -> None:
-        """`module` is what the job trains. A model that was named is counted in its place."""
+        """`module` is what the job trains."""
         self.module = module
-        if self.source is None and "model-unread" not in self._faults.findings:
-            with self._model_faults():
+        if self.source is None and module is not None and not self._is_named:
+            # Its operators are counted, whatever a config reader makes of it.
+            with suppress(InputError):
                 self.source = Source(module)
                 self.has_decoder = self.source.has_decoder
 
@@ -77,18 +92,13 @@ class Setting:
     def _model_faults(self) -> Any:
         return self._guard("model-unread", "The model is not counted", f"{_RESCORE} --model.")
 
-    def torch_device(self, batch: Any) -> Any:
+    def torch_device(self, first: FirstBatch) -> Any:
         """Where torch's work runs, if torch has any."""
         if "torch" not in sys.modules:
             return None
         from flopsight.pytorch import hardware
 
-        return hardware.job_device(self._options.device, self.module, self._parts(batch).values())
-
-    def _parts(self, batch: Any) -> parts.Parts:
-        if isinstance(batch, example.Arguments):
-            return batch.by_name(self.module)
-        return {} if batch is None else parts.named(batch)
+        return hardware.job_device(self._options.device, self.module, first.device)
 
     def clock(self, device: Any) -> clock.Clock | None:
         if device is None:
@@ -100,46 +110,39 @@ class Setting:
         )
 
     def learn(
-        self, batch: Any, read: Batch | None, device: Any, priced: bool, log: RankLog
+        self,
+        first: FirstBatch,
+        device: Any,
+        priced: bool,
+        log: RankLog,
+        observe: Callable[[parallel.Share], "ObservedModel | None"] | None,
     ) -> tuple[Basis, Recipe]:
-        """`batch` is one of the first step, and `read` its size. A `priced` step gave its FLOPs."""
+        """A `priced` step gave its FLOPs. `observe` counts the first step, if it ran any work."""
         share = parallel.Share(self.module, self._options, log)
         degrees: dict[str, Any] = share.degrees
-        basis = Basis(devices=self._options.num_devices or 1, **degrees)
+        basis = Basis(devices=self._options.num_devices or 1, batch_id=first.checksum, **degrees)
         for finding in share.findings:
             self._faults.note(finding)
         self.close()
-        cp, own = basis.cp, self.heard.size if self.heard else None
-        if read and own and own.width and read.width == own.width * cp:
-            cp = 1  # The meter is given the batch before it is cut.
-        if log.world_size > 1:
-            basis.batch_id = parallel.batch_id(self._parts(batch))
-        if share.stage is not None:
-            batch, read = self._as_stage(batch, read, share.stage)
         with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
             basis.dtype = self._dtype(self._autocast, device)
-            basis.peak = resolve_peak(
-                self._device(device),
-                basis.dtype,
-                self._options.peak_tflops,
-                use_torch="torch" in sys.modules,
-            )
+            basis.peak = self._peak(device, basis.dtype)
+        size, cp = first.size, basis.cp
+        observed = observe(share) if observe else None
+        if size and observed and observed.width and size.width == observed.width * cp:
+            cp = 1  # The meter is given the batch before it is cut.
         with self._model_faults():
-            ledger = self._count(basis, share, batch, read, priced)
-            if turned := self._length_first(ledger, batch, read, share):
-                ledger, read, self.recast = turned, read and _turned(read), _turned
-            if self.source and self.source.module is not None:
-                ledger = self.amend(ledger)
-            basis.ledger = (
-                ledger.without_recompute() if self._options.recompute == "none" else ledger
-            )
-            if read and _at_one_size(ledger):
-                self.only_size = read.width, read.shape
+            if observe and not self._prefers_config(share, observed):
+                self._take_observed(basis, share, observed)
+            else:
+                basis.ledger = self._described_ledger(size, basis.cp, priced)
+        if size and observed and observed.has_length_first:
+            size, self.recast = _turned(size), _turned
         if share.stage:
             self.recast = _tokens_alone if basis.stage is None else batches.as_tokens
         model = self.source and self.source.model
         # The job may want the model's memory back before it closes the meter.
-        self.source = self.module = self.heard = None
+        self.source = self.module = None
         return basis, Recipe(
             measures=frozenset(basis.ledger.measures() if basis.ledger else ()),
             seq_len=self._options.seq_len,
@@ -147,8 +150,62 @@ class Setting:
             patch=model.patch if model else None,
             cp=cp,
             priced=priced,
-            usual_len=(read and read.width) or 0,
+            usual_len=(size and size.width) or 0,
         )
+
+    def _peak(self, device: Any, dtype: str | None) -> Peak:
+        """A CPU's is measured, by matmuls that are no part of the job."""
+        given = self._device(device), dtype, self._options.peak_tflops
+        if "torch" not in sys.modules:
+            return resolve_peak(*given, use_torch=False)
+        from flopsight.pytorch.patching import hidden_from_the_job
+
+        with hidden_from_the_job():
+            return resolve_peak(*given)
+
+    def _prefers_config(self, share: parallel.Share, observed: "ObservedModel | None") -> bool:
+        """A rank's operators do not show what slices repeat, or attention across ranks."""
+        if self._is_named:
+            return True
+        if self.source is None or self.source.model is None:
+            return False
+        if observed is None:
+            return True
+        trains_whole = all(weight.requires_grad for weight in self.module.parameters())
+        return trains_whole and (share.is_sliced_by_hand or share.degrees["cp"] > 1)
+
+    def _take_observed(
+        self, basis: Basis, share: parallel.Share, observed: "ObservedModel | None"
+    ) -> None:
+        ledger = observed.ledger if observed else Ledger(origin="traced")
+        described = self.source and self.source.model
+        if share.has_flattened and described:
+            sizes: dict[str, Any] = {
+                "params": described.params,
+                "active_params": described.active_params,
+            }
+            ledger = replace(ledger, formulas={}, trainable_params=None, **sizes)
+        if share.is_sliced_by_hand and basis.tp > 1:
+            ledger = replace(ledger, formulas={}, findings=(parallel.SLICED_BY_HAND,))
+        basis.ledger, basis.stage, basis.observed = ledger, share.stage, True
+
+    def _described_ledger(self, size: Batch | None, cp: int, priced: bool) -> Ledger:
+        """The count of a config, which is traced by transformers' own code if no reader has it."""
+        source, options = self.source, self._options
+        workload = Workload(recompute=options.recompute or "none")
+        if source is None or (source.model is None and (priced or source.module is not None)):
+            return Ledger(origin="given", recompute=workload.recompute)
+        if source.model is None:
+            length = max(options.seq_len or 0, ((size and size.width) or 0) * cp)
+            if not options.seq_len:
+                length = max(length, min(source.max_len or _LONGEST_EXPECTED, _LONGEST_EXPECTED))
+            return source.ledger(replace(workload, spans={Span(length): 1}))
+        ledger = source.ledger(workload, partial=True)
+        if source.module is not None and not all(
+            w.requires_grad for w in source.module.parameters()
+        ):
+            ledger = replace(ledger, gaps=(*ledger.gaps, "what frozen weights and adapters change"))
+        return ledger.without_recompute() if options.recompute == "none" else ledger
 
     def serving(self) -> Serving:
         """What calls of `generate` are scored with. It is learned after them, when time is free."""
@@ -158,11 +215,11 @@ class Setting:
         assert source and module is not None
         tp = options.tp or 1
         basis = Serving(engine=GENERATE, tp=tp, devices=options.num_devices or tp)
-        device = self.torch_device(None)
+        device = self.torch_device(FirstBatch())
         with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
             self.close()
             dtype = self._dtype(self._autocast, device)
-            basis.peak = resolve_peak(self._device(device), dtype, options.peak_tflops)
+            basis.peak = self._peak(device, dtype)
             basis.memory = resolve_memory(basis.peak)
         with self._model_faults():
             ledgers = (source.with_bytes(source.ledger(w)) for w in serving_workloads(source))
@@ -171,29 +228,6 @@ class Setting:
                 source.config, matmul_dtype(module, None, None) or "bf16"
             )
         return basis
-
-    def _length_first(
-        self, ledger: Ledger, batch: Any, read: Batch | None, share: parallel.Share
-    ) -> Ledger | None:
-        """The count with the ids as [length, batch], if only then attention has a regular shape."""
-        source, whole = self.source, share.stage is None and set(share.degrees.values()) <= {1}
-        if source and read and read.width and read.lengths is None and whole:
-            parts = source.module.modules() if source.module is not None else ()
-            if _at_one_size(ledger) and any(vars(p).get("batch_first") is False for p in parts):
-                recompute = self._options.recompute or "none"
-                other = example.training_ledger(source, batch, None, recompute, _turned(read))
-                return None if _at_one_size(other) else other
-        return None
-
-    def _as_stage(self, batch: Any, read: Batch | None, stage: int) -> tuple[Any, Batch | None]:
-        """A stage is traced with what it was called with, which is not the loop's batch."""
-        if self.source:
-            self.source.is_stage = True
-        batch = self.heard or batch
-        if not isinstance(batch, example.Arguments) or batch.size is None:
-            return batch, read
-        size = batches.as_tokens(batch.size) if stage else batch.size
-        return batch._replace(size=size), size
 
     def _dtype(self, autocast: str | None, device: Any) -> str | None:
         if self._options.dtype is not None:
@@ -217,34 +251,6 @@ class Setting:
         from flopsight.pytorch.hardware import describe
 
         return describe(device)
-
-    def _count(
-        self, basis: Basis, share: parallel.Share, batch: Any, read: Batch | None, priced: bool
-    ) -> Ledger:
-        source = self.source
-        recompute = self._options.recompute or "none"
-        if source is None or (priced and source.model is None):
-            return Ledger(origin="given", recompute=recompute)
-        length = self._options.seq_len or ((read and read.width) or 0) * basis.cp * (basis.cp > 1)
-        try:
-            count = partial(example.training_ledger, source, batch, length, recompute)
-            return share.whole(basis, source, read, recompute, count)
-        except InputError as error:
-            if source.module is None or share.flat:
-                raise
-            basis.stage = share.stage
-            action = (
-                "Give --model, or pass the model's own arguments as the batch, or give flops= to "
-                "meter.step."
-            )
-            self._faults.warn("model-untraced", "The count is by 6nd alone", error, action)
-            size = sum(weight.numel() for weight in source.module.parameters())
-            ledger = replace(from_params(size, size, None, "train", recompute), name=source.name)
-            return share.unsliced(ledger)
-
-
-def _at_one_size(ledger: Ledger) -> bool:
-    return any(finding.code == ONE_SIZE for finding in ledger.findings)
 
 
 def _turned(batch: Batch) -> Batch:

@@ -1,63 +1,105 @@
-"""Hearing the outermost call of each module, with its arguments and its result.
+"""Hooking the outermost call of every module, with its arguments and its result.
 
-A forward hook would be traced into compiled code, and would not hear keywords. But a module's
-`__call__` first looks at `_compiled_call_impl`, which compiled code does not. A descriptor under
-that name sits on `nn.Module` while roots are being looked for, and then on their classes alone.
+A forward hook would be traced into compiled code, would not see keywords, and would be saved with
+the model. But a module's `__call__` first looks at `_compiled_call_impl`, which compiled code does
+not. So a descriptor of that name sits on `nn.Module` itself, and no user's class or instance
+refers to flopsight.
 """
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
 from flopsight.pytorch import patching
 from flopsight.pytorch.patching import After, Patches, skipped, tracing, unseen
-from flopsight.pytorch.wrappers import inner, is_redirected
+from flopsight.pytorch.wrappers import is_redirected
 
 _SLOT = "_compiled_call_impl"
 
-
-class _State(threading.local):
-    inside = False
+BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], After]
 
 
-_state = _State()
-_listeners: list["Calls"] = []
-_classes: set[type] = set()
+class SubmoduleWatcher(Protocol):
+    def enter_module(self, module: nn.Module) -> None: ...
+
+    def leave_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
 
 
-class _Slot:
+class _ThreadState(threading.local):
+    in_call = False
+    # True in a call that nobody watches in detail: the one check that its submodules pay for.
+    passes_through = False
+    watchers: tuple[SubmoduleWatcher, ...] = ()
+
+
+_thread = _ThreadState()
+_listeners: list[BeforeCall] = []
+
+
+class _CallSlot:
     @skipped
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
             return None
-        if tracing() or _state.inside or patching.state.aside or patching.scripting():
+        if tracing() or _thread.passes_through or patching.state.aside or patching.scripting():
             return module.__dict__.get(_SLOT)
-        return partial(_call, module)
+        return partial(_call_submodule if _thread.in_call else _call_model, module)
 
     def __set__(self, module: Any, compiled: Any) -> None:
         module.__dict__[_SLOT] = compiled
 
 
-_slot = _Slot()
+def hook_calls(patches: Patches, before: BeforeCall) -> None:
+    """`before(subject, args, kwargs)` is told of each outermost call, until `patches` close."""
+    listener = patches.guarded(before)
+    _listeners.append(listener)
+    if len(_listeners) == 1:
+        setattr(nn.Module, _SLOT, _CallSlot())
+
+    def unhook() -> None:
+        _listeners.remove(listener)
+        if not _listeners:
+            setattr(nn.Module, _SLOT, None)
+
+    patches.on_close(unhook)
+
+
+def watch_submodules(watcher: SubmoduleWatcher) -> None:
+    """From a listener: report each submodule that runs, until the outermost call ends."""
+    _thread.watchers = (*_thread.watchers, watcher)
 
 
 @skipped
-def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_model(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return outermost(module.__dict__.get(_SLOT) or module._call_impl, module, args, kwargs)
 
 
 @skipped
+def _call_submodule(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    watchers = _thread.watchers
+    for watcher in watchers:
+        unseen(watcher.enter_module, module)
+    try:
+        return (module.__dict__.get(_SLOT) or module._call_impl)(*args, **kwargs)
+    finally:
+        for watcher in watchers:
+            unseen(watcher.leave_module, args, kwargs)
+
+
+@skipped
 def outermost(run: Callable[..., Any], subject: Any, args: Any, kwargs: Any) -> Any:
-    """Run a call of `subject`, a module or a compiled function, that is inside no other."""
-    if _state.inside:
+    """Run a call of `subject`, a module or a compiled function, and report it if no other holds it.
+
+    A call that no listener takes, such as that of a loss module, is transparent: the models that
+    it calls are outermost.
+    """
+    afters = None if _thread.in_call else unseen(_enter, subject, args, kwargs)
+    if not afters:
         return run(*args, **kwargs)
-    afters, result = unseen(_enter, subject, args, kwargs), None
-    if afters is None:
-        return run(*args, **kwargs)
+    result = None
     try:
         result = run(*args, **kwargs)
     finally:
@@ -65,64 +107,22 @@ def outermost(run: Callable[..., Any], subject: Any, args: Any, kwargs: Any) -> 
     return result
 
 
-def _enter(subject: Any, args: Any, kwargs: Any) -> list[After] | None:
+def _enter(subject: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:
+    afters: list[Callable[[Any], None]] = []
     if isinstance(subject, nn.Module) and is_redirected(subject):
-        return None
-    if (
-        _search(False)
-        and isinstance(subject, nn.Module)
-        and next(subject.parameters(), None) is not None
-    ):
-        _watch(subject)
-    heard = [] if patching.in_backward() else _listeners
-    afters = [listener.before(subject, args, kwargs) for listener in heard]
-    _state.inside = isinstance(subject, nn.Module) or any(afters)
+        return afters
+    for listener in _listeners:
+        after = listener(subject, args, kwargs)
+        if after:
+            afters.append(after)
+    if afters:
+        _thread.in_call = True
+        _thread.passes_through = not _thread.watchers
     return afters
 
 
-def _leave(afters: list[After], result: Any) -> None:
-    _state.inside = False
-    for after in filter(None, afters):
+def _leave(afters: list[Callable[[Any], None]], result: Any) -> None:
+    _thread.in_call = _thread.passes_through = False
+    _thread.watchers = ()
+    for after in afters:
         after(result)
-    _search(any(listener.searching for listener in _listeners))
-
-
-def _search(wanted: bool) -> bool:
-    """Returns whether the search was on. It is off during a call, where Dynamo could see it."""
-    was = vars(nn.Module).get(_SLOT) is _slot
-    if wanted != was:
-        setattr(nn.Module, _SLOT, _slot if wanted else None)
-    return was
-
-
-def _watch(module: nn.Module | None) -> None:
-    """A job may evaluate the model that its wrappers hold."""
-    while module is not None:
-        if type(module) not in _classes and _SLOT not in vars(type(module)):
-            _classes.add(type(module))
-            setattr(type(module), _SLOT, _slot)
-        module = inner(module)
-
-
-class Calls:
-    """`before(subject, args, kwargs)` hears each call, until `patches` close."""
-
-    def __init__(self, patches: Patches, before: Callable[[Any, Any, Any], After]) -> None:
-        self.before = patches.guarded(before)
-        self.searching = False
-        _listeners.append(self)
-        patches.on_close(self._close)
-
-    def search(self, on: bool) -> None:
-        self.searching = on
-        _search(not _state.inside and any(listener.searching for listener in _listeners))
-
-    def watch(self, module: nn.Module) -> None:
-        _watch(module)
-
-    def _close(self) -> None:
-        _listeners.remove(self)
-        self.search(False)
-        while _classes and not _listeners:
-            with suppress(AttributeError):
-                delattr(_classes.pop(), _SLOT)

@@ -1,7 +1,7 @@
 """What a torch job does between the calls of its model: steps, loading, saving and compiling."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import wraps
 from time import perf_counter
@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from flopsight.core.imports import when_imported
 from flopsight.pytorch import calls, patching
 from flopsight.pytorch.patching import After, Patches, skipped, tracing, unseen
+from flopsight.pytorch.tracer.values import tensors_under
 
 # Inner functions are looked up at each call, so it does not matter who has imported the outer.
 _SAVERS = (
@@ -25,11 +26,11 @@ _SAVERS = (
 _MOST_OUTPUTS = 16
 
 
-class Steps:
+class OptimizerSteps:
     """Tells `stepped` of each optimizer's step, and of one that a GradScaler skips.
 
     A step inside compiled code can only set `compiled` to a constant: Dynamo would compile again
-    for each value of a counter. `backwards` counts backward passes.
+    for each value of a counter.
     """
 
     def __init__(
@@ -37,12 +38,10 @@ class Steps:
         patches: Patches,
         stepped: Callable[[Any], None],
         created: Callable[[Any], None],
-        backward: Callable[[Any], None],
     ) -> None:
         self.compiled = False
-        self.backwards = 0
-        self._heard = 0
-        self._stepped, self._on_backward = stepped, backward
+        self._steps_seen = 0
+        self._stepped = stepped
         tell = patches.guarded(self._tell)
 
         @skipped
@@ -55,19 +54,14 @@ class Steps:
         patches.on_close(register_optimizer_step_post_hook(hook).remove)
         patches.listen(torch.amp.GradScaler, "step", self._scaled)
         patches.listen(torch.optim.Optimizer, "__init__", lambda args, _: created(args[0]))
-        patches.listen(torch.autograd, "_engine_run_backward", self._backward)
 
     def _tell(self, optimizer: Any) -> None:
-        self._heard += 1
+        self._steps_seen += 1
         self._stepped(optimizer)
 
     def _scaled(self, args: Any, kwargs: Any) -> After:
-        heard, optimizer = self._heard, kwargs.get("optimizer") or args[1]
-        return lambda _: self._tell(optimizer) if self._heard == heard else None
-
-    def _backward(self, args: Any, kwargs: Any) -> None:
-        self.backwards += 1
-        self._on_backward(args[0] if args else ())
+        seen, optimizer = self._steps_seen, kwargs.get("optimizer") or args[1]
+        return lambda _: self._tell(optimizer) if self._steps_seen == seen else None
 
 
 def on_loading(patches: Patches, before: Callable[..., After]) -> None:
@@ -89,10 +83,19 @@ def on_saving(patches: Patches, before: Callable[..., After]) -> None:
         when_imported(home, lambda module, name=name: patches.listen(module, name, saving))  # type: ignore[misc]
 
 
-def on_compiling(patches: Patches, compiled: Callable[[float, float], None]) -> None:
-    """Tells `compiled` when each compilation began and ended."""
+def on_compiling(
+    patches: Patches,
+    compiled: Callable[[float, float], None],
+    compiling: Callable[[], None] = lambda: None,
+) -> None:
+    """Tells `compiling` that a compilation begins, and `compiled` when each began and ended."""
     began: list[float] = []
-    start = patches.guarded(lambda *_: began.append(perf_counter()))
+
+    def note_start(*_: Any) -> None:
+        began.append(perf_counter())
+        compiling()
+
+    start = patches.guarded(note_start)
     end = patches.guarded(lambda *_: compiled(began.pop(), perf_counter()) if began else None)
 
     def register(module: Any) -> None:
@@ -111,8 +114,25 @@ def on_compiling(patches: Patches, compiled: Callable[[float, float], None]) -> 
     when_imported("torch._dynamo.callback", register)
 
 
+def on_compiled_graphs(patches: Patches, captured: Callable[[Any, Any], None]) -> None:
+    """Tells `captured` of each graph that Dynamo hands to a backend, and of that backend."""
+    tell = patches.guarded(captured)
+
+    def hook(module: Any) -> None:
+        original = module.OutputGraph.call_user_compiler
+
+        @wraps(original)
+        def call_user_compiler(self: Any, graph_module: Any, *args: Any, **kwargs: Any) -> Any:
+            tell(graph_module, self.compiler_fn)
+            return original(self, graph_module, *args, **kwargs)
+
+        patches.replace(module.OutputGraph, "call_user_compiler", call_user_compiler)
+
+    when_imported("torch._dynamo.output_graph", hook)
+
+
 def on_compiled_functions(patches: Patches) -> None:
-    """A model that a compiled function calls is inlined, so the function is heard in its place."""
+    """A model that a compiled function calls is inlined, so the function is hooked in its place."""
     original = torch.compile
 
     @wraps(original)
@@ -130,13 +150,15 @@ def on_compiled_functions(patches: Patches) -> None:
                 return compiled(*args, **kwargs)
             return calls.outermost(compiled, model, args, kwargs)
 
+        # By this, Dynamo knows its own wrappers, and unwraps one that is compiled again.
+        call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]
         return call
 
     patches.replace(torch, "compile", compile)
 
 
 def model_of(function: Any, args: tuple[Any, ...]) -> nn.Module | None:
-    """The largest trainable module that a function is given, or names."""
+    """The module with the most trainable weights that a function is given, or names."""
     owner = getattr(function, "__self__", None)
     names = function.__code__.co_names
     found = [owner, *args, *map(function.__globals__.get, names)]
@@ -145,24 +167,43 @@ def model_of(function: Any, args: tuple[Any, ...]) -> nn.Module | None:
         with suppress(ValueError):
             found.append(cell.cell_contents)
     sizes = {
-        part: sum(weight.numel() for weight in part.parameters() if weight.requires_grad)
-        for part in found
-        if isinstance(part, nn.Module)
+        part: _trainable_and_all_weights(part) for part in found if isinstance(part, nn.Module)
     }
-    return max((part for part in sizes if sizes[part]), key=sizes.__getitem__, default=None)
+    return max((part for part in sizes if any(sizes[part])), key=sizes.__getitem__, default=None)
 
 
-def on_backward_through(outputs: list[torch.Tensor], reached: Callable[..., None]) -> bool:
-    """Returns whether a backward pass can reach any of `outputs`."""
-    nodes = [node for output in outputs if (node := output.grad_fn)]
-    if patching.compiles_autograd():
-        # It would compile the hook.
-        for _ in nodes[:1]:
-            reached()
+def _trainable_and_all_weights(module: nn.Module) -> tuple[int, int]:
+    weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
+    trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
+    return trainable, sum(weight.numel() for weight in weights)
+
+
+def on_backward_through(result: Any, reached: Callable[[Any], None]) -> bool:
+    """Call `reached` when a backward pass comes to a model's `result`. False if it cannot be."""
+    if isinstance(result, torch.Tensor):
+        outputs = [result]
+    elif isinstance(result, Mapping) and result.get("logits") is not None:
+        # The rest of a transformers model's output, its cache above all, is slow to walk.
+        outputs = [value for value in result.values() if isinstance(value, torch.Tensor)]
+        outputs += [*(result.get("hidden_states") or ())[-1:]]
     else:
-        for node in nodes[:_MOST_OUTPUTS]:
-            node.register_prehook(reached)
-    return bool(nodes)
+        outputs = tensors_under(result)
+    nodes = [node for output in outputs if (node := output.grad_fn)]
+    if not nodes or patching.compiles_autograd():  # It would compile the hook.
+        return False
+    for node in nodes[:_MOST_OUTPUTS]:
+        node.register_prehook(reached)
+    return True
+
+
+def in_gradient_hook() -> bool:
+    """In a backward pass: whether the running code is the job's hook, and no checkpoint's."""
+    if isinstance(torch._C._current_autograd_node(), torch.autograd.function.FunctionCtx):
+        return False
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is None
 
 
 def is_rehearsal() -> bool:

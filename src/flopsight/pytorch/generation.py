@@ -1,4 +1,4 @@
-"""Hearing the calls of a transformers model's `generate`.
+"""Timing the calls of a transformers model's `generate`.
 
 Each forward pass begins with `prepare_inputs_for_generation`, which is never compiled. And
 `generate` waits for the device after every pass, so the host's clock is the device's.
@@ -112,31 +112,36 @@ class Listener:
         call, self._call, end = self._call, None, perf_counter()
         if result is None or not (call and call.passes):
             return
-        rows = zip(
-            call.rows, self._decoded(call, getattr(result, "sequences", result)), strict=True
-        )
+        new_ids = getattr(result, "sequences", result)[:, call.width :]
+        decodes = call.passes - call.prefill_passes
+        decoded = decoded_tokens(self._model, call.given, new_ids, len(call.rows), decodes)
+        rows = zip(call.rows, decoded, strict=True)
         sequences = Counter((new, past, n, source) for (new, past, source), n in rows)
         passes = call.passes, call.prefill_passes
         self._on_call(Call(call.start, call.prefilled or end, end, *passes, sequences))
 
-    def _decoded(self, call: _Open, ids: Any) -> list[int]:
-        """The first new token is prefill's, and what follows a row's end is padding."""
-        configs = (call.given.get("generation_config"), self._model.generation_config)
 
-        def setting(name: str) -> Any:
-            given = (call.given.get(name), *(getattr(config, name, None) for config in configs))
-            return next((each for each in given if each is not None), None)
+def decoded_tokens(
+    model: Any, options: Mapping[str, Any], new_ids: Any, rows: int, decode_passes: int
+) -> list[int]:
+    """For each row of a `generate`, how many decode passes it needed.
 
-        if (setting("num_beams") or 1) > 1 or len(ids) != len(call.rows):
-            return [call.passes - call.prefill_passes] * len(call.rows)
-        new, ends = ids[:, call.width :].cpu(), setting("eos_token_id")
-        lengths = torch.full((len(new),), new.shape[1] - 1, device="cpu")
-        if (setting("stop_strings") or setting("stopping_criteria")) and setting(
-            "pad_token_id"
-        ) is not None:
-            lengths -= (new == int(setting("pad_token_id"))).flip(1).cumprod(1).sum(1)
-        if ends is not None:
-            unfinished = torch.isin(new, torch.as_tensor(ends).cpu()).cumsum(1) == 0
-            lengths = torch.minimum(lengths, unfinished.sum(1))
-        found: list[int] = lengths.clamp(min=0).tolist()
-        return found
+    The first of its `new_ids` is prefill's, and what follows its end is padding.
+    """
+    configs = (options.get("generation_config"), model.generation_config)
+
+    def setting(name: str) -> Any:
+        given = (options.get(name), *(getattr(config, name, None) for config in configs))
+        return next((each for each in given if each is not None), None)
+
+    if (setting("num_beams") or 1) > 1 or len(new_ids) != rows:
+        return [decode_passes] * rows
+    new, ends, padding = new_ids.cpu(), setting("eos_token_id"), setting("pad_token_id")
+    lengths = torch.full((len(new),), new.shape[1] - 1, device="cpu")
+    if (setting("stop_strings") or setting("stopping_criteria")) and padding is not None:
+        lengths -= (new == int(padding)).flip(1).cumprod(1).sum(1)
+    if ends is not None:
+        unfinished = torch.isin(new, torch.as_tensor(ends).cpu()).cumsum(1) == 0
+        lengths = torch.minimum(lengths, unfinished.sum(1))
+    found: list[int] = lengths.clamp(min=0).tolist()
+    return found

@@ -1,29 +1,26 @@
 """Which device a torch job runs on."""
 
-from collections.abc import Iterable
-
 import torch
 
 from flopsight.core.result import LocalDevice
 
 
 def job_device(
-    named: object, module: torch.nn.Module | None, batch: Iterable[object]
+    named: object, module: torch.nn.Module | None, batch_device: torch.device | None
 ) -> torch.device | None:
     """The accelerator that anything of the job is on; else the CPU, if anything is there."""
     if isinstance(named, torch.device) or str(named).partition(":")[0] in ("cuda", "xpu", "mps"):
         return torch.device(str(named))
-    tensors = [part for part in batch if isinstance(part, torch.Tensor)]
     weights = list(module.parameters()) if module is not None else []
-    for tensor in (*weights, *tensors):
-        if tensor.device.type not in ("cpu", "meta"):
-            return tensor.device
+    for device in (*(weight.device for weight in weights), batch_device):
+        if device is not None and device.type not in ("cpu", "meta"):
+            return device
     # Batches come from a loader on the host, and offloaded shards rest there. Plain weights that
     # are there mean a job on the CPU, whatever else has touched the GPU.
     plain = weights and all(type(weight) is torch.nn.Parameter for weight in weights)
     if torch.cuda.is_initialized() and not plain:
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu") if weights or tensors else None
+    return torch.device("cpu") if weights or batch_device else None
 
 
 def nvidia_uuid(device: torch.device) -> str | None:

@@ -19,6 +19,8 @@ _KINDS = {
     "cp": re.compile(r"cp|sp|ring|ulysses|(context|seq|sequence)(_?parallel)?"),
     "ep": re.compile(r"ep|experts?(_?parallel)?"),
     "dp": re.compile(r".*(dp|data|replica|shard|batch|node|loss|world).*|etp"),
+    # verl lays its inference engine out on the same ranks. Training is not split that way.
+    "inference": re.compile(r"infer_(tp|pp|dp)"),
 }
 
 
@@ -26,15 +28,14 @@ _KINDS = {
 class Layout:
     """`degrees` are by kind, `stage` is this rank's, and `unknown` are mesh dimensions.
 
-    `split` names the weights that tensor or expert parallelism divides. `is_stage` says that the
-    module is a pipeline stage's, and `flat` that its weights have lost their shapes to sharding.
+    `split` names the weights that tensor or expert parallelism divides. `flat` says that the
+    module's weights have lost their shapes to sharding.
     """
 
     degrees: dict[str, int] = field(default_factory=dict)
     stage: int | None = None
     unknown: set[str] = field(default_factory=set)
     split: set[str] = field(default_factory=set)
-    is_stage: bool = False
     flat: bool = False
 
 
@@ -70,11 +71,10 @@ def find(module: nn.Module | None) -> Layout:
                     layout.stage = place[dim]
     for stage in stages:
         layout.degrees["pp"], layout.stage = stage.group_size, stage.group_rank
-        layout.is_stage |= module is not None and unwrap(module) is unwrap(stage.submod)
-        layout.is_stage |= type(module).__name__ == "Replay" and stage.submod in parts
     if module is not None:
         _read_weights(module, set(of_data), layout)
     layout.degrees.pop("dp", None)
+    layout.degrees.pop("inference", None)
     return layout
 
 

@@ -46,7 +46,12 @@ class Transfer:
         self._shapes = [tensor.shape for tensor in tensors]
         joined = torch.cat([_local(tensor).to(device, torch.long).flatten() for tensor in tensors])
         self._host = joined.to("cpu", non_blocking=timer.has_events(device))
-        self.done = timer.record(device) if timer.has_events(device) else None
+        self._done = timer.record(device) if timer.has_events(device) else None
+
+    def has_arrived(self, wait: bool) -> bool:
+        if self._done and wait:
+            self._done.synchronize()
+        return wait or self._done is None or self._done.query()
 
     def tensors(self) -> list[torch.Tensor]:
         parts = self._host.split([shape.numel() for shape in self._shapes])

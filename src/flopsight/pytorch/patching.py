@@ -8,11 +8,12 @@ for code to compile: `skipped` frames are never taken, and nor is anything under
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 After = Callable[[Any], None] | None
@@ -21,6 +22,9 @@ _frames: Any = torch._C._dynamo.eval_frame
 tracing = torch.compiler.is_compiling
 # Whatever a listener does to a tensor under torch.jit.trace ends up in the graph.
 scripting = torch._C._is_tracing
+profiling = torch._C._autograd._profiler_enabled
+# Autograd numbers the nodes of its graph in the order that a thread makes them.
+next_node_number = torch._C._autograd._get_sequence_nr
 
 
 class _State(threading.local):
@@ -64,6 +68,38 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_forward() -> bool:
+    """A custom autograd function's forward has both modes of autograd off. `no_grad` has one."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def capturing() -> bool:
+    """Whether a CUDA graph is being captured. Nothing may be queued, queried or copied then."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """The meter's own operators stay out of the job's graph and of its profiler."""
+    if not profiling():
+        with torch.no_grad():
+            yield
+        return
+    torch._C._autograd._enable_record_function(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
+@contextmanager
+def hidden_from_the_job() -> Iterator[None]:
+    """For work of the meter's own, which no hook, dispatch mode or profiler should see."""
+    with aside(), unrecorded(), _disable_current_modes():
+        yield
+
+
 def compiles_autograd() -> bool:
     """Reading Dynamo's config is slow, so it is read only once something has been compiled."""
     dynamo = vars(torch).get("_dynamo")
@@ -98,15 +134,18 @@ class Patches:
         self._undo = ExitStack()
 
     def guarded(self, listener: Callable[..., Any]) -> Callable[..., Any]:
-        def guard(*args: Any) -> Any:
-            try:
-                result = listener(*args) if self.open else None
-            except Exception as error:
-                self._on_fault(error)
-                return None
-            return self.guarded(result) if callable(result) else None
+        """`listener`, and any function that it returns, with their faults caught."""
+        return partial(self._guard, listener)
 
-        return guard
+    def _guard(self, listener: Callable[..., Any], *args: Any) -> Any:
+        if not self.open:
+            return None
+        try:
+            result = listener(*args)
+        except Exception as error:
+            self._on_fault(error)
+            return None
+        return partial(self._guard, result) if callable(result) else None
 
     def listen(self, owner: Any, name: str, before: Callable[..., After]) -> None:
         if hasattr(owner, name):

@@ -1,6 +1,7 @@
 """Seeing through the modules that frameworks wrap a model in."""
 
 from functools import lru_cache
+from inspect import signature
 
 from torch import nn
 
@@ -31,13 +32,17 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def has_base_class(module: object, name: str) -> bool:
+    """By name, so that the class's package need not be imported."""
+    return any(kind.__name__ == name for kind in type(module).__mro__)
+
+
 def pretrained(module: nn.Module) -> nn.Module | None:
     """The transformers model that is all of `module`, but for wrappers and adapters."""
     module = unwrap(module)
-    if any(kind.__name__ == "PeftModel" for kind in type(module).__mro__):
+    if has_base_class(module, "PeftModel"):
         module = unwrap(module.get_base_model())  # type: ignore[operator]
-    is_one = any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
-    return module if is_one else None
+    return module if has_base_class(module, "PreTrainedModel") else None
 
 
 def class_name(module: nn.Module) -> str:
@@ -45,6 +50,15 @@ def class_name(module: nn.Module) -> str:
     names = [kind.__name__ for kind in type(module).__mro__]
     own = names[0].removeprefix("FSDP") if "FSDPModule" in names else names[0]
     return str(getattr(module, "original_name", own))
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    """Those that `forward` takes by position."""
+    try:
+        found = signature(type(pretrained(module) or unwrap(module)).forward).parameters.values()
+    except (AttributeError, TypeError, ValueError):
+        return []  # TorchScript has its own kind of `forward`.
+    return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
 
 
 def is_redirected(module: nn.Module) -> bool:

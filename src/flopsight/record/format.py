@@ -10,7 +10,7 @@ from flopsight.core.run import Basis, Line, RankLog
 from flopsight.core.version import __version__
 
 FORMAT = "flopsight-record"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**30
 MAX_RANKS = 2**20
 _MAX_HEADER_BYTES = 4096
@@ -83,7 +83,7 @@ def read_rank(path: Path) -> RankLog | None:
 
 
 class Tail:
-    """A file that is being written. `log` has its header and basis, and keeps no windows."""
+    """A file that is being written. `log` has its header and basis, and keeps no intervals."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

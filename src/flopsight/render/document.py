@@ -6,7 +6,7 @@ from flopsight.core.bench import Benchmark
 from flopsight.core.breakdown import Breakdown
 from flopsight.core.comparison import Compared
 from flopsight.core.count import Count
-from flopsight.core.evidence import DayReport, EvidenceReport
+from flopsight.core.evidence import DayReport, EvidenceReport, RunReport
 from flopsight.core.fleet import Fleet
 from flopsight.core.quantities import figures, si
 from flopsight.core.result import Device, Devices, Gate, Report, Result
@@ -58,6 +58,8 @@ def _report(report: Report) -> Iterator[Block]:
     yield serving.assumed(report.assumptions)
     if isinstance(report, DayReport):
         yield Facts(list(wording.totals(report)))
+        if isinstance(report, RunReport) and len(report.components) > 1:
+            yield Table(*wording.components(report), left=2)
         if lost := [part for part in report.lost_time if part.share >= 0.0005]:
             yield Table(
                 ("lost to", "time", "of wall", "cost in MFU points"), map(wording.lost, lost)

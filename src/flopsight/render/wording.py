@@ -14,13 +14,15 @@ _ORIGINS = {
     "config": "read from its config",
     "shapes": "built from the shape options",
     "log": "read from the log",
-    "traced": "traced operator by operator",
+    "traced": "counted operator by operator",
     "trace": "counted from the trace's shapes",
     "params": "known by its size alone",
 }
 
 
 def headline(report: Report) -> str:
+    if report.mfu is None and report.mfu_range:
+        return f"MFU {mfu_range(report.mfu_range)} by {report.convention}"
     if report.mfu is None:
         return "No MFU" if lack(report) else "No MFU: the findings say why"
     parts = [f"MFU {percent(report.mfu)}"]
@@ -40,6 +42,11 @@ def headline(report: Report) -> str:
     return "   ".join(parts)
 
 
+def mfu_range(bounds: tuple[float, float | None]) -> str:
+    low, high = bounds
+    return f"at least {percent(low)}" if high is None else f"{percent(low)} to {percent(high)}"
+
+
 def summary(report: Report) -> Rows:
     """What a reader wants next to the figure. The findings say more."""
     if report.verdict.status != "not-judged":
@@ -57,7 +64,11 @@ def summary(report: Report) -> Rows:
 
 def lack(report: Report) -> str:
     """Why there is no MFU."""
-    said = (f.message for f in report.findings if f.code.startswith(("no-", "low-", "idle-s")))
+    said = (
+        f.message
+        for f in report.findings
+        if f.code.startswith(("no-", "low-", "idle-s", "count-has-gaps", "count-estimated"))
+    )
     return next(said, "")
 
 
@@ -216,7 +227,30 @@ def totals(report: DayReport) -> Rows:
         yield from _recorded(report)
 
 
+def components(report: RunReport) -> tuple[list[str], list[list[str]]]:
+    all_flops = sum(each.model_flops for each in report.components) or 1
+    all_s = sum(each.seconds for each in report.components) or 1
+    rows = [
+        [
+            each.name,
+            each.role,
+            si(each.model_flops, "FLOP"),
+            percent(each.model_flops / all_flops),
+            duration(each.seconds),
+            percent(each.seconds / all_s),
+        ]
+        for each in report.components
+    ]
+    return ["component", "role", "work", "share", "time", "share"], rows
+
+
 def _recorded(report: RunReport) -> Rows:
+    if check := report.count_check:
+        said = f"{plural(check.steps, 'step')} observed"
+        said += f", which the count missed by {percent(check.error)}" if check.error else ""
+        if report.mfu is not None and report.mfu_range:
+            said += f"; MFU is {mfu_range(report.mfu_range)}"
+        yield "count check", said
     if report.world_size > 1:
         split = " × ".join(
             f"{name} {n}" for name, n in report.layout.items() if name != "ep" and n > 1

@@ -64,7 +64,9 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
         name: getattr(report, key, None)
         for name, key in (("sustained", "sustained_mfu"), ("OFU", "ofu"))
     }
-    if report.mfu is None and own["OFU"] is None:
+    if report.mfu is None and report.mfu_range:
+        yield "MFU", wording.mfu_range(report.mfu_range)
+    elif report.mfu is None and own["OFU"] is None:
         yield "", "Watts against MFU" if getattr(report, "power_fits", ()) else "No MFU"
     yield from ((name, percent(share)) for name, share in own.items() if share is not None)
     if report.tokens_per_s:
@@ -86,6 +88,8 @@ def _of_the_evidence(report: Report) -> Iterator[Section]:
         return
     if report.waterfall:
         yield _waterfall(report)
+    if isinstance(report, RunReport) and len(report.components) > 1:
+        yield Section("The components of a step", "", [Table(*wording.components(report), left=2)])
     if isinstance(report, DayReport):
         note = (
             "The line is the steps' own pace. A marker ends each pause, and a long one is shaded."

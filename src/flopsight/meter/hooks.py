@@ -1,45 +1,33 @@
-"""What a meter notices by itself: compilation, waits for other ranks, and the device's readings."""
+"""The hooks that time compilation and the waits for other ranks, and that read the device."""
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from flopsight.core.errors import brief
 from flopsight.core.finding import Finding
-from flopsight.meter import batches
-from flopsight.meter.example import Arguments
 from flopsight.meter.faults import Faults
 from flopsight.meter.recorder import BLOCKED, Recorder
-from flopsight.meter.setting import Setting
-from flopsight.pytorch import ranks
 
 if TYPE_CHECKING:
     from flopsight.pytorch.generation import Call
     from flopsight.pytorch.patching import Patches
 
 
-class Senses:
+class Hooks:
     def __init__(self, faults: Faults, on_fault: Callable[[Exception], None]) -> None:
         self._faults, self._on_fault = faults, on_fault
         self._open = ExitStack()
         self._first_step = self._open.enter_context(ExitStack())
 
-    def start(self, recorder: Recorder, setting: Setting | None) -> None:
-        """Among ranks, a `setting` is told what its module is called with: it may be a stage."""
-        if "torch" not in sys.modules:
-            return
-        from flopsight.pytorch.events import on_compiling
+    def start(self, recorder: Recorder) -> None:
+        if "torch" in sys.modules:
+            from flopsight.pytorch.events import on_compiling
 
-        on_compiling(self._patches(self._open), recorder.compiled)
-        among_ranks = ranks.identity().store or ranks.group_is_expected()
-        if among_ranks and setting and setting.module is not None:
-            from flopsight.pytorch.calls import Calls
+            on_compiling(self.patches(), recorder.compiled)
 
-            Calls(self._patches(self._first_step), partial(_hear, setting)).watch(setting.module)
-
-    def hear_generate(self, module: Any, on_call: "Callable[[Call], None]") -> None:
+    def time_generate(self, module: Any, on_call: "Callable[[Call], None]") -> None:
         """Until the first step, after which the job is one of training."""
         from flopsight.pytorch.generation import Listener
         from flopsight.pytorch.patching import Patches
@@ -47,11 +35,11 @@ class Senses:
 
         model = pretrained(module)
         if hasattr(model, "generate") and hasattr(model, "prepare_inputs_for_generation"):
-            patches = Patches(self._unheard)
+            patches = Patches(self._untimed)
             self._first_step.callback(patches.close)
             Listener(patches, model, on_call)
 
-    def _unheard(self, error: Exception) -> None:
+    def _untimed(self, error: Exception) -> None:
         action = "Time it yourself, and use `flopsight calc --phase decode`."
         self._faults.warn("work-unread", "A call of generate() is not counted", error, action)
 
@@ -61,7 +49,7 @@ class Senses:
             from flopsight.pytorch.waits import Waits
 
             Waits(
-                self._patches(self._open),
+                self.patches(),
                 lambda: recorder.now() if recorder.times_waits() else None,
                 lambda start: recorder.wait(BLOCKED, start, recorder.now()),
             )
@@ -74,11 +62,12 @@ class Senses:
     def close(self) -> None:
         self._open.close()
 
-    def _patches(self, stack: ExitStack) -> "Patches":
+    def patches(self) -> "Patches":
+        """For hooks that last until `close`."""
         from flopsight.pytorch.patching import Patches
 
         patches = Patches(self._on_fault)
-        stack.callback(patches.close)
+        self._open.callback(patches.close)
         return patches
 
     def _sample(self, recorder: Recorder, device: Any) -> None:
@@ -99,17 +88,3 @@ class Senses:
                 action="Check that `nvidia-smi` works where the job runs.",
             )
         )
-
-
-def _hear(setting: Setting, subject: Any, args: Any, kwargs: Any) -> None:
-    import torch
-
-    from flopsight.pytorch.replay import kept
-    from flopsight.pytorch.wrappers import unwrap
-
-    module = setting.module
-    if module is not None and torch.is_grad_enabled() and unwrap(subject) is unwrap(module):
-        heard = Arguments(tuple(map(kept, args)), kept(kwargs))
-        with suppress(Exception):
-            size = batches.read(heard.by_name(module), setting.has_decoder)
-            setting.heard = heard._replace(size=size)

@@ -1,0 +1,97 @@
+"""The FLOPs that a meter counted for each component of a job. Fields are part of the record."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from flopsight.core.measures import divide
+
+Role = Literal["trained", "frozen", "generation"]
+
+
+class Work(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What one component did on one rank.
+
+    `flops` are its model FLOPs by group, and `masked_flops` what `unmasked` adds to them. The next
+    three are in HFU alone. The true model FLOPs lie within `margin_flops` of the count, unless some
+    calls had gaps. `seconds` are those of a frozen model's or of generation's own calls.
+    """
+
+    flops: dict[str, int | float] = {}
+    masked_flops: int | float = 0
+    recompute_flops: int | float = 0
+    repeated_flops: int | float = 0
+    optimizer_flops: int | float = 0
+    margin_flops: int | float = 0
+    calls_with_gaps: int | float = 0
+    seconds: float = 0.0
+
+    @property
+    def model_flops(self) -> int | float:
+        return sum(self.flops.values())
+
+
+class Audit(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """Observed `steps`, their model FLOPs, and how far the count had been from those."""
+
+    steps: int = 0
+    flops: int = 0
+    error_flops: int = 0
+
+
+# By the component's key.
+ComponentWork = Mapping[str, Work]
+_AMOUNTS = Work.__struct_fields__[1:]
+
+
+def component_key(role: Role, name: str) -> str:
+    return f"{role}:{name}"
+
+
+def role_of(key: str) -> str:
+    return key.partition(":")[0]
+
+
+def name_of(key: str) -> str:
+    return key.partition(":")[2]
+
+
+def total_work(parts: Iterable[Work]) -> Work:
+    parts = list(parts)
+    flops: dict[str, int | float] = {}
+    for part in parts:
+        for group, amount in part.flops.items():
+            flops[group] = flops.get(group, 0) + amount
+    amounts = {name: sum([getattr(part, name) for part in parts]) for name in _AMOUNTS}
+    return Work(flops=flops, **amounts)
+
+
+def summed_work(each: Iterable[ComponentWork]) -> dict[str, Work]:
+    parts: dict[str, list[Work]] = {}
+    for work in each:
+        for key, part in work.items():
+            parts.setdefault(key, []).append(part)
+    return {key: own[0] if len(own) == 1 else total_work(own) for key, own in parts.items()}
+
+
+def scaled_work(work: ComponentWork, times: int | float, over: int = 1) -> dict[str, Work]:
+    """`work` × `times` ÷ `over`. Integers stay integers where they can."""
+    return {
+        key: Work(
+            flops={group: divide(amount * times, over) for group, amount in part.flops.items()},
+            **{name: divide(getattr(part, name) * times, over) for name in _AMOUNTS},
+        )
+        for key, part in work.items()
+    }
+
+
+def total_audit(audits: Iterable[Audit | None]) -> Audit | None:
+    found = [audit for audit in audits if audit]
+    if not found:
+        return None
+    return Audit(
+        steps=sum([audit.steps for audit in found]),
+        flops=sum([audit.flops for audit in found]),
+        error_flops=sum([audit.error_flops for audit in found]),
+    )

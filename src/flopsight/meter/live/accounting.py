@@ -1,0 +1,263 @@
+"""Adding the price of each call to the interval of the record that its step belongs to.
+
+This lags behind the job. On a device, lengths and masks reach the host some time later. And a call
+that no law can price waits a few steps, in which one like it is likely to be observed.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from flopsight.core.ledger import Ledger
+from flopsight.core.measures import without_mask
+from flopsight.core.run import Component
+from flopsight.core.work import Role, component_key
+from flopsight.meter import batches
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.cost import TensorSplit
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.pricing import Price, Pricer
+from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
+from flopsight.meter.tally import WorkTally
+from flopsight.pytorch.lengths import Transfer, on_host
+
+# Steps are priced many at a time, since each step of the job leaves the caches cold.
+_STEPS_AT_ONCE = 64
+_MOST_STEPS_WAITING_FOR_A_LAW = 20
+_MOST_GAPS = 20
+_OUTSIDE_THE_LAYERS = ("head", "embedding")
+
+
+@dataclass(kw_only=True, slots=True, eq=False)
+class PendingStep:
+    """The calls that a step needed. `main` is the model that its other work is put down to."""
+
+    calls: list[ModelCall]
+    main: LiveModel
+    tally: WorkTally
+    is_observed: bool
+    stated_share: float = 1.0
+    optimizer_flops: int | None = None
+    gaps: tuple[str, ...] = ()
+    transfer: Transfer | None = None
+    prices: dict[ModelCall, Price] | None = None
+
+
+class Accountant:
+    """`recompute` is the user's word on it. `split_of` says how ranks divide a model."""
+
+    def __init__(self, pricer: Pricer, emit: Callable[[Component], None]) -> None:
+        self.recompute: str | None = None
+        self.split_of: Callable[[LiveModel], TensorSplit] = lambda model: TensorSplit()
+        self.laws_need_data = False
+        self.overhead_s = 0.0
+        self._pricer, self._emit = pricer, emit
+        self._unlearned: deque[PendingStep] = deque()
+        self._unpriced: deque[PendingStep] = deque()
+        self._components: dict[tuple[LiveModel, Role], Component] = {}
+        self._optimizer_flops = self._optimizer_steps = 0
+
+    def add(self, step: PendingStep) -> None:
+        step.tally.unpriced_steps += 1
+        remote = [tensor for tensor in _tensors(step) if batches.is_remote(tensor)]
+        if remote:
+            step.transfer = Transfer(remote)
+        self._unlearned.append(step)
+        is_due = step.is_observed or self.laws_need_data or len(self._unlearned) >= _STEPS_AT_ONCE
+        if is_due or not all(map(self._pricer.went_as_expected, step.calls)):
+            self.settle(wait=False)
+
+    def learn(self, wait: bool) -> None:
+        """Price the observed calls of the steps whose values have reached the host."""
+        while self._unlearned:
+            step = self._unlearned[0]
+            if step.transfer and not step.transfer.has_arrived(wait):
+                return
+            self._unpriced.append(self._unlearned.popleft())
+            _take_values(step)
+            if step.is_observed:
+                started = perf_counter()
+                self._learn_step(step)
+                self.overhead_s += perf_counter() - started
+
+    def settle(self, wait: bool) -> None:
+        """Price what can be priced. With `wait`, everything."""
+        self.learn(wait)
+        self.laws_need_data = False
+        while self._unpriced:
+            step = self._unpriced[0]
+            unobserved = [call for call in step.calls if call not in (step.prices or ())]
+            if not all(map(self._pricer.knows, unobserved)):
+                self.laws_need_data = True
+                may_wait = len(self._unpriced) <= _MOST_STEPS_WAITING_FOR_A_LAW and not wait
+                if may_wait and not all(map(self._pricer.has_estimate, unobserved)):
+                    return
+            self._price_step(self._unpriced.popleft())
+
+    def component_key(self, model: LiveModel, role: Role, price: Price | None = None) -> str:
+        """The key of a model in a role. The record is told of each change in what is known."""
+        known = self._components.get((model.owner, role))
+        component = known or self._new_component(model.owner, role)
+        if price is not None:
+            ledger = component.ledger
+            origin = "config" if price.is_from_config and ledger.origin != "traced" else "traced"
+            gaps = ledger.gaps
+            if price.gaps:
+                gaps = tuple(dict.fromkeys((*gaps, *price.gaps)))[:_MOST_GAPS]
+            if origin != ledger.origin or gaps != ledger.gaps:
+                ledger = replace(ledger, origin=origin, gaps=gaps)
+                component = Component(name=component.name, role=role, ledger=ledger)
+        if component is not known:
+            self._components[model.owner, role] = component
+            self._emit(component)
+        return component_key(role, component.name)
+
+    def _new_component(self, model: LiveModel, role: Role) -> Component:
+        models = dict.fromkeys((*(other for other, _ in self._components), model))
+        number = [other for other in models if other.name == model.name].index(model) + 1
+        name = model.name if number == 1 else f"{model.name} {number}"
+        params, trainable = model.parameter_counts()
+        ledger = Ledger(
+            name=model.name,
+            origin="config" if model.described else "traced",
+            phase="train" if role == "trained" else "prefill",
+            params=params,
+            trainable_params=trainable if role == "trained" else None,
+        )
+        return Component(name=name, role=role, ledger=ledger)
+
+    def _learn_step(self, step: PendingStep) -> None:
+        step.prices = {}
+        if any(call.observation for call in step.calls):
+            step.tally.observed_steps += 1
+        for call in step.calls:
+            if call.observation is not None:
+                split = self.split_of(call.kind.model or step.main)
+                step.prices[call], check = self._pricer.learn(call, _tokens(call, step), split)
+                step.tally.audited_flops += check.flops
+                step.tally.audit_error_flops += check.error_flops
+                call.observation = None
+        if step.optimizer_flops is not None:
+            self._optimizer_flops += step.optimizer_flops
+            self._optimizer_steps += 1
+
+    def _price_step(self, step: PendingStep) -> None:
+        for call in step.calls:
+            price = step.prices.get(call) if step.prices else None
+            if call.kind.model is None and price is None and not call.nodes:
+                price = self._pricer.predict(call, _NO_TOKENS)
+            if price is not None and not (price.rates or price.gaps):
+                continue
+            counts = MeasureCounts(_tokens(call, step))
+            price = price or self._pricer.predict(call, counts)
+            if price.rates or price.gaps:
+                assert call.role is not None
+                describes = price if call.kind.model or price.gaps else None
+                key = self.component_key(call.kind.model or step.main, call.role, describes)
+                self._add_price(step, key, price, counts, call)
+
+        optimizer_flops: float | None = step.optimizer_flops
+        if optimizer_flops is None and self._optimizer_flops:
+            optimizer_flops = self._optimizer_flops / self._optimizer_steps
+        if optimizer_flops or step.gaps:
+            gaps = Price({}, gaps=step.gaps) if step.gaps else None
+            work = step.tally.of(self.component_key(step.main, "trained", gaps))
+            work.optimizer_flops += optimizer_flops or 0
+            work.calls_with_gaps += len(step.gaps)
+        step.tally.unpriced_steps -= 1
+
+    def _add_price(
+        self,
+        step: PendingStep,
+        component: str,
+        price: Price,
+        counts: MeasureCounts,
+        call: ModelCall,
+    ) -> None:
+        work = step.tally.of(component)
+        recompute_flops = stated_recompute_flops = 0.0
+        for (group, measure, use), rate in price.rates.items():
+            flops = rate * counts[measure]
+            if use == "needed":
+                work.flops[group] = work.flops.get(group, 0) + flops
+                if group == "attention_core":
+                    work.masked_flops += rate * counts[without_mask(measure)] - flops
+                if self.recompute and self._is_said_to_recompute(group):
+                    stated_recompute_flops += flops / 3
+            elif use == "teacher":
+                teacher = step.tally.of(self._teacher_key(step) or component)
+                teacher.flops[group] = teacher.flops.get(group, 0) + flops
+            elif use == "masked":
+                work.masked_flops += flops
+            elif use == "recompute":
+                recompute_flops += flops
+            else:
+                work.repeated_flops += flops
+        if self.recompute != "none" and call.backward_passes:
+            work.recompute_flops += recompute_flops or stated_recompute_flops
+        work.margin_flops += price.margin_flops
+        if price.gaps:
+            work.calls_with_gaps += 1
+
+    def _teacher_key(self, step: PendingStep) -> str | None:
+        for call in reversed(step.calls):
+            if call.role == "frozen" and call.kind.model:
+                return self.component_key(call.kind.model, "frozen")
+        return None
+
+    def _is_said_to_recompute(self, group: str) -> bool:
+        """Where no recompute was seen. The forward pass is taken as a third of the whole."""
+        if self.recompute == "selective":
+            return group == "attention_core"
+        return group not in _OUTSIDE_THE_LAYERS
+
+
+_NO_TOKENS = MeasureCounts(CallTokens())
+
+
+def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
+    if call.tokens is None:
+        model = call.kind.model
+        is_image = call.batch is not None and call.batch.shape
+        patch = model.described.patch if is_image and model and model.described else None
+        call.tokens = call_tokens(call.batch, patch)
+        if call.labels is not None:
+            call.tokens.labels = tuple(call.labels)
+        if call.role == "trained" and call.batch and call.batch.lengths is None:
+            call.tokens.stated_share = step.stated_share
+    return call.tokens
+
+
+def _tensors(step: PendingStep) -> Iterator[torch.Tensor]:
+    """Values that were computed where the job's tensors are, in the order of `_take_values`."""
+    for call in step.calls:
+        batch = call.batch
+        found = [call.labels] if batch is None else [call.labels, batch.lengths, batch.targets]
+        if call.observation:
+            found += [allowed.values for allowed in call.observation.masks]
+        yield from (value for value in found if isinstance(value, torch.Tensor))
+
+
+def _take_values(step: PendingStep) -> None:
+    """Replace each of `_tensors` by plain numbers."""
+    copies = iter(step.transfer.tensors() if step.transfer else ())
+    step.transfer = None
+
+    def host(value: Any) -> Any:
+        return next(copies) if batches.is_remote(value) else value
+
+    for call in step.calls:
+        if isinstance(call.labels, torch.Tensor):
+            call.labels = host(call.labels).tolist()
+        if batch := call.batch:
+            by_row = bool(batch.target_width)
+            if isinstance(batch.lengths, torch.Tensor):
+                call.batch = batch = batch._replace(lengths=on_host(host(batch.lengths), by_row))
+            if isinstance(batch.targets, torch.Tensor):
+                call.batch = batch._replace(targets=on_host(host(batch.targets), by_row))
+        for allowed in call.observation.masks if call.observation else ():
+            allowed.values = host(allowed.values).tolist()

@@ -1,0 +1,126 @@
+"""One call of a model: what is known of every call, and what more of an observed one."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from flopsight.core.work import Role
+from flopsight.meter.batches import Batch
+from flopsight.meter.live.inputs import Size
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.tokens import CallTokens
+from flopsight.pytorch.matmuls import Matmul
+
+
+class CallKind(NamedTuple):
+    """What calls must have in common for one scaling law to price them.
+
+    `model` is None for the code that a step runs before its first call of a model.
+    """
+
+    model: LiveModel | None
+    argument_names: tuple[str, ...] = ()
+    trainable_flags: bytes = b""
+    makes_graph: bool = True
+    train_mode: bool = True
+    decodes: bool = False
+    compilations: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class AllowedPairs:
+    """What a mask allows in so many `matrices` of scores.
+
+    `values` are the pairs in all, and the most keys of one query. They are a tensor until they
+    reach the host. With `skips_padding`, only real tokens were taken as queries. If they were
+    read `after_dropout`, they are a little too low.
+    """
+
+    matrices: int
+    values: Any
+    skips_padding: bool = False
+    after_dropout: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class ForwardMatmul:
+    """A matmul of the forward pass, in the submodule at `path`, which is "" outside all of them.
+
+    `queries` and `keys` are set for attention, fused or written out. A matmul that no operator
+    showed has `gradients_by_rule`: the backward products that it needs.
+    """
+
+    matmul: Matmul
+    path: str
+    queries: int = 0
+    keys: int = 0
+    allowed: AllowedPairs | None = None
+    gradients_by_rule: int = 0
+    inside_scan: bool = False
+    # A frozen model's head, in a loss that is fused with the heads of student and teacher.
+    is_teachers: bool = False
+
+
+class TopK(NamedTuple):
+    """A choice of `taken` among `options` for each of `rows`, as a router makes it."""
+
+    path: str
+    rows: int
+    options: int
+    taken: int
+
+
+@dataclass(slots=True, eq=False)
+class Observation:
+    """The operators of one call, of the code after it, and of their backward pass.
+
+    `custom_backward` ran in a custom autograd function or in checkpointed compiled code, where a
+    recomputed matmul looks like any other. `gaps` name work that ran unseen.
+    """
+
+    forward: list[ForwardMatmul] = field(default_factory=list)
+    backward: Counter[Matmul] = field(default_factory=Counter)
+    custom_backward: Counter[Matmul] = field(default_factory=Counter)
+    recomputed: Counter[Matmul] = field(default_factory=Counter)
+    masks: list[AllowedPairs] = field(default_factory=list)
+    choices: list[TopK] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    # The numbers of the autograd nodes in whose forward pass a matmul was seen.
+    nodes_with_matmuls: set[int] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class ModelCall:
+    """An outermost call, with the code between it and the next one, such as a fused loss.
+
+    Autograd numbers its nodes in order. This call's begin at `first_node`, and their number,
+    `nodes`, shows a change of depth or a new branch even when the call is not observed.
+    """
+
+    kind: CallKind
+    sizes: tuple[Size, ...]
+    first_node: int
+    started: float
+    nodes: int = 0
+    backward_passes: int = 0
+    last_backward: int = -1
+    batch: Batch | None = None
+    # From `inputs.labelled_positions` and `inputs.data_sample`.
+    labels: Any = None
+    data_sample: Any = None
+    observation: Observation | None = None
+    # None for evaluation, and until the step has ended.
+    role: Role | None = None
+    ended: float = 0.0
+    # When the job last finished something else. An evaluation is timed from there.
+    idle_since: float | None = None
+    batches_loaded: int = 0
+    generates: bool = False
+    # Whether a framework says that the call is part of a training step. None if none says.
+    in_training_step: bool | None = None
+    # For decode, where only the end of `generate` shows which rows were still at work.
+    tokens: CallTokens | None = None
+    # A pipeline's rehearsal, or part of the start-up.
+    ignored: bool = False
+    # It came before the optimizer was made, so it is no step's unless a backward pass reaches it.
+    is_set_up: bool = False

@@ -1,0 +1,306 @@
+"""The live count as a meter sees it: a step ends, and its work joins the record."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from flopsight.core.ledger import FORWARD, Ledger, Rate, Term
+from flopsight.core.measures import without_mask
+from flopsight.core.run import Basis
+from flopsight.meter import notes
+from flopsight.meter.batches import Batch
+from flopsight.meter.faults import Faults
+from flopsight.meter.live.accounting import Accountant, PendingStep
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.cost import TensorSplit
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.tracker import CallTracker, TrackedStep
+from flopsight.meter.parallel import Share
+from flopsight.meter.recorder import METER, Recorder, StatedWork
+from flopsight.models import conventions
+from flopsight.pytorch import layout
+
+_LOST_CALLS = "the first calls of a step that made more calls than the meter keeps"
+_OWN_ENGINE = "rollouts by an inference engine on the job's devices, whose kernels cannot be seen"
+_REPLAYED_GRAPHS = "CUDA graphs that were replayed, and whose capture was not seen"
+_ENGINE_NAME = "inference engine"
+# A step is said to wait for something outside if it sleeps for this much, twice.
+_ASLEEP_SHARE = 0.2
+_LEAST_ASLEEP_S = 0.01
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EndedStep:
+    """A step whose calls have their roles. `main` is the trained model whose batches it has."""
+
+    tracked: TrackedStep
+    needed: list[ModelCall]
+    main: LiveModel | None
+
+    @property
+    def main_calls(self) -> list[ModelCall]:
+        return [c for c in self.needed if c.kind.model is self.main and c.role == "trained"]
+
+    @property
+    def trained_models(self) -> list[LiveModel]:
+        models = (call.kind.model for call in self.needed if call.role == "trained")
+        return list(dict.fromkeys(model.owner for model in models if model))
+
+    @property
+    def started(self) -> float:
+        starts = [call.started for call in self.needed if call.kind.model]
+        starts += [start for start, _, _ in self.tracked.engine_requests]
+        return float(min(starts, default=self.tracked.calls[0].started))
+
+    def without_earlier_evaluation(self) -> "EndedStep":
+        """What came before the first step is start-up."""
+        for call in self.tracked.calls:
+            call.ignored |= call.role is None and call.started < self.started
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObservedModel:
+    """What the first step shows of the trained model. `width` is that of the ids it was given."""
+
+    ledger: Ledger
+    width: int | None
+    has_length_first: bool
+
+
+class LiveCount:
+    """Counts the steps of `tracker` into one recorder. `default_model` is the user's own."""
+
+    def __init__(
+        self,
+        tracker: CallTracker,
+        recorder: Recorder,
+        faults: Faults,
+        recompute: str | None,
+        default_model: LiveModel | None = None,
+    ) -> None:
+        self.tracker = tracker
+        self._recorder, self._faults = recorder, faults
+        self._main = default_model or LiveModel(None)
+        self._engine = LiveModel(None, name=_ENGINE_NAME)
+        self._accountant = Accountant(tracker.pricer, recorder.emit)
+        self._accountant.recompute = recompute
+        self._latest_calls: list[ModelCall] = []
+        self._sleeping_steps = 0
+        self._has_components = self._first_step_was_empty = False
+        recorder.settle_work = self._accountant.settle
+
+    def end_step(self) -> EndedStep:
+        return end_step(self.tracker)
+
+    def keep_as_captured(self, step: EndedStep) -> None:
+        """The calls of a step that a CUDA graph has captured, and that each replay repeats."""
+        self._latest_calls = step.needed
+
+    def add_first(
+        self, step: EndedStep, ended: float, stated: Sequence[StatedWork], share: Share
+    ) -> ObservedModel | None:
+        """Add the first step, and wait until it is priced. None if it ran nothing to be seen."""
+        self._divide_among_ranks(share)
+        code = step.needed[0].observation
+        is_empty = len(step.needed) == 1 and code and not (code.forward or code.backward)
+        batch = next((call.batch for call in step.main_calls), None)
+        has_length_first = any(map(_attends_over_rows, step.main_calls[:1]))
+        self.add(step, ended, stated)
+        if is_empty:
+            self._first_step_was_empty = True
+            return None
+        return ObservedModel(
+            ledger=self._first_ledger(step),
+            width=batch.width if batch else None,
+            has_length_first=has_length_first,
+        )
+
+    def has_seen_nothing(self, basis: Basis) -> bool:
+        """Whether the model does not run where the meter can see it, and a config stands in."""
+        return self._first_step_was_empty and not basis.observed
+
+    def _divide_among_ranks(self, share: Share) -> None:
+        degrees = share.degrees
+
+        @cache
+        def split_of(model: LiveModel) -> TensorSplit:
+            weights = None
+            if degrees["tp"] > 1 and not share.is_sliced_by_hand:
+                weights = layout.find(model.module()).split
+            experts = degrees["ep"] > 1
+            return TensorSplit(ranks=degrees["tp"], weights=weights, experts_are_split=experts)
+
+        self._accountant.split_of = split_of
+        self.tracker.pricer.models_are_whole = set(degrees.values()) == {1}
+
+    def add(self, step: EndedStep, ended: float, stated: Sequence[StatedWork] = ()) -> None:
+        """Before the recorder ends the step. `stated` are the batches and tokens that it has."""
+        recorder, tracked = self._recorder, step.tracked
+        self._main = step.main or self._main
+        calls, gaps = step.needed, []
+        if len(calls) > 1:
+            self._latest_calls = calls
+        elif tracked.replayed_graphs:
+            calls = [replace(call, observation=None, tokens=None) for call in self._latest_calls]
+            gaps += [] if calls else [_REPLAYED_GRAPHS]
+        is_observed = any(call.observation is not None for call in tracked.calls)
+        tally = recorder.work_tally(is_observed)
+        if len(calls) != len(tracked.calls):
+            self._set_evaluation_aside(tracked.calls)
+        if tracked.lost_calls and any(call.role != "trained" for call in calls):
+            gaps.append(_LOST_CALLS)
+
+        if step.main and not self._has_components:
+            # Of models that share a class, the trained one keeps the plain name.
+            self._accountant.component_key(step.main, "trained")
+            self._has_components = True
+        timed: set[tuple[float, str]] = set()
+        for call in calls:
+            if call.role != "trained" and call.role and call.kind.model and call.ended:
+                key = self._accountant.component_key(call.kind.model, call.role)
+                if (call.started, key) not in timed:
+                    timed.add((call.started, key))
+                    tally.timed.append((key, call.started, call.ended))
+        for started, answered, on_own_devices in tracked.engine_requests:
+            key = self._accountant.component_key(self._engine, "generation")
+            tally.timed.append((key, started, answered))
+            if on_own_devices:
+                gaps.append(_OWN_ENGINE)
+            else:
+                self._faults.note(notes.ROLLOUTS_ON_A_SERVER)
+        if tracked.asleep_s and not tracked.engine_requests:
+            self._notice_sleep(tracked.asleep_s, ended - recorder.last)
+
+        self._accountant.add(
+            PendingStep(
+                calls=calls,
+                main=self._main,
+                tally=tally,
+                is_observed=is_observed,
+                stated_share=_apply_stated(calls, self._main, stated) if stated else 1.0,
+                optimizer_flops=tracked.optimizer_flops,
+                gaps=tuple(gaps),
+            )
+        )
+        if tracked.overhead_s and not recorder.on_device:
+            recorder.take_out(METER, tracked.overhead_s)
+
+    def plan_next_step(self) -> None:
+        """After the recorder has ended the step. Learning from it is the next step's overhead."""
+        accountant = self._accountant
+        self.tracker.observer.overhead_s += accountant.overhead_s
+        accountant.overhead_s = 0.0
+        self.tracker.idle_since = self._recorder.free_since()
+        self.tracker.plan_next_step(self._recorder.on_device, accountant.laws_need_data)
+
+    def _first_ledger(self, step: EndedStep) -> Ledger:
+        """The trained models' sizes and rules of thumb. Their FLOPs are in the record's work."""
+        self._accountant.learn(wait=True)
+        self._accountant.overhead_s = 0.0
+        pricer = self.tracker.pricer
+        models = step.trained_models or [self._main.owner]
+        prices = [pricer.latest_price(call) for call in step.main_calls[:1]]
+        if step.main and len(models) == 1 and prices and prices[0].is_from_config:
+            ledger = pricer.config_ledger(step.main)
+            if ledger and not ledger.gaps:
+                return ledger
+        # A PEFT model has weights that its base has not.
+        counted = [step.main if step.main and step.main.holds(m) else m for m in models]
+        counts = [model.parameter_counts() for model in counted]
+        params = sum(total for total, _ in counts)
+        active = params - sum(pricer.idle_expert_weights.get(model, 0) for model in models)
+        formulas = {}
+        if prices and (batch := step.main_calls[0].batch) and batch.width:
+            attention = (
+                Term(
+                    component=key.group,
+                    group=key.group,
+                    stage=FORWARD,
+                    rate=Rate(without_mask(key.measure), round(rate / 3)),
+                )
+                for key, rate in prices[0].rates.items()
+                if key.use == "needed" and "pairs." in key.measure
+            )
+            formulas = conventions.from_terms(active, attention, "train")
+        return Ledger(
+            name=" + ".join(dict.fromkeys(model.name for model in models)),
+            origin="traced",
+            params=params or None,
+            active_params=active or None,
+            trainable_params=sum(trainable for _, trainable in counts) or None,
+            formulas=formulas,
+        )
+
+    def _set_evaluation_aside(self, calls: Sequence[ModelCall]) -> None:
+        first: ModelCall | None = None
+        last: ModelCall | None = None
+        for call in (*calls, None):
+            if call and call.role is None and call.kind.model and not call.ignored:
+                first, last = first or call, call
+            elif first and last:
+                start = first.started if first.kind.makes_graph else first.idle_since
+                self._recorder.set_aside(
+                    "evaluation", start or first.started, last.ended or last.started
+                )
+                first = last = None
+
+    def _notice_sleep(self, asleep_s: float, step_s: float) -> None:
+        if asleep_s > max(_LEAST_ASLEEP_S, _ASLEEP_SHARE * step_s):
+            self._sleeping_steps += 1
+            if self._sleeping_steps == 2:
+                self._faults.note(notes.waits_outside(asleep_s))
+
+
+def end_step(
+    tracker: CallTracker, call_count: int | None = None, job_has_ended: bool = False
+) -> EndedStep:
+    """Take a step's calls from the tracker, and decide which of them it needed."""
+    tracked = tracker.end_step(call_count)
+    tracker.roles.assign(tracked.calls, job_has_ended)
+    needed = [call for call in tracked.calls if call.role]
+    return EndedStep(tracked=tracked, needed=needed, main=_main_model(needed))
+
+
+def _main_model(calls: Sequence[ModelCall]) -> LiveModel | None:
+    """One that takes tokens if any does, and the first of those that are called least."""
+    trained = [call for call in calls if call.role == "trained" and call.kind.model]
+    if len(trained) <= 1:
+        return trained[0].kind.model if trained else None
+    with_tokens = [call for call in trained if call.batch and call.batch.width]
+    times_called = Counter(call.kind.model for call in with_tokens or trained)
+    return min(times_called, key=times_called.__getitem__)
+
+
+def _attends_over_rows(call: ModelCall) -> bool:
+    """torch's own transformer layers take ids as [length, batch] by default."""
+    batch = call.batch
+    if not (batch and batch.width and call.observation) or batch.lengths is not None:
+        return False
+    queries = {forward.queries for forward in call.observation.forward if forward.keys}
+    return batch.rows != batch.width and queries == {batch.rows}
+
+
+def _apply_stated(
+    calls: Sequence[ModelCall], main: LiveModel, stated: Sequence[StatedWork]
+) -> float:
+    """Use what the user has said of the batch, where the model's arguments show no padding.
+
+    Returns the share of the positions that are real, by a stated number of tokens.
+    """
+    given: list[Batch] = [batch for batch, _, _ in stated if batch]
+    if len(calls) == 1 and calls[0].kind.model is None and given:
+        # No call was seen, as when a function was compiled before the meter began.
+        calls[0].batch = given[0] if len(given) == 1 else None
+        calls[0].sizes = tuple((each.rows, each.width or 1, *each.shape) for each in given)
+        return 1.0
+    own = [call for call in calls if call.kind.model is main and call.role == "trained"]
+    for call, batch in zip(own, given, strict=False):
+        if call.batch and call.batch.lengths is None and call.batch[:3] == batch[:3]:
+            call.batch = call.batch._replace(lengths=batch.lengths)
+    tokens = [count for _, count, _ in stated if count is not None]
+    positions = sum(call.batch.rows * (call.batch.width or 0) for call in own if call.batch)
+    if not positions or not tokens or not all(isinstance(n, int | float) for n in tokens):
+        return 1.0
+    return min(1.0, float(sum(tokens)) / positions)

@@ -1,0 +1,181 @@
+"""Work that no operator shows, as in Triton kernels. It is priced by a rule, or named as a gap."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
+from flopsight.meter.live.models import matrix_shape
+from flopsight.pytorch import matmuls
+from flopsight.pytorch.matmuls import Matmul
+
+UNSEEN_ATTENTION = "attention in a kernel that bypasses PyTorch's dispatcher"
+
+_MOST_NODES = 50_000
+# Nodes between a weight and its use that only rearrange it.
+_VIEW_NODES = frozenset(
+    f"{name}Backward0"
+    for name in ("T", "Transpose", "View", "UnsafeView", "ToCopy", "Permute", "Expand")
+)
+_WORDS = re.compile(r"[A-Z]?[a-z]+")
+# A scan makes so many passes over a state that is the product of these attributes of its module.
+_SCANS = (
+    (2, ("intermediate_size", "ssm_state_size")),  # Mamba, in transformers
+    (2, ("d_inner", "d_state")),  # Mamba, in mamba_ssm
+    (3, ("num_v_heads", "head_k_dim", "head_v_dim")),  # The gated delta rule
+)
+
+
+def of_module(
+    module: nn.Module, path: str, inputs: Sequence[Any], inside: list[ForwardMatmul]
+) -> ForwardMatmul | None:
+    """The work of a submodule that has just run, beyond the matmuls `inside` it."""
+    sizes = vars(module)
+    if "in_features" in sizes and "out_features" in sizes:
+        return None if inside else _linear(module, path, inputs)
+    for passes, names in _SCANS:
+        if inside and all(type(sizes.get(name)) is int for name in names):
+            state = torch.Size(sizes[name] for name in names).numel()
+            return _scan(path, state, passes, inside)
+    return None
+
+
+def _linear(module: Any, path: str, inputs: Sequence[Any]) -> ForwardMatmul | None:
+    """A linear layer whose matmul was not seen, such as Transformer Engine's or a quantised one."""
+    signal = next((each for each in inputs if isinstance(each, torch.Tensor)), None)
+    if signal is None or signal.is_nested or signal.shape[-1:] != (module.in_features,):
+        return None
+    weights = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    if not any(weight.ndim > 1 for weight in weights):
+        return None  # An adapter that is switched off.
+    trains = any(weight.requires_grad and weight.ndim > 1 for weight in weights)
+    rows = signal.numel() // module.in_features
+    matmul = Matmul("matmul", 1, rows, module.in_features, module.out_features)
+    return ForwardMatmul(matmul, path, gradients_by_rule=signal.requires_grad + trains)
+
+
+def _scan(path: str, state: int, passes: int, inside: list[ForwardMatmul]) -> ForwardMatmul:
+    """In recurrent form. The chunked matmuls that a reference kernel runs are not needed work."""
+    for forward in inside:
+        forward.inside_scan = forward.path == path and forward.matmul.batch > 1
+    projection = inside[0].matmul
+    matmul = Matmul("scan", 1, projection.batch * projection.rows, state, passes)
+    return ForwardMatmul(matmul, path, gradients_by_rule=2)
+
+
+def is_compiled(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def inspect_graph(losses: Any, call_of_node: Callable[[Any], ModelCall | None]) -> None:
+    """Before a backward pass: look at each custom autograd function that showed no matmul."""
+    waiting = [loss.grad_fn for loss in losses if isinstance(loss, torch.Tensor)]
+    seen: set[Any] = set()
+    while waiting and len(seen) < _MOST_NODES:
+        node: Any = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+        if isinstance(node, torch.autograd.function.FunctionCtx) and not is_compiled(node):
+            call = call_of_node(node)
+            if call and call.observation:
+                _inspect_function(node, call.observation)
+
+
+def _inspect_function(node: Any, observation: Observation) -> None:
+    number = node._sequence_nr()
+    if number in observation.nodes_with_matmuls:
+        return
+    observation.nodes_with_matmuls.add(number)
+    name = node.name().removesuffix("Backward")
+    outputs = [tuple(each.shape) for each in node._input_metadata]
+    seen_shapes = {forward.matmul.weight_shape for forward in observation.forward}
+    for weight in _weights(node):
+        # A function that returns the weight's own shape only transforms it, as quantising does.
+        if tuple(weight.shape) not in outputs and matrix_shape(weight) not in seen_shapes:
+            size = "×".join(map(str, weight.shape))
+            observation.gaps.append(f"{name}, which uses a {size} weight in an unseen kernel")
+
+    inputs = [each._input_metadata[index].shape for each, index in node.next_functions if each]
+    per_head = [torch.Size(shape) for shape in inputs if len(shape) == 4]
+    if len(per_head) >= 3 and isinstance(getattr(node, "causal", None), bool):
+        # flash-attn's function keeps its mask's arguments on the node.
+        query, key, value = map(matmuls.heads_first, per_head[:3])
+        reach = getattr(node, "window_size", (None,))[0]
+        matmul = matmuls.attention(query, key, value, node.causal, reach)
+        observation.forward.append(
+            ForwardMatmul(matmul, "", matmul.rows, matmul.columns, gradients_by_rule=2)
+        )
+    elif _is_attention(name, len(per_head), len(outputs)):
+        observation.gaps.append(f"{UNSEEN_ATTENTION} ({name})")
+
+
+def _is_attention(name: str, inputs_per_head: int, outputs: int) -> bool:
+    words = {word.lower() for word in _WORDS.findall(name)}
+    return bool(words & {"attn", "attention"}) or (inputs_per_head >= 3 and outputs < 3)
+
+
+def _weights(node: Any) -> Iterator[torch.Tensor]:
+    for source, _ in node.next_functions:
+        while source is not None and source.name() in _VIEW_NODES:
+            source = source.next_functions[0][0]
+        weight = getattr(source, "variable", None)
+        if isinstance(weight, nn.Parameter) and sum(size > 1 for size in weight.shape) > 1:
+            yield weight
+
+
+@dataclass(kw_only=True)
+class CompiledCode:
+    """What Dynamo's graphs show of the work that Inductor may put into kernels of its own.
+
+    `autotuned_weights` are the shapes of the linear layers that it may have given a template.
+    """
+
+    has_checkpoints: bool = False
+    has_flex_attention: bool = False
+    autotuned_weights: set[tuple[int, int]] = field(default_factory=set)
+
+    def read(self, graph_module: Any, backend: Any) -> None:
+        autotunes = _autotunes(backend)
+        for part in graph_module.modules():
+            for node in getattr(getattr(part, "graph", None), "nodes", ()):
+                name = getattr(node.target, "__name__", "")
+                if name in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
+                    self.has_checkpoints = True
+                elif name == "flex_attention":
+                    self.has_flex_attention = True
+                elif name == "linear" and autotunes:
+                    weight = node.args[1].meta.get("example_value")
+                    if weight is not None and all(type(size) is int for size in weight.shape):
+                        self.autotuned_weights.add(matrix_shape(weight))
+        partitioner = sys.modules.get("torch._functorch.config")
+        if getattr(partitioner, "activation_memory_budget", 1) < 1:
+            self.has_checkpoints = True
+
+    def gaps(self, observation: Observation, had_backward: bool) -> Iterator[str]:
+        if self.has_flex_attention and not any(each.keys for each in observation.forward):
+            yield f"{UNSEEN_ATTENTION} (compiled flex attention)"
+        forward = {each.matmul.weight_shape: each.matmul for each in observation.forward}
+        backward = {each.signature for each in observation.backward + observation.custom_backward}
+        for shape in self.autotuned_weights:
+            if shape not in forward or (had_backward and forward[shape].signature not in backward):
+                yield "matmuls that torch.compile's max-autotune has replaced by its own kernels"
+                return
+
+
+def _autotunes(backend: Any) -> bool:
+    """`torch.compile(mode="max-autotune")` puts its settings on the backend, under wrappers."""
+    while not hasattr(backend, "config") and hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    own = getattr(backend, "config", None)
+    settings = sys.modules.get("torch._inductor.config")
+    for name in ("max_autotune", "max_autotune_gemm"):
+        if getattr(settings, name, False) or (isinstance(own, dict) and own.get(name)):
+            return True
+    return False

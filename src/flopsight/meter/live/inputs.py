@@ -1,0 +1,120 @@
+"""What is kept of a call's arguments: their sizes, and a few values. Never the batch itself."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+
+from flopsight.meter import batches, parts
+from flopsight.meter.batches import IGNORED_LABEL, Batch
+
+# A tensor's shape, or an argument that is a number or a word.
+Size = tuple[int, ...] | int | float | str
+
+_MOST_DEPTH = 3
+_MOST_LISTED = 8
+_SAMPLED_TOKENS = 2**16
+_SAMPLED_PER_ROW = 16
+
+
+def describe(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Size, ...]]:
+    """The names of the arguments that may decide a call's work, and the size of each."""
+    names: list[str] = []
+    sizes: list[Size] = []
+    for name, value in arguments.items():
+        if type(value) is torch.Tensor and not value.is_nested:
+            names.append(f"{name} with gradient" if value.requires_grad else name)
+            sizes.append(value.shape)
+        elif value is not None:
+            _add(name, value, names, sizes, _MOST_DEPTH)
+    return tuple(names), tuple(sizes)
+
+
+def _add(name: str, value: Any, names: list[str], sizes: list[Size], depth: int) -> None:
+    size = _size(value)
+    if size is not None:
+        names.append(f"{name} with gradient" if getattr(value, "requires_grad", False) else name)
+        sizes.append(size)
+    elif depth:
+        for key, item in _items(value):
+            _add(f"{name}.{key}", item, names, sizes, depth - 1)
+
+
+def _size(value: Any) -> Size | None:
+    if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return (value.size(0), value.numel())
+        if value.is_sparse:
+            return (*value.shape, value._nnz())
+        return value.shape
+    if isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list | tuple) and len(value) > _MOST_LISTED:
+        elements = sum(item.numel() for item in value if isinstance(item, torch.Tensor))
+        return (len(value), elements)
+    if hasattr(type(value), "get_seq_length"):
+        cached = value.get_seq_length()
+        return cached if isinstance(cached, int) else 0  # A static cache keeps it on the device.
+    return None
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in fields(value)]
+    if isinstance(value, torch.nn.Module):
+        return []
+    # A graph or a batch object holds its tensors as attributes, or in a mapping of its own.
+    held = getattr(value, "__dict__", {}).items()
+    return [(key, item) for key, item in held if isinstance(item, torch.Tensor | Mapping)]
+
+
+def is_plain(value: Any) -> bool:
+    """Whether operating on it is plain arithmetic: no collective, no tracing and no transform."""
+    if type(value) is not torch.Tensor or value.is_meta or value.is_nested:
+        return False
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return value.layout == torch.strided and not wrapped
+
+
+def labelled_positions(arguments: Mapping[str, Any]) -> torch.Tensor | None:
+    """How many positions have a label: of all, and of all but each row's first."""
+    labels = parts.first(arguments, ("shift_labels", "labels", "targets"))
+    if not is_plain(labels) or labels.dtype != torch.long or not labels.ndim:
+        return None
+    labelled = labels != IGNORED_LABEL
+    return torch.stack([labelled.sum(), labelled[..., 1:].sum()])
+
+
+def real_tokens(arguments: Mapping[str, Any], batch: Batch) -> torch.Tensor | None:
+    """Flags of shape [rows, width] for the positions that are not padding, if a mask shows any."""
+    if batch.lengths is None:
+        return None
+    mask = batches.token_mask(
+        arguments, parts.main_input(arguments), batch.rows * (batch.width or 0)
+    )
+    return None if mask is None else torch.as_tensor(mask).reshape(batch.rows, -1) != 0
+
+
+def data_sample(arguments: Mapping[str, Any]) -> torch.Tensor | None:
+    """A small copy of the main input, by which its rows can be recognised in a later call."""
+    data: torch.Tensor = parts.main_input(arguments)
+    if not is_plain(data) or not data.numel() or not data.ndim:
+        return None
+    data = data.detach()
+    if data.ndim == 1:
+        data = data[None]
+    if data.ndim == 2 and not data.is_floating_point():
+        rows = max(1, _SAMPLED_TOKENS // data.shape[1])
+        return data[:rows].to(torch.int32, copy=True)
+    data = data[: _SAMPLED_TOKENS // _SAMPLED_PER_ROW]
+    while data.ndim > 2 and data[0, 0].numel() >= _SAMPLED_PER_ROW:
+        data = data[:, data.shape[1] // 2]
+    data = data.flatten(1)
+    stride = max(1, data.shape[1] // _SAMPLED_PER_ROW)
+    sample: torch.Tensor = data[:, ::stride][:, :_SAMPLED_PER_ROW]
+    return None if sample.is_complex() else sample.to(torch.float32, copy=True)

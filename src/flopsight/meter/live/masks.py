@@ -1,0 +1,114 @@
+"""Which query-key pairs an attention mask allows, and the measure that counts them."""
+
+from collections.abc import Iterator
+
+import torch
+
+from flopsight.core.measures import CAUSAL, FULL
+from flopsight.meter.live.calls import AllowedPairs
+from flopsight.meter.live.tokens import CallTokens
+from flopsight.pytorch.matmuls import Matmul
+
+# The mildest score that models use for "never": -10,000, in the first BERT.
+_NEVER = -9000
+_ELEMENTS_AT_ONCE = 2**20
+_LEAST_KEPT_BY_DROPOUT = 0.7
+
+
+def read_scores(
+    scores: torch.Tensor, queries: int, keys: int, rows: int, real: torch.Tensor | None
+) -> AllowedPairs:
+    """From an additive mask, or from masked scores. The last head stands for the others.
+
+    `rows` is the number of token rows in the batch, and `real` marks the real tokens in them.
+    """
+    by_head = _by_row_and_head(scores[..., :keys], rows)
+    return _count(by_head[:, -1:], queries, real, is_probability=False)
+
+
+def read_probabilities(
+    probabilities: torch.Tensor, rows: int, real: torch.Tensor | None
+) -> AllowedPairs:
+    """Compiled code hides the softmax, but a masked pair has a probability of 0 in every head."""
+    by_head = _by_row_and_head(probabilities, rows)
+    return _count(by_head, probabilities.shape[-2], real, is_probability=True)
+
+
+def _by_row_and_head(scores: torch.Tensor, rows: int) -> torch.Tensor:
+    """A view as [rows, heads, queries, keys]."""
+    scores = scores.detach()
+    while scores.ndim > 4:
+        scores = scores[:, -1]
+    if scores.ndim == 3:
+        heads = len(scores) // rows if rows and len(scores) % rows == 0 else 1
+        return scores.view(-1, heads, *scores.shape[1:])
+    return scores[(None,) * (4 - scores.ndim)]
+
+
+def _count(
+    scores: torch.Tensor, queries: int, real: torch.Tensor | None, is_probability: bool
+) -> AllowedPairs:
+    """Arithmetic alone, so that the host does not wait for a device."""
+    queries_at_once = max(1, _ELEMENTS_AT_ONCE // (len(scores) * scores.shape[-1]))
+    keys_of_each_query = []
+    for part in scores.split(queries_at_once, dim=2):
+        if is_probability:
+            allowed = part.amax(1) > 0
+        elif part.dtype == torch.bool:
+            allowed = part[:, 0]
+        else:
+            allowed = part[:, 0] > _NEVER
+        keys_of_each_query.append(allowed.sum(-1))
+    counts = torch.cat(keys_of_each_query, dim=1).expand(-1, queries)
+    skips_padding = False
+    if real is not None and real.shape[1] == queries and len(counts) in (1, len(real)):
+        counts, skips_padding = counts * real.to(counts.device, non_blocking=True), True
+    values = torch.stack([counts.sum(), counts.max()])
+    return AllowedPairs(len(counts), values, skips_padding, after_dropout=is_probability)
+
+
+def share_by_flags(matmul: Matmul) -> float:
+    """The share of its pairs that a fused kernel's `is_causal` and window allow."""
+    if not matmul.is_causal:
+        return 1.0
+    queries, keys = matmul.rows, matmul.columns
+    reach = min(keys, matmul.window or keys)
+    rising = min(queries, reach)
+    allowed = rising * (rising + 1) // 2 + (queries - rising) * reach
+    return allowed / (queries * keys)
+
+
+def measure_by_flags(matmul: Matmul) -> str:
+    if not matmul.is_causal:
+        return f"pairs.band.{matmul.window - 1}" if matmul.window else FULL
+    return f"pairs.window.{matmul.window}" if matmul.window else CAUSAL
+
+
+def measure_by_values(
+    allowed: AllowedPairs, tokens: CallTokens, known_local: str | None
+) -> str | None:
+    """The measure that counts exactly what a self-attention mask allows, if there is one.
+
+    A window looks causal in short sequences, so this layer's `known_local` mask is tried first.
+    """
+    total, widest = allowed.values
+    total *= tokens.rows / allowed.matrices
+    # A model may leave padding and the ends of packed sequences to the loss, and not mask them.
+    layouts = (tokens, tokens.unpadded())
+    for layout in layouts:
+        for measure in _candidates(widest, known_local):
+            if layout.count(measure) == total * layout.stated_share:
+                return measure
+    for layout in layouts if allowed.after_dropout else ():
+        for measure in (CAUSAL, FULL):
+            if _LEAST_KEPT_BY_DROPOUT <= total / (layout.count(measure) or 1) <= 1:
+                return measure
+    return None
+
+
+def _candidates(widest: int, known_local: str | None) -> Iterator[str]:
+    if known_local:
+        yield known_local
+    yield from (CAUSAL, FULL)
+    if widest:
+        yield from (f"pairs.window.{widest}", f"pairs.chunk.{widest}", f"pairs.band.{widest // 2}")

@@ -1,0 +1,261 @@
+"""What the meter knows of each model that a job calls. None of it keeps the model alive."""
+
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from torch import nn
+
+from flopsight.core.errors import InputError
+from flopsight.core.model import Model
+from flopsight.pytorch import events
+from flopsight.pytorch.source import Source
+from flopsight.pytorch.wrappers import (
+    argument_names,
+    class_name,
+    has_base_class,
+    pretrained,
+    unwrap,
+)
+
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def without_layer_numbers(path: str) -> str:
+    return _LAYER_NUMBER.sub("*", path)
+
+
+def is_within(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(f"{parent}.")
+
+
+def matrix_shape(weight: Any) -> tuple[int, int]:
+    """The two sides of a weight as a matmul sees them, the shorter first."""
+    first, second = weight.shape[-2:]
+    return min(first, second), max(first, second)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertBank:
+    """Modules of one shape that may be the experts of a mixture, at each of `paths`.
+
+    They are experts only if a call also makes a top-k choice among as many options.
+    """
+
+    experts: int
+    weights_per_expert: int
+    matrix_shapes: frozenset[tuple[int, int]]
+    paths: tuple[str, ...] = ()
+
+
+class LiveModel:
+    """A module that the job calls itself.
+
+    Its `owner` is the model that the report names. That is the module itself, unless it is a part
+    of a larger one, as the encoder of a VAE or the base of a PEFT model is.
+    """
+
+    def __init__(
+        self, module: nn.Module | None, owner: "LiveModel | None" = None, name: str = "model"
+    ) -> None:
+        self.module = ref(module) if module is not None else lambda: None
+        # The module with its DDP or FSDP wrapper, as it was first called.
+        self.wrapped = self.module
+        self.owner = owner or self
+        self.name = name if module is None else class_name(module)
+        self.argument_names = [] if module is None else argument_names(module)
+        config = getattr(module is not None and pretrained(module), "config", None)
+        self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
+        self.width: int | None = getattr(config, "hidden_size", None)
+        self.compilations = 0
+        self.head_skips_unlabelled = False
+        # Submodules whose matmuls have been seen to run on something other than the tokens.
+        self.paths_without_tokens: set[str] = set()
+        # The sliding window or the chunk that a submodule's attention has been seen to have.
+        self.local_masks: dict[str, str] = {}
+        self._weights: list[ref[nn.Parameter]] | None = None
+
+    def trainable_flags(self) -> bytes:
+        """One byte for each weight. It is asked at every call, so the modules are not walked."""
+        if self._weights is None:
+            module = self.module()
+            self._weights = [] if module is None else [ref(w) for w in module.parameters()]
+        # A weight that sharding has replaced is taken to train.
+        return bytes([getattr(weight(), "requires_grad", True) for weight in self._weights])
+
+    def forget_structure(self) -> None:
+        """The job may have added or replaced modules, as adapters and lazy modules do."""
+        self._weights = None
+        for name in ("paths", "weight_paths", "stacked_shapes", "expert_banks"):
+            vars(self).pop(name, None)
+
+    def holds(self, other: "LiveModel") -> bool:
+        return id(other.module()) in self.paths
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """All parameters, and the trainable ones."""
+        total = trainable = 0
+        for _, weight in self._named_weights():
+            size = getattr(weight, "ds_numel", None) or weight.numel()
+            total += size
+            if weight.requires_grad:
+                trainable += size
+        return total, trainable
+
+    @cached_property
+    def paths(self) -> dict[int, str]:
+        """Each submodule's name, by its `id`."""
+        module = self.module()
+        return {} if module is None else {id(part): path for path, part in module.named_modules()}
+
+    @cached_property
+    def weight_paths(self) -> dict[tuple[int, int], list[str]]:
+        """The submodules that hold a matrix of each shape. Compiled code shows shapes alone."""
+        found: dict[tuple[int, int], list[str]] = {}
+        for name, weight in self._named_weights(with_tied=True):
+            if weight.ndim in (2, 3):
+                found.setdefault(matrix_shape(weight), []).append(name.rpartition(".")[0])
+        return found
+
+    @cached_property
+    def stacked_shapes(self) -> set[tuple[int, ...]]:
+        """Of each 3-D weight: how many matrices it has, and their shape."""
+        weights = (weight for _, weight in self._named_weights() if weight.ndim == 3)
+        return {(len(weight), *matrix_shape(weight)) for weight in weights}
+
+    @cached_property
+    def expert_banks(self) -> list[ExpertBank]:
+        module = self.module()
+        paths: dict[ExpertBank, list[str]] = {}
+        for path, part in module.named_modules() if module is not None else ():
+            if bank := _expert_bank(part):
+                paths.setdefault(bank, []).append(path)
+        return [replace(bank, paths=tuple(own)) for bank, own in paths.items()]
+
+    @cached_property
+    def described(self) -> Model | None:
+        """The model as a config reader describes it, if one covers it."""
+        module = self.module()
+        if module is None or pretrained(module) is None:
+            return None
+        with suppress(InputError):
+            return Source(module).model
+        return None
+
+    def _named_weights(self, with_tied: bool = False) -> list[tuple[str, nn.Parameter]]:
+        module = self.module()
+        named = () if module is None else module.named_parameters(remove_duplicate=not with_tied)
+        return [(name, weight) for name, weight in named if not nn.parameter.is_lazy(weight)]
+
+
+def _expert_bank(module: nn.Module) -> ExpertBank | None:
+    """Experts are stacked in 3-D weights, or listed as modules of one size."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        experts = [_matrices(expert) for expert in module.children()]
+        sizes = {sum(matrix.numel() for matrix in matrices) for matrices in experts}
+        if len(experts) < 2 or len(sizes) > 1 or not experts[0]:
+            return None
+        count, matrices = len(experts), experts[0]
+    else:
+        own = module.parameters(recurse=False)
+        matrices = [w for w in own if not nn.parameter.is_lazy(w) and w.ndim == 3]
+        if not matrices or len(matrices[0]) < 2 or hasattr(module, "kernel_size"):
+            return None
+        count = len(matrices[0])
+    return ExpertBank(
+        experts=count,
+        weights_per_expert=sum(prod(matrix.shape[-2:]) for matrix in matrices),
+        matrix_shapes=frozenset(map(matrix_shape, matrices)),
+    )
+
+
+def _matrices(module: nn.Module) -> list[nn.Parameter]:
+    return [w for w in module.parameters() if not nn.parameter.is_lazy(w) and w.ndim == 2]
+
+
+class ModelRegistry:
+    """Finds the `LiveModel` behind a module, its wrappers, or a compiled function that calls it."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Any, LiveModel | None] = WeakKeyDictionary()
+
+    def forget_structure(self) -> None:
+        for model in filter(None, self._known.values()):
+            model.forget_structure()
+
+    def if_known(self, module: Any) -> LiveModel | None:
+        return self._known.get(module)
+
+    def of_function(self, function: Any, args: tuple[Any, ...]) -> LiveModel | None:
+        key = getattr(function, "__func__", function)
+        model = self._known.get(key)
+        if key not in self._known or (model and model.module() is None):
+            module = events.model_of(function, args)
+            model = self._known[key] = None if module is None else self.of_module(module)
+        return model
+
+    def of_module(self, called: nn.Module) -> LiveModel | None:
+        """None for a module with no weights of its own, and for a loss that holds the model."""
+        try:
+            return self._known[called]
+        except KeyError:
+            pass
+        module = unwrap(called)
+        if module is not called:
+            model = self.of_module(module)
+            if model and model.wrapped() in (module, None):
+                model.wrapped = ref(called)
+        elif next(module.parameters(), None) is None or _is_loss_around_model(module):
+            model = None
+        else:
+            model = LiveModel(module, self._owner(module))
+        self._known[called] = model
+        return model
+
+    def _owner(self, module: nn.Module) -> LiveModel | None:
+        base = pretrained(module)
+        if base is not None and base is not module:
+            return self.of_module(base)
+        for known, model in list(self._known.items()):
+            if model and known is model.module() and id(module) in model.paths:
+                return model.owner
+        caller = _calling_module()
+        if caller is None or caller is module or all(p is not module for p in caller.modules()):
+            return None
+        # A LightningModule holds a job's models side by side.
+        if has_base_class(caller, "LightningModule") and next(module.children(), None) is not None:
+            return None
+        self._known[module] = None  # So that the caller is not taken for a part of its own part.
+        if caller not in self._known:
+            self._known[caller] = LiveModel(caller)
+        holder = self._known[caller]
+        return holder and holder.owner
+
+
+def _is_loss_around_model(module: nn.Module) -> bool:
+    """sentence-transformers calls its model from inside a loss, once for each column of text."""
+    if has_base_class(module, "SentenceTransformer") or has_base_class(module, "CrossEncoder"):
+        return False
+    encoders = ("SentenceTransformer", "CrossEncoder")
+    return any(has_base_class(part, name) for part in module.modules() for name in encoders)
+
+
+def _calling_module() -> nn.Module | None:
+    """The module whose method, such as `encode` or `training_step`, makes the running call."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_wrapped_call_impl":
+        frame = frame.f_back
+    frame = frame and frame.f_back
+    if frame is None or frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    variables = frame.f_locals
+    caller = variables.get("self")
+    if type(variables) is dict:
+        variables.clear()  # Before Python 3.13 this is a copy, which would keep the batch alive.
+    return caller if isinstance(caller, nn.Module) else None

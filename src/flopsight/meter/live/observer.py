@@ -1,0 +1,274 @@
+"""Giving each operator that runs to the call that it belongs to."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from operator import attrgetter
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopsight.meter.live import hidden_kernels, masks
+from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
+from flopsight.pytorch import matmuls, operator_hooks, patching
+from flopsight.pytorch.matmuls import Matmul
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class BackwardPass:
+    """A running backward pass. One that runs inside another belongs to a single call, `owner`."""
+
+    creates_graph: bool
+    owner: ModelCall | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _RunningModule:
+    module: nn.Module
+    path: str
+    matmuls_before: int
+
+
+class OperatorObserver:
+    """`calls` are those of the running step, in order.
+
+    A forward matmul belongs to the latest of them. A backward one belongs to the call that made
+    its autograd node. One without gradients that follows a backward pass is the optimizer's.
+    """
+
+    def __init__(self, calls: list[ModelCall], on_fault: Callable[[Exception], None]) -> None:
+        self.overhead_s = 0.0
+        self.optimizer_flops = 0
+        self.thread = threading.get_ident()
+        self.backward_passes: list[BackwardPass] = []
+        self.follows_backward = False
+        # While the compiler or a loader is at work, no operator is a step's.
+        self.is_muted = False
+        self.compiled_code_recomputes = False
+        # CUDA graph replays so far. A replay runs no operator that can be seen.
+        self.replays = 0
+        self._calls, self._on_fault = calls, on_fault
+        self._is_on = False
+        self._call: ModelCall | None = None
+        # The latest call that made a graph. A loss may follow it after a teacher's call.
+        self._graph_call: ModelCall | None = None
+        self._in_call = self._in_module = self._uses_threads = False
+        self._depth_at_call = 0
+        self._modules: list[_RunningModule] = []
+        self._real_tokens: torch.Tensor | None = None
+        # Batched matmuls whose results may be attention scores, by the shape of the result.
+        self._scores: dict[tuple[int, int, int], ForwardMatmul] = {}
+
+    def switch(self, on: bool) -> None:
+        if on == self._is_on:
+            return
+        started = perf_counter()
+        self._is_on = on
+        if on:
+            operator_hooks.watch(self)
+        else:
+            operator_hooks.unwatch(self)
+        self.overhead_s += perf_counter() - started
+
+    def begin_call(self, call: ModelCall | None, subject: Any, real_tokens: Any = None) -> None:
+        """`real_tokens` marks the positions of the batch that are not padding."""
+        self._call, self._real_tokens = call, real_tokens
+        self._in_module = isinstance(subject, nn.Module)
+        self._in_call = subject is not None
+        if subject is None or (call and call.kind.makes_graph):
+            self._graph_call = call
+        self._uses_threads = isinstance(subject, nn.DataParallel)
+        self._depth_at_call = len(self.backward_passes)
+        self.follows_backward = False
+        self._scores.clear()
+        self.switch(call is not None and call.observation is not None)
+
+    def end_call(self) -> None:
+        self._in_call = self._in_module = self._uses_threads = False
+        self._depth_at_call = 0
+        self._real_tokens = None
+        waiting = self._graph_call
+        if waiting and waiting.observation and waiting.kind.model and not waiting.backward_passes:
+            self.switch(True)
+
+    def call_of_running_node(self) -> ModelCall | None:
+        if self.backward_passes and self.backward_passes[-1].owner:
+            return self.backward_passes[-1].owner
+        node = torch._C._current_autograd_node()
+        return None if node is None else self.call_of_node(node)
+
+    def call_of_node(self, node: Any) -> ModelCall | None:
+        index = bisect_right(self._calls, node._sequence_nr(), key=attrgetter("first_node"))
+        earlier = (self._calls[place] for place in reversed(range(index)))
+        return next((call for call in earlier if call.kind.makes_graph), None)
+
+    def enter_module(self, module: nn.Module) -> None:
+        call = self._call
+        if call and call.observation and call.kind.model:
+            started = perf_counter()
+            path = call.kind.model.paths.get(id(module), self._path())
+            seen = len(call.observation.forward)
+            self._modules.append(_RunningModule(module=module, path=path, matmuls_before=seen))
+            self.overhead_s += perf_counter() - started
+
+    def leave_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._modules:
+            return
+        started = perf_counter()
+        running = self._modules.pop()
+        observation = self._call.observation if self._call else None
+        try:
+            if observation and len(self.backward_passes) == self._depth_at_call:
+                inside = observation.forward[running.matmuls_before :]
+                inputs = (*args, *kwargs.values())
+                added = hidden_kernels.of_module(running.module, running.path, inputs, inside)
+                if added:
+                    observation.forward.append(added)
+        except Exception as error:
+            self._on_fault(error)
+        self.overhead_s += perf_counter() - started
+
+    def on_operator(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        if self.is_muted or patching.state.aside:
+            return
+        try:
+            in_backward = patching.in_backward()
+            if in_backward and not (self._in_module and self._depth_at_call_is_current()):
+                self._backward_operator(name, arguments, result)
+            elif in_backward or self._uses_threads or threading.get_ident() == self.thread:
+                self._forward_operator(name, arguments, result)
+        except Exception as error:
+            self._on_fault(error)
+
+    def _depth_at_call_is_current(self) -> bool:
+        """Whether the open call began inside the running backward pass, as GradCache's do."""
+        return 0 < self._depth_at_call == len(self.backward_passes)
+
+    def _path(self) -> str:
+        return self._modules[-1].path if self._modules else ""
+
+    def _backward_operator(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        matmul = _read(name, arguments, result)
+        call = matmul and self.call_of_running_node()
+        if matmul is None or call is None or call.observation is None:
+            return
+        node = torch._C._current_autograd_node()
+        creates_graph = bool(self.backward_passes) and self.backward_passes[-1].creates_graph
+        if not creates_graph and (torch.is_grad_enabled() or patching.in_function_forward()):
+            call.observation.recomputed[matmul] += 1
+        elif self._may_recompute(node):
+            call.observation.custom_backward[matmul] += 1
+        else:
+            call.observation.backward[matmul] += 1
+
+    def _may_recompute(self, node: Any) -> bool:
+        if not isinstance(node, torch.autograd.function.FunctionCtx):
+            return False
+        return self.compiled_code_recomputes or not hidden_kernels.is_compiled(node)
+
+    def _forward_operator(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        in_function = patching.in_function_forward()
+        if self.follows_backward and not (
+            self._in_module or in_function or torch.is_grad_enabled()
+        ):
+            if matmul := _read(name, arguments, result):
+                self.optimizer_flops += matmul.flops
+            return
+        call = self._call
+        if not self._in_call and (in_function or torch.is_grad_enabled()):
+            call = self._loss_owner() or call
+        observation = call.observation if call else None
+        if call is None or observation is None:
+            return
+        if name == operator_hooks.TOP_K:
+            self._top_k(observation, arguments)
+        elif name in operator_hooks.SOFTMAXES:
+            self._softmax(arguments["self"], arguments["dim"])
+        elif matmul := _read(name, arguments, result):
+            forward = ForwardMatmul(matmul, self._path())
+            observation.forward.append(forward)
+            if call is not self._call:
+                forward.is_teachers = _fits(matmul, self._call) and not _fits(matmul, call)
+            if in_function:
+                observation.nodes_with_matmuls.add(patching.next_node_number() - 1)
+            if matmul.kind == "attention":
+                self._fused_attention(forward, arguments)
+            elif matmul.kind == "matmul" and result.ndim == 3:
+                self._batched_matmul(forward, arguments)
+
+    def _loss_owner(self) -> ModelCall | None:
+        call = self._graph_call
+        return call if call and call.kind.model and not call.backward_passes else None
+
+    def _top_k(self, observation: Observation, arguments: dict[str, Any]) -> None:
+        scores = arguments["self"]
+        if scores.ndim > 1 and arguments.get("dim", -1) in (-1, scores.ndim - 1):
+            rows, options = prod(scores.shape[:-1]), scores.shape[-1]
+            observation.choices.append(TopK(self._path(), rows, options, arguments["k"]))
+
+    def _fused_attention(self, forward: ForwardMatmul, arguments: dict[str, Any]) -> None:
+        forward.queries, forward.keys = forward.matmul.rows, forward.matmul.columns
+        mask = arguments.get("attn_mask", arguments.get("attn_bias"))
+        if mask is not None:
+            self._read_mask(forward, mask)
+
+    def _softmax(self, scores: torch.Tensor, dim: int) -> None:
+        """Attention that is written out is a batched matmul, a softmax, and a second matmul."""
+        if scores.is_nested or scores.ndim < 3 or dim not in (-1, scores.ndim - 1):
+            return
+        matrices, queries, keys = prod(scores.shape[:-2]), scores.shape[-2], scores.shape[-1]
+        # An attention sink is one more column.
+        for shape in ((matrices, queries, keys), (matrices, queries, keys - 1)):
+            if forward := self._scores.get(shape):
+                forward.queries, forward.keys = shape[1:]
+                self._read_mask(forward, scores)
+                return
+
+    def _batched_matmul(self, forward: ForwardMatmul, arguments: dict[str, Any]) -> None:
+        matmul = forward.matmul
+        model = self._call and self._call.kind.model
+        scores = self._scores.pop((matmul.batch, matmul.rows, matmul.inner), None)
+        is_weight = model and (matmul.batch, *matmul.weight_shape) in model.stacked_shapes
+        # Inductor gives a place for each result, and has fused the softmax between the two.
+        if scores and not scores.keys and "out" in arguments and not is_weight:
+            scores.queries, scores.keys = matmul.rows, matmul.inner
+            self._read_mask(scores, arguments.get("batch1", arguments["self"]), True)
+        if scores and scores.keys:
+            forward.queries, forward.keys = scores.queries, scores.keys
+            forward.allowed = scores.allowed
+        else:
+            self._scores[matmul.batch, matmul.rows, matmul.columns] = forward
+
+    def _read_mask(
+        self, forward: ForwardMatmul, tensor: torch.Tensor, is_probability: bool = False
+    ) -> None:
+        call = self._call
+        if call is None or call.observation is None or call.kind.decodes:
+            return
+        if not tensor.numel() or patching.capturing():
+            return
+        rows = call.batch.rows if call.batch and call.batch.width else 0
+        with patching.unrecorded():
+            if is_probability:
+                forward.allowed = masks.read_probabilities(tensor, rows, self._real_tokens)
+            else:
+                queries, keys = forward.queries, forward.keys
+                forward.allowed = masks.read_scores(tensor, queries, keys, rows, self._real_tokens)
+        call.observation.masks.append(forward.allowed)
+
+
+def _fits(matmul: Matmul, call: ModelCall | None) -> bool:
+    """Whether the matmul's input is as wide as the hidden states of the call's model."""
+    model = call.kind.model if call else None
+    return model is not None and matmul.inner == model.width
+
+
+def _read(name: str, arguments: dict[str, Any], result: Any) -> Matmul | None:
+    reader = matmuls.READERS.get(name)
+    if reader is None or next(iter(arguments.values())).is_nested:
+        return None
+    return reader(arguments, result)

@@ -1,0 +1,243 @@
+"""The cost of every call: as it was observed, as its config gives it, or by its scaling law."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Term
+from flopsight.core.measures import TOKENS, without_mask
+from flopsight.core.workload import Workload
+from flopsight.meter.live.calls import CallKind, ModelCall
+from flopsight.meter.live.cost import TensorSplit, observed_cost
+from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, CompiledCode
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.scaling import RateKey, Rates, ScalingLaw, Sizes
+from flopsight.meter.live.tokens import (
+    LABELS,
+    SHIFTED_LABELS,
+    SHIFTED_TOKENS,
+    CallTokens,
+    MeasureCounts,
+)
+from flopsight.models.count import count
+from flopsight.pytorch.wrappers import pretrained
+
+NEVER_OBSERVED = "calls of a kind that there was no chance to observe"
+
+_AGREES_WITH_CONFIG = 0.002
+_MOST_KINDS = 512
+_MOST_SIZES = 4096
+
+
+class Price(NamedTuple):
+    """`margin_flops` is how far off the model FLOPs may be, and `gaps` name what they leave out."""
+
+    rates: Rates
+    margin_flops: float = 0.0
+    gaps: tuple[str, ...] = ()
+    is_from_config: bool = False
+
+
+class Check(NamedTuple):
+    """An observed call's model FLOPs, and how far from them the count would have been."""
+
+    flops: float
+    error_flops: float
+
+
+def model_flops(counts: MeasureCounts, rates: Rates) -> float:
+    return sum([rate * counts[key.measure] for key, rate in rates.items() if key.use == "needed"])
+
+
+@dataclass(kw_only=True)
+class _Prices:
+    """What is known of the calls of one kind that so many backward passes reach.
+
+    `config_rates` price them while every observed call has agreed with the config.
+    """
+
+    law: ScalingLaw = field(default_factory=ScalingLaw)
+    config_rates: Rates | None = None
+    config_is_refuted: bool = False
+    node_counts: set[int] = field(default_factory=set)
+    gaps: tuple[str, ...] = ()
+    latest_rates: Rates = field(default_factory=dict)
+    calls_since_check: int = 0
+
+    def is_sure_of(self, sizes: Sizes, nodes: int) -> bool:
+        if self.config_rates is not None and nodes in self.node_counts:
+            return True
+        return self.law.is_sure_of((*sizes, nodes))
+
+
+@dataclass(kw_only=True)
+class _KindHistory:
+    """`outcomes` are the backward passes and the graph nodes of the latest call of each size."""
+
+    prices: dict[int, _Prices] = field(default_factory=lambda: defaultdict(_Prices))
+    outcomes: dict[Sizes, tuple[int, int]] = field(default_factory=dict)
+    latest_outcome: tuple[int, int] = (0, 0)
+
+
+class Pricer:
+    def __init__(self) -> None:
+        # By the model, and whether its call makes a graph.
+        self.compiled: dict[tuple[LiveModel | None, bool], CompiledCode] = defaultdict(CompiledCode)
+        # Whether each model is whole on this rank, so that its config can describe it.
+        self.models_are_whole = True
+        self.idle_expert_weights: dict[LiveModel, int] = {}
+        self._histories: dict[CallKind, _KindHistory] = {}
+        self._config_ledgers: dict[LiveModel, Ledger | None] = {}
+
+    def knows_kind(self, kind: CallKind) -> bool:
+        return kind in self._histories
+
+    def expects_to_know(self, kind: CallKind, sizes: Sizes) -> bool:
+        """Before a call: whether it can be priced unobserved, if it goes as those like it did."""
+        history = self._histories.get(kind)
+        if history is None:
+            return False
+        passes, nodes = history.outcomes.get(sizes, history.latest_outcome)
+        return history.prices[passes].is_sure_of(sizes, nodes)
+
+    def went_as_expected(self, call: ModelCall) -> bool:
+        """After a call: a quick check, which leaves the sizes aside."""
+        history = self._histories.get(call.kind)
+        return (
+            history is not None and call.nodes in history.prices[call.backward_passes].node_counts
+        )
+
+    def knows(self, call: ModelCall) -> bool:
+        history = self._histories.get(call.kind)
+        if history is None:
+            return False
+        return history.prices[call.backward_passes].is_sure_of(call.sizes, call.nodes)
+
+    def has_estimate(self, call: ModelCall) -> bool:
+        """Whether a law covers the call at least roughly, so that waiting would gain little."""
+        history = self._histories.get(call.kind)
+        sizes = (*call.sizes, call.nodes)
+        return history is not None and history.prices[call.backward_passes].law.is_noisy_at(sizes)
+
+    def latest_price(self, call: ModelCall) -> Price:
+        prices = self._histories.get(call.kind, _KindHistory()).prices[call.backward_passes]
+        return self._price(prices, prices.latest_rates, 0.0)
+
+    def learn(self, call: ModelCall, tokens: CallTokens, split: TensorSplit) -> tuple[Price, Check]:
+        """Price an observed call, and check what the count would have been without it."""
+        assert call.observation is not None
+        counts = MeasureCounts(tokens)
+        expected = self.predict(call, counts) if self.knows(call) else None
+        if call.kind not in self._histories and len(self._histories) >= _MOST_KINDS:
+            del self._histories[next(iter(self._histories))]
+        history = self._histories.setdefault(call.kind, _KindHistory())
+        if len(history.outcomes) >= _MOST_SIZES:
+            history.outcomes.clear()
+        history.outcomes[call.sizes] = history.latest_outcome = call.backward_passes, call.nodes
+        prices = history.prices[call.backward_passes]
+
+        cost = observed_cost(call, tokens, split)
+        rates, gaps = cost.rates, list(call.observation.gaps)
+        if compiled := self.compiled.get((call.kind.model, call.kind.makes_graph)):
+            gaps += compiled.gaps(call.observation, call.backward_passes > 0)
+        if (model := call.kind.model) and tokens.rows and self.models_are_whole:
+            if unseen := self._unseen_groups(call, model, rates):
+                rates = rates | unseen
+                gaps = [gap for gap in gaps if not gap.startswith(UNSEEN_ATTENTION)]
+            if call.backward_passes == 1 and not prices.config_is_refuted:
+                config = self._config_rates_if_right(call, model, tokens, rates, bool(gaps))
+                prices.config_is_refuted = config is None or cost.has_unusual_mask
+                prices.config_rates = None if prices.config_is_refuted else config
+        if call.kind.model:
+            self.idle_expert_weights[call.kind.model.owner] = cost.idle_expert_weights
+            if any(key.measure in (LABELS, SHIFTED_LABELS) for key in rates):
+                call.kind.model.head_skips_unlabelled = True
+        prices.gaps = () if prices.config_rates is not None else tuple(dict.fromkeys(gaps))
+        prices.latest_rates = rates
+        prices.node_counts.add(call.nodes)
+        prices.law.learn((*call.sizes, call.nodes), rates, partial(model_flops, counts))
+
+        price = self._price(prices, rates, 0.0)
+        flops = model_flops(counts, price.rates)
+        error = abs(model_flops(counts, expected.rates) - flops) if expected else 0.0
+        if expected and error > expected.margin_flops:
+            # The change may have come at any time since the last check.
+            price = price._replace(margin_flops=error * (prices.calls_since_check - 1))
+        prices.calls_since_check = 0
+        return price, Check(flops, error)
+
+    def predict(self, call: ModelCall, counts: MeasureCounts) -> Price:
+        history = self._histories.get(call.kind)
+        prices = history and history.prices[call.backward_passes]
+        if prices and prices.config_rates is not None and call.nodes in prices.node_counts:
+            prices.calls_since_check += 1
+            return self._price(prices, prices.latest_rates, 0.0)
+        prediction = prices and prices.law.predict((*call.sizes, call.nodes))
+        if not prices or not prediction:
+            return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
+        prices.calls_since_check += 1
+        margin = prediction.relative_margin
+        if margin:
+            margin *= model_flops(counts, prediction.rates)
+        return Price(prediction.rates, margin, prices.gaps)
+
+    @staticmethod
+    def _price(prices: _Prices, rates: Rates, margin_flops: float) -> Price:
+        if prices.config_rates is None:
+            return Price(rates, margin_flops, prices.gaps)
+        recompute = {key: rate for key, rate in rates.items() if key.use == "recompute"}
+        return Price(prices.config_rates | recompute, is_from_config=True)
+
+    def config_ledger(self, model: LiveModel) -> Ledger | None:
+        """A full training pass of the model, as its config describes it."""
+        if model not in self._config_ledgers:
+            described = model.described
+            self._config_ledgers[model] = count(described, Workload()) if described else None
+        return self._config_ledgers[model]
+
+    def _unseen_groups(self, call: ModelCall, model: LiveModel, rates: Rates) -> Rates:
+        """Attention and scans that ran in kernels of their own, as the config has them."""
+        ledger, module = self.config_ledger(model), model.module()
+        if ledger is None or module is None:
+            return {}
+        config = getattr(pretrained(module), "config", None)
+        may_be_unseen = {"scan"}
+        if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+            may_be_unseen.add("attention_core")
+        unseen = may_be_unseen - {key.group for key in rates}
+        return rates_of_terms(
+            term
+            for term in ledger.terms
+            if term.group in unseen and (term.stage == FORWARD or call.backward_passes)
+        )
+
+    def _config_rates_if_right(
+        self, call: ModelCall, model: LiveModel, tokens: CallTokens, observed: Rates, has_gaps: bool
+    ) -> Rates | None:
+        """Both are compared with no padding and no mask, where they should be equal."""
+        ledger = self.config_ledger(model)
+        if ledger is None:
+            return None
+        config = rates_of_terms(ledger.terms)
+        counts = MeasureCounts(tokens.unpadded())
+        counts[SHIFTED_TOKENS] = counts[TOKENS]
+        by_config, as_run = (_unmasked_flops(rates, counts) for rates in (config, observed))
+        if abs(as_run - by_config) <= _AGREES_WITH_CONFIG * by_config:
+            return config
+        is_as_described = model.parameter_counts() == (ledger.params, ledger.params)
+        return config if has_gaps and is_as_described and as_run < by_config else None
+
+
+def rates_of_terms(terms: Iterable[Term]) -> Rates:
+    rates: Rates = defaultdict(float)
+    for term in terms:
+        if term.stage != RECOMPUTE:
+            rates[RateKey(term.group, term.rate.measure)] += term.rate.flops / term.rate.per
+    return dict(rates)
+
+
+def _unmasked_flops(rates: Rates, counts: MeasureCounts) -> float:
+    counted = ((key, rate) for key, rate in rates.items() if key.use in ("needed", "masked"))
+    return sum(rate * counts[without_mask(key.measure)] for key, rate in counted)

@@ -1,0 +1,179 @@
+"""Which calls a step needed, in which role, and which were evaluation.
+
+A call that a backward pass reaches is training. Any other is part of the step if a framework says
+so, if the step trains on its data, or if it comes with every step, as a teacher's does. What is
+left is evaluation: above all, the trained model itself in eval mode on data of its own.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.models import LiveModel
+
+_MOST_ROWS_COMPARED = 256
+_FEWEST_DISTINCT_VALUES = 3
+
+
+class _Purpose(NamedTuple):
+    """What two calls without a backward pass have in common if they serve the same end."""
+
+    model: LiveModel
+    train_mode: bool
+    generates: bool
+
+
+def _purpose(call: ModelCall) -> _Purpose:
+    assert call.kind.model is not None
+    return _Purpose(call.kind.model.owner, call.kind.train_mode, call.generates)
+
+
+class RoleAssigner:
+    def __init__(self) -> None:
+        self._is_first_step = True
+        self._in_last_step: Counter[_Purpose] = Counter()
+        self._needed_in_last_step: Counter[_Purpose] = Counter()
+        self._regular: set[_Purpose] = set()
+        self._last_trained_data: list[torch.Tensor] = []
+
+    def assign(self, calls: Sequence[ModelCall], job_has_ended: bool = False) -> None:
+        """Set each call's role. `calls` are one step's, in order."""
+        trained, gradient_free = [], []
+        for call in calls:
+            if call.ignored:
+                continue
+            if call.kind.model is None:
+                call.role = None if job_has_ended else "trained"
+            elif call.backward_passes:
+                call.role = "trained" if any(call.kind.trainable_flags) else "frozen"
+                trained.append(call)
+            elif not call.is_set_up:
+                gradient_free.append(call)
+        if gradient_free or self._in_last_step:
+            needed = [] if job_has_ended else self._needed(calls, trained, gradient_free)
+            for call in needed:
+                call.role = "generation" if call.generates else "frozen"
+            self._in_last_step = Counter(map(_purpose, gradient_free))
+            self._needed_in_last_step = Counter(map(_purpose, needed))
+        if trained and trained[0].data_sample is not None:
+            self._last_trained_data = _samples(trained)
+        self._is_first_step = False
+
+    def _needed(
+        self, calls: Sequence[ModelCall], trained: list[ModelCall], gradient_free: list[ModelCall]
+    ) -> list[ModelCall]:
+        if not trained:
+            return gradient_free  # The user has said that this is a step.
+        trained_models = {_purpose(call).model for call in trained}
+        needed = {call for call in gradient_free if call.in_training_step}
+        undecided: dict[_Purpose, list[ModelCall]] = {}
+        for call in gradient_free:
+            if call.in_training_step is None:
+                undecided.setdefault(_purpose(call), []).append(call)
+
+        other_models = []
+        for purpose, alike in undecided.items():
+            is_trained = purpose.model in trained_models
+            if not is_trained and not purpose.generates:
+                other_models.append(purpose)
+            elif is_trained and not (purpose.train_mode or purpose.generates):
+                # Validation may come with every step too, so only the data can tell.
+                if self._needed_in_last_step[purpose] == len(alike):
+                    needed.update(alike)
+                else:
+                    needed.update(self._feeding_the_step(alike, trained))
+            elif self._recurs(purpose) or self._mirrors_first_step(alike, trained):
+                needed.update(alike)
+            else:
+                needed.update(self._feeding_the_step(alike, trained))
+
+        position = {call: index for index, call in enumerate(calls)}
+        evaluations = [
+            call
+            for call in gradient_free
+            if call not in needed and _purpose(call) not in other_models
+        ]
+        has_rollouts = bool(needed)
+        for purpose in other_models:
+            alike = [
+                call
+                for call in undecided[purpose]
+                if not _is_in_evaluation(call, evaluations, trained[0], position)
+            ]
+            if self._recurs(purpose) or self._is_first_step or has_rollouts:
+                needed.update(alike)
+            else:
+                needed.update(call for call in alike if position[call] > position[trained[0]])
+                needed.update(self._feeding_the_step(alike, trained))
+        return [call for call in gradient_free if call in needed]
+
+    def _recurs(self, purpose: _Purpose) -> bool:
+        if purpose in self._in_last_step:
+            self._regular.add(purpose)
+        return purpose in self._regular
+
+    def _mirrors_first_step(self, alike: list[ModelCall], trained: list[ModelCall]) -> bool:
+        """A target that is made from another view of the batch, before it is known to recur."""
+        if not self._is_first_step or alike[0].generates or len(alike) > 2 * len(trained):
+            return False
+        return {call.sizes for call in alike} <= {call.sizes for call in trained}
+
+    def _feeding_the_step(
+        self, alike: list[ModelCall], trained: list[ModelCall]
+    ) -> list[ModelCall]:
+        """The calls on a batch of which the step then trains on some rows, for the first time."""
+        trained_data = _as_bytes(_samples(trained))
+        if not trained_data or not alike:
+            return []
+        # A model may be validated on its training data. Prompts, though, come round again.
+        earlier_data = b"" if alike[0].generates else _as_bytes(self._last_trained_data)
+        batches = set()
+        for call in alike:
+            if call.data_sample is not None and call.batches_loaded not in batches:
+                rows = _distinctive_rows(call.data_sample)
+                if any(row in trained_data and row not in earlier_data for row in rows):
+                    batches.add(call.batches_loaded)
+        # Rollouts may take several batches. Those before the first that matches are a validation's.
+        first_batch = min(batches, default=None)
+        if first_batch is None:
+            return []
+        return [call for call in alike if call.batches_loaded >= first_batch]
+
+
+def _is_in_evaluation(
+    call: ModelCall,
+    evaluations: list[ModelCall],
+    first_trained: ModelCall,
+    position: dict[ModelCall, int],
+) -> bool:
+    """Whether a frozen model's call serves an evaluation: it precedes one, or shares its batch."""
+    if not evaluations or position[call] > position[first_trained]:
+        return False
+    last = evaluations[-1]
+    if position[call] < position[last] < position[first_trained]:
+        return True
+    return call.batches_loaded == last.batches_loaded != first_trained.batches_loaded
+
+
+def _samples(calls: Sequence[ModelCall]) -> list[torch.Tensor]:
+    return [call.data_sample for call in calls if call.data_sample is not None]
+
+
+def _as_bytes(samples: Sequence[torch.Tensor]) -> bytes:
+    return b"".join(sample.cpu().numpy().tobytes() for sample in samples)
+
+
+def _distinctive_rows(sample: torch.Tensor) -> list[bytes]:
+    """Rows of ids lose the run at each end, which may be padding or fall to the labels' shift."""
+    rows = []
+    for row in sample[:_MOST_ROWS_COMPARED].cpu().numpy():
+        if not sample.is_floating_point():
+            changes = np.flatnonzero(row[1:] != row[:-1])
+            row = row[changes[0] + 1 : changes[-1] + 1] if len(changes) else row[:0]
+        if len(set(row.tolist())) >= _FEWEST_DISTINCT_VALUES:
+            rows.append(row.tobytes())
+    return rows

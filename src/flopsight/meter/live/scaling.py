@@ -1,0 +1,284 @@
+"""Predicting the cost of a call that was not observed, from like calls that were.
+
+A cost is a set of rates. Those on tokens and pairs are constants for most models. Other work, such
+as an image tower's, is fitted as a sum of products of the inputs' dimensions, so each input scales
+its own share. Every observed call is predicted before it is learned, and those errors alone decide
+how far the law is trusted.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from math import isclose, prod, sqrt
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from flopsight.meter.live.inputs import Size
+
+Use = Literal["needed", "masked", "recompute", "repeated", "teacher"]
+
+
+class RateKey(NamedTuple):
+    """FLOPs of one `group` for each unit of `measure`.
+
+    Those `needed` are the call's model FLOPs. A `teacher`'s are a frozen model's, which ran in this
+    call's loss.
+    """
+
+    group: str
+    measure: str
+    use: Use = "needed"
+
+
+Rates = dict[RateKey, float]
+Sizes = tuple[Size, ...]
+# A product of a call's dimensions and numeric arguments, each given by its index.
+Monomial = tuple[int, ...]
+
+_MOST_SAMPLES = 96
+_MOST_REMEMBERED = 2048
+_MOST_TERMS = 10
+_MOST_INPUTS = 6
+_ROUNDING = 1e-9
+# A law holds if its last few predictions were this close.
+_CLOSE = 0.005
+_CHECKS_OF_A_FIT = 3
+_CHECKS_OF_REPEATS = 8
+_RECENT_ERRORS = 24
+_STANDARD_ERRORS = 3
+
+
+class Prediction(NamedTuple):
+    """`relative_margin` is how far off the cost may be. It is 0 where the law has been exact."""
+
+    rates: Rates
+    relative_margin: float
+
+
+class ScalingLaw:
+    """The law of one kind of call. `sizes` are its inputs' sizes and its number of graph nodes."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[Sizes, Rates]] = deque(maxlen=_MOST_SAMPLES)
+        self._remembered: dict[Sizes, Rates] = {}
+        self._repeat_errors: deque[float] = deque(maxlen=_CHECKS_OF_REPEATS)
+        self._fit_errors: deque[float] = deque(maxlen=_RECENT_ERRORS)
+        self._lowest: list[float] = []
+        self._highest: list[float] = []
+        self._words: set[str] = set()
+        self._measures: set[str] = set()
+        self._fit: _Fit | None = None
+        self._estimates = 0
+        # Whether calls of one size have cost the same, and whether the fit predicts other sizes.
+        self._repeats = True
+        self._fit_holds = False
+
+    def is_sure_of(self, sizes: Sizes) -> bool:
+        """Whether observing a call of these sizes would teach nothing."""
+        if self._repeats and sizes in self._remembered:
+            return True
+        return self._fit_holds and self._interpolates(sizes)
+
+    def is_noisy_at(self, sizes: Sizes) -> bool:
+        """Whether the law has had its chance at such sizes, and no more than an estimate came."""
+        return len(self._fit_errors) >= _RECENT_ERRORS and self._interpolates(sizes)
+
+    def learn(self, sizes: Sizes, rates: Rates, flops_of: Callable[[Rates], float]) -> None:
+        """`flops_of` prices rates on this call's own tokens."""
+        flops = flops_of(rates) or 1
+        is_repeat = sizes in self._remembered
+        if is_repeat:
+            self._repeat_errors.append(abs(flops_of(self._remembered[sizes]) / flops - 1))
+            self._repeats = max(self._repeat_errors) <= _CLOSE
+            if self._repeats and _same(self._remembered[sizes], rates):
+                return
+            if self._repeat_errors[-1] > _CLOSE:
+                self._remembered.clear()
+        if self._samples:
+            self._fit_errors.append(abs(flops_of(self._fitted(sizes)) / flops - 1))
+            self._fit_holds = self._latest_error() <= _CLOSE and (self._repeats or not is_repeat)
+
+        measures = {key.measure for key in rates}
+        if not measures <= self._measures:
+            # A window that looked causal, for one: the earlier rates are of other measures.
+            self._samples.clear()
+            self._measures |= measures
+        if not self._samples or not _same(self._fitted(sizes), rates):
+            self._fit = None
+        self._samples.append((sizes, rates))
+        if len(self._remembered) >= _MOST_REMEMBERED:
+            del self._remembered[next(iter(self._remembered))]
+        self._remembered[sizes] = rates
+        self._widen_range(sizes)
+
+    def predict(self, sizes: Sizes) -> Prediction | None:
+        if not self._samples:
+            return None
+        if self._repeats and sizes in self._remembered:
+            return Prediction(self._remembered[sizes], max(self._repeat_errors, default=0.0))
+        rates = self._fitted(sizes)
+        if not self._fit_errors or not self._has_varied_as(sizes):
+            return Prediction(rates, 1.0)
+        if self._fit_holds:
+            return Prediction(rates, self._latest_error())
+        # The mean of n samples is off by s/√n in every call, and N calls scatter by s·√N in all.
+        self._estimates += 1
+        spread = sqrt(sum(error**2 for error in self._fit_errors) / len(self._fit_errors))
+        scatter = sqrt(self._estimates) - sqrt(self._estimates - 1)
+        bias = 1 / sqrt(len(self._samples))
+        return Prediction(rates, _STANDARD_ERRORS * spread * (bias + scatter))
+
+    def _latest_error(self) -> float:
+        if len(self._fit_errors) < _CHECKS_OF_A_FIT:
+            return 1.0
+        checks = _CHECKS_OF_A_FIT if self._repeats else _CHECKS_OF_REPEATS
+        error = max(list(self._fit_errors)[-checks:])
+        return error if error > _ROUNDING else 0.0
+
+    def _fitted(self, sizes: Sizes) -> Rates:
+        if self._fit is None:
+            self._fit = _fit(self._samples)
+        return self._fit.rates(sizes)
+
+    def _widen_range(self, sizes: Sizes) -> None:
+        values = _variables(sizes)
+        if len(values) != len(self._lowest):
+            self._lowest, self._highest = values, values
+        self._lowest = list(map(min, self._lowest, values))
+        self._highest = list(map(max, self._highest, values))
+        if len(self._words) < _MOST_REMEMBERED:
+            self._words.update(size for size in sizes if isinstance(size, str))
+
+    def _interpolates(self, sizes: Sizes) -> bool:
+        """Within the sizes seen, or past them by half of their range."""
+        values = _variables(sizes)
+        if len(values) != len(self._lowest):
+            return False
+        for value, low, high in zip(values, self._lowest, self._highest, strict=True):
+            if not low - (high - low) / 2 <= value <= high + (high - low) / 2:
+                return False
+        return all(size in self._words for size in sizes if isinstance(size, str))
+
+    def _has_varied_as(self, sizes: Sizes) -> bool:
+        """A fit knows nothing of a dimension that was the same in every sample."""
+        values = _variables(sizes)
+        ranges = zip(values, self._lowest, self._highest, strict=False)
+        same_form = len(values) == len(self._lowest)
+        return same_form and all(low < high or value == low for value, low, high in ranges)
+
+
+def _same(first: Rates, second: Rates) -> bool:
+    keys = first.keys() | second.keys()
+    return all(isclose(first.get(key, 0), second.get(key, 0), rel_tol=_ROUNDING) for key in keys)
+
+
+def _variables(sizes: Sizes) -> list[float]:
+    values: list[float] = []
+    for size in sizes:
+        if isinstance(size, tuple):
+            values += size
+        elif not isinstance(size, str):
+            values.append(size)
+    return values
+
+
+def _monomials(sizes: Sizes) -> Iterator[Monomial]:
+    """What a layer's work may be in proportion to, the likeliest first."""
+    tensors: list[Monomial] = []
+    numbers: list[Monomial] = []
+    index = 0
+    for size in sizes:
+        if isinstance(size, tuple):
+            tensors.append(tuple(range(index, index + len(size))))
+            index += len(size)
+        elif not isinstance(size, str):
+            numbers.append((index,))
+            index += 1
+    tensors = list(filter(None, tensors))[:_MOST_INPUTS]
+    yield from tensors
+    yield ()
+    yield from numbers
+    for tensor in tensors:
+        yield from (tensor[:axes] for axes in range(1, len(tensor)))
+        # Attention grows with the square of one axis, or of all that follow the batch.
+        yield from ((*tensor, axis) for axis in tensor)
+        yield (*tensor, *tensor[1:])
+        yield (*tensor, *tensor)
+        yield from ((*tensor, *number) for number in numbers)
+    for first, second in combinations(tensors, 2):
+        yield (*first, *second[1:])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fit:
+    """Rates that never changed, and for each other one its coefficient of each monomial."""
+
+    constants: Rates
+    variables: int = 0
+    monomials: Sequence[Monomial] = ()
+    coefficients: Sequence[tuple[RateKey, list[float]]] = ()
+
+    def rates(self, sizes: Sizes) -> Rates:
+        if not self.coefficients:
+            return self.constants
+        variables = _variables(sizes)
+        if len(variables) != self.variables:
+            return self.constants
+        values = [prod([variables[index] for index in each]) for each in self.monomials]
+        rates = dict(self.constants)
+        for key, factors in self.coefficients:
+            rates[key] = max(0.0, sum([a * b for a, b in zip(factors, values, strict=True)]))
+        return rates
+
+
+def _fit(all_samples: Sequence[tuple[Sizes, Rates]]) -> _Fit:
+    latest_sizes, latest_rates = all_samples[-1]
+    count = len(_variables(latest_sizes))
+    samples = [(values, r) for s, r in all_samples if len(values := _variables(s)) == count]
+    keys = list({key: None for _, rates in samples for key in rates})
+    table = np.array([[rates.get(key, 0.0) for key in keys] for _, rates in samples])
+    varies = np.ptp(table, axis=0) > _ROUNDING * table.max(axis=0, initial=0)
+    varying_keys = [key for key, changed in zip(keys, varies, strict=True) if changed]
+    constants = {key: rate for key, rate in latest_rates.items() if key not in varying_keys}
+    if not varying_keys:
+        return _Fit(constants=constants)
+
+    monomials = list(_monomials(latest_sizes))
+    variables = np.array([values for values, _ in samples], dtype=float)
+    columns = [variables[:, list(each)].prod(axis=1) for each in monomials]
+    features, targets = np.stack(columns, axis=1), table[:, varies]
+    scales = np.linalg.norm(features, axis=0)
+    scales[scales == 0] = 1
+    features = features / scales
+    chosen = _choose_columns(features, targets / np.linalg.norm(targets, axis=0))
+    solution = np.linalg.lstsq(features[:, chosen], targets, rcond=None)[0] / scales[chosen, None]
+    return _Fit(
+        constants=constants,
+        variables=count,
+        monomials=[monomials[column] for column in chosen],
+        coefficients=list(zip(varying_keys, solution.T.tolist(), strict=True)),
+    )
+
+
+def _choose_columns(features: np.ndarray, targets: np.ndarray) -> list[int]:
+    """Forward selection. Each further column must explain more than a fit of noise would."""
+    samples = len(features)
+    chosen: list[int] = []
+    while len(chosen) < min(_MOST_TERMS, samples):
+        unexplained = (targets**2).sum()
+        lengths = (features**2).sum(axis=0)
+        independent = lengths > _ROUNDING**1.5
+        if unexplained < _ROUNDING**2 or not independent.any():
+            break
+        gains = ((features.T @ targets) ** 2).sum(axis=1) / np.where(independent, lengths, np.inf)
+        # Of columns that are equally good, the earliest is the likeliest.
+        best = int(np.argmax(gains >= gains.max() * (1 - _ROUNDING)))
+        if chosen and gains[best] < unexplained * min(0.5, 12 / samples):
+            break
+        chosen.append(best)
+        direction = features[:, best : best + 1] / sqrt(lengths[best])
+        targets = targets - direction @ (direction.T @ targets)
+        features = features - direction @ (direction.T @ features)
+    return chosen
