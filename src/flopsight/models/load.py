@@ -13,6 +13,11 @@ from flopsight.core.files import read_json
 
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
 
+_SPECIAL_FLOATS = ("Infinity", "-Infinity", "NaN")
+# A diffusers pipeline lists its parts in this file, and keeps each in a folder of the same name.
+_PIPELINE_INDEX = "model_index.json"
+_DENOISER_FOLDERS = ("transformer", "unet")
+
 
 @cache
 def built_in() -> dict[str, dict[str, Any]]:
@@ -36,12 +41,34 @@ def load_config(source: object) -> tuple[dict[str, Any], str]:
             f"a {type(source).__name__} is not a model. Give a torch module, a config, a path to "
             "one, a Hub id or a built-in name."
         )
-    return dict(data), str(data.get("_name_or_path") or data.get("model_type") or "config")
+    return _decoded(data), str(data.get("_name_or_path") or data.get("model_type") or "config")
+
+
+def _decoded(data: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return {key: _with_floats(value) for key, value in data.items()}
+    except RecursionError:
+        raise InputError("the config is nested too deeply. Check that it is a model's.") from None
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity or NaN, so transformers 5 saves one as {"__float__": "Infinity"}."""
+    if isinstance(value, dict):
+        if len(value) == 1 and value.get("__float__") in _SPECIAL_FLOATS:
+            return float(value["__float__"])
+        return {key: _with_floats(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_floats, value))
+    return value
 
 
 def _from_text(text: str) -> tuple[dict[str, Any], str]:
     path = Path(os.path.expanduser(text))
+    if path.name == _PIPELINE_INDEX and os.path.isfile(path):
+        return _from_pipeline(path), path.resolve().parent.name
     if os.path.isdir(path):
+        if (path / _PIPELINE_INDEX).is_file():
+            return _from_pipeline(path / _PIPELINE_INDEX), path.resolve().name
         if not (path / "config.json").is_file():
             raise InputError(f"the folder {text} has no config.json. Give the model's own folder.")
         return _from_file(path / "config.json"), path.resolve().name
@@ -73,14 +100,40 @@ def _from_file(path: Path) -> dict[str, Any]:
     data = read_json(path)
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a model config: it must hold one JSON object.")
-    return data
+    return _decoded(data)
+
+
+def _denoiser_config(index: Path) -> str:
+    """Where a pipeline keeps its denoiser's config, relative to its index."""
+    parts = _from_file(index)
+    for folder in _DENOISER_FOLDERS:
+        if parts.get(folder) not in (None, [None, None]):
+            return f"{folder}/config.json"
+    raise InputError(f"{index} lists no transformer or unet. Give the denoiser's own config.json.")
+
+
+def _from_pipeline(index: Path) -> dict[str, Any]:
+    return _from_file(index.parent / _denoiser_config(index))
+
+
+def _hub_config(hub_id: str) -> str:
+    """The local copy of a model's config, or of a pipeline's denoiser's."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import EntryNotFoundError  # type: ignore[attr-defined]
+
+    try:
+        return hf_hub_download(hub_id, "config.json")
+    except EntryNotFoundError as no_config:
+        try:
+            index = hf_hub_download(hub_id, _PIPELINE_INDEX)
+        except EntryNotFoundError:
+            raise no_config from None
+    return hf_hub_download(hub_id, _denoiser_config(Path(index)))
 
 
 def _from_hub(hub_id: str, hint: str) -> dict[str, Any]:
-    from huggingface_hub import hf_hub_download
-
     try:
-        path = hf_hub_download(hub_id, "config.json")
+        path = _hub_config(hub_id)
     except Exception as error:
         raise InputError(
             f"{hub_id} is no file or built-in name, and the Hub did not give its config.json "

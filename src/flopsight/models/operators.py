@@ -105,6 +105,10 @@ FREE = LOOKUPS | frozenset(
         "std std_mean norm linalg_vector_norm amax amin aminmax max min median argmax argmin all "
         "any topk sort kthvalue bincount histc bucketize searchsorted isin count_nonzero _unique2 "
         "unique_dim unique_consecutive equal _local_scalar_dense _assert_async trace "
+        # assertions and checks
+        "_is_all_true _is_any_true _assert_scalar _assert_tensor_metadata _functional_assert_async "
+        "_functional_assert_scalar sym_constrain_range sym_constrain_range_for_size is_nonzero "
+        "is_same_size allclose _linalg_check_errors "
         # norms, activations and losses
         "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit "
         "_native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_no_update "

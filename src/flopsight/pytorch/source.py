@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from flopsight.core.errors import InputError
+from flopsight.core.errors import InputError, brief
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts, Span
@@ -114,11 +114,20 @@ class Source:
         try:
             return self.traced(workload, call)
         except InputError as error:
-            if error.__cause__ is None or self.is_stage:
+            if error.__cause__ is None or self.is_stage or not self._may_fall_back(workload):
                 raise
-            gap = "how the module differs from its config (adapters, frozen or sharded weights)"
+            gap = (
+                "how the module differs from its config, which is counted instead and may give "
+                f"more or less: its trace failed with {brief(error.__cause__)}"
+            )
             ledger = count(self.model, as_read)
             return replace(ledger, gaps=(*ledger.gaps, gap))
+
+    def _may_fall_back(self, workload: Workload) -> bool:
+        """A config's count is of a full fine-tune, which is far off where weights are frozen."""
+        assert self.module is not None
+        weights = self.module.parameters()
+        return workload.phase != "train" or all(weight.requires_grad for weight in weights)
 
     def traced(self, workload: Workload, call: "Call | None" = None) -> Ledger:
         if self.module is None and not (find_spec("torch") and find_spec("transformers")):

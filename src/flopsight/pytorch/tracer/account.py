@@ -111,7 +111,7 @@ def account(
         recompute=recompute,
         terms=tuple(terms),
         formulas=conventions.from_terms(active, terms, workload.phase) if call.width else {},
-        gaps=tuple(doubts.gaps(survey, routing, call, idle, dangling)),
+        gaps=tuple(doubts.gaps(survey, graph, routing, call, idle, dangling)),
         findings=tuple(doubts.findings(survey, graph, irregular)),
     )
 

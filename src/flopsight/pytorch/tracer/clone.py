@@ -2,8 +2,8 @@
 
 import copy
 from collections import OrderedDict
-from functools import partial
-from types import MethodType
+from functools import partial, update_wrapper
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from flopsight.pytorch.wrappers import inner
 
 # Their layers compute a plain linear map, by kernels or from packed weights that hide it.
 _QUANTISING = ("bitsandbytes", "torchao")
+# transformers gathers hidden states and router logits by hooks, and the model then computes on them.
+_MODEL_HOOKS = ("torch.nn.utils", "transformers.utils.output_capturing")
 _CHECKPOINTS_BY = "_gradient_checkpointing_func"
 
 
@@ -33,6 +35,13 @@ def _is_config(value: object) -> bool:
     return hasattr(type(value), "model_type") and hasattr(type(value), "to_dict")
 
 
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None  # The variable is not bound yet.
+
+
 class Cloner:
     """Shards become whole, and hooks, wrappers and compiled code are left behind.
 
@@ -43,6 +52,7 @@ class Cloner:
         self._graph = graph
         self._made: dict[int, Any] = {}
         self._originals: list[Any] = []
+        self._part_ids: set[int] = set()
         self._switches_checkpoints = False
 
     def __call__(self, value: Any) -> Any:
@@ -61,18 +71,57 @@ class Cloner:
         if type(value) in (dict, OrderedDict):
             return type(value)((key, self(item)) for key, item in value.items())
         if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-            return MethodType(value.__func__, self(value.__self__))
+            return MethodType(self(value.__func__), self(value.__self__))
         if isinstance(value, partial):
             keywords = self(value.keywords)
             keywords |= {"use_reentrant": False} if value.func is checkpoint else {}
             return partial(self(value.func), *self(value.args), **keywords)
         if hasattr(value, "_torchdynamo_orig_callable") and hasattr(value, "__wrapped__"):
             return self(value.__wrapped__)
+        if isinstance(value, FunctionType) and self._refers_to_model(value, set()):
+            return self._function(value)
         return META if isinstance(value, torch.device) and self._graph.meta else value
 
     def _keep(self, original: Any, made: Any) -> Any:
         self._originals.append(original)
         self._made[id(original)] = made
+        return made
+
+    def _refers_to_model(self, value: Any, seen: set[int]) -> bool:
+        """Whether `value` is a module or weight of the model, or a callable that holds one."""
+        if id(value) in self._part_ids:
+            return True
+        if id(value) in seen:
+            return False
+        seen.add(id(value))
+        held: list[Any] = []
+        if isinstance(value, MethodType):
+            held = [value.__self__] if isinstance(value.__self__, nn.Module) else []
+        elif isinstance(value, partial):
+            held = [value.func, *value.args, *value.keywords.values()]
+        elif isinstance(value, FunctionType):
+            held = [*map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())]
+        return any(self._refers_to_model(item, seen) for item in held)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        """A patched `forward` often closes over the one it replaced, which would run the user's
+        module. In this copy of the function, the variables that hold the model hold its clone."""
+        cells = function.__closure__ or ()
+        closure = tuple(
+            CellType() if self._refers_to_model(_contents(cell), set()) else cell for cell in cells
+        )
+        made = FunctionType(function.__code__, function.__globals__, closure=closure)
+        self._keep(function, update_wrapper(made, function))
+        del made.__dict__["__wrapped__"]
+        vars(made).update(vars(function))
+        made.__kwdefaults__ = function.__kwdefaults__
+        made.__defaults__ = tuple(
+            self(default) if self._refers_to_model(default, set()) else default
+            for default in function.__defaults__ or ()
+        )
+        for cell, own in zip(cells, closure, strict=True):
+            if own is not cell:
+                own.cell_contents = self(cell.cell_contents)
         return made
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -83,7 +132,8 @@ class Cloner:
 
     def _module(self, module: nn.Module) -> nn.Module:
         if not self._made:
-            parts = module.modules()
+            parts = list(module.modules())
+            self._part_ids = {id(part) for part in (*parts, *module.parameters())}
             self._switches_checkpoints = any(_CHECKPOINTS_BY in vars(part) for part in parts)
         if (wrapped := inner(module)) is not None:
             return self._keep(module, self(wrapped))  # type: ignore[no-any-return]
@@ -106,11 +156,11 @@ class Cloner:
         return made
 
     def _computes(self, hook: object) -> bool:
-        """Hooks that are part of the model: weight norm and pruning.
+        """Hooks that are part of the model: weight norm, pruning and transformers' outputs.
 
         A reentrant checkpoint under LoRA needs one that asks for the embedding's gradient. That
         gradient is no work that the model needs, so the copy does without both where it can.
         """
         if "make_inputs_require_grad" in getattr(hook, "__name__", ""):
             return not self._switches_checkpoints
-        return (getattr(hook, "__module__", None) or "").startswith("torch.nn.utils")
+        return (getattr(hook, "__module__", None) or "").startswith(_MODEL_HOOKS)

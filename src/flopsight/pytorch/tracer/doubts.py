@@ -32,11 +32,18 @@ def _places(works: Iterable[Work]) -> str:
 
 
 def gaps(
-    survey: Survey, routing: Routing, call: Call, idle: list[str], dangling: list[Work]
+    survey: Survey,
+    graph: Graph,
+    routing: Routing,
+    call: Call,
+    idle: list[str],
+    dangling: list[Work],
 ) -> Iterator[str]:
     """`dangling` products have trainable weights, and lead to none of the outputs."""
     for operator in survey.unknown:
         yield f"the operator {operator}, which has no formula"
+    if graph.skipped_kernels:
+        yield f"any matmul inside the Triton kernels {_listed(graph.skipped_kernels)}"
     if survey.unfilled:
         yield f"a kernel that bypasses PyTorch's dispatcher, in {_listed(survey.unfilled)}"
     cores = [(work, work.mask) for work in survey.works if work.mask]

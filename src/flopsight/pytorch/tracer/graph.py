@@ -82,6 +82,7 @@ class Graph(TorchDispatchMode):
         self.nodes: list[Node] = []
         self.paths = [""]
         self.selective_checkpoints = False
+        self.skipped_kernels: dict[str, None] = {}
         self.loops_are_too_long = False
         self._run_from = 0
         self._states: WeakKeyDictionary[Any, State] = WeakKeyDictionary()

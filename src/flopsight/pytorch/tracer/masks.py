@@ -183,6 +183,29 @@ def _allowed(layer: Layer) -> torch.Tensor:
     return mask > _NEVER
 
 
+def window_mask(queries: int, keys: int, left: int, right: int) -> Mask:
+    """FlashAttention's mask, worked out without building its matrix.
+
+    The last query lines up with the last key. A query sees `left` keys before its own and `right`
+    after it, where a negative number means all of them.
+    """
+    sees_all_before = left < 0 or left >= keys - 1
+    sees_all_after = right < 0 or right >= queries - 1
+    if sees_all_before and sees_all_after:
+        return Mask(FULL)
+    allowed = 0
+    for own in range(keys - queries, keys):
+        first = 0 if sees_all_before else max(own - left, 0)
+        last = keys - 1 if sees_all_after else min(own + right, keys - 1)
+        allowed += max(last - first + 1, 0)
+    measure = None
+    if queries == keys and right == 0:
+        measure = CAUSAL if sees_all_before else f"pairs.window.{left + 1}"
+    elif queries == keys and left == right:
+        measure = f"pairs.band.{left}"
+    return Mask(measure, allowed, queries * keys)
+
+
 def classify(masks: list[torch.Tensor]) -> Mask:
     masks = [torch.atleast_2d(mask) for mask in masks if not mask.all()]
     if not masks:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from flopsight.core.measures import FULL
 from flopsight.pytorch.tracer.graph import Graph
-from flopsight.pytorch.tracer.masks import Mask, classify
+from flopsight.pytorch.tracer.masks import Mask, classify, window_mask
 from flopsight.pytorch.tracer.values import tensors_in
 
 SCAN = "flopsight::scan"
@@ -79,11 +79,7 @@ def _flash(
     **_: Any,
 ) -> Any:
     left, right = (-1 if side is None else side for side in window_size)
-    right = 0 if causal else right
-    with _disable_current_modes():
-        rows, columns = (torch.arange(t.shape[1], device="cpu") for t in (q, k))
-        ahead = columns - rows[:, None] - (len(columns) - len(rows))
-        mask = classify([ahead >= -left] * (left >= 0) + [ahead <= right] * (right >= 0))
+    mask = window_mask(q.shape[1], k.shape[1], left, 0 if causal else right)
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     return _attend(graph, q, k, v, mask).transpose(1, 2)
 

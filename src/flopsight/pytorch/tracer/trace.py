@@ -23,7 +23,7 @@ from flopsight.core.ledger import ONE_SIZE, Ledger
 from flopsight.core.measures import CAUSAL
 from flopsight.core.workload import Workload
 from flopsight.pytorch.patching import aside
-from flopsight.pytorch.tracer import build, inputs, leaks, tuning
+from flopsight.pytorch.tracer import build, inputs, leaks, triton_kernels, tuning
 from flopsight.pytorch.tracer.account import account
 from flopsight.pytorch.tracer.clone import Cloner
 from flopsight.pytorch.tracer.graph import META, Graph, TooLong
@@ -137,8 +137,9 @@ def _first_that_works(
     failures: list[Exception] = []
     for meta in devices:
         try:
-            with _leaving_no_trace():
-                return _trace(Graph(meta), make, call_for, name, workload)
+            graph = Graph(meta)
+            with _leaving_no_trace(), triton_kernels.launches_skipped(graph):
+                return _trace(graph, make, call_for, name, workload)
         except InputError:
             raise
         except Exception as error:
