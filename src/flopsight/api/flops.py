@@ -5,6 +5,7 @@ from typing import Any
 
 from flopsight.analysis.utilisation import caveats, choose, flops_by_convention, per_token, shown
 from flopsight.api import verification
+from flopsight.api.media import ImageSize, check_sample_options, read_media
 from flopsight.api.subject import Subject, split_options
 from flopsight.core import quantities
 from flopsight.core.count import Count, Entry
@@ -29,19 +30,36 @@ def flops(
     dtype: str | None = None,
     convention: str | None = None,
     verify: bool = False,
+    image_size: ImageSize | None = None,
+    images: Quantity | None = None,
+    frames: Quantity | None = None,
+    audio_seconds: Quantity | None = None,
+    vae_factor: Quantity | None = None,
     **options: Any,
 ) -> Count:
     """What `flopsight flops` prints. Every option of the command is a keyword of the same name.
 
     `model` is a torch module, a config, a path, a Hub id or a built-in name. `inputs` are example
     arguments for a module: a tensor, a tuple, or a mapping of keywords. `options` describe the
-    model (`layers=`, ...) and the workload (`seq_len=`, `phase=`, ...). Bad input raises
-    `InputError`.
+    model (`layers=`, ...) and the workload (`seq_len=`, `phase=`, ...). `image_size` is in
+    pixels: one side, `"HxW"` or a pair. Bad input raises `InputError`.
     """
     asked = None if convention is None else convention_name(convention)
     size = optional(quantities.count, batch, "--batch") or 1
     model_options, workload_options = split_options(options)
-    subject = Subject(model, model_options)
+    media = read_media(
+        workload_options,
+        image_size=image_size,
+        images=images,
+        frames=frames,
+        audio_seconds=audio_seconds,
+        vae_factor=vae_factor,
+    )
+    if inputs is not None:
+        media.allow_only("inputs= has its own sizes")
+    if verify:
+        media.allow_only("--verify checks the config reader at the config's own sizes")
+    subject = Subject(model, model_options, media)
     source = subject.source
     workload = subject.workload(workload_options, size)
     findings, call, counts = [], None, None
@@ -64,12 +82,17 @@ def flops(
     if source and call:
         counts = example.counts(source, call, ledger)
     elif source and source.sample:
+        if source.counted_media:
+            check_sample_options(source.name, workload_options)
         counts, findings = {name: n * size for name, n in source.sample.items()}, []
         workload = replace(workload, spans={}, rows={})
     counts = counts or workload.counts(ledger.measures())
     count = _count(ledger, counts, workload, asked, dtype and dtype_name(dtype))
-    if source and source.max_len and (workload.longest or 0) > source.max_len:
-        findings.append(_too_long(source.max_len))
+    if source:
+        count = replace(count, media=source.counted_media)
+        resized_vit = source.model and source.model.patch and media.image_size
+        if source.max_len and (workload.longest or 0) > source.max_len and not resized_vit:
+            findings.append(_too_long(source.max_len))
     if verify:
         if source is None or source.model is None:
             raise InputError("--verify needs a model that a config reader covers. Leave it out.")

@@ -7,12 +7,14 @@ from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice, suggest
 from flopsight.core.ledger import Ledger
+from flopsight.core.media import Media
 from flopsight.core.model import Model
 from flopsight.core.quantities import Quantity, short
 from flopsight.core.workload import Workload
 from flopsight.models import conventions, footprints
 from flopsight.models.config import MAX_LAYERS
 from flopsight.models.count import count
+from flopsight.models.media import patch_tokens
 from flopsight.models.shapes import from_shapes
 from flopsight.pytorch.source import Source
 
@@ -60,7 +62,7 @@ def flag(name: str) -> str:
 class Subject:
     """A model as the user described it: by a config or module, by its shape, or by its size."""
 
-    def __init__(self, model: object, options: ModelOptions) -> None:
+    def __init__(self, model: object, options: ModelOptions, media: Media | None = None) -> None:
         typed = {name: v for name, v in vars(options).items() if v is not None and v is not False}
         sizes = {
             name: (quantities.length if name == "window" else quantities.count)(value, flag(name))
@@ -74,7 +76,10 @@ class Subject:
         if model is not None and shape:
             raise InputError(f"--model already has a shape. Leave out {flag(shape[0])}.")
 
-        self.source = None if model is None else Source(model)
+        self.source = None if model is None else Source(model, media)
+        if media and self.source is None:
+            media.allow_only("a shape or a size describes a text model")
+        self._media = media or Media()
         self.model: Model | None = self.source.model if self.source else None
         self._attention_width: int | None = None
         self._sizes = sizes
@@ -92,8 +97,10 @@ class Subject:
         return subject
 
     def workload(self, options: WorkloadOptions, batch: int = 1) -> Workload:
-        """An image's length is in its config."""
-        image_len = self.model.max_len if self.model and self.model.patch else None
+        """An image's length follows from its size, which is the config's unless one was given."""
+        image_len = None
+        if self.model and self.model.patch:
+            image_len = patch_tokens(self.model, self._media)
         return options.workload(bool(self.source and self.source.has_decoder), image_len, batch)
 
     def ledger(self, workload: Workload, call: "Call | None" = None) -> Ledger:

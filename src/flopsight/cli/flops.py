@@ -3,6 +3,7 @@ examples:
   flopsight flops llama-3.1-70b --seq-len 8k
   flopsight flops config.json --lora-rank 16 --recompute full
   flopsight flops deepseek-v3 --phase decode --context 32k --batch 64
+  flopsight flops gemma-3-27b --seq-len 8k --images 4
 """
 
 import json
@@ -23,6 +24,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--verify", action="store_true", help="check the reader against a trace")
     options.add_model(parser)
     options.add_workload(parser)
+    options.add_media(parser)
     options.add_convention(parser)
     options.add_json(parser)
 

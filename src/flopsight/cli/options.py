@@ -49,6 +49,15 @@ def add_workload(parser: ArgumentParser, phase: str = "train") -> None:
     add("--component-dtype", metavar="GROUP=DTYPE", nargs="+", help="experts=fp8")
 
 
+def add_media(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("images, video and sound").add_argument
+    add("--image-size", metavar="N|HxW", help="of an image or a frame, in pixels: 896, 480x832")
+    add("--images", metavar="N", help="images or tiles in each sequence (default: 1 with a size)")
+    add("--frames", metavar="N", help="frames of one video")
+    add("--audio-seconds", metavar="S", help="the length of one clip of sound")
+    add("--vae-factor", metavar="N", help="a diffusion model's pixels to a latent, on one side")
+
+
 def add_device(parser: ArgumentParser, *, devices_file: bool = True) -> None:
     add = parser.add_argument_group("device").add_argument
     add("--device", metavar="NAME", help="h100, mi300x, cpu, local; see `flopsight devices`")

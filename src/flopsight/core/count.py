@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from flopsight.core.media import Media
 from flopsight.core.result import Result
 
 
@@ -50,5 +51,6 @@ class Count(Result):
     flops_per_token_by_convention: Mapping[str, int | float]
     entries: tuple[Entry, ...]
     gaps: tuple[str, ...]
+    media: Media | None = None
     verification: tuple[Comparison, ...] | None = None
     verified: bool | None = None

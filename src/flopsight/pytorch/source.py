@@ -8,16 +8,26 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from flopsight.core.errors import InputError, brief
+from flopsight.core.errors import InputError, brief, needs_extra
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts, Span
+from flopsight.core.media import Media
 from flopsight.core.model import Model
 from flopsight.core.workload import Workload
 from flopsight.models import footprints
 from flopsight.models.count import count
-from flopsight.models.families import VISION_GAP, as_transformers, read
+from flopsight.models.families import MULTIMODAL, as_transformers, read
 from flopsight.models.load import load_config
+from flopsight.models.media import (
+    DEFAULT_TOWER,
+    VISION_GAP,
+    NeedsOtherInputs,
+    is_diffusers,
+    tower_gaps,
+    with_tower,
+    with_two_way_images,
+)
 
 if TYPE_CHECKING:
     from flopsight.pytorch.tracer.inputs import Call
@@ -30,6 +40,7 @@ _OWN_CODE = Finding(
     "standard architecture for its model_type.",
     action="If that code differs, load the model yourself and pass it to flopsight.flops.",
 )
+_HEAD_GAP = "any head or projection on the text model, which its own config does not build"
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "block_size", "n_ctx")
 
 
@@ -39,9 +50,15 @@ def is_module(model: object) -> bool:
 
 
 class Source:
-    """`sample` holds the measures of the last trace, if its input had no tokens."""
+    """`sample` holds the measures of the last trace, if its input had no tokens.
 
-    def __init__(self, given: Any) -> None:
+    With `media`, even an empty one, inputs other than token ids are made up from their sizes.
+    `counted_media` then holds the sizes that the last count took.
+    """
+
+    def __init__(self, given: Any, media: Media | None = None) -> None:
+        self.media = media
+        self.counted_media: Media | None = None
         self.module = given if is_module(given) else None
         self.config: dict[str, Any] = {}
         self.model: Model | None = None
@@ -49,7 +66,13 @@ class Source:
         self.is_stage = False
         if self.module is None:
             self.config, self.name = load_config(given)
-            self.model = read(self.config, self.name)
+            if not is_diffusers(self.config):
+                self.model = read(self.config, self.name)
+            elif media is None:
+                raise InputError(
+                    f"{self.name} is a diffusers model, which has no tokens. Count a sample with "
+                    "`flopsight flops`, and give the rate that follows from it."
+                )
         else:
             self._read_module()
         text = self.config.get("text_config")
@@ -85,7 +108,10 @@ class Source:
         self, workload: Workload, call: "Call | None" = None, *, partial: bool = False
     ) -> Ledger:
         """A `partial` module is one pipeline stage, whose config still describes the whole."""
-        ledger = self._ledger(workload, call, partial)
+        if self.media is None or call is not None:
+            ledger = self._ledger(workload, call, partial)
+        else:
+            ledger = self._ledger_for_sizes(workload, self.media)
         if self.module is None and self.config.get("auto_map"):
             return replace(ledger, findings=(*ledger.findings, _OWN_CODE))
         return ledger
@@ -96,6 +122,56 @@ class Source:
                 ledger, footprint=footprints.of_model(self.model, ledger.phase == "decode")
             )
         return replace(ledger, footprint=footprints.of_trace(ledger, self.config))
+
+    def _ledger_for_sizes(self, workload: Workload, media: Media) -> Ledger:
+        if self.model and self.model.patch:
+            return self._vit_ledger(workload, media)
+        if self.model and self.config["model_type"] not in MULTIMODAL:
+            media.allow_only(f"{self.name} takes only text")
+        if media.given or self._is_denoiser():
+            return self._media_ledger(workload, media)
+        try:
+            return self._ledger(workload, None, False)
+        except NeedsOtherInputs:
+            return self._media_ledger(workload, media)
+
+    def _vit_ledger(self, workload: Workload, media: Media) -> Ledger:
+        """The image's size is already in the workload, as a number of tokens."""
+        assert self.model
+        if media.image_size is None:
+            return self._ledger(workload, None, False)
+        if self.module is not None:
+            from flopsight.pytorch import live
+
+            if not live.is_as_read(self.module, self.model, workload):
+                return self._media_ledger(workload, media)
+        self.counted_media = Media(image_size=media.image_size, images=1)
+        return self._ledger(workload, None, False)
+
+    def _is_denoiser(self) -> bool:
+        if self.module is None:
+            return is_diffusers(self.config)
+        return any(kind.__module__.startswith("diffusers.") for kind in type(self.module).__mro__)
+
+    def _media_ledger(self, workload: Workload, media: Media) -> Ledger:
+        if self.module is None and self._is_denoiser():
+            needs_extra(f"counting {self.name}", "torch")
+        elif self.module is None:
+            needs_extra(f"counting {self.name} at these sizes", "torch", "transformers")
+        from flopsight.pytorch.tracer.media.count import count_media
+
+        given = self.config if self.module is None else self.module
+        ledger, sample = count_media(given, self.name, workload, media)
+        self.counted_media = counted = sample.media
+        if sample.tower_gap is None:
+            self.sample = {SEQUENCES: 1}
+            return ledger
+        if not tower_gaps(self.config):
+            ledger = replace(ledger, findings=(*ledger.findings, DEFAULT_TOWER))
+        text = self._ledger(workload, None, False)
+        if self.config["model_type"] == "gemma3" and counted.images and counted.tokens:
+            text = with_two_way_images(text, counted.images, counted.tokens // counted.images)
+        return with_tower(text, ledger, sample.tower_gap)
 
     def _ledger(self, workload: Workload, call: "Call | None", partial: bool) -> Ledger:
         if self.model is None:
@@ -162,7 +238,10 @@ class Source:
             if not (isinstance(text, dict) and isinstance(text.get("model_type"), str)):
                 raise
         ledger, call = trace_config(text, self.name, workload, length, target)
-        return replace(ledger, gaps=(*ledger.gaps, VISION_GAP)), call
+        gaps = [*ledger.gaps, *(tower_gaps(config) or [VISION_GAP])]
+        if all(term.group != "head" for term in ledger.terms):
+            gaps.append(_HEAD_GAP)
+        return replace(ledger, gaps=tuple(gaps)), call
 
 
 def serving_workloads(source: Source | None) -> tuple[Workload, Workload]:

@@ -8,6 +8,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.model import Model
 from flopsight.models.config import Config
 from flopsight.models.families import dense, encoders, hybrid, moe
+from flopsight.models.media import VISION_GAP
 
 READERS: dict[str, Callable[[Config], Model]] = {
     "llama": dense.llama,
@@ -46,7 +47,6 @@ MULTIMODAL = {
     "mistral3": "mistral",
 }
 
-VISION_GAP = "vision tower and its projector: only the text model is counted"
 _SIZES = frozenset(
     "hidden_size n_embd d_model dim num_hidden_layers n_layer n_layers num_layers vocab_size "
     "intermediate_size moe_intermediate_size d_ff hidden_dim num_local_experts num_experts "

@@ -59,8 +59,14 @@ def account(
         lambda: [Fraction(0), Fraction(0)]
     )
     irregular: dict[str, None] = {}
+    head = _head(module)
+    last_logits_only = workload.phase == "prefill" and not workload.all_logits
     for work in survey.works:
         scale, group, component = _scale(work, call, weights, routing), groups[work], _name(work)
+        if last_logits_only and not call.width and work.node.path == head:
+            # The input has no tokens, so the head's cost for one of them is its matrix.
+            once = Fraction(sum(weights[name].numel() for name in work.weights))
+            scale = _Scale(SEQUENCES, once, SEQUENCES, once)
         if not scale.regular:
             irregular[component] = None
         layer = _layer(work.node.path)
@@ -94,7 +100,6 @@ def account(
                 unmasked=None if unmasked == rate else unmasked,
             )
         )
-    head = _head(module)
     terms = list(for_phase(terms, workload, bool(call.target_width), head and general(head)))
 
     idle = _idle(weights, survey, routing)

@@ -28,16 +28,28 @@ _UNSAFE = frozenset(
     )
 )
 _CAUSAL, _SEQ2SEQ, _MASKED = "FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_"
-_OTHER_TASKS = (_SEQ2SEQ, _MASKED, "FOR_IMAGE_CLASSIFICATION_", "")
+_MULTIMODAL = ("FOR_IMAGE_TEXT_TO_TEXT_", "FOR_MULTIMODAL_LM_")
+# The last is the model without a head.
+_OTHER_TASKS = (
+    _SEQ2SEQ,
+    "FOR_SPEECH_SEQ_2_SEQ_",
+    "FOR_CTC_",
+    _MASKED,
+    "FOR_IMAGE_CLASSIFICATION_",
+    "FOR_VIDEO_CLASSIFICATION_",
+    "FOR_AUDIO_CLASSIFICATION_",
+    "",
+)
 
 
-def _safe(data: Any, name: str) -> Any:
+def safe(data: Any, name: str) -> Any:
+    """A config without the keys that could run code."""
     if not isinstance(data, Mapping):
         return data
     for key, size in data.items():
         if str(key).endswith(("layers", "layer")) and type(size) is int and size > MAX_LAYERS:
             raise InputError(f"{name}: {key} is over the limit of {MAX_LAYERS:,} layers.")
-    return {key: _safe(item, name) for key, item in data.items() if key not in _UNSAFE}
+    return {key: safe(item, name) for key, item in data.items() if key not in _UNSAFE}
 
 
 @contextmanager
@@ -82,26 +94,35 @@ def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
             f"{suggest(model_type, transformers.CONFIG_MAPPING.keys())} Pass the built module to "
             "flopsight.flops, or give --params or the shape."
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(_safe(data, name))
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(safe(data, name))
     named = next(iter(data.get("architectures") or ()), None)
     kind: Any = getattr(transformers, named, None) if isinstance(named, str) else None
     if getattr(kind, "config_class", None) is not type(config):
-        tasks = (_CAUSAL, *_OTHER_TASKS)
-        # BERT and BART have causal forms too, which a config must ask for.
-        usual = (
-            config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        )
-        if usual and not getattr(config, "is_decoder", False):
-            tasks = (*_OTHER_TASKS, _CAUSAL)
-        mappings = (getattr(transformers, f"MODEL_{task}MAPPING") for task in tasks)
-        kind = next(
-            (mapping[type(config)] for mapping in mappings if type(config) in mapping), None
-        )
+        kind = _usual_class(config)
         if kind is None:
             raise InputError(f"{name}: transformers has no model for {model_type} by itself.")
-        kind = kind[0] if isinstance(kind, tuple) else kind
     parts = (config, *vars(config).values())
     return kind, next((part for part in parts if type(part) is kind.config_class), config)
+
+
+def _usual_class(config: Any) -> Any:
+    """The class for a config that names none: the family's model with its usual head."""
+    import transformers
+
+    tasks = (_CAUSAL, *_OTHER_TASKS)
+    # BERT and BART have causal forms too, which a config must ask for.
+    usual = config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if usual and not getattr(config, "is_decoder", False):
+        tasks = (*_OTHER_TASKS, _CAUSAL)
+    # CLIP is also listed as a classifier, which is its vision half alone.
+    if type(config) in transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING:
+        tasks = ("FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_",)
+    for task in (*_MULTIMODAL, *tasks):
+        mapping = getattr(transformers, f"MODEL_{task}MAPPING", ())
+        if type(config) in mapping:
+            kind = mapping[type(config)]
+            return kind[0] if isinstance(kind, tuple) else kind
+    return None
 
 
 def in_dtype(dtype: object) -> dict[str, Any]:

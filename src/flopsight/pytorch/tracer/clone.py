@@ -15,7 +15,7 @@ from flopsight.pytorch.wrappers import inner
 
 # Their layers compute a plain linear map, by kernels or from packed weights that hide it.
 _QUANTISING = ("bitsandbytes", "torchao")
-# transformers gathers hidden states and router logits by hooks, and the model then computes on them.
+# transformers gathers hidden states and router logits by hooks, and the model computes on them.
 _MODEL_HOOKS = ("torch.nn.utils", "transformers.utils.output_capturing")
 _CHECKPOINTS_BY = "_gradient_checkpointing_func"
 

@@ -71,6 +71,9 @@ def gaps(
             f"a mask that depends on the data, in {_places(unseen)}: every pair that the visible "
             "masks allow is counted"
         )
+    yield from call.gaps
+    if call.expected_idle:
+        idle = [path for path in idle if not call.expected_idle(path)]
     if idle:
         yield f"weights that no visible operator used: {_listed(idle)}"
 

@@ -1,7 +1,7 @@
 """What a model is called with in a trace."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter, signature
 from operator import is_
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from flopsight.core.errors import InputError
+from flopsight.models.media import NeedsOtherInputs, tower_gaps
+from flopsight.pytorch.tracer import towers
 from flopsight.pytorch.wrappers import pretrained
 
 _TARGETS = ("targets", "target", "labels", "label", "y")
@@ -18,7 +20,11 @@ _LOCAL = re.compile(r"window|attention_chunk|local_attention|index_topk")
 
 
 class Call(NamedTuple):
-    """Arguments, and their size: `rows` of `width` tokens, or else `elements` in the main input."""
+    """Arguments, and their size: `rows` of `width` tokens, or else `elements` in the main input.
+
+    An `entry` is run in place of the module, and is given it first. A call that leaves out a part
+    on purpose tells its weights by `expected_idle`, and names it in `gaps`.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -27,6 +33,9 @@ class Call(NamedTuple):
     target_width: int = 0
     elements: int = 0
     made_up: bool = False
+    entry: Callable[..., Any] | None = None
+    expected_idle: Callable[[str], bool] | None = None
+    gaps: tuple[str, ...] = ()
 
 
 def _parameters(module: nn.Module) -> Mapping[str, Parameter]:
@@ -57,15 +66,15 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
     model, names = pretrained(module), _parameters(module)
     config = getattr(model, "config", None)
     settings = dict(_settings(config)) if config else {}
-    if model and model.main_input_name == "pixel_values":
+    if model and model.main_input_name == "pixel_values" and not is_video_model(model):
         size = settings.get("image_size") or 224
         sides = size if isinstance(size, list | tuple) else (size, size)
         pixels = torch.zeros(1, settings.get("num_channels") or 3, *sides)
         return Call((), {"pixel_values": pixels}, 1, elements=pixels.numel())
     if "input_ids" not in names and (model or not _embeds(module)):
-        raise InputError(
-            f"{type(module).__name__} does not take token ids. Pass the module and an example to "
-            "flopsight.flops(module, inputs=...), or a batch to the meter."
+        raise NeedsOtherInputs(
+            f"{type(module).__name__} does not take token ids. Count it with `flopsight flops`, or "
+            "pass the module and an example to flopsight.flops(module, inputs=...)."
         )
     special = [value for key, value in settings.items() if key.endswith(("_id", "_index"))]
     token = next(token for token in range(1, 99) if token not in special)
@@ -81,9 +90,25 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
     if "use_cache" in names or ("kwargs" in names and "use_cache" in settings):
         kwargs["use_cache"] = False
     if "decoder_input_ids" not in names:
-        return Call((), kwargs, 1, width, made_up=True)
+        return _without_towers(module, Call((), kwargs, 1, width, made_up=True))
     kwargs["decoder_input_ids"] = torch.full((1, target_width), token)
     return Call((), kwargs, 1, width, target_width, made_up=True)
+
+
+def is_video_model(model: Any) -> bool:
+    config = model.config
+    return hasattr(config, "num_frames") or model.main_input_name == "pixel_values_videos"
+
+
+def _without_towers(module: nn.Module, call: Call) -> Call:
+    text_paths = towers.text_model_paths(module)
+    if not text_paths:
+        return call
+    model: Any = pretrained(module)
+    return call._replace(
+        expected_idle=lambda path: not towers.is_within(path, text_paths),
+        gaps=tower_gaps(vars(model.config)),
+    )
 
 
 def _embeds(module: nn.Module) -> bool:

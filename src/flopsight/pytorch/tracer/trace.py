@@ -41,33 +41,70 @@ _SHORT_LENGTH = 96
 def trace_config(
     data: Mapping[str, Any], name: str, workload: Workload, length: int, target: int
 ) -> tuple[Ledger, Call]:
+    with build.quiet(), build.offline():
+        return _at_some_length(_from_config(data, name), name, workload, length, target, [True])
+
+
+def trace_config_call(
+    data: Mapping[str, Any], name: str, workload: Workload, call_for: Callable[[nn.Module], Call]
+) -> Ledger:
+    """The model of a transformers config, on the call that `call_for` makes for it."""
+    with build.quiet(), build.offline():
+        return _first_that_works(_from_config(data, name), call_for, name, workload, [True])[0]
+
+
+def trace_built(
+    construct: Callable[[], nn.Module],
+    name: str,
+    workload: Workload,
+    call_for: Callable[[nn.Module], Call],
+) -> Ledger:
+    """The model that `construct` builds, on the call that `call_for` makes for it."""
+    return _first_that_works(partial(_built, construct), call_for, name, workload, [True])[0]
+
+
+def trace_module_call(
+    module: nn.Module, name: str, workload: Workload, call_for: Callable[[nn.Module], Call]
+) -> Ledger:
+    """A copy of a live module, on the call that `call_for` makes for it."""
+    with _copies_of(module, name) as make:
+        return _first_that_works(make, call_for, name, workload, [True])[0]
+
+
+def _built(construct: Callable[[], nn.Module], graph: Graph) -> nn.Module:
+    """Building runs under the graph, so that the values of buffers can be replayed."""
+    with graph, _Values(graph):
+        module = construct()
+    graph.nodes.clear()
+    return module
+
+
+def _from_config(data: Mapping[str, Any], name: str) -> Callable[[Graph], nn.Module]:
     def make(graph: Graph) -> nn.Module:
         kind, config = build.resolve(data, name)
-        with graph, _Values(graph):
-            module: nn.Module = build.build(kind, config, data.get("tie_word_embeddings") is False)
-        graph.nodes.clear()
-        return module
+        untied = data.get("tie_word_embeddings") is False
+        return _built(partial(build.build, kind, config, untied), graph)
 
-    with build.quiet(), build.offline():
-        return _at_some_length(make, name, workload, length, target, [True])
+    return make
+
+
+@contextmanager
+def _copies_of(module: nn.Module, name: str) -> Iterator[Callable[[Graph], nn.Module]]:
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError(f"{name} holds TorchScript, which cannot be traced. Give the eager model.")
+    with ExitStack() as stack:
+        stack.enter_context(leaks.taken_back(module))
+        if pretrained(module):
+            stack.enter_context(build.quiet())
+        yield lambda graph: Cloner(graph)(module)
 
 
 def trace_module(
     module: nn.Module, name: str, workload: Workload, call: Call | None, length: int, target: int
 ) -> tuple[Ledger, Call]:
     """Without a `call`, token ids of `length` are made up. A shorter call is stretched to it."""
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise InputError(f"{name} holds TorchScript, which cannot be traced. Give the eager model.")
     real = all(type(w) is nn.Parameter and not w.is_meta for w in module.parameters())
-
-    def make(graph: Graph) -> nn.Module:
-        made: nn.Module = Cloner(graph)(module)
-        return made
-
-    with ExitStack() as stack:
-        stack.enter_context(leaks.taken_back(module))
-        if pretrained(module):
-            stack.enter_context(build.quiet())
+    with _copies_of(module, name) as make:
         if call is None:
             return _at_some_length(make, name, workload, length, target, [True, False][: 1 + real])
         given = inputs.unpadded(unwrap(module), call)
@@ -180,7 +217,7 @@ def _trace(
         for key, part in call.kwargs.items()
     }
     with standing_in(graph, module), graph, _Values(graph):
-        output = module(*args, **kwargs)
+        output = call.entry(module, *args, **kwargs) if call.entry else module(*args, **kwargs)
     roots = [graph.ref(tensor) for tensor in _roots(output, bool(pretrained(module)))]
     return account(module, graph, roots, call, workload, name), call
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from flopsight.core.errors import InputError
 from flopsight.core.workload import ALL_LINEAR, Workload
+from flopsight.pytorch.tracer import towers
 
 _DEPTH = re.compile(r"(?<![^.])(\d+)\.")
 
@@ -15,7 +16,11 @@ _DEPTH = re.compile(r"(?<![^.])(\d+)\.")
 def apply(module: nn.Module, workload: Workload) -> None:
     if workload.mtp:
         raise InputError("a traced model runs as transformers builds it. Leave out --mtp.")
-    frozen = _frozen(module, workload.frozen_layers)
+    frozen: set[str] = set()
+    if workload.lora_rank or workload.frozen_layers:
+        frozen = _tower_weights(module)
+    names = [name for name, _ in module.named_parameters() if name not in frozen]
+    frozen |= _frozen(names, workload.frozen_layers)
     for name, weight in module.named_parameters():
         if workload.lora_rank or name in frozen:
             weight.requires_grad_(False)
@@ -42,9 +47,17 @@ def _matches(name: str, target: str) -> bool:
     return target == ALL_LINEAR or f".{name}".endswith(f".{target}")
 
 
-def _frozen(module: nn.Module, layers: int) -> set[str]:
+def _tower_weights(module: nn.Module) -> set[str]:
+    """Both options are about the text model. Its towers and their projectors are frozen."""
+    text_paths = towers.text_model_paths(module)
+    if not text_paths:
+        return set()
+    return {name for name, _ in module.named_parameters() if not towers.is_within(name, text_paths)}
+
+
+def _frozen(names: list[str], layers: int) -> set[str]:
     """What comes before the first layer that trains, in the order that parameters are listed."""
-    names, seen = [name for name, _ in module.named_parameters()], set()
+    seen = set()
     for index, name in enumerate(names if layers else ()):
         depth = _DEPTH.search(name)
         if depth:
