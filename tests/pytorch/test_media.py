@@ -116,6 +116,34 @@ def llama4():
     return built(tf.Llama4ForConditionalGeneration, config), inputs, {"images": 1}
 
 
+def idefics3():
+    config = tf.Idefics3Config(
+        vision_config={**SMALL, "image_size": 28, "patch_size": 7},
+        text_config={**TEXT, "model_type": "llama"},
+        image_token_id=IMAGE,
+        pad_token_id=0,
+    )
+    inputs = {"input_ids": ids_with(4, 4), "pixel_values": torch.ones(1, 2, 3, 28, 28)}
+    return built(tf.Idefics3ForConditionalGeneration, config), inputs, {"images": 2}
+
+
+def gemma4():
+    per_layer = {"vocab_size_per_layer_input": 100, "hidden_size_per_layer_input": 4}
+    config = tf.Gemma4Config(
+        vision_config={**SMALL, "num_key_value_heads": 4, "head_dim": 8, "patch_size": 4},
+        text_config={**TEXT, **per_layer},
+        image_token_id=IMAGE,
+    )
+    ids = ids_with(6)
+    inputs = {
+        "input_ids": ids,
+        "mm_token_type_ids": (ids == IMAGE).int(),
+        "pixel_values": torch.ones(1, 6 * 9, 3 * 4 * 4),
+        "image_position_ids": torch.tensor([[[x, y] for y in range(6) for x in range(9)]]),
+    }
+    return built(tf.Gemma4ForConditionalGeneration, config), inputs, {"image_size": "24x36"}
+
+
 def qwen(kind, text=(), **vision):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     config = kind.config_class(
@@ -158,9 +186,11 @@ def qwen3_5():
     return qwen(tf.Qwen3_5ForConditionalGeneration, text, **MERGER, num_position_embeddings=16)
 
 
-@pytest.mark.parametrize(
-    "family", [llava, llava_next, gemma3, mistral3, llama4, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_5]
-)
+WHOLE_IMAGES = [llava, llava_next, gemma3, mistral3, llama4, idefics3]
+PATCH_ROWS = [gemma4, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_5]
+
+
+@pytest.mark.parametrize("family", WHOLE_IMAGES + PATCH_ROWS)
 def test_a_tower_and_its_text_model_equal_an_operator_count(family):
     model, inputs, sizes = family()
     count = counted(model, seq_len=LENGTH, batch=3, **sizes)
@@ -259,6 +289,15 @@ def test_whisper_pads_its_sound_to_whole_windows(seconds, windows):
     assert count.model_flops == expected
 
 
+def test_a_live_whisper_in_bf16_with_a_frozen_encoder():
+    model = whisper()
+    model.freeze_encoder()
+    ids = torch.ones(1, 9, dtype=torch.long)
+    expected = operator_count(model, torch.ones(1, 80, 100), decoder_input_ids=ids)
+    count = flopsight.flops(model.bfloat16(), target_len=9, convention="unmasked")
+    assert (count.model_flops, count.gaps) == (expected, ())
+
+
 def test_whispers_prefill_makes_the_last_logits_alone():
     last, every = (
         counted(whisper(), phase="prefill", target_len=9, all_logits=all_logits).model_flops
@@ -295,6 +334,7 @@ def test_clip_compares_every_text_with_every_image():
         interpolate_pos_encoding=True,
     )
     assert counted(model, image_size=42, seq_len=9, batch=5).model_flops == expected
+    assert "vision tower" in flopsight.flops(as_saved(model), seq_len=9).gaps[0]
 
 
 def test_a_vit_at_another_size():
@@ -308,6 +348,18 @@ def test_a_video_classifier():
     config = tf.VideoMAEConfig(**SMALL, image_size=16, patch_size=8, num_frames=4)
     model = built(tf.VideoMAEForVideoClassification, config)
     assert counted(model).model_flops == operator_count(model, torch.ones(1, 4, 3, 16, 16))
+
+
+def test_the_built_in_gemma_3_has_its_tower():
+    """SigLIP: 27 layers of width 1,152 on 64 x 64 patches of 14 x 14, pooled to 256 tokens."""
+    patches, width = 64 * 64, 1152
+    layer = patches * (4 * width**2 + 2 * width * 4304) + 2 * patches**2 * width
+    multiply_adds = patches * 3 * 14 * 14 * width + 27 * layer + 256 * width * 5376
+    text, whole = (
+        flopsight.flops("gemma-3-27b", phase="prefill", convention="unmasked", images=images)
+        for images in (None, 1)
+    )
+    assert whole.model_flops - text.model_flops == 2 * multiply_adds
 
 
 def test_the_command_line_gives_the_sizes_that_it_counted(cli, tmp_path):

@@ -127,6 +127,22 @@ def test_a_pipelines_folder_gives_its_denoiser_and_states_what_is_assumed(cli, t
     assert "flopsight flops" in cli.error("calc --model", tmp_path, "--step-time 1 --device h100")
 
 
+def test_a_pipelines_hub_id_fetches_its_index_and_its_denoisers_config(tmp_path, monkeypatch):
+    from huggingface_hub.utils import EntryNotFoundError
+
+    model, _, _ = ddpm()
+    model.save_config(tmp_path / "unet")
+    (tmp_path / "model_index.json").write_text('{"unet": ["diffusers", "UNet2DModel"]}')
+
+    def download(hub_id, name):
+        if not (tmp_path / name).exists():
+            raise EntryNotFoundError(name)
+        return str(tmp_path / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert flopsight.flops("someone/pipeline").params == model.num_parameters()
+
+
 def test_an_old_dit_config_is_read():
     config = saved(dit()[0])
     old = {**config, "_class_name": "Transformer2DModel"}

@@ -41,7 +41,8 @@ def load_config(source: object) -> tuple[dict[str, Any], str]:
             f"a {type(source).__name__} is not a model. Give a torch module, a config, a path to "
             "one, a Hub id or a built-in name."
         )
-    return _decoded(data), str(data.get("_name_or_path") or data.get("model_type") or "config")
+    name = data.get("_name_or_path") or data.get("model_type") or data.get("_class_name")
+    return _decoded(data), str(name or "config")
 
 
 def _decoded(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ DEFAULT_TOWER = Finding(
 
 
 class NeedsOtherInputs(InputError):
-    """The model takes neither token ids nor a still image."""
+    """The model runs neither on token ids alone nor on one still image."""
 
 
 def is_diffusers(config: Mapping[str, Any]) -> bool:

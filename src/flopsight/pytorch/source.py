@@ -151,7 +151,12 @@ class Source:
     def _is_denoiser(self) -> bool:
         if self.module is None:
             return is_diffusers(self.config)
-        return any(kind.__module__.startswith("diffusers.") for kind in type(self.module).__mro__)
+        if "diffusers" not in sys.modules:
+            return False
+        from flopsight.pytorch.tracer.media.denoisers import denoiser_class
+        from flopsight.pytorch.wrappers import unwrap
+
+        return denoiser_class(unwrap(self.module)) is not None
 
     def _media_ledger(self, workload: Workload, media: Media) -> Ledger:
         if self.module is None and self._is_denoiser():

@@ -42,7 +42,8 @@ def account(
     learning = reached(roots) if training else set()
     survey = find(graph.nodes, roots, learning, call.width)
     # A loss says what trains. Without one, a result may reach it by a way that cannot be seen.
-    told = learning and (pretrained(module) or all(not root.shape for root in roots))
+    returns_everything = pretrained(module) or type(module).__module__.startswith("diffusers.")
+    told = learning and (returns_everything or all(not root.shape for root in roots))
     dangling = [
         work
         for work in (survey.works if training and not told else ())

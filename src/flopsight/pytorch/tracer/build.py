@@ -109,7 +109,7 @@ def _usual_class(config: Any) -> Any:
     """The class for a config that names none: the family's model with its usual head."""
     import transformers
 
-    tasks = (_CAUSAL, *_OTHER_TASKS)
+    tasks: tuple[str, ...] = (_CAUSAL, *_OTHER_TASKS)
     # BERT and BART have causal forms too, which a config must ask for.
     usual = config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if usual and not getattr(config, "is_decoder", False):
@@ -118,7 +118,7 @@ def _usual_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING:
         tasks = ("FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_",)
     for task in (*_MULTIMODAL, *tasks):
-        mapping = getattr(transformers, f"MODEL_{task}MAPPING", ())
+        mapping: Any = getattr(transformers, f"MODEL_{task}MAPPING", ())
         if type(config) in mapping:
             kind = mapping[type(config)]
             return kind[0] if isinstance(kind, tuple) else kind

@@ -71,10 +71,12 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
         sides = size if isinstance(size, list | tuple) else (size, size)
         pixels = torch.zeros(1, settings.get("num_channels") or 3, *sides)
         return Call((), {"pixel_values": pixels}, 1, elements=pixels.numel())
-    if "input_ids" not in names and (model or not _embeds(module)):
+    takes_ids = "input_ids" in names or (model is None and _embeds(module))
+    if not takes_ids or (model and towers.is_dual_encoder(model)):
         raise NeedsOtherInputs(
-            f"{type(module).__name__} does not take token ids. Count it with `flopsight flops`, or "
-            "pass the module and an example to flopsight.flops(module, inputs=...)."
+            f"{type(module).__name__} does not run on token ids alone. Give its sizes to "
+            "`flopsight flops`, or the module and an example to "
+            "flopsight.flops(module, inputs=...)."
         )
     special = [value for key, value in settings.items() if key.endswith(("_id", "_index"))]
     token = next(token for token in range(1, 99) if token not in special)

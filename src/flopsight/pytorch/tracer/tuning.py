@@ -19,8 +19,8 @@ def apply(module: nn.Module, workload: Workload) -> None:
     frozen: set[str] = set()
     if workload.lora_rank or workload.frozen_layers:
         frozen = _tower_weights(module)
-    names = [name for name, _ in module.named_parameters() if name not in frozen]
-    frozen |= _frozen(names, workload.frozen_layers)
+    text_weights = [name for name, _ in module.named_parameters() if name not in frozen]
+    frozen |= _frozen(text_weights, workload.frozen_layers)
     for name, weight in module.named_parameters():
         if workload.lora_rank or name in frozen:
             weight.requires_grad_(False)

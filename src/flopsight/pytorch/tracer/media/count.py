@@ -15,7 +15,7 @@ from flopsight.models.media import is_diffusers, tower_gaps
 from flopsight.pytorch.tracer import towers, trace
 from flopsight.pytorch.tracer.inputs import Call
 from flopsight.pytorch.tracer.media import audio, denoisers, tower_inputs, vision
-from flopsight.pytorch.tracer.media.sample import Sample
+from flopsight.pytorch.tracer.media.sample import Sample, in_dtype_of
 from flopsight.pytorch.wrappers import pretrained, unwrap
 
 _ONE_CALL = {SEQUENCES: 1, ELEMENTS: 1}
@@ -32,7 +32,7 @@ def count_media(
         nonlocal dual_encoder
         dual_encoder = towers.is_dual_encoder(module)
         samples.append(_sample_for(module, media, name))
-        return samples[-1].call
+        return in_dtype_of(module, samples[-1].call)
 
     if isinstance(given, nn.Module):
         ledger = trace.trace_module_call(given, name, workload, call_for)
@@ -59,18 +59,23 @@ def _sample_for(module: nn.Module, media: Media, name: str) -> Sample:
         return denoisers.denoiser_sample(unwrap(module), media, name)
     model: Any = pretrained(module)
     if model is not None:
-        if towers.text_model_paths(module):
-            return tower_inputs.tower_sample(module, media, name)
         if model.main_input_name in audio.AUDIO_INPUTS:
             return audio.audio_sample(model, media, name)
         if str(model.main_input_name).startswith("pixel_values") or towers.is_dual_encoder(model):
             return vision.vision_sample(model, media, name)
-        if not tower_gaps(vars(model.config)) and model.main_input_name == "input_ids":
+        if towers.text_model_paths(module):
+            return tower_inputs.tower_sample(module, media, name)
+        if _takes_only_text(model):
             media.allow_only(f"{name} takes only text")
     raise InputError(
         f"the inputs of {name} cannot be made from a size. Pass the module and an example to "
         "flopsight.flops(module, inputs=...)."
     )
+
+
+def _takes_only_text(model: Any) -> bool:
+    modalities = getattr(model, "input_modalities", "text")
+    return modalities in ("text", ("text",)) and not tower_gaps(vars(model.config))
 
 
 def _with_tokens(sample: Sample, tokens: int, workload: Workload) -> Sample:

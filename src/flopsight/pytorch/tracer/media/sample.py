@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.media import Media
 from flopsight.pytorch.tracer.inputs import Call
+from flopsight.pytorch.tracer.values import mapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,17 @@ def filled(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 def call_with(**kwargs: Any) -> Call:
     """One sample. Its count is never scaled to another size, so it is a single element."""
     return Call((), kwargs, rows=1, elements=1)
+
+
+def in_dtype_of(module: nn.Module, call: Call) -> Call:
+    """The call, with its floating-point inputs in the precision of the module's weights."""
+    dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+    dtype = next(dtypes, torch.float32)
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return filled(*tensor.shape, dtype=dtype) if tensor.is_floating_point() else tensor
+
+    return call._replace(kwargs=mapped(call.kwargs, torch.Tensor, cast))
 
 
 def as_pair(size: Any) -> tuple[int, int]:

@@ -100,13 +100,13 @@ def _arguments(model: Any, method: str, name: str) -> Mapping[str, Parameter]:
 
 
 def _sample(method: str, kwargs: dict[str, Any], media: Media, repeats: int, what: str) -> Sample:
-    options = "--audio-seconds" if media.audio_seconds else "--image-size, --images or --frames"
+    action = "Check that your processor makes as many tokens: it may resize, tile or pad."
     return Sample(
         call=call_with(**kwargs)._replace(entry=TowerRun(method)),
         media=media,
         repeats=repeats,
         tower_gap=AUDIO_GAP if media.audio_seconds else VISION_GAP,
-        finding=sizes_finding(f"Each sequence holds {what}", f"Give {options} for other sizes."),
+        finding=sizes_finding(f"Each sequence holds {what}", action),
     )
 
 
