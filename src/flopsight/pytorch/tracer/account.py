@@ -42,7 +42,8 @@ def account(
     learning = reached(roots) if training else set()
     survey = find(graph.nodes, roots, learning, call.width)
     # A loss says what trains. Without one, a result may reach it by a way that cannot be seen.
-    told = learning and (pretrained(module) or all(not root.shape for root in roots))
+    returns_everything = pretrained(module) or type(module).__module__.startswith("diffusers.")
+    told = learning and (returns_everything or all(not root.shape for root in roots))
     dangling = [
         work
         for work in (survey.works if training and not told else ())
@@ -59,8 +60,14 @@ def account(
         lambda: [Fraction(0), Fraction(0)]
     )
     irregular: dict[str, None] = {}
+    head = _head(module)
+    last_logits_only = workload.phase == "prefill" and not workload.all_logits
     for work in survey.works:
         scale, group, component = _scale(work, call, weights, routing), groups[work], _name(work)
+        if last_logits_only and not call.width and work.node.path == head:
+            # The input has no tokens, so the head's cost for one of them is its matrix.
+            once = Fraction(sum(weights[name].numel() for name in work.weights))
+            scale = _Scale(SEQUENCES, once, SEQUENCES, once)
         if not scale.regular:
             irregular[component] = None
         layer = _layer(work.node.path)
@@ -94,7 +101,6 @@ def account(
                 unmasked=None if unmasked == rate else unmasked,
             )
         )
-    head = _head(module)
     terms = list(for_phase(terms, workload, bool(call.target_width), head and general(head)))
 
     idle = _idle(weights, survey, routing)
@@ -111,7 +117,7 @@ def account(
         recompute=recompute,
         terms=tuple(terms),
         formulas=conventions.from_terms(active, terms, workload.phase) if call.width else {},
-        gaps=tuple(doubts.gaps(survey, routing, call, idle, dangling)),
+        gaps=tuple(doubts.gaps(survey, graph, routing, call, idle, dangling)),
         findings=tuple(doubts.findings(survey, graph, irregular)),
     )
 
