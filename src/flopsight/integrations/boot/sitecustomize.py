@@ -17,6 +17,16 @@ def _load_flopsight(folder: str) -> None:
     spec.loader.exec_module(module)
 
 
+def _say(text: str) -> None:
+    """Write past Python's buffer, and only if standard error can take it now."""
+    import contextlib
+    import select
+
+    with contextlib.suppress(Exception):
+        if sys.stderr and (os.name == "nt" or select.select([], [2], [], 0)[1]):
+            os.write(2, text.encode(errors="replace"))
+
+
 def _main() -> None:
     folder = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != folder]
@@ -26,7 +36,7 @@ def _main() -> None:
             importlib.import_module("flopsight.integrations.injected").arm()
     except Exception as error:
         sys.modules.pop("flopsight", None)
-        sys.stderr.write(f"flopsight: {sys.executable} is not metered: {error!r}\n")
+        _say(f"flopsight: {sys.executable} is not metered: {error!r}\n")
     ours = sys.modules.pop("sitecustomize")
     if importlib.util.find_spec("sitecustomize") is None:
         sys.modules["sitecustomize"] = ours
