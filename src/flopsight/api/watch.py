@@ -125,7 +125,7 @@ class _Record:
         self.log, self._writer = RankLog(started=time.time()), None
         if out is not None:
             try:
-                place = folder.claim(Path(out).expanduser(), resume=False)
+                place = folder.new_run(Path(out).expanduser())
             except OSError as error:
                 raise InputError(
                     f"cannot write to {out}: {error.strerror}. Change --out."

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from flopsight.cli import (
@@ -21,6 +21,7 @@ from flopsight.cli import (
     run,
     watch,
 )
+from flopsight.core import streams
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
@@ -90,11 +91,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = options.pop("parser")
         if unknown:
             command.error(f"unrecognised arguments: {' '.join(unknown)}")
-        status: int = options.pop("handler")(**options)
-        sys.stdout.flush()
+        handler: Callable[..., int] = options.pop("handler")
+        if handler is run.handle:
+            # The status is the job's, so it must not depend on our streams.
+            return handler(process_ends=argv is None, **options)
+        status = handler(**options)
+        if sys.stdout:
+            sys.stdout.flush()
     except InputError as error:
         # A mistyped command is quoted, and may hold a URL with a password.
-        print(f"flopsight: {re.sub(r'://[^ ]*@', '://***@', str(error))}", file=sys.stderr)
+        streams.say(re.sub(r"://[^ ]*@", "://***@", str(error)))
         return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

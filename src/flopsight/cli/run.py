@@ -7,16 +7,15 @@ examples:
 """
 
 import json
-import os
-import signal
 import sys
 from argparse import REMAINDER, ArgumentParser
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import flopsight
 from flopsight.cli import options
-from flopsight.core.errors import InputError
+from flopsight.core import streams
 from flopsight.core.finding import Finding
 from flopsight.core.result import Result
 
@@ -52,26 +51,48 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("command", metavar="-- COMMAND", nargs=REMAINDER)
 
 
-def handle(as_json: bool, html: options.PageFile | None, command: list[str], **given: Any) -> int:
-    finished = flopsight.run(command[command[:1] == ["--"] :], **given)
-    # Nothing may replace the job's status, not even a closed pipe.
-    with suppress(OSError):
-        if as_json:
-            said = finished.report or Result(findings=(_NO_REPORT,))
-            print(json.dumps({"mfu": None, **said.to_dict()}), flush=True)
-        elif finished.report:
-            from flopsight.render.text import show
+def handle(
+    as_json: bool,
+    html: options.PageFile | None,
+    command: list[str],
+    process_ends: bool,
+    **given: Any,
+) -> int:
+    """Returns the job's status, which no signal and no fault in the reporting may replace."""
+    from flopsight.integrations.process import StatusGuard, pass_on_status
 
-            print(file=sys.stderr)
-            show(finished.report, stderr=True)
+    if command[:1] == ["--"]:
+        command = command[1:]
+    guard = StatusGuard()
     try:
+        finished = flopsight.run(command, on_exit=guard.job_ended, **given)
+        with _faults_said():
+            _print_report(finished.report, as_json)
         if html and finished.report:
-            html.write(finished.report)
-    except InputError as error:
-        print(f"flopsight: {error}", file=sys.stderr)
-    if (number := -finished.returncode) > 0:
-        with suppress(OSError):
-            signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-        return 128 + number
-    return finished.returncode
+            with _faults_said():
+                html.write(finished.report)
+    finally:
+        guard.close(process_ends)
+    return pass_on_status(finished.returncode)
+
+
+@contextmanager
+def _faults_said() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        streams.say(str(error))
+
+
+def _print_report(report: Result | None, as_json: bool) -> None:
+    if as_json:
+        result = report or Result(findings=(_NO_REPORT,))
+        streams.write(sys.stdout, json.dumps({"mfu": None, **result.to_dict()}) + "\n", wait=True)
+    elif report and sys.stderr:
+        from flopsight.render.text import plain_text, show
+
+        if sys.stderr.isatty():
+            print(file=sys.stderr)
+            show(report, stderr=True)
+        else:
+            streams.write(sys.stderr, f"\n{plain_text(report)}\n", wait=True)

@@ -3,27 +3,29 @@
 import json
 import os
 import shlex
-import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from flopsight.api.report import report
-from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
-from flopsight.core.evidence import RunReport
 from flopsight.core.quantities import Quantity, optional
-from flopsight.integrations.injected import VARIABLE
+from flopsight.core.streams import say
+from flopsight.integrations.injected import VARIABLE, pid_space
 from flopsight.integrations.process import supervise
 from flopsight.integrations.sinks import address
-from flopsight.integrations.status import Status, records_in
 from flopsight.meter.options import read_options
-from flopsight.pytorch.source import Source
-from flopsight.record import folder
+from flopsight.record import folder, locks
+from flopsight.record.launch import LaunchIndex
+
+# The job waits for every import above. The rest are made when needed, most while it runs.
+if TYPE_CHECKING:
+    from flopsight.core.evidence import RunReport
+    from flopsight.integrations.status import LiveLine
 
 DEFAULT_OUT = "flopsight-runs"
 MOST_PROFILED = 100
@@ -37,7 +39,7 @@ class Finished:
     """`returncode` is the command's, and negative for a signal. With no training, no `report`."""
 
     returncode: int
-    report: RunReport | None
+    report: "RunReport | None"
 
 
 def run(
@@ -63,17 +65,19 @@ def run(
     mlflow: bool = False,
     prometheus: str | int | None = None,
     quiet: bool = False,
+    on_exit: Callable[[int], None] | None = None,
 ) -> Finished:
     """What `flopsight run` does, but for printing the report. No shell reads `command`.
 
-    A bad option raises `InputError` before the command starts.
+    A bad option raises `InputError` before the command starts. `on_exit` is called with the
+    command's status as soon as it has ended, before the report is made.
     """
     words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
     if not words:
         raise InputError("no command. Put it after --, as in `flopsight run -- python train.py`.")
     given = {"seq_len": seq_len, "recompute": recompute, "device": device, "dtype": dtype}
     given |= {"peak_tflops": peak_tflops, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
-    options = _checked(given, model) | {"resume": resume}
+    options = _checked(given, model)
     plan = {
         "accumulation": optional(quantities.count, accumulation, "--accumulation"),
         "tokens": optional(quantities.count, tokens, "--tokens"),
@@ -85,71 +89,123 @@ def run(
     sinks["TensorBoard"] = tensorboard and [str(Path(tensorboard).expanduser().absolute())]
     sinks["Prometheus"] = None if prometheus is None else address(prometheus)[::-1]
 
-    with tempfile.TemporaryDirectory(prefix="flopsight-") as scratch:
-        (markers := Path(scratch, "markers")).mkdir()
+    with ExitStack() as cleanup:
+        out_folder = _writable(out or DEFAULT_OUT, cleanup)
+        index = LaunchIndex(out_folder / f".launch-{os.urandom(8).hex()}")
+        cleanup.callback(index.remove)
         orders = {
-            "options": options | {"out": str(_writable(out or DEFAULT_OUT, scratch))},
+            "options": options | {"out": str(out_folder)},
             "plan": plan,
             "sinks": {name: args for name, args in sinks.items() if args is not None},
-            "markers": str(markers),
+            "index": str(index.folder),
+            "resume_at": _resume_at(out_folder) if resume else None,
             "launched": time.time(),
+            "launcher_pid": os.getpid(),
+            "pid_space": pid_space(),
         }
         path = os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(orders)}
-        status = Status(markers)
+        follower = _RunFollower(index, quiet, cleanup)
         try:
-            returncode = supervise(words, env, (lambda: None) if quiet else status.update)
+            returncode = supervise(words, env, follower.poll, on_exit)
         except OSError as error:
-            _say(
+            say(
                 f"cannot run {words[0]}: {error.strerror}. Give a program, as in `python train.py`."
             )
             return Finished(127 if isinstance(error, FileNotFoundError) else 126, None)
-        finally:
-            status.close()
-        return Finished(returncode, _report(records_in(markers), returncode))
+        return Finished(returncode, _report(index.records(), returncode))
+
+
+class _RunFollower:
+    """The launcher's work while the job runs. What it takes is given back by `cleanup`."""
+
+    def __init__(self, index: LaunchIndex, quiet: bool, cleanup: ExitStack) -> None:
+        self._index, self._quiet, self._cleanup = index, quiet, cleanup
+        self._runs: set[Path] = set()
+        self._live_line: LiveLine | None = None
+
+    def poll(self) -> None:
+        if not (records := self._index.records()):
+            return
+        # A run stays in use between the command's processes, when none of them holds it.
+        for run in {record.parent for record in records} - self._runs:
+            self._runs.add(run)
+            locks.hold(run)
+            self._cleanup.callback(locks.release, run)
+        import_module("flopsight.api.report")  # Now, so that nobody waits for it at the end.
+        if not self._quiet:
+            self._show(records)
+
+    def _show(self, records: list[Path]) -> None:
+        from flopsight.integrations.status import LiveLine
+
+        if self._live_line is None:
+            self._live_line = LiveLine()
+            self._cleanup.callback(self._live_line.close)
+        self._live_line.update(records)
 
 
 def _checked(given: dict[str, Any], model: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The meter's options, ready for JSON. A bad one raises `InputError`."""
+
     def refuse(error: InputError) -> NoReturn:
         raise error
 
     read = read_options(given, refuse, lambda name: f"--{name.replace('_', '-')}")
     if read.device and str(read.device).partition(":")[0].lower() not in _DETECTED:
+        from flopsight.bench.peak import resolve_peak
+
         resolve_peak(read.device, read.dtype, read.peak_tflops)
     if model is not None:
+        from flopsight.pytorch.source import Source
+
         Source(model)
         # The job may change its working directory.
         model = str(path.absolute() if (path := Path(model).expanduser()).exists() else model)
     return asdict(read) | {"model": model}
 
 
-def _writable(out: str | os.PathLike[str], scratch: str) -> Path:
+def _writable(out: str | os.PathLike[str], cleanup: ExitStack) -> Path:
+    """`out`, or if that cannot be written, a temporary folder that lasts until the report."""
     path = Path(out).expanduser().absolute()
     nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return path
-    _say(f"cannot write to {out}, so the record will not be kept. The job goes on.")
-    return Path(scratch, "record")
+    say(f"cannot write to {out}, so the record will not be kept. The job goes on.")
+    from tempfile import TemporaryDirectory
+
+    with suppress(OSError):
+        scratch = TemporaryDirectory(prefix="flopsight-", ignore_cleanup_errors=True)
+        return Path(cleanup.enter_context(scratch), "record")
+    return path
 
 
-def _report(records: list[Path], returncode: int) -> RunReport | None:
+def _resume_at(out: Path) -> tuple[str, int] | None:
+    """The run and the attempt that `--resume` means now, whatever other jobs add later."""
+    with suppress(OSError):
+        if place := folder.resume_place(out):
+            return str(place.folder), place.attempt
+    return None
+
+
+def _report(records: list[Path], returncode: int) -> "RunReport | None":
     if not records:
         if returncode == 0:
-            _say(
+            say(
                 "no torch model was trained, so there is no report. Python's -I, -E and -S, a "
                 "container or a replaced PYTHONPATH hide a job. For other frameworks, use "
                 "flopsight.Meter."
             )
         return None
     try:
-        # Other machines' ranks may still be ending.
-        folder.await_ends(records[-1], _OTHER_RANKS_S * (returncode == 0))
+        from flopsight.api.report import report
+        from flopsight.core.evidence import RunReport
+
+        if returncode == 0:
+            # Other machines' ranks may still be ending. Ours will write no more.
+            folder.await_ends(records[-1], _OTHER_RANKS_S, ignored=records)
         found = report(records[-1].parent)
         return found if isinstance(found, RunReport) else None
     except Exception as error:
-        _say(f"there is no report: {error}")
+        say(f"there is no report: {error}")
         return None
-
-
-def _say(message: str) -> None:
-    print(f"flopsight: {message}", file=sys.stderr)

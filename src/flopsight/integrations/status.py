@@ -7,8 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from flopsight.analysis.live import Live
+from flopsight.core import streams
 from flopsight.core.errors import InputError
 from flopsight.core.run import Window
+from flopsight.record.folder import place_of
 from flopsight.record.format import Tail
 from flopsight.render.wording import live
 
@@ -16,33 +18,33 @@ _PLAIN_EVERY_S = 60.0
 _SAVE, _RESTORE = "\0337", "\0338"
 
 
-class Status:
-    """On a terminal it keeps the last row, under the job's output. Elsewhere it is a plain line."""
+class LiveLine:
+    """The job's latest figures: on a terminal's last row, or else as a plain line each minute."""
 
-    def __init__(self, markers: Path) -> None:
-        self._markers = markers
+    def __init__(self) -> None:
         self._tail: Tail | None = None
         self._live: Live | None = None
-        self._is_terminal = sys.stderr.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+        is_tty = sys.stderr is not None and sys.stderr.isatty()
+        self._is_terminal = is_tty and os.environ.get("TERM", "dumb") != "dumb"
         self._rows = 0
         self._due = 0.0
 
-    def update(self) -> None:
+    def update(self, records: list[Path]) -> None:
+        """Draw what is new in the job's `records`, of which the last is the latest."""
         with suppress(OSError, InputError):
-            if text := self._news():
+            if text := self._new_figures(records):
                 self._draw(text)
 
     def close(self) -> None:
         if self._rows:
-            with suppress(OSError):
-                self._write(f"{_SAVE}\033[r\033[{self._rows};1H\033[2K{_RESTORE}")
+            give_row_back = f"{_SAVE}\033[r\033[{self._rows};1H\033[2K{_RESTORE}"
+            streams.write(sys.stderr, give_row_back, wait=True)
 
-    def _news(self) -> str | None:
+    def _new_figures(self, records: list[Path]) -> str | None:
         # Any rank will do, but one of the latest attempt.
-        if not (records := records_in(self._markers)):
-            return None
-        latest = min(path for path in records if _attempt(path) == _attempt(records[-1]))
-        if self._tail is None or _attempt(self._tail.path) != _attempt(latest):
+        attempt = place_of(records[-1])
+        latest = min(path for path in records if place_of(path) == attempt)
+        if self._tail is None or place_of(self._tail.path) != attempt:
             self._tail, self._live = Tail(latest), None
         windows = [line for line in self._tail.read() if isinstance(line, Window)]
         if not (windows and (log := self._tail.log)):
@@ -58,24 +60,11 @@ class Status:
         if size is None or size.lines < 3:
             if time.monotonic() >= self._due:
                 self._due = time.monotonic() + _PLAIN_EVERY_S
-                self._write(f"{text}\n")
+                streams.write(sys.stderr, f"{text}\n")
             return
         if size.lines != self._rows:
             self._rows = size.lines
-            self._write(f"\033D\033M{_SAVE}\033[1;{size.lines - 1}r{_RESTORE}")
+            keep_last_row = f"\033D\033M{_SAVE}\033[1;{size.lines - 1}r{_RESTORE}"
+            streams.write(sys.stderr, keep_last_row)
         line = f"\033[{size.lines};1H\033[2K\033[7m{text[: size.columns - 1]}\033[0m"
-        self._write(f"{_SAVE}{line}{_RESTORE}")
-
-    @staticmethod
-    def _write(text: str) -> None:
-        sys.stderr.write(text)
-        sys.stderr.flush()
-
-
-def records_in(markers: Path) -> list[Path]:
-    """The files that the job's processes have opened, the earliest first."""
-    return [marker.readlink() for marker in sorted(markers.iterdir())]
-
-
-def _attempt(path: Path) -> tuple[Path, str]:
-    return path.parent, path.name.partition(".")[0]
+        streams.write(sys.stderr, f"{_SAVE}{line}{_RESTORE}")

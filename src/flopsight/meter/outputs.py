@@ -3,18 +3,20 @@
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from flopsight.analysis.live import Live
 from flopsight.core import exit
 from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
 from flopsight.core.run import Line, Note, RankLog, Run, Window
+from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.faults import Faults
 from flopsight.meter.feed import Feed, Sink
 from flopsight.pytorch import ranks
 from flopsight.record import folder
+from flopsight.record.own_run import OwnRun, own_run
 from flopsight.record.writer import Writer
 
 _SINKS_AT_CLOSE_S = 1.0
@@ -23,19 +25,24 @@ _OTHER_RANKS_S = 5.0
 
 
 class Outputs:
-    """Ranks share a run, so under a launcher the record opens once the process group exists."""
+    """The record file and the sinks of one attempt on one rank.
+
+    Ranks share a run, so under a launcher the record opens once the process group exists.
+    """
 
     def __init__(
         self,
         log: RankLog,
         faults: Faults,
         out: Path | None,
-        resume: bool,
+        resume: bool | OwnRun,
         sinks: Sink | Iterable[Sink],
         on_open: Callable[[Path], None] | None = None,
     ) -> None:
         self._log, self._faults, self._out, self._on_open = log, faults, out, on_open
-        self._resume = resume or ranks.restarts() > 0
+        self._own_run = own_run(resume)
+        if ranks.restarts() > 0:
+            self._own_run.resume = True
         self._sinks = [sinks] if callable(sinks) or isinstance(sinks, str) else list(sinks or ())
         self._feeds: list[Feed] = []
         self._live: Live | None = None
@@ -56,7 +63,8 @@ class Outputs:
                 if not callable(sink):
                     raise InputError(f"{repr(sink)[:40]} cannot be called with the figures.")
                 if self._log.rank == 0 or getattr(sink, "every_rank", False):
-                    getattr(sink, "attach", lambda: None)()
+                    with standard_descriptors_reserved():
+                        getattr(sink, "attach", lambda: None)()
                     self._feeds.append(Feed(sink, partial(self._sink_failed, sink)))
             except Exception as error:
                 self._sink_failed(sink, error)
@@ -89,6 +97,7 @@ class Outputs:
             feed.close()
         if self._writer:
             self._writer.close()
+        self._own_run.release()
         if not self._drained(_SINKS_AT_CLOSE_S):
             exit.at_exit(self._drain)
 
@@ -103,21 +112,22 @@ class Outputs:
         who, log = ranks.identity(), self._log
         if self._opened and who.world_size in (1, log.world_size):
             return
-        if stale := self._writer:
+        quorum = 1
+        if self._writer:
             # The group was formed after the meter, by a launcher that gave no sign of it.
-            stale.close()
-            with suppress(OSError):
-                if stale.path:
-                    stale.path.unlink()
-                    stale.path.parent.rmdir()
+            self._discard(self._writer)
+            if self._own_run.resume:
+                # Until they have discarded their own files, the other ranks look like other jobs.
+                quorum = who.world_size
         self._opened, log.rank, log.world_size = True, who.rank, who.world_size
-        if self._out is None:
+        if (out := self._out) is None:
             return
-        out, resume = self._out, self._resume
-        agree = ranks.agreement(who.store, "record")
+        agree = ranks.agreement(who.store, "record", quorum)
 
         def decide() -> str:
-            place = folder.claim(out, resume)
+            place = self._own_run.choose(out)
+            if refused := self._own_run.refused:
+                self._faults.note(_run_in_use(refused, place.folder))
             return f"{uuid.uuid4().hex[:12]} {place.attempt} {place.folder.name}"
 
         def find_place() -> folder.Place:
@@ -125,10 +135,22 @@ class Outputs:
             log.attempt_id = attempt_id if who.store else None
             return folder.Place(folder.named(out, name), int(attempt))
 
-        self._writer = writer = Writer(find_place, log, self._record_failed, self._on_open)
+        self._writer = writer = Writer(find_place, log, self._record_failed, self._record_opened)
         self._faults.listener = lambda finding: writer.write(Note(finding=finding))
         for finding in list(self._faults.findings.values()):
             writer.write(Note(finding=finding))
+
+    def _record_opened(self, path: Path) -> None:
+        self._own_run.opened(path)
+        if self._on_open:
+            self._on_open(path)
+
+    def _discard(self, writer: Writer) -> None:
+        writer.close()
+        self._own_run.release()
+        self._faults.findings.pop("run-in-use", None)
+        if writer.path:
+            self._own_run.discard(writer.path)
 
     def _record_failed(self, error: Exception) -> None:
         action = "Free some space, or choose another `out`. meter.report() still has the run."
@@ -140,3 +162,13 @@ class Outputs:
         if isinstance(error, ImportError):
             action = "Install the sink's library where the job runs. The record has every figure."
         self._faults.warn("sink-failed", f"The sink {name} misses figures", error, action)
+
+
+def _run_in_use(latest: Path, new: Path) -> Finding:
+    return Finding(
+        code="run-in-use",
+        severity="warning",
+        message=f"Another job was using {latest.name}, so this one did not resume it, and began "
+        f"{new.name}.",
+        action="Give each job its own `out`, or resume a run by its own folder.",
+    )

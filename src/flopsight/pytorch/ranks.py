@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _PATIENCE_S = 60.0
+_QUORUM_S = 3.0
 _POLL_S = 0.02
 _asked: Counter[str] = Counter()
 
@@ -39,11 +40,12 @@ def restarts() -> int:
     return int(count) if count.isdecimal() else 0
 
 
-def agreement(store: Any, topic: str) -> Callable[[Callable[[], str]], str]:
+def agreement(store: Any, topic: str, quorum: int = 1) -> Callable[[Callable[[], str]], str]:
     """A function, for a background thread, that gives every rank the first one's decision.
 
     The store is the key-value server that the group met at. It is only polled, since a blocking
-    read would hold the connection that the job shares.
+    read would hold the connection that the job shares. The first rank waits a few seconds for
+    `quorum` ranks to ask before it decides.
     """
     _asked[topic] += 1
     key = f"flopsight/{restarts()}/{_asked[topic]}/{topic}"
@@ -54,6 +56,9 @@ def agreement(store: Any, topic: str) -> Callable[[Callable[[], str]], str]:
         if store.add(f"{key}/claims", 1) == 1:
             decision = ""
             try:
+                deadline = time.monotonic() + _QUORUM_S
+                while store.add(f"{key}/claims", 0) < quorum and time.monotonic() < deadline:
+                    time.sleep(_POLL_S)
                 decision = decide()
             finally:
                 store.set(key, decision)

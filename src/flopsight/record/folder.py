@@ -11,6 +11,7 @@ from typing import NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.run import RankLog, Run
+from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.record.format import has_end, read_rank
 
 PROFILE = ".pt.trace.json.gz"
@@ -62,16 +63,16 @@ def _position(path: Path) -> tuple[int, int]:
     return (int(match[1]), int(match[2])) if match else (1, 0)
 
 
-def claim(out: Path, resume: bool) -> Place:
-    """A new run in `out`, or with `resume` the next attempt of its latest."""
-    if not resume and _RUN.fullmatch(out.name) and _files(out):
+def place_of(record: Path) -> Place:
+    return Place(record.parent, _position(record)[0])
+
+
+def new_run(out: Path) -> Place:
+    """Make the folder of a new run. If `out` is itself a run, the new one goes beside it."""
+    if _RUN.fullmatch(out.name) and _files(out):
         out = out.parent
     out.mkdir(parents=True, exist_ok=True)
-    runs = _runs(out)
-    for folder in (out, *reversed(runs.values())) if resume else ():
-        if files := _files(folder):
-            return Place(folder, max(map(_position, files))[0] + 1)
-    number = max(runs, default=0)
+    number = max(_runs(out), default=0)
     while True:
         number += 1
         try:
@@ -81,8 +82,24 @@ def claim(out: Path, resume: bool) -> Place:
         return Place(folder, 1)
 
 
+def next_attempt(run: Path) -> Place | None:
+    """The attempt after the run's last, or None if it has no record."""
+    attempts = [_position(path)[0] for path in _files(run)]
+    return Place(run, max(attempts) + 1) if attempts else None
+
+
+def resume_place(out: Path) -> Place | None:
+    """The next attempt of the latest run in `out`, or of `out` itself if that is a run."""
+    if not out.is_dir():
+        return None
+    for run in (out, *reversed(_runs(out).values())):
+        if place := next_attempt(run):
+            return place
+    return None
+
+
 def named(out: Path, name: str) -> Path:
-    """The folder of the run that a `claim` on `out` gave, here or on another machine."""
+    """The folder of the run that was chosen in `out`, here or on another machine."""
     if name == out.name and (_files(out) or _RUN.fullmatch(name)):
         return out
     return (out.parent if _RUN.fullmatch(out.name) and _files(out) else out) / name
@@ -91,11 +108,13 @@ def named(out: Path, name: str) -> Path:
 def create(place: Place, rank: int) -> tuple[Path, int]:
     """Open a rank's file. If that exists, the job has restarted, and this is a later attempt."""
     place.folder.mkdir(parents=True, exist_ok=True)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
     attempt = place.attempt
     while True:
         path = place.folder / f"attempt-{attempt}.rank-{rank}.jsonl"
         try:
-            return path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+            with standard_descriptors_reserved():
+                return path, os.open(path, flags, 0o666)
         except FileExistsError:
             attempt += 1
 
@@ -141,10 +160,10 @@ def _read(files: list[Path]) -> Iterator[RankLog]:
             yield log
 
 
-def await_ends(file: Path, within_s: float) -> None:
+def await_ends(file: Path, within_s: float, ignored: Sequence[Path] = ()) -> None:
     """Wait a little for every file of the same attempt to have its last line."""
     deadline = time.monotonic() + within_s
-    waiting = [p for p in _files(file.parent) if _position(p)[0] == _position(file)[0]]
+    waiting = [p for p in _files(file.parent) if place_of(p) == place_of(file) and p not in ignored]
     while time.monotonic() < deadline and (waiting := [p for p in waiting if not has_end(p)]):
         time.sleep(0.02)
 
