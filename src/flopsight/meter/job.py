@@ -24,6 +24,7 @@ from flopsight.pytorch.calls import Calls
 from flopsight.pytorch.loose import Loose, made_so_far
 from flopsight.pytorch.patching import After, Patches, in_backward
 from flopsight.pytorch.tracer.values import tensors_under
+from flopsight.record.own_run import own_run
 
 _MOST_PASSES = 2**14
 
@@ -49,6 +50,7 @@ class Job:
     def __init__(self, plan: Plan) -> None:
         self.meter: DrivenMeter | None = None
         self._plan, self._pid, self._thread = plan, os.getpid(), 0
+        self._own_run = own_run(plan.options.get("resume", False))
         self._roots = Roots()
         self._passes: list[Pass] = []
         self._counted = Counted()
@@ -101,9 +103,9 @@ class Job:
         meter = self.meter
         return meter if threading.get_ident() == self._thread and os.getpid() == self._pid else None
 
-    def _start(self, began: float, resume: bool) -> DrivenMeter:
+    def _start(self, began: float) -> DrivenMeter:
         plan = self._plan
-        options = plan.options | ({"resume": True} if resume else {})
+        options = plan.options | {"resume": self._own_run}
         self.meter = DrivenMeter(perf_counter() - began, plan.on_open, plan.profile, options)
         self._pid, self._thread = os.getpid(), threading.get_ident()
         if plan.told_of_steps:
@@ -119,7 +121,7 @@ class Job:
         if self.meter is None:
             if not (graph and root.trainable()) or events.in_loader_worker():
                 return None
-            self._start(self._plan.began, resume=False)
+            self._start(self._plan.began)
         if not (meter := self._ours()) or not meter.on:
             return None
         if self._counted.main is None and events.is_rehearsal():
@@ -248,7 +250,7 @@ class Job:
             since = [each for each in meter.recorder.intervals if each[1] >= found[0].start]
             began = meter.recorder.end_at(found[0].start)
             meter.close()
-            meter = self._start(began, resume=True)
+            meter = self._start(began)
             meter.recorder.intervals += since
         meter.recorder.set_aside("start-up", meter.recorder.origin, float(found[0].start))
         self._counted.learn(found, main := passes.anchor(found))
