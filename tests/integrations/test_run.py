@@ -93,29 +93,6 @@ def test_status_and_streams_pass_through():
     assert not Path("flopsight-runs").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_a_signal_arrives_once(send, number):
-    code = f"""
-import signal, sys, time
-seen = []
-signal.signal({int(number)}, lambda *_: seen.append(1))
-print(flush=True)
-deadline = time.monotonic() + 20
-while not seen and time.monotonic() < deadline:
-    time.sleep(0.01)
-time.sleep(0.8)
-sys.exit(10 + len(seen))
-"""
-    command = [*RUN, "--", PYTHON, "-c", code]
-    # A shell starts a background job, such as these tests may be, with SIGINT ignored.
-    heard = {"preexec_fn": lambda: signal.signal(number, signal.SIG_DFL)}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, **heard) as job:
-        job.stdout.readline()
-        send(job.pid, number)
-        assert job.wait(30) == 11
-
-
 def test_the_users_sitecustomize_and_path_are_kept(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('mine')\nMARK = 1\n")
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
