@@ -122,7 +122,7 @@ def test_copies_errors_and_training_are_left_alone(model):
         assert meter.report().total_tokens == 10
         model(ids, labels=ids).loss.backward()
         meter.step(ids)
-        assert transformers.GenerationMixin.generate is original
+    assert transformers.GenerationMixin.generate is original
     assert (meter.report().total_steps, meter.report().mbu) == (1, None)
 
 

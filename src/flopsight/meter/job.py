@@ -20,6 +20,7 @@ from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.pytorch import events
 from flopsight.pytorch.patching import After, Patches, capturing, in_backward
+from flopsight.record.own_run import own_run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class Job:
     def __init__(self, plan: Plan) -> None:
         self.meter: DrivenMeter | None = None
         self._plan, self._pid = plan, os.getpid()
+        self._own_run = own_run(plan.options.get("resume", False))
         self._expected: WeakSet[Any] = WeakSet()
         self._stepped: WeakSet[Any] = WeakSet()
         self._possible_end: _StepEnd | None = None
@@ -98,9 +100,9 @@ class Job:
         is_job = threading.get_ident() == self._tracker.observer.thread and os.getpid() == self._pid
         return self.meter if is_job else None
 
-    def _start(self, began: float, resume: bool) -> DrivenMeter:
+    def _start(self, began: float) -> DrivenMeter:
         plan = self._plan
-        options = plan.options | ({"resume": True} if resume else {})
+        options = plan.options | {"resume": self._own_run}
         self.meter = DrivenMeter(perf_counter() - began, plan.on_open, plan.profile, options)
         self._pid, self._has_stepped = os.getpid(), False
         self._tracker.follow_this_thread()
@@ -119,7 +121,7 @@ class Job:
                 return False
             if not can_train:
                 return threading.get_ident() == self._tracker.observer.thread
-            self._start(self._plan.began, resume=False)
+            self._start(self._plan.began)
         meter = self._own_meter()
         if meter is None or not meter.on:
             return False
@@ -160,7 +162,7 @@ class Job:
     def _optimizer_stepped(self, optimizer: Any) -> None:
         plan, tracker = self._plan, self._tracker
         if self.meter is None and self._has_had_backward() and not events.in_loader_worker():
-            self._start(plan.began, resume=False)  # It trains tensors that are in no module.
+            self._start(plan.began)  # It trains tensors that are in no module.
         meter = self._own_meter()
         if meter is None or plan.told_of_steps:
             return
@@ -194,7 +196,7 @@ class Job:
 
     def _step(self) -> None:
         if self.meter is None and self._has_had_backward():
-            self._start(self._plan.began, resume=False)
+            self._start(self._plan.began)
         if meter := self._own_meter():
             self._end_step(self._here(meter))
 
@@ -227,7 +229,7 @@ class Job:
             since = [each for each in recorder.stretches if each[1] >= step.started]
             began = recorder.end_at(step.started)
             meter.close()
-            meter = self._start(began, resume=True)
+            meter = self._start(began)
             meter.recorder.stretches += since
             self._trained.clear()
         self._trained |= models | {step.main} if step.main else models
