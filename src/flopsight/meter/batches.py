@@ -10,6 +10,7 @@ from flopsight.meter.parts import Parts, first, is_tensor, shape_of
 
 _OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
 _POSITION_KEYS = ("position_ids", "positions")
+PACKING_KEYS = (*_OFFSET_KEYS, *_POSITION_KEYS)
 _PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
 IGNORED_LABEL = -100
 

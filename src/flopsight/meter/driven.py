@@ -8,6 +8,7 @@ from flopsight.analysis.live import Figures, Live
 from flopsight.core.measures import divide
 from flopsight.core.run import Interval, Line
 from flopsight.meter import parallel
+from flopsight.meter.live.calls import TrackedStep
 from flopsight.meter.live.count import EndedStep, LiveCount
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import Meter
@@ -47,7 +48,9 @@ class DrivenMeter(Meter):
         self._waited(start)
 
     def follow(self, tracker: CallTracker) -> None:
-        self._live = LiveCount(tracker, self.recorder, self.faults, self._options.recompute)
+        self.count = self._live = LiveCount(
+            tracker, self.recorder, self.faults, self._options.recompute
+        )
 
     def end_step(self, step: EndedStep, ended: float, tokens: int | None) -> None:
         """`tokens` are the whole step's over all ranks, if the user has given them."""
@@ -63,15 +66,26 @@ class DrivenMeter(Meter):
             self.recorder.added.clear()
             self._take_batches(step, tokens)
             self._end_step(None, ended)
-        if self._profiling.left or self.recorder.window.profiled:
+        if self.is_profiling:
             self._profiling.stepped()
 
-    def end_job(self, rest: EndedStep, tokens: int | None) -> None:
-        """`rest` is what ran after the last step: an evaluation, or a part of another step."""
-        assert self._live is not None
+    @property
+    def is_profiling(self) -> bool:
+        return self._profiling.left > 0 or self.recorder.window.profiled
+
+    def end_deferred_step(self, tracked: TrackedStep, ended: float, tokens: int | None) -> None:
+        step = self.count.judge(tracked)
+        self._take_batches(step, tokens)
+        self.count.add(step, ended, self.recorder.added if tokens else ())
+        self.recorder.step(ended)
+
+    def end_job(self, tracked: TrackedStep, tokens: int | None) -> None:
+        """`tracked` is what ran after the last step: an evaluation, or a part of another step."""
+        self.recorder.catch_up()
+        rest = self.count.judge(tracked, job_has_ended=True)
         if tokens is None and rest.main:
             self._take_batches(rest, None)
-        self._live.add(rest, self.recorder.now())
+        self.count.add(rest, self.recorder.now())
 
     def _aim_at(self, step: EndedStep) -> None:
         main = step.main

@@ -5,17 +5,18 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
+from weakref import WeakSet, ref
 
 from flopsight.analysis.live import Figures
 from flopsight.core import exit
 from flopsight.meter import notes
 from flopsight.meter.driven import DrivenMeter
 from flopsight.meter.faults import Faults
-from flopsight.meter.live.count import EndedStep, end_step
+from flopsight.meter.live.count import EndedStep
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.pytorch import events
@@ -36,11 +37,10 @@ class Plan:
     on_open: Callable[[Path], None] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class _StepEnd:
+class _StepEnd(NamedTuple):
     """A moment at which a step may have ended, after so many calls and backward passes."""
 
-    calls: int
+    calls: int | None
     moment: float
     backward_passes: int
 
@@ -62,6 +62,9 @@ class Job:
         self._backward_passes_counted = 0
         self._trained: set[LiveModel] = set()
         self._has_stepped = self._has_new_optimizer = False
+        # Whether an optimizer steps where no step can be ended: compiled, or in a backward pass.
+        self._steps_unseen = False
+        self._loading_since = 0.0
         self._last_save_step, self._saves_every_step = -2, False
         self._patches = patches = Patches(self._failed)
         self._optimizers = events.OptimizerSteps(
@@ -70,6 +73,8 @@ class Job:
         self._tracker = CallTracker(patches, self._failed, self._before_call)
         events.on_loading(patches, self._loading)
         events.on_saving(patches, self._saving)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=partial(_stop_in_fork, ref(self)))
 
     def step(self) -> None:
         self._patches.guarded(self._step)()
@@ -88,6 +93,11 @@ class Job:
         if self.meter and os.getpid() == self._pid:
             self.meter.close()
 
+    def stop_in_fork(self) -> None:
+        """A fork of a job that is training is its helper, such as a loader's worker."""
+        if self.meter is not None:
+            self._patches.open = False
+
     def _failed(self, error: Exception) -> None:
         self._patches.close()
         if self.meter:
@@ -96,9 +106,8 @@ class Job:
             Faults().warn("meter-stopped", "The job is not metered", error, "")
 
     def _own_meter(self) -> DrivenMeter | None:
-        """Threads and forks that the job starts, such as a loader's, are not the job."""
-        is_job = threading.get_ident() == self._tracker.observer.thread and os.getpid() == self._pid
-        return self.meter if is_job else None
+        """Threads that the job starts, such as a loader's, are not the job."""
+        return self.meter if threading.get_ident() == self._tracker.observer.thread else None
 
     def _start(self, began: float) -> DrivenMeter:
         plan = self._plan
@@ -132,6 +141,7 @@ class Job:
         """End a step that no optimizer announced, now that the next one begins."""
         plan, optimizers = self._plan, self._optimizers
         stepped_in_compiled_code, optimizers.compiled = optimizers.compiled, False
+        self._steps_unseen |= stepped_in_compiled_code
         if plan.told_of_steps or not self._has_had_backward() or self.meter is None:
             return
         if plan.accumulation:
@@ -154,13 +164,15 @@ class Job:
 
     def _optimizer_created(self, optimizer: Any) -> None:
         self._expected.add(optimizer)
-        if not self._has_stepped and not self._has_had_backward():
-            self._tracker.ignore_calls_so_far()
         self._has_new_optimizer = True
-        self._tracker.models.forget_structure()
+        self._tracker.note_optimizer()
+        self._tracker.asks_every_call = True
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         plan, tracker = self._plan, self._tracker
+        if self._is_plain_step(optimizer):
+            self._end_step(_StepEnd(None, tracker.now(), tracker.backward_passes))
+            return
         if self.meter is None and self._has_had_backward() and not events.in_loader_worker():
             self._start(plan.began)  # It trains tensors that are in no module.
         meter = self._own_meter()
@@ -180,12 +192,26 @@ class Job:
             return
         self._stepped.add(optimizer)
         if in_backward():
+            self._steps_unseen = tracker.asks_every_call = True
             return
         if len(self._stepped) == len(self._expected):
             self._step()
         else:
             self._possible_end = self._here(meter)
             tracker.idle_since = self._possible_end.moment
+
+    def _is_plain_step(self, optimizer: Any) -> bool:
+        """The usual case, by the shortest way: the job's one optimizer, after a backward pass."""
+        tracker = self._tracker
+        return (
+            self._has_stepped
+            and not (tracker.asks_every_call or self._plan.told_of_steps)
+            and tracker.backward_passes != self._backward_passes_counted
+            and not tracker.observer.backward_passes
+            and threading.get_ident() == tracker.observer.thread
+            and len(self._expected) == 1
+            and optimizer in self._expected
+        )
 
     def _here(self, meter: DrivenMeter) -> _StepEnd:
         return _StepEnd(
@@ -202,20 +228,36 @@ class Job:
 
     def _end_step(self, end: _StepEnd) -> None:
         self._backward_passes_counted, self._possible_end = end.backward_passes, None
-        self._stepped.clear()
+        if self._stepped:
+            self._stepped.clear()
         meter = self.meter
         if meter is None or not meter.on:
             return
-        step = end_step(self._tracker, end.calls)
+        tracked, recorder = self._tracker.end_step(end.calls), meter.recorder
         if capturing():
             return  # The step is being recorded, and has not run.
+        is_usual = self._has_stepped and not (self._has_new_optimizer or meter.is_profiling)
+        if is_usual and meter.count.can_wait(tracked):
+            step = partial(meter.end_deferred_step, tracked, end.moment, self._plan.tokens)
+            recorder.defer(step, end.moment)
+            meter.count.begin_step(end.moment)
+        else:
+            recorder.catch_up()
+            self._count_step(meter.count.judge(tracked), end.moment, meter)
+
+    def _count_step(self, step: EndedStep, ended: float, meter: DrivenMeter) -> None:
         if self._has_new_optimizer or step.main not in self._trained:
             meter = self._meter_for(step, meter)
         if not self._has_stepped:
-            meter.recorder.set_aside("start-up", meter.recorder.origin, step.started)
+            if step.started:
+                meter.recorder.set_aside("start-up", meter.recorder.origin, step.started)
             step = step.without_earlier_evaluation()
             self._has_stepped = True
-        meter.end_step(step, end.moment, self._plan.tokens)
+        meter.end_step(step, ended, self._plan.tokens)
+        meter.count.begin_step(meter.recorder.free_since())
+        # Unless each step is announced as it ends, the next call may have to end it.
+        is_announced = self._expected and not (self._plan.accumulation or self._steps_unseen)
+        self._tracker.asks_every_call = not (is_announced or self._plan.told_of_steps)
 
     def _meter_for(self, step: EndedStep, meter: DrivenMeter) -> DrivenMeter:
         """Other models with an optimizer of their own are another training: a new attempt.
@@ -245,24 +287,27 @@ class Job:
         self._catch_up()
         meter = self.meter or meter  # The last step may have begun another attempt.
         if self._has_stepped:
-            meter.end_job(end_step(self._tracker, job_has_ended=True), self._plan.tokens)
+            meter.end_job(self._tracker.end_step(), self._plan.tokens)
         else:
             meter.faults.note(notes.NO_STEPS)
 
     def _loading(self, args: Any, kwargs: Any) -> After:
-        if not (meter := self._own_meter()):
+        tracker = self._tracker
+        if self.meter is None or tracker.is_paused:
             return None
-        self._catch_up()
-        start = meter.recorder.now()
+        if threading.get_ident() != tracker.observer.thread:
+            return None
+        if tracker.asks_every_call:
+            self._catch_up()
         # A dataset may call a model or multiply matrices. That is the loader's work.
-        was_paused = self._tracker.is_paused
-        self._tracker.is_paused = self._tracker.observer.is_muted = True
+        tracker.is_paused = tracker.observer.is_muted = True
+        self._loading_since = tracker.now()
+        return self._loaded
 
-        def loaded(_: Any) -> None:
-            self._tracker.is_paused, self._tracker.observer.is_muted = was_paused, False
-            meter.waited(start)
-
-        return loaded
+    def _loaded(self, batch: Any) -> None:
+        self._tracker.is_paused = self._tracker.observer.is_muted = False
+        if self.meter:
+            self.meter.waited(self._loading_since)
 
     def _saving(self) -> After:
         if not (meter := self._own_meter()) or not self._has_stepped:
@@ -283,3 +328,8 @@ class Job:
             self._tracker.note_activity()
 
         return saved
+
+
+def _stop_in_fork(job: "ref[Job]") -> None:
+    if alive := job():
+        alive.stop_in_fork()

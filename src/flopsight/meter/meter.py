@@ -30,11 +30,12 @@ from flopsight.meter.loader import Item, TimedLoader
 from flopsight.meter.options import read_options
 from flopsight.meter.outputs import Outputs
 from flopsight.meter.phases import Phases
-from flopsight.meter.recorder import DATA, METER, Recorder
+from flopsight.meter.recorder import DATA, METER, Recorder, StatedWork
 from flopsight.meter.setting import FirstBatch, Setting
 from flopsight.pytorch import ranks
 
 if TYPE_CHECKING:
+    from flopsight.meter.live.calls import TrackedStep
     from flopsight.meter.live.count import EndedStep, LiveCount
     from flopsight.pytorch.generation import Call
 
@@ -120,7 +121,7 @@ class Meter:
         self._live_patches = self._hooks.patches()
         tracker = CallTracker(self._live_patches, self._switch_off)
         # Until the job trains, it may be one of inference, whose speed is being measured.
-        tracker.observes_generation = False
+        tracker.sampling.observes_generation = False
         tracker.observe_from_now()
         self._hooks.time_generate(module, self._generated)
         model = tracker.models.of_module(module)
@@ -144,7 +145,8 @@ class Meter:
 
     def _waited(self, start: float) -> None:
         if self._live:
-            self._live.tracker.batch_is_loaded()
+            self._live.tracker.batches_loaded += 1
+            self._live.tracker.note_activity()
         # On a device, only a wait that left its queue empty lies between the two events.
         if self._on and not self._in_phase and perf_counter() - start > _LEAST_TIMED_WAIT_S:
             self._recorder.wait(DATA, start, self._now())
@@ -195,11 +197,14 @@ class Meter:
                 # The step has not run. Its calls stay, and stand for those of each replay.
                 recorder.added.clear()
                 if self._live:
-                    self._live.keep_as_captured(self._live.end_step())
+                    self._live.keep_as_captured(self._live.tracker.end_step())
             else:
                 if not (batch is tokens is flops is None):
                     self.add(batch, tokens=tokens, flops=flops)
-                self._end_step(self._live.end_step() if self._live else None)
+                if self._live:
+                    self._end_live_step(self._live)
+                else:
+                    self._end_step(None)
         except Exception as error:
             self._switch_off(error)
 
@@ -210,6 +215,27 @@ class Meter:
         from flopsight.pytorch.patching import capturing
 
         return capturing()
+
+    def _end_live_step(self, live: "LiveCount") -> None:
+        recorder, tracked = self._recorder, live.tracker.end_step()
+        if self._begun and not self._priced and live.can_wait(tracked):
+            added, recorder.added, ended = recorder.added, [], recorder.now()
+            recorder.defer(partial(self._end_deferred_step, live, tracked, ended, added), ended)
+        else:
+            recorder.catch_up()
+            self._end_step(live.judge(tracked))
+            ended = recorder.free_since()
+        if self._live:
+            live.begin_step(ended)
+
+    def _end_deferred_step(
+        self, live: "LiveCount", tracked: "TrackedStep", ended: float, added: list[StatedWork]
+    ) -> None:
+        recorder = self._recorder
+        later, recorder.added = recorder.added, added
+        live.add(live.judge(tracked), ended, added)
+        recorder.step(ended)
+        recorder.added = later
 
     def _end_step(self, step: "EndedStep | None", ended: float | None = None) -> None:
         recorder = self._recorder
@@ -225,8 +251,6 @@ class Meter:
             self._faults.note(notes.FLOPS_MIXED)
         self._priced = False
         recorder.step(ended)
-        if self._live:
-            self._live.plan_next_step()
 
     def _left_out(self) -> None:
         if self._closed:

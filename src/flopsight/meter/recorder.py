@@ -24,6 +24,7 @@ BLOCKED = " blocked"  # No phase can have this name.
 _SHORTEST_S = 1.0
 _LONGEST_S = 60.0
 _MOST_IN_MEMORY = 2048
+_MOST_DEFERRED = 32
 _MOST_WAITS = 2**14
 # On a device, timing a wait for other ranks takes two events, and a step may have thousands.
 _WAITS_EVERY = 8
@@ -81,11 +82,12 @@ class Recorder:
         self._due = self._blocked_s = 0.0
         self._most_steps = 1
         self._ended: float | None = None
+        self._deferred: list[Callable[[], None]] = []
         self._closed: deque[_Open] = deque()
 
     @property
     def total_steps(self) -> int:
-        return self.steps + self.window.steps
+        return self.steps + self.window.steps + len(self._deferred)
 
     def times_waits(self) -> bool:
         return self.now is perf_counter or self.total_steps % _WAITS_EVERY == 2
@@ -120,9 +122,22 @@ class Recorder:
 
     def end_at(self, moment: float) -> float:
         """Leave what came after `moment` to the next attempt. Returns when this one ends."""
+        self.catch_up()
         self.stretches[:] = [each for each in self.stretches if each[1] < moment]
         self._ended = float(moment)
         return self._ended
+
+    def defer(self, step: Callable[[], None], ended: float) -> None:
+        """Take a `step` later, with others. That is quicker, once the caches are warm."""
+        self._deferred.append(step)
+        is_due = ended >= self._due or self.window.steps + len(self._deferred) >= self._most_steps
+        if is_due or len(self._deferred) >= _MOST_DEFERRED or self._closed:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for step in deferred:
+            step()
 
     def step(self, now: float) -> None:
         if self.added or self.stretches:
@@ -152,6 +167,7 @@ class Recorder:
 
     def cut(self, wait: bool = False) -> None:
         """End the window at the last step."""
+        self.catch_up()
         if self.window.steps:
             self.steps += self.window.steps
             self._most_steps = self.steps // 8
@@ -173,6 +189,7 @@ class Recorder:
         """The log as if the run had ended with its last step and the phases since."""
         if self.log.end_s is not None:
             return self.log
+        self.catch_up()
         end_s = self.last - self.origin
         since = [
             Interval(end_s=end_s, phases={name: end - start})

@@ -1,7 +1,7 @@
 """What a torch job does between the calls of its model: steps, loading, saving and compiling."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from time import perf_counter
@@ -178,22 +178,18 @@ def _trainable_and_all_weights(module: nn.Module) -> tuple[int, int]:
     return trainable, sum(weight.numel() for weight in weights)
 
 
-def on_backward_through(result: Any, reached: Callable[[Any], None]) -> bool:
-    """Call `reached` when a backward pass comes to a model's `result`. False if it cannot be."""
+def output_nodes(result: Any) -> list[Any]:
+    """The autograd nodes through which a backward pass reaches a model's `result`."""
     if isinstance(result, torch.Tensor):
         outputs = [result]
-    elif isinstance(result, Mapping) and result.get("logits") is not None:
+    elif isinstance(result, dict) and "logits" in result:
         # The rest of a transformers model's output, its cache above all, is slow to walk.
         outputs = [value for value in result.values() if isinstance(value, torch.Tensor)]
-        outputs += [*(result.get("hidden_states") or ())[-1:]]
+        if "hidden_states" in result:
+            outputs += tensors_under(result["hidden_states"])[-1:]
     else:
         outputs = tensors_under(result)
-    nodes = [node for output in outputs if (node := output.grad_fn)]
-    if not nodes or patching.compiles_autograd():  # It would compile the hook.
-        return False
-    for node in nodes[:_MOST_OUTPUTS]:
-        node.register_prehook(reached)
-    return True
+    return [node for output in outputs if (node := output.grad_fn)][:_MOST_OUTPUTS]
 
 
 def in_gradient_hook() -> bool:

@@ -40,6 +40,7 @@ class PendingStep:
     main: LiveModel
     tally: WorkTally
     is_observed: bool
+    is_routine: bool
     stated_share: float = 1.0
     optimizer_flops: int | None = None
     gaps: tuple[str, ...] = ()
@@ -67,8 +68,8 @@ class Accountant:
         if remote:
             step.transfer = Transfer(remote)
         self._unlearned.append(step)
-        is_due = step.is_observed or self.laws_need_data or len(self._unlearned) >= _STEPS_AT_ONCE
-        if is_due or not all(map(self._pricer.went_as_expected, step.calls)):
+        is_due = step.is_observed or len(self._unlearned) >= _STEPS_AT_ONCE
+        if is_due or not step.is_routine:
             self.settle(wait=False)
 
     def learn(self, wait: bool) -> None:

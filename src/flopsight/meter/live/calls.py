@@ -1,12 +1,13 @@
 """One call of a model: what is known of every call, and what more of an observed one."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flopsight.core.work import Role
 from flopsight.meter.batches import Batch
-from flopsight.meter.live.inputs import Size
+from flopsight.meter.live.inputs import MaskCopy, Size
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import CallTokens
 from flopsight.pytorch.matmuls import Matmul
@@ -100,11 +101,13 @@ class ModelCall:
     kind: CallKind
     sizes: tuple[Size, ...]
     first_node: int
-    started: float
+    started: float = 0.0
     nodes: int = 0
     backward_passes: int = 0
     last_backward: int = -1
     batch: Batch | None = None
+    # A padding mask that has yet to be read into `batch`.
+    mask_copy: MaskCopy | None = None
     # From `inputs.labelled_positions` and `inputs.data_sample`.
     labels: Any = None
     data_sample: Any = None
@@ -124,3 +127,25 @@ class ModelCall:
     ignored: bool = False
     # It came before the optimizer was made, so it is no step's unless a backward pass reaches it.
     is_set_up: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class TrackedStep:
+    """The calls of one step. The first stands for the code that ran before any model was called.
+
+    In a step that `is_routine`, every call made a number of nodes that has been seen before.
+    `optimizer_flops` are known only if the whole step was observed. `asleep_s` is how long the
+    process slept before its first call. `engine_requests` are when it asked an inference engine for
+    rollouts, when that answered, and whether it uses the job's own devices.
+    """
+
+    calls: Sequence[ModelCall] = ()
+    is_routine: bool = True
+    is_observed: bool = False
+    had_backward: bool = False
+    overhead_s: float = 0.0
+    optimizer_flops: int | None = None
+    asleep_s: float | None = None
+    engine_requests: tuple[tuple[float, float, bool], ...] = ()
+    lost_calls: bool = False
+    replayed_graphs: bool = False

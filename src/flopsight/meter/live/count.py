@@ -12,10 +12,10 @@ from flopsight.meter import notes
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
 from flopsight.meter.live.accounting import Accountant, PendingStep
-from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.calls import ModelCall, TrackedStep
 from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.tracker import CallTracker, TrackedStep
+from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.parallel import Share
 from flopsight.meter.recorder import METER, Recorder, StatedWork
 from flopsight.models import conventions
@@ -49,9 +49,9 @@ class EndedStep:
 
     @property
     def started(self) -> float:
-        starts = [call.started for call in self.needed if call.kind.model]
+        starts = [call.started for call in self.needed if call.started]
         starts += [start for start, _, _ in self.tracked.engine_requests]
-        return float(min(starts, default=self.tracked.calls[0].started))
+        return float(min(starts, default=0.0))
 
     def without_earlier_evaluation(self) -> "EndedStep":
         """What came before the first step is start-up."""
@@ -91,12 +91,24 @@ class LiveCount:
         self._has_components = self._first_step_was_empty = False
         recorder.settle_work = self._accountant.settle
 
-    def end_step(self) -> EndedStep:
-        return end_step(self.tracker)
+    def judge(self, tracked: TrackedStep, job_has_ended: bool = False) -> EndedStep:
+        """Decide which of a step's calls it needed. Steps must come in their order."""
+        for call in tracked.calls:
+            if call.mask_copy:
+                call.batch, call.mask_copy = call.mask_copy.batch(), None
+        if tracked.had_backward:
+            _find_unseen_training(tracked.calls)
+        self.tracker.roles.assign(tracked.calls, job_has_ended)
+        needed = [call for call in tracked.calls if call.role]
+        return EndedStep(tracked=tracked, needed=needed, main=_main_model(needed))
 
-    def keep_as_captured(self, step: EndedStep) -> None:
+    def can_wait(self, tracked: TrackedStep) -> bool:
+        """Whether counting the step later, with many others, would change nothing."""
+        return tracked.is_routine and not tracked.is_observed
+
+    def keep_as_captured(self, tracked: TrackedStep) -> None:
         """The calls of a step that a CUDA graph has captured, and that each replay repeats."""
-        self._latest_calls = step.needed
+        self._latest_calls = self.judge(tracked).needed
 
     def add_first(
         self, step: EndedStep, ended: float, stated: Sequence[StatedWork], share: Share
@@ -145,8 +157,7 @@ class LiveCount:
         elif tracked.replayed_graphs:
             calls = [replace(call, observation=None, tokens=None) for call in self._latest_calls]
             gaps += [] if calls else [_REPLAYED_GRAPHS]
-        is_observed = any(call.observation is not None for call in tracked.calls)
-        tally = recorder.work_tally(is_observed)
+        tally = recorder.work_tally(tracked.is_observed)
         if len(calls) != len(tracked.calls):
             self._set_evaluation_aside(tracked.calls)
         if tracked.lost_calls and any(call.role != "trained" for call in calls):
@@ -178,7 +189,8 @@ class LiveCount:
                 calls=calls,
                 main=self._main,
                 tally=tally,
-                is_observed=is_observed,
+                is_observed=tracked.is_observed,
+                is_routine=tracked.is_routine,
                 stated_share=_apply_stated(calls, self._main, stated) if stated else 1.0,
                 optimizer_flops=tracked.optimizer_flops,
                 gaps=tuple(gaps),
@@ -187,13 +199,14 @@ class LiveCount:
         if tracked.overhead_s and not recorder.on_device:
             recorder.take_out(METER, tracked.overhead_s)
 
-    def plan_next_step(self) -> None:
-        """After the recorder has ended the step. Learning from it is the next step's overhead."""
-        accountant = self._accountant
-        self.tracker.observer.overhead_s += accountant.overhead_s
-        accountant.overhead_s = 0.0
-        self.tracker.idle_since = self._recorder.free_since()
-        self.tracker.plan_next_step(self._recorder.on_device, accountant.laws_need_data)
+    def begin_step(self, idle_since: float) -> None:
+        """Learning from the last step is the next one's overhead."""
+        accountant, tracker = self._accountant, self.tracker
+        if accountant.overhead_s:
+            tracker.observer.overhead_s += accountant.overhead_s
+            accountant.overhead_s = 0.0
+        tracker.idle_since = idle_since
+        tracker.begin_step(self._recorder.on_device, accountant.laws_need_data)
 
     def _first_ledger(self, step: EndedStep) -> Ledger:
         """The trained models' sizes and rules of thumb. Their FLOPs are in the record's work."""
@@ -237,7 +250,7 @@ class LiveCount:
         first: ModelCall | None = None
         last: ModelCall | None = None
         for call in (*calls, None):
-            if call and call.role is None and call.kind.model and not call.ignored:
+            if call and call.role is None and call.started and not call.ignored:
                 first, last = first or call, call
             elif first and last:
                 start = first.started if first.kind.makes_graph else first.idle_since
@@ -253,14 +266,15 @@ class LiveCount:
                 self._faults.note(notes.waits_outside(asleep_s))
 
 
-def end_step(
-    tracker: CallTracker, call_count: int | None = None, job_has_ended: bool = False
-) -> EndedStep:
-    """Take a step's calls from the tracker, and decide which of them it needed."""
-    tracked = tracker.end_step(call_count)
-    tracker.roles.assign(tracked.calls, job_has_ended)
-    needed = [call for call in tracked.calls if call.role]
-    return EndedStep(tracked=tracked, needed=needed, main=_main_model(needed))
+def _find_unseen_training(calls: Sequence[ModelCall]) -> None:
+    """An in-place change of an output can take its hook out of the graph."""
+    for call in calls[1:]:
+        if call.observation and call.observation.backward and not call.backward_passes:
+            call.backward_passes = 1
+    if not any(call.backward_passes for call in calls):
+        for call in calls[1:]:
+            if call.nodes and call.kind.train_mode and not call.observation:
+                call.backward_passes = 1
 
 
 def _main_model(calls: Sequence[ModelCall]) -> LiveModel | None:

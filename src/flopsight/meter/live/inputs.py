@@ -1,11 +1,14 @@
 """What is kept of a call's arguments: their sizes, and a few values. Never the batch itself."""
 
+import ctypes
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from flopsight.core.errors import InputError
 from flopsight.meter import batches, parts
 from flopsight.meter.batches import IGNORED_LABEL, Batch
 
@@ -14,6 +17,8 @@ Size = tuple[int, ...] | int | float | str
 
 _MOST_DEPTH = 3
 _MOST_LISTED = 8
+_MASK_DTYPES = {torch.int64: "int64", torch.int32: "int32", torch.bool: "bool"}
+_MOST_COPIED_BYTES = 2**18
 _SAMPLED_TOKENS = 2**16
 _SAMPLED_PER_ROW = 16
 
@@ -79,6 +84,48 @@ def is_plain(value: Any) -> bool:
         return False
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
     return value.layout == torch.strided and not wrapped
+
+
+def is_one_token(arguments: Mapping[str, Any]) -> bool:
+    ids = parts.first(arguments, ("decoder_input_ids", "input_ids"))
+    return getattr(ids, "shape", (0,))[-1] == 1
+
+
+def read_batch(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
+    """None for an input of no known form. Its operators are counted all the same."""
+    try:
+        return batches.read(arguments, has_decoder)
+    except (InputError, RuntimeError, TypeError, ValueError, IndexError):
+        return None
+
+
+class MaskCopy(NamedTuple):
+    """The bytes of a padding mask. Copying them is far quicker than reading them."""
+
+    values: bytes
+    shape: tuple[int, ...]
+    dtype: str
+
+    def batch(self) -> Batch:
+        mask = np.frombuffer(self.values, self.dtype).reshape(self.shape)
+        if mask.max(initial=0) > 1:
+            return batches.read({"input_ids": mask, "attention_mask": mask}, has_decoder=False)
+        return Batch(self.shape[0], self.shape[1], (), mask.sum(1).tolist())
+
+
+def copy_of_host_mask(arguments: Mapping[str, Any], has_decoder: bool) -> MaskCopy | None:
+    """For the commonest batch: ids and a mask on the host, with nothing else that shows lengths."""
+    mask = arguments.get("attention_mask")
+    if type(mask) is not torch.Tensor or has_decoder or not mask.is_cpu:
+        return None
+    shape, dtype = mask.shape, _MASK_DTYPES.get(mask.dtype)
+    if not dtype or not arguments.keys().isdisjoint(batches.PACKING_KEYS):
+        return None
+    if len(shape) != 2 or getattr(arguments.get("input_ids"), "shape", None) != shape:
+        return None
+    if not is_plain(mask) or not mask.is_contiguous() or mask.nbytes > _MOST_COPIED_BYTES:
+        return None
+    return MaskCopy(ctypes.string_at(mask.data_ptr(), mask.nbytes), shape, dtype)
 
 
 def labelled_positions(arguments: Mapping[str, Any]) -> torch.Tensor | None:

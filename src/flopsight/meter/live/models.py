@@ -74,6 +74,8 @@ class LiveModel:
         self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0
+        # The numbers of autograd nodes that its observed calls have made.
+        self.node_counts: set[int] = set()
         self.head_skips_unlabelled = False
         # Submodules whose matmuls have been seen to run on something other than the tokens.
         self.paths_without_tokens: set[str] = set()

@@ -49,8 +49,6 @@ class OperatorObserver:
         # While the compiler or a loader is at work, no operator is a step's.
         self.is_muted = False
         self.compiled_code_recomputes = False
-        # CUDA graph replays so far. A replay runs no operator that can be seen.
-        self.replays = 0
         self._calls, self._on_fault = calls, on_fault
         self._is_on = False
         self._call: ModelCall | None = None

@@ -1,7 +1,7 @@
 """The cost of every call: as it was observed, as its config gives it, or by its scaling law."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -102,12 +102,20 @@ class Pricer:
         passes, nodes = history.outcomes.get(sizes, history.latest_outcome)
         return history.prices[passes].is_sure_of(sizes, nodes)
 
-    def went_as_expected(self, call: ModelCall) -> bool:
-        """After a call: a quick check, which leaves the sizes aside."""
-        history = self._histories.get(call.kind)
-        return (
-            history is not None and call.nodes in history.prices[call.backward_passes].node_counts
-        )
+    def routine_check(self, kind: CallKind) -> Callable[[Sizes], bool] | None:
+        """`expects_to_know` for one kind, if one backward pass has reached each of its calls."""
+        history = self._histories.get(kind)
+        if history is None or history.prices.keys() != {1}:
+            return None
+        prices = history.prices[1]
+
+        def is_priced(sizes: Sizes) -> bool:
+            if prices.config_rates is not None:
+                return True
+            _, nodes = history.outcomes.get(sizes, history.latest_outcome)
+            return prices.law.is_sure_of((*sizes, nodes))
+
+        return is_priced
 
     def knows(self, call: ModelCall) -> bool:
         history = self._histories.get(call.kind)
@@ -151,6 +159,7 @@ class Pricer:
                 prices.config_is_refuted = config is None or cost.has_unusual_mask
                 prices.config_rates = None if prices.config_is_refuted else config
         if call.kind.model:
+            call.kind.model.node_counts.add(call.nodes)
             self.idle_expert_weights[call.kind.model.owner] = cost.idle_expert_weights
             if any(key.measure in (LABELS, SHIFTED_LABELS) for key in rates):
                 call.kind.model.head_skips_unlabelled = True

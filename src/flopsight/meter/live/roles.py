@@ -40,6 +40,10 @@ class RoleAssigner:
         self._regular: set[_Purpose] = set()
         self._last_trained_data: list[torch.Tensor] = []
 
+    def is_regular(self, call: ModelCall) -> bool:
+        """Whether such a call comes with every step, so that its data need not be compared."""
+        return _purpose(call) in self._regular
+
     def assign(self, calls: Sequence[ModelCall], job_has_ended: bool = False) -> None:
         """Set each call's role. `calls` are one step's, in order."""
         trained, gradient_free = [], []

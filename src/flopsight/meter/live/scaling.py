@@ -87,17 +87,22 @@ class ScalingLaw:
 
     def learn(self, sizes: Sizes, rates: Rates, flops_of: Callable[[Rates], float]) -> None:
         """`flops_of` prices rates on this call's own tokens."""
-        flops = flops_of(rates) or 1
+        flops = flops_of(rates)
+
+        def error_of(predicted: Rates) -> float:
+            miss = abs(flops_of(predicted) - flops)
+            return miss / flops if flops else min(miss, 1.0)
+
         is_repeat = sizes in self._remembered
         if is_repeat:
-            self._repeat_errors.append(abs(flops_of(self._remembered[sizes]) / flops - 1))
+            self._repeat_errors.append(error_of(self._remembered[sizes]))
             self._repeats = max(self._repeat_errors) <= _CLOSE
             if self._repeats and _same(self._remembered[sizes], rates):
                 return
             if self._repeat_errors[-1] > _CLOSE:
                 self._remembered.clear()
         if self._samples:
-            self._fit_errors.append(abs(flops_of(self._fitted(sizes)) / flops - 1))
+            self._fit_errors.append(error_of(self._fitted(sizes)))
             self._fit_holds = self._latest_error() <= _CLOSE and (self._repeats or not is_repeat)
 
         measures = {key.measure for key in rates}

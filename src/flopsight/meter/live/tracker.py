@@ -1,61 +1,54 @@
-"""Following a job's model calls and backward passes, and choosing which of them to observe."""
+"""Following a job's model calls and backward passes, step by step.
+
+A step of the job leaves the processor's caches cold, so every line that runs here is slow. A call
+that repeats the last trained one therefore takes a short way, and all that can wait is left for
+`count`, which takes many steps at once.
+"""
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import nn
 
-from flopsight.core.errors import InputError
-from flopsight.meter import batches, parts
-from flopsight.meter.batches import Batch
-from flopsight.meter.live import frameworks, hidden_kernels, inputs
-from flopsight.meter.live.budget import ObservationBudget
-from flopsight.meter.live.calls import CallKind, ModelCall, Observation
+from flopsight.meter import parts
+from flopsight.meter.live import frameworks, gradient_free, hidden_kernels, inputs
+from flopsight.meter.live.calls import CallKind, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.generation import Generation
 from flopsight.meter.live.models import LiveModel, ModelRegistry
 from flopsight.meter.live.observer import BackwardPass, OperatorObserver
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.roles import RoleAssigner
+from flopsight.meter.live.sampling import Sampling
 from flopsight.pytorch import calls as call_hooks
 from flopsight.pytorch import events, patching
 from flopsight.pytorch.patching import After, Patches, next_node_number
 
 _STEP_CODE = CallKind(None)
+_PLAIN_BACKWARD = BackwardPass(creates_graph=False)
 _MOST_CALLS = 2**15
-_MOST_DATA_SAMPLES = 256
-_MOST_SAMPLED_VALUES = 2**20
-# Of the calls of one kind in a step that make no graph, so many are observed, and then ever fewer.
-_OBSERVED_IN_A_ROW = 4
-_CACHE_ARGUMENTS = ("past_key_values", "cache", "kv_cache")
+# Past so many in one step, its end may have been missed.
+_MOST_ROUTINE_CALLS = 256
 
 
-@dataclass(kw_only=True, slots=True)
-class TrackedStep:
-    """The calls of one step. The first stands for the code that ran before any model was called.
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Routine:
+    """A trained call that has always been followed by its one backward pass, and its price."""
 
-    `optimizer_flops` are known only if the whole step was observed. `asleep_s` is how long the
-    process slept before its first call, and `engine_requests` are when it asked an inference
-    engine for rollouts, and whether that engine uses the job's own devices.
-    """
-
-    calls: list[ModelCall]
-    overhead_s: float = 0.0
-    optimizer_flops: int | None = None
-    asleep_s: float | None = None
-    engine_requests: list[tuple[float, float, bool]] = field(default_factory=list)
-    lost_calls: bool = False
-    replayed_graphs: bool = False
+    module: ref[nn.Module]
+    model: LiveModel
+    kind: CallKind
+    is_priced: Callable[[Any], bool]
 
 
 class CallTracker:
-    """`before_call(trains)` is asked before each call, and may refuse it.
+    """`before_call(can_train)` is asked before a call, and may refuse it.
 
     `now` is the meter's clock, which on a device also marks the device's queue.
     """
@@ -72,30 +65,33 @@ class CallTracker:
         self.pricer = Pricer()
         self.roles = RoleAssigner()
         self.observer = OperatorObserver(self.calls, on_fault)
-        self.budget = ObservationBudget(perf_counter())
+        self.sampling = Sampling(self.observer, self.pricer)
         # Backward passes so far, and batches that a loader has given.
         self.backward_passes = self.batches_loaded = 0
         # When the job last finished something, if it has not begun to train since.
         self.idle_since: float | None = None
-        self.observes_generation = True
         self.is_paused = False
+        # Whether `before_call` must be asked even before a routine call.
+        self.asks_every_call = False
         self._before_call = before_call or self._follow_first_trainer
-        self._step = TrackedStep(calls=self.calls)
-        self._samples_step = True
-        self._steps = self._backward_passes_before = 0
+        self._routine: _Routine | None = None
+        self._step = TrackedStep()
+        self._backward_passes_before = 0
+        # The latest call, until its nodes are counted, and while it is running.
         self._open_call: ModelCall | None = None
         self._running_call: ModelCall | None = None
         self._call_in_backward: ModelCall | None = None
+        # A routine call and its outputs' nodes, which are hooked only if no backward pass follows.
+        self._awaiting_backward: tuple[ModelCall, list[Any]] | None = None
         # Calls whose outputs could not be hooked. The next backward pass is taken to reach them.
         self._unhooked: list[ModelCall] = []
         self._observed: list[ModelCall] = []
         self._graph_is_retained = False
-        self._gradient_free: Counter[CallKind] = Counter()
-        self._data_samples = self._sampled_values = 0
+        self._data_samples: gradient_free.DataSamples | None = None
         self._generation: Generation | None = None
         self._awake_since: tuple[float, float] | None = None
         self._charged_s = 0.0
-        self._begin_step()
+        self._begin_step_code()
 
         call_hooks.hook_calls(patches, self._call_begins)
         patches.listen(torch.autograd, "_engine_run_backward", self._backward_begins)
@@ -107,13 +103,67 @@ class CallTracker:
         frameworks.on_engine_rollouts(patches, self._engine_is_asked)
         patches.on_close(partial(self.observer.switch, False))
 
+    # Steps
+
+    def end_step(self, call_count: int | None = None) -> TrackedStep:
+        """Take the step's calls: all, or the first `call_count` if the next step has begun."""
+        self._close_open_call()
+        step, self._step = self._step, TrackedStep()
+        step.calls = self.calls[:call_count]
+        del self.calls[:call_count]
+        if len(step.calls) > 1:
+            step.calls[0].nodes = 0
+        step.had_backward = self.backward_passes != self._backward_passes_before
+        self._backward_passes_before = self.backward_passes
+        if self._observed:
+            self._end_observed_step(step)
+        self._data_samples = self._awaiting_backward = None
+        self._graph_is_retained = False
+        self._begin_step_code()
+        return step
+
+    def _end_observed_step(self, step: TrackedStep) -> None:
+        observer = self.observer
+        step.is_observed = any(call.observation for call in step.calls)
+        if self.sampling.samples_step and not self.calls:
+            step.optimizer_flops = observer.optimizer_flops
+        observer.optimizer_flops = 0
+        self._observed = [call for call in self.calls if call.observation]
+        if not self._observed:
+            observer.begin_call(None, None)
+        step.overhead_s = observer.overhead_s - self._charged_s
+        self._charged_s = observer.overhead_s
+
+    def begin_step(self, on_device: bool, laws_need_data: bool) -> None:
+        self.sampling.begin_step(on_device, laws_need_data)
+        if self.sampling.samples_step and len(self.calls) == 1:
+            self.observe_from_now()
+            self._awake_since = perf_counter(), time.thread_time()
+
     def observe_from_now(self) -> None:
         self.calls[0].observation = Observation()
         self._observed.append(self.calls[0])
         self.observer.begin_call(self.calls[0], None)
 
+    def _begin_step_code(self) -> None:
+        if self.calls:
+            self.calls.insert(0, ModelCall(_STEP_CODE, (), self.calls[0].first_node))
+        else:
+            self._open_call = ModelCall(_STEP_CODE, (), next_node_number())
+            self.calls.append(self._open_call)
+
+    # What else the job does
+
     def follow_this_thread(self) -> None:
         self.observer.thread = threading.get_ident()
+
+    def _follow_first_trainer(self, can_train: bool) -> bool:
+        """A meter may be made in one thread, and used in another. A loader's is not the job's."""
+        if threading.get_ident() != self.observer.thread:
+            if self.backward_passes or not can_train:
+                return False
+            self.follow_this_thread()
+        return True
 
     def pause(self, paused: bool) -> None:
         """Nothing that runs in a pause belongs to a step."""
@@ -122,142 +172,166 @@ class CallTracker:
         self.observer.begin_call(None if paused else self.calls[-1], None)
         self.note_activity()
 
-    def ignore_calls_so_far(self) -> None:
-        """They set the job up, as a pass that finds the shapes of lazy modules does."""
-        for call in self.calls[1:]:
-            call.is_set_up = True
-
-    def batch_is_loaded(self) -> None:
-        self.batches_loaded += 1
-        self.note_activity()
+    def note_optimizer(self) -> None:
+        """The job has made an optimizer, perhaps for new weights. Calls before the first one set
+        the job up, as a pass that finds the shapes of lazy modules does."""
+        self.models.forget_structure()
+        if not self.backward_passes:
+            for call in self.calls[1:]:
+                call.is_set_up = True
 
     def note_activity(self) -> None:
         """Loading a batch or saving a checkpoint has just ended."""
         if self._awake_since:
             self._awake_since = perf_counter(), time.thread_time()
 
-    def end_step(self, call_count: int | None = None) -> TrackedStep:
-        """Take the step's calls: all, or the first `call_count` if the next step has begun."""
-        self._close_open_call()
-        step, observer = self._step, self.observer
-        step.calls = self.calls[:call_count]
-        del self.calls[:call_count]
-        if len(step.calls) > 1:
-            step.calls[0].nodes = 0
-        if self._observed:
-            if self._samples_step and not self.calls:
-                step.optimizer_flops = observer.optimizer_flops
-            observer.optimizer_flops = 0
-            self._observed = [call for call in self.calls if call.observation]
-        step.overhead_s, self._charged_s = (
-            observer.overhead_s - self._charged_s,
-            observer.overhead_s,
-        )
-        if self.backward_passes != self._backward_passes_before:
-            self._find_unseen_training(step.calls)
-            self._backward_passes_before = self.backward_passes
-        self._steps += 1
-        self._step = TrackedStep(calls=self.calls)
-        self._gradient_free.clear()
-        self._data_samples = self._sampled_values = 0
-        self._graph_is_retained = False
-        self._begin_step()
-        return step
+    def _engine_is_asked(self, on_own_devices: bool) -> After:
+        is_evaluation = frameworks.in_training_step() is False
+        if self.is_paused or is_evaluation or threading.get_ident() != self.observer.thread:
+            return None
+        self.pause(True)
+        started = self.now()
 
-    @staticmethod
-    def _find_unseen_training(calls: list[ModelCall]) -> None:
-        """An in-place change of an output can take its hook out of the graph."""
-        for call in calls:
-            if call.observation and call.observation.backward and not call.backward_passes:
-                call.backward_passes = 1 if call.kind.model else 0
-        if len(calls) > 1 and not any(call.backward_passes for call in calls):
-            for call in calls[1:]:
-                if call.nodes and call.kind.train_mode and not call.observation:
-                    call.backward_passes = 1
+        def answered(_: Any) -> None:
+            self.pause(False)
+            self._step.engine_requests += ((started, self.now(), on_own_devices),)
 
-    def plan_next_step(self, on_device: bool, laws_need_data: bool) -> None:
-        self.budget.spent_s = self.observer.overhead_s
-        wanted = self.budget.samples_next_step(perf_counter(), on_device, laws_need_data)
-        # A profile should show the job, and not the meter.
-        self._samples_step = wanted and (self._steps < 2 or not patching.profiling())
-        if len(self.calls) > 1:
-            return
-        if self._samples_step:
-            self.observe_from_now()
-            self._awake_since = perf_counter(), time.thread_time()
+        return answered
+
+    def _graph_replays(self, args: Any, kwargs: Any) -> None:
+        """A replay runs no operator, so an observation that holds one has missed work."""
+        if patching.in_backward():
+            call = self.observer.call_of_running_node()
         else:
-            self.observer.begin_call(None, None)
+            call = self._running_call
+            self._step.replayed_graphs |= call is None
+        if call:
+            call.observation = None
 
-    def _follow_first_trainer(self, trains: bool) -> bool:
-        """A meter may be made in one thread, and used in another. A loader's is not the job's."""
-        if threading.get_ident() != self.observer.thread:
-            if self.backward_passes or not trains:
-                return False
-            self.follow_this_thread()
-        return True
+    def _compiling_begins(self) -> None:
+        self.observer.is_muted = True
 
-    def _begin_step(self) -> None:
-        first_node = self.calls[0].first_node if self.calls else next_node_number()
-        step_code = ModelCall(_STEP_CODE, (), first_node, perf_counter())
-        self.calls.insert(0, step_code)
-        if len(self.calls) == 1:
-            self._open_call = step_code
+    def _compiling_ends(self, started: float, ended: float) -> None:
+        self.observer.is_muted = False
+        if (call := self._running_call) and (model := call.kind.model):
+            # The new code may do other work, and its graph has one node as the old had.
+            model.compilations += 1
+            call.kind = call.kind._replace(compilations=model.compilations)
+            self._routine, self._step.is_routine = None, False
 
-    def _close_open_call(self) -> None:
-        if call := self._open_call:
-            call.nodes = max(0, next_node_number() - call.first_node)
-            self._open_call = None
+    def _graph_is_compiled(self, graph_module: Any, backend: Any) -> None:
+        kind = self.calls[-1].kind
+        code = self.pricer.compiled[kind.model, kind.makes_graph]
+        code.read(graph_module, backend)
+        self.observer.compiled_code_recomputes |= code.has_checkpoints
+
+    # Calls
 
     def _call_begins(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> After:
-        is_module = isinstance(subject, nn.Module)
-        in_backward = patching.in_backward()
-        if self.is_paused or (in_backward and not self._repeats_a_gradient_free_call(subject)):
+        routine = self._routine
+        if routine and subject is routine.module() and self._begins_as_usual(routine, args, kwargs):
+            return self._routine_call_ends
+        if self.is_paused:
             return _ignore
-        if is_module:
+        in_backward = patching.in_backward()
+        if in_backward and not self._repeats_a_gradient_free_call(subject):
+            return _ignore
+        if isinstance(subject, nn.Module):
             model = self.models.of_module(subject)
+            positional_names = model.argument_names if model else []
         else:
-            model = self.models.of_function(subject, args)
+            model, positional_names = self.models.of_function(subject, args), []
         if model is None:
             return None
 
         in_function = patching.in_function_forward()
         makes_graph = torch.is_grad_enabled() or in_function
-        generation = self._generation
-        if generation and generation.calls:
-            flags = generation.calls[0].kind.trainable_flags
-        else:
-            flags = model.trainable_flags()
-        if not (in_backward or self._before_call(makes_graph and any(flags))):
+        earlier_passes = self._generation.calls if self._generation else None
+        flags = (
+            earlier_passes[0].kind.trainable_flags if earlier_passes else model.trainable_flags()
+        )
+        can_train = makes_graph and any(flags)
+        if not (in_backward or self._before_call(can_train)):
             return _ignore
 
-        self._close_open_call()
-        named = parts.arguments_by_name(model.argument_names if is_module else [], args, kwargs)
-        names, sizes = inputs.describe(named)
-        decodes = bool(generation and generation.calls) and _takes_one_token(named)
+        arguments = parts.arguments_by_name(positional_names, args, kwargs)
+        names, sizes = inputs.describe(arguments)
+        decodes = bool(earlier_passes) and inputs.is_one_token(arguments)
         train_mode = getattr(model.module(), "training", False)
         kind = CallKind(model, names, flags, makes_graph, train_mode, decodes, model.compilations)
         # A reentrant checkpoint has made its node before it calls the model.
-        call = ModelCall(kind, sizes, next_node_number() - in_function, perf_counter())
-        call.batches_loaded = self.batches_loaded
-        call.ignored = not self._steps and events.is_rehearsal()
+        first_node = next_node_number() - 1 if in_function else next_node_number()
+        call = ModelCall(kind, sizes, first_node, perf_counter())
         may_read = not patching.capturing()
         if may_read and not decodes:
-            call.batch = _read_batch(named, model)
-        if not (makes_graph and train_mode and any(flags)) or not self._steps:
-            self._note_possible_evaluation(call, named)
-        elif self._data_samples and may_read:
-            call.data_sample = inputs.data_sample(named)
+            call.batch = inputs.read_batch(arguments, model.has_decoder)
+        if not (can_train and train_mode) or not self.sampling.steps:
+            self._note_possible_evaluation(call, arguments)
+        elif self._data_samples:
+            self._data_samples.take(call, arguments)
         self._add(call)
 
-        if self._should_observe(call):
-            self._begin_observing(call, subject, named, may_read)
+        if self.sampling.should_observe(call):
+            self._begin_observing(call, subject, arguments, may_read)
         else:
             if may_read and model.head_skips_unlabelled:
-                call.labels = inputs.labelled_positions(named)
+                call.labels = inputs.labelled_positions(arguments)
             self.observer.begin_call(call, subject)
-        return partial(self._call_ends, call, in_function, self.observer.replays)
+            if can_train and train_mode and not (in_function or in_backward):
+                self._consider_as_routine(call, subject, model)
+        return partial(self._call_ends, call, in_function)
+
+    def _consider_as_routine(self, call: ModelCall, subject: Any, model: LiveModel) -> None:
+        is_priced = self.pricer.routine_check(call.kind)
+        if is_priced and isinstance(subject, nn.Module) and not model.head_skips_unlabelled:
+            module = ref(subject)
+            self._routine = _Routine(
+                module=module, model=model, kind=call.kind, is_priced=is_priced
+            )
+
+    def _begins_as_usual(
+        self, routine: _Routine, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """The short way. It adds the call and returns True if nothing about it is new."""
+        model, kind = routine.model, routine.kind
+        if (
+            self._observed
+            or self._data_samples
+            or self._awaiting_backward
+            or self.is_paused
+            or self.asks_every_call
+            or self.sampling.samples_step
+            or self.observer.backward_passes
+            or len(self.calls) > _MOST_ROUTINE_CALLS
+            or not torch.is_grad_enabled()
+            or not getattr(model.module(), "training", False)
+            or threading.get_ident() != self.observer.thread
+            or model.trainable_flags() != kind.trainable_flags
+        ):
+            return False
+        arguments = parts.arguments_by_name(model.argument_names, args, kwargs)
+        names, sizes = inputs.describe(arguments)
+        if names != kind.argument_names or not routine.is_priced(sizes):
+            return False
+        call = ModelCall(kind, sizes, next_node_number())
+        call.mask_copy = inputs.copy_of_host_mask(arguments, model.has_decoder)
+        if call.mask_copy is None and not patching.capturing():
+            call.batch = inputs.read_batch(arguments, model.has_decoder)
+        self._close_open_call()
+        call.batches_loaded = self.batches_loaded
+        self.calls.append(call)
+        self._open_call = self._running_call = call
+        self.idle_since = None
+        return True
+
+    def _routine_call_ends(self, result: Any) -> None:
+        call, self._running_call = self._running_call, None
+        if call:
+            self._awaiting_backward = call, events.output_nodes(result)
 
     def _add(self, call: ModelCall) -> None:
+        self._hook_awaiting_call()
+        self._close_open_call()
         if self._awake_since:
             since_s, cpu_s = self._awake_since
             self._step.asleep_s = perf_counter() - since_s - (time.thread_time() - cpu_s)
@@ -267,9 +341,18 @@ class CallTracker:
             self._step.lost_calls = True
         self.calls.append(call)
         self._open_call = self._running_call = call
+        call.batches_loaded = self.batches_loaded
+        call.ignored = not self.sampling.steps and events.is_rehearsal()
         call.idle_since, self.idle_since = self.idle_since, None
         if self.observer.backward_passes:
             self._call_in_backward = call
+
+    def _close_open_call(self) -> None:
+        if call := self._open_call:
+            call.nodes = max(0, next_node_number() - call.first_node)
+            self._open_call = None
+            if call.kind.model and call.nodes not in call.kind.model.node_counts:
+                self._step.is_routine = False
 
     def _repeats_a_gradient_free_call(self, subject: Any) -> bool:
         """GradCache calls its model again inside the backward pass. So does a checkpoint, but that
@@ -278,148 +361,48 @@ class CallTracker:
         first = model and next((call for call in self.calls if call.kind.model is model), None)
         return bool(first and not first.kind.makes_graph and events.in_gradient_hook())
 
-    def _note_possible_evaluation(self, call: ModelCall, named: parts.Parts) -> None:
-        """Keep what tells a step's own work from an evaluation, once the step has ended."""
+    def _note_possible_evaluation(self, call: ModelCall, arguments: parts.Parts) -> None:
         if generation := self._generation:
             call.generates, call.in_training_step = True, generation.in_training_step
             if not generation.calls:
-                generation.prompt_mask = named.get("attention_mask")
+                generation.prompt_mask = arguments.get("attention_mask")
             generation.calls.append(call)
         else:
             call.started = self.now()
             call.in_training_step = frameworks.in_training_step()
             if not call.kind.makes_graph:
-                self._notice_generation_loop(call, named)
+                gradient_free.notice_generation_loop(call, arguments, self.calls)
         is_undecided = call.in_training_step is None and not call.kind.decodes
-        has_room = (
-            self._data_samples < _MOST_DATA_SAMPLES and self._sampled_values < _MOST_SAMPLED_VALUES
-        )
-        if (is_undecided or not self._steps) and (has_room or call.kind.makes_graph):
-            if not patching.capturing():
-                call.data_sample = inputs.data_sample(named)
-            self._data_samples += 1
-            self._sampled_values += 0 if call.data_sample is None else call.data_sample.numel()
-
-    def _notice_generation_loop(self, call: ModelCall, named: parts.Parts) -> None:
-        """A loop of the job's own passes a cache, or ids that are one longer each time."""
-        earlier = [c for c in self.calls[-2:] if c.kind.model is call.kind.model]
-        earlier = [each for each in earlier if not each.kind.makes_graph]
-        last = earlier[-1] if earlier and earlier[-1] is self.calls[-1] else None
-        if parts.first(named, _CACHE_ARGUMENTS) is not None:
-            loop = [call, last] if last else [call]
-        elif last and last.generates and _added_tokens(last, call) in (0, 1):
-            loop = [call]  # Past the model's longest context, a loop crops its ids.
-        elif len(earlier) == 2 and _added_tokens(*earlier) == _added_tokens(earlier[1], call) == 1:
-            loop = [*earlier, call]
-        else:
-            return
-        for each in loop:
-            each.generates = True
-
-    def _should_observe(self, call: ModelCall) -> bool:
-        kind = call.kind
-        if call.ignored or call.in_training_step is False:
-            return False
-        if not kind.makes_graph:
-            if call.generates and not self.observes_generation:
-                return False
-            self._gradient_free[kind] += 1
-            nth = self._gradient_free[kind]
-            is_power_of_two = nth & (nth - 1) == 0
-            if nth > _OBSERVED_IN_A_ROW and not is_power_of_two and kind.decodes:
-                return False
-            if self._samples_step and nth > _OBSERVED_IN_A_ROW and not is_power_of_two:
-                return self._is_new(call)
-        if not self._samples_step:
-            return self._is_new(call)
-        self.budget.spent_s = self.observer.overhead_s
-        return self.budget.allows_new_kind(perf_counter())
-
-    def _is_new(self, call: ModelCall) -> bool:
-        """Whether no law can price the call, and the budget allows learning it."""
-        if self.pricer.expects_to_know(call.kind, call.sizes):
-            return False
-        for other in self._observed[-8 * _OBSERVED_IN_A_ROW :]:
-            if other.sizes == call.sizes and other.kind == call.kind and not call.kind.makes_graph:
-                return False
-        self.budget.spent_s = self.observer.overhead_s
-        if self.pricer.knows_kind(call.kind):
-            return self.budget.allows_new_size(perf_counter())
-        return self.budget.allows_new_kind(perf_counter())
+        if not self.sampling.steps or (is_undecided and not self.roles.is_regular(call)):
+            self._data_samples = self._data_samples or gradient_free.DataSamples()
+            self._data_samples.take(call, arguments)
 
     def _begin_observing(
-        self, call: ModelCall, subject: Any, named: parts.Parts, may_read: bool
+        self, call: ModelCall, subject: Any, arguments: parts.Parts, may_read: bool
     ) -> None:
         started = perf_counter()
         call.observation = Observation()
         self._observed.append(call)
         real_tokens = None
-        if may_read and call.batch and call.batch.width:
-            with patching.unrecorded():
-                call.labels = inputs.labelled_positions(named)
-                real_tokens = inputs.real_tokens(named, call.batch)
-        if may_read and call.data_sample is None and call.kind.makes_graph:
-            with patching.unrecorded():
-                call.data_sample = inputs.data_sample(named)
+        with patching.unrecorded():
+            if may_read and call.batch and call.batch.width:
+                call.labels = inputs.labelled_positions(arguments)
+                real_tokens = inputs.real_tokens(arguments, call.batch)
+            if may_read and call.data_sample is None and call.kind.makes_graph:
+                call.data_sample = inputs.data_sample(arguments)
         self.observer.overhead_s += perf_counter() - started
         self.observer.begin_call(call, subject, real_tokens)
         call_hooks.watch_submodules(self.observer)
 
-    def _call_ends(self, call: ModelCall, in_function: bool, replays: int, result: Any) -> None:
+    def _call_ends(self, call: ModelCall, in_function: bool, result: Any) -> None:
         self._running_call = None
         self.observer.end_call()
-        if self.observer.replays != replays:
-            call.observation = None
-        if not call.kind.makes_graph or (next_node_number() == call.first_node and not in_function):
-            if not self._generation:
-                call.ended = self.idle_since = self.now()
-            return
-        call.ended = perf_counter() if call.kind.train_mode else self.now()
-        is_hooked = events.on_backward_through(result, partial(_backward_reaches, call))
-        if not is_hooked and not call.backward_passes:
-            self._unhooked.append(call)
-
-    def _backward_begins(self, args: Any, kwargs: Any) -> After:
-        observer = self.observer
-        is_nested = patching.in_backward()
-        if self.is_paused or not (is_nested or threading.get_ident() == observer.thread):
-            return None
-        self._close_open_call()
-        self.backward_passes += 1
-        self.observes_generation = True
-        if self._running_call and not is_nested:
-            self._unhooked.append(self._running_call)
-        for call in self._unhooked:
-            call.backward_passes = 1
-        self._unhooked.clear()
-
-        owner = None
-        if is_nested:
-            owner = self._call_in_backward or observer.call_of_running_node()
-            self._call_in_backward = None
-        if self._observed and not is_nested:
-            self._prepare_to_observe_backward(args[0], retains_graph=args[2])
-        observer.backward_passes.append(BackwardPass(creates_graph=bool(args[3]), owner=owner))
-        return self._backward_ends
-
-    def _prepare_to_observe_backward(self, losses: Any, retains_graph: bool) -> None:
-        waiting = [
-            call
-            for call in self._observed
-            if call.observation and (self._graph_is_retained or not call.backward_passes)
-        ]
-        self._graph_is_retained |= bool(retains_graph)
-        if not waiting and not self._samples_step:
-            return
-        started = perf_counter()
-        hidden_kernels.inspect_graph(losses, self.observer.call_of_node)
-        self.observer.overhead_s += perf_counter() - started
-        self.observer.switch(True)
-
-    def _backward_ends(self, _: Any) -> None:
-        if self.observer.backward_passes.pop().creates_graph and not self.is_paused:
-            self._open_call = self.calls[-1]  # The nodes of a gradient penalty are its own too.
-        self.observer.follows_backward = True
+        made_nodes = in_function or next_node_number() != call.first_node
+        if call.kind.makes_graph and made_nodes:
+            call.ended = perf_counter() if call.kind.train_mode else self.now()
+            self._hook(call, events.output_nodes(result))
+        elif not self._generation:
+            call.ended = self.idle_since = self.now()
 
     def _generation_begins(self, args: Any, kwargs: Any) -> After:
         if self._generation or threading.get_ident() != self.observer.thread:
@@ -438,41 +421,69 @@ class CallTracker:
             self.idle_since = self.now()
             generation.finish(result, self.idle_since)
 
-    def _engine_is_asked(self, on_own_devices: bool) -> After:
-        is_evaluation = frameworks.in_training_step() is False
-        if self.is_paused or is_evaluation or threading.get_ident() != self.observer.thread:
+    # Backward passes
+
+    def _hook(self, call: ModelCall, nodes: list[Any]) -> None:
+        """Count the backward passes that reach the call's output `nodes`."""
+        if nodes and not patching.compiles_autograd():  # It would compile the hook.
+            for node in nodes:
+                node.register_prehook(partial(_backward_reaches, call))
+        elif not call.backward_passes:
+            self._unhooked.append(call)
+
+    def _hook_awaiting_call(self) -> None:
+        if self._awaiting_backward:
+            call, nodes = self._awaiting_backward
+            self._awaiting_backward = None
+            if nodes:
+                self._hook(call, nodes)
+
+    def _backward_begins(self, args: Any, kwargs: Any) -> After:
+        observer = self.observer
+        losses, _, retains_graph, creates_graph, *_ = args
+        is_nested = bool(observer.backward_passes) and patching.in_backward()
+        if self.is_paused or not (is_nested or threading.get_ident() == observer.thread):
             return None
-        self.pause(True)
-        started = self.now()
+        self._close_open_call()
+        self.backward_passes += 1
+        if self._awaiting_backward and not retains_graph:
+            self._awaiting_backward[0].backward_passes = 1
+            self._awaiting_backward = None
+            if not self._unhooked:
+                observer.backward_passes.append(_PLAIN_BACKWARD)
+                return self._backward_ends
 
-        def answered(_: Any) -> None:
-            self.pause(False)
-            self._step.engine_requests.append((started, self.now(), on_own_devices))
+        self._hook_awaiting_call()
+        self.sampling.observes_generation = True
+        if self._running_call and not is_nested:
+            self._unhooked.append(self._running_call)
+        for call in self._unhooked:
+            call.backward_passes = 1
+        self._unhooked.clear()
+        owner = None
+        if is_nested:
+            owner = self._call_in_backward or observer.call_of_running_node()
+            self._call_in_backward = None
+        elif self._observed:
+            self._prepare_to_observe_backward(losses, retains_graph)
+        observer.backward_passes.append(BackwardPass(creates_graph=creates_graph, owner=owner))
+        return self._backward_ends
 
-        return answered
+    def _prepare_to_observe_backward(self, losses: Any, retains_graph: bool) -> None:
+        may_reach_observed = self._graph_is_retained or not all(
+            call.backward_passes for call in self._observed if call.kind.makes_graph
+        )
+        self._graph_is_retained |= retains_graph
+        if may_reach_observed:
+            started = perf_counter()
+            hidden_kernels.inspect_graph(losses, self.observer.call_of_node)
+            self.observer.overhead_s += perf_counter() - started
+            self.observer.switch(True)
 
-    def _graph_replays(self, args: Any, kwargs: Any) -> None:
-        self.observer.replays += 1
-        if self._running_call is None and not patching.in_backward():
-            self._step.replayed_graphs = True
-        elif patching.in_backward() and (call := self.observer.call_of_running_node()):
-            call.observation = None
-
-    def _compiling_begins(self) -> None:
-        self.observer.is_muted = True
-
-    def _compiling_ends(self, started: float, ended: float) -> None:
-        self.observer.is_muted = False
-        if (call := self._running_call) and (model := call.kind.model):
-            # The new code may do other work, and its graph has one node as the old had.
-            model.compilations += 1
-            call.kind = call.kind._replace(compilations=model.compilations)
-
-    def _graph_is_compiled(self, graph_module: Any, backend: Any) -> None:
-        kind = self.calls[-1].kind
-        code = self.pricer.compiled[kind.model, kind.makes_graph]
-        code.read(graph_module, backend)
-        self.observer.compiled_code_recomputes |= code.has_checkpoints
+    def _backward_ends(self, _: Any) -> None:
+        if self.observer.backward_passes.pop().creates_graph and not self.is_paused:
+            self._open_call = self.calls[-1]  # The nodes of a gradient penalty are its own too.
+        self.observer.follows_backward = True
 
 
 def _ignore(result: Any) -> None:
@@ -485,29 +496,3 @@ def _backward_reaches(call: ModelCall, gradients: Any) -> None:
     if backward != call.last_backward:
         call.last_backward = backward
         call.backward_passes += 1
-
-
-def _added_tokens(earlier: ModelCall, later: ModelCall) -> int | None:
-    """How many tokens each row has gained from one call to the next, if all have gained alike."""
-    before, after = earlier.batch, later.batch
-    if not (before and after and before.width and after.width) or before.rows != after.rows:
-        return None
-    if earlier.batches_loaded != later.batches_loaded:
-        return None
-    added = after.width - before.width
-    if type(before.lengths) is list and after.lengths != [n + added for n in before.lengths]:
-        return None
-    return added
-
-
-def _takes_one_token(named: parts.Parts) -> bool:
-    ids = parts.first(named, ("decoder_input_ids", "input_ids"))
-    return getattr(ids, "shape", (0,))[-1] == 1
-
-
-def _read_batch(named: parts.Parts, model: LiveModel) -> Batch | None:
-    """Read now, since the job may reuse its memory. An input of any other form is just a size."""
-    try:
-        return batches.read(named, model.has_decoder)
-    except (InputError, RuntimeError, TypeError, ValueError, IndexError):
-        return None

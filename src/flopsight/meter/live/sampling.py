@@ -1,0 +1,91 @@
+"""Which steps and calls are observed. An observed matmul costs the host some 50 microseconds."""
+
+import random
+from collections import Counter
+from time import perf_counter
+
+from flopsight.meter.live.calls import CallKind, ModelCall
+from flopsight.meter.live.observer import OperatorObserver
+from flopsight.meter.live.pricing import Pricer
+from flopsight.meter.live.scaling import Sizes
+from flopsight.pytorch import patching
+
+# Every step is observed at first, since most jobs show all their kinds of work early.
+_FIRST_STEPS = 3
+_EARLY_STEPS = 32
+_EARLY_ALLOWANCE_S = 0.12
+# For calls that no law can price yet: a sum to start with, and a share of the run's time.
+_ALLOWANCE_S = 0.7
+_SHARE_FOR_NEW_CALLS = 0.0015
+# The share of the run's time for the sample that audits the count.
+_SHARE_FOR_AUDITS = 0.0003
+# A call that the meter has never seen the like of is observed even when the budget is spent.
+_OVERDRAFT_S = 0.7
+# Of the calls of one kind in a step that make no graph, so many are observed, and then ever fewer.
+_OBSERVED_IN_A_ROW = 2
+
+
+class Sampling:
+    """A `samples_step` is observed whole. In any other, only calls that no law can price are."""
+
+    def __init__(self, observer: OperatorObserver, pricer: Pricer) -> None:
+        self.samples_step = True
+        self.observes_generation = True
+        self.steps = 0
+        self._observer, self._pricer = observer, pricer
+        self._started_s = self._next_audit_s = perf_counter()
+        self._spent_before_step_s = 0.0
+        self._gradient_free: Counter[CallKind] = Counter()
+        self._chosen: set[tuple[CallKind, Sizes]] = set()
+        # Its own generator, which leaves the job's alone. Jitter keeps audits off a job's period.
+        self._random = random.Random(0)
+
+    def begin_step(self, on_device: bool, laws_need_data: bool) -> None:
+        """On a device, observed steps cannot be timed, so fewer are observed early."""
+        self.steps += 1
+        if self._gradient_free:
+            self._gradient_free.clear()
+            self._chosen.clear()
+        now_s, spent_s = perf_counter(), self._observer.overhead_s
+        if spent_s != self._spent_before_step_s:
+            if self.samples_step:
+                wait_s = (spent_s - self._spent_before_step_s) / _SHARE_FOR_AUDITS
+                self._next_audit_s = now_s + wait_s * self._random.uniform(0.5, 1.5)
+            self._spent_before_step_s = spent_s
+        if self.steps < _FIRST_STEPS:
+            self.samples_step = True
+            return
+        is_early = self.steps < _EARLY_STEPS and spent_s < _EARLY_ALLOWANCE_S and not on_device
+        is_due = (
+            is_early or now_s >= self._next_audit_s or (laws_need_data and self._balance_s() > 0)
+        )
+        # A profile should show the job, and not the meter.
+        self.samples_step = is_due and not patching.profiling()
+
+    def should_observe(self, call: ModelCall) -> bool:
+        kind = call.kind
+        if call.ignored or call.in_training_step is False:
+            return False
+        is_sampled = self.samples_step
+        if not kind.makes_graph:
+            if call.generates and not self.observes_generation:
+                return False
+            self._gradient_free[kind] += 1
+            nth = self._gradient_free[kind]
+            if nth > _OBSERVED_IN_A_ROW and nth.bit_count() > 1:
+                if kind.decodes:
+                    return False
+                is_sampled = False
+        if is_sampled:
+            return self._balance_s() > -_OVERDRAFT_S
+        if self._pricer.expects_to_know(kind, call.sizes):
+            return False
+        if not kind.makes_graph:
+            if (kind, call.sizes) in self._chosen:
+                return False
+            self._chosen.add((kind, call.sizes))
+        return self._balance_s() > (0 if self._pricer.knows_kind(kind) else -_OVERDRAFT_S)
+
+    def _balance_s(self) -> float:
+        allowed_s = _ALLOWANCE_S + _SHARE_FOR_NEW_CALLS * (perf_counter() - self._started_s)
+        return allowed_s - self._observer.overhead_s
