@@ -47,44 +47,39 @@ class DrivenMeter(Meter):
     def waited(self, start: float) -> None:
         self._waited(start)
 
-    def follow(self, tracker: CallTracker) -> None:
+    def follow(self, tracker: CallTracker, tokens: int | None) -> None:
+        """`tokens` are a whole step's over all ranks, if the user has given them."""
+        self._tokens, self._states_work = tokens, tokens is not None
         self.count = self._live = LiveCount(
             tracker, self.recorder, self.faults, self._options.recompute
         )
 
-    def end_step(self, step: EndedStep, ended: float, tokens: int | None) -> None:
-        """`tokens` are the whole step's over all ranks, if the user has given them."""
+    def end_step(self, step: EndedStep, ended: float, allows_routine: bool) -> None:
         if self._begun:
-            self._take_batches(step, tokens)
+            self._take_batches(step)
             self._end_step(step, ended)
         else:
             self._aim_at(step)
-            if tokens is not None and ranks.identity().world_size == 1:
-                self.recorder.added.append((None, tokens, None))
+            if self._tokens is not None and ranks.identity().world_size == 1:
+                self.recorder.added.append((None, self._tokens, None))
             ended = self._begin(step)
             # Only now is the layout known, by which ranks share the tokens.
             self.recorder.added.clear()
-            self._take_batches(step, tokens)
+            self._take_batches(step)
             self._end_step(None, ended)
-        if self.is_profiling:
+        is_profiling = self._profiling.left > 0 or self.recorder.window.profiled
+        if is_profiling:
             self._profiling.stepped()
+        self._begin_next_step(self.count, step.tracked, allows_routine and not is_profiling)
 
-    @property
-    def is_profiling(self) -> bool:
-        return self._profiling.left > 0 or self.recorder.window.profiled
+    def end_routine_step(self) -> bool:
+        return self._end_routine_step(self.count)
 
-    def end_deferred_step(self, tracked: TrackedStep, ended: float, tokens: int | None) -> None:
-        step = self.count.judge(tracked)
-        self._take_batches(step, tokens)
-        self.count.add(step, ended, self.recorder.added if tokens else ())
-        self.recorder.step(ended)
-
-    def end_job(self, tracked: TrackedStep, tokens: int | None) -> None:
+    def end_job(self, tracked: TrackedStep) -> None:
         """`tracked` is what ran after the last step: an evaluation, or a part of another step."""
-        self.recorder.catch_up()
         rest = self.count.judge(tracked, job_has_ended=True)
-        if tokens is None and rest.main:
-            self._take_batches(rest, None)
+        if self._tokens is None and rest.main:
+            self._take_batches(rest)
         self.count.add(rest, self.recorder.now())
 
     def _aim_at(self, step: EndedStep) -> None:
@@ -102,13 +97,16 @@ class DrivenMeter(Meter):
                 checksum=parallel.batch_id(sample) if among_ranks else None,
             )
 
-    def _take_batches(self, step: EndedStep, tokens: int | None) -> None:
+    def _take_batches(self, step: EndedStep) -> None:
+        """The main model's batches are the step's."""
         log, own_tokens = self.recorder.log, None
-        if tokens is not None:
-            tp, pp = log.basis.tp, log.basis.pp
-            own_tokens = divide(tokens * tp * pp, log.world_size)
-        for batch in [call.batch for call in step.main_calls] or [None]:
-            if batch and tokens is not None and not batch.width:
+        if self._tokens is not None:
+            sharing = log.basis.tp * log.basis.pp
+            own_tokens = divide(self._tokens * step.tracked.steps * sharing, log.world_size)
+        calls = step.main_calls
+        self.recorder.window.tally.calls += sum(call.repeats - 1 for call in calls)
+        for batch in [call.batch for call in calls] or [None]:
+            if batch and own_tokens is not None and not batch.width:
                 batch = None
             self._take(batch, own_tokens, None)
             if own_tokens is not None:

@@ -40,7 +40,7 @@ class Plan:
 class _StepEnd(NamedTuple):
     """A moment at which a step may have ended, after so many calls and backward passes."""
 
-    calls: int | None
+    calls: int
     moment: float
     backward_passes: int
 
@@ -64,6 +64,7 @@ class Job:
         self._has_stepped = self._has_new_optimizer = False
         # Whether an optimizer steps where no step can be ended: compiled, or in a backward pass.
         self._steps_unseen = False
+        self._optimizers_per_step = 0
         self._loading_since = 0.0
         self._last_save_step, self._saves_every_step = -2, False
         self._patches = patches = Patches(self._failed)
@@ -116,7 +117,7 @@ class Job:
         self._pid, self._has_stepped = os.getpid(), False
         self._tracker.follow_this_thread()
         if self.meter.on:
-            self.meter.follow(self._tracker)
+            self.meter.follow(self._tracker, plan.tokens)
         if plan.told_of_steps:
             self.meter.keep_figures()
         exit.cancel(self.close)
@@ -166,13 +167,13 @@ class Job:
         self._expected.add(optimizer)
         self._has_new_optimizer = True
         self._tracker.note_optimizer()
-        self._tracker.asks_every_call = True
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         plan, tracker = self._plan, self._tracker
-        if self._is_plain_step(optimizer):
-            self._end_step(_StepEnd(None, tracker.now(), tracker.backward_passes))
-            return
+        if tracker.routine and (meter := self._own_meter()):
+            if plan.told_of_steps or self._takes_routine_way(optimizer, meter):
+                return
+            tracker.leave_routine()
         if self.meter is None and self._has_had_backward() and not events.in_loader_worker():
             self._start(plan.began)  # It trains tensors that are in no module.
         meter = self._own_meter()
@@ -192,7 +193,7 @@ class Job:
             return
         self._stepped.add(optimizer)
         if in_backward():
-            self._steps_unseen = tracker.asks_every_call = True
+            self._steps_unseen = True
             return
         if len(self._stepped) == len(self._expected):
             self._step()
@@ -200,18 +201,19 @@ class Job:
             self._possible_end = self._here(meter)
             tracker.idle_since = self._possible_end.moment
 
-    def _is_plain_step(self, optimizer: Any) -> bool:
-        """The usual case, by the shortest way: the job's one optimizer, after a backward pass."""
-        tracker = self._tracker
-        return (
-            self._has_stepped
-            and not (tracker.asks_every_call or self._plan.told_of_steps)
-            and tracker.backward_passes != self._backward_passes_counted
-            and not tracker.observer.backward_passes
-            and threading.get_ident() == tracker.observer.thread
-            and len(self._expected) == 1
-            and optimizer in self._expected
-        )
+    def _takes_routine_way(self, optimizer: Any, meter: DrivenMeter) -> bool:
+        """Log an optimizer's step in the routine. False if the job has left its routine."""
+        if self._optimizers_per_step == 1:
+            return meter.end_routine_step()
+        if optimizer in self._stepped:
+            return False
+        self._stepped.add(optimizer)
+        if len(self._stepped) < self._optimizers_per_step:
+            return True
+        has_ended = meter.end_routine_step()
+        if has_ended:
+            self._stepped.clear()
+        return has_ended
 
     def _here(self, meter: DrivenMeter) -> _StepEnd:
         return _StepEnd(
@@ -223,29 +225,21 @@ class Job:
     def _step(self) -> None:
         if self.meter is None and self._has_had_backward():
             self._start(self._plan.began)
-        if meter := self._own_meter():
+        meter = self._own_meter()
+        if meter and not meter.end_routine_step():
+            self._tracker.leave_routine()
             self._end_step(self._here(meter))
 
     def _end_step(self, end: _StepEnd) -> None:
         self._backward_passes_counted, self._possible_end = end.backward_passes, None
-        if self._stepped:
-            self._stepped.clear()
+        self._stepped.clear()
         meter = self.meter
         if meter is None or not meter.on:
             return
-        tracked, recorder = self._tracker.end_step(end.calls), meter.recorder
+        tracked = self._tracker.end_step(end.calls)
         if capturing():
             return  # The step is being recorded, and has not run.
-        is_usual = self._has_stepped and not (self._has_new_optimizer or meter.is_profiling)
-        if is_usual and meter.count.can_wait(tracked):
-            step = partial(meter.end_deferred_step, tracked, end.moment, self._plan.tokens)
-            recorder.defer(step, end.moment)
-            meter.count.begin_step(end.moment)
-        else:
-            recorder.catch_up()
-            self._count_step(meter.count.judge(tracked), end.moment, meter)
-
-    def _count_step(self, step: EndedStep, ended: float, meter: DrivenMeter) -> None:
+        step = meter.count.judge(tracked)
         if self._has_new_optimizer or step.main not in self._trained:
             meter = self._meter_for(step, meter)
         if not self._has_stepped:
@@ -253,11 +247,10 @@ class Job:
                 meter.recorder.set_aside("start-up", meter.recorder.origin, step.started)
             step = step.without_earlier_evaluation()
             self._has_stepped = True
-        meter.end_step(step, ended, self._plan.tokens)
-        meter.count.begin_step(meter.recorder.free_since())
-        # Unless each step is announced as it ends, the next call may have to end it.
-        is_announced = self._expected and not (self._plan.accumulation or self._steps_unseen)
-        self._tracker.asks_every_call = not (is_announced or self._plan.told_of_steps)
+        # A routine needs each step's end to be announced. Otherwise the next call has to find it.
+        self._optimizers_per_step = len(self._expected)
+        is_announced = bool(self._expected) and not (self._plan.accumulation or self._steps_unseen)
+        meter.end_step(step, end.moment, is_announced or self._plan.told_of_steps)
 
     def _meter_for(self, step: EndedStep, meter: DrivenMeter) -> DrivenMeter:
         """Other models with an optimizer of their own are another training: a new attempt.
@@ -282,12 +275,13 @@ class Job:
         if (meter := self.meter) is None or os.getpid() != self._pid or not meter.on:
             return
         self._tracker.follow_this_thread()
+        self._tracker.leave_routine()
         if self._possible_end:
             self._end_step(self._possible_end)
         self._catch_up()
         meter = self.meter or meter  # The last step may have begun another attempt.
         if self._has_stepped:
-            meter.end_job(self._tracker.end_step(), self._plan.tokens)
+            meter.end_job(self._tracker.end_step())
         else:
             meter.faults.note(notes.NO_STEPS)
 
@@ -297,7 +291,7 @@ class Job:
             return None
         if threading.get_ident() != tracker.observer.thread:
             return None
-        if tracker.asks_every_call:
+        if tracker.routine is None:
             self._catch_up()
         # A dataset may call a model or multiply matrices. That is the loader's work.
         tracker.is_paused = tracker.observer.is_muted = True
@@ -312,6 +306,7 @@ class Job:
     def _saving(self) -> After:
         if not (meter := self._own_meter()) or not self._has_stepped:
             return None
+        self._tracker.leave_routine()
         self._catch_up()
         step = meter.recorder.total_steps
         if step != self._last_save_step:

@@ -30,7 +30,7 @@ from flopsight.meter.loader import Item, TimedLoader
 from flopsight.meter.options import read_options
 from flopsight.meter.outputs import Outputs
 from flopsight.meter.phases import Phases
-from flopsight.meter.recorder import DATA, METER, Recorder, StatedWork
+from flopsight.meter.recorder import DATA, METER, Recorder
 from flopsight.meter.setting import FirstBatch, Setting
 from flopsight.pytorch import ranks
 
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from flopsight.pytorch.generation import Call
 
 _LEAST_TIMED_WAIT_S = 2e-4
+_MOST_ROUTINE_STEPS = 128
 
 
 class Meter:
@@ -58,6 +59,8 @@ class Meter:
     _on_open: Callable[[Path], None] | None = None
     # False where a `Job` follows the calls, and says where steps end.
     _follows_calls = True
+    # Whether the batches and tokens in the recorder are the user's word, or read from the calls.
+    _states_work = True
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class Meter:
         self._outputs: Outputs | None = None
         self._first: FirstBatch | None = None
         self._live: LiveCount | None = None
+        self._routine_due, self._routine_steps, self._added_in_steps = 0.0, 0, 0
         self._on = self._running = self._begun = self._closed = False
         self._in_phase = self._priced = False
         self._phases = Phases()
@@ -217,25 +221,61 @@ class Meter:
         return capturing()
 
     def _end_live_step(self, live: "LiveCount") -> None:
-        recorder, tracked = self._recorder, live.tracker.end_step()
-        if self._begun and not self._priced and live.can_wait(tracked):
-            added, recorder.added, ended = recorder.added, [], recorder.now()
-            recorder.defer(partial(self._end_deferred_step, live, tracked, ended, added), ended)
-        else:
-            recorder.catch_up()
-            self._end_step(live.judge(tracked))
-            ended = recorder.free_since()
+        if not self._priced and self._end_routine_step(live):
+            return
+        tracked = live.tracker.end_step()
+        self._end_step(live.judge(tracked))
         if self._live:
-            live.begin_step(ended)
+            self._begin_next_step(live, tracked)
 
-    def _end_deferred_step(
-        self, live: "LiveCount", tracked: "TrackedStep", ended: float, added: list[StatedWork]
+    def _begin_next_step(
+        self, live: "LiveCount", last: "TrackedStep", allows_routine: bool = True
     ) -> None:
-        recorder = self._recorder
-        later, recorder.added = recorder.added, added
-        live.add(live.judge(tracked), ended, added)
-        recorder.step(ended)
-        recorder.added = later
+        live.begin_step(self._recorder.free_since())
+        if allows_routine:
+            live.tracker.begin_routine(last, self._count_routine_steps)
+            self._recorder.catch_up = self._count_routine_steps
+            self._plan_routine(live)
+
+    def _plan_routine(self, live: "LiveCount") -> None:
+        due, steps = self._recorder.room()
+        self._routine_due = min(due, live.tracker.sampling.next_audit_s)
+        self._routine_steps = min(steps, _MOST_ROUTINE_STEPS)
+
+    def _end_routine_step(self, live: "LiveCount") -> bool:
+        """Log the step, if the job is keeping to its routine."""
+        recorder, routine = self._recorder, live.tracker.routine
+        if routine is None:
+            return False
+        ended = recorder.now()
+        # During the capture of a CUDA graph, the device's clock gives no mark.
+        if (recorder.on_device and type(ended) is float) or not routine.end_step(ended):
+            return False
+        recorder.uncounted_steps, self._added_in_steps = routine.steps, len(recorder.added)
+        if ended >= self._routine_due or routine.steps >= self._routine_steps:
+            self._count_routine_steps()
+            if ended >= live.tracker.sampling.next_audit_s or live.laws_need_data:
+                live.tracker.leave_routine()
+                live.begin_step(ended)
+        return True
+
+    def _count_routine_steps(self) -> None:
+        recorder, live = self._recorder, self._live
+        routine = live.tracker.routine if live else None
+        if live is None or routine is None or not routine.steps:
+            return
+        later = recorder.added[self._added_in_steps :]
+        del recorder.added[self._added_in_steps :]
+        step = live.judge(live.tracker.take_routine_steps(may_join=not recorder.added))
+        recorder.uncounted_steps = 0
+        self._take_batches(step)
+        live.add(step, routine.last_step_ended, recorder.added if self._states_work else ())
+        recorder.step(routine.last_step_ended, step.tracked.steps)
+        recorder.added += later
+        self._plan_routine(live)
+
+    def _take_batches(self, step: "EndedStep") -> None:
+        """Nothing to do, where the user's loop gives the batches."""
 
     def _end_step(self, step: "EndedStep | None", ended: float | None = None) -> None:
         recorder = self._recorder
@@ -244,7 +284,7 @@ class Meter:
         else:
             ended = ended or recorder.now()
             if self._live and step:
-                self._live.add(step, ended, recorder.added)
+                self._live.add(step, ended, recorder.added if self._states_work else ())
         if self._priced > recorder.recipe.priced and not merged(recorder.log.intervals).counts:
             recorder.recipe, self._running = replace(recorder.recipe, priced=True), False
         if self._priced != recorder.recipe.priced:

@@ -24,7 +24,6 @@ BLOCKED = " blocked"  # No phase can have this name.
 _SHORTEST_S = 1.0
 _LONGEST_S = 60.0
 _MOST_IN_MEMORY = 2048
-_MOST_DEFERRED = 32
 _MOST_WAITS = 2**14
 # On a device, timing a wait for other ranks takes two events, and a step may have thousands.
 _WAITS_EVERY = 8
@@ -82,12 +81,14 @@ class Recorder:
         self._due = self._blocked_s = 0.0
         self._most_steps = 1
         self._ended: float | None = None
-        self._deferred: list[Callable[[], None]] = []
+        # Steps that have ended and are still in a routine's log, and what brings them here.
+        self.uncounted_steps = 0
+        self.catch_up: Callable[[], None] = lambda: None
         self._closed: deque[_Open] = deque()
 
     @property
     def total_steps(self) -> int:
-        return self.steps + self.window.steps + len(self._deferred)
+        return self.steps + self.window.steps + self.uncounted_steps
 
     def times_waits(self) -> bool:
         return self.now is perf_counter or self.total_steps % _WAITS_EVERY == 2
@@ -127,22 +128,14 @@ class Recorder:
         self._ended = float(moment)
         return self._ended
 
-    def defer(self, step: Callable[[], None], ended: float) -> None:
-        """Take a `step` later, with others. That is quicker, once the caches are warm."""
-        self._deferred.append(step)
-        is_due = ended >= self._due or self.window.steps + len(self._deferred) >= self._most_steps
-        if is_due or len(self._deferred) >= _MOST_DEFERRED or self._closed:
-            self.catch_up()
+    def room(self) -> tuple[float, int]:
+        """The moment and the number of further steps at which the window will end."""
+        return self._due, self._most_steps - self.window.steps
 
-    def catch_up(self) -> None:
-        deferred, self._deferred = self._deferred, []
-        for step in deferred:
-            step()
-
-    def step(self, now: float) -> None:
+    def step(self, now: float, steps: int = 1) -> None:
         if self.added or self.stretches:
             self._absorb(now)
-        self.window.steps += 1
+        self.window.steps += steps
         self.last = now
         if now >= self._due or self.window.steps >= self._most_steps:
             self.cut()

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from flopsight.pytorch import patching
-from flopsight.pytorch.patching import After, Patches, skipped, tracing, unseen
-from flopsight.pytorch.wrappers import is_redirected
+from flopsight.pytorch.patching import After, Patches, no_result_needed, skipped, tracing, unseen
 
 _SLOT = "_compiled_call_impl"
+_dynamo_is_tracing = torch.compiler.is_dynamo_compiling
 
 BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], After]
 
@@ -36,7 +37,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_listeners: list[BeforeCall] = []
+_listeners: list[tuple[Patches, BeforeCall]] = []
 
 
 class _CallSlot:
@@ -44,9 +45,14 @@ class _CallSlot:
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
             return None
-        if tracing() or _thread.passes_through or patching.state.aside or patching.scripting():
-            return module.__dict__.get(_SLOT)
-        return partial(_call_submodule if _thread.in_call else _call_model, module)
+        compiled = module.__dict__.get(_SLOT)
+        if _dynamo_is_tracing() or _thread.passes_through:
+            return compiled
+        if tracing() or patching.state.aside or patching.scripting():
+            return compiled
+        if _thread.in_call:
+            return partial(_call_submodule, module)
+        return partial(outermost, compiled or module._call_impl, module)
 
     def __set__(self, module: Any, compiled: Any) -> None:
         module.__dict__[_SLOT] = compiled
@@ -54,7 +60,7 @@ class _CallSlot:
 
 def hook_calls(patches: Patches, before: BeforeCall) -> None:
     """`before(subject, args, kwargs)` is told of each outermost call, until `patches` close."""
-    listener = patches.guarded(before)
+    listener = patches, before
     _listeners.append(listener)
     if len(_listeners) == 1:
         setattr(nn.Module, _SLOT, _CallSlot())
@@ -73,11 +79,6 @@ def watch_submodules(watcher: SubmoduleWatcher) -> None:
 
 
 @skipped
-def _call_model(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return outermost(module.__dict__.get(_SLOT) or module._call_impl, module, args, kwargs)
-
-
-@skipped
 def _call_submodule(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     watchers = _thread.watchers
     for watcher in watchers:
@@ -90,39 +91,27 @@ def _call_submodule(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @skipped
-def outermost(run: Callable[..., Any], subject: Any, args: Any, kwargs: Any) -> Any:
+def outermost(run: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a call of `subject`, a module or a compiled function, and report it if no other holds it.
 
     A call that no listener takes, such as that of a loss module, is transparent: the models that
     it calls are outermost.
     """
-    afters = None if _thread.in_call else unseen(_enter, subject, args, kwargs)
-    if not afters:
+    takers = []
+    for patches, before in () if _thread.in_call else _listeners:
+        if after := patches.run(before, subject, args, kwargs):
+            takers.append((patches, after))
+    if not takers:
         return run(*args, **kwargs)
+    _thread.in_call = True
+    _thread.passes_through = not _thread.watchers
     result = None
     try:
         result = run(*args, **kwargs)
     finally:
-        unseen(_leave, afters, result)
+        _thread.in_call = _thread.passes_through = False
+        _thread.watchers = ()
+        for patches, after in takers:
+            if after is not no_result_needed:
+                patches.run(after, result)
     return result
-
-
-def _enter(subject: Any, args: Any, kwargs: Any) -> list[Callable[[Any], None]]:
-    afters: list[Callable[[Any], None]] = []
-    if isinstance(subject, nn.Module) and is_redirected(subject):
-        return afters
-    for listener in _listeners:
-        after = listener(subject, args, kwargs)
-        if after:
-            afters.append(after)
-    if afters:
-        _thread.in_call = True
-        _thread.passes_through = not _thread.watchers
-    return afters
-
-
-def _leave(afters: list[Callable[[Any], None]], result: Any) -> None:
-    _thread.in_call = _thread.passes_through = False
-    _thread.watchers = ()
-    for after in afters:
-        after(result)

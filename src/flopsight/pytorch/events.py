@@ -1,7 +1,7 @@
 """What a torch job does between the calls of its model: steps, loading, saving and compiling."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import wraps
 from time import perf_counter
@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from flopsight.core.imports import when_imported
 from flopsight.pytorch import calls, patching
-from flopsight.pytorch.patching import After, Patches, skipped, tracing, unseen
+from flopsight.pytorch.patching import After, Patches, skipped, tracing
 from flopsight.pytorch.tracer.values import tensors_under
 
 # Inner functions are looked up at each call, so it does not matter who has imported the outer.
@@ -24,6 +24,7 @@ _SAVERS = (
     ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"),
 )
 _MOST_OUTPUTS = 16
+_MOST_NODES = 50_000
 
 
 class OptimizerSteps:
@@ -42,26 +43,22 @@ class OptimizerSteps:
         self.compiled = False
         self._steps_seen = 0
         self._stepped = stepped
-        tell = patches.guarded(self._tell)
 
         @skipped
         def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
             if tracing():
                 self.compiled = True
             else:
-                unseen(tell, optimizer)
+                self._steps_seen += 1
+                patches.run(stepped, optimizer)
 
         patches.on_close(register_optimizer_step_post_hook(hook).remove)
         patches.listen(torch.amp.GradScaler, "step", self._scaled)
         patches.listen(torch.optim.Optimizer, "__init__", lambda args, _: created(args[0]))
 
-    def _tell(self, optimizer: Any) -> None:
-        self._steps_seen += 1
-        self._stepped(optimizer)
-
     def _scaled(self, args: Any, kwargs: Any) -> After:
         seen, optimizer = self._steps_seen, kwargs.get("optimizer") or args[1]
-        return lambda _: self._tell(optimizer) if self._steps_seen == seen else None
+        return lambda _: self._stepped(optimizer) if self._steps_seen == seen else None
 
 
 def on_loading(patches: Patches, before: Callable[..., After]) -> None:
@@ -148,7 +145,7 @@ def on_compiled_functions(patches: Patches) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             if tracing() or patching.state.aside or patching.scripting():
                 return compiled(*args, **kwargs)
-            return calls.outermost(compiled, model, args, kwargs)
+            return calls.outermost(compiled, model, *args, **kwargs)
 
         # By this, Dynamo knows its own wrappers, and unwraps one that is compiled again.
         call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]
@@ -190,6 +187,18 @@ def output_nodes(result: Any) -> list[Any]:
     else:
         outputs = tensors_under(result)
     return [node for output in outputs if (node := output.grad_fn)][:_MOST_OUTPUTS]
+
+
+def graph_nodes(losses: Any) -> Iterator[Any]:
+    """The autograd nodes that a backward pass from `losses` can reach."""
+    waiting = [loss.grad_fn for loss in losses if isinstance(loss, torch.Tensor)]
+    seen: set[Any] = set()
+    while waiting and len(seen) < _MOST_NODES:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node
 
 
 def in_gradient_hook() -> bool:

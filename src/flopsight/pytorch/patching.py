@@ -106,23 +106,8 @@ def compiles_autograd() -> bool:
     return bool(dynamo and dynamo.utils.counters and dynamo.config.compiled_autograd)
 
 
-def listened(original: Callable[..., Any], before: Callable[..., After]) -> Callable[..., Any]:
-    """`before(args, kwargs)` may return a function for the result, which is None on an error."""
-
-    @wraps(original)
-    @skipped
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if tracing() or state.aside:
-            return original(*args, **kwargs)
-        after, result = unseen(before, args, kwargs), None
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            if after:
-                unseen(after, result)
-        return result
-
-    return call
+def no_result_needed(result: Any) -> None:
+    """What a listener returns to take a call whose end it need not be told of."""
 
 
 class Patches:
@@ -133,27 +118,46 @@ class Patches:
         self._on_fault = on_fault
         self._undo = ExitStack()
 
-    def guarded(self, listener: Callable[..., Any]) -> Callable[..., Any]:
-        """`listener`, and any function that it returns, with their faults caught."""
-        return partial(self._guard, listener)
-
-    def _guard(self, listener: Callable[..., Any], *args: Any) -> Any:
+    @skipped
+    def run(self, listener: Callable[..., Any], *args: Any) -> Any:
+        """Call a listener, unseen by Dynamo and with its faults caught."""
         if not self.open:
             return None
+        prior = _frames.set_eval_frame(None)
         try:
-            result = listener(*args)
+            return listener(*args)
         except Exception as error:
             self._on_fault(error)
             return None
-        return partial(self._guard, result) if callable(result) else None
+        finally:
+            _frames.set_eval_frame(prior)
+
+    def guarded(self, listener: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self.run, listener)
 
     def listen(self, owner: Any, name: str, before: Callable[..., After]) -> None:
-        if hasattr(owner, name):
-            new = listened(getattr(owner, name), self.guarded(before))
-            if isinstance(owner, ModuleType):
-                # Pickle finds a function by its name, and must find this one.
-                new.__module__, new.__qualname__ = owner.__name__, name
-            self.replace(owner, name, new)
+        """`before(args, kwargs)` may return a function for the result (None on an error)."""
+        if not hasattr(owner, name):
+            return
+        original, run = getattr(owner, name), self.run
+
+        @wraps(original)
+        @skipped
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if tracing() or state.aside:
+                return original(*args, **kwargs)
+            after, result = run(before, args, kwargs), None
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                if after:
+                    run(after, result)
+            return result
+
+        if isinstance(owner, ModuleType):
+            # Pickle finds a function by its name, and must find this one.
+            call.__module__, call.__qualname__ = owner.__name__, name
+        self.replace(owner, name, call)
 
     def replace(self, owner: Any, name: str, new: object) -> None:
         if not self.open:

@@ -25,7 +25,7 @@ from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
 from flopsight.meter.tally import WorkTally
 from flopsight.pytorch.lengths import Transfer, on_host
 
-# Steps are priced many at a time, since each step of the job leaves the caches cold.
+# Steps are priced many at a time, which is quicker once the caches are warm.
 _STEPS_AT_ONCE = 64
 _MOST_STEPS_WAITING_FOR_A_LAW = 20
 _MOST_GAPS = 20
@@ -39,8 +39,9 @@ class PendingStep:
     calls: list[ModelCall]
     main: LiveModel
     tally: WorkTally
+    steps: int
     is_observed: bool
-    is_routine: bool
+    is_as_expected: bool
     stated_share: float = 1.0
     optimizer_flops: int | None = None
     gaps: tuple[str, ...] = ()
@@ -69,7 +70,7 @@ class Accountant:
             step.transfer = Transfer(remote)
         self._unlearned.append(step)
         is_due = step.is_observed or len(self._unlearned) >= _STEPS_AT_ONCE
-        if is_due or not step.is_routine:
+        if is_due or not step.is_as_expected:
             self.settle(wait=False)
 
     def learn(self, wait: bool) -> None:
@@ -149,10 +150,6 @@ class Accountant:
     def _price_step(self, step: PendingStep) -> None:
         for call in step.calls:
             price = step.prices.get(call) if step.prices else None
-            if call.kind.model is None and price is None and not call.nodes:
-                price = self._pricer.predict(call, _NO_TOKENS)
-            if price is not None and not (price.rates or price.gaps):
-                continue
             counts = MeasureCounts(_tokens(call, step))
             price = price or self._pricer.predict(call, counts)
             if price.rates or price.gaps:
@@ -163,7 +160,7 @@ class Accountant:
 
         optimizer_flops: float | None = step.optimizer_flops
         if optimizer_flops is None and self._optimizer_flops:
-            optimizer_flops = self._optimizer_flops / self._optimizer_steps
+            optimizer_flops = step.steps * self._optimizer_flops / self._optimizer_steps
         if optimizer_flops or step.gaps:
             gaps = Price({}, gaps=step.gaps) if step.gaps else None
             work = step.tally.of(self.component_key(step.main, "trained", gaps))
@@ -217,15 +214,13 @@ class Accountant:
         return group not in _OUTSIDE_THE_LAYERS
 
 
-_NO_TOKENS = MeasureCounts(CallTokens())
-
-
 def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
     if call.tokens is None:
         model = call.kind.model
         is_image = call.batch is not None and call.batch.shape
         patch = model.described.patch if is_image and model and model.described else None
         call.tokens = call_tokens(call.batch, patch)
+        call.tokens.calls = call.repeats
         if call.labels is not None:
             call.tokens.labels = tuple(call.labels)
         if call.role == "trained" and call.batch and call.batch.lengths is None:

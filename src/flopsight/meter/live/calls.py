@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flopsight.core.work import Role
 from flopsight.meter.batches import Batch
-from flopsight.meter.live.inputs import MaskCopy, Size
+from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import CallTokens
 from flopsight.pytorch.matmuls import Matmul
@@ -106,8 +106,8 @@ class ModelCall:
     backward_passes: int = 0
     last_backward: int = -1
     batch: Batch | None = None
-    # A padding mask that has yet to be read into `batch`.
-    mask_copy: MaskCopy | None = None
+    # How many like calls it stands for. `batch` then has the rows of them all.
+    repeats: int = 1
     # From `inputs.labelled_positions` and `inputs.data_sample`.
     labels: Any = None
     data_sample: Any = None
@@ -133,16 +133,18 @@ class ModelCall:
 class TrackedStep:
     """The calls of one step. The first stands for the code that ran before any model was called.
 
-    In a step that `is_routine`, every call made a number of nodes that has been seen before.
+    In a step that `is_as_expected`, every call made a number of nodes that has been seen before.
     `optimizer_flops` are known only if the whole step was observed. `asleep_s` is how long the
     process slept before its first call. `engine_requests` are when it asked an inference engine for
     rollouts, when that answered, and whether it uses the job's own devices.
     """
 
     calls: Sequence[ModelCall] = ()
-    is_routine: bool = True
+    # More than one where a routine's steps are counted together.
+    steps: int = 1
+    is_as_expected: bool = True
     is_observed: bool = False
-    had_backward: bool = False
+    backward_passes: int = 0
     overhead_s: float = 0.0
     optimizer_flops: int | None = None
     asleep_s: float | None = None

@@ -91,20 +91,17 @@ class LiveCount:
         self._has_components = self._first_step_was_empty = False
         recorder.settle_work = self._accountant.settle
 
+    @property
+    def laws_need_data(self) -> bool:
+        return self._accountant.laws_need_data
+
     def judge(self, tracked: TrackedStep, job_has_ended: bool = False) -> EndedStep:
         """Decide which of a step's calls it needed. Steps must come in their order."""
-        for call in tracked.calls:
-            if call.mask_copy:
-                call.batch, call.mask_copy = call.mask_copy.batch(), None
-        if tracked.had_backward:
+        if tracked.backward_passes:
             _find_unseen_training(tracked.calls)
         self.tracker.roles.assign(tracked.calls, job_has_ended)
         needed = [call for call in tracked.calls if call.role]
         return EndedStep(tracked=tracked, needed=needed, main=_main_model(needed))
-
-    def can_wait(self, tracked: TrackedStep) -> bool:
-        """Whether counting the step later, with many others, would change nothing."""
-        return tracked.is_routine and not tracked.is_observed
 
     def keep_as_captured(self, tracked: TrackedStep) -> None:
         """The calls of a step that a CUDA graph has captured, and that each replay repeats."""
@@ -190,7 +187,8 @@ class LiveCount:
                 main=self._main,
                 tally=tally,
                 is_observed=tracked.is_observed,
-                is_routine=tracked.is_routine,
+                is_as_expected=tracked.is_as_expected,
+                steps=tracked.steps,
                 stated_share=_apply_stated(calls, self._main, stated) if stated else 1.0,
                 optimizer_flops=tracked.optimizer_flops,
                 gaps=tuple(gaps),

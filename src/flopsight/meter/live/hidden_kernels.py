@@ -11,12 +11,11 @@ from torch import nn
 
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.models import matrix_shape
-from flopsight.pytorch import matmuls
+from flopsight.pytorch import events, matmuls
 from flopsight.pytorch.matmuls import Matmul
 
 UNSEEN_ATTENTION = "attention in a kernel that bypasses PyTorch's dispatcher"
 
-_MOST_NODES = 50_000
 # Nodes between a weight and its use that only rearrange it.
 _VIEW_NODES = frozenset(
     f"{name}Backward0"
@@ -74,14 +73,7 @@ def is_compiled(node: Any) -> bool:
 
 def inspect_graph(losses: Any, call_of_node: Callable[[Any], ModelCall | None]) -> None:
     """Before a backward pass: look at each custom autograd function that showed no matmul."""
-    waiting = [loss.grad_fn for loss in losses if isinstance(loss, torch.Tensor)]
-    seen: set[Any] = set()
-    while waiting and len(seen) < _MOST_NODES:
-        node: Any = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
+    for node in events.graph_nodes(losses):
         if isinstance(node, torch.autograd.function.FunctionCtx) and not is_compiled(node):
             call = call_of_node(node)
             if call and call.observation:

@@ -1,7 +1,7 @@
 """What is kept of a call's arguments: their sizes, and a few values. Never the batch itself."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
@@ -106,11 +106,15 @@ class MaskCopy(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
-    def batch(self) -> Batch:
-        mask = np.frombuffer(self.values, self.dtype).reshape(self.shape)
-        if mask.max(initial=0) > 1:
-            return batches.read({"input_ids": mask, "attention_mask": mask}, has_decoder=False)
-        return Batch(self.shape[0], self.shape[1], (), mask.sum(1).tolist())
+
+def batch_of_masks(copies: Sequence[MaskCopy]) -> Batch:
+    """Masks of one shape, as the rows of one batch."""
+    width = copies[0].shape[1]
+    mask = np.concatenate([np.frombuffer(copy.values, copy.dtype) for copy in copies])
+    mask = mask.reshape(-1, width)
+    if mask.max(initial=0) > 1:
+        return batches.read({"input_ids": mask, "attention_mask": mask}, has_decoder=False)
+    return Batch(len(mask), width, (), mask.sum(1).tolist())
 
 
 def copy_of_host_mask(arguments: Mapping[str, Any], has_decoder: bool) -> MaskCopy | None:
@@ -123,9 +127,10 @@ def copy_of_host_mask(arguments: Mapping[str, Any], has_decoder: bool) -> MaskCo
         return None
     if len(shape) != 2 or getattr(arguments.get("input_ids"), "shape", None) != shape:
         return None
-    if not is_plain(mask) or not mask.is_contiguous() or mask.nbytes > _MOST_COPIED_BYTES:
+    size = mask.nbytes
+    if not (0 < size <= _MOST_COPIED_BYTES and mask.is_contiguous() and is_plain(mask)):
         return None
-    return MaskCopy(ctypes.string_at(mask.data_ptr(), mask.nbytes), shape, dtype)
+    return MaskCopy(ctypes.string_at(mask.data_ptr(), size), shape, dtype)
 
 
 def labelled_positions(arguments: Mapping[str, Any]) -> torch.Tensor | None:

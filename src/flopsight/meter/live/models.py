@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -24,6 +25,7 @@ from flopsight.pytorch.wrappers import (
     unwrap,
 )
 
+_REQUIRES_GRAD = attrgetter("requires_grad")
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -88,8 +90,11 @@ class LiveModel:
         if self._weights is None:
             module = self.module()
             self._weights = [] if module is None else [ref(w) for w in module.parameters()]
-        # A weight that sharding has replaced is taken to train.
-        return bytes([getattr(weight(), "requires_grad", True) for weight in self._weights])
+        try:
+            return bytes(map(_REQUIRES_GRAD, map(ref.__call__, self._weights)))
+        except AttributeError:
+            # A weight that sharding has replaced is taken to train.
+            return bytes([getattr(weight(), "requires_grad", True) for weight in self._weights])
 
     def forget_structure(self) -> None:
         """The job may have added or replaced modules, as adapters and lazy modules do."""

@@ -181,12 +181,12 @@ class Pricer:
         history = self._histories.get(call.kind)
         prices = history and history.prices[call.backward_passes]
         if prices and prices.config_rates is not None and call.nodes in prices.node_counts:
-            prices.calls_since_check += 1
+            prices.calls_since_check += call.repeats
             return self._price(prices, prices.latest_rates, 0.0)
         prediction = prices and prices.law.predict((*call.sizes, call.nodes))
         if not prices or not prediction:
             return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
-        prices.calls_since_check += 1
+        prices.calls_since_check += call.repeats
         margin = prediction.relative_margin
         if margin:
             margin *= model_flops(counts, prediction.rates)

@@ -33,7 +33,7 @@ class Sampling:
         self.observes_generation = True
         self.steps = 0
         self._observer, self._pricer = observer, pricer
-        self._started_s = self._next_audit_s = perf_counter()
+        self._started_s = self.next_audit_s = perf_counter()
         self._spent_before_step_s = 0.0
         self._gradient_free: Counter[CallKind] = Counter()
         self._chosen: set[tuple[CallKind, Sizes]] = set()
@@ -50,14 +50,14 @@ class Sampling:
         if spent_s != self._spent_before_step_s:
             if self.samples_step:
                 wait_s = (spent_s - self._spent_before_step_s) / _SHARE_FOR_AUDITS
-                self._next_audit_s = now_s + wait_s * self._random.uniform(0.5, 1.5)
+                self.next_audit_s = now_s + wait_s * self._random.uniform(0.5, 1.5)
             self._spent_before_step_s = spent_s
         if self.steps < _FIRST_STEPS:
             self.samples_step = True
             return
         is_early = self.steps < _EARLY_STEPS and spent_s < _EARLY_ALLOWANCE_S and not on_device
         is_due = (
-            is_early or now_s >= self._next_audit_s or (laws_need_data and self._balance_s() > 0)
+            is_early or now_s >= self.next_audit_s or (laws_need_data and self._balance_s() > 0)
         )
         # A profile should show the job, and not the meter.
         self.samples_step = is_due and not patching.profiling()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from flopsight.core import measures
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Span
@@ -15,6 +16,8 @@ SHIFTED_TOKENS = "shifted_tokens"
 LABELS = "labels"
 SHIFTED_LABELS = "shifted_labels"
 
+_measure_of = lru_cache(maxsize=2**14)(measures.measure_of)
+
 
 @dataclass(kw_only=True, slots=True)
 class CallTokens:
@@ -24,6 +27,7 @@ class CallTokens:
     the user says are real.
     """
 
+    calls: int = 1
     rows: int = 0
     width: int = 0
     target_width: int = 0
@@ -38,7 +42,7 @@ class CallTokens:
 
     def count(self, measure: str) -> float:
         if measure == CALLS:
-            return 1
+            return self.calls
         if measure == ROWS:
             return self.rows
         if measure == LABELS:
@@ -47,7 +51,7 @@ class CallTokens:
             return self.labels[1]
         if measure == SHIFTED_TOKENS:
             return min(self.count(TOKENS), self.positions - self.rows)
-        total = sum([measures.measure_of(measure, span) * n for span, n in self.spans.items()])
+        total = sum([_measure_of(measure, span) * n for span, n in self.spans.items()])
         return total * self.stated_share
 
     def unpadded(self) -> "CallTokens":

@@ -1,18 +1,11 @@
-"""Following a job's model calls and backward passes, step by step.
-
-A step of the job leaves the processor's caches cold, so every line that runs here is slow. A call
-that repeats the last trained one therefore takes a short way, and all that can wait is left for
-`count`, which takes many steps at once.
-"""
+"""Following a job's model calls and backward passes, step by step."""
 
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import nn
@@ -21,30 +14,19 @@ from flopsight.meter import parts
 from flopsight.meter.live import frameworks, gradient_free, hidden_kernels, inputs
 from flopsight.meter.live.calls import CallKind, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.generation import Generation
-from flopsight.meter.live.models import LiveModel, ModelRegistry
+from flopsight.meter.live.models import ModelRegistry
 from flopsight.meter.live.observer import BackwardPass, OperatorObserver
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.roles import RoleAssigner
+from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.sampling import Sampling
 from flopsight.pytorch import calls as call_hooks
 from flopsight.pytorch import events, patching
-from flopsight.pytorch.patching import After, Patches, next_node_number
+from flopsight.pytorch.patching import After, Patches, next_node_number, no_result_needed
+from flopsight.pytorch.wrappers import is_redirected
 
 _STEP_CODE = CallKind(None)
-_PLAIN_BACKWARD = BackwardPass(creates_graph=False)
 _MOST_CALLS = 2**15
-# Past so many in one step, its end may have been missed.
-_MOST_ROUTINE_CALLS = 256
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class _Routine:
-    """A trained call that has always been followed by its one backward pass, and its price."""
-
-    module: ref[nn.Module]
-    model: LiveModel
-    kind: CallKind
-    is_priced: Callable[[Any], bool]
 
 
 class CallTracker:
@@ -71,18 +53,19 @@ class CallTracker:
         # When the job last finished something, if it has not begun to train since.
         self.idle_since: float | None = None
         self.is_paused = False
-        # Whether `before_call` must be asked even before a routine call.
-        self.asks_every_call = False
+        # While there is one, it logs the calls in the tracker's place. Whoever began it gives the
+        # function that counts its steps.
+        self.routine: Routine | None = None
+        self._count_routine_steps: Callable[[], None] = lambda: None
         self._before_call = before_call or self._follow_first_trainer
-        self._routine: _Routine | None = None
         self._step = TrackedStep()
         self._backward_passes_before = 0
         # The latest call, until its nodes are counted, and while it is running.
         self._open_call: ModelCall | None = None
         self._running_call: ModelCall | None = None
         self._call_in_backward: ModelCall | None = None
-        # A routine call and its outputs' nodes, which are hooked only if no backward pass follows.
-        self._awaiting_backward: tuple[ModelCall, list[Any]] | None = None
+        # A routine's last call, whose outputs have no hook to say whether a backward pass comes.
+        self._left_by_routine: ModelCall | None = None
         # Calls whose outputs could not be hooked. The next backward pass is taken to reach them.
         self._unhooked: list[ModelCall] = []
         self._observed: list[ModelCall] = []
@@ -107,17 +90,18 @@ class CallTracker:
 
     def end_step(self, call_count: int | None = None) -> TrackedStep:
         """Take the step's calls: all, or the first `call_count` if the next step has begun."""
+        self.leave_routine()
         self._close_open_call()
         step, self._step = self._step, TrackedStep()
         step.calls = self.calls[:call_count]
         del self.calls[:call_count]
         if len(step.calls) > 1:
             step.calls[0].nodes = 0
-        step.had_backward = self.backward_passes != self._backward_passes_before
+        step.backward_passes = self.backward_passes - self._backward_passes_before
         self._backward_passes_before = self.backward_passes
         if self._observed:
             self._end_observed_step(step)
-        self._data_samples = self._awaiting_backward = None
+        self._data_samples = self._left_by_routine = None
         self._graph_is_retained = False
         self._begin_step_code()
         return step
@@ -152,6 +136,46 @@ class CallTracker:
             self._open_call = ModelCall(_STEP_CODE, (), next_node_number())
             self.calls.append(self._open_call)
 
+    # Routine
+
+    def begin_routine(self, last_step: TrackedStep, count_steps: Callable[[], None]) -> None:
+        """At the start of a step, if the last one called one model, each time for a backward."""
+        calls = last_step.calls[1:]
+        if self.sampling.samples_step or len(self.calls) > 1 or not calls:
+            return
+        kind = calls[0].kind
+        is_regular = last_step.backward_passes == len(calls) and all(
+            call.kind == kind and call.backward_passes == 1 for call in calls
+        )
+        if is_regular and kind.train_mode and kind.model and not kind.model.head_skips_unlabelled:
+            is_priced = self.pricer.routine_check(kind)
+            if is_priced and kind.model.module() is not None:
+                self.routine, self._count_routine_steps = Routine(kind, is_priced), count_steps
+
+    def take_routine_steps(self, may_join: bool) -> TrackedStep:
+        """The steps that the routine has logged, as one."""
+        assert self.routine is not None
+        steps = self.routine.steps
+        self.sampling.steps += steps
+        step_code = ModelCall(_STEP_CODE, (), 0, repeats=steps)
+        return TrackedStep(calls=[step_code, *self.routine.take_steps(may_join)], steps=steps)
+
+    def leave_routine(self) -> None:
+        routine = self.routine
+        if routine is None:
+            return
+        self._count_routine_steps()
+        self.routine = None
+        calls = routine.take_unfinished_step()
+        self.calls[0].first_node = calls[0].first_node if calls else next_node_number()
+        self.calls += calls
+        self.backward_passes += sum(call.backward_passes for call in calls)
+        self.idle_since = None if calls else routine.last_step_ended or self.idle_since
+        for call in calls:
+            call.batches_loaded = self.batches_loaded
+        if calls:
+            self._open_call = self._left_by_routine = calls[-1] if routine.open_call else None
+
     # What else the job does
 
     def follow_this_thread(self) -> None:
@@ -167,6 +191,7 @@ class CallTracker:
 
     def pause(self, paused: bool) -> None:
         """Nothing that runs in a pause belongs to a step."""
+        self.leave_routine()
         self._close_open_call()
         self.is_paused = paused
         self.observer.begin_call(None if paused else self.calls[-1], None)
@@ -175,6 +200,7 @@ class CallTracker:
     def note_optimizer(self) -> None:
         """The job has made an optimizer, perhaps for new weights. Calls before the first one set
         the job up, as a pass that finds the shapes of lazy modules does."""
+        self.leave_routine()
         self.models.forget_structure()
         if not self.backward_passes:
             for call in self.calls[1:]:
@@ -200,6 +226,9 @@ class CallTracker:
 
     def _graph_replays(self, args: Any, kwargs: Any) -> None:
         """A replay runs no operator, so an observation that holds one has missed work."""
+        if self.routine and (self.routine.open_call or patching.in_backward()):
+            return
+        self.leave_routine()
         if patching.in_backward():
             call = self.observer.call_of_running_node()
         else:
@@ -210,6 +239,9 @@ class CallTracker:
 
     def _compiling_begins(self) -> None:
         self.observer.is_muted = True
+        if self.routine and not patching.in_backward():
+            self.leave_routine()
+            self._running_call = self._left_by_routine
 
     def _compiling_ends(self, started: float, ended: float) -> None:
         self.observer.is_muted = False
@@ -217,7 +249,9 @@ class CallTracker:
             # The new code may do other work, and its graph has one node as the old had.
             model.compilations += 1
             call.kind = call.kind._replace(compilations=model.compilations)
-            self._routine, self._step.is_routine = None, False
+            self._step.is_as_expected = False
+            if call is self._left_by_routine:
+                self._running_call = None
 
     def _graph_is_compiled(self, graph_module: Any, backend: Any) -> None:
         kind = self.calls[-1].kind
@@ -228,21 +262,26 @@ class CallTracker:
     # Calls
 
     def _call_begins(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> After:
-        routine = self._routine
-        if routine and subject is routine.module() and self._begins_as_usual(routine, args, kwargs):
-            return self._routine_call_ends
         if self.is_paused:
-            return _ignore
+            return no_result_needed
+        routine = self.routine
+        is_usual_model = routine and subject is routine.model.wrapped()
+        if routine and is_usual_model and routine.begin_call(subject, args, kwargs):
+            return no_result_needed
         in_backward = patching.in_backward()
         if in_backward and not self._repeats_a_gradient_free_call(subject):
-            return _ignore
+            return no_result_needed
         if isinstance(subject, nn.Module):
+            if is_redirected(subject):
+                return None
             model = self.models.of_module(subject)
             positional_names = model.argument_names if model else []
         else:
             model, positional_names = self.models.of_function(subject, args), []
         if model is None:
             return None
+        if routine and threading.get_ident() == self.observer.thread:
+            self.leave_routine()
 
         in_function = patching.in_function_forward()
         makes_graph = torch.is_grad_enabled() or in_function
@@ -252,7 +291,7 @@ class CallTracker:
         )
         can_train = makes_graph and any(flags)
         if not (in_backward or self._before_call(can_train)):
-            return _ignore
+            return no_result_needed
 
         arguments = parts.arguments_by_name(positional_names, args, kwargs)
         names, sizes = inputs.describe(arguments)
@@ -277,60 +316,9 @@ class CallTracker:
             if may_read and model.head_skips_unlabelled:
                 call.labels = inputs.labelled_positions(arguments)
             self.observer.begin_call(call, subject)
-            if can_train and train_mode and not (in_function or in_backward):
-                self._consider_as_routine(call, subject, model)
         return partial(self._call_ends, call, in_function)
 
-    def _consider_as_routine(self, call: ModelCall, subject: Any, model: LiveModel) -> None:
-        is_priced = self.pricer.routine_check(call.kind)
-        if is_priced and isinstance(subject, nn.Module) and not model.head_skips_unlabelled:
-            module = ref(subject)
-            self._routine = _Routine(
-                module=module, model=model, kind=call.kind, is_priced=is_priced
-            )
-
-    def _begins_as_usual(
-        self, routine: _Routine, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> bool:
-        """The short way. It adds the call and returns True if nothing about it is new."""
-        model, kind = routine.model, routine.kind
-        if (
-            self._observed
-            or self._data_samples
-            or self._awaiting_backward
-            or self.is_paused
-            or self.asks_every_call
-            or self.sampling.samples_step
-            or self.observer.backward_passes
-            or len(self.calls) > _MOST_ROUTINE_CALLS
-            or not torch.is_grad_enabled()
-            or not getattr(model.module(), "training", False)
-            or threading.get_ident() != self.observer.thread
-            or model.trainable_flags() != kind.trainable_flags
-        ):
-            return False
-        arguments = parts.arguments_by_name(model.argument_names, args, kwargs)
-        names, sizes = inputs.describe(arguments)
-        if names != kind.argument_names or not routine.is_priced(sizes):
-            return False
-        call = ModelCall(kind, sizes, next_node_number())
-        call.mask_copy = inputs.copy_of_host_mask(arguments, model.has_decoder)
-        if call.mask_copy is None and not patching.capturing():
-            call.batch = inputs.read_batch(arguments, model.has_decoder)
-        self._close_open_call()
-        call.batches_loaded = self.batches_loaded
-        self.calls.append(call)
-        self._open_call = self._running_call = call
-        self.idle_since = None
-        return True
-
-    def _routine_call_ends(self, result: Any) -> None:
-        call, self._running_call = self._running_call, None
-        if call:
-            self._awaiting_backward = call, events.output_nodes(result)
-
     def _add(self, call: ModelCall) -> None:
-        self._hook_awaiting_call()
         self._close_open_call()
         if self._awake_since:
             since_s, cpu_s = self._awake_since
@@ -352,7 +340,7 @@ class CallTracker:
             call.nodes = max(0, next_node_number() - call.first_node)
             self._open_call = None
             if call.kind.model and call.nodes not in call.kind.model.node_counts:
-                self._step.is_routine = False
+                self._step.is_as_expected = False
 
     def _repeats_a_gradient_free_call(self, subject: Any) -> bool:
         """GradCache calls its model again inside the backward pass. So does a checkpoint, but that
@@ -407,6 +395,7 @@ class CallTracker:
     def _generation_begins(self, args: Any, kwargs: Any) -> After:
         if self._generation or threading.get_ident() != self.observer.thread:
             return None
+        self.leave_routine()
         self._generation = Generation(
             model=args[0],
             options=kwargs,
@@ -431,35 +420,29 @@ class CallTracker:
         elif not call.backward_passes:
             self._unhooked.append(call)
 
-    def _hook_awaiting_call(self) -> None:
-        if self._awaiting_backward:
-            call, nodes = self._awaiting_backward
-            self._awaiting_backward = None
-            if nodes:
-                self._hook(call, nodes)
-
     def _backward_begins(self, args: Any, kwargs: Any) -> After:
-        observer = self.observer
         losses, _, retains_graph, creates_graph, *_ = args
-        is_nested = bool(observer.backward_passes) and patching.in_backward()
+        if self.routine:
+            if patching.in_backward() or (not retains_graph and self.routine.begin_backward()):
+                return None
+            self.leave_routine()
+        observer = self.observer
+        is_nested = patching.in_backward()
         if self.is_paused or not (is_nested or threading.get_ident() == observer.thread):
             return None
         self._close_open_call()
         self.backward_passes += 1
-        if self._awaiting_backward and not retains_graph:
-            self._awaiting_backward[0].backward_passes = 1
-            self._awaiting_backward = None
-            if not self._unhooked:
-                observer.backward_passes.append(_PLAIN_BACKWARD)
-                return self._backward_ends
-
-        self._hook_awaiting_call()
         self.sampling.observes_generation = True
         if self._running_call and not is_nested:
             self._unhooked.append(self._running_call)
         for call in self._unhooked:
             call.backward_passes = 1
         self._unhooked.clear()
+        if (unhooked := self._left_by_routine) and not is_nested:
+            numbers = range(unhooked.first_node, unhooked.first_node + unhooked.nodes)
+            if any(node._sequence_nr() in numbers for node in events.graph_nodes(losses)):
+                unhooked.backward_passes += 1
+
         owner = None
         if is_nested:
             owner = self._call_in_backward or observer.call_of_running_node()
@@ -484,10 +467,6 @@ class CallTracker:
         if self.observer.backward_passes.pop().creates_graph and not self.is_paused:
             self._open_call = self.calls[-1]  # The nodes of a gradient penalty are its own too.
         self.observer.follows_backward = True
-
-
-def _ignore(result: Any) -> None:
-    """The end of a call that is not tracked. Having one keeps its submodules from being asked."""
 
 
 @patching.skipped
