@@ -1,13 +1,21 @@
-"""A training script that knows of no meter. It prints its own time for a step.
+"""Training scripts that know of no meter.
 
-usage: job.py dense|padded|moe STEPS, or job.py busy STEPS SECONDS
+job.py count dense|padded|moe STEPS    trains a small language model
+job.py brief text|towers               trains five steps, and prints its peak memory
+job.py paced text|towers same|new WAIT_S
+
+A paced job reads a number of steps from each line of its input, takes them, and prints their time.
+Each of its steps keeps the host busy for WAIT_S more, so that a meter's time hides in nothing.
 """
 
+import itertools
+import random
+import resource
 import sys
 import time
 
 import torch
-import transformers
+from torch import nn
 
 SIZES = {
     "hidden_size": 128,
@@ -19,43 +27,95 @@ SIZES = {
     "use_cache": False,
 }
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
-WIDTH = 128
-LENGTHS = {"padded": (128, 64, 40, 24), "busy": (16,)}
-WARM_UP = 15
+# The time of real work varies between processes by more than a meter adds, so there is little.
+PACED_SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
+MOST_STEPS = 4000
 
 
 def lengths(kind):
-    return LENGTHS.get(kind, (WIDTH,) * 4)
+    return (128, 64, 40, 24) if kind == "padded" else (128,) * 4
 
 
-def main(kind, steps):
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    family, more = ("mixtral", EXPERTS) if kind == "moe" else ("llama", {})
-    if kind == "busy":
-        # The time of real work varies between processes by more than a meter adds.
-        more = {"num_hidden_layers": 1}
-    config = transformers.AutoConfig.for_model(family, **SIZES | more)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    real = torch.tensor(lengths(kind))
+def language_model(family, **sizes):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **SIZES | sizes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def text_batch(lengths):
+    real = torch.tensor(lengths)
     mask = (torch.arange(int(real.max())) < real[:, None]).long()
-    ids = torch.randint(1, 1000, mask.shape) * mask
-    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    ids = torch.randint(1, 50, mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
-    ends = []
-    for each in torch.utils.data.DataLoader([batch] * steps, batch_size=None):
-        model(**each).loss.backward()
+
+class Towers(nn.Module):
+    """A model that no config describes, with two inputs whose sizes vary apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GELU(), nn.Conv2d(8, 16, 1))
+        self.embedding = nn.Embedding(50, 16)
+        self.text = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+
+    def forward(self, input_ids, pixel_values):
+        images = self.image(pixel_values).mean((2, 3))
+        texts = self.text(self.embedding(input_ids)).mean(1)
+        return {"loss": (images - texts).square().mean()}
+
+
+def small_job(kind, shapes, steps):
+    """A model and its batches. With `new` shapes, no two batches have the same."""
+    if kind == "text":
+        model = language_model("llama", **PACED_SIZES)
+        choices = itertools.product(range(1, 65), range(4, 68))
+    else:
+        model = Towers()
+        choices = itertools.product(range(1, 5), range(4, 20), range(6, 14), range(6, 14))
+    sizes = random.sample(list(choices), steps)
+    if shapes == "same":
+        sizes = [(2, 16, 10, 10)] * steps
+    if kind == "text":
+        return model, [text_batch([n] + [n // 2] * (rows - 1)) for rows, n, *_ in sizes]
+    return model, [
+        {"input_ids": torch.randint(50, (rows, n)), "pixel_values": torch.randn(rows, 3, *image)}
+        for rows, n, *image in sizes
+    ]
+
+
+def training_steps(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for batch in torch.utils.data.DataLoader(batches, batch_size=None):
+        model(**batch)["loss"].backward()
         optimizer.step()
         optimizer.zero_grad()
-        if kind == "busy":
-            # A fixed wait, so that a meter's time adds to the step and hides in nothing.
-            until = time.perf_counter() + float(sys.argv[3])
+        yield
+
+
+def count(kind, steps):
+    model = language_model("mixtral", **EXPERTS) if kind == "moe" else language_model("llama")
+    list(training_steps(model, [text_batch(lengths(kind))] * int(steps)))
+
+
+def brief(kind):
+    list(training_steps(*small_job(kind, "new", 5)))
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+
+
+def paced(kind, shapes, wait_s):
+    steps = training_steps(*small_job(kind, shapes, MOST_STEPS))
+    for line in sys.stdin:
+        started = time.perf_counter()
+        for _ in itertools.islice(steps, int(line)):
+            until = time.perf_counter() + float(wait_s)
             while time.perf_counter() < until:
                 pass
-        ends.append(time.perf_counter())
-    print((ends[-1] - ends[WARM_UP]) / (steps - 1 - WARM_UP))
+        print(time.perf_counter() - started, flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    random.seed(0)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    {"count": count, "brief": brief, "paced": paced}[sys.argv[1]](*sys.argv[2:])

@@ -1,10 +1,14 @@
-"""`flopsight run` beside trainmeter on one script: the time added, and the error in FLOPs."""
+"""`flopsight run` beside trainmeter on one script: the error in FLOPs, and the time and memory."""
 
 import argparse
 import json
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -15,18 +19,33 @@ import flopsight
 
 SCRIPT = str(Path(job.__file__).absolute())
 STEP_S = 0.05
+STEPS_IN_A_TURN = 10
 TOOLS = {
     "plain": [],
-    "flopsight": "-m flopsight run --peak-tflops 1 --".split(),
+    "flopsight": "-m flopsight run --".split(),
     "trainmeter": "-m trainmeter --no-web --peak-tflops 1 --peak-source given --".split(),
 }
 
 
-def launch(tool, folder, *arguments):
-    prefix = [sys.executable, *TOOLS[tool]] * bool(TOOLS[tool])
-    command = [*prefix, sys.executable, SCRIPT, *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-    return float(done.stdout)
+def start(tool, folder, *arguments):
+    """With a cache of its own, so that flopsight measures the CPU's peak as on a first use."""
+    launcher = [sys.executable, *TOOLS[tool]] if TOOLS[tool] else []
+    return subprocess.Popen(
+        [*launcher, sys.executable, SCRIPT, *map(str, arguments)],
+        cwd=folder,
+        env=os.environ | {"XDG_CACHE_HOME": tempfile.mkdtemp(dir=folder)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    )
+
+
+def finish(process):
+    output, _ = process.communicate()
+    if process.returncode:
+        sys.exit(f"{process.args} failed")
+    return output
 
 
 def by_hand(kind):
@@ -45,7 +64,7 @@ def errors(steps=20):
     for kind in ("dense", "padded", "moe"):
         with tempfile.TemporaryDirectory() as folder:
             for tool in ("flopsight", "trainmeter"):
-                launch(tool, folder, kind, steps)
+                finish(start(tool, folder, "count", kind, steps))
             right = steps * by_hand(kind)
             ours = flopsight.report(Path(folder, "flopsight-runs")).total_model_flops / right
             (summary,) = Path(folder).glob(".trainmeter/runs/*/summary.json")
@@ -55,23 +74,72 @@ def errors(steps=20):
         print(f"{kind}: flopsight {ours:.6f}x the hand count, trainmeter {span}", flush=True)
 
 
-def overhead(repeats, steps):
+def take_steps(process, steps):
+    print(steps, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def overhead(kind, shapes, steps):
+    """The three jobs run side by side and take turns, so that a slow minute slows them all.
+
+    Every step but the first, which is start-up, is in the totals, the observed ones included.
+    """
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        with start("plain", folder, "paced", kind, shapes, 0) as trial:
+            take_steps(trial, 20)
+            wait_s = max(0, STEP_S - take_steps(trial, 100) / 100)
+        jobs = {
+            tool: stack.enter_context(start(tool, folder, "paced", kind, shapes, wait_s))
+            for tool in TOOLS
+        }
+        turns = {tool: partial(take_steps, jobs[tool], STEPS_IN_A_TURN) for tool in TOOLS}
+        for process in jobs.values():
+            take_steps(process, 1)
+        samples = timing.interleave(turns, steps // STEPS_IN_A_TURN, warm_up=False)
+    print(f"{kind}, {shapes} shapes, {steps:,} steps of 50 ms (target: 1.005x, and the peer's)")
+    for tool in ("flopsight", "trainmeter"):
+        whole, low, high = timing.ratio_of_sums(samples[tool], samples["plain"])
+        usual = timing.ratio(samples[tool], samples["plain"])[0]
+        print(
+            f"  {tool}: {whole:.4f}x in all (95%: {low:.4f} to {high:.4f}), "
+            f"{usual:.4f}x in the median turn",
+            flush=True,
+        )
+
+
+def brief_job(tool, kind):
+    """The wall time from the launch to the exit, the report included, and the job's peak memory."""
     with tempfile.TemporaryDirectory() as folder:
-        pause = max(0, STEP_S - launch("plain", folder, "busy", steps, 0))
-        contenders = {tool: partial(launch, tool, folder, "busy", steps, pause) for tool in TOOLS}
-        samples = timing.interleave(contenders, repeats)
-    timing.compare("50 ms steps", samples, "flopsight", "plain", 1.01, "ms", 1e3)
-    timing.compare("50 ms steps", samples, "trainmeter", "plain", float("inf"), "ms", 1e3)
+        started = time.perf_counter()
+        peak_bytes = int(finish(start(tool, folder, "brief", kind)))
+        return time.perf_counter() - started, peak_bytes
+
+
+def start_up(kind, repeats):
+    samples = timing.interleave({tool: partial(brief_job, tool, kind) for tool in TOOLS}, repeats)
+    print(f"{kind}, five steps (target: 2 s and 50 MB)")
+    for tool in ("flopsight", "trainmeter"):
+        pairs = list(zip(samples[tool], samples["plain"], strict=True))
+        added_s = statistics.median(own[0] - plain[0] for own, plain in pairs)
+        added_bytes = statistics.median(own[1] - plain[1] for own, plain in pairs)
+        print(f"  {tool} adds {added_s:.2f} s and {added_bytes / 1e6:.0f} MB", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--only", choices=("errors", "start-up", "overhead"))
+    parser.add_argument("--repeats", type=int, default=7, help="of the start-up")
+    parser.add_argument("--steps", type=int, default=2000, help="of each long run, up to 3,990")
     args = parser.parse_args()
     timing.machine()
-    errors()
-    overhead(args.repeats, args.steps)
+    if args.only in (None, "errors"):
+        errors()
+    if args.only in (None, "start-up"):
+        for kind in ("text", "towers"):
+            start_up(kind, args.repeats)
+    if args.only in (None, "overhead"):
+        for kind, shapes in (("text", "same"), ("text", "new"), ("towers", "new")):
+            overhead(kind, shapes, args.steps)
 
 
 if __name__ == "__main__":

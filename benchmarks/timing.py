@@ -12,11 +12,12 @@ from typing import NamedTuple
 from flopsight.devices.detect import cpu
 
 
-def interleave(contenders, repeats):
+def interleave(contenders, repeats, warm_up=True):
     """Each contender's measurements, taken in turns and in a shuffled order."""
     samples, draw = {name: [] for name in contenders}, random.Random(0)
-    for measure in contenders.values():
-        measure()
+    if warm_up:
+        for measure in contenders.values():
+            measure()
     for _ in range(repeats):
         for name in draw.sample(list(contenders), len(contenders)):
             samples[name].append(contenders[name]())
@@ -28,6 +29,17 @@ def ratio(ours, theirs):
     ratios, draw = [a / b for a, b in zip(ours, theirs, strict=True)], random.Random(0)
     medians = sorted(statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(2000))
     return statistics.median(ratios), medians[50], medians[-51]
+
+
+def ratio_of_sums(ours, theirs):
+    """The ratio of the totals, and its 95% bootstrap interval. Rare costs are in it."""
+    pairs, draw = list(zip(ours, theirs, strict=True)), random.Random(0)
+    ratios = []
+    for _ in range(2000):
+        our_sum, their_sum = map(sum, zip(*draw.choices(pairs, k=len(pairs)), strict=True))
+        ratios.append(our_sum / their_sum)
+    ratios.sort()
+    return sum(ours) / sum(theirs), ratios[50], ratios[-51]
 
 
 def compare(title, samples, ours, theirs, target, unit="s", scale=1):

@@ -13,7 +13,8 @@ from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.cost import TensorSplit, observed_cost
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, CompiledCode
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.scaling import RateKey, Rates, ScalingLaw, Sizes
+from flopsight.meter.live.scaling import RateKey, Rates, ScalingLaw
+from flopsight.meter.live.size_range import Sizes
 from flopsight.meter.live.tokens import (
     LABELS,
     SHIFTED_LABELS,
@@ -66,10 +67,10 @@ class _Prices:
     latest_rates: Rates = field(default_factory=dict)
     calls_since_check: int = 0
 
-    def is_sure_of(self, sizes: Sizes, nodes: int) -> bool:
+    def is_sure_of(self, sizes: Sizes, nodes: int, nodes_are_known: bool = True) -> bool:
         if self.config_rates is not None and nodes in self.node_counts:
             return True
-        return self.law.is_sure_of((*sizes, nodes))
+        return self.law.is_sure_of((*sizes, nodes), nodes_are_known)
 
 
 @dataclass(kw_only=True)
@@ -100,7 +101,7 @@ class Pricer:
         if history is None:
             return False
         passes, nodes = history.outcomes.get(sizes, history.latest_outcome)
-        return history.prices[passes].is_sure_of(sizes, nodes)
+        return history.prices[passes].is_sure_of(sizes, nodes, nodes_are_known=False)
 
     def routine_check(self, kind: CallKind) -> Callable[[Sizes], bool] | None:
         """`expects_to_know` for one kind, if one backward pass has reached each of its calls."""
@@ -113,7 +114,7 @@ class Pricer:
             if prices.config_rates is not None:
                 return True
             _, nodes = history.outcomes.get(sizes, history.latest_outcome)
-            return prices.law.is_sure_of((*sizes, nodes))
+            return prices.law.is_sure_of((*sizes, nodes), nodes_are_known=False)
 
         return is_priced
 

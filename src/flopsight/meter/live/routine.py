@@ -16,7 +16,7 @@ from flopsight.meter.batches import Batch
 from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.inputs import MaskCopy
-from flopsight.meter.live.scaling import Sizes
+from flopsight.meter.live.size_range import Sizes
 from flopsight.pytorch import patching
 from flopsight.pytorch.patching import next_node_number
 

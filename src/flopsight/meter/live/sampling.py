@@ -7,7 +7,7 @@ from time import perf_counter
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
-from flopsight.meter.live.scaling import Sizes
+from flopsight.meter.live.size_range import Sizes
 from flopsight.pytorch import patching
 
 # Every step is observed at first, since most jobs show all their kinds of work early.

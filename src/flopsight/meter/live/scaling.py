@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from flopsight.meter.live.inputs import Size
+from flopsight.meter.live.size_range import SizeRange, Sizes, dimensions
 
 Use = Literal["needed", "masked", "recompute", "repeated", "teacher"]
 
@@ -33,7 +33,6 @@ class RateKey(NamedTuple):
 
 
 Rates = dict[RateKey, float]
-Sizes = tuple[Size, ...]
 # A product of a call's dimensions and numeric arguments, each given by its index.
 Monomial = tuple[int, ...]
 
@@ -65,9 +64,7 @@ class ScalingLaw:
         self._remembered: dict[Sizes, Rates] = {}
         self._repeat_errors: deque[float] = deque(maxlen=_CHECKS_OF_REPEATS)
         self._fit_errors: deque[float] = deque(maxlen=_RECENT_ERRORS)
-        self._lowest: list[float] = []
-        self._highest: list[float] = []
-        self._words: set[str] = set()
+        self._range = SizeRange()
         self._measures: set[str] = set()
         self._fit: _Fit | None = None
         self._estimates = 0
@@ -75,15 +72,18 @@ class ScalingLaw:
         self._repeats = True
         self._fit_holds = False
 
-    def is_sure_of(self, sizes: Sizes) -> bool:
-        """Whether observing a call of these sizes would teach nothing."""
+    def is_sure_of(self, sizes: Sizes, nodes_are_known: bool = True) -> bool:
+        """Whether observing a call of these sizes would teach nothing.
+
+        Before a call, its number of nodes is a guess.
+        """
         if self._repeats and sizes in self._remembered:
             return True
-        return self._fit_holds and self._interpolates(sizes)
+        return self._fit_holds and self._range.covers(sizes, nodes_are_known)
 
     def is_noisy_at(self, sizes: Sizes) -> bool:
         """Whether the law has had its chance at such sizes, and no more than an estimate came."""
-        return len(self._fit_errors) >= _RECENT_ERRORS and self._interpolates(sizes)
+        return len(self._fit_errors) >= _RECENT_ERRORS and self._range.covers(sizes)
 
     def learn(self, sizes: Sizes, rates: Rates, flops_of: Callable[[Rates], float]) -> None:
         """`flops_of` prices rates on this call's own tokens."""
@@ -116,7 +116,7 @@ class ScalingLaw:
         if len(self._remembered) >= _MOST_REMEMBERED:
             del self._remembered[next(iter(self._remembered))]
         self._remembered[sizes] = rates
-        self._widen_range(sizes)
+        self._range.widen(sizes)
 
     def predict(self, sizes: Sizes) -> Prediction | None:
         if not self._samples:
@@ -124,10 +124,10 @@ class ScalingLaw:
         if self._repeats and sizes in self._remembered:
             return Prediction(self._remembered[sizes], max(self._repeat_errors, default=0.0))
         rates = self._fitted(sizes)
-        if not self._fit_errors or not self._has_varied_as(sizes):
+        if not self._fit_errors or not self._range.has_varied_as(sizes):
             return Prediction(rates, 1.0)
         if self._fit_holds:
-            return Prediction(rates, self._latest_error())
+            return Prediction(rates, _CLOSE if self._latest_error() else 0.0)
         # The mean of n samples is off by s/√n in every call, and N calls scatter by s·√N in all.
         self._estimates += 1
         spread = sqrt(sum(error**2 for error in self._fit_errors) / len(self._fit_errors))
@@ -147,46 +147,10 @@ class ScalingLaw:
             self._fit = _fit(self._samples)
         return self._fit.rates(sizes)
 
-    def _widen_range(self, sizes: Sizes) -> None:
-        values = _variables(sizes)
-        if len(values) != len(self._lowest):
-            self._lowest, self._highest = values, values
-        self._lowest = list(map(min, self._lowest, values))
-        self._highest = list(map(max, self._highest, values))
-        if len(self._words) < _MOST_REMEMBERED:
-            self._words.update(size for size in sizes if isinstance(size, str))
-
-    def _interpolates(self, sizes: Sizes) -> bool:
-        """Within the sizes seen, or past them by half of their range."""
-        values = _variables(sizes)
-        if len(values) != len(self._lowest):
-            return False
-        for value, low, high in zip(values, self._lowest, self._highest, strict=True):
-            if not low - (high - low) / 2 <= value <= high + (high - low) / 2:
-                return False
-        return all(size in self._words for size in sizes if isinstance(size, str))
-
-    def _has_varied_as(self, sizes: Sizes) -> bool:
-        """A fit knows nothing of a dimension that was the same in every sample."""
-        values = _variables(sizes)
-        ranges = zip(values, self._lowest, self._highest, strict=False)
-        same_form = len(values) == len(self._lowest)
-        return same_form and all(low < high or value == low for value, low, high in ranges)
-
 
 def _same(first: Rates, second: Rates) -> bool:
     keys = first.keys() | second.keys()
     return all(isclose(first.get(key, 0), second.get(key, 0), rel_tol=_ROUNDING) for key in keys)
-
-
-def _variables(sizes: Sizes) -> list[float]:
-    values: list[float] = []
-    for size in sizes:
-        if isinstance(size, tuple):
-            values += size
-        elif not isinstance(size, str):
-            values.append(size)
-    return values
 
 
 def _monomials(sizes: Sizes) -> Iterator[Monomial]:
@@ -228,7 +192,7 @@ class _Fit:
     def rates(self, sizes: Sizes) -> Rates:
         if not self.coefficients:
             return self.constants
-        variables = _variables(sizes)
+        variables = dimensions(sizes)
         if len(variables) != self.variables:
             return self.constants
         values = [prod([variables[index] for index in each]) for each in self.monomials]
@@ -240,8 +204,8 @@ class _Fit:
 
 def _fit(all_samples: Sequence[tuple[Sizes, Rates]]) -> _Fit:
     latest_sizes, latest_rates = all_samples[-1]
-    count = len(_variables(latest_sizes))
-    samples = [(values, r) for s, r in all_samples if len(values := _variables(s)) == count]
+    count = len(dimensions(latest_sizes))
+    samples = [(values, r) for s, r in all_samples if len(values := dimensions(s)) == count]
     keys = list({key: None for _, rates in samples for key in rates})
     table = np.array([[rates.get(key, 0.0) for key in keys] for _, rates in samples])
     varies = np.ptp(table, axis=0) > _ROUNDING * table.max(axis=0, initial=0)

@@ -1,0 +1,93 @@
+"""The input sizes at which a scaling law has been observed, and so may be trusted."""
+
+from flopsight.meter.live.inputs import Size
+
+Sizes = tuple[Size, ...]
+# A weighted sum of dimensions that has had one value in every call: the weight of each, by index.
+_Relation = dict[int, float]
+
+_MOST_WORDS = 2048
+_ROUNDING = 1e-7
+
+
+def dimensions(sizes: Sizes) -> list[float]:
+    """The dimensions of the tensors, and the arguments that are numbers, in one list."""
+    values: list[float] = []
+    for size in sizes:
+        if isinstance(size, tuple):
+            values += size
+        elif not isinstance(size, str):
+            values.append(size)
+    return values
+
+
+class SizeRange:
+    """Each dimension's least and greatest value, and the linear relations that have always held.
+
+    A fit knows nothing of a dimension that never changed, or of two that always changed together.
+    The last dimension is the call's number of graph nodes. Where that follows from the inputs, as
+    in a recurrent loop, a call that breaks the relation has taken another branch.
+    """
+
+    def __init__(self) -> None:
+        self._first: list[float] = []
+        self._lowest: list[float] = []
+        self._highest: list[float] = []
+        self._relations: list[_Relation] = []
+        self._words: set[str] = set()
+
+    def widen(self, sizes: Sizes) -> None:
+        values = dimensions(sizes)
+        if len(values) != len(self._first):
+            self._first = self._lowest = self._highest = values
+            self._relations = [{index: 1.0} for index in range(len(values))]
+        self._lowest = list(map(min, self._lowest, values))
+        self._highest = list(map(max, self._highest, values))
+        self._drop_broken_relation(values)
+        if len(self._words) < _MOST_WORDS:
+            self._words.update(size for size in sizes if isinstance(size, str))
+
+    def covers(self, sizes: Sizes, nodes_are_known: bool = True) -> bool:
+        """Whether the sizes are within those seen, or past them by at most half of their range."""
+        values = dimensions(sizes)
+        if not self._keeps_relations(values, nodes_are_known):
+            return False
+        for value, low, high in zip(values, self._lowest, self._highest, strict=True):
+            if not low - (high - low) / 2 <= value <= high + (high - low) / 2:
+                return False
+        return all(size in self._words for size in sizes if isinstance(size, str))
+
+    def has_varied_as(self, sizes: Sizes) -> bool:
+        """Whether the sizes differ from those seen only in ways in which those have differed."""
+        return self._keeps_relations(dimensions(sizes), nodes_are_known=True)
+
+    def _keeps_relations(self, values: list[float], nodes_are_known: bool) -> bool:
+        if len(values) != len(self._first):
+            return False
+        nodes_index = len(values) - 1
+        for relation in self._relations:
+            if (nodes_are_known or nodes_index not in relation) and self._change(relation, values):
+                return False
+        return True
+
+    def _change(self, relation: _Relation, values: list[float]) -> float:
+        terms = [weight * (values[i] - self._first[i]) for i, weight in relation.items()]
+        change = sum(terms)
+        return change if abs(change) > _ROUNDING * sum(map(abs, terms)) else 0.0
+
+    def _drop_broken_relation(self, values: list[float]) -> None:
+        """One step of Gaussian elimination: the first broken relation mends the others, and goes.
+
+        The relation that holds the nodes is the last, so they never enter another.
+        """
+        broken = [relation for relation in self._relations if self._change(relation, values)]
+        if not broken:
+            return
+        dropped, *others = broken
+        self._relations.remove(dropped)
+        for relation in others:
+            factor = self._change(relation, values) / self._change(dropped, values)
+            for index, weight in dropped.items():
+                old = relation.pop(index, 0.0)
+                if abs(old - factor * weight) > _ROUNDING * abs(old):
+                    relation[index] = old - factor * weight
