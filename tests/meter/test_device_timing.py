@@ -3,10 +3,12 @@
 import pytest
 import tiny
 import torch
+from jobbing import BATCH, ONE, metered
 from pytest import approx
 
-from flopsight import Meter
+from flopsight import Meter, report
 from flopsight.meter import batches
+from flopsight.meter.live import inputs
 from flopsight.meter.recorder import BLOCKED
 from flopsight.pytorch import timer
 
@@ -16,11 +18,14 @@ class Queue:
 
     def __init__(self, host):
         self.host, self.free_at, self.waits = host, host(), 0
+        self.is_capturing = False
 
     def launch(self, seconds):
         self.free_at = max(self.free_at, self.host()) + seconds
 
     def record(self, device):
+        if self.is_capturing:
+            return None
         return Event(self, max(self.free_at, self.host()))
 
 
@@ -29,9 +34,12 @@ class Event:
         self.queue, self.at = queue, at
 
     def query(self):
+        if self.queue.is_capturing:
+            pytest.fail("An event was queried during a capture, which invalidates it.")
         return self.queue.host() >= self.at
 
     def synchronize(self):
+        self.query()
         self.queue.waits += 1
         self.queue.host.now = max(self.queue.host.now, self.at)
 
@@ -45,6 +53,8 @@ def device(fake_time, monkeypatch):
     queue = Queue(fake_time)
     monkeypatch.setattr(timer, "has_events", lambda device: True)
     monkeypatch.setattr(timer, "record", queue.record)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: queue.is_capturing)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: queue.is_capturing)
     monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
     monkeypatch.setattr(batches, "_padded_on_host", lambda parts: None)
     return queue
@@ -78,6 +88,31 @@ def test_only_the_wait_that_idles_the_device_is_lost(device, fake_time, waits_fo
     report = meter.report()
     assert report.step_time_s == approx(0.05 + exposed)
     assert sum(p.seconds for p in report.lost_time if p.name == "data") == approx(40 * exposed)
+
+
+@pytest.mark.parametrize("captured_step", [1, 3, 40])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_captured_step_queries_no_event_and_is_not_counted(
+    device, fake_time, monkeypatch, tmp_path, captured_step, by_hand
+):
+    """The device lags, so that events are still pending when the capture begins."""
+    monkeypatch.setattr(inputs, "copy_of_host_mask", lambda *_: None)
+    model = tiny.model()
+    options = {"out": tmp_path, "peak_tflops": 1}
+    with Meter(model, **options) if by_hand else metered(tmp_path) as meter:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(captured_step + 3):
+            device.is_capturing = step == captured_step
+            fake_time.sleep(0.01)
+            device.launch(0.05)
+            model(**BATCH).loss.backward()
+            optimizer.step()
+            if by_hand:
+                meter.step(BATCH)
+    result = report(tmp_path)
+    assert "meter-stopped" not in tiny.codes(result)
+    steps = captured_step + 2
+    assert (result.total_steps, result.total_model_flops) == (steps, steps * ONE)
 
 
 @pytest.mark.gpu

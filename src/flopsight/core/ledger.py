@@ -1,6 +1,6 @@
 """The itemised cost of a model, as rates that apply to any batch."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from flopsight.core.finding import Finding
@@ -113,14 +113,6 @@ class Ledger:
     def without_recompute(self) -> "Ledger":
         terms = tuple(term for term in self.terms if term.stage != RECOMPUTE)
         return replace(self, recompute="none", terms=terms)
-
-    def with_rates(self, change: Callable[[Rate], Rate]) -> "Ledger":
-        terms = tuple(
-            replace(term, rate=change(term.rate), unmasked=term.unmasked and change(term.unmasked))
-            for term in self.terms
-        )
-        formulas = {name: tuple(map(change, rates)) for name, rates in self.formulas.items()}
-        return replace(self, terms=terms, formulas=formulas)
 
     def measures(self) -> set[str]:
         """Every measure that some convention needs."""

@@ -1,5 +1,6 @@
 """Moments. On an accelerator the host runs ahead, so a moment also has an event in its queue."""
 
+import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -26,6 +27,15 @@ def device_clock(record: Callable[[], "Event | None"]) -> Clock:
         return moment
 
     return mark
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which a query of an event would invalidate."""
+    if "torch" not in sys.modules:
+        return False
+    from flopsight.pytorch.patching import capturing
+
+    return capturing()
 
 
 def reached(mark: float, wait: bool) -> bool:

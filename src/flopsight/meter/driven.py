@@ -14,7 +14,7 @@ from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import Meter
 from flopsight.meter.profiling import Profiling
 from flopsight.meter.setting import FirstBatch
-from flopsight.pytorch import patching, ranks
+from flopsight.pytorch import ranks
 
 
 class DrivenMeter(Meter):
@@ -77,6 +77,7 @@ class DrivenMeter(Meter):
 
     def end_job(self, tracked: TrackedStep) -> None:
         """`tracked` is what ran after the last step: an evaluation, or a part of another step."""
+        tracked.steps = 0
         rest = self.count.judge(tracked, job_has_ended=True)
         if self._tokens is None and rest.main:
             self._take_batches(rest)
@@ -123,8 +124,7 @@ class DrivenMeter(Meter):
 
     def figures(self) -> Figures:
         """Since the last call, as far as the device has come. It is not waited for."""
-        if not patching.capturing():
-            self.recorder.cut()
+        self.recorder.cut()
         log = self.recorder.log
         if not self._unlogged:
             return {}

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +19,7 @@ from flopsight.core.finding import by_severity
 from flopsight.core.quantities import Quantity
 from flopsight.core.run import RankLog, Run, merged
 from flopsight.core.serving import ServingReport
-from flopsight.meter import batches, notes, parallel, parts
+from flopsight.meter import batches, clock, notes, parallel, parts
 from flopsight.meter.batches import Batch
 from flopsight.meter.faults import Faults
 from flopsight.meter.feed import Sink
@@ -190,14 +189,14 @@ class Meter:
         recorder = self._recorder
         try:
             is_short = self._running and type(tokens) is int and batch is flops is None
-            if is_short and tokens >= 0 and not (recorder.on_device and self._is_capturing()):
+            if is_short and tokens >= 0 and not (recorder.on_device and clock.is_capturing()):
                 tally = recorder.window.tally
                 tally.tokens += tokens
                 tally.calls += 1
                 recorder.step(recorder.now())
             elif self._in_phase or not self._on:
                 self._left_out()
-            elif self._is_capturing():
+            elif clock.is_capturing():
                 # The step has not run. Its calls stay, and stand for those of each replay.
                 recorder.added.clear()
                 if self._live:
@@ -211,14 +210,6 @@ class Meter:
                     self._end_step(None)
         except Exception as error:
             self._switch_off(error)
-
-    @staticmethod
-    def _is_capturing() -> bool:
-        if "torch" not in sys.modules:
-            return False
-        from flopsight.pytorch.patching import capturing
-
-        return capturing()
 
     def _end_live_step(self, live: "LiveCount") -> None:
         if not self._priced and self._end_routine_step(live):

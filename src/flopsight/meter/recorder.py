@@ -201,6 +201,8 @@ class Recorder:
         self.window = _Open(end, profiled=profiled, observed=observed, first=self.steps)
 
     def _settle(self, wait: bool) -> None:
+        if self.on_device and clock.is_capturing():
+            return
         while self._closed:
             window = self._closed[0]
             if window.work.unpriced_steps and self.settle_work:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from flopsight.pytorch import timer
+from flopsight.pytorch.patching import capturing
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,16 +40,29 @@ def on_host(lengths: torch.Tensor, by_row: bool) -> list[int]:
 
 
 class Transfer:
-    """One copy of many tensors to the host, which runs behind the job's own work."""
+    """One copy of many tensors to the host, which runs behind the job's own work.
+
+    During the capture of a CUDA graph it is neither started nor asked after.
+    """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        device = tensors[0].device
         self._shapes = [tensor.shape for tensor in tensors]
+        self._unsent = tensors
+        if not capturing():
+            self._send()
+
+    def _send(self) -> None:
+        tensors, self._unsent = self._unsent, ()
+        device = tensors[0].device
         joined = torch.cat([_local(tensor).to(device, torch.long).flatten() for tensor in tensors])
         self._host = joined.to("cpu", non_blocking=timer.has_events(device))
         self._done = timer.record(device) if timer.has_events(device) else None
 
     def has_arrived(self, wait: bool) -> bool:
+        if capturing():
+            return False
+        if self._unsent:
+            self._send()
         if self._done and wait:
             self._done.synchronize()
         return wait or self._done is None or self._done.query()

@@ -63,7 +63,6 @@ class Source:
         self.config: dict[str, Any] = {}
         self.model: Model | None = None
         self.sample: Counts | None = None
-        self.is_stage = False
         if self.module is None:
             self.config, self.name = load_config(given)
             if not is_diffusers(self.config):
@@ -89,8 +88,6 @@ class Source:
         model = pretrained(self.module)
         self.name = class_name(model or unwrap(self.module))
         if model is None:
-            if self.name == "Replay":
-                self.name = str(vars(self.module).get("label", self.name))
             sizes = getattr(unwrap(self.module), "config", None)
             self.config = {key: getattr(sizes, key, None) for key in _LENGTH_KEYS}
             return
@@ -195,7 +192,7 @@ class Source:
         try:
             return self.traced(workload, call)
         except InputError as error:
-            if error.__cause__ is None or self.is_stage or not self._may_fall_back(workload):
+            if error.__cause__ is None or not self._may_fall_back(workload):
                 raise
             gap = (
                 "how the module differs from its config, which is counted instead and may give "

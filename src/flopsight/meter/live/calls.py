@@ -140,7 +140,7 @@ class TrackedStep:
     """
 
     calls: Sequence[ModelCall] = ()
-    # More than one where a routine's steps are counted together.
+    # More than one where a routine's steps are counted together, and 0 after the last step.
     steps: int = 1
     is_as_expected: bool = True
     is_observed: bool = False

@@ -117,32 +117,6 @@ def _embeds(module: nn.Module) -> bool:
     return any(isinstance(part, nn.Embedding) for part in module.modules())
 
 
-def from_batch(module: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments that a training loop most likely makes of a batch."""
-    names = _parameters(module)
-    if isinstance(batch, Mapping):
-        takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in names.values())
-        if kwargs := {key: part for key, part in batch.items() if takes_any or key in names}:
-            first = next(iter(names.values()))
-            if first.name in kwargs or first.kind is not first.POSITIONAL_OR_KEYWORD or takes_any:
-                return (), kwargs
-            return (next(part for key, part in batch.items() if key not in kwargs),), kwargs
-        return (batch if "batch" in names else next(iter(batch.values())),), {}
-    if not isinstance(batch, list | tuple):
-        batch = (batch,)
-    # A loader may put each sample's index before it.
-    if len(batch) > 1 and getattr(batch[0], "ndim", 2) < 2 <= getattr(batch[1], "ndim", 0):
-        required = [p for p in names.values() if p.default is p.empty and "VAR" not in p.kind.name]
-        batch = batch[len(required) < 2 :]
-    args = [batch[0]]
-    for part, parameter in zip(batch[1:], list(names.values())[1:], strict=False):
-        needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
-        if not (needed or parameter.name in _TARGETS):
-            break
-        args.append(part)
-    return tuple(args), {}
-
-
 def with_targets(module: nn.Module, call: Call) -> Call:
     """nanoGPT and its kin apply the head to the last token alone unless they are given targets."""
     names = list(_parameters(module))

@@ -1,0 +1,279 @@
+"""Jobs whose work is not one model's, or not the same in every step. Counts are by hand.
+
+A linear layer costs 2·rows·inputs·outputs for each of its forward pass, its weight's gradient and
+its input's gradient.
+"""
+
+import random
+import sys
+import time
+from types import ModuleType
+
+import pytest
+import tiny
+import torch
+from jobbing import metered, mlp
+from pytest import approx
+from torch import nn
+
+from flopsight import Meter
+from flopsight.meter.live import sampling
+
+ROWS = 4
+
+
+def linear(inputs, outputs, passes=3, rows=ROWS):
+    return 2 * rows * inputs * outputs * passes
+
+
+def descend(optimizer, output):
+    output.square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 1e-3)
+
+
+def components(report):
+    return {(each.name, each.role): each.model_flops for each in report.components}
+
+
+@pytest.fixture
+def no_budget(monkeypatch):
+    """Only the first steps are observed, and calls of a kind that has not been seen."""
+    for name in ("_EARLY_ALLOWANCE_S", "_ALLOWANCE_S", "_SHARE_FOR_NEW_CALLS"):
+        monkeypatch.setattr(sampling, name, 0)
+    monkeypatch.setattr(sampling, "_OVERDRAFT_S", 60)
+
+
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.block = mlp(8, 16), mlp(16, 16)
+
+    def forward(self, features, depth):
+        state = self.first(features)
+        for _ in range(depth):
+            state = self.block(state).tanh()
+        return state
+
+
+def test_depth_that_is_an_argument():
+    depths = random.Random(0).choices(range(1, 9), k=150)
+    with metered() as job:
+        model = Looped()
+        optimizer = sgd(model)
+        for depth in depths:
+            descend(optimizer, model(torch.ones(ROWS, 8), depth))
+    by_hand = len(depths) * linear(8, 16, passes=2) + sum(depths) * linear(16, 16)
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+    assert job.report.count_check.steps < len(depths) / 2
+    assert job.report.mfu_range is None
+
+
+class Recurrent(nn.Module):
+    """From its 100th call on it has a branch that makes as many nodes as one more token does."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.cell, self.branch = nn.Embedding(50, 8), mlp(8, 8), mlp(8, 64)
+        self.calls = 0
+
+    def forward(self, input_ids):
+        self.calls += 1
+        state = 0
+        for token in self.embedding(input_ids).unbind(1):
+            state = self.cell(state + token)
+        return self.branch(state + 1) if self.calls > 100 else state
+
+
+def test_a_late_branch_after_a_loop_over_tokens():
+    lengths = random.Random(0).choices(range(3, 12), k=160)
+    with metered() as job:
+        model = Recurrent()
+        optimizer = sgd(model)
+        for length in lengths:
+            descend(optimizer, model(torch.ones(ROWS, length, dtype=torch.long)))
+    by_hand = sum(lengths) * linear(8, 8) + 60 * linear(8, 64)
+    assert job.report.total_model_flops == approx(by_hand, rel=0.01)
+
+
+class RandomWidth(nn.Module):
+    """Its work depends on neither its input nor its number of graph nodes."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.rows, self.rng = mlp(8, 8), [], random.Random(0)
+
+    def forward(self, features):
+        self.rows.append(self.rng.randint(1, len(features)))
+        return self.layer(features[: self.rows[-1]])
+
+
+def test_work_that_cannot_be_predicted_gives_a_range_that_holds_the_truth(no_budget):
+    with metered() as job:
+        model = RandomWidth()
+        optimizer = sgd(model)
+        for _ in range(300):
+            descend(optimizer, model(torch.ones(100, 8)))
+    report = job.report
+    assert report.mfu is None
+    assert "count-estimated" in tiny.codes(report)
+    steady_rows = model.rows[-report.steady_steps :]
+    true_mfu = linear(8, 8, passes=2, rows=sum(steady_rows)) / report.steady_time_s / 1e12
+    low, high = report.mfu_range
+    assert low <= true_mfu <= high
+
+
+def test_a_gan_that_freezes_its_discriminator_for_the_generator():
+    with metered() as job:
+        generator, discriminator = mlp(4, 16), mlp(16, 32, 1)
+        for_generator, for_discriminator = sgd(generator), sgd(discriminator)
+        for _ in range(50):
+            fake = generator(torch.randn(ROWS, 4))
+            descend(for_discriminator, discriminator(fake.detach()))
+            discriminator.requires_grad_(False)
+            descend(for_generator, discriminator(fake))
+            discriminator.requires_grad_(True)
+    trained = linear(16, 32, passes=2) + linear(32, 1)
+    frozen = linear(16, 32, passes=2) + linear(32, 1, passes=2)
+    assert job.totals[::2] == (50, 50 * (linear(4, 16, passes=2) + trained + frozen))
+
+
+def test_an_optimizers_matmuls_are_in_hfu_alone():
+    class Orthogonalising(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.grad = weight.grad @ weight.grad.T @ weight.grad
+            super().step()
+
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = Orthogonalising(model.parameters(), 1e-3)
+        for _ in range(80):
+            descend(optimizer, model(torch.ones(ROWS, 8)))
+    needed, of_optimizer = linear(8, 16, passes=2), 2 * (2 * 16 * 8 * 16)
+    assert job.totals[::2] == (80, 80 * needed)
+    assert job.report.hfu / job.report.mfu == approx(1 + of_optimizer / needed)
+    assert "optimizer-matmuls" in [part.name for part in job.report.waterfall]
+
+
+def test_an_actor_and_a_critic_that_take_turns_after_outside_rollouts():
+    class Actor(nn.Linear):
+        pass
+
+    class Critic(nn.Linear):
+        pass
+
+    with metered() as job:
+        actor, critic = Actor(8, 16), Critic(8, 1)
+        for_actor, for_critic = sgd(actor), sgd(critic)
+        for _ in range(6):
+            time.sleep(0.05)
+            rollouts = torch.randn(2, ROWS, 8)
+            with torch.no_grad():
+                actor.eval()(rollouts.flatten(0, 1))
+            for model, optimizer in ((critic, for_critic), (actor.train(), for_actor)):
+                for batch in rollouts:
+                    descend(optimizer, model(batch))
+    assert job.report.attempts == 1
+    assert "evaluation" not in job.lost
+    assert "outside-wait" in tiny.codes(job.report)
+    assert components(job.report) == {
+        ("Actor", "trained"): 12 * linear(8, 16, passes=2),
+        ("Critic", "trained"): 12 * linear(8, 1, passes=2),
+        ("Actor", "frozen"): 12 * linear(8, 16, passes=1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("home", "name", "is_a_server"),
+    [("trl.generation.vllm_client", "VLLMClient", True), ("vllm.entrypoints.llm", "LLM", False)],
+)
+def test_rollouts_by_an_inference_engine_are_named(monkeypatch, home, name, is_a_server):
+    engine_class = type(name, (), {"generate": lambda self: time.sleep(0.02)})
+    monkeypatch.setitem(sys.modules, home, ModuleType(home))
+    setattr(sys.modules[home], name, engine_class)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(8):
+            engine_class().generate()
+            descend(optimizer, model(torch.ones(ROWS, 8)))
+    report = job.report
+    assert report.total_model_flops == 8 * linear(8, 16, passes=2)
+    assert report.step_time_s > 0.02
+    if is_a_server:
+        assert "outside-engine" in tiny.codes(report)
+    else:
+        assert report.mfu is None
+        assert report.mfu_range[1] is None
+
+
+def test_lazy_modules_and_shapes_that_depend_on_values():
+    class Clamped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.temperature = nn.LazyLinear(16), nn.Parameter(torch.ones([]))
+
+        def forward(self, features):
+            with torch.no_grad():
+                self.temperature.clamp_(0.1, 0.5)
+            scores = self.layer(features) / self.temperature
+            return scores[scores > 0]
+
+    with metered() as job:
+        model = Clamped()
+        optimizer = sgd(model)
+        for _ in range(8):
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+    assert job.totals[::2] == (8, 8 * linear(8, 16, passes=2))
+
+
+def test_a_count_of_nothing_is_no_mfu():
+    with metered() as job:
+        model = nn.LayerNorm(8)
+        optimizer = sgd(model)
+        for _ in range(8):
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+    assert (job.report.total_steps, job.report.mfu) == (8, None)
+
+
+@pytest.mark.parametrize("name", ["rollout", "retrieval", "value_update", "offload"])
+def test_a_phases_name_does_not_change_the_mfu(fake_time, name):
+    with Meter(peak_tflops=1) as meter:
+        for _ in range(20):
+            with meter.phase(name):
+                fake_time.sleep(0.03)
+            fake_time.sleep(0.01)
+            meter.step(flops=4e9)
+    assert meter.report().mfu == approx(0.1)
+    assert "data-wait" not in tiny.codes(meter.report())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_routine_with_padding_and_interruptions(seed, tmp_path):
+    """Most steps take the short way, which validation, saving and a second backward all end."""
+    rng, lengths = random.Random(seed), []
+    with metered() as job:
+        model = tiny.model()
+        weights = list(model.parameters())
+        groups = [weights[:3], weights[3:]] if seed % 2 else [weights]
+        optimizers = [torch.optim.SGD(group, 1e-3) for group in groups]
+        for _ in range(90):
+            for _ in range(rng.choice([2, 2, 2, 2, 3])):
+                own = [rng.randint(2, 9) for _ in range(2)]
+                model(**tiny.batch(*own, width=9)).loss.backward()
+                lengths += own
+            for optimizer in optimizers:
+                optimizer.step()
+            if rng.random() < 0.05:
+                with torch.no_grad():
+                    model.eval()(torch.randint(100, (3, 7)))
+                model.train()
+            if rng.random() < 0.05:
+                torch.save(model.state_dict(), tmp_path / "weights.pt")
+    assert job.totals == (90, sum(lengths), tiny.exact(*lengths))

@@ -1,0 +1,144 @@
+"""A metered job can tell nothing of the meter: not by its results, instruments or checkpoints."""
+
+import gc
+import queue
+import subprocess
+import sys
+import weakref
+from contextlib import contextmanager
+
+import launching
+import pytest
+import torch
+from jobbing import metered, mlp
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from flopsight import Meter
+
+STEPS = 5
+# Of a [4, 8] batch through mlp(8, 16, 2): the first layer needs no gradient for its input.
+STEP_FLOPS = 2 * 4 * (2 * 8 * 16 + 3 * 16 * 2)
+
+
+@pytest.fixture(params=["run", "Meter"])
+def metering(request):
+    """A context in which a model is metered. It gives the function that ends a step."""
+
+    @contextmanager
+    def under_run(model):
+        with metered():
+            yield lambda: None
+
+    @contextmanager
+    def under_a_meter(model):
+        with Meter(model, peak_tflops=1) as meter:
+            yield meter.step
+
+    return under_run if request.param == "run" else under_a_meter
+
+
+def train(model, end_step):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(STEPS):
+        model(torch.ones(4, 8)).sum().backward()
+        optimizer.step()
+        end_step()
+
+
+def test_a_forward_that_takes_from_a_queue_gets_each_item_once(metering):
+    scales = queue.Queue()
+    for number in range(STEPS + 1):
+        scales.put(number)
+    taken = []
+
+    class Scaled(nn.Linear):
+        def forward(self, features):
+            taken.append(scales.get_nowait())
+            return super().forward(features) * taken[-1]
+
+    model = Scaled(8, 2)
+    with metering(model) as end_step:
+        train(model, end_step)
+    assert taken == list(range(STEPS))
+
+
+def test_the_jobs_instruments_see_its_own_work_alone(metering):
+    model, calls = mlp(8, 16, 2), []
+    hook = nn.modules.module.register_module_forward_hook(lambda *_: calls.append(None))
+    with hook, metering(model) as end_step:
+        with FlopCounterMode(display=False) as counter:
+            train(model, end_step)
+        assert counter.get_total_flops() == STEPS * STEP_FLOPS
+        assert len(calls) == STEPS * 3
+
+    with metering(model) as end_step, torch.profiler.profile() as profiler:
+        train(model, end_step)
+    assert sum(event.name == "aten::mm" for event in profiler.events()) == STEPS * 5
+
+
+@pytest.mark.parametrize("has_backward", [False, True])
+def test_no_batch_is_kept_alive(metering, has_backward):
+    model, batches = mlp(8, 16, 2), []
+    with metering(model):
+        for _ in range(50):
+            batch = torch.randn(4, 8)
+            batches.append(weakref.ref(batch))
+            loss = model(batch).sum()
+            if has_backward:
+                loss.backward()
+        del batch, loss
+        assert not any(batch() is not None for batch in batches)
+
+
+def test_a_model_that_the_job_drops_is_freed():
+    with metered():
+        model = mlp(8, 16, 2)
+        train(model, lambda: None)
+        weight = weakref.ref(model[0].weight)
+        del model
+        gc.collect()
+        assert weight() is None
+
+
+def test_a_compiled_function_can_be_compiled_again():
+    model = mlp(8, 16, 2)
+    with metered() as job:
+        once = torch.compile(lambda batch: model(batch), backend="eager")
+        twice = torch.compile(once, backend="eager")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(STEPS):
+            twice(torch.ones(4, 8)).sum().backward()
+            optimizer.step()
+    assert job.report.total_model_flops == STEPS * STEP_FLOPS
+
+
+def test_a_timed_loader_has_the_loaders_attributes():
+    loader = torch.utils.data.DataLoader(torch.ones(6, 8), batch_size=2)
+    with Meter(mlp(8, 2), peak_tflops=1) as meter:
+        assert meter.iter(loader).dataset is loader.dataset
+
+
+def test_a_class_that_is_pickled_by_value_loads_without_flopsight(tmp_path):
+    pytest.importorskip("cloudpickle")
+    saves = """
+import cloudpickle
+
+class Own(torch.nn.Linear):
+    pass
+
+model = Own(4, 4)
+for _ in range(3):
+    model(torch.ones(2, 4)).sum().backward()
+with open("model.pickle", "wb") as file:
+    cloudpickle.dump(model, file)
+"""
+    launching.finish(launching.start("--", *launching.python(saves), cwd=tmp_path))
+    loads = "import sys, pickle; sys.modules['flopsight'] = None; "
+    loads += "pickle.load(open('model.pickle', 'rb'))"
+    subprocess.run([sys.executable, "-c", loads], cwd=tmp_path, check=True)
+
+
+def test_a_job_that_needs_no_compiler_does_not_wait_for_its_import(tmp_path):
+    job = launching.python("train(8, 5); print('torch._dynamo' in sys.modules)")
+    assert launching.finish(launching.start("--", *job, cwd=tmp_path))["printed"] == ["False"]
