@@ -28,6 +28,17 @@ def test_a_version_1_record_opens_whole(cli):
         assert report["mfu_by_convention"]["6nd"] == approx(40 * 6 * tiny.PARAMS / 5e7)
 
 
+def test_a_version_2_record_opens_whole(cli):
+    """The same steps, all of 0.5 s, of which a teacher like the student took 0.125 s."""
+    report, step = cli("report", SAVED.with_name("record-2-distil")), 4 * tiny.exact(10)
+    assert [tuple(each.values()) for each in report["components"]] == [
+        ("LlamaForCausalLM", "trained", 12 * step, 12 * 0.375),
+        ("LlamaForCausalLM 2", "frozen", 12 * step // 3, 12 * 0.125),
+    ]
+    assert report["mfu"] == approx(4 / 3 * step / 5e7)
+    assert report["count_check"] == {"steps": 12, "error": 0}
+
+
 def test_a_record_from_a_newer_version_is_refused(cli, record):
     record.write_text(record.read_text().replace('"version":1,', '"version":3,'))
     assert "Upgrade flopsight" in cli.error("report", record)
