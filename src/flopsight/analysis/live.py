@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from flopsight.analysis.components import counted_work
+from flopsight.analysis.components import MOST_UNCERTAINTY, counted_work
 from flopsight.analysis.utilisation import choose
 from flopsight.core.ledger import total
 from flopsight.core.measures import TOKENS
 from flopsight.core.run import Basis, Interval, merged
-from flopsight.core.work import scaled_work
+from flopsight.core.work import scaled_work, total_work
 
 Figures = dict[str, float]
 
@@ -36,11 +36,13 @@ class Live:
             figures["step_time_s"] = interval.step_s / interval.steps
             figures["tokens_per_s"] = tokens / interval.step_s
             figures["model_flops_per_s_per_device"] = model / interval.step_s / basis.devices
+        work = total_work(interval.work.values())
+        is_known = work.margin_flops <= MOST_UNCERTAINTY * work.model_flops
         if basis.peak:
             figures["peak_flops_per_s"] = basis.peak.flops_per_s
             figures["num_devices"] = world * basis.devices
             rate = basis.peak.flops_per_s * basis.devices
-            if interval.step_s:
+            if interval.step_s and is_known:
                 figures["mfu"] = model / interval.step_s / rate
                 figures["hfu"] = hardware / interval.step_s / rate
             if interval.end_s:
