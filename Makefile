@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test test-stacks lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --ignore tests/stacks
+
+test-stacks: $(VENV)/.stacks
+	$(BIN)/pytest -n auto tests/stacks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,4 +30,8 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: $(VENV)/.demo
 	$(BIN)/pip install --quiet --editable '.[torch,dev]'
+	touch $@
+
+$(VENV)/.stacks: $(VENV)/.demo
+	$(BIN)/pip install --quiet --editable '.[torch,stacks]'
 	touch $@
