@@ -39,7 +39,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), expected_components(job))
 
 
-@each_job(*JOBS, faults=dict.fromkeys(["one_size-aot_eager"], NAMED_AFTER_WRAPPER))
+@each_job(*JOBS, faults={"one_size-aot_eager": NAMED_AFTER_WRAPPER})
 def test_component_names(job):
     conformance.assert_component_names(job.report(), expected_components(job))
 

@@ -19,9 +19,9 @@ SMOLLM2 = Decoder(
     layers=30, hidden=576, key_width=192, mlp_weights=3 * 576 * 1536, vocabulary=49152
 )
 DOWNLOAD = f"""
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
-snapshot_download("{MODEL}", allow_patterns=["*.json", "model.safetensors"])
+hf_hub_download("{MODEL}", "model.safetensors")
 """
 
 

@@ -45,7 +45,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), hand_count(job))
 
 
-@each_job(*JOBS, faults=dict.fromkeys(["gan_long-inductor"], NAMED_AFTER_WRAPPER))
+@each_job(*JOBS, faults={"gan_long-inductor": NAMED_AFTER_WRAPPER})
 def test_component_names(job):
     conformance.assert_component_names(job.report(), hand_count(job))
 

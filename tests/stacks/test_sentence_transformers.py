@@ -38,7 +38,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), hand_count(job))
 
 
-@each_job(*JOBS, faults=dict.fromkeys(["ranking-aot_eager"], NAMED_AFTER_WRAPPER))
+@each_job(*JOBS, faults={"ranking-aot_eager": NAMED_AFTER_WRAPPER})
 def test_component_names(job):
     conformance.assert_component_names(job.report(), hand_count(job))
 

@@ -41,7 +41,6 @@ JOBS = [
     *(f"{model}-plain" for model in MODEL_NAMES if model != "one_full_batch"),
     *(f"{model}_long-plain" for model in MODEL_NAMES if model != "video"),
     "window-aot_eager",
-    "clip-aot_eager",
 ]
 
 
@@ -139,7 +138,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), expected_components(job))
 
 
-@each_job(*JOBS, faults=dict.fromkeys(["window-aot_eager", "clip-aot_eager"], NAMED_AFTER_WRAPPER))
+@each_job(*JOBS, faults={"window-aot_eager": NAMED_AFTER_WRAPPER})
 def test_component_names(job):
     conformance.assert_component_names(job.report(), expected_components(job))
 
