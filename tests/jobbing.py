@@ -10,6 +10,7 @@ from torch import nn
 from flopsight.meter.job import Job, Plan
 
 STEPS = 6
+ROWS = 4
 BATCH = tiny.batch(5, 9)
 ONE = tiny.exact(5, 9)
 
@@ -44,3 +45,22 @@ def train(model, optimizers=None, steps=STEPS, micro=1, batch=BATCH, after=lambd
 
 def mlp(*sizes):
     return nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(sizes)))
+
+
+def linear(inputs, outputs, passes=3, rows=ROWS):
+    """The FLOPs of a linear layer: forward, and the gradients of its weight and its input."""
+    return 2 * rows * inputs * outputs * passes
+
+
+def descend(optimizer, output):
+    output.square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 1e-3)
+
+
+def components(report):
+    return {(each.name, each.role): each.model_flops for each in report.components}

@@ -12,32 +12,12 @@ from types import ModuleType
 import pytest
 import tiny
 import torch
-from jobbing import metered, mlp
+from jobbing import ROWS, components, descend, linear, metered, mlp, sgd
 from pytest import approx
 from torch import nn
 
 from flopsight import Meter
 from flopsight.meter.live import sampling
-
-ROWS = 4
-
-
-def linear(inputs, outputs, passes=3, rows=ROWS):
-    return 2 * rows * inputs * outputs * passes
-
-
-def descend(optimizer, output):
-    output.square().mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), 1e-3)
-
-
-def components(report):
-    return {(each.name, each.role): each.model_flops for each in report.components}
 
 
 @pytest.fixture
@@ -189,22 +169,23 @@ def test_an_actor_and_a_critic_that_take_turns_after_outside_rollouts():
     }
 
 
+@pytest.mark.parametrize("options", [{}, {"model": tiny.CONFIG}])
 @pytest.mark.parametrize(
     ("home", "name", "is_a_server"),
     [("trl.generation.vllm_client", "VLLMClient", True), ("vllm.entrypoints.llm", "LLM", False)],
 )
-def test_rollouts_by_an_inference_engine_are_named(monkeypatch, home, name, is_a_server):
+def test_rollouts_by_an_inference_engine_are_named(monkeypatch, home, name, is_a_server, options):
     engine_class = type(name, (), {"generate": lambda self: time.sleep(0.02)})
     monkeypatch.setitem(sys.modules, home, ModuleType(home))
     setattr(sys.modules[home], name, engine_class)
-    with metered() as job:
-        model = mlp(8, 16)
+    with metered(options=options) as job:
+        model = tiny.model()
         optimizer = sgd(model)
         for _ in range(8):
             engine_class().generate()
-            descend(optimizer, model(torch.ones(ROWS, 8)))
+            descend(optimizer, model(**tiny.batch(5, 9)).loss)
     report = job.report
-    assert report.total_model_flops == 8 * linear(8, 16, passes=2)
+    assert report.total_model_flops == 8 * tiny.exact(5, 9)
     assert report.step_time_s > 0.02
     if is_a_server:
         assert "outside-engine" in tiny.codes(report)

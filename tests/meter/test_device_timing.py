@@ -1,5 +1,7 @@
 """Timing on an accelerator. Without one, only its events are faked."""
 
+from contextlib import contextmanager, nullcontext
+
 import pytest
 import tiny
 import torch
@@ -48,6 +50,30 @@ class Event:
         return (end.at - self.at) * 1000
 
 
+class Graph:
+    """A CUDA graph. On a CPU its operators run during the capture, and not in a replay."""
+
+    queue: Queue
+
+    def capture_begin(self):
+        self.queue.is_capturing = True
+
+    def capture_end(self):
+        self.queue.is_capturing = False
+
+    def replay(self):
+        assert not self.queue.is_capturing
+        self.queue.launch(0.05)
+
+
+@contextmanager
+def captured():
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    yield graph
+    graph.capture_end()
+
+
 @pytest.fixture
 def device(fake_time, monkeypatch):
     queue = Queue(fake_time)
@@ -55,6 +81,8 @@ def device(fake_time, monkeypatch):
     monkeypatch.setattr(timer, "record", queue.record)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: queue.is_capturing)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: queue.is_capturing)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(Graph, "queue", queue, raising=False)
     monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
     monkeypatch.setattr(batches, "_padded_on_host", lambda parts: None)
     return queue
@@ -102,17 +130,49 @@ def test_a_captured_step_queries_no_event_and_is_not_counted(
     with Meter(model, **options) if by_hand else metered(tmp_path) as meter:
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(captured_step + 3):
-            device.is_capturing = step == captured_step
-            fake_time.sleep(0.01)
-            device.launch(0.05)
-            model(**BATCH).loss.backward()
-            optimizer.step()
-            if by_hand:
-                meter.step(BATCH)
+            with captured() if step == captured_step else nullcontext():
+                fake_time.sleep(0.01)
+                device.launch(0.05)
+                model(**BATCH).loss.backward()
+                optimizer.step()
+                if by_hand:
+                    meter.step(BATCH)
     result = report(tmp_path)
     assert "meter-stopped" not in tiny.codes(result)
     steps = captured_step + 2
     assert (result.total_steps, result.total_model_flops) == (steps, steps * ONE)
+
+
+@pytest.mark.parametrize("holds_optimizer", [False, True])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_each_replay_repeats_the_captured_calls_on_the_batch_that_was_copied_in(
+    device, fake_time, monkeypatch, tmp_path, holds_optimizer, by_hand
+):
+    monkeypatch.setattr(inputs, "copy_of_host_mask", lambda *_: None)
+    model, static = tiny.model(), tiny.batch(5, 9)
+    lengths = [(2 + step % 7, 9) for step in range(30)]
+    with Meter(model, out=tmp_path, peak_tflops=1) if by_hand else metered(tmp_path) as meter:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(**static).loss.backward()
+            optimizer.step()
+        with captured() as graph:
+            model(**static).loss.backward()
+            if holds_optimizer:
+                optimizer.step()
+        for own in lengths:
+            for name, values in tiny.batch(*own).items():
+                static[name].copy_(values)
+            fake_time.sleep(0.01)
+            graph.replay()
+            if not holds_optimizer:
+                optimizer.step()
+            if by_hand:
+                meter.step(static)
+    result = report(tmp_path)
+    assert result.total_steps == (30 if by_hand else 33)
+    assert result.total_model_flops == 3 * ONE + sum(tiny.exact(*own) for own in lengths)
+    assert result.step_time_s == approx(0.05, rel=0.01)
 
 
 @pytest.mark.gpu

@@ -5,16 +5,20 @@ import queue
 import subprocess
 import sys
 import weakref
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import contextmanager, nullcontext
 
 import launching
 import pytest
+import tiny
 import torch
 from jobbing import metered, mlp
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from flopsight import Meter
+from flopsight.meter.live import observer
 
 STEPS = 5
 # Of a [4, 8] batch through mlp(8, 16, 2): the first layer needs no gradient for its input.
@@ -75,6 +79,64 @@ def test_the_jobs_instruments_see_its_own_work_alone(metering):
     with metering(model) as end_step, torch.profiler.profile() as profiler:
         train(model, end_step)
     assert sum(event.name == "aten::mm" for event in profiler.events()) == STEPS * 5
+
+
+def test_the_jobs_instruments_see_no_operator_of_the_meters():
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen[operator] += 1
+            return operator(*args, **(kwargs or {}))
+
+    counts = []
+    for meter in (nullcontext(), metered()):
+        model, seen = tiny.model(), Counter()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batch, validation = tiny.batch(5, 9), tiny.batch(4, 7)
+        with meter, torch.profiler.profile() as profiler, Operators():
+            for _ in range(STEPS):
+                model.train()(**batch).loss.backward()
+                optimizer.step()
+                with torch.no_grad():
+                    model.eval()(**validation)
+        names = (event.name for event in profiler.events())
+        counts.append((seen, Counter(name for name in names if name.startswith("aten::"))))
+    for plain, with_meter in zip(*counts, strict=True):
+        assert dict(with_meter - plain) == dict(plain - with_meter) == {}
+
+
+def test_the_locals_that_a_method_holds_are_left_alone(metering):
+    class Holder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = mlp(8, 2)
+
+        def encode(self, features):
+            arguments = locals()
+            self.part(features).sum().backward()
+            return sorted(arguments)
+
+    model = Holder()
+    with metering(model):
+        assert {"features", "self"} <= set(model.encode(torch.ones(4, 8)))
+
+
+def test_a_phase_that_outlasts_the_meter_leaves_no_hook():
+    model = mlp(8, 16, 2)
+    meter = Meter(model, peak_tflops=1)
+    with meter.phase("evaluation"):
+        meter.close()
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+
+def test_a_long_analysis_after_training_is_not_watched(monkeypatch):
+    monkeypatch.setattr(observer, "_MOST_MATMULS_BETWEEN_CALLS", 100)
+    model = mlp(8, 16, 2)
+    with metered() as job:
+        train(model, lambda: None)
+        for _ in range(200):
+            torch.ones(2, 2) @ torch.ones(2, 2)
+        assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+    assert (job.report.total_model_flops, job.report.mfu_range) == (STEPS * STEP_FLOPS, None)
 
 
 @pytest.mark.parametrize("has_backward", [False, True])

@@ -27,7 +27,6 @@ FALSE_FINDINGS = {
     "outside-engine",
     "same-batch",
 }
-NAMED_AFTER_WRAPPER = "a model under torch.compile is named OptimizedModule"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,15 +69,9 @@ class Job:
         return flopsight.report(*records, convention=convention).to_dict()
 
 
-def each_job(*names, faults=None):
-    """Parametrize a test's `job`. `faults` gives the cause for each job that is known to fail."""
-    parameters = []
-    for name in names:
-        marks = []
-        if faults and name in faults:
-            marks.append(pytest.mark.xfail(reason=faults[name], raises=AssertionError, strict=True))
-        parameters.append(pytest.param(name, marks=marks))
-    return pytest.mark.parametrize("job", parameters, indirect=True)
+def each_job(*names):
+    """Parametrize a test's `job`."""
+    return pytest.mark.parametrize("job", names, indirect=True)
 
 
 def run_cases(script, names, folder, counted_by_torch):
@@ -118,7 +111,6 @@ def run(command, folder, **variables):
 
 
 def _finished_process(folder):
-    """A crash is no `AssertionError`, so that a known fault's mark cannot hide it."""
     process = json.loads((folder / "process.json").read_text())
     if process["status"] != 0:
         pytest.fail(f"{folder} failed:\n{(folder / 'output.txt').read_text()[-4000:]}")

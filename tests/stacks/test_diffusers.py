@@ -2,7 +2,7 @@
 
 import pytest
 from stacks import conformance
-from stacks.conformance import NAMED_AFTER_WRAPPER, assert_total, each_job
+from stacks.conformance import assert_total, each_job
 from stacks.formulas import attention_flops, causal_pairs, masked_flops
 
 pytest.importorskip("diffusers")
@@ -39,7 +39,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), expected_components(job))
 
 
-@each_job(*JOBS, faults={"one_size-aot_eager": NAMED_AFTER_WRAPPER})
+@each_job(*JOBS)
 def test_component_names(job):
     conformance.assert_component_names(job.report(), expected_components(job))
 

@@ -2,7 +2,7 @@
 
 import pytest
 from stacks import conformance
-from stacks.conformance import NAMED_AFTER_WRAPPER, assert_total, each_job
+from stacks.conformance import assert_total, each_job
 
 pytest.importorskip("lightning")
 
@@ -45,7 +45,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), hand_count(job))
 
 
-@each_job(*JOBS, faults={"gan_long-inductor": NAMED_AFTER_WRAPPER})
+@each_job(*JOBS)
 def test_component_names(job):
     conformance.assert_component_names(job.report(), hand_count(job))
 

@@ -2,7 +2,7 @@
 
 import pytest
 from stacks import conformance
-from stacks.conformance import NAMED_AFTER_WRAPPER, assert_total, each_job
+from stacks.conformance import assert_total, each_job
 from stacks.formulas import attention_flops
 
 pytest.importorskip("sentence_transformers")
@@ -38,7 +38,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), hand_count(job))
 
 
-@each_job(*JOBS, faults={"ranking-aot_eager": NAMED_AFTER_WRAPPER})
+@each_job(*JOBS)
 def test_component_names(job):
     conformance.assert_component_names(job.report(), hand_count(job))
 

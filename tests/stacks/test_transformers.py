@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from stacks import conformance
-from stacks.conformance import NAMED_AFTER_WRAPPER, assert_total, each_job
+from stacks.conformance import assert_total, each_job
 from stacks.formulas import Decoder, attention_flops, causal_pairs, masked_flops, tiny_llama
 
 pytest.importorskip("peft")
@@ -138,7 +138,7 @@ def test_component_flops(job):
     conformance.assert_component_flops(job.report(), expected_components(job))
 
 
-@each_job(*JOBS, faults={"window-aot_eager": NAMED_AFTER_WRAPPER})
+@each_job(*JOBS)
 def test_component_names(job):
     conformance.assert_component_names(job.report(), expected_components(job))
 
@@ -153,10 +153,6 @@ def test_report_is_sound(job):
     conformance.assert_sound(job)
 
 
-@each_job(
-    "window_long-plain",
-    "one_full_batch_long-plain",
-    faults={"one_full_batch_long-plain": "a batch with no padding gets a margin of all its work"},
-)
+@each_job("window_long-plain", "one_full_batch_long-plain")
 def test_plain_text_needs_no_estimate(job):
     assert conformance.stated_margin(job.report()) == 0

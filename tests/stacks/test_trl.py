@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 from stacks import conformance
-from stacks.conformance import NAMED_AFTER_WRAPPER, assert_total, each_job
+from stacks.conformance import assert_total, each_job
 from stacks.formulas import tiny_llama
 
 pytest.importorskip("trl")
@@ -29,17 +29,6 @@ JOBS = [
     "sft-aot_eager",
     "grpo-aot_eager",
 ]
-PADDED_KEYS = "decode's attention is charged for the prompts' padding and for rows that have ended"
-ENDED_ROWS = "generation without a cache is charged for rows that have ended"
-GENERATION_FAULTS = {
-    "grpo-plain": PADDED_KEYS,
-    "grpo_labels-plain": PADDED_KEYS,
-    "grpo_reuse-plain": PADDED_KEYS,
-    "grpo_long-plain": PADDED_KEYS,
-    "grpo-aot_eager": PADDED_KEYS,
-    "gkd-plain": PADDED_KEYS,
-    "gkd_uncached-plain": ENDED_ROWS,
-}
 
 
 def head_positions(trainer, options, batch):
@@ -80,7 +69,7 @@ def hand_count(job):
     return dict(flops)
 
 
-@each_job(*JOBS, faults={"gkd_uncached-plain": ENDED_ROWS})
+@each_job(*JOBS)
 def test_total(job):
     assert_total(job.report(), sum(hand_count(job).values()))
 
@@ -90,12 +79,12 @@ def test_flops_of_policy_and_frozen_models(job):
     conformance.assert_component_flops(job.report(), hand_count(job), ["trained", "frozen"])
 
 
-@each_job(*JOBS, faults=GENERATION_FAULTS)
+@each_job(*JOBS)
 def test_flops_of_generation(job):
     conformance.assert_component_flops(job.report(), hand_count(job), ["generation"])
 
 
-@each_job(*JOBS, faults=dict.fromkeys(["sft-aot_eager", "grpo-aot_eager"], NAMED_AFTER_WRAPPER))
+@each_job(*JOBS)
 def test_component_names(job):
     conformance.assert_component_names(job.report(), hand_count(job))
 

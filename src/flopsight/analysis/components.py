@@ -142,7 +142,8 @@ def estimate_finding(margin: float, check: CountCheck | None) -> Finding:
     return Finding(
         code="count-estimated",
         severity="warning" if is_withheld else "info",
-        message=f"The work varies in a way that the calls' inputs do not predict, as with random "
-        f"depth. It is estimated{observed}, to within {percent(margin)}.",
+        message=f"The work is estimated{observed}, to within {percent(margin)}. Either it varies "
+        "in a way that the calls' inputs do not predict, as with random depth, or some calls were "
+        "unlike any that was observed.",
         action="A longer run narrows the range. For an exact count, give flops= to Meter.step.",
     )

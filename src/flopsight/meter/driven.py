@@ -9,7 +9,7 @@ from flopsight.core.measures import divide
 from flopsight.core.run import Interval, Line
 from flopsight.meter import parallel
 from flopsight.meter.live.calls import TrackedStep
-from flopsight.meter.live.count import EndedStep, LiveCount
+from flopsight.meter.live.count import EndedStep
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import Meter
 from flopsight.meter.profiling import Profiling
@@ -18,7 +18,7 @@ from flopsight.pytorch import ranks
 
 
 class DrivenMeter(Meter):
-    """It began `since_s` ago. Its job closes it."""
+    """The meter of a `Job`, which tells it of each step and closes it. It began `since_s` ago."""
 
     def __init__(
         self,
@@ -49,17 +49,14 @@ class DrivenMeter(Meter):
 
     def follow(self, tracker: CallTracker, tokens: int | None) -> None:
         """`tokens` are a whole step's over all ranks, if the user has given them."""
-        self._tokens, self._states_work = tokens, tokens is not None
-        self.count = self._live = LiveCount(
-            tracker, self.recorder, self.faults, self._options.recompute
-        )
+        self._tokens = tokens
+        self.count = self._count_live(tracker)
 
     def end_step(self, step: EndedStep, ended: float, allows_routine: bool) -> None:
         if self._begun:
-            self._take_batches(step)
             self._end_step(step, ended)
         else:
-            self._aim_at(step)
+            self._set_trained_model(step)
             if self._tokens is not None and ranks.identity().world_size == 1:
                 self.recorder.added.append((None, self._tokens, None))
             ended = self._begin(step)
@@ -70,25 +67,27 @@ class DrivenMeter(Meter):
         is_profiling = self._profiling.left > 0 or self.recorder.window.profiled
         if is_profiling:
             self._profiling.stepped()
-        self._begin_next_step(self.count, step.tracked, allows_routine and not is_profiling)
+        self.count.begin_step(self.recorder.free_since())
+        if allows_routine and not is_profiling:
+            self._routine_steps.begin_if_regular(step.tracked)
 
     def end_routine_step(self) -> bool:
-        return self._end_routine_step(self.count)
+        return self._routine_steps.end_step()
 
     def end_job(self, tracked: TrackedStep) -> None:
         """`tracked` is what ran after the last step: an evaluation, or a part of another step."""
         tracked.steps = 0
-        rest = self.count.judge(tracked, job_has_ended=True)
+        rest = self.count.assign_roles(tracked, job_has_ended=True)
         if self._tokens is None and rest.main:
             self._take_batches(rest)
         self.count.add(rest, self.recorder.now())
 
-    def _aim_at(self, step: EndedStep) -> None:
+    def _set_trained_model(self, step: EndedStep) -> None:
         main = step.main
         if main:
             whole = main if main.holds(main.owner) else main.owner
             wrapped = whole.wrapped()
-            self._setting.aim(whole.module() if wrapped is None else wrapped)
+            self._setting.set_trained_module(whole.module() if wrapped is None else wrapped)
         for call in step.main_calls[:1]:
             sample = call.data_sample
             among_ranks = ranks.identity().store is not None
@@ -97,6 +96,11 @@ class DrivenMeter(Meter):
                 device=None if sample is None else sample.device,
                 checksum=parallel.batch_id(sample) if among_ranks else None,
             )
+
+    def _add_live_work(self, step: EndedStep, ended: float) -> None:
+        """The batches are read from the calls. Only `--tokens` is the user's word."""
+        self._take_batches(step)
+        self.count.add(step, ended, () if self._tokens is None else self.recorder.added)
 
     def _take_batches(self, step: EndedStep) -> None:
         """The main model's batches are the step's."""

@@ -17,7 +17,6 @@ from flopsight.meter import notes
 from flopsight.meter.driven import DrivenMeter
 from flopsight.meter.faults import Faults
 from flopsight.meter.live.count import EndedStep
-from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.pytorch import events
 from flopsight.pytorch.patching import After, Patches, capturing, in_backward
@@ -26,7 +25,10 @@ from flopsight.record.own_run import own_run
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`options` are the meter's. With `told_of_steps`, a framework calls `Job.step`."""
+    """How to meter a job. `options` are the meter's.
+
+    With `told_of_steps`, a framework calls `Job.step`.
+    """
 
     options: dict[str, Any] = field(default_factory=dict)
     began: float = field(default_factory=perf_counter)
@@ -46,10 +48,10 @@ class _StepEnd(NamedTuple):
 
 
 class Job:
-    """A step ends when every optimizer has stepped, or where one of them did, once it steps again.
+    """Finds the steps of an unmodified torch job, and reports them to a meter.
 
-    The meter starts with the first call that can train, so a process that never trains leaves no
-    record.
+    A step ends when every optimizer has stepped, or where one of them did, once it steps again. The
+    meter starts with the first call that can train, so a process that never trains has no record.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -60,7 +62,7 @@ class Job:
         self._stepped: WeakSet[Any] = WeakSet()
         self._possible_end: _StepEnd | None = None
         self._backward_passes_counted = 0
-        self._trained: set[LiveModel] = set()
+        self._trained: set[object] = set()
         self._has_stepped = self._has_new_optimizer = False
         # Whether an optimizer steps where no step can be ended: compiled, or in a backward pass.
         self._steps_unseen = False
@@ -72,6 +74,7 @@ class Job:
             patches, self._optimizer_stepped, self._optimizer_created
         )
         self._tracker = CallTracker(patches, self._failed, self._before_call)
+        self._tracker.on_replayed_step = self._step_was_replayed
         events.on_loading(patches, self._loading)
         events.on_saving(patches, self._saving)
         if hasattr(os, "register_at_fork"):
@@ -135,10 +138,10 @@ class Job:
         meter = self._own_meter()
         if meter is None or not meter.on:
             return False
-        self._catch_up()
+        self._end_unannounced_step()
         return True
 
-    def _catch_up(self) -> None:
+    def _end_unannounced_step(self) -> None:
         """End a step that no optimizer announced, now that the next one begins."""
         plan, optimizers = self._plan, self._optimizers
         stepped_in_compiled_code, optimizers.compiled = optimizers.compiled, False
@@ -156,7 +159,7 @@ class Job:
             self._step()
 
     def _has_had_backward(self) -> bool:
-        return self._tracker.backward_passes != self._backward_passes_counted
+        return self._tracker.backward.passes != self._backward_passes_counted
 
     def _awaits_backward(self) -> bool:
         """A head that is applied in chunks has its backward passes before the model's own."""
@@ -170,6 +173,9 @@ class Job:
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         plan, tracker = self._plan, self._tracker
+        if tracker.routine is None and capturing():
+            tracker.cuda_graphs.open_capture.ends_step = True
+            return
         if tracker.routine and (meter := self._own_meter()):
             if plan.told_of_steps or self._takes_routine_way(optimizer, meter):
                 return
@@ -180,16 +186,17 @@ class Job:
         if meter is None or plan.told_of_steps:
             return
         if plan.accumulation:
-            self._catch_up()
+            self._end_unannounced_step()
             return
         end = self._possible_end
-        if end and optimizer in self._stepped and tracker.backward_passes > end.backward_passes:
+        if end and optimizer in self._stepped and tracker.backward.passes > end.backward_passes:
             # Some optimizer is idle, or steps less often.
             self._expected = WeakSet(self._stepped)
             self._end_step(end)
         self._expected.add(optimizer)
         if not self._has_had_backward():
-            tracker.idle_since = tracker.idle_since and meter.recorder.now()
+            if tracker.idle_since:
+                tracker.idle_since = meter.recorder.now()
             return
         self._stepped.add(optimizer)
         if in_backward():
@@ -205,24 +212,30 @@ class Job:
         """Log an optimizer's step in the routine. False if the job has left its routine."""
         if self._optimizers_per_step == 1:
             return meter.end_routine_step()
-        if optimizer in self._stepped:
+        routine = self._tracker.routine
+        if optimizer in self._stepped or not (routine and routine.calls_in_open_step):
             return False
-        self._stepped.add(optimizer)
-        if len(self._stepped) < self._optimizers_per_step:
+        if len(self._stepped) + 1 < self._optimizers_per_step:
+            self._stepped.add(optimizer)
+            self._possible_end = self._here(meter)
             return True
-        has_ended = meter.end_routine_step()
-        if has_ended:
-            self._stepped.clear()
-        return has_ended
+        if not meter.end_routine_step():
+            return False
+        self._stepped.clear()
+        self._possible_end = None
+        return True
 
     def _here(self, meter: DrivenMeter) -> _StepEnd:
-        return _StepEnd(
-            calls=len(self._tracker.calls),
-            moment=meter.recorder.now(),
-            backward_passes=self._tracker.backward_passes,
-        )
+        calls, backward_passes = self._tracker.progress()
+        return _StepEnd(calls, meter.recorder.now(), backward_passes)
+
+    def _step_was_replayed(self) -> None:
+        if not self._plan.told_of_steps:
+            self._step()
 
     def _step(self) -> None:
+        if self._tracker.routine is None and capturing():
+            return  # The step is being recorded, and has not run.
         if self.meter is None and self._has_had_backward():
             self._start(self._plan.began)
         meter = self._own_meter()
@@ -236,11 +249,8 @@ class Job:
         meter = self.meter
         if meter is None or not meter.on:
             return
-        tracked = self._tracker.end_step(end.calls)
-        if capturing():
-            return  # The step is being recorded, and has not run.
-        step = meter.count.judge(tracked)
-        if self._has_new_optimizer or step.main not in self._trained:
+        step = meter.count.assign_roles(self._tracker.end_step(end.calls))
+        if self._has_new_optimizer or not (step.main and step.main.copy in self._trained):
             meter = self._meter_for(step, meter)
         if not self._has_stepped:
             if step.started:
@@ -257,7 +267,7 @@ class Job:
 
         An actor and a critic that take turns have their optimizers from the start.
         """
-        models = set(step.trained_models)
+        models = {model.copy for model in step.trained_models}
         is_another = self._has_new_optimizer and self._trained and models.isdisjoint(self._trained)
         if is_another and models and not self._plan.told_of_steps:
             recorder = meter.recorder
@@ -267,7 +277,9 @@ class Job:
             meter = self._start(began)
             meter.recorder.stretches += since
             self._trained.clear()
-        self._trained |= models | {step.main} if step.main else models
+        self._trained |= models
+        if step.main:
+            self._trained.add(step.main.copy)
         self._has_new_optimizer = False
         return meter
 
@@ -278,7 +290,7 @@ class Job:
         self._tracker.leave_routine()
         if self._possible_end:
             self._end_step(self._possible_end)
-        self._catch_up()
+        self._end_unannounced_step()
         meter = self.meter or meter  # The last step may have begun another attempt.
         if self._has_stepped:
             meter.end_job(self._tracker.end_step())
@@ -287,19 +299,17 @@ class Job:
 
     def _loading(self, args: Any, kwargs: Any) -> After:
         tracker = self._tracker
-        if self.meter is None or tracker.is_paused:
+        if self._own_meter() is None:
             return None
-        if threading.get_ident() != tracker.observer.thread:
+        if tracker.routine is None and not tracker.is_paused:
+            self._end_unannounced_step()
+        if not tracker.pause_for_loader():
             return None
-        if tracker.routine is None:
-            self._catch_up()
-        # A dataset may call a model or multiply matrices. That is the loader's work.
-        tracker.is_paused = tracker.observer.is_muted = True
         self._loading_since = tracker.now()
         return self._loaded
 
     def _loaded(self, batch: Any) -> None:
-        self._tracker.is_paused = self._tracker.observer.is_muted = False
+        self._tracker.resume_after_loader(batch)
         if self.meter:
             self.meter.waited(self._loading_since)
 
@@ -307,7 +317,7 @@ class Job:
         if not (meter := self._own_meter()) or not self._has_stepped:
             return None
         self._tracker.leave_routine()
-        self._catch_up()
+        self._end_unannounced_step()
         step = meter.recorder.total_steps
         if step != self._last_save_step:
             self._saves_every_step = step == self._last_save_step + 1
@@ -319,7 +329,8 @@ class Job:
         def saved(_: Any) -> None:
             end = meter.recorder.now()
             meter.recorder.set_aside("checkpoint", start, end)
-            self._tracker.idle_since = self._tracker.idle_since and end
+            if self._tracker.idle_since:
+                self._tracker.idle_since = end
             self._tracker.note_activity()
 
         return saved

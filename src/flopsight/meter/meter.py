@@ -34,12 +34,12 @@ from flopsight.meter.setting import FirstBatch, Setting
 from flopsight.pytorch import ranks
 
 if TYPE_CHECKING:
-    from flopsight.meter.live.calls import TrackedStep
     from flopsight.meter.live.count import EndedStep, LiveCount
+    from flopsight.meter.live.models import LiveModel
+    from flopsight.meter.live.tracker import CallTracker
     from flopsight.pytorch.generation import Call
 
 _LEAST_TIMED_WAIT_S = 2e-4
-_MOST_ROUTINE_STEPS = 128
 
 
 class Meter:
@@ -58,8 +58,6 @@ class Meter:
     _on_open: Callable[[Path], None] | None = None
     # False where a `Job` follows the calls, and says where steps end.
     _follows_calls = True
-    # Whether the batches and tokens in the recorder are the user's word, or read from the calls.
-    _states_work = True
 
     def __init__(
         self,
@@ -83,9 +81,8 @@ class Meter:
         self._outputs: Outputs | None = None
         self._first: FirstBatch | None = None
         self._live: LiveCount | None = None
-        self._routine_due, self._routine_steps, self._added_in_steps = 0.0, 0, 0
-        self._on = self._running = self._begun = self._closed = False
-        self._in_phase = self._priced = False
+        self._on = self._takes_tokens_shortcut = self._begun = self._closed = False
+        self._in_phase = self._flops_given = False
         self._phases = Phases()
         self._recorder = Recorder()
         self._hooks = Hooks(self._faults, self._switch_off)
@@ -118,19 +115,26 @@ class Meter:
             self._switch_off(error)
 
     def _follow_calls(self, module: Any) -> None:
-        from flopsight.meter.live.count import LiveCount
         from flopsight.meter.live.tracker import CallTracker
+        from flopsight.pytorch.events import on_loading
 
         self._live_patches = self._hooks.patches()
         tracker = CallTracker(self._live_patches, self._switch_off)
+        on_loading(self._live_patches, lambda *_: tracker.pause_for_loader())
         # Until the job trains, it may be one of inference, whose speed is being measured.
         tracker.sampling.observes_generation = False
         tracker.observe_from_now()
         self._hooks.time_generate(module, self._generated)
-        model = tracker.models.of_module(module)
-        self._live = LiveCount(
-            tracker, self._recorder, self._faults, self._options.recompute, model
-        )
+        self._count_live(tracker, tracker.models.of_module(module))
+
+    def _count_live(self, tracker: "CallTracker", model: "LiveModel | None" = None) -> "LiveCount":
+        from flopsight.meter.live.count import LiveCount
+        from flopsight.meter.live.routine_steps import RoutineSteps
+
+        recorder = self._recorder
+        self._live = LiveCount(tracker, recorder, self._faults, self._options.recompute, model)
+        self._routine_steps = RoutineSteps(self._live, recorder, self._add_live_work)
+        return self._live
 
     def __deepcopy__(self, memo: object) -> "Meter":
         """A model that holds its meter may be copied. There is still one job."""
@@ -166,7 +170,7 @@ class Meter:
                 remote = batches.is_remote(tokens) and tokens.numel() == 1
                 tokens = tokens.detach().clone() if remote else _amount(tokens, "tokens")
             if flops is not None:
-                flops, self._priced = _amount(flops, "flops"), True
+                flops, self._flops_given = _amount(flops, "flops"), True
             for read in reads:
                 self._take(read, tokens, flops)
                 tokens, flops = None if tokens is None else 0, None
@@ -188,7 +192,9 @@ class Meter:
         """End an optimizer step, given its last micro-batch, or this rank's `tokens` or `flops`."""
         recorder = self._recorder
         try:
-            is_short = self._running and type(tokens) is int and batch is flops is None
+            is_short = (
+                self._takes_tokens_shortcut and type(tokens) is int and batch is flops is None
+            )
             if is_short and tokens >= 0 and not (recorder.on_device and clock.is_capturing()):
                 tally = recorder.window.tally
                 tally.tokens += tokens
@@ -197,10 +203,7 @@ class Meter:
             elif self._in_phase or not self._on:
                 self._left_out()
             elif clock.is_capturing():
-                # The step has not run. Its calls stay, and stand for those of each replay.
-                recorder.added.clear()
-                if self._live:
-                    self._live.keep_as_captured(self._live.tracker.end_step())
+                recorder.added.clear()  # The step is being recorded, and has not run.
             else:
                 if not (batch is tokens is flops is None):
                     self.add(batch, tokens=tokens, flops=flops)
@@ -212,61 +215,17 @@ class Meter:
             self._switch_off(error)
 
     def _end_live_step(self, live: "LiveCount") -> None:
-        if not self._priced and self._end_routine_step(live):
+        if not self._flops_given and self._routine_steps.end_step():
             return
         tracked = live.tracker.end_step()
-        self._end_step(live.judge(tracked))
+        self._end_step(live.assign_roles(tracked))
         if self._live:
-            self._begin_next_step(live, tracked)
+            live.begin_step(self._recorder.free_since())
+            self._routine_steps.begin_if_regular(tracked)
 
-    def _begin_next_step(
-        self, live: "LiveCount", last: "TrackedStep", allows_routine: bool = True
-    ) -> None:
-        live.begin_step(self._recorder.free_since())
-        if allows_routine:
-            live.tracker.begin_routine(last, self._count_routine_steps)
-            self._recorder.catch_up = self._count_routine_steps
-            self._plan_routine(live)
-
-    def _plan_routine(self, live: "LiveCount") -> None:
-        due, steps = self._recorder.room()
-        self._routine_due = min(due, live.tracker.sampling.next_audit_s)
-        self._routine_steps = min(steps, _MOST_ROUTINE_STEPS)
-
-    def _end_routine_step(self, live: "LiveCount") -> bool:
-        """Log the step, if the job is keeping to its routine."""
-        recorder, routine = self._recorder, live.tracker.routine
-        if routine is None:
-            return False
-        ended = recorder.now()
-        # During the capture of a CUDA graph, the device's clock gives no mark.
-        if (recorder.on_device and type(ended) is float) or not routine.end_step(ended):
-            return False
-        recorder.uncounted_steps, self._added_in_steps = routine.steps, len(recorder.added)
-        if ended >= self._routine_due or routine.steps >= self._routine_steps:
-            self._count_routine_steps()
-            if ended >= live.tracker.sampling.next_audit_s or live.laws_need_data:
-                live.tracker.leave_routine()
-                live.begin_step(ended)
-        return True
-
-    def _count_routine_steps(self) -> None:
-        recorder, live = self._recorder, self._live
-        routine = live.tracker.routine if live else None
-        if live is None or routine is None or not routine.steps:
-            return
-        later = recorder.added[self._added_in_steps :]
-        del recorder.added[self._added_in_steps :]
-        step = live.judge(live.tracker.take_routine_steps(may_join=not recorder.added))
-        recorder.uncounted_steps = 0
-        self._take_batches(step)
-        live.add(step, routine.last_step_ended, recorder.added if self._states_work else ())
-        recorder.step(routine.last_step_ended, step.tracked.steps)
-        recorder.added += later
-        self._plan_routine(live)
-
-    def _take_batches(self, step: "EndedStep") -> None:
-        """Nothing to do, where the user's loop gives the batches."""
+    def _add_live_work(self, step: "EndedStep", ended: float) -> None:
+        assert self._live is not None
+        self._live.add(step, ended, self._recorder.added)
 
     def _end_step(self, step: "EndedStep | None", ended: float | None = None) -> None:
         recorder = self._recorder
@@ -275,12 +234,14 @@ class Meter:
         else:
             ended = ended or recorder.now()
             if self._live and step:
-                self._live.add(step, ended, recorder.added if self._states_work else ())
-        if self._priced > recorder.recipe.priced and not merged(recorder.log.intervals).counts:
-            recorder.recipe, self._running = replace(recorder.recipe, priced=True), False
-        if self._priced != recorder.recipe.priced:
+                self._add_live_work(step, ended)
+        begins_to_give_flops = self._flops_given and not recorder.recipe.flops_given
+        if begins_to_give_flops and not merged(recorder.log.intervals).counts:
+            recorder.recipe = replace(recorder.recipe, flops_given=True)
+            self._takes_tokens_shortcut = False
+        if self._flops_given != recorder.recipe.flops_given:
             self._faults.note(notes.FLOPS_MIXED)
-        self._priced = False
+        self._flops_given = False
         recorder.step(ended)
 
     def _left_out(self) -> None:
@@ -315,16 +276,19 @@ class Meter:
     def _set_aside(self, aside: bool) -> None:
         """What happens in a phase says nothing of the steps: not its work, nor its precision."""
         if self._on and not self._begun and aside != self._in_phase:
-            self._setting.close() if aside else self._setting.watch()
+            if aside:
+                self._setting.close()
+            else:
+                self._setting.watch()
         self._in_phase = aside
         if self._live and self._live.tracker.is_paused != aside:
-            self._live.tracker.pause(aside)
-        self._allow_short_steps()
+            self._live_patches.run(self._live.tracker.pause, aside)
+        self._update_tokens_shortcut()
 
-    def _allow_short_steps(self) -> None:
+    def _update_tokens_shortcut(self) -> None:
         """Steps that give only `tokens=` take a short way, unless there is more to do."""
-        has_more_to_do = self._in_phase or self._recorder.recipe.priced or self._live
-        self._running = self._on and self._begun and not has_more_to_do
+        has_more_to_do = self._in_phase or self._recorder.recipe.flops_given or self._live
+        self._takes_tokens_shortcut = self._on and self._begun and not has_more_to_do
 
     def _generated(self, call: "Call") -> None:
         if not self._in_phase:
@@ -363,7 +327,7 @@ class Meter:
             else report_run(run)
         )
         # With no record, a rank knows of no other.
-        moot = ("unfinished", "missing-ranks" * (run.source is None))
+        moot = ("unfinished", "missing-ranks") if run.source is None else ("unfinished",)
         own = [finding for finding in found.findings if finding.code not in moot]
         return replace(found, findings=by_severity([*own, *self._faults.findings.values()]))
 
@@ -395,20 +359,22 @@ class Meter:
         assert self._outputs is not None
         self._outputs.begin()
         observe = None
-        if live and step and not self._priced:
+        if live and step and not self._flops_given:
             live.tracker.now = recorder.now
             observe = partial(live.add_first, step, ended, recorder.added)
-        basis, recorder.recipe = setting.learn(first, device, self._priced, recorder.log, observe)
+        basis, recorder.recipe = setting.learn(
+            first, device, self._flops_given, recorder.log, observe
+        )
         if recast := setting.recast:
             recorder.added[:] = [(r and recast(r), n, flops) for r, n, flops in recorder.added]
         recorder.emit(basis)
         self._hooks.begin(recorder, device)
-        if live and self._follows_calls and (self._priced or live.has_seen_nothing(basis)):
+        if live and self._follows_calls and (self._flops_given or live.has_seen_nothing(basis)):
             self._live_patches.close()
             self._live = None
         recorder.stretches.append((METER, ended, recorder.now()))
         self._begun = True
-        self._allow_short_steps()
+        self._update_tokens_shortcut()
         return ended
 
     def _bad_option(self, error: Exception) -> None:
@@ -431,7 +397,7 @@ class Meter:
         if self._on:
             self._setting.close()
         self._hooks.close()
-        self._on = self._running = False
+        self._on = self._takes_tokens_shortcut = False
 
 
 def _first_batch(batch: Any, size: Batch | None) -> FirstBatch:

@@ -12,7 +12,8 @@ from flopsight.analysis.timeline import SINGLE_STEPS
 from flopsight.core.run import End, Interval, Line, RankLog, merged
 from flopsight.meter import clock
 from flopsight.meter.batches import Batch
-from flopsight.meter.tally import Recipe, Tally, WorkTally
+from flopsight.meter.tally import Recipe, Tally
+from flopsight.meter.work_tally import WorkTally
 
 DATA = "data"
 METER = "meter"
@@ -83,7 +84,7 @@ class Recorder:
         self._ended: float | None = None
         # Steps that have ended and are still in a routine's log, and what brings them here.
         self.uncounted_steps = 0
-        self.catch_up: Callable[[], None] = lambda: None
+        self.count_logged_steps: Callable[[], None] = lambda: None
         self._closed: deque[_Open] = deque()
 
     @property
@@ -123,7 +124,7 @@ class Recorder:
 
     def end_at(self, moment: float) -> float:
         """Leave what came after `moment` to the next attempt. Returns when this one ends."""
-        self.catch_up()
+        self.count_logged_steps()
         self.stretches[:] = [each for each in self.stretches if each[1] < moment]
         self._ended = float(moment)
         return self._ended
@@ -160,13 +161,14 @@ class Recorder:
 
     def cut(self, wait: bool = False) -> None:
         """End the window at the last step."""
-        self.catch_up()
+        self.count_logged_steps()
         if self.window.steps:
             self.steps += self.window.steps
             self._most_steps = self.steps // 8
             self._end_window(self.last)
-            length = window_s(self.last - self.origin)
-            self._due = self.last + length * (self.steps >= SINGLE_STEPS)
+            self._due = self.last
+            if self.steps >= SINGLE_STEPS:
+                self._due += window_s(self.last - self.origin)
         self._settle(wait)
 
     def finish(self) -> None:
@@ -182,7 +184,7 @@ class Recorder:
         """The log as if the run had ended with its last step and the phases since."""
         if self.log.end_s is not None:
             return self.log
-        self.catch_up()
+        self.count_logged_steps()
         end_s = self.last - self.origin
         since = [
             Interval(end_s=end_s, phases={name: end - start})
@@ -226,8 +228,9 @@ class Recorder:
             timed = len(steps[(2 - window.first) % _WAITS_EVERY :: _WAITS_EVERY])
             self._blocked_s = blocked_s / timed if timed else self._blocked_s
             blocked_s = self._blocked_s * window.steps
-        step_s = max(0.0, clock.between(window.start, window.end) - sum(phases.values()))
-        step_s *= window.steps > 0
+        step_s = 0.0
+        if window.steps:
+            step_s = max(0.0, clock.between(window.start, window.end) - sum(phases.values()))
         return Interval(
             end_s=round(window.end - self.origin, 6),
             steps=window.steps,

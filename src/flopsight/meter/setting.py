@@ -63,7 +63,7 @@ class Setting:
         self.recast: Callable[[Batch], Batch | None] | None = None
         self.watch()
 
-    def aim(self, module: Any) -> None:
+    def set_trained_module(self, module: Any) -> None:
         """`module` is what the job trains."""
         self.module = module
         if self.source is None and module is not None and not self._is_named:
@@ -113,11 +113,11 @@ class Setting:
         self,
         first: FirstBatch,
         device: Any,
-        priced: bool,
+        flops_given: bool,
         log: RankLog,
         observe: Callable[[parallel.Share], "ObservedModel | None"] | None,
     ) -> tuple[Basis, Recipe]:
-        """A `priced` step gave its FLOPs. `observe` counts the first step, if it ran any work."""
+        """Describe the run after its first step. `observe` counts that step, if it ran any work."""
         share = parallel.Share(self.module, self._options, log)
         degrees: dict[str, Any] = share.degrees
         basis = Basis(devices=self._options.num_devices or 1, batch_id=first.checksum, **degrees)
@@ -135,7 +135,7 @@ class Setting:
             if observe and not self._prefers_config(share, observed):
                 self._take_observed(basis, share, observed)
             else:
-                basis.ledger = self._described_ledger(size, basis.cp, priced)
+                basis.ledger = self._described_ledger(size, basis.cp, flops_given)
         if size and observed and observed.has_length_first:
             size, self.recast = _turned(size), _turned
         if share.stage:
@@ -149,7 +149,7 @@ class Setting:
             has_decoder=self.has_decoder,
             patch=model.patch if model else None,
             cp=cp,
-            priced=priced,
+            flops_given=flops_given,
             usual_len=(size and size.width) or 0,
         )
 
@@ -189,11 +189,11 @@ class Setting:
             ledger = replace(ledger, formulas={}, findings=(parallel.SLICED_BY_HAND,))
         basis.ledger, basis.stage, basis.observed = ledger, share.stage, True
 
-    def _described_ledger(self, size: Batch | None, cp: int, priced: bool) -> Ledger:
+    def _described_ledger(self, size: Batch | None, cp: int, flops_given: bool) -> Ledger:
         """The count of a config, which is traced by transformers' own code if no reader has it."""
         source, options = self.source, self._options
         workload = Workload(recompute=options.recompute or "none")
-        if source is None or (source.model is None and (priced or source.module is not None)):
+        if source is None or (source.model is None and (flops_given or source.module is not None)):
             return Ledger(origin="given", recompute=workload.recompute)
         if source.model is None:
             length = max(options.seq_len or 0, ((size and size.width) or 0) * cp)

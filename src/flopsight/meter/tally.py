@@ -1,14 +1,12 @@
-"""The work of one interval, gathered cheaply and turned into measures when it closes."""
+"""The batches of one interval, gathered cheaply and turned into measures when it closes."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from flopsight.core import measures
 from flopsight.core.measures import CAUSAL, ELEMENTS, FLOPS, FULL, PADDED, SEQUENCES, TOKENS, Span
-from flopsight.core.work import Audit, Work
-from flopsight.meter import clock
 from flopsight.meter.batches import Batch
 from flopsight.meter.parts import is_tensor
 
@@ -25,7 +23,7 @@ _MOST_HELD_ELEMENTS = 2**20
 class Recipe:
     """How batches become measures. Under context parallelism a rank sees 1/`cp` of a sequence.
 
-    A `priced` run is counted by the FLOPs that its steps give. `usual_len` is the first batch's.
+    With `flops_given`, a run is counted by what its steps state. `usual_len` is the first batch's.
     """
 
     measures: frozenset[str] = frozenset()
@@ -33,12 +31,12 @@ class Recipe:
     has_decoder: bool = False
     patch: tuple[int, int] | None = None
     cp: int = 1
-    priced: bool = False
+    flops_given: bool = False
     usual_len: int = 0
 
 
 class Tally:
-    """`tokens` came with no batch. There is one of `calls` for each micro-batch."""
+    """The micro-batches of one interval. `calls` counts them, and `tokens` came with no batch."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -151,59 +149,12 @@ class Tally:
         if self.tokens and not self._samples:
             loose.append((self.tokens * recipe.cp, recipe.seq_len or recipe.usual_len * recipe.cp))
         for tokens, length in loose:
-            span = Span(length, 0, length * recipe.has_decoder) if length else None
+            span = Span(length, 0, length if recipe.has_decoder else 0) if length else None
             parts.append(measures.uniform(wanted, tokens, span))
 
         shared = set(parts[0]).intersection(*parts) if parts else set()
         counts = {name: sum(part[name] for part in parts) for name in sorted(shared)}
-        return counts | ({FLOPS: self.flops} if recipe.priced and self.calls else {})
-
-
-@dataclass(kw_only=True)
-class WorkTally:
-    """The FLOPs of one interval by component, which are whole once no step is unpriced.
-
-    `timed` are the calls of frozen models and of generation: the component, the start and the end.
-    """
-
-    unpriced_steps: int = 0
-    observed_steps: int = 0
-    audited_flops: float = 0
-    audit_error_flops: float = 0
-    timed: list[tuple[str, float, float]] = field(default_factory=list)
-    _work: dict[str, Work] = field(default_factory=dict)
-
-    def of(self, component: str) -> Work:
-        if component not in self._work:
-            self._work[component] = Work()
-        return self._work[component]
-
-    def work(self) -> dict[str, Work]:
-        """Every mark in `timed` must have been reached."""
-        for component, start, end in self.timed:
-            self.of(component).seconds += clock.between(start, end)
-        return {
-            component: Work(
-                flops={group: round(flops) for group, flops in work.flops.items()},
-                masked_flops=round(work.masked_flops),
-                recompute_flops=round(work.recompute_flops),
-                repeated_flops=round(work.repeated_flops),
-                optimizer_flops=round(work.optimizer_flops),
-                margin_flops=round(work.margin_flops),
-                calls_with_gaps=work.calls_with_gaps,
-                seconds=round(work.seconds, 9),
-            )
-            for component, work in self._work.items()
-        }
-
-    def audit(self) -> Audit | None:
-        if not self.observed_steps:
-            return None
-        return Audit(
-            steps=self.observed_steps,
-            flops=round(self.audited_flops),
-            error_flops=round(self.audit_error_flops),
-        )
+        return counts | ({FLOPS: self.flops} if recipe.flops_given and self.calls else {})
 
 
 def _listed(lengths: Any, by_row: bool) -> list[int]:

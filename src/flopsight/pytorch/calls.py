@@ -15,7 +15,14 @@ import torch
 from torch import nn
 
 from flopsight.pytorch import patching
-from flopsight.pytorch.patching import After, Patches, no_result_needed, skipped, tracing, unseen
+from flopsight.pytorch.patching import (
+    After,
+    Patches,
+    call_uncompiled,
+    in_compiled_code,
+    never_compiled,
+    no_result_needed,
+)
 
 _SLOT = "_compiled_call_impl"
 _dynamo_is_tracing = torch.compiler.is_dynamo_compiling
@@ -41,14 +48,14 @@ _listeners: list[tuple[Patches, BeforeCall]] = []
 
 
 class _CallSlot:
-    @skipped
+    @never_compiled
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
             return None
         compiled = module.__dict__.get(_SLOT)
         if _dynamo_is_tracing() or _thread.passes_through:
             return compiled
-        if tracing() or patching.state.aside or patching.scripting():
+        if in_compiled_code() or patching.state.aside or patching.in_jit_trace():
             return compiled
         if _thread.in_call:
             return partial(_call_submodule, module)
@@ -78,19 +85,19 @@ def watch_submodules(watcher: SubmoduleWatcher) -> None:
     _thread.watchers = (*_thread.watchers, watcher)
 
 
-@skipped
+@never_compiled
 def _call_submodule(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     watchers = _thread.watchers
     for watcher in watchers:
-        unseen(watcher.enter_module, module)
+        call_uncompiled(watcher.enter_module, module)
     try:
         return (module.__dict__.get(_SLOT) or module._call_impl)(*args, **kwargs)
     finally:
         for watcher in watchers:
-            unseen(watcher.leave_module, args, kwargs)
+            call_uncompiled(watcher.leave_module, args, kwargs)
 
 
-@skipped
+@never_compiled
 def outermost(run: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a call of `subject`, a module or a compiled function, and report it if no other holds it.
 

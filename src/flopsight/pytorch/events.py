@@ -1,7 +1,7 @@
 """What a torch job does between the calls of its model: steps, loading, saving and compiling."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from time import perf_counter
@@ -14,8 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from flopsight.core.imports import when_imported
 from flopsight.pytorch import calls, patching
-from flopsight.pytorch.patching import After, Patches, skipped, tracing
-from flopsight.pytorch.tracer.values import tensors_under
+from flopsight.pytorch.patching import After, Patches, in_compiled_code, never_compiled
 
 # Inner functions are looked up at each call, so it does not matter who has imported the outer.
 _SAVERS = (
@@ -23,8 +22,6 @@ _SAVERS = (
     ("safetensors.torch", "serialize_file"),
     ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"),
 )
-_MOST_OUTPUTS = 16
-_MOST_NODES = 50_000
 
 
 class OptimizerSteps:
@@ -44,9 +41,9 @@ class OptimizerSteps:
         self._steps_seen = 0
         self._stepped = stepped
 
-        @skipped
+        @never_compiled
         def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if tracing():
+            if in_compiled_code():
                 self.compiled = True
             else:
                 self._steps_seen += 1
@@ -135,15 +132,15 @@ def on_compiled_functions(patches: Patches) -> None:
     @wraps(original)
     def compile(model: Any = None, *args: Any, **kwargs: Any) -> Any:
         compiled = original(model, *args, **kwargs)
-        if tracing() or not isinstance(model, FunctionType | MethodType):
+        if in_compiled_code() or not isinstance(model, FunctionType | MethodType):
             return compiled
         if compiled is model or str(model.__module__).startswith("torch."):
             return compiled
 
         @wraps(compiled)
-        @skipped
+        @never_compiled
         def call(*args: Any, **kwargs: Any) -> Any:
-            if tracing() or patching.state.aside or patching.scripting():
+            if in_compiled_code() or patching.state.aside or patching.in_jit_trace():
                 return compiled(*args, **kwargs)
             return calls.outermost(compiled, model, *args, **kwargs)
 
@@ -173,42 +170,6 @@ def _trainable_and_all_weights(module: nn.Module) -> tuple[int, int]:
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
     trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
     return trainable, sum(weight.numel() for weight in weights)
-
-
-def output_nodes(result: Any) -> list[Any]:
-    """The autograd nodes through which a backward pass reaches a model's `result`."""
-    if isinstance(result, torch.Tensor):
-        outputs = [result]
-    elif isinstance(result, dict) and "logits" in result:
-        # The rest of a transformers model's output, its cache above all, is slow to walk.
-        outputs = [value for value in result.values() if isinstance(value, torch.Tensor)]
-        if "hidden_states" in result:
-            outputs += tensors_under(result["hidden_states"])[-1:]
-    else:
-        outputs = tensors_under(result)
-    return [node for output in outputs if (node := output.grad_fn)][:_MOST_OUTPUTS]
-
-
-def graph_nodes(losses: Any) -> Iterator[Any]:
-    """The autograd nodes that a backward pass from `losses` can reach."""
-    waiting = [loss.grad_fn for loss in losses if isinstance(loss, torch.Tensor)]
-    seen: set[Any] = set()
-    while waiting and len(seen) < _MOST_NODES:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            yield node
-
-
-def in_gradient_hook() -> bool:
-    """In a backward pass: whether the running code is the job's hook, and no checkpoint's."""
-    if isinstance(torch._C._current_autograd_node(), torch.autograd.function.FunctionCtx):
-        return False
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
-        frame = frame.f_back
-    return frame is None
 
 
 def is_rehearsal() -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from flopsight.pytorch import timer
-from flopsight.pytorch.patching import capturing
+from flopsight.pytorch.patching import capturing, reads_unrecorded
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,10 +30,11 @@ def sequence_lengths(
             real, segment = torch.ones_like(restarts), restarts
         else:
             segment = segment + restarts.to(segment.device)
-    bins = (width + 1) * (1 + (mask is not None and positions is not None))
+    bins = width + 1 if mask is None or positions is None else 2 * (width + 1)
     return real.new_zeros(rows, bins).scatter_add_(1, segment, real)
 
 
+@reads_unrecorded
 def on_host(lengths: torch.Tensor, by_row: bool) -> list[int]:
     """Each row's total, or else every sequence."""
     return (lengths.sum(1) if by_row else lengths[lengths > 0]).tolist()
@@ -51,6 +52,7 @@ class Transfer:
         if not capturing():
             self._send()
 
+    @reads_unrecorded
     def _send(self) -> None:
         tensors, self._unsent = self._unsent, ()
         device = tensors[0].device
@@ -67,6 +69,7 @@ class Transfer:
             self._done.synchronize()
         return wait or self._done is None or self._done.query()
 
+    @reads_unrecorded
     def tensors(self) -> list[torch.Tensor]:
         parts = self._host.split([shape.numel() for shape in self._shapes])
         return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]

@@ -69,7 +69,9 @@ def _product(place: operators.Product, arguments: Arguments, result: Any) -> Mat
     if left.ndim == 3 and inner == 1 and not (left.requires_grad or right.requires_grad):
         return None  # An outer product adds nothing up. Rotary embeddings make their angles so.
     transposed = _is_transposed(left), _is_transposed(right)
-    return Matmul("matmul", prod(left.shape[:-2]), rows, inner, columns, transposed)
+    # A grouped matmul's 2-D right operand is cut among the groups, so a column meets only one.
+    batch = prod(left.shape[:-2]) if right.ndim > 2 else 1
+    return Matmul("matmul", batch, rows, inner, columns, transposed)
 
 
 def _quantised_product(arguments: Arguments, result: torch.Tensor) -> Matmul:
@@ -131,9 +133,10 @@ def _fused_attention(arguments: Arguments, result: Any) -> Matmul:
     if "out" in arguments:
         # The kernel also makes the scores again, which is not needed work.
         return matmul._replace(gradients=2)
-    scores_need_gradient = query.requires_grad or key.requires_grad
-    needed = query.shape[-1] * (query.requires_grad + key.requires_grad)
-    needed += value.shape[-1] * (value.requires_grad + scores_need_gradient)
+    # The backward pass has four matmuls: the gradients of the query, key, value and scores.
+    needed = sum(tensor.shape[-1] for tensor in (query, key, value) if tensor.requires_grad)
+    if query.requires_grad or key.requires_grad:
+        needed += value.shape[-1]
     # Compiled code shows no flags.
     return matmul._replace(needed_gradient_share=needed / (2 * matmul.inner) or 1.0)
 

@@ -18,10 +18,12 @@ from typing import Any, Protocol
 import torch
 
 from flopsight.pytorch import matmuls
-from flopsight.pytorch.patching import in_backward, skipped, unseen
+from flopsight.pytorch.patching import call_uncompiled, in_backward, never_compiled
 
 SOFTMAXES = ("_softmax", "_safe_softmax")
 TOP_K = "topk"
+# A kernel that is running must outlive its registration, which needs a handle to it.
+CAN_UNWATCH_IN_A_KERNEL = hasattr(torch.library, "get_kernel")
 
 _KEY = "BackendSelect"
 _KEYS_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -75,7 +77,7 @@ class _Hooks:
         """The dispatcher's tables have no lock, so they stay as they are once threads use them."""
         if self.other_threads_multiply or not self._libraries:
             return
-        if hasattr(torch.library, "get_kernel"):
+        if CAN_UNWATCH_IN_A_KERNEL:
             # A thread may have entered a kernel and be waiting for the GIL. This keeps it alive.
             self._recent_kernels = [torch.library.get_kernel(op, _KEY) for op in self._kernels]
         while self._libraries:
@@ -138,14 +140,14 @@ def _kernel(name: str, overload: Any) -> Callable[..., Any]:
     argument_names = [argument.name for argument in overload._schema.arguments]
     redispatch = overload._handle.redispatch_boxed
 
-    @skipped
+    @never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if _thread.in_operator:
             return redispatch(keys & _KEYS_BELOW, *args, **kwargs)
         _thread.in_operator = True
         try:
             result = redispatch(keys & _KEYS_BELOW, *args, **kwargs)
-            unseen(_report, name, argument_names, args, kwargs, result)
+            call_uncompiled(_report, name, argument_names, args, kwargs, result)
         finally:
             _thread.in_operator = False
         return result

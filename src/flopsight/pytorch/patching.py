@@ -1,8 +1,9 @@
 """Listening to torch's functions without torch.compile noticing.
 
-Dynamo meets a listener in two ways. It may trace into one from compiled code: there `tracing()` is
-true, and the listener steps aside. Or, after a graph break, it may take the listener's own frame
-for code to compile: `skipped` frames are never taken, and nor is anything under `unseen`.
+Dynamo meets a listener in two ways. It may trace into one from compiled code: there
+`in_compiled_code()` is true, and the listener steps aside. Or, after a graph break, it may take the
+listener's own frame for code to compile: it takes no `never_compiled` frame, and nothing under
+`call_uncompiled`.
 """
 
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,9 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 After = Callable[[Any], None] | None
 
 _frames: Any = torch._C._dynamo.eval_frame
-tracing = torch.compiler.is_compiling
+in_compiled_code = torch.compiler.is_compiling
 # Whatever a listener does to a tensor under torch.jit.trace ends up in the graph.
-scripting = torch._C._is_tracing
+in_jit_trace = torch._C._is_tracing
 profiling = torch._C._autograd._profiler_enabled
 # Autograd numbers the nodes of its graph in the order that a thread makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
@@ -29,12 +30,13 @@ next_node_number = torch._C._autograd._get_sequence_nr
 
 class _State(threading.local):
     aside = False
+    is_unrecorded = False
 
 
 state = _State()
 
 
-def skipped(function: Function) -> Function:
+def never_compiled(function: Function) -> Function:
     if hasattr(_frames, "set_code_exec_strategy"):
         actions = _frames._FrameAction
         strategy = _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
@@ -44,8 +46,8 @@ def skipped(function: Function) -> Function:
     return function
 
 
-@skipped
-def unseen(function: Callable[..., Any], *args: Any) -> Any:
+@never_compiled
+def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
     prior = _frames.set_eval_frame(None)
     try:
         return function(*args)
@@ -80,23 +82,39 @@ def capturing() -> bool:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """The meter's own operators stay out of the job's graph and of its profiler."""
-    if not profiling():
-        with torch.no_grad():
-            yield
+    """The meter's own operators stay out of the job's graph, profiler and dispatch modes."""
+    if state.is_unrecorded:
+        yield
         return
-    torch._C._autograd._enable_record_function(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch._C._autograd._enable_record_function(True)
+    with ExitStack() as undo:
+        undo.enter_context(torch.no_grad())
+        if profiling():
+            torch._C._autograd._enable_record_function(False)
+            undo.callback(torch._C._autograd._enable_record_function, True)
+        if torch._C._len_torch_dispatch_stack():
+            undo.enter_context(_disable_current_modes())
+        state.is_unrecorded = True
+        undo.callback(setattr, state, "is_unrecorded", False)
+        yield
+
+
+def reads_unrecorded(function: Function) -> Function:
+    """`unrecorded` for a function that makes no graph. It costs nothing where nobody records."""
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        if not (profiling() or torch._C._len_torch_dispatch_stack()):
+            return function(*args)
+        with unrecorded():
+            return function(*args)
+
+    return cast(Function, call)
 
 
 @contextmanager
 def hidden_from_the_job() -> Iterator[None]:
-    """For work of the meter's own, which no hook, dispatch mode or profiler should see."""
-    with aside(), unrecorded(), _disable_current_modes():
+    """For matmuls of the meter's own, which its hooks must not see either."""
+    with aside(), unrecorded():
         yield
 
 
@@ -118,7 +136,7 @@ class Patches:
         self._on_fault = on_fault
         self._undo = ExitStack()
 
-    @skipped
+    @never_compiled
     def run(self, listener: Callable[..., Any], *args: Any) -> Any:
         """Call a listener, unseen by Dynamo and with its faults caught."""
         if not self.open:
@@ -142,9 +160,9 @@ class Patches:
         original, run = getattr(owner, name), self.run
 
         @wraps(original)
-        @skipped
+        @never_compiled
         def call(*args: Any, **kwargs: Any) -> Any:
-            if tracing() or state.aside:
+            if in_compiled_code() or state.aside:
                 return original(*args, **kwargs)
             after, result = run(before, args, kwargs), None
             try:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flopsight.core.dtypes import known_dtype
-from flopsight.pytorch.patching import skipped
+from flopsight.pytorch.patching import never_compiled
 
 _FP8_LAYERS = ("Float8Linear", "MXLinear")
 _watchers: dict[object, list[str]] = {}
@@ -25,7 +25,7 @@ def watch_autocast() -> Callable[[], str | None]:
         original = autocast.__enter__
 
         @wraps(original)
-        @skipped
+        @never_compiled
         def enter(self: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling() and getattr(self, "_enabled", False):
                 for seen in _watchers.values():

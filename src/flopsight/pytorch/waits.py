@@ -11,10 +11,10 @@ from flopsight.core.imports import when_imported
 from flopsight.pytorch.patching import (
     After,
     Patches,
+    call_uncompiled,
     compiles_autograd,
     in_backward,
-    skipped,
-    unseen,
+    never_compiled,
 )
 
 # On a GPU these queue their wait, and return nothing to wait on.
@@ -66,11 +66,11 @@ class Waits:
         afters: list[After] = []
         mark = self._patches.guarded(lambda: afters.append(self._wait()))
 
-        @skipped
+        @never_compiled
         def computed() -> None:
-            unseen(mark)
+            call_uncompiled(mark)
 
-        @skipped
+        @never_compiled
         def started(_: Any) -> None:
             torch.autograd.Variable._execution_engine.queue_callback(computed)
 

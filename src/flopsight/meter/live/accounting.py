@@ -22,8 +22,9 @@ from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.pricing import Price, Pricer
 from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
-from flopsight.meter.tally import WorkTally
+from flopsight.meter.work_tally import WorkTally
 from flopsight.pytorch.lengths import Transfer, on_host
+from flopsight.pytorch.patching import reads_unrecorded
 
 # Steps are priced many at a time, which is quicker once the caches are warm.
 _STEPS_AT_ONCE = 64
@@ -44,13 +45,15 @@ class PendingStep:
     is_as_expected: bool
     stated_share: float = 1.0
     optimizer_flops: int | None = None
-    gaps: tuple[str, ...] = ()
     transfer: Transfer | None = None
     prices: dict[ModelCall, Price] | None = None
 
 
 class Accountant:
-    """`recompute` is the user's word on it. `split_of` says how ranks divide a model."""
+    """Prices each step's calls, and adds them to the step's tally under their components.
+
+    `recompute` is the user's word on it. `split_of` says how ranks divide a model.
+    """
 
     def __init__(self, pricer: Pricer, emit: Callable[[Component], None]) -> None:
         self.recompute: str | None = None
@@ -93,7 +96,7 @@ class Accountant:
         while self._unpriced:
             step = self._unpriced[0]
             unobserved = [call for call in step.calls if call not in (step.prices or ())]
-            if not all(map(self._pricer.knows, unobserved)):
+            if not all(map(self._pricer.can_predict, unobserved)):
                 self.laws_need_data = True
                 may_wait = len(self._unpriced) <= _MOST_STEPS_WAITING_FOR_A_LAW and not wait
                 if may_wait and not all(map(self._pricer.has_estimate, unobserved)):
@@ -118,6 +121,10 @@ class Accountant:
             self._emit(component)
         return component_key(role, component.name)
 
+    def add_gap(self, tally: WorkTally, model: LiveModel, role: Role, gap: str) -> None:
+        """Work of a step that belongs to none of its calls, and cannot be priced."""
+        tally.of(self.component_key(model, role, Price({}, gaps=(gap,)))).calls_with_gaps += 1
+
     def _new_component(self, model: LiveModel, role: Role) -> Component:
         models = dict.fromkeys((*(other for other, _ in self._components), model))
         number = [other for other in models if other.name == model.name].index(model) + 1
@@ -140,8 +147,9 @@ class Accountant:
             if call.observation is not None:
                 split = self.split_of(call.kind.model or step.main)
                 step.prices[call], check = self._pricer.learn(call, _tokens(call, step), split)
-                step.tally.audited_flops += check.flops
-                step.tally.audit_error_flops += check.error_flops
+                if check:
+                    step.tally.audited_flops += check.flops
+                    step.tally.audit_error_flops += check.error_flops
                 call.observation = None
         if step.optimizer_flops is not None:
             self._optimizer_flops += step.optimizer_flops
@@ -161,11 +169,9 @@ class Accountant:
         optimizer_flops: float | None = step.optimizer_flops
         if optimizer_flops is None and self._optimizer_flops:
             optimizer_flops = step.steps * self._optimizer_flops / self._optimizer_steps
-        if optimizer_flops or step.gaps:
-            gaps = Price({}, gaps=step.gaps) if step.gaps else None
-            work = step.tally.of(self.component_key(step.main, "trained", gaps))
-            work.optimizer_flops += optimizer_flops or 0
-            work.calls_with_gaps += len(step.gaps)
+        if optimizer_flops:
+            key = self.component_key(step.main, "trained")
+            step.tally.of(key).optimizer_flops += optimizer_flops
         step.tally.unpriced_steps -= 1
 
     def _add_price(
@@ -238,6 +244,7 @@ def _tensors(step: PendingStep) -> Iterator[torch.Tensor]:
         yield from (value for value in found if isinstance(value, torch.Tensor))
 
 
+@reads_unrecorded
 def _take_values(step: PendingStep) -> None:
     """Replace each of `_tensors` by plain numbers."""
     copies = iter(step.transfer.tensors() if step.transfer else ())

@@ -105,6 +105,10 @@ class ModelCall:
     nodes: int = 0
     backward_passes: int = 0
     last_backward: int = -1
+    # False if its backward passes, if any, gave a gradient to its inputs alone.
+    gives_weight_gradients: bool = False
+    # False once a call with gradients on has ended with no node, as a frozen tower's does.
+    may_have_graph: bool = True
     batch: Batch | None = None
     # How many like calls it stands for. `batch` then has the rows of them all.
     repeats: int = 1
@@ -123,10 +127,23 @@ class ModelCall:
     in_training_step: bool | None = None
     # For decode, where only the end of `generate` shows which rows were still at work.
     tokens: CallTokens | None = None
-    # A pipeline's rehearsal, or part of the start-up.
+    # A pipeline's rehearsal, a CUDA graph's capture, or part of the start-up.
     ignored: bool = False
     # It came before the optimizer was made, so it is no step's unless a backward pass reaches it.
     is_set_up: bool = False
+
+    @property
+    def is_training(self) -> bool:
+        """In eval mode, a gradient for the inputs alone may be part of an evaluation."""
+        return self.backward_passes > 0 and (self.kind.train_mode or self.gives_weight_gradients)
+
+
+class EngineRequest(NamedTuple):
+    """A request to an inference engine for rollouts. A server's devices are not the job's own."""
+
+    started: float
+    answered: float
+    on_own_devices: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -135,8 +152,7 @@ class TrackedStep:
 
     In a step that `is_as_expected`, every call made a number of nodes that has been seen before.
     `optimizer_flops` are known only if the whole step was observed. `asleep_s` is how long the
-    process slept before its first call. `engine_requests` are when it asked an inference engine for
-    rollouts, when that answered, and whether it uses the job's own devices.
+    process slept before its first call.
     """
 
     calls: Sequence[ModelCall] = ()
@@ -148,6 +164,9 @@ class TrackedStep:
     overhead_s: float = 0.0
     optimizer_flops: int | None = None
     asleep_s: float | None = None
-    engine_requests: tuple[tuple[float, float, bool], ...] = ()
+    engine_requests: tuple[EngineRequest, ...] = ()
+    # Whether calls were dropped, since there were too many, and whether any of those could train.
     lost_calls: bool = False
+    lost_training: bool = False
+    # Whether a CUDA graph was replayed outside any call. It may hold work that was never seen.
     replayed_graphs: bool = False

@@ -10,12 +10,13 @@ the same size was.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
-from flopsight.meter.live import masks
+from flopsight.core.measures import TARGET, TOKENS
+from flopsight.meter.live.attention import AttentionRates, is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
-from flopsight.meter.live.models import ExpertBank, LiveModel, is_within, without_layer_numbers
+from flopsight.meter.live.experts import RoutedExperts
+from flopsight.meter.live.models import LiveModel, is_within, without_layer_numbers
 from flopsight.meter.live.scaling import RateKey, Rates
 from flopsight.meter.live.tokens import (
     CALLS,
@@ -37,8 +38,6 @@ _GROUP_WORDS = {
     "head": {"head", "classifier", "score"},
     "embedding": {"embed", "embedding", "embeddings"},
 }
-_CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
-_KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value"}
 
 # What one executed FLOP adds to each rate.
 Factors = Mapping[RateKey, float]
@@ -46,38 +45,48 @@ Factors = Mapping[RateKey, float]
 
 @dataclass(frozen=True, kw_only=True)
 class TensorSplit:
-    """`weights` are those that `ranks` tensor-parallel ranks divide. None: all are taken to be."""
+    """How `ranks` tensor-parallel ranks divide a model.
+
+    `weights` names those that are divided. If it is None, all are taken to be.
+    """
 
     ranks: int = 1
     weights: Collection[str] | None = None
     experts_are_split: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class CallCost:
-    """`idle_expert_weights` are the weights that a token does not visit."""
+    """The rates of one observed call. `idle_expert_weights` are those that a token skips."""
 
-    rates: Rates = field(default_factory=lambda: defaultdict(float))
-    has_unusual_mask: bool = False
-    idle_expert_weights: int = 0
+    rates: Rates
+    has_unusual_mask: bool
+    idle_expert_weights: int
 
 
 def observed_cost(call: ModelCall, tokens: CallTokens, split: TensorSplit) -> CallCost:
     assert call.observation is not None
-    return _Pricing(call, call.observation, tokens, split).cost()
+    return _ObservedCall(call, call.observation, tokens, split).cost()
 
 
-class _Pricing:
+class _ObservedCall:
+    """The matmuls of one call, with what is worked out about them on the way to its rates."""
+
     def __init__(
         self, call: ModelCall, observation: Observation, tokens: CallTokens, split: TensorSplit
     ) -> None:
         self._call, self._observation, self._tokens, self._split = call, observation, tokens, split
         self._model = call.kind.model or LiveModel(None)
-        self._cost = CallCost()
+        self._rates: Rates = defaultdict(float)
         self._padded_counts = MeasureCounts(tokens.unpadded())
         self._places = {each: self._possible_paths(each) for each in observation.forward}
-        self._banks = self._experts()
-        self._expert_shares = self._needed_expert_shares()
+        self._experts = RoutedExperts(
+            self._model.expert_banks if observation.choices else (),
+            observation.choices,
+            self._places,
+            split.experts_are_split,
+        )
+        self._attention = AttentionRates(self._model, tokens)
         self._row_measures = self._measures_of_rows()
 
     def cost(self) -> CallCost:
@@ -97,15 +106,18 @@ class _Pricing:
             for matmul, count in counted.items():
                 alike = by_signature.get(matmul.signature) or _same_weight(matmul, by_signature)
                 self._add_backward(matmul, count, alike, is_recompute)
-        self._cost.rates = dict(self._cost.rates)
-        return self._cost
+        return CallCost(
+            rates=dict(self._rates),
+            has_unusual_mask=self._attention.has_unusual_mask,
+            idle_expert_weights=self._experts.idle_weights,
+        )
 
     def _add(self, flops: float, factors: Factors, is_recompute: bool = False) -> None:
         for key, factor in factors.items():
             if not is_recompute:
-                self._cost.rates[key] += flops * factor
+                self._rates[key] += flops * factor
             elif key.use != "masked":
-                self._cost.rates[key._replace(use="recompute")] += flops * factor
+                self._rates[key._replace(use="recompute")] += flops * factor
 
     def _add_backward(
         self, matmul: Matmul, count: int, alike: list[tuple[Matmul, Factors]], is_recompute: bool
@@ -149,43 +161,6 @@ class _Pricing:
             return [forward.path]
         return [path for path in holders if is_within(path, forward.path)] or [forward.path]
 
-    def _experts(self) -> dict[ForwardMatmul, ExpertBank]:
-        options = {choice.options for choice in self._observation.choices}
-        banks = [bank for bank in self._model.expert_banks if bank.experts in options]
-        found = {}
-        for bank in banks:
-            routed = [path for path in bank.paths if self._is_routed(bank, path)]
-            for forward, paths in self._places.items():
-                inside = all(any(is_within(path, home) for home in routed) for path in paths)
-                if inside and forward.matmul.weight_shape in bank.matrix_shapes:
-                    found[forward] = bank
-        return found
-
-    def _is_routed(self, bank: ExpertBank, path: str) -> bool:
-        """A router is beside its experts. A list of layers has its choices inside its members."""
-        parent = path.rpartition(".")[0]
-        choices = [each for each in self._observation.choices if each.options == bank.experts]
-        if any(each.path.startswith(f"{path}.") and each.path != path for each in choices):
-            return any(each.path[len(path) + 1 :].isidentifier() for each in choices)
-        return any(is_within(each.path, parent) or is_within(path, each.path) for each in choices)
-
-    def _needed_expert_shares(self) -> dict[ExpertBank, float]:
-        executed: Counter[ExpertBank] = Counter()
-        for forward, bank in self._banks.items():
-            executed[bank] += forward.matmul.flops
-        shares = {}
-        for bank, flops in executed.items():
-            choices = [each for each in self._observation.choices if each.options == bank.experts]
-            # A balancing loss chooses again, outside the layers.
-            parents = [path.rpartition(".")[0] for path in bank.paths]
-            beside = [each for each in choices if any(is_within(each.path, p) for p in parents)]
-            visits = sum(each.rows * each.taken for each in beside or choices)
-            needed = 2 * visits * bank.weights_per_expert
-            shares[bank] = 1.0 if self._split.experts_are_split else min(1.0, needed / (flops or 1))
-            idle_experts = (bank.experts - choices[0].taken) * len(bank.paths)
-            self._cost.idle_expert_weights += idle_experts * bank.weights_per_expert
-        return shares
-
     def _measures_of_rows(self) -> dict[ForwardMatmul, str]:
         """What each matmul's rows are. Chunks and experts take a part of them each."""
         sites: dict[object, list[tuple[ForwardMatmul, int]]] = defaultdict(list)
@@ -196,7 +171,7 @@ class _Pricing:
                 continue
             first = first_alike.setdefault((forward.path, forward.matmul.signature), forward)
             matmul, path = first.matmul, self._places[first][-1]
-            if forward in self._banks:
+            if forward in self._experts:
                 path = without_layer_numbers(path)
             rows = matmul.batch * matmul.rows - matmul.extra_rows
             sites[path, matmul.weight_shape].append((forward, rows))
@@ -210,13 +185,13 @@ class _Pricing:
         tokens, path = self._tokens, self._places[forward][-1]
         if not tokens.rows:
             return CALLS
-        side = TARGET if self._is_on_target_side(path) else ""
+        side = TARGET if is_on_target_side(path, tokens) else ""
         units = {side + TOKENS: self._positions(side)}
         if not side:
             units[SHIFTED_TOKENS] = tokens.positions - tokens.rows
         units |= {LABELS: tokens.labels[0], SHIFTED_LABELS: tokens.labels[1]}
         # With other inputs, such as images, a matmul may have the tokens' rows by chance.
-        if self._has_other_inputs() and forward not in self._banks:
+        if self._has_other_inputs() and forward not in self._experts:
             if path in self._model.paths_without_tokens:
                 return CALLS
             fitting = [m for m, n in units.items() if max(rows) <= n and _is_multiple(rows, n)]
@@ -238,18 +213,11 @@ class _Pricing:
         shapes = (size for size in self._call.sizes if isinstance(size, tuple) and len(size) > 1)
         return any(not set(widths).intersection(shape) or len(shape) > 3 for shape in shapes)
 
-    def _is_on_target_side(self, path: str) -> bool:
-        """In an encoder-decoder. Cross-attention makes its keys and values from the source."""
-        names = path.split(".")
-        if not self._tokens.target_width or "encoder" in names:
-            return False
-        return not (_CROSS_ATTENTION.intersection(names) and _KEYS_AND_VALUES.intersection(names))
-
     def _factors(self, forward: ForwardMatmul) -> Factors:
         if forward.inside_scan:
             return {}
         if forward.keys:
-            factors = self._attention_factors(forward)
+            factors: Factors = self._attention.per_executed_flop(forward)
         else:
             factors = self._weight_factors(forward)
         if not self._is_repeated(forward):
@@ -264,11 +232,11 @@ class _Pricing:
     def _weight_factors(self, forward: ForwardMatmul) -> Factors:
         matmul, measure = forward.matmul, self._row_measures[forward]
         needed = 1.0
-        if forward in self._banks:
-            group, needed = "experts", self._expert_shares[self._banks[forward]]
+        if forward in self._experts:
+            group, needed = "experts", self._experts.needed_share(forward)
         elif matmul.kind == "scan":
             group = "scan"
-        elif any(bank.experts == matmul.columns for bank in self._expert_shares):
+        elif self._experts.is_router(forward):
             group = "router"
         else:
             group = _group(self._places[forward][-1])
@@ -277,66 +245,6 @@ class _Pricing:
         if forward.is_teachers:
             return {RateKey("head", measure, "teacher"): 1 / self._padded_counts[measure]}
         return {RateKey(group, measure): needed / self._padded_counts[measure]}
-
-    def _attention_factors(self, forward: ForwardMatmul) -> Factors:
-        tokens, group = self._tokens, "attention_core"
-        side = TARGET if self._is_on_target_side(forward.path) else ""
-        width = tokens.target_width if side else tokens.width
-        is_per_token = (
-            tokens.rows > 0 and forward.queries == width and forward.matmul.batch % tokens.rows == 0
-        )
-        if not is_per_token:
-            share = self._allowed_share(forward)
-            return {RateKey(group, CALLS): share, RateKey(group, CALLS, "masked"): 1 - share}
-
-        pairs = tokens.rows * forward.queries * forward.keys
-        if tokens.target_width:
-            is_cross = forward.keys != width or _CROSS_ATTENTION.intersection(
-                forward.path.split(".")
-            )
-            if side and is_cross:
-                return {RateKey(group, CROSS): 1 / pairs}
-            return {RateKey(group, TARGET + CAUSAL if side else FULL): 1 / pairs}
-        if tokens.cached:
-            # A sliding window's cache holds fewer keys than the sequence has, a static one more.
-            is_window = forward.keys < tokens.cached + width
-            return {
-                RateKey(group, f"pairs.window.{forward.keys}" if is_window else CAUSAL): 1 / pairs
-            }
-        if forward.keys != width:
-            # Cross-attention to another input, or attention over a cache of unknown lengths.
-            share = self._allowed_share(forward) / tokens.positions
-            masked = 1 / tokens.positions - share
-            return {RateKey(group, TOKENS): share, RateKey(group, TOKENS, "masked"): masked}
-        if measure := self._mask_measure(forward):
-            return {RateKey(group, measure): 1 / pairs}
-
-        self._cost.has_unusual_mask = True
-        assert forward.allowed is not None
-        allowed = forward.allowed.values[0] * tokens.rows / forward.allowed.matrices
-        share = allowed * tokens.stated_share / (tokens.count(FULL) or 1)
-        masked = max(0.0, 1 - share)
-        return {RateKey(group, FULL): share / pairs, RateKey(group, FULL, "masked"): masked / pairs}
-
-    def _mask_measure(self, forward: ForwardMatmul) -> str | None:
-        if forward.allowed is None or forward.matmul.is_causal:
-            return masks.measure_by_flags(forward.matmul)
-        local_masks = self._model.local_masks
-        known = local_masks.get(forward.path)
-        measure = masks.measure_by_values(forward.allowed, self._tokens, known)
-        if measure and measure not in (CAUSAL, FULL) and forward.path:
-            local_masks[forward.path] = measure
-        return measure
-
-    def _allowed_share(self, forward: ForwardMatmul) -> float:
-        allowed = forward.allowed
-        if allowed is None or forward.matmul.is_causal:
-            return masks.share_by_flags(forward.matmul)
-        queries: float = allowed.matrices * forward.queries
-        if allowed.skips_padding:
-            queries = self._tokens.count(TOKENS) or 1
-        share: float = allowed.values[0] / (queries * forward.keys)
-        return min(1.0, share)
 
     def _is_repeated(self, forward: ForwardMatmul) -> bool:
         """Every rank of a tensor-parallel group computes the layers that are not split."""

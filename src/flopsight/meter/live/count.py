@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from flopsight.core.ledger import FORWARD, Ledger, Rate, Term
@@ -18,12 +18,13 @@ from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.parallel import Share
 from flopsight.meter.recorder import METER, Recorder, StatedWork
+from flopsight.meter.work_tally import WorkTally
 from flopsight.models import conventions
 from flopsight.pytorch import layout
 
 _LOST_CALLS = "the first calls of a step that made more calls than the meter keeps"
 _OWN_ENGINE = "rollouts by an inference engine on the job's devices, whose kernels cannot be seen"
-_REPLAYED_GRAPHS = "CUDA graphs that were replayed, and whose capture was not seen"
+_REPLAYED_GRAPHS = "CUDA graphs that were replayed, and in whose capture no model call was seen"
 _ENGINE_NAME = "inference engine"
 # A step is said to wait for something outside if it sleeps for this much, twice.
 _ASLEEP_SHARE = 0.2
@@ -50,7 +51,7 @@ class EndedStep:
     @property
     def started(self) -> float:
         starts = [call.started for call in self.needed if call.started]
-        starts += [start for start, _, _ in self.tracked.engine_requests]
+        starts += [request.started for request in self.tracked.engine_requests]
         return float(min(starts, default=0.0))
 
     def without_earlier_evaluation(self) -> "EndedStep":
@@ -86,7 +87,6 @@ class LiveCount:
         self._engine = LiveModel(None, name=_ENGINE_NAME)
         self._accountant = Accountant(tracker.pricer, recorder.emit)
         self._accountant.recompute = recompute
-        self._latest_calls: list[ModelCall] = []
         self._sleeping_steps = 0
         self._has_components = self._first_step_was_empty = False
         recorder.settle_work = self._accountant.settle
@@ -95,17 +95,13 @@ class LiveCount:
     def laws_need_data(self) -> bool:
         return self._accountant.laws_need_data
 
-    def judge(self, tracked: TrackedStep, job_has_ended: bool = False) -> EndedStep:
+    def assign_roles(self, tracked: TrackedStep, job_has_ended: bool = False) -> EndedStep:
         """Decide which of a step's calls it needed. Steps must come in their order."""
         if tracked.backward_passes:
             _find_unseen_training(tracked.calls)
-        self.tracker.roles.assign(tracked.calls, job_has_ended)
+        self.tracker.roles.assign(tracked.calls, tracked.steps, job_has_ended)
         needed = [call for call in tracked.calls if call.role]
         return EndedStep(tracked=tracked, needed=needed, main=_main_model(needed))
-
-    def keep_as_captured(self, tracked: TrackedStep) -> None:
-        """The calls of a step that a CUDA graph has captured, and that each replay repeats."""
-        self._latest_calls = self.judge(tracked).needed
 
     def add_first(
         self, step: EndedStep, ended: float, stated: Sequence[StatedWork], share: Share
@@ -145,39 +141,22 @@ class LiveCount:
         self.tracker.pricer.models_are_whole = set(degrees.values()) == {1}
 
     def add(self, step: EndedStep, ended: float, stated: Sequence[StatedWork] = ()) -> None:
-        """Before the recorder ends the step. `stated` are the batches and tokens that it has."""
+        """Add a step's work to the recorder's open interval, before the recorder ends the step.
+
+        `stated` are the batches and tokens that the user has given for it.
+        """
         recorder, tracked = self._recorder, step.tracked
         self._main = step.main or self._main
-        calls, gaps = step.needed, []
-        if len(calls) > 1:
-            self._latest_calls = calls
-        elif tracked.replayed_graphs:
-            calls = [replace(call, observation=None, tokens=None) for call in self._latest_calls]
-            gaps += [] if calls else [_REPLAYED_GRAPHS]
+        calls = step.needed
         tally = recorder.work_tally(tracked.is_observed)
         if len(calls) != len(tracked.calls):
             self._set_evaluation_aside(tracked.calls)
-        if tracked.lost_calls and any(call.role != "trained" for call in calls):
-            gaps.append(_LOST_CALLS)
-
         if step.main and not self._has_components:
             # Of models that share a class, the trained one keeps the plain name.
             self._accountant.component_key(step.main, "trained")
             self._has_components = True
-        timed: set[tuple[float, str]] = set()
-        for call in calls:
-            if call.role != "trained" and call.role and call.kind.model and call.ended:
-                key = self._accountant.component_key(call.kind.model, call.role)
-                if (call.started, key) not in timed:
-                    timed.add((call.started, key))
-                    tally.timed.append((key, call.started, call.ended))
-        for started, answered, on_own_devices in tracked.engine_requests:
-            key = self._accountant.component_key(self._engine, "generation")
-            tally.timed.append((key, started, answered))
-            if on_own_devices:
-                gaps.append(_OWN_ENGINE)
-            else:
-                self._faults.note(notes.ROLLOUTS_ON_A_SERVER)
+        self._add_gaps(step, tally)
+        self._time_other_components(step, tally)
         if tracked.asleep_s and not tracked.engine_requests:
             self._notice_sleep(tracked.asleep_s, ended - recorder.last)
 
@@ -191,11 +170,37 @@ class LiveCount:
                 steps=tracked.steps,
                 stated_share=_apply_stated(calls, self._main, stated) if stated else 1.0,
                 optimizer_flops=tracked.optimizer_flops,
-                gaps=tuple(gaps),
             )
         )
         if tracked.overhead_s and not recorder.on_device:
             recorder.take_out(METER, tracked.overhead_s)
+
+    def _add_gaps(self, step: EndedStep, tally: WorkTally) -> None:
+        tracked, add_gap = step.tracked, self._accountant.add_gap
+        if tracked.replayed_graphs and tracked.steps and len(step.needed) == 1:
+            add_gap(tally, self._main, "trained", _REPLAYED_GRAPHS)
+        # The calls that are left show whether those without gradients were an evaluation.
+        lost_needed = tracked.lost_calls and any(call.role != "trained" for call in step.needed)
+        if tracked.steps and (tracked.lost_training or lost_needed):
+            add_gap(tally, self._main, "trained", _LOST_CALLS)
+        for request in tracked.engine_requests:
+            if request.on_own_devices:
+                add_gap(tally, self._engine, "generation", _OWN_ENGINE)
+            else:
+                self._faults.note(notes.ROLLOUTS_ON_A_SERVER)
+
+    def _time_other_components(self, step: EndedStep, tally: WorkTally) -> None:
+        """Frozen models and generation. All the calls of one `generate` have its start and end."""
+        timed: set[tuple[float, str]] = set()
+        for call in step.needed:
+            if call.role != "trained" and call.role and call.kind.model and call.ended:
+                key = self._accountant.component_key(call.kind.model, call.role)
+                if (call.started, key) not in timed:
+                    timed.add((call.started, key))
+                    tally.timed.append((key, call.started, call.ended))
+        for request in step.tracked.engine_requests:
+            key = self._accountant.component_key(self._engine, "generation")
+            tally.timed.append((key, request.started, request.answered))
 
     def begin_step(self, idle_since: float) -> None:
         """Learning from the last step is the next one's overhead."""
@@ -265,10 +270,13 @@ class LiveCount:
 
 
 def _find_unseen_training(calls: Sequence[ModelCall]) -> None:
-    """An in-place change of an output can take its hook out of the graph."""
+    """Mark the calls that a backward pass reached without their hooks being told.
+
+    An in-place change of an output can take its hook out of the graph.
+    """
     for call in calls[1:]:
         if call.observation and call.observation.backward and not call.backward_passes:
-            call.backward_passes = 1
+            call.backward_passes, call.gives_weight_gradients = 1, True
     if not any(call.backward_passes for call in calls):
         for call in calls[1:]:
             if call.nodes and call.kind.train_mode and not call.observation:

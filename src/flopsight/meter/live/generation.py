@@ -1,4 +1,4 @@
-"""The calls inside one `generate`: a prefill, and then one decode pass for each new token."""
+"""The calls inside one `generate`: a prefill, and then one pass for each new token."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.tokens import CallTokens
 from flopsight.pytorch.generation import decoded_tokens
+from flopsight.pytorch.patching import reads_unrecorded
 
 
 @dataclass(kw_only=True)
@@ -25,6 +26,7 @@ class Generation:
     calls: list[ModelCall] = field(default_factory=list)
     prompt_mask: Any = None
 
+    @reads_unrecorded
     def finish(self, result: Any, ended: float) -> None:
         for call in self.calls:
             call.started, call.ended = self.started, ended
@@ -37,15 +39,17 @@ class Generation:
         """Padding before a prompt is no work, and nor is a row that has already ended."""
         prefill, *decodes = self.calls
         batch = prefill.batch
-        is_plain_decode = (
-            batch is not None
-            and batch.width
-            and not self.model.config.is_encoder_decoder
-            and all(call.kind.decodes and call.kind.model is prefill.kind.model for call in decodes)
-            and sequences.shape[1] > len(decodes)
-        )
-        if batch is None or not batch.width or not is_plain_decode:
+        if batch is None or not batch.width or self.model.config.is_encoder_decoder:
             return
+        if sequences.shape[1] <= len(decodes):
+            return
+        if any(call.kind.model is not prefill.kind.model for call in decodes):
+            return
+        has_cache = all(call.kind.decodes for call in decodes)
+        widths = [call.batch.width if call.batch else None for call in self.calls]
+        if not has_cache and widths != list(range(batch.width, batch.width + len(widths))):
+            return
+
         prompts = [batch.width] * batch.rows
         if inputs.is_plain(self.prompt_mask) and self.prompt_mask.ndim == 2:
             prompts = (self.prompt_mask != 0).sum(1).tolist()
@@ -53,10 +57,14 @@ class Generation:
         decoded = decoded_tokens(self.model, self.options, new_ids, len(prompts), len(decodes))
         rows = Counter(zip(prompts, decoded, strict=True))
         for index, call in enumerate(decodes):
-            spans: Counter[Span] = Counter()
+            if has_cache:
+                tokens = CallTokens(rows=len(prompts), width=1, cached=batch.width + index)
+            else:
+                tokens = CallTokens(rows=len(prompts), width=batch.width + index + 1)
             for (prompt, passes), count in rows.items():
+                span = Span(1, prompt + index) if has_cache else Span(prompt + index + 1)
                 if index < passes:
-                    spans[Span(1, prompt + index)] += count
-            call.tokens = CallTokens(
-                rows=len(prompts), width=1, cached=batch.width + index, spans=spans
-            )
+                    tokens.spans[span] += count
+                else:
+                    tokens.ended_spans[span] += count
+            call.tokens = tokens

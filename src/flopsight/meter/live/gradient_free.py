@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from flopsight.meter import parts
 from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import ModelCall
-from flopsight.pytorch import patching
 
 _MOST_SAMPLES = 256
 _MOST_SAMPLED_VALUES = 2**20
@@ -22,9 +21,8 @@ class DataSamples:
         """A trained call's sample is always kept, since the others are compared with it."""
         has_room = self.taken < _MOST_SAMPLES and self._values < _MOST_SAMPLED_VALUES
         is_training = call.kind.makes_graph and call.kind.train_mode
-        if (has_room or is_training) and not patching.capturing():
-            with patching.unrecorded():
-                call.data_sample = inputs.data_sample(arguments)
+        if has_room or is_training:
+            call.data_sample = inputs.data_sample(arguments)
             self.taken += 1
             self._values += 0 if call.data_sample is None else call.data_sample.numel()
 

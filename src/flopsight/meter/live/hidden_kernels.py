@@ -1,9 +1,7 @@
 """Work that no operator shows, as in Triton kernels. It is priced by a rule, or named as a gap."""
 
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch import nn
 
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.models import matrix_shape
-from flopsight.pytorch import events, matmuls
+from flopsight.pytorch import autograd, matmuls
 from flopsight.pytorch.matmuls import Matmul
 
 UNSEEN_ATTENTION = "attention in a kernel that bypasses PyTorch's dispatcher"
@@ -52,10 +50,13 @@ def _linear(module: Any, path: str, inputs: Sequence[Any]) -> ForwardMatmul | No
     weights = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     if not any(weight.ndim > 1 for weight in weights):
         return None  # An adapter that is switched off.
-    trains = any(weight.requires_grad and weight.ndim > 1 for weight in weights)
+    needs_gradient = [
+        signal.requires_grad,
+        any(weight.requires_grad and weight.ndim > 1 for weight in weights),
+    ]
     rows = signal.numel() // module.in_features
     matmul = Matmul("matmul", 1, rows, module.in_features, module.out_features)
-    return ForwardMatmul(matmul, path, gradients_by_rule=signal.requires_grad + trains)
+    return ForwardMatmul(matmul, path, gradients_by_rule=needs_gradient.count(True))
 
 
 def _scan(path: str, state: int, passes: int, inside: list[ForwardMatmul]) -> ForwardMatmul:
@@ -67,14 +68,10 @@ def _scan(path: str, state: int, passes: int, inside: list[ForwardMatmul]) -> Fo
     return ForwardMatmul(matmul, path, gradients_by_rule=2)
 
 
-def is_compiled(node: Any) -> bool:
-    return type(node).__name__ == "CompiledFunctionBackward"
-
-
-def inspect_graph(losses: Any, call_of_node: Callable[[Any], ModelCall | None]) -> None:
+def inspect_graph(nodes: Iterable[Any], call_of_node: Callable[[Any], ModelCall | None]) -> None:
     """Before a backward pass: look at each custom autograd function that showed no matmul."""
-    for node in events.graph_nodes(losses):
-        if isinstance(node, torch.autograd.function.FunctionCtx) and not is_compiled(node):
+    for node in nodes:
+        if autograd.is_custom_function(node) and not autograd.is_compiled(node):
             call = call_of_node(node)
             if call and call.observation:
                 _inspect_function(node, call.observation)
@@ -120,54 +117,3 @@ def _weights(node: Any) -> Iterator[torch.Tensor]:
         weight = getattr(source, "variable", None)
         if isinstance(weight, nn.Parameter) and sum(size > 1 for size in weight.shape) > 1:
             yield weight
-
-
-@dataclass(kw_only=True)
-class CompiledCode:
-    """What Dynamo's graphs show of the work that Inductor may put into kernels of its own.
-
-    `autotuned_weights` are the shapes of the linear layers that it may have given a template.
-    """
-
-    has_checkpoints: bool = False
-    has_flex_attention: bool = False
-    autotuned_weights: set[tuple[int, int]] = field(default_factory=set)
-
-    def read(self, graph_module: Any, backend: Any) -> None:
-        autotunes = _autotunes(backend)
-        for part in graph_module.modules():
-            for node in getattr(getattr(part, "graph", None), "nodes", ()):
-                name = getattr(node.target, "__name__", "")
-                if name in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
-                    self.has_checkpoints = True
-                elif name == "flex_attention":
-                    self.has_flex_attention = True
-                elif name == "linear" and autotunes:
-                    weight = node.args[1].meta.get("example_value")
-                    if weight is not None and all(type(size) is int for size in weight.shape):
-                        self.autotuned_weights.add(matrix_shape(weight))
-        partitioner = sys.modules.get("torch._functorch.config")
-        if getattr(partitioner, "activation_memory_budget", 1) < 1:
-            self.has_checkpoints = True
-
-    def gaps(self, observation: Observation, had_backward: bool) -> Iterator[str]:
-        if self.has_flex_attention and not any(each.keys for each in observation.forward):
-            yield f"{UNSEEN_ATTENTION} (compiled flex attention)"
-        forward = {each.matmul.weight_shape: each.matmul for each in observation.forward}
-        backward = {each.signature for each in observation.backward + observation.custom_backward}
-        for shape in self.autotuned_weights:
-            if shape not in forward or (had_backward and forward[shape].signature not in backward):
-                yield "matmuls that torch.compile's max-autotune has replaced by its own kernels"
-                return
-
-
-def _autotunes(backend: Any) -> bool:
-    """`torch.compile(mode="max-autotune")` puts its settings on the backend, under wrappers."""
-    while not hasattr(backend, "config") and hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    own = getattr(backend, "config", None)
-    settings = sys.modules.get("torch._inductor.config")
-    for name in ("max_autotune", "max_autotune_gemm"):
-        if getattr(settings, name, False) or (isinstance(own, dict) and own.get(name)):
-            return True
-    return False

@@ -11,6 +11,7 @@ import torch
 from flopsight.core.errors import InputError
 from flopsight.meter import batches, parts
 from flopsight.meter.batches import IGNORED_LABEL, Batch
+from flopsight.pytorch.patching import reads_unrecorded
 
 # A tensor's shape, or an argument that is a number or a word.
 Size = tuple[int, ...] | int | float | str
@@ -91,12 +92,22 @@ def is_one_token(arguments: Mapping[str, Any]) -> bool:
     return getattr(ids, "shape", (0,))[-1] == 1
 
 
+@reads_unrecorded
 def read_batch(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
     """None for an input of no known form. Its operators are counted all the same."""
     try:
         return batches.read(arguments, has_decoder)
     except (InputError, RuntimeError, TypeError, ValueError, IndexError):
         return None
+
+
+def batch_by_shape(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
+    """The batch as if it had no padding, without any operation on a tensor."""
+    name = "inputs_embeds" if parts.first(arguments, ("input_ids",)) is None else "input_ids"
+    shapes = {name if arguments.get(name) is not None else "input": parts.main_input(arguments)}
+    if has_decoder:
+        shapes["decoder_input_ids"] = parts.first(arguments, ("decoder_input_ids", "labels"))
+    return read_batch(shapes, has_decoder)
 
 
 class MaskCopy(NamedTuple):
@@ -133,6 +144,7 @@ def copy_of_host_mask(arguments: Mapping[str, Any], has_decoder: bool) -> MaskCo
     return MaskCopy(ctypes.string_at(mask.data_ptr(), size), shape, dtype)
 
 
+@reads_unrecorded
 def labelled_positions(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     """How many positions have a label: of all, and of all but each row's first."""
     labels = parts.first(arguments, ("shift_labels", "labels", "targets"))
@@ -142,6 +154,7 @@ def labelled_positions(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     return torch.stack([labelled.sum(), labelled[..., 1:].sum()])
 
 
+@reads_unrecorded
 def real_tokens(arguments: Mapping[str, Any], batch: Batch) -> torch.Tensor | None:
     """Flags of shape [rows, width] for the positions that are not padding, if a mask shows any."""
     if batch.lengths is None:
@@ -149,9 +162,10 @@ def real_tokens(arguments: Mapping[str, Any], batch: Batch) -> torch.Tensor | No
     mask = batches.token_mask(
         arguments, parts.main_input(arguments), batch.rows * (batch.width or 0)
     )
-    return None if mask is None else torch.as_tensor(mask).reshape(batch.rows, -1) != 0
+    return None if mask is None else torch.as_tensor(mask).detach().reshape(batch.rows, -1) != 0
 
 
+@reads_unrecorded
 def data_sample(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     """A small copy of the main input, by which its rows can be recognised in a later call."""
     data: torch.Tensor = parts.main_input(arguments)

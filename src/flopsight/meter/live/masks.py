@@ -94,7 +94,7 @@ def measure_by_values(
     total, widest = allowed.values
     total *= tokens.rows / allowed.matrices
     # A model may leave padding and the ends of packed sequences to the loss, and not mask them.
-    layouts = (tokens, tokens.unpadded())
+    layouts = (tokens.with_ended_rows(), tokens.unpadded())
     for layout in layouts:
         for measure in _candidates(widest, known_local):
             if layout.count(measure) == total * layout.stated_share:

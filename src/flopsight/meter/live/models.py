@@ -1,28 +1,24 @@
 """What the meter knows of each model that a job calls. None of it keeps the model alive."""
 
 import re
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from operator import attrgetter
-from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 from torch import nn
 
 from flopsight.core.errors import InputError
 from flopsight.core.model import Model
-from flopsight.pytorch import events
+from flopsight.meter.live.graphs import KnownGraphs
 from flopsight.pytorch.source import Source
 from flopsight.pytorch.wrappers import (
     argument_names,
     class_name,
-    has_base_class,
     pretrained,
-    unwrap,
 )
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -76,8 +72,9 @@ class LiveModel:
         self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0
-        # The numbers of autograd nodes that its observed calls have made.
-        self.node_counts: set[int] = set()
+        self.graphs = KnownGraphs()
+        # Stands for the module, and changes when a copy takes its place.
+        self.copy = object()
         self.head_skips_unlabelled = False
         # Submodules whose matmuls have been seen to run on something other than the tokens.
         self.paths_without_tokens: set[str] = set()
@@ -101,6 +98,12 @@ class LiveModel:
         self._weights = None
         for name in ("paths", "weight_paths", "stacked_shapes", "expert_banks"):
             vars(self).pop(name, None)
+
+    def take_copy(self, module: nn.Module) -> None:
+        """The module has been freed, and this one is built just like it."""
+        self.module = self.wrapped = ref(module)
+        self.copy = object()
+        self.forget_structure()
 
     def holds(self, other: "LiveModel") -> bool:
         return id(other.module()) in self.paths
@@ -184,85 +187,3 @@ def _expert_bank(module: nn.Module) -> ExpertBank | None:
 
 def _matrices(module: nn.Module) -> list[nn.Parameter]:
     return [w for w in module.parameters() if not nn.parameter.is_lazy(w) and w.ndim == 2]
-
-
-class ModelRegistry:
-    """Finds the `LiveModel` behind a module, its wrappers, or a compiled function that calls it."""
-
-    def __init__(self) -> None:
-        self._known: WeakKeyDictionary[Any, LiveModel | None] = WeakKeyDictionary()
-
-    def forget_structure(self) -> None:
-        for model in filter(None, self._known.values()):
-            model.forget_structure()
-
-    def if_known(self, module: Any) -> LiveModel | None:
-        return self._known.get(module)
-
-    def of_function(self, function: Any, args: tuple[Any, ...]) -> LiveModel | None:
-        key = getattr(function, "__func__", function)
-        model = self._known.get(key)
-        if key not in self._known or (model and model.module() is None):
-            module = events.model_of(function, args)
-            model = self._known[key] = None if module is None else self.of_module(module)
-        return model
-
-    def of_module(self, called: nn.Module) -> LiveModel | None:
-        """None for a module with no weights of its own, and for a loss that holds the model."""
-        try:
-            return self._known[called]
-        except KeyError:
-            pass
-        module = unwrap(called)
-        if module is not called:
-            model = self.of_module(module)
-            if model and model.wrapped() in (module, None):
-                model.wrapped = ref(called)
-        elif next(module.parameters(), None) is None or _is_loss_around_model(module):
-            model = None
-        else:
-            model = LiveModel(module, self._owner(module))
-        self._known[called] = model
-        return model
-
-    def _owner(self, module: nn.Module) -> LiveModel | None:
-        base = pretrained(module)
-        if base is not None and base is not module:
-            return self.of_module(base)
-        for known, model in list(self._known.items()):
-            if model and known is model.module() and id(module) in model.paths:
-                return model.owner
-        caller = _calling_module()
-        if caller is None or caller is module or all(p is not module for p in caller.modules()):
-            return None
-        # A LightningModule holds a job's models side by side.
-        if has_base_class(caller, "LightningModule") and next(module.children(), None) is not None:
-            return None
-        self._known[module] = None  # So that the caller is not taken for a part of its own part.
-        if caller not in self._known:
-            self._known[caller] = LiveModel(caller)
-        holder = self._known[caller]
-        return holder and holder.owner
-
-
-def _is_loss_around_model(module: nn.Module) -> bool:
-    """sentence-transformers calls its model from inside a loss, once for each column of text."""
-    if has_base_class(module, "SentenceTransformer") or has_base_class(module, "CrossEncoder"):
-        return False
-    encoders = ("SentenceTransformer", "CrossEncoder")
-    return any(has_base_class(part, name) for part in module.modules() for name in encoders)
-
-
-def _calling_module() -> nn.Module | None:
-    """The module whose method, such as `encode` or `training_step`, makes the running call."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "_wrapped_call_impl":
-        frame = frame.f_back
-    frame = frame and frame.f_back
-    if frame is None or frame.f_code.co_varnames[:1] != ("self",):
-        return None
-    variables = frame.f_locals
-    caller = variables.get("self")
-    if type(variables) is dict:
-        variables.clear()  # Before Python 3.13 this is a copy, which would keep the batch alive.
-    return caller if isinstance(caller, nn.Module) else None

@@ -14,8 +14,11 @@ from torch import nn
 
 from flopsight.meter.live import hidden_kernels, masks
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
-from flopsight.pytorch import matmuls, operator_hooks, patching
+from flopsight.pytorch import autograd, matmuls, operator_hooks, patching
 from flopsight.pytorch.matmuls import Matmul
+
+_MOST_MATMULS_BETWEEN_CALLS = 2**15
+_TOO_MANY = f"the matmuls past the first {_MOST_MATMULS_BETWEEN_CALLS:,} between two model calls"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,6 +26,7 @@ class BackwardPass:
     """A running backward pass. One that runs inside another belongs to a single call, `owner`."""
 
     creates_graph: bool
+    is_for_inputs: bool
     owner: ModelCall | None = None
 
 
@@ -34,9 +38,9 @@ class _RunningModule:
 
 
 class OperatorObserver:
-    """`calls` are those of the running step, in order.
+    """Records each matmul in the observation of one of `calls`, which are the running step's.
 
-    A forward matmul belongs to the latest of them. A backward one belongs to the call that made
+    A forward matmul belongs to the latest call. A backward one belongs to the call that made
     its autograd node. One without gradients that follows a backward pass is the optimizer's.
     """
 
@@ -44,7 +48,7 @@ class OperatorObserver:
         self.overhead_s = 0.0
         self.optimizer_flops = 0
         self.thread = threading.get_ident()
-        self.backward_passes: list[BackwardPass] = []
+        self.running_backwards: list[BackwardPass] = []
         self.follows_backward = False
         # While the compiler or a loader is at work, no operator is a step's.
         self.is_muted = False
@@ -54,6 +58,8 @@ class OperatorObserver:
         self._call: ModelCall | None = None
         # The latest call that made a graph. A loss may follow it after a teacher's call.
         self._graph_call: ModelCall | None = None
+        self._earlier_graph_call: ModelCall | None = None
+        self._matmuls_since_call = 0
         self._in_call = self._in_module = self._uses_threads = False
         self._depth_at_call = 0
         self._modules: list[_RunningModule] = []
@@ -77,10 +83,11 @@ class OperatorObserver:
         self._call, self._real_tokens = call, real_tokens
         self._in_module = isinstance(subject, nn.Module)
         self._in_call = subject is not None
+        self._earlier_graph_call, self._matmuls_since_call = self._graph_call, 0
         if subject is None or (call and call.kind.makes_graph):
             self._graph_call = call
         self._uses_threads = isinstance(subject, nn.DataParallel)
-        self._depth_at_call = len(self.backward_passes)
+        self._depth_at_call = len(self.running_backwards)
         self.follows_backward = False
         self._scores.clear()
         self.switch(call is not None and call.observation is not None)
@@ -89,20 +96,24 @@ class OperatorObserver:
         self._in_call = self._in_module = self._uses_threads = False
         self._depth_at_call = 0
         self._real_tokens = None
+        if self._call and not self._call.may_have_graph:
+            self._graph_call = self._earlier_graph_call
         waiting = self._graph_call
         if waiting and waiting.observation and waiting.kind.model and not waiting.backward_passes:
             self.switch(True)
 
     def call_of_running_node(self) -> ModelCall | None:
-        if self.backward_passes and self.backward_passes[-1].owner:
-            return self.backward_passes[-1].owner
+        if self.running_backwards and self.running_backwards[-1].owner:
+            return self.running_backwards[-1].owner
         node = torch._C._current_autograd_node()
         return None if node is None else self.call_of_node(node)
 
     def call_of_node(self, node: Any) -> ModelCall | None:
         index = bisect_right(self._calls, node._sequence_nr(), key=attrgetter("first_node"))
         earlier = (self._calls[place] for place in reversed(range(index)))
-        return next((call for call in earlier if call.kind.makes_graph), None)
+        return next(
+            (call for call in earlier if call.kind.makes_graph and call.may_have_graph), None
+        )
 
     def enter_module(self, module: nn.Module) -> None:
         call = self._call
@@ -120,7 +131,7 @@ class OperatorObserver:
         running = self._modules.pop()
         observation = self._call.observation if self._call else None
         try:
-            if observation and len(self.backward_passes) == self._depth_at_call:
+            if observation and len(self.running_backwards) == self._depth_at_call:
                 inside = observation.forward[running.matmuls_before :]
                 inputs = (*args, *kwargs.values())
                 added = hidden_kernels.of_module(running.module, running.path, inputs, inside)
@@ -144,7 +155,7 @@ class OperatorObserver:
 
     def _depth_at_call_is_current(self) -> bool:
         """Whether the open call began inside the running backward pass, as GradCache's do."""
-        return 0 < self._depth_at_call == len(self.backward_passes)
+        return 0 < self._depth_at_call == len(self.running_backwards)
 
     def _path(self) -> str:
         return self._modules[-1].path if self._modules else ""
@@ -155,7 +166,7 @@ class OperatorObserver:
         if matmul is None or call is None or call.observation is None:
             return
         node = torch._C._current_autograd_node()
-        creates_graph = bool(self.backward_passes) and self.backward_passes[-1].creates_graph
+        creates_graph = bool(self.running_backwards) and self.running_backwards[-1].creates_graph
         if not creates_graph and (torch.is_grad_enabled() or patching.in_function_forward()):
             call.observation.recomputed[matmul] += 1
         elif self._may_recompute(node):
@@ -164,11 +175,13 @@ class OperatorObserver:
             call.observation.backward[matmul] += 1
 
     def _may_recompute(self, node: Any) -> bool:
-        if not isinstance(node, torch.autograd.function.FunctionCtx):
+        if not autograd.is_custom_function(node):
             return False
-        return self.compiled_code_recomputes or not hidden_kernels.is_compiled(node)
+        return self.compiled_code_recomputes or not autograd.is_compiled(node)
 
     def _forward_operator(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        if not self._in_call and self._is_past_its_budget():
+            return
         in_function = patching.in_function_forward()
         if self.follows_backward and not (
             self._in_module or in_function or torch.is_grad_enabled()
@@ -197,6 +210,18 @@ class OperatorObserver:
                 self._fused_attention(forward, arguments)
             elif matmul.kind == "matmul" and result.ndim == 3:
                 self._batched_matmul(forward, arguments)
+
+    def _is_past_its_budget(self) -> bool:
+        """Code that calls no model, such as an analysis after training, may run for ever."""
+        self._matmuls_since_call += 1
+        if self._matmuls_since_call <= _MOST_MATMULS_BETWEEN_CALLS:
+            return False
+        observation = self._call.observation if self._call else None
+        if observation and not self.follows_backward and _TOO_MANY not in observation.gaps:
+            observation.gaps.append(_TOO_MANY)
+        if operator_hooks.CAN_UNWATCH_IN_A_KERNEL:
+            self.switch(False)
+        return True
 
     def _loss_owner(self) -> ModelCall | None:
         call = self._graph_call

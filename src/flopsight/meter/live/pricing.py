@@ -10,8 +10,9 @@ from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Term
 from flopsight.core.measures import TOKENS, without_mask
 from flopsight.core.workload import Workload
 from flopsight.meter.live.calls import CallKind, ModelCall
+from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
-from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, CompiledCode
+from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.scaling import RateKey, Rates, ScalingLaw
 from flopsight.meter.live.size_range import Sizes
@@ -33,7 +34,7 @@ _MOST_SIZES = 4096
 
 
 class Price(NamedTuple):
-    """`margin_flops` is how far off the model FLOPs may be, and `gaps` name what they leave out."""
+    """A call's rates. Its model FLOPs may be off by `margin_flops`, and leave out the `gaps`."""
 
     rates: Rates
     margin_flops: float = 0.0
@@ -75,7 +76,10 @@ class _Prices:
 
 @dataclass(kw_only=True)
 class _KindHistory:
-    """`outcomes` are the backward passes and the graph nodes of the latest call of each size."""
+    """What is known of one kind of call: its `prices` by the number of backward passes.
+
+    `outcomes` are the backward passes and the graph nodes of the latest call of each size.
+    """
 
     prices: dict[int, _Prices] = field(default_factory=lambda: defaultdict(_Prices))
     outcomes: dict[Sizes, tuple[int, int]] = field(default_factory=dict)
@@ -83,6 +87,8 @@ class _KindHistory:
 
 
 class Pricer:
+    """Learns from the observed calls of each kind, and prices the others."""
+
     def __init__(self) -> None:
         # By the model, and whether its call makes a graph.
         self.compiled: dict[tuple[LiveModel | None, bool], CompiledCode] = defaultdict(CompiledCode)
@@ -92,10 +98,10 @@ class Pricer:
         self._histories: dict[CallKind, _KindHistory] = {}
         self._config_ledgers: dict[LiveModel, Ledger | None] = {}
 
-    def knows_kind(self, kind: CallKind) -> bool:
+    def has_seen_kind(self, kind: CallKind) -> bool:
         return kind in self._histories
 
-    def expects_to_know(self, kind: CallKind, sizes: Sizes) -> bool:
+    def can_predict_before_call(self, kind: CallKind, sizes: Sizes) -> bool:
         """Before a call: whether it can be priced unobserved, if it goes as those like it did."""
         history = self._histories.get(kind)
         if history is None:
@@ -104,7 +110,7 @@ class Pricer:
         return history.prices[passes].is_sure_of(sizes, nodes, nodes_are_known=False)
 
     def routine_check(self, kind: CallKind) -> Callable[[Sizes], bool] | None:
-        """`expects_to_know` for one kind, if one backward pass has reached each of its calls."""
+        """`can_predict_before_call` for a kind, if one backward pass has reached each call."""
         history = self._histories.get(kind)
         if history is None or history.prices.keys() != {1}:
             return None
@@ -118,27 +124,31 @@ class Pricer:
 
         return is_priced
 
-    def knows(self, call: ModelCall) -> bool:
+    def can_predict(self, call: ModelCall) -> bool:
         history = self._histories.get(call.kind)
         if history is None:
             return False
-        return history.prices[call.backward_passes].is_sure_of(call.sizes, call.nodes)
+        return history.prices[call.backward_passes].is_sure_of(call.sizes, _nodes(call))
 
     def has_estimate(self, call: ModelCall) -> bool:
         """Whether a law covers the call at least roughly, so that waiting would gain little."""
         history = self._histories.get(call.kind)
-        sizes = (*call.sizes, call.nodes)
+        sizes = (*call.sizes, _nodes(call))
         return history is not None and history.prices[call.backward_passes].law.is_noisy_at(sizes)
 
     def latest_price(self, call: ModelCall) -> Price:
         prices = self._histories.get(call.kind, _KindHistory()).prices[call.backward_passes]
         return self._price(prices, prices.latest_rates, 0.0)
 
-    def learn(self, call: ModelCall, tokens: CallTokens, split: TensorSplit) -> tuple[Price, Check]:
-        """Price an observed call, and check what the count would have been without it."""
+    def learn(
+        self, call: ModelCall, tokens: CallTokens, split: TensorSplit
+    ) -> tuple[Price, Check | None]:
+        """Price an observed call. If it could have been predicted, check that prediction."""
         assert call.observation is not None
         counts = MeasureCounts(tokens)
-        expected = self.predict(call, counts) if self.knows(call) else None
+        # A graph that is new says nothing of the calls that had another.
+        is_audit = self.can_predict(call) and _nodes(call) == call.nodes
+        expected = self.predict(call, counts) if is_audit else None
         if call.kind not in self._histories and len(self._histories) >= _MOST_KINDS:
             del self._histories[next(iter(self._histories))]
         history = self._histories.setdefault(call.kind, _KindHistory())
@@ -160,7 +170,7 @@ class Pricer:
                 prices.config_is_refuted = config is None or cost.has_unusual_mask
                 prices.config_rates = None if prices.config_is_refuted else config
         if call.kind.model:
-            call.kind.model.node_counts.add(call.nodes)
+            call.kind.model.graphs.add_observed(call.nodes)
             self.idle_expert_weights[call.kind.model.owner] = cost.idle_expert_weights
             if any(key.measure in (LABELS, SHIFTED_LABELS) for key in rates):
                 call.kind.model.head_skips_unlabelled = True
@@ -171,20 +181,23 @@ class Pricer:
 
         price = self._price(prices, rates, 0.0)
         flops = model_flops(counts, price.rates)
-        error = abs(model_flops(counts, expected.rates) - flops) if expected else 0.0
-        if expected and error > expected.margin_flops:
+        unchecked_calls, prices.calls_since_check = prices.calls_since_check - 1, 0
+        if expected is None:
+            return price, None
+        error = abs(model_flops(counts, expected.rates) - flops)
+        if error > expected.margin_flops:
             # The change may have come at any time since the last check.
-            price = price._replace(margin_flops=error * (prices.calls_since_check - 1))
-        prices.calls_since_check = 0
+            price = price._replace(margin_flops=error * unchecked_calls)
         return price, Check(flops, error)
 
     def predict(self, call: ModelCall, counts: MeasureCounts) -> Price:
         history = self._histories.get(call.kind)
         prices = history and history.prices[call.backward_passes]
-        if prices and prices.config_rates is not None and call.nodes in prices.node_counts:
+        nodes = _nodes(call)
+        if prices and prices.config_rates is not None and nodes in prices.node_counts:
             prices.calls_since_check += call.repeats
             return self._price(prices, prices.latest_rates, 0.0)
-        prediction = prices and prices.law.predict((*call.sizes, call.nodes))
+        prediction = prices and prices.law.predict((*call.sizes, nodes))
         if not prices or not prediction:
             return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
         prices.calls_since_check += call.repeats
@@ -238,6 +251,11 @@ class Pricer:
             return config
         is_as_described = model.parameter_counts() == (ledger.params, ledger.params)
         return config if has_gaps and is_as_described and as_run < by_config else None
+
+
+def _nodes(call: ModelCall) -> int:
+    model = call.kind.model
+    return model.graphs.observed_alike(call.nodes) if model else call.nodes
 
 
 def rates_of_terms(terms: Iterable[Term]) -> Rates:

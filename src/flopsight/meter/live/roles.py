@@ -14,45 +14,58 @@ import torch
 
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.models import LiveModel
+from flopsight.pytorch.patching import reads_unrecorded
 
 _MOST_ROWS_COMPARED = 256
 _FEWEST_DISTINCT_VALUES = 3
+# For each trained call.
+_MOST_TARGET_CALLS = 2
+_MOST_ATTACK_CALLS = 20
+_MOST_STEPS_ABSENT = 4
+_STEPS_ALWAYS_COMPARED = 4
 
 
 class _Purpose(NamedTuple):
-    """What two calls without a backward pass have in common if they serve the same end."""
+    """What two calls that train nothing have in common if they serve the same end."""
 
     model: LiveModel
     train_mode: bool
     generates: bool
+    differentiates: bool
 
 
 def _purpose(call: ModelCall) -> _Purpose:
     assert call.kind.model is not None
-    return _Purpose(call.kind.model.owner, call.kind.train_mode, call.generates)
+    return _Purpose(
+        call.kind.model.owner, call.kind.train_mode, call.generates, call.backward_passes > 0
+    )
 
 
 class RoleAssigner:
+    """Gives the calls of each step their roles, and remembers what the last steps held."""
+
     def __init__(self) -> None:
         self._is_first_step = True
         self._in_last_step: Counter[_Purpose] = Counter()
         self._needed_in_last_step: Counter[_Purpose] = Counter()
-        self._regular: set[_Purpose] = set()
+        # Purposes that have come in consecutive steps, and for how many steps each has been absent.
+        self._regular: dict[_Purpose, int] = {}
+        self._steps_as_evaluation: Counter[_Purpose] = Counter()
         self._last_trained_data: list[torch.Tensor] = []
 
     def is_regular(self, call: ModelCall) -> bool:
         """Whether such a call comes with every step, so that its data need not be compared."""
         return _purpose(call) in self._regular
 
-    def assign(self, calls: Sequence[ModelCall], job_has_ended: bool = False) -> None:
-        """Set each call's role. `calls` are one step's, in order."""
+    def assign(self, calls: Sequence[ModelCall], steps: int, job_has_ended: bool) -> None:
+        """Set each call's role. `calls` are those of one step, or of a routine's `steps`."""
         trained, gradient_free = [], []
         for call in calls:
             if call.ignored:
                 continue
             if call.kind.model is None:
                 call.role = None if job_has_ended else "trained"
-            elif call.backward_passes:
+            elif call.is_training:
                 call.role = "trained" if any(call.kind.trainable_flags) else "frozen"
                 trained.append(call)
             elif not call.is_set_up:
@@ -63,9 +76,17 @@ class RoleAssigner:
                 call.role = "generation" if call.generates else "frozen"
             self._in_last_step = Counter(map(_purpose, gradient_free))
             self._needed_in_last_step = Counter(map(_purpose, needed))
+        if self._regular:
+            self._forget_absent_purposes(steps)
         if trained and trained[0].data_sample is not None:
             self._last_trained_data = _samples(trained)
         self._is_first_step = False
+
+    def _forget_absent_purposes(self, steps: int) -> None:
+        for purpose, absent in list(self._regular.items()):
+            self._regular[purpose] = 0 if purpose in self._in_last_step else absent + steps
+            if self._regular[purpose] > _MOST_STEPS_ABSENT:
+                del self._regular[purpose]
 
     def _needed(
         self, calls: Sequence[ModelCall], trained: list[ModelCall], gradient_free: list[ModelCall]
@@ -84,12 +105,10 @@ class RoleAssigner:
             is_trained = purpose.model in trained_models
             if not is_trained and not purpose.generates:
                 other_models.append(purpose)
-            elif is_trained and not (purpose.train_mode or purpose.generates):
-                # Validation may come with every step too, so only the data can tell.
-                if self._needed_in_last_step[purpose] == len(alike):
-                    needed.update(alike)
-                else:
-                    needed.update(self._feeding_the_step(alike, trained))
+            elif is_trained and not any(
+                (purpose.train_mode, purpose.generates, purpose.differentiates)
+            ):
+                needed.update(self._needed_in_eval_mode(purpose, alike, trained))
             elif self._recurs(purpose) or self._mirrors_first_step(alike, trained):
                 needed.update(alike)
             else:
@@ -115,14 +134,33 @@ class RoleAssigner:
                 needed.update(self._feeding_the_step(alike, trained))
         return [call for call in gradient_free if call in needed]
 
+    def _needed_in_eval_mode(
+        self, purpose: _Purpose, alike: list[ModelCall], trained: list[ModelCall]
+    ) -> list[ModelCall]:
+        """Validation may come with every step too, so only the data can tell.
+
+        Comparing makes the host wait for a device, so a steady pattern is checked ever more rarely.
+        """
+        if self._needed_in_last_step[purpose] == len(alike):
+            return alike
+        is_steady = (
+            self._in_last_step[purpose] == len(alike) and not self._needed_in_last_step[purpose]
+        )
+        steps = self._steps_as_evaluation[purpose] + 1 if is_steady else 0
+        self._steps_as_evaluation[purpose] = steps
+        if steps > _STEPS_ALWAYS_COMPARED and steps.bit_count() > 1:
+            return []
+        return self._feeding_the_step(alike, trained)
+
     def _recurs(self, purpose: _Purpose) -> bool:
         if purpose in self._in_last_step:
-            self._regular.add(purpose)
+            self._regular[purpose] = 0
         return purpose in self._regular
 
     def _mirrors_first_step(self, alike: list[ModelCall], trained: list[ModelCall]) -> bool:
-        """A target that is made from another view of the batch, before it is known to recur."""
-        if not self._is_first_step or alike[0].generates or len(alike) > 2 * len(trained):
+        """A target or an attack that is made from the batch, before it is known to recur."""
+        most_calls = _MOST_ATTACK_CALLS if alike[0].backward_passes else _MOST_TARGET_CALLS
+        if not self._is_first_step or alike[0].generates or len(alike) > most_calls * len(trained):
             return False
         return {call.sizes for call in alike} <= {call.sizes for call in trained}
 
@@ -167,10 +205,12 @@ def _samples(calls: Sequence[ModelCall]) -> list[torch.Tensor]:
     return [call.data_sample for call in calls if call.data_sample is not None]
 
 
+@reads_unrecorded
 def _as_bytes(samples: Sequence[torch.Tensor]) -> bytes:
     return b"".join(sample.cpu().numpy().tobytes() for sample in samples)
 
 
+@reads_unrecorded
 def _distinctive_rows(sample: torch.Tensor) -> list[bytes]:
     """Rows of ids lose the run at each end, which may be padding or fall to the labels' shift."""
     rows = []

@@ -17,7 +17,6 @@ from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.inputs import MaskCopy
 from flopsight.meter.live.size_range import Sizes
-from flopsight.pytorch import patching
 from flopsight.pytorch.patching import next_node_number
 
 _MOST_SIZES = 1024
@@ -32,7 +31,7 @@ class _LoggedCall(NamedTuple):
 
 
 class Routine:
-    """`is_priced` says whether a call of some sizes needs no observing."""
+    """The log of calls of one `kind`. `is_priced` says which sizes need no observing."""
 
     def __init__(self, kind: CallKind, is_priced: Callable[[Sizes], bool]) -> None:
         assert kind.model is not None
@@ -48,6 +47,11 @@ class Routine:
         self._calls_in_steps = 0
         # Where the sizes alone give the batch, that batch.
         self._priced_sizes: dict[Sizes, Batch | None] = {}
+
+    @property
+    def calls_in_open_step(self) -> int:
+        """Those whose backward pass has begun."""
+        return len(self._calls) - self._calls_in_steps
 
     def begin_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Log the call, or return False if it is no part of the routine."""
@@ -70,7 +74,7 @@ class Routine:
                 self._priced_sizes.clear()
             self._priced_sizes[sizes] = None
         batch = self._priced_sizes[sizes] or inputs.copy_of_host_mask(arguments, model.has_decoder)
-        if batch is None and not patching.capturing():
+        if batch is None:
             batch = inputs.read_batch(arguments, model.has_decoder)
             if batch and batch.lengths is None and batch.targets is None:
                 self._priced_sizes[sizes] = batch
@@ -83,14 +87,14 @@ class Routine:
         if call is None:
             return False
         nodes = next_node_number() - call.first_node
-        if nodes not in self.model.node_counts:
+        if nodes not in self.model.graphs.familiar:
             return False
         self._calls.append((call, nodes))
         self.open_call = None
         return True
 
     def end_step(self, ended: float) -> bool:
-        if self.open_call or len(self._calls) == self._calls_in_steps:
+        if self.open_call or not self.calls_in_open_step:
             return False
         self._calls_in_steps = len(self._calls)
         self.steps += 1

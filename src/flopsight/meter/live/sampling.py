@@ -26,7 +26,11 @@ _OBSERVED_IN_A_ROW = 2
 
 
 class Sampling:
-    """A `samples_step` is observed whole. In any other, only calls that no law can price are."""
+    """Spends the budget for observation.
+
+    While `samples_step` is set, the step is observed whole. In any other step, only calls that no
+    law can price are.
+    """
 
     def __init__(self, observer: OperatorObserver, pricer: Pricer) -> None:
         self.samples_step = True
@@ -78,13 +82,13 @@ class Sampling:
                 is_sampled = False
         if is_sampled:
             return self._balance_s() > -_OVERDRAFT_S
-        if self._pricer.expects_to_know(kind, call.sizes):
+        if self._pricer.can_predict_before_call(kind, call.sizes):
             return False
         if not kind.makes_graph:
             if (kind, call.sizes) in self._chosen:
                 return False
             self._chosen.add((kind, call.sizes))
-        return self._balance_s() > (0 if self._pricer.knows_kind(kind) else -_OVERDRAFT_S)
+        return self._balance_s() > (0 if self._pricer.has_seen_kind(kind) else -_OVERDRAFT_S)
 
     def _balance_s(self) -> float:
         allowed_s = _ALLOWANCE_S + _SHARE_FOR_NEW_CALLS * (perf_counter() - self._started_s)

@@ -43,6 +43,8 @@ _MOST_INPUTS = 6
 _ROUNDING = 1e-9
 # A law holds if its last few predictions were this close.
 _CLOSE = 0.005
+# A law that holds may still miss what starts at far larger sizes, such as a sliding window.
+_MARGIN_OF_EXTRAPOLATION = 0.05
 _CHECKS_OF_A_FIT = 3
 _CHECKS_OF_REPEATS = 8
 _RECENT_ERRORS = 24
@@ -125,7 +127,10 @@ class ScalingLaw:
             return Prediction(self._remembered[sizes], max(self._repeat_errors, default=0.0))
         rates = self._fitted(sizes)
         if not self._fit_errors or not self._range.has_varied_as(sizes):
-            return Prediction(rates, 1.0)
+            # Nothing is known of the way in which this call differs. Attention grows by the square.
+            return Prediction(rates, max(1.0, self._range.growth(sizes) ** 2 - 1))
+        if self._fit_holds and not self._range.covers(sizes):
+            return Prediction(rates, _MARGIN_OF_EXTRAPOLATION)
         if self._fit_holds:
             return Prediction(rates, _CLOSE if self._latest_error() else 0.0)
         # The mean of n samples is off by s/√n in every call, and N calls scatter by s·√N in all.

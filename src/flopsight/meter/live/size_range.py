@@ -6,7 +6,8 @@ Sizes = tuple[Size, ...]
 # A weighted sum of dimensions that has had one value in every call: the weight of each, by index.
 _Relation = dict[int, float]
 
-_MOST_WORDS = 2048
+# An argument with more values than this is a name or an id, and no choice of what to run.
+_MOST_WORDS = 16
 _ROUNDING = 1e-7
 
 
@@ -55,11 +56,22 @@ class SizeRange:
         for value, low, high in zip(values, self._lowest, self._highest, strict=True):
             if not low - (high - low) / 2 <= value <= high + (high - low) / 2:
                 return False
-        return all(size in self._words for size in sizes if isinstance(size, str))
+        return self._knows_words(sizes)
 
     def has_varied_as(self, sizes: Sizes) -> bool:
         """Whether the sizes differ from those seen only in ways in which those have differed."""
-        return self._keeps_relations(dimensions(sizes), nodes_are_known=True)
+        values = dimensions(sizes)
+        return self._keeps_relations(values, nodes_are_known=True) and self._knows_words(sizes)
+
+    def growth(self, sizes: Sizes) -> float:
+        """The greatest factor by which a dimension exceeds all its earlier values, or 1."""
+        pairs = zip(dimensions(sizes), self._highest, strict=False)
+        return max([1.0, *(value / highest for value, highest in pairs if highest >= 1)])
+
+    def _knows_words(self, sizes: Sizes) -> bool:
+        if len(self._words) >= _MOST_WORDS:
+            return True
+        return all(size in self._words for size in sizes if isinstance(size, str))
 
     def _keeps_relations(self, values: list[float], nodes_are_known: bool) -> bool:
         if len(values) != len(self._first):

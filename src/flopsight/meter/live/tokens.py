@@ -1,7 +1,7 @@
 """The tokens of one call, and the measures that its rates apply to."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from flopsight.core import measures
@@ -24,7 +24,7 @@ class CallTokens:
     """`rows` of `width` positions, after `cached` ones, which hold the real sequences `spans`.
 
     A call whose input is not tokens has no rows. `stated_share` is the part of these tokens that
-    the user says are real.
+    the user says are real. `ended_spans` are rows that a generation has finished, and still runs.
     """
 
     calls: int = 1
@@ -33,6 +33,7 @@ class CallTokens:
     target_width: int = 0
     cached: int = 0
     spans: Counter[Span] = field(default_factory=Counter)
+    ended_spans: Counter[Span] = field(default_factory=Counter)
     labels: tuple[int, int] = (0, 0)
     stated_share: float = 1.0
 
@@ -44,7 +45,7 @@ class CallTokens:
         if measure == CALLS:
             return self.calls
         if measure == ROWS:
-            return self.rows
+            return self.rows - self.ended_spans.total()
         if measure == LABELS:
             return self.labels[0]
         if measure == SHIFTED_LABELS:
@@ -53,6 +54,9 @@ class CallTokens:
             return min(self.count(TOKENS), self.positions - self.rows)
         total = sum([_measure_of(measure, span) * n for span, n in self.spans.items()])
         return total * self.stated_share
+
+    def with_ended_rows(self) -> "CallTokens":
+        return replace(self, spans=self.spans + self.ended_spans, ended_spans=Counter())
 
     def unpadded(self) -> "CallTokens":
         """The same rows, each taken as one sequence with no padding."""

@@ -5,23 +5,26 @@ import time
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from flopsight.meter import parts
-from flopsight.meter.live import frameworks, gradient_free, hidden_kernels, inputs
-from flopsight.meter.live.calls import CallKind, ModelCall, Observation, TrackedStep
+from flopsight.meter.live import frameworks, gradient_free, inputs
+from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
+from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
+from flopsight.meter.live.cuda_graphs import CudaGraphs
 from flopsight.meter.live.generation import Generation
-from flopsight.meter.live.models import ModelRegistry
-from flopsight.meter.live.observer import BackwardPass, OperatorObserver
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
+from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.sampling import Sampling
+from flopsight.pytorch import autograd, events, patching
 from flopsight.pytorch import calls as call_hooks
-from flopsight.pytorch import events, patching
 from flopsight.pytorch.patching import After, Patches, next_node_number, no_result_needed
 from flopsight.pytorch.wrappers import is_redirected
 
@@ -29,10 +32,18 @@ _STEP_CODE = CallKind(None)
 _MOST_CALLS = 2**15
 
 
-class CallTracker:
-    """`before_call(can_train)` is asked before a call, and may refuse it.
+class Progress(NamedTuple):
+    """How many calls the running step has made, and how many backward passes the job has."""
 
-    `now` is the meter's clock, which on a device also marks the device's queue.
+    calls: int
+    backward_passes: int
+
+
+class CallTracker:
+    """Hooks a job's model calls, and keeps those of the running step in `calls`.
+
+    `before_call(can_train)` is asked before each call, and may refuse it. `now` is the meter's
+    clock, which on a device also marks the device's queue.
     """
 
     def __init__(
@@ -47,9 +58,12 @@ class CallTracker:
         self.pricer = Pricer()
         self.roles = RoleAssigner()
         self.observer = OperatorObserver(self.calls, on_fault)
+        self.backward = BackwardTracker(self.observer)
         self.sampling = Sampling(self.observer, self.pricer)
-        # Backward passes so far, and batches that a loader has given.
-        self.backward_passes = self.batches_loaded = 0
+        self.cuda_graphs = CudaGraphs()
+        # Told of the replay of a CUDA graph that holds the end of a step.
+        self.on_replayed_step: Callable[[], None] = lambda: None
+        self.batches_loaded = 0
         # When the job last finished something, if it has not begun to train since.
         self.idle_since: float | None = None
         self.is_paused = False
@@ -63,13 +77,11 @@ class CallTracker:
         # The latest call, until its nodes are counted, and while it is running.
         self._open_call: ModelCall | None = None
         self._running_call: ModelCall | None = None
-        self._call_in_backward: ModelCall | None = None
-        # A routine's last call, whose outputs have no hook to say whether a backward pass comes.
+        # The end of a call that the routine logged is not reported, so its outputs have no hook.
         self._left_by_routine: ModelCall | None = None
-        # Calls whose outputs could not be hooked. The next backward pass is taken to reach them.
-        self._unhooked: list[ModelCall] = []
+        self._compiling_routine_call: ModelCall | None = None
         self._observed: list[ModelCall] = []
-        self._graph_is_retained = False
+        self._wants_observation = False
         self._data_samples: gradient_free.DataSamples | None = None
         self._generation: Generation | None = None
         self._awake_since: tuple[float, float] | None = None
@@ -78,6 +90,8 @@ class CallTracker:
 
         call_hooks.hook_calls(patches, self._call_begins)
         patches.listen(torch.autograd, "_engine_run_backward", self._backward_begins)
+        patches.listen(torch.cuda.CUDAGraph, "capture_begin", lambda *_: self.leave_routine())
+        patches.listen(torch.cuda.CUDAGraph, "capture_end", self._capture_ends)
         patches.listen(torch.cuda.CUDAGraph, "replay", self._graph_replays)
         events.on_compiled_functions(patches)
         events.on_compiling(patches, self._compiling_ends, self._compiling_begins)
@@ -88,6 +102,10 @@ class CallTracker:
 
     # Steps
 
+    def progress(self) -> Progress:
+        logged = self.routine.calls_in_open_step if self.routine else 0
+        return Progress(len(self.calls) + logged, self.backward.passes + logged)
+
     def end_step(self, call_count: int | None = None) -> TrackedStep:
         """Take the step's calls: all, or the first `call_count` if the next step has begun."""
         self.leave_routine()
@@ -97,19 +115,22 @@ class CallTracker:
         del self.calls[:call_count]
         if len(step.calls) > 1:
             step.calls[0].nodes = 0
-        step.backward_passes = self.backward_passes - self._backward_passes_before
-        self._backward_passes_before = self.backward_passes
+        step.backward_passes = self.backward.passes - self._backward_passes_before
+        self._backward_passes_before = self.backward.passes
         if self._observed:
             self._end_observed_step(step)
-        self._data_samples = self._left_by_routine = None
-        self._graph_is_retained = False
+        for call in () if step.is_as_expected else step.calls:
+            if call.kind.model and call.observation is None:
+                self._wants_observation |= call.kind.model.graphs.try_to_observe(call.nodes)
+        self._data_samples = None
+        self.backward.end_step(self.calls)
         self._begin_step_code()
         return step
 
     def _end_observed_step(self, step: TrackedStep) -> None:
         observer = self.observer
         step.is_observed = any(call.observation for call in step.calls)
-        if self.sampling.samples_step and not self.calls:
+        if self.sampling.samples_step and not (self.calls or step.replayed_graphs):
             step.optimizer_flops = observer.optimizer_flops
         observer.optimizer_flops = 0
         self._observed = [call for call in self.calls if call.observation]
@@ -119,7 +140,8 @@ class CallTracker:
         self._charged_s = observer.overhead_s
 
     def begin_step(self, on_device: bool, laws_need_data: bool) -> None:
-        self.sampling.begin_step(on_device, laws_need_data)
+        self.sampling.begin_step(on_device, laws_need_data or self._wants_observation)
+        self._wants_observation = False
         if self.sampling.samples_step and len(self.calls) == 1:
             self.observe_from_now()
             self._awake_since = perf_counter(), time.thread_time()
@@ -169,12 +191,15 @@ class CallTracker:
         calls = routine.take_unfinished_step()
         self.calls[0].first_node = calls[0].first_node if calls else next_node_number()
         self.calls += calls
-        self.backward_passes += sum(call.backward_passes for call in calls)
+        self.backward.passes += sum(call.backward_passes for call in calls)
         self.idle_since = None if calls else routine.last_step_ended or self.idle_since
         for call in calls:
             call.batches_loaded = self.batches_loaded
-        if calls:
-            self._open_call = self._left_by_routine = calls[-1] if routine.open_call else None
+        if routine.open_call:
+            self._open_call = calls[-1]
+            self._left_by_routine = calls[-1]
+        elif calls:
+            self._open_call = None
 
     # What else the job does
 
@@ -184,7 +209,7 @@ class CallTracker:
     def _follow_first_trainer(self, can_train: bool) -> bool:
         """A meter may be made in one thread, and used in another. A loader's is not the job's."""
         if threading.get_ident() != self.observer.thread:
-            if self.backward_passes or not can_train:
+            if self.backward.passes or not can_train:
                 return False
             self.follow_this_thread()
         return True
@@ -202,9 +227,20 @@ class CallTracker:
         the job up, as a pass that finds the shapes of lazy modules does."""
         self.leave_routine()
         self.models.forget_structure()
-        if not self.backward_passes:
+        if not self.backward.passes:
             for call in self.calls[1:]:
                 call.is_set_up = True
+
+    def pause_for_loader(self) -> After:
+        """A dataset may call a model or multiply matrices. That is the loader's work."""
+        if self.is_paused or threading.get_ident() != self.observer.thread:
+            return None
+        self.is_paused = self.observer.is_muted = True
+        return self.resume_after_loader
+
+    def resume_after_loader(self, batch: Any) -> None:
+        self.is_paused = self.observer.is_muted = False
+        self.batches_loaded += 1
 
     def note_activity(self) -> None:
         """Loading a batch or saving a checkpoint has just ended."""
@@ -220,38 +256,54 @@ class CallTracker:
 
         def answered(_: Any) -> None:
             self.pause(False)
-            self._step.engine_requests += ((started, self.now(), on_own_devices),)
+            self._step.engine_requests += (EngineRequest(started, self.now(), on_own_devices),)
 
         return answered
 
-    def _graph_replays(self, args: Any, kwargs: Any) -> None:
-        """A replay runs no operator, so an observation that holds one has missed work."""
-        if self.routine and (self.routine.open_call or patching.in_backward()):
-            return
+    def _capture_ends(self, args: Any, kwargs: Any) -> None:
+        if self._running_call is None:
+            self._close_open_call()
+        self.cuda_graphs.end_capture(args[0])
+
+    def _graph_replays(self, args: Any, kwargs: Any) -> After:
+        in_backward = patching.in_backward()
+        if self.is_paused or (self.routine and (self.routine.open_call or in_backward)):
+            return None
         self.leave_routine()
-        if patching.in_backward():
-            call = self.observer.call_of_running_node()
-        else:
-            call = self._running_call
-            self._step.replayed_graphs |= call is None
-        if call:
-            call.observation = None
+        if in_backward or self._running_call:
+            # A replay runs no operator, so an observation that holds one has missed work.
+            if call := self.observer.call_of_running_node() if in_backward else self._running_call:
+                call.observation = None
+            return None
+        capture = self.cuda_graphs.capture_of(args[0])
+        calls = list(capture.replayed_calls()) if capture else []
+        if not self._before_call(any(call.backward_passes for call in calls)):
+            return None
+        self._step.replayed_graphs = True
+        for call in calls:
+            self._add(call)
+            self._open_call = self._running_call = None
+            self.backward.passes += call.backward_passes
+        if capture and capture.ends_step:
+            return lambda _: self.on_replayed_step()
+        return None
 
     def _compiling_begins(self) -> None:
         self.observer.is_muted = True
         if self.routine and not patching.in_backward():
+            is_in_call = self.routine.open_call is not None
             self.leave_routine()
-            self._running_call = self._left_by_routine
+            self._compiling_routine_call = self.calls[-1] if is_in_call else None
 
     def _compiling_ends(self, started: float, ended: float) -> None:
         self.observer.is_muted = False
-        if (call := self._running_call) and (model := call.kind.model):
+        call = self._running_call or self._compiling_routine_call
+        self._compiling_routine_call = None
+        if call and (model := call.kind.model):
             # The new code may do other work, and its graph has one node as the old had.
             model.compilations += 1
             call.kind = call.kind._replace(compilations=model.compilations)
             self._step.is_as_expected = False
-            if call is self._left_by_routine:
-                self._running_call = None
 
     def _graph_is_compiled(self, graph_module: Any, backend: Any) -> None:
         kind = self.calls[-1].kind
@@ -272,51 +324,70 @@ class CallTracker:
         if in_backward and not self._repeats_a_gradient_free_call(subject):
             return no_result_needed
         if isinstance(subject, nn.Module):
-            if is_redirected(subject):
-                return None
-            model = self.models.of_module(subject)
-            positional_names = model.argument_names if model else []
+            model = None if is_redirected(subject) else self.models.of_module(subject)
         else:
-            model, positional_names = self.models.of_function(subject, args), []
+            model = self.models.of_function(subject, args)
         if model is None:
             return None
         if routine and threading.get_ident() == self.observer.thread:
             self.leave_routine()
 
-        in_function = patching.in_function_forward()
-        makes_graph = torch.is_grad_enabled() or in_function
+        makes_graph = torch.is_grad_enabled() or patching.in_function_forward()
         earlier_passes = self._generation.calls if self._generation else None
         flags = (
             earlier_passes[0].kind.trainable_flags if earlier_passes else model.trainable_flags()
         )
-        can_train = makes_graph and any(flags)
-        if not (in_backward or self._before_call(can_train)):
+        if not (in_backward or self._before_call(makes_graph and any(flags))):
             return no_result_needed
-
+        positional_names = model.argument_names if isinstance(subject, nn.Module) else []
         arguments = parts.arguments_by_name(positional_names, args, kwargs)
+        call = self._new_call(model, arguments, flags, makes_graph)
+        if patching.capturing():
+            self._add_captured(call, arguments)
+            self.observer.begin_call(call, subject)
+        else:
+            self._add_running(call, subject, arguments)
+        return partial(self._call_ends, call)
+
+    def _new_call(
+        self, model: LiveModel, arguments: parts.Parts, flags: bytes, makes_graph: bool
+    ) -> ModelCall:
         names, sizes = inputs.describe(arguments)
-        decodes = bool(earlier_passes) and inputs.is_one_token(arguments)
+        follows_prefill = bool(self._generation and self._generation.calls)
+        decodes = follows_prefill and inputs.is_one_token(arguments)
         train_mode = getattr(model.module(), "training", False)
         kind = CallKind(model, names, flags, makes_graph, train_mode, decodes, model.compilations)
-        # A reentrant checkpoint has made its node before it calls the model.
-        first_node = next_node_number() - 1 if in_function else next_node_number()
-        call = ModelCall(kind, sizes, first_node, perf_counter())
-        may_read = not patching.capturing()
-        if may_read and not decodes:
+        first_node = next_node_number()
+        if patching.in_function_forward():
+            first_node -= 1  # A reentrant checkpoint has made its node before it calls the model.
+        return ModelCall(kind, sizes, first_node, perf_counter())
+
+    def _add_captured(self, call: ModelCall, arguments: parts.Parts) -> None:
+        """No value may be read during the capture of a CUDA graph, and the call does not run."""
+        assert call.kind.model is not None
+        call.batch = inputs.batch_by_shape(arguments, call.kind.model.has_decoder)
+        call.ignored = True
+        self.cuda_graphs.open_capture.add(call, arguments)
+        self._add(call)
+
+    def _add_running(self, call: ModelCall, subject: Any, arguments: parts.Parts) -> None:
+        kind, model = call.kind, call.kind.model
+        assert model is not None
+        if not kind.decodes:
             call.batch = inputs.read_batch(arguments, model.has_decoder)
-        if not (can_train and train_mode) or not self.sampling.steps:
+        may_be_training = kind.makes_graph and kind.train_mode and any(kind.trainable_flags)
+        if not may_be_training or not self.sampling.steps:
             self._note_possible_evaluation(call, arguments)
         elif self._data_samples:
             self._data_samples.take(call, arguments)
+        call.ignored = not self.sampling.steps and events.is_rehearsal()
         self._add(call)
-
         if self.sampling.should_observe(call):
-            self._begin_observing(call, subject, arguments, may_read)
+            self._begin_observing(call, subject, arguments)
         else:
-            if may_read and model.head_skips_unlabelled:
+            if model.head_skips_unlabelled:
                 call.labels = inputs.labelled_positions(arguments)
             self.observer.begin_call(call, subject)
-        return partial(self._call_ends, call, in_function)
 
     def _add(self, call: ModelCall) -> None:
         self._close_open_call()
@@ -325,29 +396,40 @@ class CallTracker:
             self._step.asleep_s = perf_counter() - since_s - (time.thread_time() - cpu_s)
             self._awake_since = None
         if len(self.calls) >= _MOST_CALLS:
-            del self.calls[1 : _MOST_CALLS // 2]
-            self._step.lost_calls = True
+            self._drop_earliest_calls()
         self.calls.append(call)
         self._open_call = self._running_call = call
         call.batches_loaded = self.batches_loaded
-        call.ignored = not self.sampling.steps and events.is_rehearsal()
         call.idle_since, self.idle_since = self.idle_since, None
-        if self.observer.backward_passes:
-            self._call_in_backward = call
+        if self.observer.running_backwards:
+            self.backward.call_in_backward = call
+
+    def _drop_earliest_calls(self) -> None:
+        earliest = slice(1, _MOST_CALLS // 2)
+        self._step.lost_calls = True
+        for call in self.calls[earliest]:
+            self._step.lost_training |= call.may_have_graph and call.kind.train_mode
+        del self.calls[earliest]
 
     def _close_open_call(self) -> None:
         if call := self._open_call:
             call.nodes = max(0, next_node_number() - call.first_node)
             self._open_call = None
-            if call.kind.model and call.nodes not in call.kind.model.node_counts:
+            if call is self._left_by_routine:
+                self._left_by_routine = None
+                self.backward.watch_nodes(call)
+            model = call.kind.model
+            if model and call.nodes not in model.graphs.familiar:
                 self._step.is_as_expected = False
+                if call.may_have_graph and model.graphs.should_walk(call.nodes):
+                    self.backward.walk_graph_of(call)
 
     def _repeats_a_gradient_free_call(self, subject: Any) -> bool:
         """GradCache calls its model again inside the backward pass. So does a checkpoint, but that
         one repeats a call that made a graph."""
         model = self.models.if_known(subject) if isinstance(subject, nn.Module) else None
         first = model and next((call for call in self.calls if call.kind.model is model), None)
-        return bool(first and not first.kind.makes_graph and events.in_gradient_hook())
+        return bool(first and not first.kind.makes_graph and autograd.in_gradient_hook())
 
     def _note_possible_evaluation(self, call: ModelCall, arguments: parts.Parts) -> None:
         if generation := self._generation:
@@ -365,30 +447,27 @@ class CallTracker:
             self._data_samples = self._data_samples or gradient_free.DataSamples()
             self._data_samples.take(call, arguments)
 
-    def _begin_observing(
-        self, call: ModelCall, subject: Any, arguments: parts.Parts, may_read: bool
-    ) -> None:
+    def _begin_observing(self, call: ModelCall, subject: Any, arguments: parts.Parts) -> None:
         started = perf_counter()
         call.observation = Observation()
         self._observed.append(call)
         real_tokens = None
-        with patching.unrecorded():
-            if may_read and call.batch and call.batch.width:
-                call.labels = inputs.labelled_positions(arguments)
-                real_tokens = inputs.real_tokens(arguments, call.batch)
-            if may_read and call.data_sample is None and call.kind.makes_graph:
-                call.data_sample = inputs.data_sample(arguments)
+        if call.batch and call.batch.width:
+            call.labels = inputs.labelled_positions(arguments)
+            real_tokens = inputs.real_tokens(arguments, call.batch)
+        if call.data_sample is None and call.kind.makes_graph:
+            call.data_sample = inputs.data_sample(arguments)
         self.observer.overhead_s += perf_counter() - started
         self.observer.begin_call(call, subject, real_tokens)
         call_hooks.watch_submodules(self.observer)
 
-    def _call_ends(self, call: ModelCall, in_function: bool, result: Any) -> None:
+    def _call_ends(self, call: ModelCall, result: Any) -> None:
         self._running_call = None
+        call.may_have_graph = call.kind.makes_graph and next_node_number() != call.first_node
         self.observer.end_call()
-        made_nodes = in_function or next_node_number() != call.first_node
-        if call.kind.makes_graph and made_nodes:
+        if call.may_have_graph:
             call.ended = perf_counter() if call.kind.train_mode else self.now()
-            self._hook(call, events.output_nodes(result))
+            self.backward.watch_outputs(call, result)
         elif not self._generation:
             call.ended = self.idle_since = self.now()
 
@@ -412,66 +491,21 @@ class CallTracker:
 
     # Backward passes
 
-    def _hook(self, call: ModelCall, nodes: list[Any]) -> None:
-        """Count the backward passes that reach the call's output `nodes`."""
-        if nodes and not patching.compiles_autograd():  # It would compile the hook.
-            for node in nodes:
-                node.register_prehook(partial(_backward_reaches, call))
-        elif not call.backward_passes:
-            self._unhooked.append(call)
-
     def _backward_begins(self, args: Any, kwargs: Any) -> After:
-        losses, _, retains_graph, creates_graph, *_ = args
+        is_nested = patching.in_backward()
         if self.routine:
-            if patching.in_backward() or (not retains_graph and self.routine.begin_backward()):
+            retains_graph = args[2]
+            if is_nested or (not retains_graph and self.routine.begin_backward()):
                 return None
             self.leave_routine()
-        observer = self.observer
-        is_nested = patching.in_backward()
-        if self.is_paused or not (is_nested or threading.get_ident() == observer.thread):
+        if self.is_paused or not (is_nested or threading.get_ident() == self.observer.thread):
             return None
         self._close_open_call()
-        self.backward_passes += 1
         self.sampling.observes_generation = True
-        if self._running_call and not is_nested:
-            self._unhooked.append(self._running_call)
-        for call in self._unhooked:
-            call.backward_passes = 1
-        self._unhooked.clear()
-        if (unhooked := self._left_by_routine) and not is_nested:
-            numbers = range(unhooked.first_node, unhooked.first_node + unhooked.nodes)
-            if any(node._sequence_nr() in numbers for node in events.graph_nodes(losses)):
-                unhooked.backward_passes += 1
-
-        owner = None
-        if is_nested:
-            owner = self._call_in_backward or observer.call_of_running_node()
-            self._call_in_backward = None
-        elif self._observed:
-            self._prepare_to_observe_backward(losses, retains_graph)
-        observer.backward_passes.append(BackwardPass(creates_graph=creates_graph, owner=owner))
+        request = BackwardRequest.of(args, kwargs)
+        self.backward.begin_pass(request, self._running_call, self._observed)
         return self._backward_ends
 
-    def _prepare_to_observe_backward(self, losses: Any, retains_graph: bool) -> None:
-        may_reach_observed = self._graph_is_retained or not all(
-            call.backward_passes for call in self._observed if call.kind.makes_graph
-        )
-        self._graph_is_retained |= retains_graph
-        if may_reach_observed:
-            started = perf_counter()
-            hidden_kernels.inspect_graph(losses, self.observer.call_of_node)
-            self.observer.overhead_s += perf_counter() - started
-            self.observer.switch(True)
-
     def _backward_ends(self, _: Any) -> None:
-        if self.observer.backward_passes.pop().creates_graph and not self.is_paused:
+        if self.backward.end_pass().creates_graph and not self.is_paused:
             self._open_call = self.calls[-1]  # The nodes of a gradient penalty are its own too.
-        self.observer.follows_backward = True
-
-
-@patching.skipped
-def _backward_reaches(call: ModelCall, gradients: Any) -> None:
-    backward = torch._C._current_graph_task_id()
-    if backward != call.last_backward:
-        call.last_backward = backward
-        call.backward_passes += 1

@@ -1,0 +1,98 @@
+"""The rates of an observed call's attention: on the pairs that its masks allow."""
+
+from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
+from flopsight.meter.live import masks
+from flopsight.meter.live.calls import ForwardMatmul
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.scaling import RateKey, Rates
+from flopsight.meter.live.tokens import CALLS, CallTokens
+
+_GROUP = "attention_core"
+_CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
+_KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value"}
+
+
+def is_on_target_side(path: str, tokens: CallTokens) -> bool:
+    """Whether a submodule of an encoder-decoder works on the decoder's tokens.
+
+    Cross-attention makes its keys and values from the encoder's.
+    """
+    names = path.split(".")
+    if not tokens.target_width or "encoder" in names:
+        return False
+    return not (_CROSS_ATTENTION.intersection(names) and _KEYS_AND_VALUES.intersection(names))
+
+
+class AttentionRates:
+    """Finds the measure that each attention matmul of one call grows with.
+
+    `has_unusual_mask` is set once a mask has matched no measure that a config could describe.
+    """
+
+    def __init__(self, model: LiveModel, tokens: CallTokens) -> None:
+        self.has_unusual_mask = False
+        self._model, self._tokens = model, tokens
+
+    def per_executed_flop(self, forward: ForwardMatmul) -> Rates:
+        tokens = self._tokens
+        is_target = is_on_target_side(forward.path, tokens)
+        width = tokens.target_width if is_target else tokens.width
+        # In decode, the heads that share a key may be passed as further queries of one head.
+        has_token_queries = forward.queries == width or (tokens.cached and width == 1)
+        if not (tokens.rows and has_token_queries and forward.matmul.batch % tokens.rows == 0):
+            return _needed_and_masked(CALLS, self._allowed_share(forward), 1)
+
+        pairs = tokens.rows * width * forward.keys
+        if tokens.target_width:
+            return {RateKey(_GROUP, _encoder_decoder_measure(forward, is_target)): 1 / pairs}
+        if tokens.cached:
+            # A sliding window's cache holds fewer keys than the sequence has, a static one more.
+            is_window = forward.keys < tokens.cached + width
+            measure = f"pairs.window.{forward.keys}" if is_window else CAUSAL
+            return {RateKey(_GROUP, measure): 1 / pairs}
+        if forward.keys != width:
+            # Cross-attention to another input, or attention over a cache of unknown lengths.
+            return _needed_and_masked(TOKENS, self._allowed_share(forward), tokens.positions)
+        if mask_measure := self._mask_measure(forward):
+            return {RateKey(_GROUP, mask_measure): 1 / pairs}
+
+        self.has_unusual_mask = True
+        assert forward.allowed is not None
+        allowed = forward.allowed.values[0] * tokens.rows / forward.allowed.matrices
+        share = allowed * tokens.stated_share / (tokens.count(FULL) or 1)
+        return _needed_and_masked(FULL, share, pairs)
+
+    def _mask_measure(self, forward: ForwardMatmul) -> str | None:
+        if forward.allowed is None or forward.matmul.is_causal:
+            return masks.measure_by_flags(forward.matmul)
+        local_masks = self._model.local_masks
+        known = local_masks.get(forward.path)
+        measure = masks.measure_by_values(forward.allowed, self._tokens, known)
+        if measure and measure not in (CAUSAL, FULL) and forward.path:
+            local_masks[forward.path] = measure
+        return measure
+
+    def _allowed_share(self, forward: ForwardMatmul) -> float:
+        allowed = forward.allowed
+        if allowed is None or forward.matmul.is_causal:
+            return masks.share_by_flags(forward.matmul)
+        queries: float = allowed.matrices * forward.queries
+        if allowed.skips_padding:
+            queries = self._tokens.count(TOKENS) or 1
+        share: float = allowed.values[0] / (queries * forward.keys)
+        return min(1.0, share)
+
+
+def _encoder_decoder_measure(forward: ForwardMatmul, is_target: bool) -> str:
+    if not is_target:
+        return FULL
+    if forward.keys != forward.queries or _CROSS_ATTENTION.intersection(forward.path.split(".")):
+        return CROSS
+    return TARGET + CAUSAL
+
+
+def _needed_and_masked(measure: str, needed_share: float, executed_units: int) -> Rates:
+    return {
+        RateKey(_GROUP, measure): needed_share / executed_units,
+        RateKey(_GROUP, measure, "masked"): max(0.0, 1 - needed_share) / executed_units,
+    }

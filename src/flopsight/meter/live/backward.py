@@ -1,0 +1,178 @@
+"""Which calls each backward pass reaches. That is what makes a call part of training."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+from flopsight.meter.live import hidden_kernels
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.observer import BackwardPass, OperatorObserver
+from flopsight.pytorch import autograd, patching
+
+_MOST_INSPECTED_NODES = 50_000
+
+
+class BackwardRequest(NamedTuple):
+    """What `backward` or `autograd.grad` asks of autograd's engine.
+
+    A pass `is_for_inputs` if it gives no weight a gradient, as when forces or an attack are made.
+    """
+
+    losses: Any
+    retains_graph: bool
+    creates_graph: bool
+    is_for_inputs: bool
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "BackwardRequest":
+        """From the arguments of `torch.autograd._engine_run_backward`."""
+        losses, _, retains_graph, creates_graph, *rest = args
+        inputs = rest[0] if rest else kwargs.get("inputs", ())
+        is_for_inputs = bool(inputs) and all(map(_is_data, inputs))
+        return cls(losses, retains_graph, creates_graph, is_for_inputs)
+
+
+def _is_data(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and tensor.is_leaf
+
+
+class _UnhookedCall(NamedTuple):
+    """A call whose outputs have no hook, and the numbers of the autograd nodes that it made."""
+
+    call: ModelCall
+    numbers: range
+
+
+class BackwardTracker:
+    """Counts the `passes` of a job, and on each call those that reach it.
+
+    A hook on a call's outputs tells of a pass. Where there is no output to hook, the pass's graph
+    is searched for the call's nodes.
+    """
+
+    def __init__(self, observer: OperatorObserver) -> None:
+        self.passes = 0
+        # The latest call that began inside a backward pass, as GradCache's do.
+        self.call_in_backward: ModelCall | None = None
+        self._observer = observer
+        self._unhooked: list[_UnhookedCall] = []
+        self._with_new_graph: list[ModelCall] = []
+        self._graph_is_retained = False
+
+    def watch_outputs(self, call: ModelCall, result: Any) -> None:
+        """At the end of a call that has made nodes."""
+        nodes = autograd.output_nodes(result)
+        if nodes and not patching.compiles_autograd():  # It would compile the hook.
+            for node in nodes:
+                node.register_prehook(partial(_backward_reaches, call, self._observer))
+        elif not call.backward_passes:
+            self.watch_nodes(call)
+
+    def watch_nodes(self, call: ModelCall) -> None:
+        """The nodes that have been made since the call began."""
+        numbers = range(call.first_node, patching.next_node_number())
+        self._unhooked.append(_UnhookedCall(call, numbers))
+
+    def walk_graph_of(self, call: ModelCall) -> None:
+        """Have the next pass read what the call's graph holds."""
+        self._with_new_graph.append(call)
+
+    def end_step(self, later_calls: Sequence[ModelCall]) -> None:
+        """`later_calls` have been made already, and are the next step's."""
+        self._graph_is_retained = False
+        self._with_new_graph.clear()
+        if self._unhooked:
+            kept = set(later_calls)
+            self._unhooked = [each for each in self._unhooked if each.call in kept]
+
+    def begin_pass(
+        self,
+        request: BackwardRequest,
+        running_call: ModelCall | None,
+        observed_calls: Sequence[ModelCall],
+    ) -> None:
+        observer, owner = self._observer, None
+        self.passes += 1
+        if patching.in_backward():
+            owner = self.call_in_backward or observer.call_of_running_node()
+            self.call_in_backward = None
+        else:
+            if observed_calls:
+                self._prepare_to_observe(request, observed_calls)
+            if running_call:
+                running_call.backward_passes = 1
+                running_call.gives_weight_gradients |= not request.is_for_inputs
+            if self._unhooked:
+                self._find_unhooked_calls(request)
+            if self._with_new_graph:
+                self._walk_new_graphs(request.losses)
+        observer.running_backwards.append(
+            BackwardPass(
+                creates_graph=request.creates_graph,
+                is_for_inputs=request.is_for_inputs,
+                owner=owner,
+            )
+        )
+
+    def end_pass(self) -> BackwardPass:
+        self._observer.follows_backward = True
+        return self._observer.running_backwards.pop()
+
+    def _prepare_to_observe(self, request: BackwardRequest, observed: Sequence[ModelCall]) -> None:
+        may_reach_observed = self._graph_is_retained or not all(
+            call.backward_passes for call in observed if call.kind.makes_graph
+        )
+        self._graph_is_retained |= request.retains_graph
+        if may_reach_observed:
+            started = perf_counter()
+            nodes = islice(autograd.graph_nodes(request.losses), _MOST_INSPECTED_NODES)
+            hidden_kernels.inspect_graph(nodes, self._observer.call_of_node)
+            self._observer.overhead_s += perf_counter() - started
+            self._observer.switch(True)
+
+    def _find_unhooked_calls(self, request: BackwardRequest) -> None:
+        unhooked = self._unhooked
+        starts = [each.numbers.start for each in unhooked]
+        reached: set[ModelCall] = set()
+        for node in autograd.graph_nodes(request.losses):
+            number = node._sequence_nr()
+            index = bisect_right(starts, number) - 1
+            # The calls inside one reentrant checkpoint share its node.
+            while index >= 0 and number in unhooked[index].numbers:
+                reached.add(unhooked[index].call)
+                index -= 1
+            if len(reached) == len(unhooked):
+                break
+        for call in reached:
+            call.backward_passes += 1
+            call.gives_weight_gradients |= not request.is_for_inputs
+        if not request.retains_graph:
+            self._unhooked = [each for each in unhooked if each.call not in reached]
+
+    def _walk_new_graphs(self, losses: Any) -> None:
+        started = perf_counter()
+        nodes = list(islice(autograd.graph_nodes(losses), _MOST_INSPECTED_NODES))
+        calls = {(call.kind.model, call.nodes): call for call in self._with_new_graph}
+        self._with_new_graph.clear()
+        for (model, count), call in calls.items():
+            numbers = range(call.first_node, call.first_node + count)
+            if model and model.graphs.should_walk(count):
+                reached = [node for node in nodes if node._sequence_nr() in numbers]
+                model.graphs.add_walked(count, reached)
+        self._observer.overhead_s += perf_counter() - started
+
+
+@patching.never_compiled
+def _backward_reaches(call: ModelCall, observer: OperatorObserver, gradients: Any) -> None:
+    backward = torch._C._current_graph_task_id()
+    if backward != call.last_backward:
+        call.last_backward = backward
+        call.backward_passes += 1
+        running = observer.running_backwards
+        if not (running and running[-1].is_for_inputs):
+            call.gives_weight_gradients = True

@@ -1,0 +1,132 @@
+"""Finding the model behind each call: through wrappers, compiled functions and copies."""
+
+import sys
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from torch import nn
+
+from flopsight.meter.live.models import LiveModel
+from flopsight.pytorch import events
+from flopsight.pytorch.wrappers import has_base_class, pretrained, unwrap
+
+# The frame, the meter's own name for it, and the argument of `getrefcount`.
+_OWN_REFERENCES_TO_LOCALS = 3
+
+
+class ModelRegistry:
+    """Finds the `LiveModel` behind a module, its wrappers, or a compiled function that calls it."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Any, LiveModel | None] = WeakKeyDictionary()
+        self._by_structure: dict[int, list[LiveModel]] = {}
+
+    def forget_structure(self) -> None:
+        for model in filter(None, self._known.values()):
+            model.forget_structure()
+
+    def if_known(self, module: Any) -> LiveModel | None:
+        return self._known.get(module)
+
+    def of_function(self, function: Any, args: tuple[Any, ...]) -> LiveModel | None:
+        key = getattr(function, "__func__", function)
+        model = self._known.get(key)
+        if key not in self._known or (model and model.module() is None):
+            module = events.model_of(function, args)
+            model = self._known[key] = None if module is None else self.of_module(module)
+        return model
+
+    def of_module(self, called: nn.Module) -> LiveModel | None:
+        """None for a module with no weights of its own, and for a loss that holds the model."""
+        try:
+            return self._known[called]
+        except KeyError:
+            pass
+        module = unwrap(called)
+        if module is not called:
+            model = self.of_module(module)
+            if model and model.wrapped() in (module, None):
+                model.wrapped = ref(called)
+        elif next(module.parameters(), None) is None or _is_loss_around_model(module):
+            model = None
+        else:
+            owner = self._owner(module)
+            model = LiveModel(module, owner) if owner else self._whole_model(module)
+        self._known[called] = model
+        return model
+
+    def _whole_model(self, module: nn.Module) -> LiveModel:
+        """A job may copy its model for each task or client. A copy takes a freed one's place."""
+        alike = self._by_structure.setdefault(_structure(module), [])
+        for model in alike:
+            if model.module() is None:
+                model.take_copy(module)
+                return model
+        alike.append(LiveModel(module))
+        return alike[-1]
+
+    def _owner(self, module: nn.Module) -> LiveModel | None:
+        base = pretrained(module)
+        if base is not None and base is not module:
+            return self.of_module(base)
+        for known, model in list(self._known.items()):
+            if model and known is model.module() and id(module) in model.paths:
+                return model.owner
+        caller = _calling_module()
+        caller = None if caller is None else unwrap(caller)
+        if caller is None or caller is module or all(p is not module for p in caller.modules()):
+            return None
+        # A LightningModule holds a job's models side by side.
+        if has_base_class(caller, "LightningModule") and next(module.children(), None) is not None:
+            return None
+        self._known[module] = None  # So that the caller is not taken for a part of its own part.
+        if caller not in self._known:
+            self._known[caller] = LiveModel(caller)
+        holder = self._known[caller]
+        return holder and holder.owner
+
+
+def _structure(module: nn.Module) -> int:
+    """A hash of what decides a model's work: its classes, settings and weights' shapes."""
+    found: list[object] = [repr(getattr(pretrained(module), "config", None))]
+    for part in module.modules():
+        found.append(type(part))
+        for name, value in vars(part).items():
+            if name != "training" and _is_setting(value):
+                found.append((name, value))
+        weights = part.parameters(recurse=False)
+        found += [weight.shape for weight in weights if not nn.parameter.is_lazy(weight)]
+    return hash(tuple(found))
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str)
+
+
+def _is_loss_around_model(module: nn.Module) -> bool:
+    """sentence-transformers calls its model from inside a loss, once for each column of text."""
+    if has_base_class(module, "SentenceTransformer") or has_base_class(module, "CrossEncoder"):
+        return False
+    encoders = ("SentenceTransformer", "CrossEncoder")
+    return any(has_base_class(part, name) for part in module.modules() for name in encoders)
+
+
+def _calling_module() -> nn.Module | None:
+    """The module whose method, such as `encode` or `training_step`, makes the running call."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_wrapped_call_impl":
+        frame = frame.f_back
+    frame = frame and frame.f_back
+    if frame is None or frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    variables = frame.f_locals
+    caller = variables.get("self")
+    # Before Python 3.13 this is a copy, which would keep the batch alive. It is also what the job
+    # gets from `locals()`, so it is left alone if the job holds it.
+    if type(variables) is dict and sys.getrefcount(variables) <= _OWN_REFERENCES_TO_LOCALS:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
+            variables.pop(name, None)
+    return caller if isinstance(caller, nn.Module) else None

@@ -1,0 +1,219 @@
+"""Which calls are a step's, and which of them train. Counts are by hand."""
+
+import copy
+import random
+from contextlib import suppress
+
+import pytest
+import tiny
+import torch
+from jobbing import ROWS, components, descend, linear, metered, mlp, sgd
+from pytest import approx
+from torch import nn
+
+from flopsight import Meter
+from flopsight.meter.live import tracker
+from flopsight.pytorch import matmuls
+
+ONE_LAYER = linear(8, 16, passes=2)
+
+
+class Scored(nn.Linear):
+    """It returns no tensor that a hook could sit on."""
+
+    def forward(self, features, fails=False):
+        self.loss = super().forward(features).square().mean()
+        if fails:
+            raise RuntimeError("out of memory")
+        return self.loss.item()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_call_that_returns_no_tensor_trains_only_if_a_backward_pass_reaches_it(fails):
+    with metered() as job:
+        model = Scored(8, 16)
+        optimizer = sgd(model)
+        for step in range(60):
+            if step % 10 == 5:
+                with suppress(RuntimeError):
+                    model.train(fails)(torch.randn(50, 8), fails)
+            model.train()(torch.randn(ROWS, 8))
+            model.loss.backward()
+            optimizer.step()
+    assert job.totals[::2] == (60, 60 * ONE_LAYER)
+
+
+def test_a_policy_that_returns_a_distribution_for_each_move_of_an_episode():
+    class Policy(nn.Linear):
+        def forward(self, state):
+            return torch.distributions.Categorical(logits=super().forward(state))
+
+    with metered() as job:
+        policy = Policy(8, 16)
+        optimizer = sgd(policy)
+        for _ in range(10):
+            moves = [policy(torch.randn(ROWS, 8)) for _ in range(30)]
+            descend(optimizer, sum(move.log_prob(move.sample()) for move in moves))
+    assert components(job.report) == {("Policy", "trained"): 300 * ONE_LAYER}
+
+
+class Potential(nn.Module):
+    """The forces are the gradient of the energy, so even an evaluation has a backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Sequential(mlp(8, 16), nn.Tanh(), mlp(16, 1))
+
+    def forward(self, positions):
+        energy = self.energy(positions.requires_grad_()).sum()
+        return torch.autograd.grad(energy, positions, create_graph=self.training)[0]
+
+
+def test_an_evaluation_that_takes_gradients_of_its_inputs_is_evaluation():
+    totals = []
+    for validates in (False, True):
+        with metered() as job:
+            model = Potential()
+            optimizer = sgd(model)
+            for step in range(40):
+                descend(optimizer, model.train()(torch.randn(ROWS, 8)))
+                for _ in range(3 if validates and step % 10 == 5 else 0):
+                    model.eval()(torch.randn(50, 8))
+        totals.append(job.totals)
+    assert totals[0] == totals[1]
+    assert "evaluation" in job.lost
+
+
+def test_an_attack_in_eval_mode_is_part_of_adversarial_training():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(40):
+            images = torch.randn(ROWS, 8)
+            for _ in range(5):
+                (gradient,) = torch.autograd.grad(
+                    model.eval()(images.requires_grad_()).sum(), images
+                )
+                images = images.detach() + gradient.sign() / 10
+            descend(optimizer, model.train()(images))
+    assert job.totals[::2] == (40, 40 * 6 * ONE_LAYER)
+
+
+def test_a_second_optimizer_that_sometimes_rests():
+    rng = random.Random(0)
+    with metered() as job:
+        model = mlp(8, 16, 2)
+        first, second = sgd(model[0]), sgd(model[1])
+        for _ in range(300):
+            descend(first, model(torch.ones(ROWS, 8)))
+            if rng.random() < 0.9:
+                second.step()
+    assert job.totals[::2] == (300, 300 * (ONE_LAYER + linear(16, 2)))
+
+
+def test_a_frozen_tower_that_is_called_with_gradients_on_before_the_loss():
+    with metered() as job:
+        trained, frozen = mlp(8, 16), mlp(4, 16).requires_grad_(False)
+        optimizer = sgd(trained)
+        for _ in range(100):
+            texts = trained(torch.randn(ROWS, 8))
+            images = frozen(torch.randn(ROWS, 4))
+            descend(optimizer, texts @ images.T)
+    assert job.report.mfu_range is None
+    assert components(job.report) == {
+        ("Sequential", "trained"): 100 * (ONE_LAYER + linear(16, ROWS, passes=2)),
+        ("Sequential 2", "frozen"): 100 * linear(4, 16, passes=1),
+    }
+
+
+def test_what_a_dataloader_computes_is_not_counted_by_a_meter():
+    def project(rows):
+        return torch.stack(rows) @ torch.ones(8, 8)
+
+    model = mlp(8, 16)
+    loader = torch.utils.data.DataLoader(torch.ones(40 * ROWS, 8), ROWS, collate_fn=project)
+    with Meter(model, peak_tflops=1) as meter:
+        optimizer = sgd(model)
+        for batch in meter.iter(loader):
+            descend(optimizer, model(batch))
+            meter.step()
+    assert meter.report().total_model_flops == 40 * ONE_LAYER
+
+
+def test_evaluations_in_two_consecutive_steps_do_not_make_later_ones_work():
+    with metered() as job:
+        model = mlp(8, 16)
+        average, optimizer = copy.deepcopy(model), sgd(model)
+        for step in range(100):
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+            if step in (10, 11, 40, 60, 80):
+                with torch.no_grad():
+                    average(torch.randn(ROWS, 8))
+    # The second of the pair looks like a teacher's call.
+    assert job.report.total_model_flops <= 100 * ONE_LAYER + linear(8, 16, passes=1)
+
+
+def test_a_step_with_more_trained_calls_than_are_kept_has_a_gap(monkeypatch):
+    monkeypatch.setattr(tracker, "_MOST_CALLS", 16)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(8):
+            descend(optimizer, sum(model(torch.ones(ROWS, 8)) for _ in range(40)))
+    assert job.report.mfu is None
+    assert "count-has-gaps" in tiny.codes(job.report)
+
+
+def test_a_model_that_is_copied_for_each_step_stays_one_component():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(200):
+            learner = copy.deepcopy(model)
+            learner(torch.ones(ROWS, 8)).sum().backward()
+            model[0].weight.grad = learner[0].weight.grad
+            optimizer.step()
+            del learner
+    assert components(job.report) == {("Sequential", "trained"): 200 * ONE_LAYER}
+
+
+def test_a_second_model_with_the_same_weights_and_another_stride_is_counted_anew():
+    with metered() as job:
+        for stride in (1, 2):
+            model = nn.Conv1d(8, 16, 1, stride)
+            optimizer = sgd(model)
+            for _ in range(100):
+                descend(optimizer, model(torch.ones(1, 8, 2 * ROWS)))
+            del model, optimizer
+    assert job.totals[::2] == (100, 100 * ONE_LAYER)
+
+
+class Reshaping(nn.Linear):
+    """Some calls make more nodes, and some of those also drop half of the rows."""
+
+    def forward(self, features):
+        hidden = super().forward(features)
+        hidden = hidden[: self.rows] * 1 if self.rows else hidden
+        return hidden @ self.weight
+
+
+@pytest.mark.parametrize("kept_rows", [ROWS, ROWS // 2])
+def test_a_graph_with_more_nodes_and_the_same_matmuls(kept_rows):
+    is_rare = kept_rows == ROWS
+    other_steps = {150, 250} if is_rare else set(range(150, 300))
+    with metered() as job:
+        model = Reshaping(8, 16)
+        optimizer = sgd(model)
+        for step in range(300):
+            model.rows = kept_rows if step in other_steps else None
+            descend(optimizer, model(torch.ones(ROWS, 8)))
+    rows = 300 * ROWS - len(other_steps) * (ROWS - kept_rows)
+    by_hand = 300 * ONE_LAYER + linear(16, 8, rows=rows)
+    assert job.report.total_model_flops == approx(by_hand, rel=0.002)
+    assert job.report.mfu_range is None
+    assert job.report.count_check.steps < 50
+
+
+def test_a_grouped_matmul_whose_right_operand_is_cut_among_the_groups():
+    arguments = {"self": torch.ones(3, 4, 8), "mat2": torch.ones(8, 48)}
+    assert matmuls.READERS["_grouped_mm"](arguments, None).flops == 2 * 4 * 8 * 48
