@@ -10,7 +10,7 @@ from pytest import approx
 
 from flopsight import Meter, report
 from flopsight.meter import batches
-from flopsight.meter.live import inputs
+from flopsight.meter.live import host_masks
 from flopsight.meter.recorder import BLOCKED
 from flopsight.pytorch import timer
 
@@ -124,7 +124,7 @@ def test_a_captured_step_queries_no_event_and_is_not_counted(
     device, fake_time, monkeypatch, tmp_path, captured_step, by_hand
 ):
     """The device lags, so that events are still pending when the capture begins."""
-    monkeypatch.setattr(inputs, "copy_of_host_mask", lambda *_: None)
+    monkeypatch.setattr(host_masks, "copy_of_mask", lambda *_: None)
     model = tiny.model()
     options = {"out": tmp_path, "peak_tflops": 1}
     with Meter(model, **options) if by_hand else metered(tmp_path) as meter:
@@ -148,7 +148,7 @@ def test_a_captured_step_queries_no_event_and_is_not_counted(
 def test_each_replay_repeats_the_captured_calls_on_the_batch_that_was_copied_in(
     device, fake_time, monkeypatch, tmp_path, holds_optimizer, by_hand
 ):
-    monkeypatch.setattr(inputs, "copy_of_host_mask", lambda *_: None)
+    monkeypatch.setattr(host_masks, "copy_of_mask", lambda *_: None)
     model, static = tiny.model(), tiny.batch(5, 9)
     lengths = [(2 + step % 7, 9) for step in range(30)]
     with Meter(model, out=tmp_path, peak_tflops=1) if by_hand else metered(tmp_path) as meter:

@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flopsight import Meter
 from flopsight.meter.live import observer
+from flopsight.pytorch import operator_hooks
 
 STEPS = 5
 # Of a [4, 8] batch through mlp(8, 16, 2): the first layer needs no gradient for its input.
@@ -122,10 +123,11 @@ def test_the_locals_that_a_method_holds_are_left_alone(metering):
 
 def test_a_phase_that_outlasts_the_meter_leaves_no_hook():
     model = mlp(8, 16, 2)
+    watchers = operator_hooks._hooks.watchers
     meter = Meter(model, peak_tflops=1)
     with meter.phase("evaluation"):
         meter.close()
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+    assert operator_hooks._hooks.watchers == watchers
 
 
 def test_a_long_analysis_after_training_is_not_watched(monkeypatch):
@@ -135,7 +137,7 @@ def test_a_long_analysis_after_training_is_not_watched(monkeypatch):
         train(model, lambda: None)
         for _ in range(200):
             torch.ones(2, 2) @ torch.ones(2, 2)
-        assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+        assert job._tracker.observer not in operator_hooks._hooks.watchers
     assert (job.report.total_model_flops, job.report.mfu_range) == (STEPS * STEP_FLOPS, None)
 
 

@@ -51,6 +51,7 @@ class DrivenMeter(Meter):
         """`tokens` are a whole step's over all ranks, if the user has given them."""
         self._tokens = tokens
         self.count = self._count_live(tracker)
+        self.routine_steps = self._routine_steps
 
     def end_step(self, step: EndedStep, ended: float, allows_routine: bool) -> None:
         if self._begun:
@@ -70,9 +71,6 @@ class DrivenMeter(Meter):
         self.count.begin_step(self.recorder.free_since())
         if allows_routine and not is_profiling:
             self._routine_steps.begin_if_regular(step.tracked)
-
-    def end_routine_step(self) -> bool:
-        return self._routine_steps.end_step()
 
     def end_job(self, tracked: TrackedStep) -> None:
         """`tracked` is what ran after the last step: an evaluation, or a part of another step."""

@@ -18,6 +18,7 @@ from flopsight.meter.driven import DrivenMeter
 from flopsight.meter.faults import Faults
 from flopsight.meter.live.count import EndedStep
 from flopsight.meter.live.tracker import CallTracker
+from flopsight.meter.meter import LEAST_TIMED_WAIT_S
 from flopsight.pytorch import events
 from flopsight.pytorch.patching import After, Patches, capturing, in_backward
 from flopsight.record.own_run import own_run
@@ -173,13 +174,19 @@ class Job:
 
     def _optimizer_stepped(self, optimizer: Any) -> None:
         plan, tracker = self._plan, self._tracker
-        if tracker.routine is None and capturing():
-            tracker.cuda_graphs.open_capture.ends_step = True
-            return
         if tracker.routine and (meter := self._own_meter()):
-            if plan.told_of_steps or self._takes_routine_way(optimizer, meter):
+            if plan.told_of_steps:
+                return
+            if self._optimizers_per_step == 1:
+                is_logged = meter.routine_steps.end_step()
+            else:
+                is_logged = self._log_one_of_several(optimizer, meter)
+            if is_logged:
                 return
             tracker.leave_routine()
+        if capturing():
+            tracker.cuda_graphs.open_capture.ends_step = True
+            return
         if self.meter is None and self._has_had_backward() and not events.in_loader_worker():
             self._start(plan.began)  # It trains tensors that are in no module.
         meter = self._own_meter()
@@ -208,10 +215,8 @@ class Job:
             self._possible_end = self._here(meter)
             tracker.idle_since = self._possible_end.moment
 
-    def _takes_routine_way(self, optimizer: Any, meter: DrivenMeter) -> bool:
+    def _log_one_of_several(self, optimizer: Any, meter: DrivenMeter) -> bool:
         """Log an optimizer's step in the routine. False if the job has left its routine."""
-        if self._optimizers_per_step == 1:
-            return meter.end_routine_step()
         routine = self._tracker.routine
         if optimizer in self._stepped or not (routine and routine.calls_in_open_step):
             return False
@@ -219,7 +224,7 @@ class Job:
             self._stepped.add(optimizer)
             self._possible_end = self._here(meter)
             return True
-        if not meter.end_routine_step():
+        if not meter.routine_steps.end_step():
             return False
         self._stepped.clear()
         self._possible_end = None
@@ -239,7 +244,7 @@ class Job:
         if self.meter is None and self._has_had_backward():
             self._start(self._plan.began)
         meter = self._own_meter()
-        if meter and not meter.end_routine_step():
+        if meter and not meter.routine_steps.end_step():
             self._tracker.leave_routine()
             self._end_step(self._here(meter))
 
@@ -299,18 +304,16 @@ class Job:
 
     def _loading(self, args: Any, kwargs: Any) -> After:
         tracker = self._tracker
-        if self._own_meter() is None:
-            return None
-        if tracker.routine is None and not tracker.is_paused:
+        if tracker.routine is None and not tracker.is_paused and self._own_meter():
             self._end_unannounced_step()
-        if not tracker.pause_for_loader():
+        if self.meter is None or not tracker.pause_for_loader():
             return None
         self._loading_since = tracker.now()
         return self._loaded
 
     def _loaded(self, batch: Any) -> None:
         self._tracker.resume_after_loader(batch)
-        if self.meter:
+        if self.meter and perf_counter() - self._loading_since > LEAST_TIMED_WAIT_S:
             self.meter.waited(self._loading_since)
 
     def _saving(self) -> After:

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from flopsight.meter.live.tracker import CallTracker
     from flopsight.pytorch.generation import Call
 
-_LEAST_TIMED_WAIT_S = 2e-4
+LEAST_TIMED_WAIT_S = 2e-4
 
 
 class Meter:
@@ -155,7 +155,7 @@ class Meter:
             self._live.tracker.batches_loaded += 1
             self._live.tracker.note_activity()
         # On a device, only a wait that left its queue empty lies between the two events.
-        if self._on and not self._in_phase and perf_counter() - start > _LEAST_TIMED_WAIT_S:
+        if self._on and not self._in_phase and perf_counter() - start > LEAST_TIMED_WAIT_S:
             self._recorder.wait(DATA, start, self._now())
 
     def add(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:

@@ -22,7 +22,7 @@ BLOCKED = " blocked"  # No phase can have this name.
 
 # A window lasts a sixtieth of the run so far, within these bounds: a short run has detail, and a
 # day is under 2,000 lines. Nor has it more than an eighth of the steps so far.
-_SHORTEST_S = 1.0
+_SHORTEST_S = 3.0
 _LONGEST_S = 60.0
 _MOST_IN_MEMORY = 2048
 _MOST_WAITS = 2**14

@@ -1,11 +1,9 @@
 """What is kept of a call's arguments: their sizes, and a few values. Never the batch itself."""
 
-import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
 from flopsight.core.errors import InputError
@@ -18,8 +16,6 @@ Size = tuple[int, ...] | int | float | str
 
 _MOST_DEPTH = 3
 _MOST_LISTED = 8
-_MASK_DTYPES = {torch.int64: "int64", torch.int32: "int32", torch.bool: "bool"}
-_MOST_COPIED_BYTES = 2**18
 _SAMPLED_TOKENS = 2**16
 _SAMPLED_PER_ROW = 16
 
@@ -108,40 +104,6 @@ def batch_by_shape(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | N
     if has_decoder:
         shapes["decoder_input_ids"] = parts.first(arguments, ("decoder_input_ids", "labels"))
     return read_batch(shapes, has_decoder)
-
-
-class MaskCopy(NamedTuple):
-    """The bytes of a padding mask. Copying them is far quicker than reading them."""
-
-    values: bytes
-    shape: tuple[int, ...]
-    dtype: str
-
-
-def batch_of_masks(copies: Sequence[MaskCopy]) -> Batch:
-    """Masks of one shape, as the rows of one batch."""
-    width = copies[0].shape[1]
-    mask = np.concatenate([np.frombuffer(copy.values, copy.dtype) for copy in copies])
-    mask = mask.reshape(-1, width)
-    if mask.max(initial=0) > 1:
-        return batches.read({"input_ids": mask, "attention_mask": mask}, has_decoder=False)
-    return Batch(len(mask), width, (), mask.sum(1).tolist())
-
-
-def copy_of_host_mask(arguments: Mapping[str, Any], has_decoder: bool) -> MaskCopy | None:
-    """For the commonest batch: ids and a mask on the host, with nothing else that shows lengths."""
-    mask = arguments.get("attention_mask")
-    if type(mask) is not torch.Tensor or has_decoder or not mask.is_cpu:
-        return None
-    shape, dtype = mask.shape, _MASK_DTYPES.get(mask.dtype)
-    if not dtype or not arguments.keys().isdisjoint(batches.PACKING_KEYS):
-        return None
-    if len(shape) != 2 or getattr(arguments.get("input_ids"), "shape", None) != shape:
-        return None
-    size = mask.nbytes
-    if not (0 < size <= _MOST_COPIED_BYTES and mask.is_contiguous() and is_plain(mask)):
-        return None
-    return MaskCopy(ctypes.string_at(mask.data_ptr(), size), shape, dtype)
 
 
 @reads_unrecorded

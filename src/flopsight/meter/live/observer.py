@@ -92,6 +92,12 @@ class OperatorObserver:
         self._scores.clear()
         self.switch(call is not None and call.observation is not None)
 
+    def forget_call(self) -> None:
+        """At the end of a step. Switching is slow, so the hooks stay until the next step begins."""
+        self._call = self._graph_call = self._earlier_graph_call = None
+        self.follows_backward = False
+        self._scores.clear()
+
     def end_call(self) -> None:
         self._in_call = self._in_module = self._uses_threads = False
         self._depth_at_call = 0

@@ -7,15 +7,15 @@ counted as one. Anything else ends the routine, and the tracker takes over from 
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from flopsight.meter import parts
 from flopsight.meter.batches import Batch
-from flopsight.meter.live import inputs
+from flopsight.meter.live import host_masks, inputs
 from flopsight.meter.live.calls import CallKind, ModelCall
-from flopsight.meter.live.inputs import MaskCopy
 from flopsight.meter.live.size_range import Sizes
 from flopsight.pytorch.patching import next_node_number
 
@@ -24,10 +24,15 @@ _MOST_SIZES = 1024
 _MOST_CALLS = 1024
 
 
-class _LoggedCall(NamedTuple):
+@dataclass(slots=True)
+class _LoggedCall:
+    """It has a `batch`, or else the bytes of a padding `mask` from which one is read later."""
+
     sizes: Sizes
-    batch: Batch | MaskCopy | None
+    batch: Batch | None
+    mask: bytes | None
     first_node: int
+    nodes: int = 0
 
 
 class Routine:
@@ -36,36 +41,28 @@ class Routine:
     def __init__(self, kind: CallKind, is_priced: Callable[[Sizes], bool]) -> None:
         assert kind.model is not None
         self.kind, self.model = kind, kind.model
+        self.thread = threading.get_ident()
         self.steps = 0
         self.last_step_ended = 0.0
-        # The call whose backward pass has not begun.
+        # The call whose backward pass has not begun, and how many more the running step has made.
         self.open_call: _LoggedCall | None = None
+        self.calls_in_open_step = 0
         self._is_priced = is_priced
-        self._thread = threading.get_ident()
-        # With each, its number of nodes. The first `_calls_in_steps` are of steps that have ended.
-        self._calls: list[tuple[_LoggedCall, int]] = []
-        self._calls_in_steps = 0
+        self._calls: list[_LoggedCall] = []
         # Where the sizes alone give the batch, that batch.
         self._priced_sizes: dict[Sizes, Batch | None] = {}
-
-    @property
-    def calls_in_open_step(self) -> int:
-        """Those whose backward pass has begun."""
-        return len(self._calls) - self._calls_in_steps
+        self._mask_index = host_masks.index_of_mask(kind.argument_names, self.model.has_decoder)
 
     def begin_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Log the call, or return False if it is no part of the routine."""
-        model = self.model
+        model, kind = self.model, self.kind
         if self.open_call or not (module.training and torch.is_grad_enabled()):
             return False
-        if threading.get_ident() != self._thread or len(self._calls) > _MOST_CALLS:
+        if threading.get_ident() != self.thread or self.calls_in_open_step > _MOST_CALLS:
             return False
         arguments = parts.arguments_by_name(model.argument_names, args, kwargs)
         names, sizes = inputs.describe(arguments)
-        if (
-            names != self.kind.argument_names
-            or model.trainable_flags() != self.kind.trainable_flags
-        ):
+        if names != kind.argument_names or model.trainable_flags() != kind.trainable_flags:
             return False
         if sizes not in self._priced_sizes:
             if not self._is_priced(sizes):
@@ -73,69 +70,75 @@ class Routine:
             if len(self._priced_sizes) >= _MOST_SIZES:
                 self._priced_sizes.clear()
             self._priced_sizes[sizes] = None
-        batch = self._priced_sizes[sizes] or inputs.copy_of_host_mask(arguments, model.has_decoder)
-        if batch is None:
+        batch, mask = self._priced_sizes[sizes], None
+        if self._mask_index is not None:
+            mask = host_masks.copy_of_mask(arguments)
+        if batch is None and mask is None:
             batch = inputs.read_batch(arguments, model.has_decoder)
             if batch and batch.lengths is None and batch.targets is None:
                 self._priced_sizes[sizes] = batch
-        self.open_call = _LoggedCall(sizes, batch, next_node_number())
+        self.open_call = _LoggedCall(sizes, batch, mask, next_node_number())
         return True
 
     def begin_backward(self) -> bool:
-        """False unless it follows a call that made as many nodes as an observed one has."""
+        """False unless it follows a call whose number of graph nodes is a familiar one."""
         call = self.open_call
         if call is None:
             return False
         nodes = next_node_number() - call.first_node
         if nodes not in self.model.graphs.familiar:
             return False
-        self._calls.append((call, nodes))
-        self.open_call = None
+        call.nodes, self.open_call = nodes, None
+        self._calls.append(call)
+        self.calls_in_open_step += 1
         return True
 
     def end_step(self, ended: float) -> bool:
         if self.open_call or not self.calls_in_open_step:
             return False
-        self._calls_in_steps = len(self._calls)
+        self.calls_in_open_step = 0
         self.steps += 1
         self.last_step_ended = ended
         return True
 
     def take_steps(self, may_join: bool) -> list[ModelCall]:
         """The calls of the steps that have ended. If they `may_join`, like ones become one."""
-        logged = self._calls[: self._calls_in_steps]
-        del self._calls[: self._calls_in_steps]
-        self.steps = self._calls_in_steps = 0
+        ended = len(self._calls) - self.calls_in_open_step
+        logged = self._calls[:ended]
+        del self._calls[:ended]
+        self.steps = 0
         calls = []
-        alike: dict[tuple[Sizes, int], list[_LoggedCall]] = {}
-        for call, nodes in logged:
-            is_plain = call.batch is None or call.batch is self._priced_sizes.get(call.sizes)
-            if isinstance(call.batch, MaskCopy) or (is_plain and may_join):
-                alike.setdefault((call.sizes, nodes), []).append(call)
+        alike: dict[tuple[Sizes, int, int], list[_LoggedCall]] = {}
+        for call in logged:
+            if call.mask:
+                alike.setdefault((call.sizes, call.nodes, len(call.mask)), []).append(call)
+            elif may_join and call.batch is self._priced_sizes.get(call.sizes):
+                alike.setdefault((call.sizes, call.nodes, 0), []).append(call)
             else:
-                calls.append(self._as_call([call], nodes))
-        return calls + [self._as_call(group, nodes) for (_, nodes), group in alike.items()]
+                calls.append(self._as_call([call]))
+        return calls + [self._as_call(group) for group in alike.values()]
 
     def take_unfinished_step(self) -> list[ModelCall]:
         """After `take_steps`: the calls since the last step. The last may await its backward."""
-        calls = [self._as_call([call], nodes) for call, nodes in self._calls]
+        calls = [self._as_call([call]) for call in self._calls]
         if self.open_call:
-            calls.append(self._as_call([self.open_call], 0))
+            calls.append(self._as_call([self.open_call]))
             calls[-1].backward_passes = 0
         return calls
 
-    def _as_call(self, alike: list[_LoggedCall], nodes: int) -> ModelCall:
-        sizes, batch, first_node = alike[0]
-        masks = [call.batch for call in alike if isinstance(call.batch, MaskCopy)]
-        if isinstance(batch, MaskCopy):
-            batch = inputs.batch_of_masks(masks)
-        elif batch:
+    def _as_call(self, alike: list[_LoggedCall]) -> ModelCall:
+        first = alike[0]
+        batch = first.batch
+        if first.mask and self._mask_index is not None:
+            masks = [call.mask for call in alike if call.mask]
+            batch = host_masks.batch_of_masks(masks, first.sizes[self._mask_index])
+        elif batch and len(alike) > 1:
             batch = batch._replace(rows=batch.rows * len(alike))
         return ModelCall(
             self.kind,
-            sizes,
-            first_node,
-            nodes=nodes,
+            first.sizes,
+            first.first_node,
+            nodes=first.nodes,
             backward_passes=1,
             batch=batch,
             repeats=len(alike),

@@ -13,7 +13,7 @@ from flopsight.pytorch import patching
 # Every step is observed at first, since most jobs show all their kinds of work early.
 _FIRST_STEPS = 3
 _EARLY_STEPS = 32
-_EARLY_ALLOWANCE_S = 0.12
+_EARLY_ALLOWANCE_S = 0.05
 # For calls that no law can price yet: a sum to start with, and a share of the run's time.
 _ALLOWANCE_S = 0.7
 _SHARE_FOR_NEW_CALLS = 0.0015

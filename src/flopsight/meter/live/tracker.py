@@ -135,7 +135,7 @@ class CallTracker:
         observer.optimizer_flops = 0
         self._observed = [call for call in self.calls if call.observation]
         if not self._observed:
-            observer.begin_call(None, None)
+            observer.forget_call()
         step.overhead_s = observer.overhead_s - self._charged_s
         self._charged_s = observer.overhead_s
 
@@ -145,6 +145,8 @@ class CallTracker:
         if self.sampling.samples_step and len(self.calls) == 1:
             self.observe_from_now()
             self._awake_since = perf_counter(), time.thread_time()
+        elif not self._observed:
+            self.observer.switch(False)
 
     def observe_from_now(self) -> None:
         self.calls[0].observation = Observation()
@@ -241,6 +243,8 @@ class CallTracker:
     def resume_after_loader(self, batch: Any) -> None:
         self.is_paused = self.observer.is_muted = False
         self.batches_loaded += 1
+        if self._awake_since:
+            self.note_activity()
 
     def note_activity(self) -> None:
         """Loading a batch or saving a checkpoint has just ended."""
