@@ -1,7 +1,10 @@
 """Each sink against its real library. Twelve steps of 1,000 FLOPs take a second each."""
 
 import socket
+import subprocess
+import sys
 import threading
+from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import fleets
@@ -138,3 +141,25 @@ def test_a_real_prometheus_scrapes_it(measure, tmp_path):
     with fleets.prometheus(tmp_path, scrape_configs=[scrape]) as url:
         (result,) = fleets.until(lambda: fleets.query(url, mfu))
     assert float(result["value"][1]) == 0.25
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_one_rank_reports_to_the_run_that_the_job_has(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow
+
+    client = mlflow.MlflowClient()
+    experiments = {case: client.create_experiment(case) for case in ("on 1", "on 0 and 1")}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    job = Path(__file__).parents[1] / "jobs/mlflow_ranks.py"
+    subprocess.run([*torchrun, job, *experiments], check=True, timeout=200, cwd=tmp_path)
+
+    def has_figures(case):
+        runs = client.search_runs([experiments[case]])
+        return {run.info.run_name: "flopsight/mfu" in run.data.metrics for run in runs}
+
+    assert has_figures("on 1") == {"rank 1": True}
+    assert has_figures("on 0 and 1") == {"rank 0": True, "rank 1": False}
+    assert client.search_runs(["0"]) == []

@@ -2,9 +2,11 @@
 
 A meter calls `attach` in the job's thread at the first step, where a library's current run can be
 seen. It makes the other calls from a thread of its own, and on rank 0 unless `every_rank` is set.
+A sink that has `sees_job_run` is fed on another rank if only that one has the job's run.
 """
 
 import os
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -69,6 +71,9 @@ class WandB:
     def __init__(self, run: Any = None, *, commit: bool = False, **init: Any) -> None:
         self._given, self._commit, self._init = run, commit, init
 
+    def sees_job_run(self) -> bool:
+        return (self._given or getattr(sys.modules.get("wandb"), "run", None)) is not None
+
     def attach(self) -> None:
         import wandb
 
@@ -98,6 +103,10 @@ class MLflow:
 
     def __init__(self, run_id: str | None = None, *, tracking_uri: str | None = None) -> None:
         self._given, self._uri = run_id, tracking_uri
+
+    def sees_job_run(self) -> bool:
+        mlflow = sys.modules.get("mlflow")
+        return bool(self._given or (mlflow and mlflow.active_run()))
 
     def attach(self) -> None:
         import mlflow

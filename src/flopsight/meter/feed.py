@@ -12,10 +12,18 @@ _MOST_WAITING = 256
 
 
 class Feed:
-    """A sink that falls behind loses its oldest figures. One that fails is tried again."""
+    """A sink that falls behind loses its oldest figures. One that fails is tried again.
 
-    def __init__(self, sink: Sink, on_fault: Callable[[Exception], None]) -> None:
-        self.sink, self._on_fault = sink, on_fault
+    `is_chosen` is asked once, in the feed's thread. If it says no, the sink is never called.
+    """
+
+    def __init__(
+        self,
+        sink: Sink,
+        on_fault: Callable[[Exception], None],
+        is_chosen: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.sink, self._on_fault, self._is_chosen = sink, on_fault, is_chosen
         self._waiting: deque[Figures] = deque(maxlen=_MOST_WAITING)
         self._wake = threading.Semaphore(0)
         self._closed = False
@@ -35,6 +43,12 @@ class Feed:
         return not self._thread.is_alive()
 
     def _work(self) -> None:
+        try:
+            if not self._is_chosen():
+                return
+        except Exception as error:
+            self._on_fault(error)
+            return
         while self._waiting or not self._closed:
             if self._waiting:
                 self._try(self.sink, self._waiting.popleft())

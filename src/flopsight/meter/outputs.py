@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flopsight.analysis.live import Live
 from flopsight.core import exit
@@ -62,13 +63,21 @@ class Outputs:
             try:
                 if not callable(sink):
                     raise InputError(f"{repr(sink)[:40]} cannot be called with the figures.")
-                if self._log.rank == 0 or getattr(sink, "every_rank", False):
-                    with standard_descriptors_reserved():
-                        getattr(sink, "attach", lambda: None)()
-                    self._feeds.append(Feed(sink, partial(self._sink_failed, sink)))
+                self._attach(sink)
             except Exception as error:
                 self._sink_failed(sink, error)
         self._live = Live(self._log.rank, self._log.world_size) if self._feeds else None
+
+    def _attach(self, sink: Any) -> None:
+        """Megatron, for one, opens its W&B run on the last rank."""
+        who, on_fault = ranks.identity(), partial(self._sink_failed, sink)
+        follows_job_run = who.store is not None and hasattr(sink, "sees_job_run")
+        has_job_run = follows_job_run and sink.sees_job_run()
+        is_chosen = ranks.election(who, "sink", has_job_run) if follows_job_run else lambda: True
+        if self._log.rank == 0 or has_job_run or getattr(sink, "every_rank", False):
+            with standard_descriptors_reserved():
+                getattr(sink, "attach", lambda: None)()
+            self._feeds.append(Feed(sink, on_fault, is_chosen))
 
     def write(self, line: Line) -> None:
         if self._writer:

@@ -56,18 +56,43 @@ def agreement(store: Any, topic: str, quorum: int = 1) -> Callable[[Callable[[],
         if store.add(f"{key}/claims", 1) == 1:
             decision = ""
             try:
-                deadline = time.monotonic() + _QUORUM_S
-                while store.add(f"{key}/claims", 0) < quorum and time.monotonic() < deadline:
-                    time.sleep(_POLL_S)
+                _poll(lambda: store.add(f"{key}/claims", 0) >= quorum, _QUORUM_S)
                 decision = decide()
             finally:
                 store.set(key, decision)
             return decision
-        deadline = time.monotonic() + _PATIENCE_S
-        while not store.check([key]):
-            if time.monotonic() > deadline:
-                raise TimeoutError("the rank that was to name the run never did")
-            time.sleep(_POLL_S)
+        if not _poll(lambda: store.check([key]), _PATIENCE_S):
+            raise TimeoutError("the rank that was to name the run never did")
         return store.get(key).decode() or decide()
 
     return agree
+
+
+def election(who: Identity, topic: str, is_candidate: bool) -> Callable[[], bool]:
+    """A function, for a background thread, that is true on one rank alone.
+
+    That is rank 0 if it is a candidate, else the first candidate to ask, else rank 0 after a short
+    wait. Every rank makes the function, and rank 0 and the candidates call it.
+    """
+    _asked[topic] += 1
+    key, store = f"flopsight/{restarts()}/{_asked[topic]}/{topic}", who.store
+
+    def is_chosen() -> bool:
+        if who.rank == 0:
+            if not is_candidate:
+                store.set(f"{key}/open", "")
+                _poll(lambda: store.add(f"{key}/claims", 0) > 0, _QUORUM_S)
+        elif not _poll(lambda: store.check([f"{key}/open"]), _QUORUM_S):
+            return False
+        return bool(store.add(f"{key}/claims", 1) == 1)
+
+    return is_chosen
+
+
+def _poll(has_happened: Callable[[], bool], within_s: float) -> bool:
+    deadline = time.monotonic() + within_s
+    while not has_happened():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_S)
+    return True
