@@ -8,6 +8,7 @@ from pathlib import Path
 
 from flopsight.core.errors import InputError
 from flopsight.core.result import Device
+from flopsight.devices import mig
 from flopsight.devices.table import read_devices
 
 FILE_VARIABLE = "FLOPSIGHT_DEVICES"
@@ -53,6 +54,8 @@ def find(name: str, devices: tuple[Device, ...]) -> Device:
     if found:
         options = " or ".join(f"{device.id} ({device.sm_count} units)" for device in found)
         raise InputError(f"the driver gives the name {name!r} to several parts. Choose {options}.")
+    if part := mig.named(name):
+        return mig.slice_of(find(part.card, devices), part)
     raise unknown(name, devices)
 
 

@@ -5,7 +5,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import figures
 from flopsight.core.result import Device, LocalDevice
-from flopsight.devices import catalogue
+from flopsight.devices import catalogue, mig
 
 # Parts whose datasheets lead with a 2:4-sparse figure, for a peak that comes with no device.
 _SPARSE_HEADLINES = ("h100-sxm", "h100-pcie", "h100-nvl", "a100-sxm-80", "b200", "gb200", "mi300x")
@@ -15,6 +15,9 @@ _SAME = 0.012
 def identify(local: LocalDevice, devices: tuple[Device, ...]) -> tuple[Device, list[Finding]]:
     """The catalogue entry for a detected card. Aliases play no part: they are for people."""
     found = catalogue.by_driver_name(local.name, devices, local.sm_count)
+    if not found and (part := mig.named(local.name)):
+        card, _ = identify(LocalDevice(name=part.card), devices)
+        return mig.slice_of(card, part._replace(sm_count=local.sm_count)), []
     if not found:
         raise catalogue.unknown(local.name, devices)
     device = found[0] if len(found) == 1 else catalogue.find(local.name, devices)
