@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flopsight.analysis.components import MOST_UNCERTAINTY, counted_work
+from flopsight.analysis.observed_peak import observed_peak
 from flopsight.analysis.utilisation import choose
 from flopsight.core.ledger import total
 from flopsight.core.measures import TOKENS
@@ -38,10 +39,10 @@ class Live:
             figures["model_flops_per_s_per_device"] = model / interval.step_s / basis.devices
         work = total_work(interval.work.values())
         is_known = work.margin_flops <= MOST_UNCERTAINTY * work.model_flops
-        if basis.peak:
-            figures["peak_flops_per_s"] = basis.peak.flops_per_s
+        if peak := observed_peak(basis, interval.work):
+            figures["peak_flops_per_s"] = peak.flops_per_s
             figures["num_devices"] = world * basis.devices
-            rate = basis.peak.flops_per_s * basis.devices
+            rate = peak.flops_per_s * basis.devices
             if interval.step_s and is_known:
                 figures["mfu"] = model / interval.step_s / rate
                 figures["hfu"] = hardware / interval.step_s / rate

@@ -219,6 +219,11 @@ def _with_mean_peak(basis: Basis, ranks: Sequence[Rank]) -> Basis:
         device_name=" and ".join(names),
         flops_per_s=fmean(peak.flops_per_s for peak in peaks),
         sustained_flops_per_s=None,
+        by_dtype={
+            dtype: fmean(peak.by_dtype[dtype] for peak in peaks)
+            for dtype in basis.peak.by_dtype
+            if all(dtype in peak.by_dtype for peak in peaks)
+        },
         findings=(*basis.peak.findings, mixed),
     )
     return basis.changed(peak=peak)

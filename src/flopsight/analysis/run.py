@@ -14,6 +14,7 @@ from flopsight.analysis.components import (
 )
 from flopsight.analysis.coverage import Expected, low_coverage, mismatch
 from flopsight.analysis.finish import Beside, finished
+from flopsight.analysis.observed_peak import observed_peak
 from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilisation import Evidence, score
 from flopsight.analysis.waterfall import lost_time
@@ -80,7 +81,7 @@ def report_run(
             counts=counted.counts,
             time_s=steady.step_s,
             num_devices=last.num_devices,
-            peak=last.basis.peak,
+            peak=observed_peak(last.basis, steady.work or summed_work(works)),
             steps=steady.steps,
             micro_batch=_micro_batch(last),
             repeated=counted.repeated,

@@ -1,5 +1,6 @@
 """From work, time and a peak to a report."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from flopsight.analysis import verdict
@@ -90,18 +91,23 @@ def blended(peak: Peak, ledger: Ledger, counts: Counts) -> Peak:
         if term.stage != RECOMPUTE:
             dtype = term.dtype or peak.dtype
             flops[dtype] = flops.get(dtype, 0) + (total([term.rate], counts) or 0)
-    if set(flops) <= {peak.dtype} or peak.basis == "user":
+    if set(flops) <= {peak.dtype} or peak.basis in ("user", "blended"):
         return peak
     if lacking := set(flops).difference(peak.by_dtype):
         raise InputError(
             f"{peak.device_name} has no peak for {min(lacking)}. Correct --component-dtype."
         )
+    return replace(blend(peak, flops), basis="blended")
+
+
+def blend(peak: Peak, flops: Mapping[str, float]) -> Peak:
+    """`flops` are by dtype, and the device has a peak for each."""
     least_time = sum(work / peak.by_dtype[dtype] for dtype, work in flops.items())
     return replace(
         peak,
         dtype="+".join(sorted(flops, key=lambda dtype: -flops[dtype])),
         flops_per_s=sum(flops.values()) / least_time,
-        basis="blended",
+        basis="blended" if len(flops) > 1 else peak.basis,
         sustained_flops_per_s=None,
     )
 

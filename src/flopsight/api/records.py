@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import cache
 
-from flopsight.bench.peak import resolve_peak
+from flopsight.bench.peak import resolve_observed_peak, resolve_peak
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
 from flopsight.core.peak import Peak
@@ -23,7 +23,9 @@ def rebaser(
 ) -> Callable[[Basis, int], Basis]:
     @cache
     def peak(name: str | None, recorded_dtype: str | None) -> Peak:
-        return resolve_peak(device or name, dtype or recorded_dtype, peak_tflops, devices_file)
+        if dtype is None:
+            return resolve_observed_peak(device or name, recorded_dtype, peak_tflops, devices_file)
+        return resolve_peak(device or name, dtype, peak_tflops, devices_file)
 
     def rebase(basis: Basis, world_size: int) -> Basis:
         if any(getattr(basis, name) != n for name, n in split.items()):
@@ -45,7 +47,10 @@ def rebaser(
                     f"the record's peak was {'measured' if old.basis == 'measured' else 'given'} "
                     f"for {old.dtype}. With --dtype, give --device or --peak-tflops too."
                 )
-            basis = basis.changed(peak=peak(old and old.device, old.dtype if old else basis.dtype))
+            basis = basis.changed(
+                peak=peak(old and old.device, old.dtype if old else basis.dtype),
+                dtype_is_given=basis.dtype_is_given or dtype is not None,
+            )
         return basis.changed(ledger=ledger, stage=None, observed=False) if ledger else basis
 
     return rebase

@@ -1,6 +1,7 @@
 """From the device options to a Peak: looked up, given, detected or measured."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from flopsight.core import quantities
@@ -62,6 +63,23 @@ def resolve_peak(
         return peaks.user_peak(given, entry, label, precision)
     assert entry is not None
     return peaks.datasheet_peak(entry, precision, findings)
+
+
+def resolve_observed_peak(
+    device: str | LocalDevice | None,
+    dtype: str | None,
+    peak_tflops: Quantity | None = None,
+    devices_file: str | os.PathLike[str] | None = None,
+    *,
+    use_torch: bool = True,
+) -> Peak:
+    """For a dtype that a meter saw. Torch allows TF32 on any device, and some run fp32 for it."""
+    is_cpu = device is None or (device.lower() if isinstance(device, str) else device.id) == "cpu"
+    if dtype == "tf32" and not is_cpu:
+        with suppress(InputError):
+            return resolve_peak(device, dtype, peak_tflops, devices_file, use_torch=use_torch)
+    dtype = "fp32" if dtype == "tf32" else dtype
+    return resolve_peak(device, dtype, peak_tflops, devices_file, use_torch=use_torch)
 
 
 def resolve_memory(

@@ -36,6 +36,7 @@ class Basis(_Line, kw_only=True):
     marks a ledger that covers one pipeline stage alone. `repeated` is work that tensor-parallel
     ranks all do, beyond the first. `batch_id` is a checksum of the rank's first batch. If
     the trained model was `observed`, its FLOPs are in each interval's work, not in the ledger.
+    Unless the `dtype_is_given` by the user, the peak follows the dtypes of that work.
     """
 
     ledger: Ledger | None = None
@@ -50,6 +51,7 @@ class Basis(_Line, kw_only=True):
     repeated: tuple[Rate, ...] = ()
     batch_id: int | None = None
     observed: bool = False
+    dtype_is_given: bool = False
 
     def changed(self, **changes: Any) -> "Basis":
         return structs.replace(self, **changes)

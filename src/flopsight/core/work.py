@@ -13,12 +13,14 @@ Role = Literal["trained", "frozen", "generation"]
 class Work(Struct, kw_only=True, omit_defaults=True, gc=False):
     """What one component did on one rank.
 
-    `flops` are its model FLOPs by group, and `masked_flops` what `unmasked` adds to them. The next
-    three are in HFU alone. The true model FLOPs lie within `margin_flops` of the count, unless some
-    calls had gaps. `seconds` are those of a frozen model's or of generation's own calls.
+    `flops` are its model FLOPs by group, and `masked_flops` what `unmasked` adds to them. The three
+    after it are in HFU alone. The true model FLOPs lie within `margin_flops` of the count, unless
+    some calls had gaps. `seconds` are those of a frozen model's or of generation's own calls.
+    `dtype_flops` are the model FLOPs by the precision that they ran in, as far as that is known.
     """
 
     flops: dict[str, int | float] = {}
+    dtype_flops: dict[str, int | float] = {}
     masked_flops: int | float = 0
     recompute_flops: int | float = 0
     repeated_flops: int | float = 0
@@ -42,7 +44,7 @@ class Audit(Struct, kw_only=True, omit_defaults=True, gc=False):
 
 # By the component's key.
 ComponentWork = Mapping[str, Work]
-_AMOUNTS = Work.__struct_fields__[1:]
+_AMOUNTS = Work.__struct_fields__[2:]
 
 
 def component_key(role: Role, name: str) -> str:
@@ -59,12 +61,19 @@ def name_of(key: str) -> str:
 
 def total_work(parts: Iterable[Work]) -> Work:
     parts = list(parts)
-    flops: dict[str, int | float] = {}
-    for part in parts:
-        for group, amount in part.flops.items():
-            flops[group] = flops.get(group, 0) + amount
-    amounts = {name: sum([getattr(part, name) for part in parts]) for name in _AMOUNTS}
-    return Work(flops=flops, **amounts)
+    return Work(
+        flops=_summed([part.flops for part in parts]),
+        dtype_flops=_summed([part.dtype_flops for part in parts]),
+        **{name: sum([getattr(part, name) for part in parts]) for name in _AMOUNTS},
+    )
+
+
+def _summed(each: Iterable[Mapping[str, int | float]]) -> dict[str, int | float]:
+    totals: dict[str, int | float] = {}
+    for amounts in each:
+        for name, amount in amounts.items():
+            totals[name] = totals.get(name, 0) + amount
+    return totals
 
 
 def summed_work(each: Iterable[ComponentWork]) -> dict[str, Work]:
@@ -80,6 +89,7 @@ def scaled_work(work: ComponentWork, times: int | float, over: int = 1) -> dict[
     return {
         key: Work(
             flops={group: divide(amount * times, over) for group, amount in part.flops.items()},
+            dtype_flops={name: divide(n * times, over) for name, n in part.dtype_flops.items()},
             **{name: divide(getattr(part, name) * times, over) for name in _AMOUNTS},
         )
         for key, part in work.items()

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flopsight.analysis.serving.report import GENERATE
-from flopsight.bench.peak import resolve_memory, resolve_peak
+from flopsight.bench.peak import resolve_memory, resolve_observed_peak, resolve_peak
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
@@ -124,11 +124,15 @@ class Setting:
         for finding in share.findings:
             self._faults.note(finding)
         self.close()
-        with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
-            basis.dtype = self._dtype(self._autocast, device)
-            basis.peak = self._peak(device, basis.dtype)
         size, cp = first.size, basis.cp
         observed = observe(share) if observe else None
+        basis.dtype_is_given = self._options.dtype is not None
+        with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
+            if observed and observed.dtype and not basis.dtype_is_given:
+                basis.dtype = observed.dtype
+            else:
+                basis.dtype = self._dtype(self._autocast, device)
+            basis.peak = self._peak(device, basis.dtype)
         if size and observed and observed.width and size.width == observed.width * cp:
             cp = 1  # The meter is given the batch before it is cut.
         with self._model_faults():
@@ -156,12 +160,13 @@ class Setting:
     def _peak(self, device: Any, dtype: str | None) -> Peak:
         """A CPU's is measured, by matmuls that are no part of the job."""
         given = self._device(device), dtype, self._options.peak_tflops
+        resolve = resolve_peak if self._options.dtype else resolve_observed_peak
         if "torch" not in sys.modules:
-            return resolve_peak(*given, use_torch=False)
+            return resolve(*given, use_torch=False)
         from flopsight.pytorch.patching import hidden_from_the_job
 
         with hidden_from_the_job():
-            return resolve_peak(*given)
+            return resolve(*given)
 
     def _prefers_config(self, share: parallel.Share, observed: "ObservedModel | None") -> bool:
         """A rank's operators do not show what slices repeat, or attention across ranks."""

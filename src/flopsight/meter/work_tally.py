@@ -32,6 +32,7 @@ class WorkTally:
         return {
             component: Work(
                 flops={group: round(flops) for group, flops in work.flops.items()},
+                dtype_flops={dtype: round(flops) for dtype, flops in work.dtype_flops.items()},
                 masked_flops=round(work.masked_flops),
                 recompute_flops=round(work.recompute_flops),
                 repeated_flops=round(work.repeated_flops),

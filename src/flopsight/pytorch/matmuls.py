@@ -36,6 +36,8 @@ class Matmul(NamedTuple):
     is_causal: bool = False
     # How many keys a query can reach, if the kernel itself has a sliding window.
     window: int | None = None
+    # The precision that it ran in, if that is one which a peak is quoted for.
+    dtype: str | None = None
 
     @property
     def flops(self) -> int:
@@ -66,6 +68,8 @@ def _product(place: operators.Product, arguments: Arguments, result: Any) -> Mat
     if right.layout != torch.strided:
         return Matmul("sparse", 1, right._nnz(), 1, rows)
     inner = left.shape[-1]
+    if str(left.dtype).endswith("_x2"):
+        inner *= 2  # Each element holds two 4-bit numbers.
     if left.ndim == 3 and inner == 1 and not (left.requires_grad or right.requires_grad):
         return None  # An outer product adds nothing up. Rotary embeddings make their angles so.
     transposed = _is_transposed(left), _is_transposed(right)

@@ -1,8 +1,9 @@
 """The precision that a job's matmuls run in, which decides the peak."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Mapping
+from functools import lru_cache, wraps
 from typing import Any
 
 import torch
@@ -10,7 +11,12 @@ import torch
 from flopsight.core.dtypes import known_dtype
 from flopsight.pytorch.patching import never_compiled
 
-_FP8_LAYERS = ("Float8Linear", "MXLinear")
+# torchao's and torchtitan's layers. Those that only store their weights narrowly are left out.
+_LAYER_NAMES = {
+    "fp8": re.compile(r"(FSDP)?(Float8|MXFP8|MX)(Blockwise|Training)?(Linear|GroupedExperts)"),
+    "fp4": re.compile(r"(FSDP)?(NV|MX)FP4(Training)?(Linear|GroupedExperts)"),
+}
+_known_dtype = lru_cache(maxsize=64)(known_dtype)
 _watchers: dict[object, list[str]] = {}
 
 
@@ -28,7 +34,8 @@ def watch_autocast() -> Callable[[], str | None]:
         @never_compiled
         def enter(self: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling() and getattr(self, "_enabled", False):
-                for seen in _watchers.values():
+                # An autocast to fp32 guards a small part of a model, such as a router.
+                for seen in _watchers.values() if self.fast_dtype != torch.float32 else ():
                     seen[:] = seen or [str(self.fast_dtype)]
             return original(self)
 
@@ -51,10 +58,13 @@ def watch_autocast() -> Callable[[], str | None]:
 def matmul_dtype(
     module: torch.nn.Module, autocast: str | None, device: torch.device | None
 ) -> str | None:
-    """FP8 layers, else autocast, else FSDP's policy, else the dtype of most of the weights."""
+    """For a module whose matmuls were not observed.
+
+    It is that of FP8 or FP4 layers, else of autocast, else of FSDP's policy, else of most weights.
+    """
     modules = list(module.modules())
-    if any(type(layer).__name__ in _FP8_LAYERS for layer in modules):
-        return "fp8"
+    if narrow := next(filter(None, map(layer_dtype, modules)), None):
+        return narrow
     weights: Counter[torch.dtype] = Counter()
     for weight in module.parameters():
         # Narrower weights are storage: they are widened before they are multiplied.
@@ -62,7 +72,7 @@ def matmul_dtype(
             weights[weight.dtype] += weight.numel()
     policy = next(filter(None, map(_fsdp_dtype, modules)), None)
     dtype = autocast or known_dtype(policy or max(weights, key=weights.__getitem__, default=None))
-    return "tf32" if dtype == "fp32" and device and _uses_tf32(device) else dtype
+    return "tf32" if dtype == "fp32" and device and _allows_tf32("matmul") else dtype
 
 
 def _fsdp_dtype(module: Any) -> torch.dtype | None:
@@ -73,14 +83,43 @@ def _fsdp_dtype(module: Any) -> torch.dtype | None:
     return getattr(policy, "param_dtype", None)
 
 
-def _uses_tf32(device: torch.device) -> bool:
-    if (
-        device.type != "cuda"
-        or torch.version.hip
-        or torch.cuda.get_device_capability(device)[0] < 8
-    ):
+def operator_dtype(kind: str, arguments: Mapping[str, Any]) -> str | None:
+    """The precision of an operator, whose first argument is in the dtype that it multiplies in."""
+    return multiplies_in(next(iter(arguments.values())), kind)
+
+
+def multiplies_in(operand: torch.Tensor, kind: str = "matmul") -> str | None:
+    """fp32 becomes TF32 where torch's switches allow it. A device with no TF32 peak undoes that."""
+    dtype = _known_dtype(operand.dtype)
+    if dtype == "fp32" and _allows_tf32(kind):
+        return "tf32"
+    return dtype
+
+
+def layer_dtype(module: Any) -> str | None:
+    """The precision of a layer that quantises its operands inside kernels of its own."""
+    own = vars(module)
+    if own.get("fp8") is True and "fp8_meta" in own:
+        # Transformer Engine sets both when a call begins, for NVFP4 too.
+        return "fp4" if "FP4" in type(own["fp8_meta"].get("recipe")).__name__ else "fp8"
+    name: str = type(module).__name__
+    return _dtype_of_class(name)
+
+
+@lru_cache(maxsize=256)
+def _dtype_of_class(name: str) -> str | None:
+    return next((dtype for dtype, names in _LAYER_NAMES.items() if names.fullmatch(name)), None)
+
+
+def _allows_tf32(kind: str) -> bool:
+    """cuDNN's convolutions and recurrent layers use it by default, and matmuls only if asked to."""
+    if kind in ("attention", "sparse") or torch.version.hip:
         return False
-    matmul = torch.backends.cuda.matmul
+    if kind in ("convolution", "recurrent"):
+        old_switches: Any = torch.backends.cudnn
+        new_switches = getattr(old_switches, "conv" if kind == "convolution" else "rnn", None)
+    else:
+        old_switches = new_switches = torch.backends.cuda.matmul
     # Since torch 2.9 there are two switches, and reading the old one fails once the new is set.
-    precision = getattr(matmul, "fp32_precision", None)
-    return bool(precision == "tf32" if precision in ("tf32", "ieee") else matmul.allow_tf32)
+    precision = getattr(new_switches, "fp32_precision", None)
+    return bool(precision == "tf32" if precision in ("tf32", "ieee") else old_switches.allow_tf32)

@@ -183,13 +183,16 @@ class Accountant:
         call: ModelCall,
     ) -> None:
         work = step.tally.of(component)
-        recompute_flops = stated_recompute_flops = 0.0
+        recompute_flops = stated_recompute_flops = attention_flops = other_flops = 0.0
         for (group, measure, use), rate in price.rates.items():
             flops = rate * counts[measure]
             if use == "needed":
                 work.flops[group] = work.flops.get(group, 0) + flops
                 if group == "attention_core":
                     work.masked_flops += rate * counts[without_mask(measure)] - flops
+                    attention_flops += flops
+                else:
+                    other_flops += flops
                 if self.recompute and self._is_said_to_recompute(group):
                     stated_recompute_flops += flops / 3
             elif use == "teacher":
@@ -203,6 +206,7 @@ class Accountant:
                 work.repeated_flops += flops
         if self.recompute != "none" and call.backward_passes:
             work.recompute_flops += recompute_flops or stated_recompute_flops
+        price.dtypes.add_to(work.dtype_flops, attention_flops, other_flops)
         work.margin_flops += price.margin_flops
         if price.gaps:
             work.calls_with_gaps += 1

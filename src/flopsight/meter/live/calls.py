@@ -60,6 +60,8 @@ class ForwardMatmul:
     inside_scan: bool = False
     # A frozen model's head, in a loss that is fused with the heads of student and teacher.
     is_teachers: bool = False
+    # That of an FP8 or FP4 layer around it, which also holds for its gradients.
+    layer_dtype: str | None = None
 
 
 class TopK(NamedTuple):

@@ -11,10 +11,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flopsight.core.measures import TARGET, TOKENS
 from flopsight.meter.live.attention import AttentionRates, is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
+from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.models import LiveModel, is_within, without_layer_numbers
 from flopsight.meter.live.scaling import RateKey, Rates
@@ -43,6 +45,11 @@ _GROUP_WORDS = {
 Factors = Mapping[RateKey, float]
 
 
+class _RatedMatmul(NamedTuple):
+    forward: ForwardMatmul
+    factors: Factors
+
+
 @dataclass(frozen=True, kw_only=True)
 class TensorSplit:
     """How `ranks` tensor-parallel ranks divide a model.
@@ -60,6 +67,7 @@ class CallCost:
     """The rates of one observed call. `idle_expert_weights` are those that a token skips."""
 
     rates: Rates
+    dtypes: DtypeMix
     has_unusual_mask: bool
     idle_expert_weights: int
 
@@ -78,6 +86,7 @@ class _ObservedCall:
         self._call, self._observation, self._tokens, self._split = call, observation, tokens, split
         self._model = call.kind.model or LiveModel(None)
         self._rates: Rates = defaultdict(float)
+        self._flops_by_dtype: dict[tuple[str, str], float] = defaultdict(float)
         self._padded_counts = MeasureCounts(tokens.unpadded())
         self._places = {each: self._possible_paths(each) for each in observation.forward}
         self._experts = RoutedExperts(
@@ -90,45 +99,40 @@ class _ObservedCall:
         self._row_measures = self._measures_of_rows()
 
     def cost(self) -> CallCost:
-        by_signature: dict[object, list[tuple[Matmul, Factors]]] = defaultdict(list)
+        by_signature: dict[object, list[_RatedMatmul]] = defaultdict(list)
         for forward in self._observation.forward:
             factors = self._factors(forward)
-            by_signature[forward.matmul.signature].append((forward.matmul, factors))
+            by_signature[forward.matmul.signature].append(_RatedMatmul(forward, factors))
             passes = 1 + forward.gradients_by_rule * self._call.backward_passes
-            self._add(forward.matmul.flops * passes, factors)
+            dtype = forward.layer_dtype or forward.matmul.dtype
+            self._add_needed(forward.matmul.flops * passes, factors, dtype)
 
         hidden_recompute = self._recompute_in_custom_backward()
         gradients = self._observation.backward + self._observation.custom_backward
-        for is_recompute, counted in (
-            (False, gradients - hidden_recompute),
-            (True, self._observation.recomputed + hidden_recompute),
-        ):
-            for matmul, count in counted.items():
-                alike = by_signature.get(matmul.signature) or _same_weight(matmul, by_signature)
-                self._add_backward(matmul, count, alike, is_recompute)
+        for matmul, count in (gradients - hidden_recompute).items():
+            for flops, factors, dtype in _as_forward(matmul, count, by_signature):
+                self._add_needed(flops, factors, dtype)
+        for matmul, count in (self._observation.recomputed + hidden_recompute).items():
+            for flops, factors, _ in _as_forward(matmul, count, by_signature):
+                self._add_recompute(flops, factors)
         return CallCost(
             rates=dict(self._rates),
+            dtypes=DtypeMix.of(self._flops_by_dtype),
             has_unusual_mask=self._attention.has_unusual_mask,
             idle_expert_weights=self._experts.idle_weights,
         )
 
-    def _add(self, flops: float, factors: Factors, is_recompute: bool = False) -> None:
+    def _add_needed(self, flops: float, factors: Factors, dtype: str | None) -> None:
         for key, factor in factors.items():
-            if not is_recompute:
-                self._rates[key] += flops * factor
-            elif key.use != "masked":
-                self._rates[key._replace(use="recompute")] += flops * factor
+            self._rates[key] += flops * factor
+            if dtype and key.use == "needed":
+                needed = flops * factor * self._padded_counts[key.measure]
+                self._flops_by_dtype[key.group, dtype] += needed
 
-    def _add_backward(
-        self, matmul: Matmul, count: int, alike: list[tuple[Matmul, Factors]], is_recompute: bool
-    ) -> None:
-        if not alike:
-            self._add(matmul.flops * count, {RateKey("other", CALLS): 1}, is_recompute)
-        for forward, factors in alike:
-            flops = matmul.flops * count / len(alike)
-            if matmul.gradients:
-                flops *= forward.needed_gradient_share
-            self._add(flops, factors, is_recompute)
+    def _add_recompute(self, flops: float, factors: Factors) -> None:
+        for key, factor in factors.items():
+            if key.use != "masked":
+                self._rates[key._replace(use="recompute")] += flops * factor
 
     def _recompute_in_custom_backward(self) -> Counter[Matmul]:
         """A matmul laid out exactly as a forward one is that one again, unless a gradient can look
@@ -283,13 +287,27 @@ def _gradient_layouts(matmul: Matmul) -> Iterator[Matmul]:
     yield matmul._replace(rows=columns, inner=rows, columns=inner, transposed=(True, left))
 
 
+def _as_forward(
+    matmul: Matmul, count: int, by_signature: Mapping[object, list[_RatedMatmul]]
+) -> Iterator[tuple[float, Factors, str | None]]:
+    """A backward matmul's FLOPs and dtype, shared among the forward matmuls that it may serve."""
+    alike = by_signature.get(matmul.signature) or _same_weight(matmul, by_signature)
+    if not alike:
+        yield matmul.flops * count, {RateKey("other", CALLS): 1}, matmul.dtype
+    for forward, factors in alike:
+        flops = matmul.flops * count / len(alike)
+        if matmul.gradients:
+            flops *= forward.matmul.needed_gradient_share
+        yield flops, factors, forward.layer_dtype or matmul.dtype
+
+
 def _same_weight(
-    matmul: Matmul, by_signature: Mapping[object, list[tuple[Matmul, Factors]]]
-) -> list[tuple[Matmul, Factors]]:
+    matmul: Matmul, by_signature: Mapping[object, list[_RatedMatmul]]
+) -> list[_RatedMatmul]:
     """A fused loss may cut its backward pass into other chunks than its forward pass."""
     sizes = Counter((matmul.rows, matmul.inner, matmul.columns))
     for alike in by_signature.values():
-        forward = alike[0][0]
+        forward = alike[0].forward.matmul
         if forward.kind == matmul.kind and not Counter(forward.weight_shape) - sizes:
             return alike
     return []

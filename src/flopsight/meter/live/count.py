@@ -63,11 +63,15 @@ class EndedStep:
 
 @dataclass(frozen=True, kw_only=True)
 class ObservedModel:
-    """What the first step shows of the trained model. `width` is that of the ids it was given."""
+    """What the first step shows of the trained model.
+
+    `width` is that of the ids it was given, and `dtype` that of most of the step's matmuls.
+    """
 
     ledger: Ledger
     width: int | None
     has_length_first: bool
+    dtype: str | None
 
 
 class LiveCount:
@@ -112,6 +116,7 @@ class LiveCount:
         is_empty = len(step.needed) == 1 and code and not (code.forward or code.backward)
         batch = next((call.batch for call in step.main_calls), None)
         has_length_first = any(map(_attends_over_rows, step.main_calls[:1]))
+        dtype = _main_dtype(step.needed)
         self.add(step, ended, stated)
         if is_empty:
             self._first_step_was_empty = True
@@ -120,6 +125,7 @@ class LiveCount:
             ledger=self._first_ledger(step),
             width=batch.width if batch else None,
             has_length_first=has_length_first,
+            dtype=dtype,
         )
 
     def has_seen_nothing(self, basis: Basis) -> bool:
@@ -291,6 +297,15 @@ def _main_model(calls: Sequence[ModelCall]) -> LiveModel | None:
     with_tokens = [call for call in trained if call.batch and call.batch.width]
     times_called = Counter(call.kind.model for call in with_tokens or trained)
     return min(times_called, key=times_called.__getitem__)
+
+
+def _main_dtype(calls: Sequence[ModelCall]) -> str | None:
+    flops: Counter[str] = Counter()
+    for call in calls:
+        for forward in call.observation.forward if call.observation else ():
+            if dtype := forward.layer_dtype or forward.matmul.dtype:
+                flops[dtype] += forward.matmul.flops
+    return max(flops, key=flops.__getitem__, default=None)
 
 
 def _attends_over_rows(call: ModelCall) -> bool:

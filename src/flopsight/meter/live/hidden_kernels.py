@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopsight.core.dtypes import known_dtype
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.models import matrix_shape
-from flopsight.pytorch import autograd, matmuls
+from flopsight.pytorch import autograd, matmuls, precision
 from flopsight.pytorch.matmuls import Matmul
 
 UNSEEN_ATTENTION = "attention in a kernel that bypasses PyTorch's dispatcher"
@@ -56,7 +57,14 @@ def _linear(module: Any, path: str, inputs: Sequence[Any]) -> ForwardMatmul | No
     ]
     rows = signal.numel() // module.in_features
     matmul = Matmul("matmul", 1, rows, module.in_features, module.out_features)
+    matmul = matmul._replace(dtype=_dtype_in_a_kernel(signal))
     return ForwardMatmul(matmul, path, gradients_by_rule=needs_gradient.count(True))
+
+
+def _dtype_in_a_kernel(signal: torch.Tensor) -> str | None:
+    if torch.is_autocast_enabled(signal.device.type):
+        return known_dtype(torch.get_autocast_dtype(signal.device.type))
+    return precision.multiplies_in(signal)
 
 
 def _scan(path: str, state: int, passes: int, inside: list[ForwardMatmul]) -> ForwardMatmul:

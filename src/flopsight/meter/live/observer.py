@@ -14,7 +14,7 @@ from torch import nn
 
 from flopsight.meter.live import hidden_kernels, masks
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
-from flopsight.pytorch import autograd, matmuls, operator_hooks, patching
+from flopsight.pytorch import autograd, matmuls, operator_hooks, patching, precision
 from flopsight.pytorch.matmuls import Matmul
 
 _MOST_MATMULS_BETWEEN_CALLS = 2**15
@@ -143,6 +143,9 @@ class OperatorObserver:
                 added = hidden_kernels.of_module(running.module, running.path, inputs, inside)
                 if added:
                     observation.forward.append(added)
+                if dtype := precision.layer_dtype(running.module):
+                    for forward in observation.forward[running.matmuls_before :]:
+                        forward.layer_dtype = dtype
         except Exception as error:
             self._on_fault(error)
         self.overhead_s += perf_counter() - started
@@ -300,4 +303,5 @@ def _read(name: str, arguments: dict[str, Any], result: Any) -> Matmul | None:
     reader = matmuls.READERS.get(name)
     if reader is None or next(iter(arguments.values())).is_nested:
         return None
-    return reader(arguments, result)
+    matmul = reader(arguments, result)
+    return matmul and matmul._replace(dtype=precision.operator_dtype(matmul.kind, arguments))

@@ -12,6 +12,7 @@ from flopsight.core.workload import Workload
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
+from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.scaling import RateKey, Rates, ScalingLaw
@@ -40,6 +41,7 @@ class Price(NamedTuple):
     margin_flops: float = 0.0
     gaps: tuple[str, ...] = ()
     is_from_config: bool = False
+    dtypes: DtypeMix = DtypeMix()
 
 
 class Check(NamedTuple):
@@ -66,6 +68,7 @@ class _Prices:
     node_counts: set[int] = field(default_factory=set)
     gaps: tuple[str, ...] = ()
     latest_rates: Rates = field(default_factory=dict)
+    dtypes: DtypeMix = field(default_factory=DtypeMix)
     calls_since_check: int = 0
 
     def is_sure_of(self, sizes: Sizes, nodes: int, nodes_are_known: bool = True) -> bool:
@@ -175,7 +178,7 @@ class Pricer:
             if any(key.measure in (LABELS, SHIFTED_LABELS) for key in rates):
                 call.kind.model.head_skips_unlabelled = True
         prices.gaps = () if prices.config_rates is not None else tuple(dict.fromkeys(gaps))
-        prices.latest_rates = rates
+        prices.latest_rates, prices.dtypes = rates, cost.dtypes
         prices.node_counts.add(call.nodes)
         prices.law.learn((*call.sizes, call.nodes), rates, partial(model_flops, counts))
 
@@ -204,14 +207,14 @@ class Pricer:
         margin = prediction.relative_margin
         if margin:
             margin *= model_flops(counts, prediction.rates)
-        return Price(prediction.rates, margin, prices.gaps)
+        return Price(prediction.rates, margin, prices.gaps, dtypes=prices.dtypes)
 
     @staticmethod
     def _price(prices: _Prices, rates: Rates, margin_flops: float) -> Price:
         if prices.config_rates is None:
-            return Price(rates, margin_flops, prices.gaps)
+            return Price(rates, margin_flops, prices.gaps, dtypes=prices.dtypes)
         recompute = {key: rate for key, rate in rates.items() if key.use == "recompute"}
-        return Price(prices.config_rates | recompute, is_from_config=True)
+        return Price(prices.config_rates | recompute, is_from_config=True, dtypes=prices.dtypes)
 
     def config_ledger(self, model: LiveModel) -> Ledger | None:
         """A full training pass of the model, as its config describes it."""
