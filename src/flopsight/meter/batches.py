@@ -89,6 +89,8 @@ def read(parts: Parts, has_decoder: bool) -> Batch:
     if not fits or has_decoder or not _holds_ids(positions):
         positions = None
     if (offsets := first(parts, _OFFSET_KEYS)) is not None:
+        if (slices := parts.get("context_slices", 1)) > 1:
+            offsets = offsets // slices  # They are those of the whole row, and the ids are not.
         lengths = _differences(offsets)
     elif isinstance(main, list | tuple) and len(shape) == 2 and mask is None and positions is None:
         lengths = list(map(len, main))

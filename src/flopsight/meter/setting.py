@@ -169,7 +169,8 @@ class Setting:
             return resolve(*given)
 
     def _prefers_config(self, share: parallel.Share, observed: "ObservedModel | None") -> bool:
-        """A rank's operators do not show what slices repeat, or attention across ranks."""
+        """A rank's operators do not show what slices repeat, attention across ranks, or the work
+        in Transformer Engine's kernels."""
         if self._is_named:
             return True
         if self.source is None or self.source.model is None:
@@ -177,14 +178,16 @@ class Setting:
         if observed is None:
             return True
         trains_whole = all(weight.requires_grad for weight in self.module.parameters())
-        return trains_whole and (share.is_sliced_by_hand or share.degrees["cp"] > 1)
+        is_split = share.is_sliced_by_hand or share.degrees["cp"] > 1
+        return trains_whole and (is_split or self.source.is_megatron)
 
     def _take_observed(
         self, basis: Basis, share: parallel.Share, observed: "ObservedModel | None"
     ) -> None:
         ledger = observed.ledger if observed else Ledger(origin="traced")
         described = self.source and self.source.model
-        if share.has_flattened and described:
+        has_lost_shapes = share.has_flattened or (share.is_sliced_by_hand and share.stage is None)
+        if has_lost_shapes and described:
             sizes: dict[str, Any] = {
                 "params": described.params,
                 "active_params": described.active_params,

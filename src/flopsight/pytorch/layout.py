@@ -1,4 +1,4 @@
-"""How a job splits its model among ranks, read from its device meshes and pipeline stages."""
+"""How a job splits its model among ranks, by its meshes, pipeline stages or Megatron."""
 
 import gc
 import re
@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from flopsight.pytorch import megatron
 from flopsight.pytorch.wrappers import unwrap
 
 _KINDS = {
@@ -71,6 +72,8 @@ def find(module: nn.Module | None) -> Layout:
                     layout.stage = place[dim]
     for stage in stages:
         layout.degrees["pp"], layout.stage = stage.group_size, stage.group_rank
+    if in_megatron := megatron.place():
+        layout.degrees, layout.stage = in_megatron
     if module is not None:
         _read_weights(module, set(of_data), layout)
     layout.degrees.pop("dp", None)

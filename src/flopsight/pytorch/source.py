@@ -62,6 +62,7 @@ class Source:
         self.module = given if is_module(given) else None
         self.config: dict[str, Any] = {}
         self.model: Model | None = None
+        self.is_megatron = False
         self.sample: Counts | None = None
         if self.module is None:
             self.config, self.name = load_config(given)
@@ -82,15 +83,21 @@ class Source:
         self.has_decoder = self.model.has_decoder if self.model else declared
 
     def _read_module(self) -> None:
+        from flopsight.pytorch import megatron
         from flopsight.pytorch.wrappers import class_name, pretrained, unwrap
 
         assert self.module is not None
         model = pretrained(self.module)
         self.name = class_name(model or unwrap(self.module))
-        if model is None:
+        if described := megatron.described_model(unwrap(self.module)):
+            self.model, self.is_megatron = replace(described, name=self.name), True
+        elif model is None:
             sizes = getattr(unwrap(self.module), "config", None)
             self.config = {key: getattr(sizes, key, None) for key in _LENGTH_KEYS}
-            return
+        else:
+            self._read_pretrained(model)
+
+    def _read_pretrained(self, model: Any) -> None:
         # Sharding and users subclass a model; the reader needs the name that transformers gave it.
         own = (k.__name__ for k in type(model).__mro__ if k.__module__.startswith("transformers."))
         self.name = next(own)
@@ -184,8 +191,7 @@ class Source:
 
         as_read = workload
         if workload.recompute == "none" and workload.phase == "train":
-            every = live.checkpoints_every_layer(self.module)
-            as_read = replace(workload, recompute="full" if every else "none")
+            as_read = replace(workload, recompute=self._own_recompute(self.module))
         plain = call is None or live.is_plain_call(call.kwargs)
         if partial or (plain and live.is_as_read(self.module, self.model, as_read)):
             return count(self.model, as_read)
@@ -200,6 +206,14 @@ class Source:
             )
             ledger = count(self.model, as_read)
             return replace(ledger, gaps=(*ledger.gaps, gap))
+
+    def _own_recompute(self, module: Any) -> str:
+        from flopsight.pytorch import live, megatron
+        from flopsight.pytorch.wrappers import unwrap
+
+        if self.is_megatron:
+            return megatron.recompute(unwrap(module))
+        return "full" if live.checkpoints_every_layer(module) else "none"
 
     def _may_fall_back(self, workload: Workload) -> bool:
         """A config's count is of a full fine-tune, which is far off where weights are frozen."""

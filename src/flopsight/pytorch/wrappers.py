@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from inspect import signature
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +13,9 @@ _WRAPPED_IN = {
     "DeepSpeedEngine": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "_FabricModule": "_forward_module",
+    # Megatron's.
+    "_BaseDataParallel": "module",
+    "Float16Module": "module",
 }
 
 
@@ -30,6 +34,21 @@ def unwrap(module: nn.Module) -> nn.Module:
     while (wrapped := inner(module)) is not None:
         module = wrapped
     return module
+
+
+def frozen_but_differentiated(module: nn.Module) -> list[nn.Module]:
+    """Layers whose frozen weight FSDP 1 has put in one flat parameter with trainable ones.
+
+    Autograd computes the gradient of all of that parameter, and FSDP drops the frozen part.
+    """
+    layers = []
+    for part in module.modules():
+        flat: Any = getattr(vars(part).get("_handle"), "flat_param", None)
+        if flat is not None and flat.requires_grad and flat._params:
+            for weight, (name, layer, _) in zip(flat._params, flat._param_infos, strict=True):
+                if name == "weight" and not weight.requires_grad:
+                    layers.append(layer)
+    return layers
 
 
 def has_base_class(module: object, name: str) -> bool:

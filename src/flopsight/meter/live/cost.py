@@ -106,6 +106,8 @@ class _ObservedCall:
             passes = 1 + forward.gradients_by_rule * self._call.backward_passes
             dtype = forward.layer_dtype or forward.matmul.dtype
             self._add_needed(forward.matmul.flops * passes, factors, dtype)
+            if forward.path in self._model.paths_with_dropped_gradient:
+                self._move_to_hfu(forward.matmul.flops * self._call.backward_passes, factors, dtype)
 
         hidden_recompute = self._recompute_in_custom_backward()
         gradients = self._observation.backward + self._observation.custom_backward
@@ -128,6 +130,12 @@ class _ObservedCall:
             if dtype and key.use == "needed":
                 needed = flops * factor * self._padded_counts[key.measure]
                 self._flops_by_dtype[key.group, dtype] += needed
+
+    def _move_to_hfu(self, flops: float, factors: Factors, dtype: str | None) -> None:
+        """Work that is counted among the gradients, and that the model did not need."""
+        self._add_needed(-flops, factors, dtype)
+        for key, factor in factors.items():
+            self._rates[key._replace(use="repeated")] += flops * factor
 
     def _add_recompute(self, flops: float, factors: Factors) -> None:
         for key, factor in factors.items():

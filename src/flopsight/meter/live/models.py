@@ -13,15 +13,25 @@ from torch import nn
 
 from flopsight.core.errors import InputError
 from flopsight.core.model import Model
+from flopsight.meter import parts
 from flopsight.meter.live.graphs import KnownGraphs
+from flopsight.pytorch import megatron
 from flopsight.pytorch.source import Source
 from flopsight.pytorch.wrappers import (
     argument_names,
     class_name,
+    frozen_but_differentiated,
     pretrained,
 )
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
+_CACHED_STRUCTURE = (
+    "paths",
+    "paths_with_dropped_gradient",
+    "weight_paths",
+    "stacked_shapes",
+    "expert_banks",
+)
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -68,6 +78,7 @@ class LiveModel:
         self.owner = owner or self
         self.name = name if module is None else class_name(module)
         self.argument_names = [] if module is None else argument_names(module)
+        self._is_megatron = megatron.is_causal_model(module)
         config = getattr(module is not None and pretrained(module), "config", None)
         self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
@@ -81,6 +92,13 @@ class LiveModel:
         # The sliding window or the chunk that a submodule's attention has been seen to have.
         self.local_masks: dict[str, str] = {}
         self._weights: list[ref[nn.Parameter]] | None = None
+
+    def arguments_by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> parts.Parts:
+        """Those of a call of the module."""
+        arguments = parts.arguments_by_name(self.argument_names, args, kwargs)
+        if self._is_megatron:
+            return megatron.batch_arguments(self.module(), arguments)
+        return arguments
 
     def trainable_flags(self) -> bytes:
         """One byte for each weight. It is asked at every call, so the modules are not walked."""
@@ -96,7 +114,7 @@ class LiveModel:
     def forget_structure(self) -> None:
         """The job may have added or replaced modules, as adapters and lazy modules do."""
         self._weights = None
-        for name in ("paths", "weight_paths", "stacked_shapes", "expert_banks"):
+        for name in _CACHED_STRUCTURE:
             vars(self).pop(name, None)
 
     def take_copy(self, module: nn.Module) -> None:
@@ -123,6 +141,13 @@ class LiveModel:
         """Each submodule's name, by its `id`."""
         module = self.module()
         return {} if module is None else {id(part): path for path, part in module.named_modules()}
+
+    @cached_property
+    def paths_with_dropped_gradient(self) -> set[str]:
+        """The layers whose weight is frozen, and whose gradient is computed all the same."""
+        wrapped = self.wrapped()
+        layers = [] if wrapped is None else frozen_but_differentiated(wrapped)
+        return {self.paths[id(layer)] for layer in layers if id(layer) in self.paths}
 
     @cached_property
     def weight_paths(self) -> dict[tuple[int, int], list[str]]:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from flopsight.meter import parts
 from flopsight.meter.batches import Batch
 from flopsight.meter.live import host_masks, inputs
 from flopsight.meter.live.calls import CallKind, ModelCall
@@ -60,7 +59,7 @@ class Routine:
             return False
         if threading.get_ident() != self.thread or self.calls_in_open_step > _MOST_CALLS:
             return False
-        arguments = parts.arguments_by_name(model.argument_names, args, kwargs)
+        arguments = model.arguments_by_name(args, kwargs)
         names, sizes = inputs.describe(arguments)
         if names != kind.argument_names or model.trainable_flags() != kind.trainable_flags:
             return False

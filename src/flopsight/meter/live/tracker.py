@@ -23,7 +23,7 @@ from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.sampling import Sampling
-from flopsight.pytorch import autograd, events, patching
+from flopsight.pytorch import autograd, events, megatron, patching
 from flopsight.pytorch import calls as call_hooks
 from flopsight.pytorch.patching import After, Patches, next_node_number, no_result_needed
 from flopsight.pytorch.wrappers import is_redirected
@@ -90,6 +90,7 @@ class CallTracker:
 
         call_hooks.hook_calls(patches, self._call_begins)
         patches.listen(torch.autograd, "_engine_run_backward", self._backward_begins)
+        megatron.on_backward(patches, self._backward_begins)
         patches.listen(torch.cuda.CUDAGraph, "capture_begin", lambda *_: self.leave_routine())
         patches.listen(torch.cuda.CUDAGraph, "capture_end", self._capture_ends)
         patches.listen(torch.cuda.CUDAGraph, "replay", self._graph_replays)
@@ -343,8 +344,10 @@ class CallTracker:
         )
         if not (in_backward or self._before_call(makes_graph and any(flags))):
             return no_result_needed
-        positional_names = model.argument_names if isinstance(subject, nn.Module) else []
-        arguments = parts.arguments_by_name(positional_names, args, kwargs)
+        if isinstance(subject, nn.Module):
+            arguments = model.arguments_by_name(args, kwargs)
+        else:
+            arguments = parts.arguments_by_name([], args, kwargs)
         call = self._new_call(model, arguments, flags, makes_graph)
         if patching.capturing():
             self._add_captured(call, arguments)

@@ -1,0 +1,179 @@
+"""Megatron-Core: its backward passes, its layout, its batches, and the model that it is set to.
+
+Nothing here imports Megatron. It is used only if the job has.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from flopsight.core.errors import InputError
+from flopsight.core.imports import when_imported
+from flopsight.core.model import Model
+from flopsight.models.shapes import Latent, from_shapes
+from flopsight.pytorch.patching import After, Patches
+
+# Settings of a `TransformerConfig` with which a model is no plain stack of attention and MLPs.
+_UNDESCRIBED_SETTINGS = (
+    "attention_output_gate",
+    "experimental_attention_variant",
+    "heterogeneous_block_specs",
+    "is_hybrid_model",
+    "linear_attention_type",
+    "moe_latent_size",
+    "mtp_num_layers",
+    "window_attn_skip_freq",
+)
+
+
+class Place(NamedTuple):
+    """The `degrees` of each kind of parallelism, and this rank's pipeline `stage`."""
+
+    degrees: dict[str, int]
+    stage: int
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    """Stands for the input of a later pipeline stage, as [rows, positions, width]."""
+
+    shape: tuple[int, int, int]
+
+
+def on_backward(patches: Patches, before: Callable[[Any, Any], After]) -> None:
+    """Megatron's schedules call autograd's C++ engine themselves, past torch's own function.
+
+    `before` is given the arguments that torch's function would have had.
+    """
+
+    def begins(args: Any, kwargs: Any) -> After:
+        output = args[0] if args else kwargs["output"]
+        retains_graph = creates_graph = False
+        return before(((output,), (), retains_graph, creates_graph), {})
+
+    when_imported(
+        "megatron.core.pipeline_parallel.schedules",
+        lambda schedules: patches.listen(schedules, "custom_backward", begins),
+    )
+
+
+def place() -> Place | None:
+    """None unless the job has set up Megatron's process groups."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    try:
+        if state is None or not state.model_parallel_is_initialized():
+            return None
+        degrees = {
+            "tp": state.get_tensor_model_parallel_world_size(),
+            "pp": state.get_pipeline_model_parallel_world_size(),
+            "cp": state.get_context_parallel_world_size(),
+            "ep": state.get_expert_model_parallel_world_size(),
+        }
+        return Place(degrees, state.get_pipeline_model_parallel_rank())
+    except AttributeError as error:
+        version = getattr(sys.modules["megatron.core"], "__version__", "of this version")
+        raise InputError(
+            f"the layout of Megatron-Core {version} is not understood: {error}."
+        ) from error
+
+
+def _megatron_classes(module: object) -> set[str]:
+    return {
+        kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("megatron.")
+    }
+
+
+def is_causal_model(module: object) -> bool:
+    return not _megatron_classes(module).isdisjoint(("GPTModel", "MambaModel"))
+
+
+def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a causal model that decide its work, under the names that others use.
+
+    Its masks and positions say nothing of padding, and only `packed_seq_params` parts documents.
+    """
+    config = module.config
+    hidden = arguments.get("decoder_input") if module.pre_process else module.decoder.input_tensor
+    batch: dict[str, Any] = {}
+    if hidden is None:
+        batch["input_ids"] = arguments.get("input_ids")
+    else:
+        positions, rows, width = hidden.shape
+        if config.sequence_parallel:
+            positions *= config.tensor_model_parallel_size
+        batch["inputs_embeds"] = HiddenStates((rows, positions, width))
+    offsets = getattr(arguments.get("packed_seq_params"), "cu_seqlens_q", None)
+    if offsets is not None:
+        batch["cu_seqlens_q"] = offsets
+        batch["context_slices"] = config.context_parallel_size
+    return batch
+
+
+def described_model(module: Any) -> Model | None:
+    """The whole model of which `module` is this rank's part, if its config describes all of it."""
+    if "GPTModel" not in _megatron_classes(module):
+        return None
+    config = module.config
+    if any(getattr(config, setting, None) for setting in _UNDESCRIBED_SETTINGS):
+        return None
+    has_learned_positions = module.position_embedding_type == "learned_absolute"
+    experts = config.num_moe_experts or None
+    return from_shapes(
+        depth=config.num_layers,
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_query_groups,
+        head_dim=config.kv_channels,
+        ffn=config.ffn_hidden_size,
+        vocab=module.vocab_size,
+        gated=config.gated_linear_unit,
+        tied=module.share_embeddings_and_output_weights,
+        window=_window(config),
+        experts=experts,
+        top_k=config.moe_router_topk if experts else None,
+        expert_ffn=config.moe_ffn_hidden_size,
+        shared_ffn=config.moe_shared_expert_intermediate_size,
+        sparse=_layers_with_experts(config),
+        positions=module.max_sequence_length if has_learned_positions else None,
+        bias=config.add_bias_linear,
+        latent=_latent_attention(config) if config.multi_latent_attention else None,
+    )
+
+
+def recompute(module: Any) -> str:
+    """What the config has every layer recompute. Recompute of some layers is left out."""
+    config = module.config
+    if config.recompute_granularity == "selective":
+        parts = getattr(config, "recompute_modules", None) or ["core_attn"]
+        return "selective" if "core_attn" in parts else "none"
+    if config.recompute_granularity != "full":
+        return "none"
+    layers = len(module.decoder.layers)
+    if config.recompute_method == "block" and config.recompute_num_layers < layers:
+        return "none"
+    return "full"
+
+
+def _window(config: Any) -> int | None:
+    """Megatron counts the keys before a query, and has -1 for no limit."""
+    if config.window_size is None or config.window_size[0] < 0:
+        return None
+    return int(config.window_size[0]) + 1
+
+
+def _layers_with_experts(config: Any) -> list[bool]:
+    frequency = config.moe_layer_freq
+    if isinstance(frequency, int):
+        return [index % frequency == 0 for index in range(config.num_layers)]
+    return [bool(has_experts) for has_experts in frequency]
+
+
+def _latent_attention(config: Any) -> Latent:
+    return Latent(
+        q_rank=config.q_lora_rank,
+        kv_rank=config.kv_lora_rank,
+        plain_dim=config.qk_head_dim,
+        rotary_dim=config.qk_pos_emb_head_dim,
+        v_dim=config.v_head_dim,
+    )

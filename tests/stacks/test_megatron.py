@@ -1,0 +1,73 @@
+"""The same global batch under each of Megatron's layouts: 12 steps of 8 rows of 32 tokens."""
+
+import json
+import sys
+
+import pytest
+from stacks import conformance
+
+import flopsight
+
+HIDDEN, LAYERS, HEADS, VOCAB = 32, 4, 4, 128
+STEPS, ROWS, LENGTH = 12, 8, 32
+ATTENTION_WEIGHTS = 4 * HIDDEN**2
+MLP_WEIGHTS = 3 * HIDDEN * 64
+# Two of four experts of width 48, and the router.
+MOE_WEIGHTS = 2 * 3 * HIDDEN * 48 + HIDDEN * 4
+# The queries down and up, the keys and values down and up, and the output.
+MLA_WEIGHTS = HIDDEN * 24 + 24 * HEADS * 12 + HIDDEN * 20 + 16 * HEADS * 20 + HEADS * 12 * HIDDEN
+DOCUMENTS = (4, 8, 20)
+
+
+def flops(weights=ATTENTION_WEIGHTS + MLP_WEIGHTS, lengths=(LENGTH,), head_dim=8):
+    """6 for each weight that a token meets, and 12 for each causal pair and channel."""
+    pairs = sum(length * (length + 1) // 2 for length in lengths)
+    row = 6 * LENGTH * (LAYERS * weights + HIDDEN * VOCAB) + 12 * LAYERS * HEADS * head_dim * pairs
+    return STEPS * ROWS * row
+
+
+# The first two matrices of each MLP get no gradient.
+FROZEN = flops() - STEPS * ROWS * LENGTH * LAYERS * 2 * (2 * HIDDEN * 64)
+CASES = {
+    "dp": ({"dp": 2}, flops()),
+    "tp": ({"tp": 2}, flops()),
+    "pp": ({"pp": 2}, flops()),
+    "virtual": ({"pp": 2}, flops()),
+    "cp": ({"cp": 2}, flops()),
+    "moe": ({"dp": 2}, flops(ATTENTION_WEIGHTS + MOE_WEIGHTS)),
+    "moe_ep": ({"dp": 2, "ep": 2}, flops(ATTENTION_WEIGHTS + MOE_WEIGHTS)),
+    "mla": ({"dp": 2}, flops(MLA_WEIGHTS + MLP_WEIGHTS, head_dim=12)),
+    "packed": ({"dp": 2}, flops(lengths=DOCUMENTS)),
+    "packed_pp": ({"pp": 2}, flops(lengths=DOCUMENTS)),
+    "packed_cp": ({"cp": 2}, flops(lengths=DOCUMENTS)),
+    "frozen": ({"dp": 2}, FROZEN),
+    "frozen_tp": ({"tp": 2}, FROZEN),
+    "frozen_pp": ({"pp": 2}, FROZEN),
+}
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("megatron")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    script = conformance.SCRIPTS / "train_megatron.py"
+    conformance.run([*torchrun, script, folder, *CASES], folder, TORCHDYNAMO_DISABLE="1")
+    return folder
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_count_is_the_same_under_every_layout(out, case):
+    degrees, expected_flops = CASES[case]
+    report = flopsight.report(out / case)
+    assert report.layout == dict.fromkeys(("dp", "tp", "pp", "cp", "ep"), 1) | degrees
+    assert (report.total_steps, report.total_tokens) == (STEPS, STEPS * ROWS * LENGTH)
+    assert report.total_model_flops == pytest.approx(expected_flops, rel=1e-6)
+    assert report.mfu is not None
+    assert not conformance.finding_codes(report.to_dict()) & conformance.FALSE_FINDINGS
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_losses_are_unchanged(out, case):
+    losses = json.loads((out / f"{case}.1.json").read_text())
+    assert len(losses["metered"]) >= STEPS
+    assert losses["metered"] == losses["unmetered"]
