@@ -17,7 +17,7 @@ from pytest import approx
 from torch import nn
 
 from flopsight import Meter
-from flopsight.meter.live import sampling
+from flopsight.meter.live import change_watch, sampling
 
 
 @pytest.fixture
@@ -26,6 +26,8 @@ def no_budget(monkeypatch):
     for name in ("_EARLY_ALLOWANCE_S", "_ALLOWANCE_S", "_SHARE_FOR_NEW_CALLS"):
         monkeypatch.setattr(sampling, name, 0)
     monkeypatch.setattr(sampling, "_OVERDRAFT_S", 60)
+    for name in ("_ALLOWANCE_S", "_SHARE_OF_THE_RUN"):
+        monkeypatch.setattr(change_watch, name, 0)
 
 
 class Looped(nn.Module):

@@ -5,6 +5,7 @@ from collections import Counter
 from time import perf_counter
 
 from flopsight.meter.live.calls import CallKind, ModelCall
+from flopsight.meter.live.change_watch import ChangeWatch
 from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.size_range import Sizes
@@ -39,21 +40,29 @@ class Sampling:
         self._observer, self._pricer = observer, pricer
         self._started_s = self.next_audit_s = perf_counter()
         self._spent_before_step_s = 0.0
+        self._changes = ChangeWatch()
         self._gradient_free: Counter[CallKind] = Counter()
         self._chosen: set[tuple[CallKind, Sizes]] = set()
         # Its own generator, which leaves the job's alone. Jitter keeps audits off a job's period.
         self._random = random.Random(0)
 
+    def add_steps(self, steps: int) -> None:
+        self.steps += steps
+        if not self.samples_step and self._changes.asks_for_audit(self.steps):
+            self.next_audit_s = 0.0
+
     def begin_step(self, on_device: bool, laws_need_data: bool) -> None:
         """On a device, observed steps cannot be timed, so fewer are observed early."""
-        self.steps += 1
+        self.add_steps(1)
         if self._gradient_free:
             self._gradient_free.clear()
             self._chosen.clear()
         now_s, spent_s = perf_counter(), self._observer.overhead_s
         if spent_s != self._spent_before_step_s:
             if self.samples_step:
-                wait_s = (spent_s - self._spent_before_step_s) / _SHARE_FOR_AUDITS
+                cost_s = spent_s - self._spent_before_step_s
+                self._changes.note_audit(self.steps, cost_s)
+                wait_s = cost_s / _SHARE_FOR_AUDITS
                 self.next_audit_s = now_s + wait_s * self._random.uniform(0.5, 1.5)
             self._spent_before_step_s = spent_s
         if self.steps < _FIRST_STEPS:

@@ -49,6 +49,9 @@ _CHECKS_OF_A_FIT = 3
 _CHECKS_OF_REPEATS = 8
 _RECENT_ERRORS = 24
 _STANDARD_ERRORS = 3
+_CHECKS_OF_A_DRIFT = 8
+# A drift may gather speed, so the margin allows for more than was seen.
+_ROOM_FOR_DRIFT = 2
 
 
 class Prediction(NamedTuple):
@@ -66,6 +69,9 @@ class ScalingLaw:
         self._remembered: dict[Sizes, Rates] = {}
         self._repeat_errors: deque[float] = deque(maxlen=_CHECKS_OF_REPEATS)
         self._fit_errors: deque[float] = deque(maxlen=_RECENT_ERRORS)
+        # By what share of its prediction each recent call cost more, or if negative less.
+        self._excesses: deque[float] = deque(maxlen=_RECENT_ERRORS)
+        self._estimates_since_sample = 0
         self._range = SizeRange()
         self._measures: set[str] = set()
         self._fit: _Fit | None = None
@@ -104,7 +110,10 @@ class ScalingLaw:
             if self._repeat_errors[-1] > _CLOSE:
                 self._remembered.clear()
         if self._samples:
-            self._fit_errors.append(error_of(self._fitted(sizes)))
+            predicted = self._fitted(sizes)
+            self._fit_errors.append(error_of(predicted))
+            if predicted_flops := flops_of(predicted):
+                self._excesses.append(flops / predicted_flops - 1)
             self._fit_holds = self._latest_error() <= _CLOSE and (self._repeats or not is_repeat)
 
         measures = {key.measure for key in rates}
@@ -115,6 +124,7 @@ class ScalingLaw:
         if not self._samples or not _same(self._fitted(sizes), rates):
             self._fit = None
         self._samples.append((sizes, rates))
+        self._estimates_since_sample = 0
         if len(self._remembered) >= _MOST_REMEMBERED:
             del self._remembered[next(iter(self._remembered))]
         self._remembered[sizes] = rates
@@ -138,7 +148,31 @@ class ScalingLaw:
         spread = sqrt(sum(error**2 for error in self._fit_errors) / len(self._fit_errors))
         scatter = sqrt(self._estimates) - sqrt(self._estimates - 1)
         bias = 1 / sqrt(len(self._samples))
-        return Prediction(rates, _STANDARD_ERRORS * spread * (bias + scatter))
+        return self._with_drift(rates, _STANDARD_ERRORS * spread * (bias + scatter))
+
+    def _with_drift(self, rates: Rates, margin: float) -> Prediction:
+        """A fit lags behind work that keeps growing or shrinking, so it is scaled to the last call.
+
+        The lag built up over half of the samples, and the margin lets it go on at that rate.
+        """
+        self._estimates_since_sample += 1
+        lag = self._lag()
+        scale = 1 + self._excesses[-1] if lag else 0
+        if scale <= 0:
+            return Prediction(rates, margin)
+        growth = 1 + self._estimates_since_sample / (len(self._samples) / 2)
+        scaled = {key: rate * scale for key, rate in rates.items()}
+        drift = _ROOM_FOR_DRIFT * abs(lag) * growth
+        return Prediction(scaled, (margin + drift) / min(scale, 1))
+
+    def _lag(self) -> float:
+        """The mean excess of the recent calls over the fit. 0 if they only scatter around it."""
+        checks = len(self._excesses)
+        if checks < _CHECKS_OF_A_DRIFT:
+            return 0.0
+        lag = sum(self._excesses) / checks
+        spread = sqrt(sum([(excess - lag) ** 2 for excess in self._excesses]) / (checks - 1))
+        return lag if abs(lag) > _STANDARD_ERRORS * spread / sqrt(checks) else 0.0
 
     def _latest_error(self) -> float:
         if len(self._fit_errors) < _CHECKS_OF_A_FIT:

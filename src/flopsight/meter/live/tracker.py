@@ -181,7 +181,7 @@ class CallTracker:
         """The steps that the routine has logged, as one."""
         assert self.routine is not None
         steps = self.routine.steps
-        self.sampling.steps += steps
+        self.sampling.add_steps(steps)
         step_code = ModelCall(_STEP_CODE, (), 0, repeats=steps)
         return TrackedStep(calls=[step_code, *self.routine.take_steps(may_join)], steps=steps)
 

@@ -1,0 +1,70 @@
+"""Work that changes while the inputs' sizes and the autograd graph stay the same."""
+
+import pytest
+import torch
+from jobbing import descend, linear, metered, mlp, sgd
+
+from flopsight.meter.live import change_watch, sampling
+
+STEPS, ROWS, WIDTH = 240, 4, 8
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The seconds by which the pace of the steps is judged."""
+    seconds = [0.0]
+    monkeypatch.setattr(change_watch, "perf_counter", lambda: seconds[0])
+    monkeypatch.setattr(change_watch, "_ALLOWANCE_S", 60)
+    return seconds
+
+
+def train(negatives_in_step, after_step=lambda negatives: None):
+    """A contrastive loss outside the module. Returns the report, and each step's true FLOPs."""
+    step_flops = []
+    with metered() as job:
+        model = mlp(WIDTH, WIDTH)
+        optimizer = sgd(model)
+        for step in range(STEPS):
+            negatives = negatives_in_step(step)
+            descend(optimizer, model(torch.ones(ROWS, WIDTH)) @ torch.ones(WIDTH, negatives))
+            step_flops.append(linear(WIDTH, WIDTH, 2) + linear(WIDTH, negatives, 2))
+            after_step(negatives)
+    return job.report, step_flops
+
+
+def assert_range_holds(report, step_flops):
+    true_mfu = sum(step_flops[-report.steady_steps :]) / report.steady_time_s / 1e12
+    low, high = report.mfu_range
+    assert low <= true_mfu <= high
+
+
+@pytest.mark.parametrize(("before", "after"), [(16, 256), (256, 16)])
+def test_a_change_of_pace_brings_an_audit(clock, monkeypatch, before, after):
+    monkeypatch.setattr(change_watch, "_CHEAP_AUDIT_S", 0)
+
+    def take_time(negatives):
+        clock[0] += negatives / 1000
+
+    report, step_flops = train(lambda step: before if step < 100 else after, take_time)
+    # The pace is read at least whenever the run has grown by an eighth.
+    most_missed = 2 * 13 * linear(WIDTH, abs(after - before), 2)
+    assert report.total_model_flops == pytest.approx(sum(step_flops), abs=most_missed)
+    assert_range_holds(report, step_flops)
+
+
+def test_cheap_steps_are_audited_as_the_run_grows(clock, monkeypatch):
+    monkeypatch.setattr(change_watch, "_CHEAP_AUDIT_S", 60)
+    report, step_flops = train(lambda step: 16 if step < 100 else 256)
+    assert report.total_model_flops == pytest.approx(sum(step_flops), rel=0.2)
+    assert_range_holds(report, step_flops)
+
+
+@pytest.mark.parametrize("slope", [4, -4])
+def test_the_range_holds_work_that_drifts_after_the_budget_is_spent(monkeypatch, slope):
+    monkeypatch.setattr(change_watch, "_ALLOWANCE_S", -60)
+    monkeypatch.setattr(sampling, "_EARLY_ALLOWANCE_S", 60)
+    monkeypatch.setattr(sampling, "_ALLOWANCE_S", -1)
+    monkeypatch.setattr(sampling, "_OVERDRAFT_S", 60)
+    report, step_flops = train(lambda step: 500 + slope * (step - STEPS // 2))
+    assert report.count_check.steps < 40
+    assert_range_holds(report, step_flops)
