@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 
 # It installs nothing, since the torch to check is the one that PYTHON already has.
 gpu-check:
-	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+	PYTHONPATH="src:benchmarks$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
