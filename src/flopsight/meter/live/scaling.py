@@ -114,6 +114,8 @@ class ScalingLaw:
             self._fit_errors.append(error_of(predicted))
             if predicted_flops := flops_of(predicted):
                 self._excesses.append(flops / predicted_flops - 1)
+            if is_repeat and abs(self._lag()) > _CLOSE:
+                self._repeats = False  # Each call is close to the last, and they drift together.
             self._fit_holds = self._latest_error() <= _CLOSE and (self._repeats or not is_repeat)
 
         measures = {key.measure for key in rates}
