@@ -1,5 +1,6 @@
 """Each sink against its real library. Twelve steps of 1,000 FLOPs take a second each."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -163,3 +164,26 @@ def test_one_rank_reports_to_the_run_that_the_job_has(tmp_path, monkeypatch):
     assert has_figures("on 1") == {"rank 1": True}
     assert has_figures("on 0 and 1") == {"rank 0": True, "rank 1": False}
     assert client.search_runs(["0"]) == []
+
+
+# The ranks that have the job's run, the sink or a late first step, and the steps each is fed.
+ELECTIONS = {
+    "every rank, with no run": ({"run": [], "every_rank": True}, (5, 5)),
+    "every rank, with a run on one": ({"run": [1], "every_rank": True}, (5, 5)),
+    "no run": ({"run": []}, (5, 0)),
+    "the rank with the run is late": ({"run": [1], "late": [1]}, (0, 5)),
+    "rank 0 is late": ({"run": [1], "late": [0]}, (0, 5)),
+    "rank 0 is late, and has a run too": ({"run": [0, 1], "late": [0]}, (5, 0)),
+    "only the rank with the run has the sink": ({"run": [1], "sink": [1]}, (0, 5)),
+    "only rank 0 has the sink": ({"run": [], "sink": [0]}, (5, 0)),
+}
+
+
+def test_which_ranks_feed_a_sink_that_joins_the_jobs_run(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    job = Path(__file__).parents[1] / "jobs/sink_ranks.py"
+    cases = [json.dumps(case) for case, _ in ELECTIONS.values()]
+    subprocess.run([*torchrun, job, *cases], check=True, timeout=200, cwd=tmp_path)
+    by_rank = [json.loads((tmp_path / f"steps-{rank}.json").read_text()) for rank in (0, 1)]
+    steps = dict(zip(ELECTIONS, zip(*by_rank, strict=True), strict=True))
+    assert steps == {name: expected for name, (_, expected) in ELECTIONS.items()}

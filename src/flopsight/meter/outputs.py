@@ -14,7 +14,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.run import Interval, Line, Note, RankLog, Run
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.faults import Faults
-from flopsight.meter.feed import Feed, Sink
+from flopsight.meter.feed import Election, Feed, Sink
 from flopsight.pytorch import ranks
 from flopsight.record import folder
 from flopsight.record.own_run import OwnRun, own_run
@@ -69,15 +69,25 @@ class Outputs:
         self._live = Live(self._log.rank, self._log.world_size) if self._feeds else None
 
     def _attach(self, sink: Any) -> None:
-        """Megatron, for one, opens its W&B run on the last rank."""
-        who, on_fault = ranks.identity(), partial(self._sink_failed, sink)
-        follows_job_run = who.store is not None and hasattr(sink, "sees_job_run")
-        has_job_run = follows_job_run and sink.sees_job_run()
-        is_chosen = ranks.election(who, "sink", has_job_run) if follows_job_run else lambda: True
-        if self._log.rank == 0 or has_job_run or getattr(sink, "every_rank", False):
+        """Start to feed a sink, if this is a rank that should.
+
+        That is every rank for a sink that sets `every_rank`, and otherwise one. It is rank 0,
+        unless the sink joins the job's own run and another rank has that, as Megatron's last does.
+        """
+        who, election = ranks.identity(), None
+        if getattr(sink, "every_rank", False):
+            may_feed = True
+        elif who.store is not None and hasattr(sink, "sees_job_run"):
+            election = Election(who, type(sink).__name__, sink.sees_job_run())
+            may_feed = election.can_win
+        else:
+            may_feed = self._log.rank == 0
+        if may_feed:
             with standard_descriptors_reserved():
                 getattr(sink, "attach", lambda: None)()
-            self._feeds.append(Feed(sink, on_fault, is_chosen))
+            self._feeds.append(Feed(sink, partial(self._sink_failed, sink), election))
+        elif election:
+            election.abstain()
 
     def write(self, line: Line) -> None:
         if self._writer:
