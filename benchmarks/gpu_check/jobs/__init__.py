@@ -1,0 +1,1 @@
+"""Ordinary training scripts, one to a file. None of them imports flopsight."""
