@@ -21,8 +21,10 @@ class Case:
     skip_reason: Callable[[Machine], str | None] = lambda machine: None
 
 
-def _lacks_cuda(machine: Machine) -> str | None:
-    return None if machine.card else "CUDA graphs need a GPU."
+def _lacks_graphs(machine: Machine) -> str | None:
+    if not machine.card and (machine.software["cuda"] or machine.software["rocm"]):
+        return "On a CPU, the stand-in for CUDA graphs needs a torch that is built without CUDA."
+    return None
 
 
 def _lacks_fp8(machine: Machine) -> str | None:
@@ -56,11 +58,11 @@ CASES = (
     Case(name="timing", checks=timing.check_timing),
     Case(name="profiler", checks=counting.check_profilers),
     Case(name="fp8", checks=counting.check_fp8, skip_reason=_lacks_fp8),
-    Case(name="cuda-graph", checks=_causal("cuda_graph"), skip_reason=_lacks_cuda),
+    Case(name="cuda-graph", checks=_causal("cuda_graph"), skip_reason=_lacks_graphs),
     Case(
         name="cuda-graph-optimizer",
         checks=_causal("cuda_graph", "--capture-optimizer"),
-        skip_reason=_lacks_cuda,
+        skip_reason=_lacks_graphs,
     ),
     Case(name="nccl", checks=_causal("distributed", under_torchrun=True), skip_reason=_lacks_nccl),
     Case(name="bench-matmul", checks=bench.check_matmul),

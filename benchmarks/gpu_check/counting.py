@@ -85,7 +85,8 @@ def check_profilers(launcher: Launcher) -> Iterator[Check]:
     yield equal("profiled_steps", report["profiled_steps"], PROFILED_STEPS)
     # A kernel that straddles an end of the trace's window counts in part.
     yield close("trace_flops", report["trace_flops"], PROFILED_STEPS * step.total, 0.01)
-    yield between("flops_coverage", report["flops_coverage"], 0.9, 1)
+    coverage = report["flops_coverage"]
+    yield holds("flops_coverage", (coverage or 0) >= 0.9, coverage, {"at_least": 0.9})
 
     profiled = launcher.plain(replace(job, script="profiled"))
     matmul_share = 1 - report["flops_share_by_group"].get("attention_core", 0)

@@ -21,7 +21,7 @@ _PACKAGES = {
     "pynvml": "nvidia-ml-py",
     "rich": "rich",
 }
-_OTHER_PYTHON = "or name another Python: make gpu-check PYTHON=/path/to/python"
+_OTHER_PYTHON = "or name another Python: make gpu-check PYTHON=path/to/python"
 
 
 class CannotCheck(Exception):

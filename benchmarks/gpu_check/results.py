@@ -11,7 +11,7 @@ from gpu_check.checks import Check, Status
 from gpu_check.machine import Card
 from gpu_check.redaction import redact
 
-_TAIL_LINES, _LONGEST_LINE = 80, 400
+_TAIL_LINES, _LONGEST_LINE = 150, 400
 # The values that can quote a job or the system. The rest are numbers, or the check's own words.
 _FREE_TEXT = {"reason", "stderr_tail", "message", "action", "gaps", "measured", "nvml_refusal"}
 

@@ -7,6 +7,7 @@ it holds the optimizer too, and no Python of the step runs again.
 import torch
 from torch import Tensor
 
+from gpu_check.jobs import graph_stand_in
 from gpu_check.jobs.training import Step, Training, read_options
 
 EAGER_CALLS = 3
@@ -49,6 +50,8 @@ class Graphed:
 def main() -> None:
     options = read_options("--capture-optimizer")
     training = Training(options)
+    if options.device == "cpu":
+        graph_stand_in.install()
     if options.capture_optimizer:
         for group in training.optimizer.param_groups:
             group["capturable"] = True
