@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,12 +16,40 @@ from flopsight.core.imports import when_imported
 
 VARIABLE = "FLOPSIGHT_RUN"
 
+_is_armed = False
+
 
 def arm() -> None:
     """Meter this process from when it imports torch, unless it has outlived the launcher."""
     orders = json.loads(os.environ[VARIABLE])
     if not _has_gone(orders["launcher_pid"], orders["pid_space"]):
-        when_imported("torch", partial(_start, orders, time.time()))
+        with_torch(partial(_follow_orders, orders, time.time()))
+
+
+def is_armed() -> bool:
+    """Whether this process is metered, or will be once it imports torch."""
+    return _is_armed
+
+
+def with_torch(start: Callable[[], None]) -> None:
+    """Call `start` once the process has imported torch. A fault in it does not reach the job."""
+    global _is_armed
+    _is_armed = True
+    when_imported("torch", partial(_start, start))
+
+
+def start_job(**plan: Any) -> None:
+    """Meter this process, which has imported torch. The arguments are those of `Plan`."""
+    from flopsight.meter.job import Job, Plan
+
+    ray_core = sys.modules.get("ray._private.worker")
+    ray_worker = getattr(ray_core, "global_worker", None)
+    if ray_core and ray_worker and ray_worker.mode == ray_core.WORKER_MODE:
+        from flopsight.integrations.ray_job import RayJob
+
+        RayJob(Plan(**plan))
+    else:
+        Job(Plan(**plan))
 
 
 def pid_space() -> str:
@@ -43,11 +72,11 @@ def _has_gone(pid: int, space: str) -> bool:
     return False
 
 
-def _start(orders: dict[str, Any], process_started: float, torch: object) -> None:
+def _start(start: Callable[[], None], torch: object) -> None:
     from flopsight.core.streams import say
 
     try:
-        _start_job(orders, process_started)
+        start()
     except Exception as error:
         say(
             f"this process is not metered: {error!r}. Install flopsight for {sys.executable}, "
@@ -55,11 +84,10 @@ def _start(orders: dict[str, Any], process_started: float, torch: object) -> Non
         )
 
 
-def _start_job(orders: dict[str, Any], process_started: float) -> None:
+def _follow_orders(orders: dict[str, Any], process_started: float) -> None:
     from pathlib import Path
 
     from flopsight.integrations import sinks
-    from flopsight.meter.job import Job, Plan
     from flopsight.pytorch.profile import job_profilers
     from flopsight.record.folder import Place
     from flopsight.record.launch import LaunchIndex
@@ -77,4 +105,4 @@ def _start_job(orders: dict[str, Any], process_started: float) -> None:
     if orders["plan"]["profile"]:
         job_profilers.watch()
     options = orders["options"] | {"sinks": made, "resume": run}
-    Job(Plan(options=options, began=began, **orders["plan"]))
+    start_job(options=options, began=began, **orders["plan"])

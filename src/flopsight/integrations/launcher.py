@@ -193,7 +193,8 @@ def _report(records: list[Path], returncode: int) -> "RunReport | None":
         if returncode == 0:
             say(
                 "no torch model was trained, so there is no report. Python's -I, -E and -S, a "
-                "container or a replaced PYTHONPATH hide a job. For other frameworks, use "
+                "container or a replaced PYTHONPATH hide a job. For a Ray cluster that is already "
+                "running, use flopsight.integrations.ray.meter_worker. For other frameworks, use "
                 "flopsight.Meter."
             )
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from flopsight.analysis.live import Figures, Live
@@ -79,6 +80,13 @@ class DrivenMeter(Meter):
         if self._tokens is None and rest.main:
             self._take_batches(rest)
         self.count.add(rest, self.recorder.now())
+
+    def end_provisionally(self) -> bool:
+        """Leave a record that is whole if the process is killed now. False if it cannot yet be."""
+        if self._outputs is None or not self.recorder.cut_once_device_is_idle():
+            return False
+        self._outputs.end_provisionally(round(perf_counter() - self.recorder.origin, 6))
+        return True
 
     def _set_trained_model(self, step: EndedStep) -> None:
         main = step.main

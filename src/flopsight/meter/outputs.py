@@ -17,12 +17,14 @@ from flopsight.meter.faults import Faults
 from flopsight.meter.feed import Election, Feed, Sink
 from flopsight.pytorch import ranks
 from flopsight.record import folder
+from flopsight.record.format import ProvisionalEnd
 from flopsight.record.own_run import OwnRun, own_run
 from flopsight.record.writer import Writer
 
 _SINKS_AT_CLOSE_S = 1.0
 _SINKS_AT_EXIT_S = 10.0
 _OTHER_RANKS_S = 5.0
+_PROVISIONAL_END_S = 0.25
 
 
 class Outputs:
@@ -96,6 +98,12 @@ class Outputs:
             figures = self._live.add(self._log.basis, [line])
             for feed in self._feeds:
                 feed.put(figures)
+
+    def end_provisionally(self, end_s: float) -> None:
+        """Mark the record as whole so far, and give it a moment to reach the file."""
+        if self._writer:
+            self._writer.write(ProvisionalEnd(end_s=end_s, provisional=True))
+            self._writer.flush(_PROVISIONAL_END_S)
 
     def run(self, own: RankLog, closed: bool) -> Run | None:
         """The record with every rank's file. After the close, the others get a moment to end."""

@@ -28,6 +28,9 @@ _MOST_IN_MEMORY = 2048
 _MOST_WAITS = 2**14
 # On a device, timing a wait for other ranks takes two events, and a step may have thousands.
 _WAITS_EVERY = 8
+# Long enough for the kernels of an optimizer's step.
+_IDLE_DEVICE_S = 0.25
+_POLL_S = 0.001
 
 # What some time was spent on, its start and its end.
 Stretch = tuple[str, float, float]
@@ -170,6 +173,20 @@ class Recorder:
             if self.steps >= SINGLE_STEPS:
                 self._due += window_s(self.last - self.origin)
         self._settle(wait)
+
+    def cut_once_device_is_idle(self) -> bool:
+        """Emit every step so far. False if the device stays busy: it may be waiting for a rank.
+
+        The next step then ends a window too, which shows at once that the run has gone on.
+        """
+        queue_end, deadline = self.now(), time.monotonic() + _IDLE_DEVICE_S
+        while not clock.reached(queue_end, wait=False):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_S)
+        self.cut(wait=True)
+        self._due = self.last
+        return True
 
     def finish(self) -> None:
         self.cut()

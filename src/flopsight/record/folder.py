@@ -164,7 +164,10 @@ def await_ends(file: Path, within_s: float, ignored: Sequence[Path] = ()) -> Non
     """Wait a little for every file of the same attempt to have its last line."""
     deadline = time.monotonic() + within_s
     waiting = [p for p in _files(file.parent) if place_of(p) == place_of(file) and p not in ignored]
-    while time.monotonic() < deadline and (waiting := [p for p in waiting if not has_end(p)]):
+    while time.monotonic() < deadline:
+        waiting = [path for path in waiting if not has_end(path, or_provisional=True)]
+        if not waiting:
+            return
         time.sleep(0.02)
 
 

@@ -6,7 +6,7 @@ import msgspec
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.run import Basis, Line, RankLog
+from flopsight.core.run import Basis, End, Interval, Line, RankLog
 from flopsight.core.version import __version__
 
 FORMAT = "flopsight-record"
@@ -31,6 +31,16 @@ class _Header(_Stamp):
     attempt_id: str | None = None
 
 
+class ProvisionalEnd(End, tag="end", kw_only=True):
+    """The end so far, written by a process that may be killed without notice, such as Ray's.
+
+    It reads as any end, unless more steps follow it.
+    """
+
+    provisional: bool
+
+
+_PROVISIONAL = b'"provisional":true'
 _lines = msgspec.json.Decoder(Line)
 
 
@@ -69,6 +79,8 @@ def read_rank(path: Path) -> RankLog | None:
         lines, damaged = _salvage(body)
     for line in lines:
         log.add(line)
+        if _has_steps(line):
+            log.end_s = None  # Any end before it was provisional.
     if damaged:
         log.findings.append(
             Finding(
@@ -107,10 +119,21 @@ class Tail:
         return lines
 
 
-def has_end(path: Path) -> bool:
+def has_end(path: Path, *, or_provisional: bool = False) -> bool:
+    """Whether the file's meter has closed. With `or_provisional`, whether no step is missing."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _MAX_HEADER_BYTES))
-        return b'{"kind":"end"' in file.read()
+        last_lines = file.read().splitlines()
+    for text in reversed(last_lines):
+        if text.startswith(b'{"kind":"end"'):
+            return or_provisional or _PROVISIONAL not in text
+        if any(map(_has_steps, _salvage(text)[0])):
+            return False
+    return False
+
+
+def _has_steps(line: Line) -> bool:
+    return isinstance(line, Interval) and line.steps > 0
 
 
 def _start(first: bytes, path: Path) -> RankLog:

@@ -42,12 +42,12 @@ class Writer:
         if not self._failed:
             self._queue.put(line)
 
-    def flush(self) -> bool:
+    def flush(self, within_s: float = _CLOSE_TIMEOUT_S) -> bool:
         """Wait briefly for the lines so far. Returns whether the file has them all."""
         if self._thread.is_alive():
             done = threading.Event()
             self._queue.put(done)
-            return done.wait(_CLOSE_TIMEOUT_S) and not self._failed
+            return done.wait(within_s) and not self._failed
         return not self._failed
 
     def close(self) -> None:
