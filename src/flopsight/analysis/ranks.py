@@ -83,14 +83,14 @@ class Attempt:
 
     def _global_work(self, parts: Sequence[tuple[Interval, int]]) -> ComponentWork:
         """Each rank's own work, for so many steps. The mean of its stage stands in for a missing
-        rank. A later stage sees no padding, so the first one's share of real tokens is taken."""
+        rank. If a later stage sees no padding, the first one's share of real tokens is taken."""
         by_stage: dict[int, list[ComponentWork]] = {}
         for rank, (interval, steps) in zip(self.ranks, parts, strict=True):
             if work := interval.work:
                 if interval.steps not in (0, steps):
                     work = scaled_work(work, steps, interval.steps)
-                if rank.basis.stage and (ratio := self._real_share() / _real_share(interval)) < 1:
-                    work = scaled_work(work, ratio)
+                if rank.basis.stage and _real_share(interval) == 1 and self._real_share() < 1:
+                    work = scaled_work(work, self._real_share())
                 by_stage.setdefault(rank.basis.stage or 0, []).append(work)
         is_pipeline = any(rank.basis.stage is not None for rank in self.ranks)
         ranks_per_stage = self.lead.world_size // (self.basis.pp if is_pipeline else 1)

@@ -13,6 +13,7 @@ _POSITION_KEYS = ("position_ids", "positions")
 PACKING_KEYS = (*_OFFSET_KEYS, *_POSITION_KEYS)
 _PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
 IGNORED_LABEL = -100
+PADDING = -1
 
 
 class Batch(NamedTuple):
@@ -20,7 +21,8 @@ class Batch(NamedTuple):
 
     `lengths` are the real sequences, with zeros among them; None if every row is one full
     sequence. `targets` are the same for an encoder-decoder's other side. Either may be a tensor
-    that is still being computed on a device.
+    that is still being computed on a device. So may `positions`, a flat copy of the position ids
+    with `PADDING` for padding, from which a context-parallel rank's share is worked out.
     """
 
     rows: int
@@ -30,6 +32,7 @@ class Batch(NamedTuple):
     target_width: int = 0
     targets: Any = None
     unread_mask: bool = False
+    positions: Any = None
 
 
 def as_tokens(batch: Batch) -> Batch:
@@ -85,8 +88,10 @@ def read(parts: Parts, has_decoder: bool) -> Batch:
     unread = mask is not None and math.prod(shape_of(mask) or ()) != rows * width
     mask = token_mask(parts, main, rows * width)
     positions = first(parts, _POSITION_KEYS)
-    fits = math.prod(shape_of(positions) or (0,)) in (width, rows * width)
-    if not fits or has_decoder or not _holds_ids(positions):
+    if has_decoder or not shape_of(positions) or not _holds_ids(positions):
+        positions = None
+    kept_positions = _copy_of_positions(positions, mask, rows, width)
+    if math.prod(shape_of(positions) or (0,)) not in (width, rows * width):
         positions = None
     if (offsets := first(parts, _OFFSET_KEYS)) is not None:
         if (slices := parts.get("context_slices", 1)) > 1:
@@ -96,12 +101,15 @@ def read(parts: Parts, has_decoder: bool) -> Batch:
         lengths = list(map(len, main))
     else:
         lengths = _lengths(mask, positions, rows, width)
-    read = Batch(rows, width, lengths=lengths, unread_mask=unread and lengths is None)
+    unread = unread and lengths is None
+    read = Batch(rows, width, lengths=lengths, unread_mask=unread, positions=kept_positions)
     return _with_targets(read, parts) if has_decoder else read
 
 
 def token_mask(parts: Parts, ids: Any, positions: int) -> Any:
     """One value for each of the batch's `positions`, which is 0 for padding. None without one."""
+    if (is_padding := parts.get("is_padding")) is not None:
+        return is_padding == 0
     mask = finding.mask(parts)
     if mask is None or math.prod(shape_of(mask) or ()) != positions:
         return _proven_mask(ids, finding.possible_masks(parts, ids))
@@ -109,6 +117,25 @@ def token_mask(parts: Parts, ids: Any, positions: int) -> Any:
         # An additive mask has 0 for a real token, and no positive value.
         return mask.clip(min=0) + ((mask == 0) & (mask.max() <= 0))
     return mask
+
+
+def _copy_of_positions(positions: Any, mask: Any, rows: int, width: int) -> Any:
+    """Those of the batch, or those of the longer rows that it is a slice of. Else None."""
+    *leading, length = shape_of(positions) or (0,)
+    if not length or not width or length % width or math.prod(leading) not in (1, rows):
+        return None
+    if length != width:
+        mask = None
+    if is_remote(positions) or is_remote(mask):
+        from flopsight.pytorch.lengths import flat_positions
+
+        return flat_positions(positions, mask, rows, PADDING)
+    import numpy as np
+
+    places = np.broadcast_to(_on_host(positions, length), (rows, length)).astype(int)
+    if mask is not None:
+        places[_on_host(mask, width) == 0] = PADDING
+    return places.ravel()
 
 
 def _decoder_tokens(parts: Parts) -> Batch | None:

@@ -184,6 +184,8 @@ class Meter:
         setting = self._setting
         if read and setting.recast:
             read = setting.recast(read)
+        if read and read.positions is not None and not setting.may_slice_rows:
+            read = read._replace(positions=None)
         self._recorder.added.append((read, tokens, flops))
         if read and read.unread_mask:
             self._faults.note(notes.UNREAD_MASK)

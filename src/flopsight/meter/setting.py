@@ -61,6 +61,8 @@ class Setting:
         self._is_named = model is not None and self.module is None
         # How batches are taken where they are not as the model's count has them.
         self.recast: Callable[[Batch], Batch | None] | None = None
+        # Until the layout is known, the job may be context parallel.
+        self.may_slice_rows = True
         self.watch()
 
     def set_trained_module(self, module: Any) -> None:
@@ -135,6 +137,7 @@ class Setting:
             basis.peak = self._peak(device, basis.dtype)
         if size and observed and observed.width and size.width == observed.width * cp:
             cp = 1  # The meter is given the batch before it is cut.
+        self.may_slice_rows = cp > 1
         with self._model_faults():
             if observe and not self._prefers_config(share, observed):
                 self._take_observed(basis, share, observed)

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flopsight.core import measures
 from flopsight.core.measures import CAUSAL, ELEMENTS, FLOPS, FULL, PADDED, SEQUENCES, TOKENS, Span
 from flopsight.meter.batches import Batch
 from flopsight.meter.parts import is_tensor
+from flopsight.meter.slices import share_of_sequences
 
 if TYPE_CHECKING:
     from flopsight.pytorch.lengths import Transfer
@@ -35,6 +36,15 @@ class Recipe:
     usual_len: int = 0
 
 
+class _Sequence(NamedTuple):
+    """A sequence of `length` tokens, and `target` more on a decoder's side, in a row of `width`."""
+
+    length: int
+    target: int
+    width: int
+    has_positions: bool
+
+
 class Tally:
     """The micro-batches of one interval. `calls` counts them, and `tokens` came with no batch."""
 
@@ -42,7 +52,9 @@ class Tally:
         self.tokens = 0
         self.flops: int | float = 0
         self.calls = 0
-        self._sequences: Counter[tuple[int, int, int]] = Counter()
+        self._sequences: Counter[_Sequence] = Counter()
+        # By the rows' width: what their position ids show of the whole sequences.
+        self._slices: dict[int, dict[Span, float]] = {}
         self._rows: Counter[tuple[int, int]] = Counter()
         self._samples: Counter[tuple[int, ...]] = Counter()
         self._stated: Counter[int] = Counter()
@@ -63,8 +75,10 @@ class Tally:
             self.arrived(wait=False)
 
     @staticmethod
-    def _parts(batch: Batch | None, tokens: Any) -> tuple[Any, Any, Any]:
-        return (batch.lengths, batch.targets, tokens) if batch else (None, None, tokens)
+    def _parts(batch: Batch | None, tokens: Any) -> tuple[Any, Any, Any, Any]:
+        if batch is None:
+            return None, None, None, tokens
+        return batch.lengths, batch.targets, batch.positions, tokens
 
     def send(self) -> None:
         """Take in what is held, or if some of it is on a device, start to copy that."""
@@ -85,10 +99,12 @@ class Tally:
                 return False
             copies = iter(transfer.tensors())
             for batch, tokens in items:
-                lengths, targets, tokens = (
+                lengths, targets, positions, tokens = (
                     next(copies) if is_tensor(part) else part for part in self._parts(batch, tokens)
                 )
-                self._fold(batch and batch._replace(lengths=lengths, targets=targets), tokens)
+                if batch:
+                    batch = batch._replace(lengths=lengths, targets=targets, positions=positions)
+                self._fold(batch, tokens)
             del self._in_flight[0]
         return True
 
@@ -105,8 +121,15 @@ class Tally:
             return
         width, paired = batch.width, bool(batch.target_width)
         self._rows[width, batch.target_width] += batch.rows
+        has_positions = batch.positions is not None
+        if has_positions:
+            shares = self._slices.setdefault(width, {})
+            for span, n in share_of_sequences(batch.positions, batch.rows * width).items():
+                shares[span] = shares.get(span, 0) + n
         if batch.lengths is None and batch.targets is None:
-            self._sequences[width, batch.target_width, width] += batch.rows
+            self._sequences[_Sequence(width, batch.target_width, width, has_positions)] += (
+                batch.rows
+            )
             return
         lengths = _listed(batch.lengths, paired) if batch.lengths is not None else None
         lengths = [width] * batch.rows if lengths is None else lengths
@@ -114,7 +137,7 @@ class Tally:
         if batch.targets is not None:
             targets = _listed(batch.targets, paired)
         self._sequences.update(
-            (length, target, width)
+            _Sequence(length, target, width, has_positions)
             for length, target in zip(lengths, targets, strict=True)
             if length
         )
@@ -128,8 +151,12 @@ class Tally:
 
         spans: Counter[Span] = Counter()
         rows: Counter[Span] = Counter()
-        for (length, target, width), n in self._sequences.items():
-            spans[Span(length * shards(width), 0, target)] += n
+        for (length, target, width, has_positions), n in self._sequences.items():
+            if shards(width) == 1 or not has_positions:
+                spans[Span(length * shards(width), 0, target)] += n
+        for width, shares in self._slices.items():
+            if shards(width) > 1:
+                spans.update({span: round(n * shards(width)) for span, n in shares.items()})
         for (width, target), n in self._rows.items():
             rows[Span(width * shards(width), 0, target)] += n
 

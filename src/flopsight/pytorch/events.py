@@ -108,8 +108,11 @@ def on_compiling(
     when_imported("torch._dynamo.callback", register)
 
 
-def on_compiled_graphs(patches: Patches, captured: Callable[[Any, Any], None]) -> None:
-    """Tells `captured` of each graph that Dynamo hands to a backend, and of that backend."""
+def on_compiled_graphs(patches: Patches, captured: Callable[[Any, Any], Any]) -> None:
+    """Tells `captured` of each graph that Dynamo hands to a backend, and of that backend.
+
+    It may return a wrapper for the compiled code. Code that is exported or saved gets none.
+    """
     tell = patches.guarded(captured)
 
     def hook(module: Any) -> None:
@@ -117,8 +120,10 @@ def on_compiled_graphs(patches: Patches, captured: Callable[[Any, Any], None]) -
 
         @wraps(original)
         def call_user_compiler(self: Any, graph_module: Any, *args: Any, **kwargs: Any) -> Any:
-            tell(graph_module, self.compiler_fn)
-            return original(self, graph_module, *args, **kwargs)
+            wrap = tell(graph_module, self.compiler_fn)
+            compiled = original(self, graph_module, *args, **kwargs)
+            is_kept = self.export or getattr(self, "package", None) is not None
+            return wrap(compiled) if wrap and not is_kept else compiled
 
         patches.replace(module.OutputGraph, "call_user_compiler", call_user_compiler)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from flopsight.pytorch import megatron
+from flopsight.pytorch.frameworks import megatron
 from flopsight.pytorch.wrappers import unwrap
 
 _KINDS = {

@@ -34,6 +34,16 @@ def sequence_lengths(
     return real.new_zeros(rows, bins).scatter_add_(1, segment, real)
 
 
+def flat_positions(
+    positions: torch.Tensor, mask: torch.Tensor | None, rows: int, padding: int
+) -> torch.Tensor:
+    """A copy, which has `padding` wherever the mask is 0."""
+    places = _local(positions).reshape(-1, positions.shape[-1]).expand(rows, -1)
+    if mask is None or mask.device != places.device:
+        return places.clone().flatten()
+    return places.masked_fill(_local(mask).reshape(rows, -1) == 0, padding).flatten()
+
+
 @reads_unrecorded
 def on_host(lengths: torch.Tensor, by_row: bool) -> list[int]:
     """Each row's total, or else every sequence."""

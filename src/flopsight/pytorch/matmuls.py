@@ -36,6 +36,10 @@ class Matmul(NamedTuple):
     is_causal: bool = False
     # How many keys a query can reach, if the kernel itself has a sliding window.
     window: int | None = None
+    # Whether the queries are documents in one row, none of which attends to another.
+    is_packed: bool = False
+    # With fewer queries than keys, a causal mask lines up their ends, or else their beginnings.
+    ends_are_aligned: bool = False
     # The precision that it ran in, if that is one which a peak is quoted for.
     dtype: str | None = None
 
@@ -121,28 +125,37 @@ def attention(
 
 def heads_first(shape: torch.Size) -> torch.Size:
     """flash-attn has the length before the heads."""
-    batch, length, heads, width = shape
-    return torch.Size((batch, heads, length, width))
+    *batch, length, heads, width = shape
+    return torch.Size((*batch, heads, length, width))
+
+
+def needed_gradient_share(
+    key_width: int, value_width: int, of_query: bool, of_key: bool, of_value: bool
+) -> float:
+    """Attention's backward pass has four matmuls: for the query, key, value and scores.
+
+    Compiled code and reentrant checkpoints show no input as needing a gradient. All then count.
+    """
+    needed = key_width * [of_query, of_key].count(True)
+    needed += value_width * [of_value, of_query or of_key].count(True)
+    return needed / (2 * (key_width + value_width)) or 1.0
+
+
+def with_needed_gradients(
+    matmul: Matmul, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> Matmul:
+    flags = query.requires_grad, key.requires_grad, value.requires_grad
+    share = needed_gradient_share(key.shape[-1], value.shape[-1], *flags)
+    return matmul._replace(needed_gradient_share=share)
 
 
 def _fused_attention(arguments: Arguments, result: Any) -> Matmul:
-    if "query" in arguments:
-        query, key, value = arguments["query"], arguments["key"], arguments["value"]
-        shapes = query.shape, key.shape, value.shape
-    else:
-        query, key, value = arguments["q"], arguments["k"], arguments["v"]
-        shapes = heads_first(query.shape), heads_first(key.shape), heads_first(value.shape)
-    is_causal = bool(arguments.get("is_causal") or arguments.get("causal"))
-    matmul = attention(*shapes, is_causal, arguments.get("window_size_left"))
+    query, key, value = arguments["query"], arguments["key"], arguments["value"]
+    matmul = attention(query.shape, key.shape, value.shape, bool(arguments.get("is_causal")), None)
     if "out" in arguments:
         # The kernel also makes the scores again, which is not needed work.
         return matmul._replace(gradients=2)
-    # The backward pass has four matmuls: the gradients of the query, key, value and scores.
-    needed = sum(tensor.shape[-1] for tensor in (query, key, value) if tensor.requires_grad)
-    if query.requires_grad or key.requires_grad:
-        needed += value.shape[-1]
-    # Compiled code shows no flags.
-    return matmul._replace(needed_gradient_share=needed / (2 * matmul.inner) or 1.0)
+    return with_needed_gradients(matmul, query, key, value)
 
 
 def _recurrent(arguments: Arguments, result: Any) -> Matmul:
@@ -174,8 +187,6 @@ def _readers() -> dict[str, Callable[[Arguments, Any], Matmul | None]]:
     readers["_convolution"] = _convolution
     for name in operators.FUSED_ATTENTION:
         readers[name] = readers[f"{name}_backward"] = _fused_attention
-    readers["flash_attn::_flash_attn_forward"] = _fused_attention
-    readers["flash_attn::_flash_attn_backward"] = _fused_attention
     for name in ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn"):
         readers[name] = readers[f"{name}_backward"] = _recurrent
     return readers
@@ -188,5 +199,5 @@ _PACKED_WEIGHTS = (
     "_mixed_dtypes_linear",
     "mkldnn_linear",
 )
-# By operator name. A reader takes the arguments by their names in the schema, and the result.
+# Of torch's own operators, by name.
 READERS = _readers()

@@ -18,8 +18,15 @@ from typing import Any, Protocol
 import torch
 
 from flopsight.pytorch import matmuls
+from flopsight.pytorch.kernels import flash_attention
 from flopsight.pytorch.patching import call_uncompiled, in_backward, never_compiled
 
+# By operator name. A reader takes the arguments by their names in the schema, and the result.
+READERS = {
+    **matmuls.READERS,
+    **dict.fromkeys(flash_attention.FORWARD_OPERATORS, flash_attention.read_forward),
+    **dict.fromkeys(flash_attention.BACKWARD_OPERATORS, flash_attention.read_backward),
+}
 SOFTMAXES = ("_softmax", "_safe_softmax")
 TOP_K = "topk"
 # A kernel that is running must outlive its registration, which needs a handle to it.
@@ -58,8 +65,6 @@ class _Hooks:
 
     def register(self) -> None:
         self.owner_thread = self.owner_thread if in_backward() else threading.get_ident()
-        if self._libraries:
-            return
         libraries: dict[str, Any] = {}
         for name, overload in _overloads():
             if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), _KEY):
@@ -70,7 +75,7 @@ class _Hooks:
                 libraries[overload.namespace] = torch.library.Library(overload.namespace, "IMPL")
             library = libraries[overload.namespace]
             library.impl(overload, self._kernels[overload], _KEY, with_keyset=True)
-        self._libraries = list(libraries.values())
+        self._libraries += libraries.values()
         self._forget_resolved_kernels()
 
     def unregister(self) -> None:
@@ -99,9 +104,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_hooks.forked)
 
 
+def in_operator() -> bool:
+    """Whether a watched operator is running, which stands for all the work inside it."""
+    return _thread.in_operator
+
+
 def watch(watcher: Watcher) -> None:
     if watcher not in _hooks.watchers:
         _hooks.watchers = (*_hooks.watchers, watcher)
+        _hooks.register()
+
+
+def watch_new_operators() -> None:
+    """A library that has just been imported may have added some."""
+    if _hooks.watchers:
         _hooks.register()
 
 
@@ -117,7 +133,7 @@ _found: dict[str, list[Any]] = {}
 
 def _overloads() -> Iterator[tuple[str, Any]]:
     """Every form of each operator that exists in this torch, or in a package imported so far."""
-    for name in (*matmuls.READERS, *SOFTMAXES, TOP_K):
+    for name in (*READERS, *SOFTMAXES, TOP_K):
         namespace, _, short_name = name.rpartition("::")
         if name not in _found:
             packet = getattr(getattr(torch.ops, namespace or "aten"), short_name, None)

@@ -33,9 +33,10 @@ def watch_autocast() -> Callable[[], str | None]:
         @wraps(original)
         @never_compiled
         def enter(self: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling() and getattr(self, "_enabled", False):
-                # An autocast to fp32 guards a small part of a model, such as a router.
-                for seen in _watchers.values() if self.fast_dtype != torch.float32 else ():
+            is_on = not torch.compiler.is_dynamo_compiling() and getattr(self, "_enabled", False)
+            # An autocast to fp32 guards a small part of a model, such as a router.
+            if is_on and self.fast_dtype != torch.float32:
+                for seen in _watchers.values():
                     seen[:] = seen or [str(self.fast_dtype)]
             return original(self)
 
@@ -94,6 +95,13 @@ def multiplies_in(operand: torch.Tensor, kind: str = "matmul") -> str | None:
     if dtype == "fp32" and _allows_tf32(kind):
         return "tf32"
     return dtype
+
+
+def in_a_kernel(operand: torch.Tensor) -> str | None:
+    """The precision of a kernel that follows autocast, given an operand that is not yet cast."""
+    if torch.is_autocast_enabled(operand.device.type):
+        return known_dtype(torch.get_autocast_dtype(operand.device.type))
+    return multiplies_in(operand)
 
 
 def layer_dtype(module: Any) -> str | None:

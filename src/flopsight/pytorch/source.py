@@ -83,7 +83,7 @@ class Source:
         self.has_decoder = self.model.has_decoder if self.model else declared
 
     def _read_module(self) -> None:
-        from flopsight.pytorch import megatron
+        from flopsight.pytorch.frameworks import megatron
         from flopsight.pytorch.wrappers import class_name, pretrained, unwrap
 
         assert self.module is not None
@@ -208,7 +208,8 @@ class Source:
             return replace(ledger, gaps=(*ledger.gaps, gap))
 
     def _own_recompute(self, module: Any) -> str:
-        from flopsight.pytorch import live, megatron
+        from flopsight.pytorch import live
+        from flopsight.pytorch.frameworks import megatron
         from flopsight.pytorch.wrappers import unwrap
 
         if self.is_megatron:

@@ -16,6 +16,7 @@ _WRAPPED_IN = {
     # Megatron's.
     "_BaseDataParallel": "module",
     "Float16Module": "module",
+    "MegatronFSDP": "module",
 }
 
 

@@ -44,6 +44,7 @@ class PendingStep:
     is_observed: bool
     is_as_expected: bool
     stated_share: float = 1.0
+    context_slices: int = 1
     optimizer_flops: int | None = None
     transfer: Transfer | None = None
     prices: dict[ModelCall, Price] | None = None
@@ -52,12 +53,14 @@ class PendingStep:
 class Accountant:
     """Prices each step's calls, and adds them to the step's tally under their components.
 
-    `recompute` is the user's word on it. `split_of` says how ranks divide a model.
+    `recompute` is the user's word on it. `split_of` says how ranks divide a model, and
+    `context_slices` among how many they divide each row.
     """
 
     def __init__(self, pricer: Pricer, emit: Callable[[Component], None]) -> None:
         self.recompute: str | None = None
         self.split_of: Callable[[LiveModel], TensorSplit] = lambda model: TensorSplit()
+        self.context_slices = 1
         self.laws_need_data = False
         self.overhead_s = 0.0
         self._pricer, self._emit = pricer, emit
@@ -68,6 +71,7 @@ class Accountant:
 
     def add(self, step: PendingStep) -> None:
         step.tally.unpriced_steps += 1
+        step.context_slices = self.context_slices
         remote = [tensor for tensor in _tensors(step) if batches.is_remote(tensor)]
         if remote:
             step.transfer = Transfer(remote)
@@ -229,7 +233,7 @@ def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
         model = call.kind.model
         is_image = call.batch is not None and call.batch.shape
         patch = model.described.patch if is_image and model and model.described else None
-        call.tokens = call_tokens(call.batch, patch)
+        call.tokens = call_tokens(call.batch, patch, step.context_slices)
         call.tokens.calls = call.repeats
         if call.labels is not None:
             call.tokens.labels = tuple(call.labels)
@@ -243,6 +247,8 @@ def _tensors(step: PendingStep) -> Iterator[torch.Tensor]:
     for call in step.calls:
         batch = call.batch
         found = [call.labels] if batch is None else [call.labels, batch.lengths, batch.targets]
+        if batch and step.context_slices > 1:
+            found.append(batch.positions)
         if call.observation:
             found += [allowed.values for allowed in call.observation.masks]
         yield from (value for value in found if isinstance(value, torch.Tensor))
@@ -265,6 +271,8 @@ def _take_values(step: PendingStep) -> None:
             if isinstance(batch.lengths, torch.Tensor):
                 call.batch = batch = batch._replace(lengths=on_host(host(batch.lengths), by_row))
             if isinstance(batch.targets, torch.Tensor):
-                call.batch = batch._replace(targets=on_host(host(batch.targets), by_row))
+                call.batch = batch = batch._replace(targets=on_host(host(batch.targets), by_row))
+            if isinstance(batch.positions, torch.Tensor) and step.context_slices > 1:
+                call.batch = batch._replace(positions=host(batch.positions).numpy())
         for allowed in call.observation.masks if call.observation else ():
             allowed.values = host(allowed.values).tolist()

@@ -5,7 +5,7 @@ from flopsight.meter.live import masks
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.scaling import RateKey, Rates
-from flopsight.meter.live.tokens import CALLS, CallTokens
+from flopsight.meter.live.tokens import CALLS, SLICE, CallTokens
 
 _GROUP = "attention_core"
 _CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
@@ -34,6 +34,8 @@ class AttentionRates:
         self._model, self._tokens = model, tokens
 
     def per_executed_flop(self, forward: ForwardMatmul) -> Rates:
+        if forward.matmul.is_packed:
+            return self._of_packed_row(forward)
         tokens = self._tokens
         is_target = is_on_target_side(forward.path, tokens)
         width = tokens.target_width if is_target else tokens.width
@@ -50,6 +52,10 @@ class AttentionRates:
             is_window = forward.keys < tokens.cached + width
             measure = f"pairs.window.{forward.keys}" if is_window else CAUSAL
             return {RateKey(_GROUP, measure): 1 / pairs}
+        # Under context parallelism, a rank's queries may meet the keys of every rank.
+        has_all_keys = tokens.slices > 1 and forward.keys == tokens.slices * width
+        if has_all_keys and forward.allowed and (of_slice := self._mask_measure(forward, SLICE)):
+            return {RateKey(_GROUP, SLICE + of_slice): 1 / pairs}
         if forward.keys != width:
             # Cross-attention to another input, or attention over a cache of unknown lengths.
             return _needed_and_masked(TOKENS, self._allowed_share(forward), tokens.positions)
@@ -62,12 +68,40 @@ class AttentionRates:
         share = allowed * tokens.stated_share / (tokens.count(FULL) or 1)
         return _needed_and_masked(FULL, share, pairs)
 
-    def _mask_measure(self, forward: ForwardMatmul) -> str | None:
+    def _of_packed_row(self, forward: ForwardMatmul) -> Rates:
+        """Attention within documents. They are the batch's, unless the model finds its own."""
+        tokens, measure = self._tokens, masks.measure_by_flags(forward.matmul)
+        executed = forward.queries * forward.keys
+        allowed, unmasked = forward.allowed.values if forward.allowed else (executed, executed)
+        if tokens.rows and not tokens.target_width:
+            if tokens.cached and forward.queries == tokens.positions:
+                return {RateKey(_GROUP, measure if forward.matmul.window else CAUSAL): 1 / executed}
+            if tokens.slices > 1 and forward.queries == tokens.slices * tokens.positions:
+                # Ulysses gives a rank the whole row for some heads: as much work as all the heads
+                # on its own slice, once the ranks are summed.
+                if tokens.shows_documents:
+                    return {RateKey(_GROUP, SLICE + measure): tokens.slices / executed}
+            elif forward.queries == forward.keys and self._has_rows_of_tokens(forward.queries):
+                # More is allowed where the kernel takes padding for a document.
+                if allowed * tokens.stated_share >= tokens.count(measure):
+                    return {RateKey(_GROUP, measure): 1 / executed}
+                self.has_unusual_mask = True
+        return {
+            RateKey(_GROUP, CALLS): allowed / executed,
+            RateKey(_GROUP, CALLS, "masked"): (unmasked - allowed) / executed,
+        }
+
+    def _has_rows_of_tokens(self, rows: int) -> bool:
+        """With or without the batch's padding."""
+        tokens = self._tokens
+        return rows in (tokens.positions, round(tokens.count(TOKENS) / tokens.stated_share))
+
+    def _mask_measure(self, forward: ForwardMatmul, prefix: str = "") -> str | None:
         if forward.allowed is None or forward.matmul.is_causal:
             return masks.measure_by_flags(forward.matmul)
         local_masks = self._model.local_masks
         known = local_masks.get(forward.path)
-        measure = masks.measure_by_values(forward.allowed, self._tokens, known)
+        measure = masks.measure_by_values(forward.allowed, self._tokens, known, prefix)
         if measure and measure not in (CAUSAL, FULL) and forward.path:
             local_masks[forward.path] = measure
         return measure

@@ -34,13 +34,15 @@ class AllowedPairs:
 
     `values` are the pairs in all, and the most keys of one query. They are a tensor until they
     reach the host. With `skips_padding`, only real tokens were taken as queries. If they were
-    read `after_dropout`, they are a little too low.
+    read `after_dropout`, they are a little too low. Those of a vast mask are estimated from so many
+    `read_queries`. For packed documents, the second value is their pairs with no mask.
     """
 
     matrices: int
     values: Any
     skips_padding: bool = False
     after_dropout: bool = False
+    read_queries: int | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -56,12 +58,22 @@ class ForwardMatmul:
     queries: int = 0
     keys: int = 0
     allowed: AllowedPairs | None = None
-    gradients_by_rule: int = 0
+    gradients_by_rule: float = 0
+    # The context-parallel ranks that compute it together.
+    shared_by: int = 1
     inside_scan: bool = False
     # A frozen model's head, in a loss that is fused with the heads of student and teacher.
     is_teachers: bool = False
     # That of an FP8 or FP4 layer around it, which also holds for its gradients.
     layer_dtype: str | None = None
+
+
+class UnpricedKernel(NamedTuple):
+    """A Triton kernel with a matmul, and the number of the autograd `node` that it ran for."""
+
+    name: str
+    path: str
+    node: int | None
 
 
 class TopK(NamedTuple):
@@ -88,6 +100,7 @@ class Observation:
     masks: list[AllowedPairs] = field(default_factory=list)
     choices: list[TopK] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+    unpriced_kernels: list[UnpricedKernel] = field(default_factory=list)
     # The numbers of the autograd nodes in whose forward pass a matmul was seen.
     nodes_with_matmuls: set[int] = field(default_factory=set)
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flopsight.meter.live.calls import Observation
-from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION
+from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, triton_gap
 from flopsight.meter.live.models import matrix_shape
+from flopsight.pytorch.kernels import triton
 
 
 @dataclass(kw_only=True)
@@ -15,10 +16,12 @@ class CompiledCode:
     """What has been found in the graphs that were compiled for one model.
 
     `autotuned_weights` are the shapes of the linear layers that Inductor may have given a template.
+    `triton_matmuls` name the job's own Triton kernels that multiply matrices.
     """
 
     has_checkpoints: bool = False
     has_flex_attention: bool = False
+    triton_matmuls: set[str] = field(default_factory=set)
     autotuned_weights: set[tuple[int, int]] = field(default_factory=set)
 
     def read(self, graph_module: Any, backend: Any) -> None:
@@ -30,6 +33,9 @@ class CompiledCode:
                     self.has_checkpoints = True
                 elif name == "flex_attention":
                     self.has_flex_attention = True
+                elif name == "triton_kernel_wrapper_mutation":
+                    if kernel := triton.matmul_kernel_in_graph(node):
+                        self.triton_matmuls.add(kernel)
                 elif name == "linear" and autotunes:
                     weight = node.args[1].meta.get("example_value")
                     if weight is not None and all(type(size) is int for size in weight.shape):
@@ -39,8 +45,11 @@ class CompiledCode:
             self.has_checkpoints = True
 
     def gaps(self, observation: Observation, had_backward: bool) -> Iterator[str]:
-        if self.has_flex_attention and not any(each.keys for each in observation.forward):
+        is_named = any("flex attention" in gap for gap in observation.gaps)
+        is_priced = any(each.keys for each in observation.forward)
+        if self.has_flex_attention and not (is_named or is_priced):
             yield f"{UNSEEN_ATTENTION} (compiled flex attention)"
+        yield from (triton_gap(kernel, "") for kernel in sorted(self.triton_matmuls))
         forward = {each.matmul.weight_shape: each.matmul for each in observation.forward}
         backward = {each.signature for each in observation.backward + observation.custom_backward}
         for shape in self.autotuned_weights:

@@ -229,7 +229,8 @@ class _ObservedCall:
         if forward.inside_scan:
             return {}
         if forward.keys:
-            factors: Factors = self._attention.per_executed_flop(forward)
+            rates = self._attention.per_executed_flop(forward)
+            factors: Factors = {key: rate / forward.shared_by for key, rate in rates.items()}
         else:
             factors = self._weight_factors(forward)
         if not self._is_repeated(forward):

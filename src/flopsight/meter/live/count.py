@@ -15,6 +15,7 @@ from flopsight.meter.live.accounting import Accountant, PendingStep
 from flopsight.meter.live.calls import ModelCall, TrackedStep
 from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.tokens import SLICE
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.parallel import Share
 from flopsight.meter.recorder import METER, Recorder, StatedWork
@@ -144,6 +145,7 @@ class LiveCount:
             return TensorSplit(ranks=degrees["tp"], weights=weights, experts_are_split=experts)
 
         self._accountant.split_of = split_of
+        self._accountant.context_slices = degrees["cp"]
         self.tracker.pricer.models_are_whole = set(degrees.values()) == {1}
 
     def add(self, step: EndedStep, ended: float, stated: Sequence[StatedWork] = ()) -> None:
@@ -240,7 +242,7 @@ class LiveCount:
                     component=key.group,
                     group=key.group,
                     stage=FORWARD,
-                    rate=Rate(without_mask(key.measure), round(rate / 3)),
+                    rate=Rate(without_mask(key.measure.removeprefix(SLICE)), round(rate / 3)),
                 )
                 for key, rate in prices[0].rates.items()
                 if key.use == "needed" and "pairs." in key.measure

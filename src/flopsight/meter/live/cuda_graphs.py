@@ -4,8 +4,10 @@ A graph that is replayed inside a call, as those of `torch.compile` are, needs n
 call is seen, and is priced like the warm-up calls before the capture.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -14,6 +16,7 @@ import torch
 from flopsight.meter import parts
 from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import ModelCall
+from flopsight.pytorch.frameworks.hidden_states import HiddenStates
 from flopsight.pytorch.patching import next_node_number
 
 
@@ -21,16 +24,20 @@ from flopsight.pytorch.patching import next_node_number
 class Capture:
     """What the job did while one graph was captured.
 
-    Each call has its tensor arguments by name, which the job fills anew before a replay.
+    Each call has a getter for each argument that describes its batch. The job fills the tensors
+    anew before a replay.
     """
 
-    calls: dict[ModelCall, dict[str, "ref[torch.Tensor]"]] = field(default_factory=dict)
+    calls: dict[ModelCall, dict[str, Callable[[], Any]]] = field(default_factory=dict)
     ends_step: bool = False
 
     def add(self, call: ModelCall, arguments: parts.Parts) -> None:
-        self.calls[call] = {
-            name: ref(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)
-        }
+        getters = self.calls[call] = {}
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor):
+                getters[name] = ref(value)
+            elif isinstance(value, int | HiddenStates):
+                getters[name] = partial(copy, value)
 
     def replayed_calls(self) -> Iterator[ModelCall]:
         for captured, arguments in self.calls.items():

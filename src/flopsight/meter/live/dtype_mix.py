@@ -34,8 +34,9 @@ class DtypeMix(NamedTuple):
 
     def add_to(self, totals: dict[str, float], attention_flops: float, other_flops: float) -> None:
         for shares, flops in ((self.attention, attention_flops), (self.others, other_flops)):
-            for dtype, share in shares.items() if flops else ():
-                totals[dtype] = totals.get(dtype, 0) + share * flops
+            if flops:
+                for dtype, share in shares.items():
+                    totals[dtype] = totals.get(dtype, 0) + share * flops
 
 
 def _shares(flops: Mapping[str, float]) -> dict[str, float]:

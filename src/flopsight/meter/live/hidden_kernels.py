@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from flopsight.core.dtypes import known_dtype
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.models import matrix_shape
 from flopsight.pytorch import autograd, matmuls, precision
+from flopsight.pytorch.kernels import transformer_engine
 from flopsight.pytorch.matmuls import Matmul
 
 UNSEEN_ATTENTION = "attention in a kernel that bypasses PyTorch's dispatcher"
@@ -20,6 +20,7 @@ _VIEW_NODES = frozenset(
     f"{name}Backward0"
     for name in ("T", "Transpose", "View", "UnsafeView", "ToCopy", "Permute", "Expand")
 )
+_ATTENTION_NAME = re.compile(r"attn|attention|flash", re.IGNORECASE)
 _WORDS = re.compile(r"[A-Z]?[a-z]+")
 # A scan makes so many passes over a state that is the product of these attributes of its module.
 _SCANS = (
@@ -30,41 +31,65 @@ _SCANS = (
 
 
 def of_module(
-    module: nn.Module, path: str, inputs: Sequence[Any], inside: list[ForwardMatmul]
-) -> ForwardMatmul | None:
+    module: nn.Module,
+    path: str,
+    inputs: Sequence[Any],
+    inside: list[ForwardMatmul],
+    is_in_checkpoint: bool,
+) -> list[ForwardMatmul]:
     """The work of a submodule that has just run, beyond the matmuls `inside` it."""
     sizes = vars(module)
-    if "in_features" in sizes and "out_features" in sizes:
-        return None if inside else _linear(module, path, inputs)
+    if not inside:
+        return _linear_layers(module, path, inputs, is_in_checkpoint)
     for passes, names in _SCANS:
-        if inside and all(type(sizes.get(name)) is int for name in names):
+        if all(type(sizes.get(name)) is int for name in names):
+            if any(forward.matmul.kind == "scan" for forward in inside):
+                return []  # Its library's kernel has been priced.
             state = torch.Size(sizes[name] for name in names).numel()
-            return _scan(path, state, passes, inside)
-    return None
+            return [_scan(path, state, passes, inside)]
+    return []
 
 
-def _linear(module: Any, path: str, inputs: Sequence[Any]) -> ForwardMatmul | None:
-    """A linear layer whose matmul was not seen, such as Transformer Engine's or a quantised one."""
+class _Matrix(NamedTuple):
+    in_features: int
+    out_features: int
+    is_trained: bool
+
+
+def _matrices(module: Any) -> list[_Matrix]:
+    """Those that a layer applies one after the other. None for any other kind of module."""
+    if "in_features" not in vars(module) or "out_features" not in vars(module):
+        weights = transformer_engine.mlp_weights(module)
+        return [_Matrix(each.shape[1], each.shape[0], each.requires_grad) for each in weights]
+    held = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    weights = [weight for weight in held if weight.ndim > 1]
+    if not weights:
+        return []  # An adapter that is switched off.
+    is_trained = any(weight.requires_grad for weight in weights)
+    return [_Matrix(module.in_features, module.out_features, is_trained)]
+
+
+def _linear_layers(
+    module: Any, path: str, inputs: Sequence[Any], is_in_checkpoint: bool
+) -> list[ForwardMatmul]:
+    """A layer whose matmuls were not seen, such as Transformer Engine's or a quantised one."""
+    matrices = _matrices(module)
     signal = next((each for each in inputs if isinstance(each, torch.Tensor)), None)
-    if signal is None or signal.is_nested or signal.shape[-1:] != (module.in_features,):
-        return None
-    weights = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    if not any(weight.ndim > 1 for weight in weights):
-        return None  # An adapter that is switched off.
-    needs_gradient = [
-        signal.requires_grad,
-        any(weight.requires_grad and weight.ndim > 1 for weight in weights),
-    ]
-    rows = signal.numel() // module.in_features
-    matmul = Matmul("matmul", 1, rows, module.in_features, module.out_features)
-    matmul = matmul._replace(dtype=_dtype_in_a_kernel(signal))
-    return ForwardMatmul(matmul, path, gradients_by_rule=needs_gradient.count(True))
-
-
-def _dtype_in_a_kernel(signal: torch.Tensor) -> str | None:
-    if torch.is_autocast_enabled(signal.device.type):
-        return known_dtype(torch.get_autocast_dtype(signal.device.type))
-    return precision.multiplies_in(signal)
+    if not matrices or signal is None or signal.is_nested:
+        return []
+    if signal.shape[-1:] != (matrices[0].in_features,):
+        return []
+    rows = signal.numel() // signal.shape[-1] * transformer_engine.gathered_ranks(module)
+    dtype = precision.in_a_kernel(signal)
+    input_needs_gradient = signal.requires_grad or is_in_checkpoint
+    input_needs_gradient |= transformer_engine.begins_with_trained_norm(module)
+    layers = []
+    for inner, columns, is_trained in matrices:
+        matmul = Matmul("matmul", 1, rows, inner, columns, dtype=dtype)
+        gradients = [input_needs_gradient, is_trained].count(True)
+        layers.append(ForwardMatmul(matmul, path, gradients_by_rule=gradients))
+        input_needs_gradient = input_needs_gradient or is_trained
+    return layers
 
 
 def _scan(path: str, state: int, passes: int, inside: list[ForwardMatmul]) -> ForwardMatmul:
@@ -82,14 +107,27 @@ def inspect_graph(nodes: Iterable[Any], call_of_node: Callable[[Any], ModelCall 
         if autograd.is_custom_function(node) and not autograd.is_compiled(node):
             call = call_of_node(node)
             if call and call.observation:
-                _inspect_function(node, call.observation)
+                _inspect_function(node, call.observation, call.batch.width if call.batch else None)
 
 
-def _inspect_function(node: Any, observation: Observation) -> None:
+def unpriced_kernel_gaps(observation: Observation) -> Iterator[str]:
+    return (triton_gap(kernel.name, kernel.path) for kernel in observation.unpriced_kernels)
+
+
+def triton_gap(kernel: str, path: str) -> str:
+    """Attention is named as such, since a config may stand in for it."""
+    if _ATTENTION_NAME.search(f"{kernel} {path.rpartition('.')[2]}"):
+        return f"{UNSEEN_ATTENTION} (the Triton kernel {kernel})"
+    return f"the matmuls of the Triton kernel {kernel}"
+
+
+def _inspect_function(node: Any, observation: Observation, width: int | None) -> None:
+    """`width` is that of the call's rows of tokens, if it has any."""
     number = node._sequence_nr()
     if number in observation.nodes_with_matmuls:
         return
     observation.nodes_with_matmuls.add(number)
+    known_before = len(observation.gaps), len(observation.forward)
     name = node.name().removesuffix("Backward")
     outputs = [tuple(each.shape) for each in node._input_metadata]
     seen_shapes = {forward.matmul.weight_shape for forward in observation.forward}
@@ -101,16 +139,29 @@ def _inspect_function(node: Any, observation: Observation) -> None:
 
     inputs = [each._input_metadata[index].shape for each, index in node.next_functions if each]
     per_head = [torch.Size(shape) for shape in inputs if len(shape) == 4]
-    if len(per_head) >= 3 and isinstance(getattr(node, "causal", None), bool):
-        # flash-attn's function keeps its mask's arguments on the node.
-        query, key, value = map(matmuls.heads_first, per_head[:3])
+    shapes = _heads_first(per_head[:3], width)
+    if len(shapes) == 3 and isinstance(getattr(node, "causal", None), bool):
+        # Functions in the manner of flash-attn keep their mask's arguments on the node.
+        query, key, value = shapes
         reach = getattr(node, "window_size", (None,))[0]
         matmul = matmuls.attention(query, key, value, node.causal, reach)
         observation.forward.append(
             ForwardMatmul(matmul, "", matmul.rows, matmul.columns, gradients_by_rule=2)
         )
+    elif "Checkpoint" in name and any(forward.keys for forward in observation.forward):
+        pass  # It holds attention that was priced under a node of its own.
     elif _is_attention(name, len(per_head), len(outputs)):
         observation.gaps.append(f"{UNSEEN_ATTENTION} ({name})")
+    if known_before != (len(observation.gaps), len(observation.forward)):
+        kernels = observation.unpriced_kernels
+        kernels[:] = [kernel for kernel in kernels if kernel.node != number]
+
+
+def _heads_first(shapes: list[torch.Size], width: int | None) -> list[torch.Size]:
+    """Kernels differ in whether heads or positions come first. Empty if that cannot be told."""
+    if shapes and shapes[0][1] == width:
+        return list(map(matmuls.heads_first, shapes))
+    return shapes if shapes and shapes[0][2] == width else []
 
 
 def _is_attention(name: str, inputs_per_head: int, outputs: int) -> bool:

@@ -1,12 +1,15 @@
 """Which query-key pairs an attention mask allows, and the measure that counts them."""
 
 from collections.abc import Iterator
+from math import isclose, sqrt
 
 import torch
 
-from flopsight.core.measures import CAUSAL, FULL
+from flopsight.core.measures import CAUSAL, FULL, Span, measure_of
 from flopsight.meter.live.calls import AllowedPairs
 from flopsight.meter.live.tokens import CallTokens
+from flopsight.pytorch.kernels.flex_attention import FlexMask
+from flopsight.pytorch.kernels.work import DocumentOffsets
 from flopsight.pytorch.matmuls import Matmul
 
 # The mildest score that models use for "never": -10,000, in the first BERT.
@@ -32,6 +35,38 @@ def read_probabilities(
     """Compiled code hides the softmax, but a masked pair has a probability of 0 in every head."""
     by_head = _by_row_and_head(probabilities, rows)
     return _count(by_head, probabilities.shape[-2], real, is_probability=True)
+
+
+def read_documents(matmul: Matmul, documents: DocumentOffsets) -> AllowedPairs:
+    """From the offsets of a packed row. A causal mask lines up the ends of queries and keys."""
+    queries, keys = (offsets.detach().long().diff().clamp(min=0) for offsets in documents)
+    if matmul.is_causal:
+        earlier_keys = (keys - queries).clamp(min=0)
+        pairs = _causal_pairs(keys, matmul.window) - _causal_pairs(earlier_keys, matmul.window)
+    elif matmul.window:
+        pairs = 2 * _causal_pairs(queries, matmul.window) - queries
+    else:
+        pairs = queries * keys
+    return AllowedPairs(1, torch.stack([pairs.sum(), (queries * keys).sum()]))
+
+
+def _causal_pairs(lengths: torch.Tensor, window: int | None) -> torch.Tensor:
+    rising = lengths.clamp(max=window) if window else lengths
+    return rising * (rising + 1) // 2 + (lengths - rising) * (window or 0)
+
+
+def read_flex_mask(mask: FlexMask, real: torch.Tensor | None) -> AllowedPairs:
+    queries, counts = mask.keys_of_queries()
+    skips_padding = real is not None and real.shape == (mask.rows, mask.queries)
+    if real is not None and skips_padding:
+        counts = counts * real.to(counts.device, non_blocking=True)[:, None, queries]
+    total = counts.sum() * mask.queries // (len(queries) * counts.shape[1])
+    return AllowedPairs(
+        mask.rows,
+        torch.stack([total, counts.max()]),
+        skips_padding,
+        read_queries=None if len(queries) == mask.queries else mask.rows * len(queries),
+    )
 
 
 def _by_row_and_head(scores: torch.Tensor, rows: int) -> torch.Tensor:
@@ -72,10 +107,12 @@ def share_by_flags(matmul: Matmul) -> float:
     if not matmul.is_causal:
         return 1.0
     queries, keys = matmul.rows, matmul.columns
-    reach = min(keys, matmul.window or keys)
-    rising = min(queries, reach)
-    allowed = rising * (rising + 1) // 2 + (queries - rising) * reach
-    return allowed / (queries * keys)
+    measure = f"pairs.window.{min(keys, matmul.window or keys)}"
+    if matmul.ends_are_aligned:
+        span = Span(min(queries, keys), max(0, keys - queries))
+    else:
+        span = Span(queries)
+    return measure_of(measure, span) / (queries * keys)
 
 
 def measure_by_flags(matmul: Matmul) -> str:
@@ -85,11 +122,12 @@ def measure_by_flags(matmul: Matmul) -> str:
 
 
 def measure_by_values(
-    allowed: AllowedPairs, tokens: CallTokens, known_local: str | None
+    allowed: AllowedPairs, tokens: CallTokens, known_local: str | None, prefix: str = ""
 ) -> str | None:
     """The measure that counts exactly what a self-attention mask allows, if there is one.
 
     A window looks causal in short sequences, so this layer's `known_local` mask is tried first.
+    The measures are counted with the `prefix`, and returned without it.
     """
     total, widest = allowed.values
     total *= tokens.rows / allowed.matrices
@@ -97,8 +135,15 @@ def measure_by_values(
     layouts = (tokens.with_ended_rows(), tokens.unpadded())
     for layout in layouts:
         for measure in _candidates(widest, known_local):
-            if layout.count(measure) == total * layout.stated_share:
+            if layout.count(prefix + measure) == total * layout.stated_share:
                 return measure
+    if allowed.read_queries:
+        # The mean of n queries is taken to be within 1/√n of that of all.
+        for layout in layouts:
+            for measure in _candidates(widest, known_local):
+                count = layout.count(prefix + measure) / layout.stated_share
+                if isclose(count, total, rel_tol=1 / sqrt(allowed.read_queries)):
+                    return measure
     for layout in layouts if allowed.after_dropout else ():
         for measure in (CAUSAL, FULL):
             if _LEAST_KEPT_BY_DROPOUT <= total / (layout.count(measure) or 1) <= 1:

@@ -1,6 +1,7 @@
 """What the meter knows of each model that a job calls. None of it keeps the model alive."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.meter import parts
 from flopsight.meter.live.graphs import KnownGraphs
-from flopsight.pytorch import megatron
+from flopsight.pytorch.frameworks import megatron, torchtitan
 from flopsight.pytorch.source import Source
 from flopsight.pytorch.wrappers import (
     argument_names,
@@ -78,7 +79,11 @@ class LiveModel:
         self.owner = owner or self
         self.name = name if module is None else class_name(module)
         self.argument_names = [] if module is None else argument_names(module)
-        self._is_megatron = megatron.is_causal_model(module)
+        self._framework_arguments: Callable[[Any, parts.Parts], parts.Parts] | None = None
+        if megatron.is_causal_model(module):
+            self._framework_arguments = megatron.batch_arguments
+        elif torchtitan.is_decoder(module):
+            self._framework_arguments = torchtitan.batch_arguments
         config = getattr(module is not None and pretrained(module), "config", None)
         self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
@@ -96,8 +101,8 @@ class LiveModel:
     def arguments_by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> parts.Parts:
         """Those of a call of the module."""
         arguments = parts.arguments_by_name(self.argument_names, args, kwargs)
-        if self._is_megatron:
-            return megatron.batch_arguments(self.module(), arguments)
+        if self._framework_arguments:
+            return self._framework_arguments(self.module(), arguments)
         return arguments
 
     def trainable_flags(self) -> bytes:

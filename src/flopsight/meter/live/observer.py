@@ -14,7 +14,9 @@ from torch import nn
 
 from flopsight.meter.live import hidden_kernels, masks
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
-from flopsight.pytorch import autograd, matmuls, operator_hooks, patching, precision
+from flopsight.pytorch import autograd, operator_hooks, patching, precision
+from flopsight.pytorch.kernels import flash_attention
+from flopsight.pytorch.kernels.work import DocumentOffsets
 from flopsight.pytorch.matmuls import Matmul
 
 _MOST_MATMULS_BETWEEN_CALLS = 2**15
@@ -35,6 +37,20 @@ class _RunningModule:
     module: nn.Module
     path: str
     matmuls_before: int
+    kernels_before: int
+    # A reentrant checkpoint runs its modules with no graph, and makes their gradients later.
+    is_in_checkpoint: bool
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ForwardPlace:
+    """Where in an observed forward pass the running code is."""
+
+    observation: Observation
+    path: str
+    is_in_checkpoint: bool
+    reads_masks: bool
+    real_tokens: torch.Tensor | None
 
 
 class OperatorObserver:
@@ -53,8 +69,10 @@ class OperatorObserver:
         # While the compiler or a loader is at work, no operator is a step's.
         self.is_muted = False
         self.compiled_code_recomputes = False
+        self.is_on = False
+        self.on_switch: Callable[[bool], None] = lambda on: None
+        self.on_call_end: Callable[[], None] = lambda: None
         self._calls, self._on_fault = calls, on_fault
-        self._is_on = False
         self._call: ModelCall | None = None
         # The latest call that made a graph. A loss may follow it after a teacher's call.
         self._graph_call: ModelCall | None = None
@@ -68,10 +86,11 @@ class OperatorObserver:
         self._scores: dict[tuple[int, int, int], ForwardMatmul] = {}
 
     def switch(self, on: bool) -> None:
-        if on == self._is_on:
+        if on == self.is_on:
             return
         started = perf_counter()
-        self._is_on = on
+        self.is_on = on
+        self.on_switch(on)
         if on:
             operator_hooks.watch(self)
         else:
@@ -102,6 +121,7 @@ class OperatorObserver:
         self._in_call = self._in_module = self._uses_threads = False
         self._depth_at_call = 0
         self._real_tokens = None
+        self.on_call_end()
         if self._call and not self._call.may_have_graph:
             self._graph_call = self._earlier_graph_call
         waiting = self._graph_call
@@ -126,8 +146,15 @@ class OperatorObserver:
         if call and call.observation and call.kind.model:
             started = perf_counter()
             path = call.kind.model.paths.get(id(module), self._path())
-            seen = len(call.observation.forward)
-            self._modules.append(_RunningModule(module=module, path=path, matmuls_before=seen))
+            self._modules.append(
+                _RunningModule(
+                    module=module,
+                    path=path,
+                    matmuls_before=len(call.observation.forward),
+                    kernels_before=len(call.observation.unpriced_kernels),
+                    is_in_checkpoint=patching.in_function_forward(),
+                )
+            )
             self.overhead_s += perf_counter() - started
 
     def leave_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -140,9 +167,11 @@ class OperatorObserver:
             if observation and len(self.running_backwards) == self._depth_at_call:
                 inside = observation.forward[running.matmuls_before :]
                 inputs = (*args, *kwargs.values())
-                added = hidden_kernels.of_module(running.module, running.path, inputs, inside)
-                if added:
-                    observation.forward.append(added)
+                if added := hidden_kernels.of_module(
+                    running.module, running.path, inputs, inside, running.is_in_checkpoint
+                ):
+                    observation.forward += added
+                    del observation.unpriced_kernels[running.kernels_before :]
                 if dtype := precision.layer_dtype(running.module):
                     for forward in observation.forward[running.matmuls_before :]:
                         forward.layer_dtype = dtype
@@ -154,17 +183,54 @@ class OperatorObserver:
         if self.is_muted or patching.state.aside:
             return
         try:
-            in_backward = patching.in_backward()
-            if in_backward and not (self._in_module and self._depth_at_call_is_current()):
+            if self._is_in_backward():
                 self._backward_operator(name, arguments, result)
-            elif in_backward or self._uses_threads or threading.get_ident() == self.thread:
+            elif self._is_the_jobs_thread():
                 self._forward_operator(name, arguments, result)
         except Exception as error:
             self._on_fault(error)
 
-    def _depth_at_call_is_current(self) -> bool:
-        """Whether the open call began inside the running backward pass, as GradCache's do."""
-        return 0 < self._depth_at_call == len(self.running_backwards)
+    def forward_place(self) -> ForwardPlace | None:
+        """None unless the running code is the forward pass of an observed call, or its loss."""
+        if self.is_muted or self._is_in_backward() or not self._is_the_jobs_thread():
+            return None
+        call = None if self._is_in_optimizer() else self._forward_call()
+        if call is None or call.observation is None:
+            return None
+        return ForwardPlace(
+            observation=call.observation,
+            path=self._path(),
+            is_in_checkpoint=bool(self._modules) and self._modules[-1].is_in_checkpoint,
+            reads_masks=self._reads_masks(),
+            real_tokens=self._real_tokens,
+        )
+
+    def recomputing_call(self) -> ModelCall | None:
+        """The observed call whose forward pass the running code repeats, in a backward pass."""
+        if self.is_muted or not (self._is_in_backward() and self._is_recomputing()):
+            return None
+        call = self.call_of_running_node()
+        return call if call and call.observation else None
+
+    def _is_in_backward(self) -> bool:
+        """A call that began inside the running backward pass, as GradCache's do, is a forward."""
+        began_inside = self._in_module and 0 < self._depth_at_call == len(self.running_backwards)
+        return patching.in_backward() and not began_inside
+
+    def _is_the_jobs_thread(self) -> bool:
+        return threading.get_ident() == self.thread or self._uses_threads or patching.in_backward()
+
+    def _is_recomputing(self) -> bool:
+        creates_graph = bool(self.running_backwards) and self.running_backwards[-1].creates_graph
+        return not creates_graph and _may_make_graph()
+
+    def _is_in_optimizer(self) -> bool:
+        return self.follows_backward and not (self._in_module or _may_make_graph())
+
+    def _forward_call(self) -> ModelCall | None:
+        if not self._in_call and _may_make_graph():
+            return self._loss_owner() or self._call
+        return self._call
 
     def _path(self) -> str:
         return self._modules[-1].path if self._modules else ""
@@ -175,8 +241,7 @@ class OperatorObserver:
         if matmul is None or call is None or call.observation is None:
             return
         node = torch._C._current_autograd_node()
-        creates_graph = bool(self.running_backwards) and self.running_backwards[-1].creates_graph
-        if not creates_graph and (torch.is_grad_enabled() or patching.in_function_forward()):
+        if self._is_recomputing():
             call.observation.recomputed[matmul] += 1
         elif self._may_recompute(node):
             call.observation.custom_backward[matmul] += 1
@@ -191,16 +256,11 @@ class OperatorObserver:
     def _forward_operator(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         if not self._in_call and self._is_past_its_budget():
             return
-        in_function = patching.in_function_forward()
-        if self.follows_backward and not (
-            self._in_module or in_function or torch.is_grad_enabled()
-        ):
+        if self._is_in_optimizer():
             if matmul := _read(name, arguments, result):
                 self.optimizer_flops += matmul.flops
             return
-        call = self._call
-        if not self._in_call and (in_function or torch.is_grad_enabled()):
-            call = self._loss_owner() or call
+        call = self._forward_call()
         observation = call.observation if call else None
         if call is None or observation is None:
             return
@@ -213,12 +273,15 @@ class OperatorObserver:
             observation.forward.append(forward)
             if call is not self._call:
                 forward.is_teachers = _fits(matmul, self._call) and not _fits(matmul, call)
-            if in_function:
+            if patching.in_function_forward():
                 observation.nodes_with_matmuls.add(patching.next_node_number() - 1)
             if matmul.kind == "attention":
                 self._fused_attention(forward, arguments)
             elif matmul.kind == "matmul" and result.ndim == 3:
                 self._batched_matmul(forward, arguments)
+        elif name in flash_attention.FORWARD_OPERATORS:
+            unread = flash_attention.forward_work(arguments).name
+            observation.gaps.append(f"{hidden_kernels.UNSEEN_ATTENTION} ({unread})")
 
     def _is_past_its_budget(self) -> bool:
         """Code that calls no model, such as an analysis after training, may run for ever."""
@@ -247,6 +310,20 @@ class OperatorObserver:
         mask = arguments.get("attn_mask", arguments.get("attn_bias"))
         if mask is not None:
             self._read_mask(forward, mask)
+        elif forward.matmul.is_packed:
+            documents = flash_attention.forward_work(arguments).documents
+            assert documents is not None
+            self.read_documents(forward, documents)
+
+    def read_documents(self, forward: ForwardMatmul, documents: DocumentOffsets) -> None:
+        observation = self._call.observation if self._call else None
+        if observation and self._reads_masks():
+            with patching.unrecorded():
+                forward.allowed = masks.read_documents(forward.matmul, documents)
+            observation.masks.append(forward.allowed)
+
+    def _reads_masks(self) -> bool:
+        return bool(self._call and not self._call.kind.decodes and not patching.capturing())
 
     def _softmax(self, scores: torch.Tensor, dim: int) -> None:
         """Attention that is written out is a batched matmul, a softmax, and a second matmul."""
@@ -279,9 +356,7 @@ class OperatorObserver:
         self, forward: ForwardMatmul, tensor: torch.Tensor, is_probability: bool = False
     ) -> None:
         call = self._call
-        if call is None or call.observation is None or call.kind.decodes:
-            return
-        if not tensor.numel() or patching.capturing():
+        if call is None or call.observation is None or not (self._reads_masks() and tensor.numel()):
             return
         rows = call.batch.rows if call.batch and call.batch.width else 0
         with patching.unrecorded():
@@ -293,6 +368,10 @@ class OperatorObserver:
         call.observation.masks.append(forward.allowed)
 
 
+def _may_make_graph() -> bool:
+    return torch.is_grad_enabled() or patching.in_function_forward()
+
+
 def _fits(matmul: Matmul, call: ModelCall | None) -> bool:
     """Whether the matmul's input is as wide as the hidden states of the call's model."""
     model = call.kind.model if call else None
@@ -300,7 +379,7 @@ def _fits(matmul: Matmul, call: ModelCall | None) -> bool:
 
 
 def _read(name: str, arguments: dict[str, Any], result: Any) -> Matmul | None:
-    reader = matmuls.READERS.get(name)
+    reader = operator_hooks.READERS.get(name)
     if reader is None or next(iter(arguments.values())).is_nested:
         return None
     matmul = reader(arguments, result)

@@ -13,7 +13,7 @@ from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
 from flopsight.meter.live.dtype_mix import DtypeMix
-from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION
+from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, unpriced_kernel_gaps
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.scaling import RateKey, Rates, ScalingLaw
 from flopsight.meter.live.size_range import Sizes
@@ -162,6 +162,7 @@ class Pricer:
 
         cost = observed_cost(call, tokens, split)
         rates, gaps = cost.rates, list(call.observation.gaps)
+        gaps += unpriced_kernel_gaps(call.observation)
         if compiled := self.compiled.get((call.kind.model, call.kind.makes_graph)):
             gaps += compiled.gaps(call.observation, call.backward_passes > 0)
         if (model := call.kind.model) and tokens.rows and self.models_are_whole:

@@ -9,6 +9,7 @@ from torch import nn
 
 from flopsight.meter.live.models import LiveModel
 from flopsight.pytorch import events
+from flopsight.pytorch.frameworks import torchtitan
 from flopsight.pytorch.wrappers import has_base_class, pretrained, unwrap
 
 # The frame, the meter's own name for it, and the argument of `getrefcount`.
@@ -51,10 +52,17 @@ class ModelRegistry:
         elif next(module.parameters(), None) is None or _is_loss_around_model(module):
             model = None
         else:
-            owner = self._owner(module)
-            model = LiveModel(module, owner) if owner else self._whole_model(module)
+            model = self._new_model(module)
         self._known[called] = model
         return model
+
+    def _new_model(self, module: nn.Module) -> LiveModel | None:
+        owner = self._owner(module)
+        if owner is None:
+            return self._whole_model(module)
+        if torchtitan.is_chunked_head(owner.module(), module):
+            return None  # Its matmuls are then those of the loss after the owner's call.
+        return LiveModel(module, owner)
 
     def _whole_model(self, module: nn.Module) -> LiveModel:
         """A job may copy its model for each task or client. A copy takes a freed one's place."""

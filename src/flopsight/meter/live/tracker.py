@@ -16,6 +16,7 @@ from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.cuda_graphs import CudaGraphs
 from flopsight.meter.live.generation import Generation
+from flopsight.meter.live.library_kernels import LibraryKernels
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
@@ -23,8 +24,9 @@ from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.sampling import Sampling
-from flopsight.pytorch import autograd, events, megatron, patching
+from flopsight.pytorch import autograd, events, patching
 from flopsight.pytorch import calls as call_hooks
+from flopsight.pytorch.frameworks import megatron
 from flopsight.pytorch.patching import After, Patches, next_node_number, no_result_needed
 from flopsight.pytorch.wrappers import is_redirected
 
@@ -59,6 +61,7 @@ class CallTracker:
         self.roles = RoleAssigner()
         self.observer = OperatorObserver(self.calls, on_fault)
         self.backward = BackwardTracker(self.observer)
+        self._kernels = LibraryKernels(self.observer, patches, on_fault)
         self.sampling = Sampling(self.observer, self.pricer)
         self.cuda_graphs = CudaGraphs()
         # Told of the replay of a CUDA graph that holds the end of a step.
@@ -310,11 +313,12 @@ class CallTracker:
             call.kind = call.kind._replace(compilations=model.compilations)
             self._step.is_as_expected = False
 
-    def _graph_is_compiled(self, graph_module: Any, backend: Any) -> None:
+    def _graph_is_compiled(self, graph_module: Any, backend: Any) -> Any:
         kind = self.calls[-1].kind
         code = self.pricer.compiled[kind.model, kind.makes_graph]
         code.read(graph_module, backend)
         self.observer.compiled_code_recomputes |= code.has_checkpoints
+        return self._kernels.with_flex_attention(graph_module)
 
     # Calls
 

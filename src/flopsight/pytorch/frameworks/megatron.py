@@ -1,17 +1,14 @@
-"""Megatron-Core: its backward passes, its layout, its batches, and the model that it is set to.
-
-Nothing here imports Megatron. It is used only if the job has.
-"""
+"""Megatron-Core: its backward passes, its layout, its batches, and the model that it is set to."""
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flopsight.core.errors import InputError
 from flopsight.core.imports import when_imported
 from flopsight.core.model import Model
 from flopsight.models.shapes import Latent, from_shapes
+from flopsight.pytorch.frameworks.hidden_states import HiddenStates
 from flopsight.pytorch.patching import After, Patches
 
 # Settings of a `TransformerConfig` with which a model is no plain stack of attention and MLPs.
@@ -32,13 +29,6 @@ class Place(NamedTuple):
 
     degrees: dict[str, int]
     stage: int
-
-
-@dataclass(frozen=True)
-class HiddenStates:
-    """Stands for the input of a later pipeline stage, as [rows, positions, width]."""
-
-    shape: tuple[int, int, int]
 
 
 def on_backward(patches: Patches, before: Callable[[Any, Any], After]) -> None:
