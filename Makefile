@@ -11,7 +11,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --ignore tests/stacks
 
-test-stacks: $(VENV)/.stacks
+test-stacks: $(VENV)/.stacks $(VENV)/.gpu-libraries
 	$(BIN)/pytest -n auto tests/stacks
 
 lint: $(VENV)/.dev
@@ -38,4 +38,9 @@ $(VENV)/.dev: $(VENV)/.demo
 
 $(VENV)/.stacks: $(VENV)/.demo
 	$(BIN)/pip install --quiet --editable '.[torch,stacks]'
+	touch $@
+
+$(VENV)/.gpu-libraries: tests/stacks/gpu-libraries.txt | $(BIN)/python
+	rm -rf $(VENV)/gpu-libraries
+	$(BIN)/pip install --quiet --no-deps --target $(VENV)/gpu-libraries --requirement $<
 	touch $@

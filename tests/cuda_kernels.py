@@ -152,6 +152,24 @@ def torch_varlen(query, key, value, offsets, causal, window):
     )
 
 
+def flex_kernel_backend(graph, example_inputs):
+    """As Inductor on a GPU, where flex attention and its gradients are kernels that show nothing.
+
+    Inductor's own kernel for a CPU has no backward pass.
+    """
+
+    def kernel(query, key, value, *_):
+        unused = query.new_zeros(query.shape[:-1])
+        return query + key.mean() + value.mean(), unused, unused
+
+    for part in graph.modules():
+        for node in part.graph.nodes:
+            if node.target is torch.ops.higher_order.flex_attention:
+                node.target = kernel
+        part.recompile()
+    return graph.forward
+
+
 class DotProductAttention(nn.Module):
     """Transformer Engine's."""
 

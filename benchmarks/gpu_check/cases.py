@@ -21,12 +21,6 @@ class Case:
     skip_reason: Callable[[Machine], str | None] = lambda machine: None
 
 
-def _lacks_graphs(machine: Machine) -> str | None:
-    if not machine.card and (machine.software["cuda"] or machine.software["rocm"]):
-        return "On a CPU, the stand-in for CUDA graphs needs a torch that is built without CUDA."
-    return None
-
-
 def _lacks_fp8(machine: Machine) -> str | None:
     if machine.card and not machine.has_fp8_cores:
         return "FP8 needs an NVIDIA card of compute capability 8.9 or more."
@@ -58,12 +52,8 @@ CASES = (
     Case(name="timing", checks=timing.check_timing),
     Case(name="profiler", checks=counting.check_profilers),
     Case(name="fp8", checks=counting.check_fp8, skip_reason=_lacks_fp8),
-    Case(name="cuda-graph", checks=_causal("cuda_graph"), skip_reason=_lacks_graphs),
-    Case(
-        name="cuda-graph-optimizer",
-        checks=_causal("cuda_graph", "--capture-optimizer"),
-        skip_reason=_lacks_graphs,
-    ),
+    Case(name="cuda-graph", checks=_causal("cuda_graph")),
+    Case(name="cuda-graph-optimizer", checks=_causal("cuda_graph", "--capture-optimizer")),
     Case(name="nccl", checks=_causal("distributed", under_torchrun=True), skip_reason=_lacks_nccl),
     Case(name="bench-matmul", checks=bench.check_matmul),
     Case(name="bench-memory", checks=bench.check_memory),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_check.machine import Machine
-from gpu_check.processes import GRACE_S, Processes, ProcessFailed
+from gpu_check.processes import GRACE_S, Processes, ProcessFailed, ProcessTimedOut
 from gpu_check.workload import SIZES, Sizes
 
 _TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -55,11 +55,13 @@ class Launcher:
         return JobRun(facts=self._saved_facts())
 
     def metered(self, job: Job, run_options: Sequence[str] = ()) -> JobRun:
-        """If the job fails, it runs again without flopsight, to show whose fault that is."""
+        """If the job crashes, it runs again without flopsight, to show whose fault that is."""
         flopsight_run = ["-m", "flopsight", "run", "--quiet", "--json", *run_options]
         command = [*flopsight_run, "--", sys.executable, *self._next_command(job)]
         try:
             report = self._processes.run_for_json("The job under flopsight run", command)
+        except ProcessTimedOut:
+            raise
         except ProcessFailed as failure:
             raise ProcessFailed(f"{failure} {self._blame(job)}", failure.stderr) from None
         self.metered_stderr = self._processes.last_stderr

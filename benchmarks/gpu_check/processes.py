@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ class ProcessFailed(Exception):
     def __init__(self, message: str, stderr: str = "") -> None:
         super().__init__(message)
         self.stderr = stderr
+
+
+class ProcessTimedOut(ProcessFailed):
+    """The case's time is spent, so it can start nothing more."""
 
 
 def child_environment(scratch: Path, device: str) -> dict[str, str]:
@@ -44,7 +49,17 @@ def child_environment(scratch: Path, device: str) -> dict[str, str]:
     if device == "cpu":
         # With one thread, sums add up in one order, and a busy machine stalls no thread pool.
         environment["OMP_NUM_THREADS"] = "1"
+    if _torch_lacks_bytecode():
+        # Each of some thirty processes would compile torch anew, and together use up the budget.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        environment["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
     return environment
+
+
+def _torch_lacks_bytecode() -> bool:
+    """As when uv has installed it in a container that may not write `.pyc` files."""
+    spec = find_spec("torch")
+    return bool(spec and spec.cached and not os.path.exists(spec.cached))
 
 
 @dataclass(kw_only=True)
@@ -63,7 +78,7 @@ class Processes:
         """Runs this Python with `arguments`, and returns its standard output."""
         limit_s = self.deadline - time.time()
         if limit_s <= 0:
-            raise ProcessFailed(f"{name} was not started: the time was up. Raise --budget.")
+            raise ProcessTimedOut(f"{name} was not started: the time was up. Raise --budget.")
         self.folder.mkdir(parents=True, exist_ok=True)
         # Files, since a pipe would stay open for as long as any stray child lives.
         stdout_file, stderr_file = self.folder / "stdout", self.folder / "stderr"
@@ -87,7 +102,7 @@ class Processes:
         # faulthandler starts with these words when a job's own watchdog ends it.
         if status is None or (status and "Timeout (" in self.last_stderr):
             message = f"{name} did not end within {limit_s:.0f} s. If it is slow, raise --budget."
-            raise ProcessFailed(message, self.last_stderr)
+            raise ProcessTimedOut(message, self.last_stderr)
         if status:
             raise ProcessFailed(f"{name} exited with status {status}.", self.last_stderr)
         return stdout_file.read_text(errors="replace")

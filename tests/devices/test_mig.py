@@ -25,7 +25,15 @@ def test_a_detected_slice_has_the_share_of_its_sms(driver_name, sms, tflops):
 
 
 @pytest.mark.parametrize(
-    ("name", "tflops"), [("a100-mig-3g.40gb", 312 * 3 / 7), ("A30 MIG 2g.12gb", 165 / 2)]
+    ("name", "tflops"),
+    [
+        ("a100-mig-3g.40gb", 312 * 3 / 7),
+        ("a100-mig-1c.3g.40gb", 312 / 7),
+        ("a100-mig-3g.40gb-42SMs", 312 * 42 / 108),
+        ("A30 MIG 2g.12gb", 165 / 2),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition MIG 1g.24gb+me.all", 467.8 / 4),
+        ("rtx-pro-6000-server-mig-2g.48gb-me", 467.8 / 2),
+    ],
 )
 def test_a_named_slice_has_the_share_of_its_profile(name, tflops):
     assert flopsight.calc(tflops=40, device=name).mfu == approx(40 / tflops)
@@ -40,6 +48,11 @@ def test_bandwidth_follows_the_memory_slices():
 def test_a_slice_that_cannot_exist_is_refused(name):
     with pytest.raises(flopsight.InputError, match="Correct the slice's name"):
         resolve_peak(name)
+
+
+def test_a_number_that_is_not_one_of_sms_is_refused():
+    with pytest.raises(flopsight.InputError):
+        resolve_peak("a100-mig-3g.40gb-42")
 
 
 def test_the_users_own_entry_for_a_slice_comes_first(tmp_path):

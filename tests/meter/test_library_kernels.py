@@ -11,6 +11,7 @@ import cuda_kernels
 import pytest
 import tiny
 import torch
+from cuda_kernels import flex_kernel_backend
 from jobbing import descend, metered, sgd
 from torch import nn
 from torch.nn.attention import flex_attention as flex
@@ -239,24 +240,6 @@ def test_transformer_engines_mlp_is_two_matmuls_on_the_gathered_tokens(tp_size, 
     assert_exact(job.report, 4 * 6 * 6 * 2 * 8 * 32 // tp_size)
 
 
-def kernel_backend(graph, example_inputs):
-    """As Inductor on a GPU, where flex attention and its gradients are kernels that show nothing.
-
-    Inductor's own kernel for a CPU has no backward pass.
-    """
-
-    def kernel(query, key, value, *_):
-        unused = query.new_zeros(query.shape[:-1])
-        return query + key.mean() + value.mean(), unused, unused
-
-    for part in graph.modules():
-        for node in part.graph.nodes:
-            if node.target is torch.ops.higher_order.flex_attention:
-                node.target = kernel
-        part.recompile()
-    return graph.forward
-
-
 @pytest.fixture
 def flex_trains(monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
@@ -295,11 +278,11 @@ def test_compiled_flex_attention_is_counted_by_its_mask(
     def with_compiled_kernel(*qkv, **arguments):
         return attend_by_flex(*qkv, **arguments, run=kernel)
 
-    kernel = torch.compile(flex.flex_attention, backend=kernel_backend)
+    kernel = torch.compile(flex.flex_attention, backend=flex_kernel_backend)
     attend = {
         "kernel": with_compiled_kernel,
-        "layer": torch.compile(attend_by_flex, backend=kernel_backend),
-        "checkpointed layer": torch.compile(checkpointed, backend=kernel_backend),
+        "layer": torch.compile(attend_by_flex, backend=flex_kernel_backend),
+        "checkpointed layer": torch.compile(checkpointed, backend=flex_kernel_backend),
     }[compiled]
     report = train(attend, lambda model, step: call_packed(model, documents(step), window))
     mask = (True, (window - 1, 0) if window else NO_WINDOW)
@@ -308,14 +291,14 @@ def test_compiled_flex_attention_is_counted_by_its_mask(
 
 
 def test_flex_attention_with_dynamic_shapes(flex_trains):
-    attend = torch.compile(attend_by_flex, backend=kernel_backend, dynamic=True)
+    attend = torch.compile(attend_by_flex, backend=flex_kernel_backend, dynamic=True)
     batches = [documents(step, 40 + 16 * step) for step in range(6)]
     report = train(attend, lambda model, step: call_packed(model, batches[step]), 6)
     assert_exact(report, sum(map(flops, batches)))
 
 
 def test_flex_attention_with_no_mask(flex_trains):
-    attend = torch.compile(attend_by_flex, backend=kernel_backend)
+    attend = torch.compile(attend_by_flex, backend=flex_kernel_backend)
     report = train(attend, lambda model, _: model(ids(2, LENGTH)), 4)
     assert_exact(report, 4 * flops([LENGTH] * 2, False))
 
@@ -325,7 +308,7 @@ def test_a_mask_that_is_given_by_its_blocks_alone(flex_trains):
     counts = torch.tensor([[[1, 2, 2]]], dtype=torch.int32)
     indices = torch.tensor([[[[0, 1, 2], [0, 1, 2], [0, 2, 1]]]], dtype=torch.int32)
     mask = flex.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=16)
-    attend = torch.compile(attend_by_flex, backend=kernel_backend)
+    attend = torch.compile(attend_by_flex, backend=flex_kernel_backend)
     report = train(attend, lambda model, _: model(ids(1, LENGTH), block_mask=mask), 4)
     assert_exact(report, 4 * (12 * WIDTH * 5 * 16**2 + 6 * LENGTH * WIDTH * QKV_WIDTH))
 
@@ -333,7 +316,7 @@ def test_a_mask_that_is_given_by_its_blocks_alone(flex_trains):
 def test_a_vast_mask_is_read_for_some_queries_and_still_matched(flex_trains, monkeypatch):
     monkeypatch.setattr(flex_attention, "_MOST_PAIRS", 2**12)
     monkeypatch.setattr(flex_attention, "_LEAST_QUERIES", 100)
-    attend = torch.compile(attend_by_flex, backend=kernel_backend)
+    attend = torch.compile(attend_by_flex, backend=flex_kernel_backend)
     batches = [documents(step, 512) for step in range(4)]
     report = train(attend, lambda model, step: call_packed(model, batches[step]), 4)
     assert_exact(report, sum(map(flops, batches)))
@@ -350,7 +333,7 @@ def test_a_mask_that_compiled_code_makes_gives_a_lower_bound(flex_trains):
     def call(model, step):
         return model(ids(1, LENGTH), positions=positions_of(documents(step))[None])
 
-    report = train(torch.compile(attend, backend=kernel_backend), call, 4)
+    report = train(torch.compile(attend, backend=flex_kernel_backend), call, 4)
     (gap,) = report.gaps
     assert "whose mask is made in compiled code" in gap
     assert report.mfu is None

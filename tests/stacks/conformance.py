@@ -13,6 +13,9 @@ import flopsight
 
 SCRIPTS = Path(__file__).parent / "jobs"
 METER = [sys.executable, "-m", "flopsight", "run", "--peak-tflops", "1", "--quiet", "--json"]
+TWO_RANKS = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+# A PYTHONPATH with the libraries of gpu-libraries.txt, and the stand-ins for CUDA kernels.
+WITH_GPU_LIBRARIES = f"{Path(sys.prefix, 'gpu-libraries')}{os.pathsep}{Path(__file__).parents[1]}"
 TOLERANCE = 0.01
 TIMEOUT_S = 1200
 # Findings that would be untrue of these jobs. Those about timing depend on the machine's load.

@@ -101,8 +101,6 @@ def test_times_are_measured_on_a_cpu(whole_check):
 @pytest.mark.parametrize("name", ["cuda-graph", "cuda-graph-optimizer", "nccl"])
 def test_the_job_trains_as_the_eager_one_does(whole_check, name):
     """So a replay has taken each new batch, and the optimizer each new gradient."""
-    if whole_check.cases[name]["status"] == "skipped":
-        pytest.skip(whole_check.cases[name]["reason"])
     own, eager = (checks_of(whole_check.cases[each]) for each in (name, "bf16"))
     assert own["identical_losses"]["expected"] == eager["identical_losses"]["expected"]
 
@@ -172,6 +170,23 @@ def test_a_crash_a_hang_and_a_bug_stop_no_other_case(tmp_path, monkeypatch):
     assert "ZeroDivisionError" in bug["reason"]
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid_file.read_text()), 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("if 'FLOPSIGHT_RUN' in os.environ: os.abort()", "so flopsight is at fault"),
+        ("os.abort()", "The job without flopsight exited with status -6"),
+    ],
+)
+def test_a_crash_is_tried_again_without_the_meter(tmp_path, monkeypatch, fault, reason):
+    monkeypatch.setattr(Launcher, "_next_command", lambda *_: ["-c", f"import os\n{fault}"])
+    monkeypatch.setattr(Launcher, "_saved_facts", lambda _: {})
+    environment = child_environment(tmp_path, "cpu")
+    processes = Processes(folder=tmp_path, environment=environment, deadline=time.time() + 600)
+    result = main.run_case(CASES[0], Machine(software=SOFTWARE, card=None), processes)
+    assert result.status == "failed"
+    assert reason in result.reason
 
 
 def test_an_interrupted_check_keeps_what_has_finished(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """The same global batch under each of Megatron's layouts: 12 steps of 8 rows of 32 tokens."""
 
 import json
-import sys
 
 import pytest
 from stacks import conformance
@@ -22,12 +21,13 @@ DOCUMENTS = (4, 8, 20)
 def flops(weights=ATTENTION_WEIGHTS + MLP_WEIGHTS, lengths=(LENGTH,), head_dim=8):
     """6 for each weight that a token meets, and 12 for each causal pair and channel."""
     pairs = sum(length * (length + 1) // 2 for length in lengths)
-    row = 6 * LENGTH * (LAYERS * weights + HIDDEN * VOCAB) + 12 * LAYERS * HEADS * head_dim * pairs
-    return STEPS * ROWS * row
+    dense = 6 * sum(lengths) * (LAYERS * weights + HIDDEN * VOCAB)
+    return STEPS * ROWS * (dense + 12 * LAYERS * HEADS * head_dim * pairs)
 
 
 # The first two matrices of each MLP get no gradient.
 FROZEN = flops() - STEPS * ROWS * LENGTH * LAYERS * 2 * (2 * HIDDEN * 64)
+ONE_STAGE_FROZEN = (FROZEN + flops()) / 2
 CASES = {
     "dp": ({"dp": 2}, flops()),
     "tp": ({"tp": 2}, flops()),
@@ -43,15 +43,20 @@ CASES = {
     "frozen": ({"dp": 2}, FROZEN),
     "frozen_tp": ({"tp": 2}, FROZEN),
     "frozen_pp": ({"pp": 2}, FROZEN),
+    "frozen_early_pp": ({"pp": 2}, ONE_STAGE_FROZEN),
+    "frozen_late_pp": ({"pp": 2}, ONE_STAGE_FROZEN),
+    "padded": ({"dp": 2}, flops(lengths=[20])),
+    "padded_pp": ({"pp": 2}, flops(lengths=[20])),
 }
 
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     script = conformance.SCRIPTS / "train_megatron.py"
-    conformance.run([*torchrun, script, folder, *CASES], folder, TORCHDYNAMO_DISABLE="1")
+    conformance.run(
+        [*conformance.TWO_RANKS, script, folder, *CASES], folder, TORCHDYNAMO_DISABLE="1"
+    )
     return folder
 
 
@@ -60,7 +65,8 @@ def test_the_count_is_the_same_under_every_layout(out, case):
     degrees, expected_flops = CASES[case]
     report = flopsight.report(out / case)
     assert report.layout == dict.fromkeys(("dp", "tp", "pp", "cp", "ep"), 1) | degrees
-    assert (report.total_steps, report.total_tokens) == (STEPS, STEPS * ROWS * LENGTH)
+    row_tokens = 20 if "padded" in case else LENGTH
+    assert (report.total_steps, report.total_tokens) == (STEPS, STEPS * ROWS * row_tokens)
     assert report.total_model_flops == pytest.approx(expected_flops, rel=1e-6)
     assert report.mfu is not None
     assert not conformance.finding_codes(report.to_dict()) & conformance.FALSE_FINDINGS

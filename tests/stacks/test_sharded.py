@@ -1,7 +1,6 @@
 """ZeRO and FSDP on two ranks: 12 steps of 8 rows of 32 tokens, with and without LoRA."""
 
 import json
-import sys
 
 import pytest
 from stacks import conformance
@@ -29,8 +28,13 @@ MIXED = "fsdp_1_lora_mixed"
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    command = [*torchrun, conformance.SCRIPTS / "train_sharded.py", folder, MIXED, *CASES]
+    command = [
+        *conformance.TWO_RANKS,
+        conformance.SCRIPTS / "train_sharded.py",
+        folder,
+        MIXED,
+        *CASES,
+    ]
     conformance.run(command, folder, DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
     return folder
 

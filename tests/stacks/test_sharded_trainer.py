@@ -52,10 +52,6 @@ SCRIPT = conformance.SCRIPTS / "train_sharded_trainer.py"
 VARIABLES = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def torchrun():
-    return [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-
-
 def accelerate_launch():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -67,12 +63,12 @@ def accelerate_launch():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     for loop, launcher, cases in (
-        ("trainer", torchrun(), TRAINER_CASES),
+        ("trainer", conformance.TWO_RANKS, TRAINER_CASES),
         ("accelerate", accelerate_launch(), ACCELERATE_CASES),
     ):
         command = [*conformance.METER, "--out", loop, "--", *launcher, SCRIPT, "metered", *cases]
         conformance.run(command, folder, **VARIABLES)
-    conformance.run([*torchrun(), SCRIPT, "unmetered", *FLOPS], folder, **VARIABLES)
+    conformance.run([*conformance.TWO_RANKS, SCRIPT, "unmetered", *FLOPS], folder, **VARIABLES)
     return folder
 
 

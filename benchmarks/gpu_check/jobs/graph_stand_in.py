@@ -4,7 +4,7 @@ Only the C++ base class and the streams are replaced. As in CUDA, a capture chan
 refuses to read one, and a replay runs the captured operators on the same memory, past all hooks.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -83,7 +83,7 @@ class Stream:
 
 
 def install() -> None:
-    """For a torch that was built without CUDA, whose base class of graphs is a placeholder."""
+    """Changes `torch.cuda` for the rest of the process."""
     capturing: list[Recording] = []
 
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
@@ -94,15 +94,15 @@ def install() -> None:
         capturing.pop().__exit__(None, None, None)
         graph.recording.undo_writes()
 
-    methods: dict[str, Callable[..., Any]] = {
-        "__new__": lambda graph_class, *args: object.__new__(graph_class),
-        "__init__": lambda graph, *args: None,
-        "capture_begin": capture_begin,
-        "capture_end": capture_end,
-        "replay": lambda graph: graph.recording.replay(),
-    }
-    for name, method in methods.items():
-        setattr(torch._C._CUDAGraph, name, method)
+    base_class, graph_class = torch._C._CUDAGraph, torch.cuda.CUDAGraph
+    base_class.capture_begin = capture_begin
+    base_class.capture_end = capture_end
+    base_class.replay = lambda graph: graph.recording.replay()
+    if not torch.backends.cuda.is_built():
+        # The base class is then a placeholder, which refuses to make an instance.
+        base_class.__new__ = lambda subclass, *args: object.__new__(subclass)
+    # This leaves out the C++ constructor, which needs a device.
+    torch.cuda.CUDAGraph = lambda: graph_class.__new__(graph_class)
     torch.cuda.Stream = torch.cuda.current_stream = Stream
     torch.cuda.stream = lambda stream: nullcontext()
     torch.cuda.synchronize = torch.cuda.empty_cache = torch._C._host_emptyCache = lambda: None

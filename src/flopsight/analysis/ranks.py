@@ -1,6 +1,6 @@
 """One attempt's ranks as one job."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, variance
 
@@ -84,19 +84,26 @@ class Attempt:
     def _global_work(self, parts: Sequence[tuple[Interval, int]]) -> ComponentWork:
         """Each rank's own work, for so many steps. The mean of its stage stands in for a missing
         rank. If a later stage sees no padding, the first one's share of real tokens is taken."""
-        by_stage: dict[int, list[ComponentWork]] = {}
+        by_stage: dict[int | None, list[ComponentWork]] = {}
         for rank, (interval, steps) in zip(self.ranks, parts, strict=True):
             if work := interval.work:
                 if interval.steps not in (0, steps):
                     work = scaled_work(work, steps, interval.steps)
                 if rank.basis.stage and _real_share(interval) == 1 and self._real_share() < 1:
                     work = scaled_work(work, self._real_share())
-                by_stage.setdefault(rank.basis.stage or 0, []).append(work)
-        is_pipeline = any(rank.basis.stage is not None for rank in self.ranks)
-        ranks_per_stage = self.lead.world_size // (self.basis.pp if is_pipeline else 1)
+                by_stage.setdefault(rank.basis.stage, []).append(work)
         return summed_work(
-            scaled_work(summed_work(own), ranks_per_stage, len(own)) for own in by_stage.values()
+            scaled_work(summed_work(own), self._ranks_in(stage), len(own))
+            for stage, own in by_stage.items()
         )
+
+    def _ranks_in(self, stage: int | None) -> int:
+        """Ranks that describe the whole model name no stage. They are all that are in no other."""
+        ranks_per_stage = self.lead.world_size // self.basis.pp
+        if stage is not None:
+            return ranks_per_stage
+        named_stages = {rank.basis.stage for rank in self.ranks} - {None}
+        return self.lead.world_size - ranks_per_stage * len(named_stages)
 
     def _real_share(self) -> float:
         return _real_share(self.own.whole)
@@ -187,11 +194,11 @@ def _busy_variance(steady: Sequence[Interval]) -> float:
 
 def _whole_model(lead: Basis, ranks: Sequence[Rank]) -> Basis:
     """The ledgers of the pipeline's stages as one, unless some rank has the whole model's."""
-    if lead.stage is None and lead.ledger:
-        return lead
     stages = {rank.basis.stage: rank.basis for rank in reversed(ranks) if rank.basis.ledger}
-    if not stages or None in stages:
-        return stages.get(None, lead)
+    if whole := stages.pop(None, None):
+        return _with_observed_stages(lead if lead.stage is None and lead.ledger else whole, stages)
+    if not stages:
+        return lead
     parts = [stages[stage] for stage in sorted(stages, key=lambda stage: stage or 0)]
     ledger = joined([part.ledger for part in parts if part.ledger])
     lost = [f"pipeline stage {n}, which has no count" for n in range(lead.pp) if n not in stages]
@@ -200,6 +207,22 @@ def _whole_model(lead: Basis, ranks: Sequence[Rank]) -> Basis:
         repeated=tuple(rate for part in parts for rate in part.repeated),
         stage=None,
     )
+
+
+def _with_observed_stages(whole: Basis, stages: Mapping[int | None, Basis]) -> Basis:
+    """A stage that trains all its weights counts the whole model by its config. It cannot know
+    that another stage has frozen some, and in that case every stage's observed work is counted."""
+    observed = next((basis for basis in stages.values() if basis.observed), None)
+    if whole.observed or not (observed and observed.ledger and whole.ledger):
+        return whole
+    ledger = replace(
+        observed.ledger,
+        params=whole.ledger.params,
+        active_params=whole.ledger.active_params,
+        trainable_params=None,
+        formulas={},
+    )
+    return whole.changed(ledger=ledger, observed=True)
 
 
 def _with_mean_peak(basis: Basis, ranks: Sequence[Rank]) -> Basis:

@@ -44,7 +44,7 @@ class Audit(Struct, kw_only=True, omit_defaults=True, gc=False):
 
 # By the component's key.
 ComponentWork = Mapping[str, Work]
-_AMOUNTS = Work.__struct_fields__[2:]
+_AMOUNTS = [name for name in Work.__struct_fields__ if name not in ("flops", "dtype_flops")]
 
 
 def component_key(role: Role, name: str) -> str:

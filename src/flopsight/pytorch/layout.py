@@ -58,8 +58,8 @@ def find(module: nn.Module | None) -> Layout:
     of_data = _data_groups(parts)
     stages = _instances("torch.distributed.pipelining.stage", "_PipelineStageBase")
     # Caches keep the mesh of an earlier model alive. Two ranks are peers in one way alone.
-    taken = {"pp": _peers(of_data.values())}
-    taken["tp"] = taken["pp"] | _peers(stage.group for stage in stages)
+    data_peers, stage_peers = _peers(of_data.values()), _peers(stage.group for stage in stages)
+    taken = {"pp": data_peers, "tp": data_peers | stage_peers, "cp": stage_peers, "ep": stage_peers}
     for mesh in _instances("torch.distributed.device_mesh", "DeviceMesh"):
         place = mesh.get_coordinate()
         for dim, name in enumerate(mesh.mesh_dim_names or ()):
@@ -72,7 +72,7 @@ def find(module: nn.Module | None) -> Layout:
                     layout.stage = place[dim]
     for stage in stages:
         layout.degrees["pp"], layout.stage = stage.group_size, stage.group_rank
-    if in_megatron := megatron.place():
+    if in_megatron := megatron.place(parts):
         layout.degrees, layout.stage = in_megatron
     if module is not None:
         _read_weights(module, set(of_data), layout)

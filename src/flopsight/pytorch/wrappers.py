@@ -46,7 +46,9 @@ def frozen_but_differentiated(module: nn.Module) -> list[nn.Module]:
     for part in module.modules():
         flat: Any = getattr(vars(part).get("_handle"), "flat_param", None)
         if flat is not None and flat.requires_grad and flat._params:
-            for weight, (name, layer, _) in zip(flat._params, flat._param_infos, strict=True):
+            weights = (*flat._params, *flat._shared_params)
+            holders = (*flat._param_infos, *flat._shared_param_infos)
+            for weight, (name, layer, *_) in zip(weights, holders, strict=True):
                 if name == "weight" and not weight.requires_grad:
                     layers.append(layer)
     return layers

@@ -53,6 +53,9 @@ SETTINGS = {
     "mla": MLA,
     "packed": {},
     "frozen": {},
+    "early": {},
+    "late": {},
+    "padded": {},
 }
 
 
@@ -125,8 +128,10 @@ def make_chunk(config, words, virtual_stage):
         position_embedding_type="none",
         vp_stage=virtual_stage,
     )
-    for name, weight in model.named_parameters():
-        weight.requires_grad_(not ("frozen" in words and "linear_fc1" in name))
+    is_frozen_stage = model.post_process if "late" in words else model.pre_process
+    if "frozen" in words and (is_frozen_stage or not {"early", "late"} & set(words)):
+        for name, weight in model.named_parameters():
+            weight.requires_grad_("linear_fc1" not in name)
     wrapped = Float16Module(config, model)
     return DistributedDataParallel(config, DistributedDataParallelConfig(), wrapped)
 
@@ -151,6 +156,7 @@ def forward_step(words, rows, width, losses, _, chunk):
         # As with --eod-mask-loss. Those tokens are no padding.
         loss_mask=(ids != 0).float(),
         packed_seq_params=packing,
+        padding_mask=(torch.arange(width) >= 20).expand(rows, width) if "padded" in words else None,
     )
     return output, loss
 

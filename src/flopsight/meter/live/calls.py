@@ -62,6 +62,7 @@ class ForwardMatmul:
     # The context-parallel ranks that compute it together.
     shared_by: int = 1
     inside_scan: bool = False
+    under_no_grad: bool = False
     # A frozen model's head, in a loss that is fused with the heads of student and teacher.
     is_teachers: bool = False
     # That of an FP8 or FP4 layer around it, which also holds for its gradients.

@@ -106,7 +106,8 @@ class _ObservedCall:
             passes = 1 + forward.gradients_by_rule * self._call.backward_passes
             dtype = forward.layer_dtype or forward.matmul.dtype
             self._add_needed(forward.matmul.flops * passes, factors, dtype)
-            if forward.path in self._model.paths_with_dropped_gradient:
+            drops_gradient = forward.path in self._model.paths_with_dropped_gradient
+            if drops_gradient and not forward.under_no_grad:
                 self._move_to_hfu(forward.matmul.flops * self._call.backward_passes, factors, dtype)
 
         hidden_recompute = self._recompute_in_custom_backward()
@@ -264,7 +265,10 @@ class _ObservedCall:
         split = self._split
         if split.ranks == 1 or split.weights is None:
             return False
-        for path in self._places[forward]:
+        paths = self._places[forward]
+        if forward.keys or forward.matmul.kind == "scan":
+            paths = [self._model.nearest_with_matrices(forward.path)]
+        for path in paths:
             if any(is_within(weight, path) for weight in split.weights):
                 return False
         # With sequence parallelism a whole layer meets only this rank's part of the tokens.

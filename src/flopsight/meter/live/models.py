@@ -131,6 +131,13 @@ class LiveModel:
     def holds(self, other: "LiveModel") -> bool:
         return id(other.module()) in self.paths
 
+    def nearest_with_matrices(self, path: str) -> str:
+        """A submodule with no weights, such as attention's kernel, works on those around it."""
+        holders = [holder for paths in self.weight_paths.values() for holder in paths]
+        while path and not any(is_within(holder, path) for holder in holders):
+            path = path.rpartition(".")[0]
+        return path
+
     def parameter_counts(self) -> tuple[int, int]:
         """All parameters, and the trainable ones."""
         total = trainable = 0

@@ -275,6 +275,8 @@ class OperatorObserver:
                 forward.is_teachers = _fits(matmul, self._call) and not _fits(matmul, call)
             if patching.in_function_forward():
                 observation.nodes_with_matmuls.add(patching.next_node_number() - 1)
+            elif not torch.is_grad_enabled():
+                forward.under_no_grad = True
             if matmul.kind == "attention":
                 self._fused_attention(forward, arguments)
             elif matmul.kind == "matmul" and result.ndim == 3:

@@ -94,6 +94,7 @@ class CallTracker:
         call_hooks.hook_calls(patches, self._call_begins)
         patches.listen(torch.autograd, "_engine_run_backward", self._backward_begins)
         megatron.on_backward(patches, self._backward_begins)
+        megatron.refuse_unmeasured_schedules(patches)
         patches.listen(torch.cuda.CUDAGraph, "capture_begin", lambda *_: self.leave_routine())
         patches.listen(torch.cuda.CUDAGraph, "capture_end", self._capture_ends)
         patches.listen(torch.cuda.CUDAGraph, "replay", self._graph_replays)
