@@ -5,6 +5,7 @@ The expected pairs are counted one by one, from the mask that each call means.
 
 import random
 import sys
+from inspect import signature
 from itertools import accumulate
 
 import cuda_kernels
@@ -19,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from flopsight.meter.live import sampling
 from flopsight.pytorch import patching
-from flopsight.pytorch.kernels import flex_attention
+from flopsight.pytorch.kernels import flex_attention, transformer_engine
 
 HEADS, KV_HEADS, HEAD_DIM, LENGTH, STEPS = 4, 2, 16, 48, 30
 WIDTH = HEADS * HEAD_DIM
@@ -351,3 +352,32 @@ def test_a_teacher_with_torchs_own_flex_attention(backend):
     by_teacher = sum(flops(documents(step), passes=1) for step in range(4))
     assert_exact(job.report, by_teacher + 4 * 2 * 2 * LENGTH * WIDTH)
     assert "count-has-gaps" not in tiny.codes(job.report)
+
+
+def test_unseen_attention_in_a_split_model_gives_a_lower_bound():
+    """A whole model's would be taken from its config."""
+    import transformers
+
+    def attend(module, query, key, value, *_, **__):
+        return (query + key.mean() + value.mean()).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("own_kernel", attend)
+    model = tiny.model(attn_implementation="own_kernel")
+    model.lm_head.requires_grad_(False)
+    with metered(options={"ep": 2}) as job:
+        optimizer = sgd(model)
+        for _ in range(4):
+            descend(optimizer, model(ids(2, 8)).logits)
+    assert job.report.gaps == ("attention in a kernel that bypasses PyTorch's dispatcher",)
+
+
+@pytest.mark.parametrize("layout", ["sbhd", "bshd"])
+def test_transformer_engines_attention_is_shared_by_the_context_parallel_ranks(layout, monkeypatch):
+    """Each of four ranks passes its own 8 positions, and together they attend over 32."""
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 4)
+    layer = cuda_kernels.DotProductAttention(layout, cp_group=object())
+    inputs = torch.zeros({"sbhd": (8, 3, 2, 16), "bshd": (3, 8, 2, 16)}[layout])
+    arguments = signature(layer.forward).bind(inputs, inputs, inputs)
+    arguments.apply_defaults()
+    work = transformer_engine._attention({"self": layer, **arguments.arguments})
+    assert (work.matmul.flops, work.ranks) == (4 * 3 * 2 * 16 * 32**2, 4)

@@ -80,7 +80,11 @@ def test_a_linear_head_stays_in_fp32_beside_tf32_convolutions():
         ("Float8BlockwiseLinear", 4500),
         ("MXFP8Linear", 4500),
         ("NVFP4Linear", 9000),
+        ("NVFP4GroupedLinear", 9000),
+        ("MXFP8ColumnParallelLinear", 4500),
+        ("MXFP8DistMoeRoutedExperts", 4500),
         ("Float8WeightOnlyLinear", 2250),
+        ("MXFakeQuantizedLinear", 2250),
     ],
 )
 def test_torchaos_layers_are_known_by_their_class(name, tflops):

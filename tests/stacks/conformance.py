@@ -12,7 +12,8 @@ import pytest
 import flopsight
 
 SCRIPTS = Path(__file__).parent / "jobs"
-METER = [sys.executable, "-m", "flopsight", "run", "--peak-tflops", "1", "--quiet", "--json"]
+RUN = [sys.executable, "-m", "flopsight", "run", "--quiet", "--json"]
+METER = [*RUN, "--peak-tflops", "1"]
 TWO_RANKS = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 # A PYTHONPATH with the libraries of gpu-libraries.txt, and the stand-ins for CUDA kernels.
 WITH_GPU_LIBRARIES = f"{Path(sys.prefix, 'gpu-libraries')}{os.pathsep}{Path(__file__).parents[1]}"
@@ -77,14 +78,15 @@ def each_job(*names):
     return pytest.mark.parametrize("job", names, indirect=True)
 
 
-def run_cases(script, names, folder, counted_by_torch):
+def run_cases(script, names, folder, counted_by_torch, variables, device):
     """Each case's `Job` by name. Torch also counts the cases in `counted_by_torch`."""
     jobs = {name: Job(name=name, folder=folder) for name in names}
     counted = {f"{job.case}-counted" for job in jobs.values() if job.case in counted_by_torch}
     python = [sys.executable, SCRIPTS / script]
     # Metered first, so that Inductor compiles under the meter and not from its cache.
-    run([*METER, "--out", "records", "--", *python, "metered", *names], folder)
-    run([*python, "unmetered", *names, *sorted(counted)], folder)
+    meter = [*RUN, "--device", device] if device else METER
+    run([*meter, "--out", "records", "--", *python, "metered", *names], folder, **variables)
+    run([*python, "unmetered", *names, *sorted(counted)], folder, **variables)
     return jobs
 
 

@@ -25,6 +25,8 @@ def selected_jobs(request, tmp_path_factory):
         list(dict.fromkeys(names)),
         tmp_path_factory.mktemp("jobs"),
         counted_by_torch=getattr(request.module, "COUNTED_BY_TORCH", ()),
+        variables=getattr(request.module, "VARIABLES", {}),
+        device=getattr(request.module, "DEVICE", None),
     )
 
 

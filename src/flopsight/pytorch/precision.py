@@ -11,11 +11,13 @@ import torch
 from flopsight.core.dtypes import known_dtype
 from flopsight.pytorch.patching import never_compiled
 
-# torchao's and torchtitan's layers. Those that only store their weights narrowly are left out.
+# torchao's and torchtitan's layers, such as `Float8Linear` and `NVFP4ColumnParallelLinear`.
 _LAYER_NAMES = {
-    "fp8": re.compile(r"(FSDP)?(Float8|MXFP8|MX)(Blockwise|Training)?(Linear|GroupedExperts)"),
-    "fp4": re.compile(r"(FSDP)?(NV|MX)FP4(Training)?(Linear|GroupedExperts)"),
+    "fp4": re.compile(r"(FSDP)?(NV|MX)FP4\w*(Linear|Experts)"),
+    "fp8": re.compile(r"(FSDP)?(Float8|MX)\w*(Linear|LinearNoCompile|Experts)"),
 }
+# These only store their weights narrowly, or only simulate a narrow dtype.
+_WIDE_LAYER_NAME = re.compile(r"WeightOnly|Observed|FakeQuant")
 _known_dtype = lru_cache(maxsize=64)(known_dtype)
 _watchers: dict[object, list[str]] = {}
 
@@ -116,6 +118,8 @@ def layer_dtype(module: Any) -> str | None:
 
 @lru_cache(maxsize=256)
 def _dtype_of_class(name: str) -> str | None:
+    if _WIDE_LAYER_NAME.search(name):
+        return None
     return next((dtype for dtype, names in _LAYER_NAMES.items() if names.fullmatch(name)), None)
 
 

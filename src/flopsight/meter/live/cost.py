@@ -9,7 +9,7 @@ the same size was.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -150,12 +150,12 @@ class _ObservedCall:
         if not self._observation.custom_backward:
             return recomputed
         forward = Counter(_layout(each.matmul) for each in self._observation.forward)
-        gradient_layouts = {layout for each in forward for layout in _gradient_layouts(each)}
+        repeats = _layouts_of_no_gradient(forward, self._observation.custom_backward)
         room: Counter[object] = Counter()
         for matmul, count in forward.items():
             room[matmul.signature] += 2 * count * max(1, self._call.backward_passes)
         for matmul, count in self._observation.custom_backward.items():
-            if _layout(matmul) in forward and _layout(matmul) not in gradient_layouts:
+            if _layout(matmul) in repeats:
                 recomputed[matmul] = count
             elif matmul.signature in room and not matmul.gradients:
                 recomputed[matmul] = max(0, count - room[matmul.signature])
@@ -289,6 +289,22 @@ def _layout(matmul: Matmul) -> Matmul:
     return matmul._replace(needed_gradient_share=1.0)
 
 
+def _sizes(matmul: Matmul) -> Matmul:
+    return _layout(matmul)._replace(transposed=(False, False))
+
+
+def _layouts_of_no_gradient(forward: Collection[Matmul], backward: Iterable[Matmul]) -> set[Matmul]:
+    """The `forward` layouts that no gradient can have.
+
+    FP8 kernels copy every operand into one layout. So a gradient that is not seen in its usual
+    layout may have any.
+    """
+    usual = {layout for each in forward for layout in _gradient_layouts(each)}
+    seen_as_usual = {_sizes(each) for each in backward if _layout(each) in usual}
+    in_any_layout = set(map(_sizes, usual)) - seen_as_usual
+    return {each for each in forward if each not in usual and _sizes(each) not in in_any_layout}
+
+
 def _gradient_layouts(matmul: Matmul) -> Iterator[Matmul]:
     """Of C = A·B: dA = dC·Bᵀ and dB = Aᵀ·dC, or the transposes of both."""
     if matmul.kind != "matmul":
@@ -305,6 +321,8 @@ def _as_forward(
 ) -> Iterator[tuple[float, Factors, str | None]]:
     """A backward matmul's FLOPs and dtype, shared among the forward matmuls that it may serve."""
     alike = by_signature.get(matmul.signature) or _same_weight(matmul, by_signature)
+    same_dtype = [each for each in alike if each.forward.matmul.dtype == matmul.dtype]
+    alike = same_dtype or alike
     if not alike:
         yield matmul.flops * count, {RateKey("other", CALLS): 1}, matmul.dtype
     for forward, factors in alike:

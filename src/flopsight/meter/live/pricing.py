@@ -173,6 +173,11 @@ class Pricer:
                 config = self._config_rates_if_right(call, model, tokens, rates, bool(gaps))
                 prices.config_is_refuted = config is None or cost.has_unusual_mask
                 prices.config_rates = None if prices.config_is_refuted else config
+        elif model and tokens.rows and not gaps:
+            # A config cannot say which part of the unseen work is this rank's.
+            unseen = self._unseen_groups(call, model, rates)
+            if any(key.group == "attention_core" for key in unseen):
+                gaps.append(UNSEEN_ATTENTION)
         if call.kind.model:
             call.kind.model.graphs.add_observed(call.nodes)
             self.idle_expert_weights[call.kind.model.owner] = cost.idle_expert_weights
