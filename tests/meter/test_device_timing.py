@@ -175,6 +175,33 @@ def test_each_replay_repeats_the_captured_calls_on_the_batch_that_was_copied_in(
     assert result.step_time_s == approx(0.05, rel=0.01)
 
 
+@pytest.mark.parametrize("made_in_the_graph", ["views", "ids"])
+def test_a_replay_reads_the_padding_though_the_captured_arguments_are_gone(
+    device, monkeypatch, tmp_path, made_in_the_graph
+):
+    monkeypatch.setattr(host_masks, "copy_of_mask", lambda *_: None)
+    model, static = tiny.model(), tiny.batch(5, 9, width=10)
+
+    def forward_and_backward():
+        arguments = {name: values[:, :-1] for name, values in static.items()}
+        if made_in_the_graph == "ids":
+            arguments["input_ids"] = arguments["input_ids"] + 1
+        model(**arguments).loss.backward()
+
+    with metered(tmp_path):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            forward_and_backward()
+            optimizer.step()
+        with captured() as graph:
+            forward_and_backward()
+        static["attention_mask"].copy_(tiny.batch(2, 7, width=10)["attention_mask"])
+        for _ in range(5):
+            graph.replay()
+            optimizer.step()
+    assert report(tmp_path).total_model_flops == 3 * ONE + 5 * tiny.exact(2, 7)
+
+
 @pytest.mark.gpu
 def test_a_metered_step_does_not_synchronise():
     model = tiny.model().cuda()

@@ -182,6 +182,38 @@ def test_a_kernel_before_the_first_trained_weight_has_no_backward_pass(kernel):
     assert_exact(job.report, 4 * (flops([LENGTH], passes=1) + 2 * 2 * LENGTH * WIDTH))
 
 
+def test_packed_keys_and_values_have_their_gradients():
+    """`flash_attn_kvpacked_func` gives its operator detached slices."""
+    operators = torch.ops.flash_attn
+
+    class KVPacked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, query, packed):
+            inputs = query, packed[:, :, 0].detach(), packed[:, :, 1].detach()
+            out = operators._flash_attn_forward(*inputs, True, *NO_WINDOW)
+            ctx.save_for_backward(*inputs, out)
+            return out
+
+        @staticmethod
+        def backward(ctx, gradient):
+            own = operators._flash_attn_backward(gradient, *ctx.saved_tensors, True, *NO_WINDOW)
+            return own[0], torch.stack(own[1:], 2)
+
+    def attend(query, key, value):
+        return KVPacked.apply(query, torch.stack([key, value], 2))
+
+    assert_exact(train(attend, lambda model, _: model(ids(2, LENGTH)), 4), 4 * flops([LENGTH] * 2))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_window_with_unlike_sides_gives_a_lower_bound(kernel):
+    def attend(*qkv):
+        return kernel(*qkv, None, False, (2, -1))
+
+    report = train(attend, lambda model, _: model(ids(2, LENGTH)), 4)
+    assert any("lopsided window" in gap for gap in report.gaps)
+
+
 def test_fewer_queries_than_keys_are_the_last_of_the_sequence():
     def attend(query, key, value):
         return cuda_kernels.flash_attention_2(query[:, -8:], key, value, None, True, NO_WINDOW)

@@ -45,7 +45,7 @@ CASES = {
     "frozen_pp": ({"pp": 2}, FROZEN),
     "frozen_early_pp": ({"pp": 2}, ONE_STAGE_FROZEN),
     "frozen_late_pp": ({"pp": 2}, ONE_STAGE_FROZEN),
-    "padded": ({"dp": 2}, flops(lengths=[20])),
+    "critic_pp": ({"pp": 2}, flops() - 6 * STEPS * ROWS * LENGTH * HIDDEN * (VOCAB - 1)),
     "padded_pp": ({"pp": 2}, flops(lengths=[20])),
 }
 

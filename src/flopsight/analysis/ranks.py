@@ -58,20 +58,24 @@ class Attempt:
     def total_counts(self) -> Counts:
         """A record with no end stops at any step, so it is taken as far as the lead's goes."""
         own = self.own
-        return self._global(
+        return self._job_counts(
             [
-                rank.whole.counts if rank.ended and own.ended else _of(own.whole.steps, rank.whole)
+                rank.whole.counts
+                if rank.ended and own.ended
+                else _counts_of_steps(own.whole.steps, rank.whole)
                 for rank in self.ranks
             ]
         )
 
     def steady_counts(self, steps: int) -> Counts:
         """The work of `steps` steady steps. Ranks cut their intervals at different ones."""
-        return self._global([_of(steps, r.steady) if r.steady.steps else {} for r in self.ranks])
+        return self._job_counts(
+            [_counts_of_steps(steps, r.steady) if r.steady.steps else {} for r in self.ranks]
+        )
 
     def total_work(self) -> ComponentWork:
         own = self.own
-        return self._global_work(
+        return self._job_work(
             [
                 (rank.whole, rank.whole.steps if rank.ended and own.ended else own.whole.steps)
                 for rank in self.ranks
@@ -79,9 +83,9 @@ class Attempt:
         )
 
     def steady_work(self, steps: int) -> ComponentWork:
-        return self._global_work([(rank.steady, steps) for rank in self.ranks])
+        return self._job_work([(rank.steady, steps) for rank in self.ranks])
 
-    def _global_work(self, parts: Sequence[tuple[Interval, int]]) -> ComponentWork:
+    def _job_work(self, parts: Sequence[tuple[Interval, int]]) -> ComponentWork:
         """Each rank's own work, for so many steps. The mean of its stage stands in for a missing
         rank. If a later stage sees no padding, the first one's share of real tokens is taken."""
         by_stage: dict[int | None, list[ComponentWork]] = {}
@@ -108,7 +112,7 @@ class Attempt:
     def _real_share(self) -> float:
         return _real_share(self.own.whole)
 
-    def _global(self, counts: Sequence[Counts]) -> Counts:
+    def _job_counts(self, counts: Sequence[Counts]) -> Counts:
         """The mean of the ranks that counted, times the number of distinct batches.
 
         That takes shared tokens once, whether every pipeline stage counted them or only the first,
@@ -122,9 +126,11 @@ class Attempt:
                 by_stage.setdefault(rank.basis.stage or 0, []).append(own)
         whole: dict[str, int | float] = {}
         for stage in sorted(by_stage, reverse=True):
-            shared = len(by_stage[stage]) * basis.tp * basis.cp * basis.pp
+            # tp × cp × pp ranks see the same batch.
+            ranks_counted = len(by_stage[stage]) * basis.tp * basis.cp * basis.pp
             whole |= {
-                name: divide(n * world, shared) for name, n in summed(by_stage[stage]).items()
+                name: divide(n * world, ranks_counted)
+                for name, n in summed(by_stage[stage]).items()
             }
         if FLOPS in whole:
             priced = [own[FLOPS] for own in counts if FLOPS in own]
@@ -141,7 +147,7 @@ def summed(counts: Iterable[Counts]) -> Counts:
     return merged([Interval(end_s=0, counts=dict(each)) for each in counts]).counts
 
 
-def _of(steps: int, interval: Interval) -> Counts:
+def _counts_of_steps(steps: int, interval: Interval) -> Counts:
     if interval.steps in (0, steps):
         return interval.counts
     return {name: divide(n * steps, interval.steps) for name, n in interval.counts.items()}

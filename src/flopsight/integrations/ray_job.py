@@ -38,7 +38,7 @@ class RayJob(Job):
         self._ray_core_folder = os.path.dirname(core.__file__) + os.sep
         self._written: tuple[DrivenMeter, int] | None = None
         self._writing_s = 0.0
-        self._calls_before_trial: int | None = None
+        self._calls_before_provisional: int | None = None
         # Held by a thread that acts in the place of the job's own.
         self._handover = threading.RLock()
         if hasattr(core.Worker, _TASK_END_HOOK):
@@ -52,38 +52,39 @@ class RayJob(Job):
     def _own_meter(self) -> DrivenMeter | None:
         with self._handover:
             if not self._is_on_own_thread() and _runs_a_task() and self._own_thread_is_idle():
-                self._move_to_this_thread()
+                self._follow_this_thread()
             return super()._own_meter()
 
     def _before_call(self, can_train: bool) -> bool:
         if not self._is_on_own_thread():
             with self._handover:
-                self._consider_moving(can_train)
+                self._follow_caller_if_it_trains(can_train)
         return super()._before_call(can_train)
 
-    def _consider_moving(self, can_train: bool) -> None:
+    def _follow_caller_if_it_trains(self, can_train: bool) -> None:
         """Another thread calls a model. It is the job's if it trains, or if it runs a task.
 
-        Any other thread may be a prefetcher's, or be about to train, as Ray Train's is. So before
-        the first training it is followed on trial, and its calls are dropped if another takes over.
+        The meter follows one thread. Any other may be a prefetcher's, or be about to train, as Ray
+        Train's is. So before the first training, the meter follows any caller provisionally, and
+        discards that thread's calls if another one takes over.
         """
         if can_train or _runs_a_task():
-            if self._is_on_trial or self._own_thread_is_idle():
-                self._move_to_this_thread()
+            if self._is_provisional or self._own_thread_is_idle():
+                self._follow_this_thread()
         elif self.meter is None and self._own_thread_is_idle():
-            self._move_to_this_thread()
-            self._calls_before_trial = len(self._tracker.calls)
+            self._follow_this_thread()
+            self._calls_before_provisional = len(self._tracker.calls)
 
     @property
-    def _is_on_trial(self) -> bool:
-        return self.meter is None and self._calls_before_trial is not None
+    def _is_provisional(self) -> bool:
+        return self.meter is None and self._calls_before_provisional is not None
 
-    def _move_to_this_thread(self) -> None:
+    def _follow_this_thread(self) -> None:
         tracker = self._tracker
-        if self._is_on_trial:
-            for call in tracker.calls[self._calls_before_trial :]:
+        if self._is_provisional:
+            for call in tracker.calls[self._calls_before_provisional :]:
                 call.ignored = True
-        self._calls_before_trial = None
+        self._calls_before_provisional = None
         tracker.leave_routine()
         tracker.observer.switch(False)  # Operator hooks belong to the thread that set them.
         tracker.follow_this_thread()

@@ -56,6 +56,7 @@ SETTINGS = {
     "early": {},
     "late": {},
     "padded": {},
+    "critic": {},
 }
 
 
@@ -89,6 +90,13 @@ class FusedAttention(torch.nn.Module):
     def forward(self, query, key, value, *_, packed_seq_params=None, **__):
         output = value + query.mean(-1, keepdim=True) + key.mean(-1, keepdim=True)
         return output if packed_seq_params else output.flatten(2)
+
+
+class ValueHead(torch.nn.Linear):
+    """It takes the place of the vocabulary's head, as in verl's critic."""
+
+    def forward(self, hidden, **_):
+        return super().forward(hidden), None
 
 
 def make_config(words):
@@ -128,6 +136,8 @@ def make_chunk(config, words, virtual_stage):
         position_embedding_type="none",
         vp_stage=virtual_stage,
     )
+    if "critic" in words and model.post_process:
+        model.output_layer = ValueHead(config.hidden_size, 1, bias=False)
     is_frozen_stage = model.post_process if "late" in words else model.pre_process
     if "frozen" in words and (is_frozen_stage or not {"early", "late"} & set(words)):
         for name, weight in model.named_parameters():
@@ -152,7 +162,7 @@ def forward_step(words, rows, width, losses, _, chunk):
         ids if model.pre_process else None,
         torch.arange(width).expand(rows, width) if model.pre_process else None,
         torch.ones(1, 1, width, width).triu(1).bool(),
-        labels=ids if model.post_process else None,
+        labels=ids if model.post_process and "critic" not in words else None,
         # As with --eod-mask-loss. Those tokens are no padding.
         loss_mask=(ids != 0).float(),
         packed_seq_params=packing,

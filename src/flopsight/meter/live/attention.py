@@ -1,4 +1,8 @@
-"""The rates of an observed call's attention: on the pairs that its masks allow."""
+"""The rates of an observed call's attention: on the pairs that its masks allow.
+
+A rate is FLOPs for each unit of a measure, such as causal query-key pairs. A kernel's FLOPs,
+divided by the pairs that it executed, give a rate that also prices later batches.
+"""
 
 from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
 from flopsight.meter.live import masks

@@ -144,22 +144,25 @@ class _ObservedCall:
                 self._rates[key._replace(use="recompute")] += flops * factor
 
     def _recompute_in_custom_backward(self) -> Counter[Matmul]:
-        """A matmul laid out exactly as a forward one is that one again, unless a gradient can look
-        the same. And whatever is past two gradients for each forward matmul is recompute."""
+        """Tell recompute from gradients inside custom backward functions.
+
+        A matmul is recompute if it has a forward matmul's sizes and layout, and no gradient could
+        have those. So is whatever exceeds two gradients for each forward matmul.
+        """
         recomputed: Counter[Matmul] = Counter()
         if not self._observation.custom_backward:
             return recomputed
         forward = Counter(_layout(each.matmul) for each in self._observation.forward)
         repeats = _layouts_of_no_gradient(forward, self._observation.custom_backward)
-        room: Counter[object] = Counter()
+        gradients_left: Counter[object] = Counter()
         for matmul, count in forward.items():
-            room[matmul.signature] += 2 * count * max(1, self._call.backward_passes)
+            gradients_left[matmul.signature] += 2 * count * max(1, self._call.backward_passes)
         for matmul, count in self._observation.custom_backward.items():
             if _layout(matmul) in repeats:
                 recomputed[matmul] = count
-            elif matmul.signature in room and not matmul.gradients:
-                recomputed[matmul] = max(0, count - room[matmul.signature])
-                room[matmul.signature] -= count - recomputed[matmul]
+            elif matmul.signature in gradients_left and not matmul.gradients:
+                recomputed[matmul] = max(0, count - gradients_left[matmul.signature])
+                gradients_left[matmul.signature] -= count - recomputed[matmul]
         return recomputed
 
     def _possible_paths(self, forward: ForwardMatmul) -> list[str]:

@@ -35,22 +35,46 @@ class Capture:
         getters = self.calls[call] = {}
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor):
-                getters[name] = ref(value)
+                getters[name] = _weak_getter(value)
             elif isinstance(value, int | HiddenStates):
                 getters[name] = partial(copy, value)
 
     def replayed_calls(self) -> Iterator[ModelCall]:
-        for captured, arguments in self.calls.items():
+        for captured, getters in self.calls.items():
             call = replace(captured, ignored=False, first_node=next_node_number())
             call.started = call.ended = 0.0
-            tensors = {name: argument() for name, argument in arguments.items()}
-            model = call.kind.model
-            # An argument that is gone was made inside the graph, so only its shape is known.
-            if model and tensors and all(tensor is not None for tensor in tensors.values()):
-                call.batch = inputs.read_batch(tensors, model.has_decoder)
-                if model.head_skips_unlabelled:
-                    call.labels = inputs.labelled_positions(tensors)
+            # An argument that is gone was made inside the graph, and cannot be read.
+            values = {name: getter() for name, getter in getters.items()}
+            _read_batch(call, {name: value for name, value in values.items() if value is not None})
             yield call
+
+
+def _weak_getter(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
+    """A view such as `ids[:, :-1]` is freed after the capture, and is made again from its base."""
+    own = ref(tensor)
+    if tensor._base is None or tensor._base.dtype != tensor.dtype:
+        return own
+    base, geometry = ref(tensor._base), (tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def view() -> torch.Tensor | None:
+        alive, whole = own(), base()
+        if alive is not None or whole is None:
+            return alive
+        return whole.detach().as_strided(*geometry)
+
+    return view
+
+
+def _read_batch(call: ModelCall, arguments: parts.Parts) -> None:
+    """The call keeps the captured batch's shape, if the `arguments` that are left show another."""
+    model = call.kind.model
+    if model is None or call.batch is None:
+        return
+    batch = inputs.read_batch(arguments, model.has_decoder)
+    if batch and (batch.rows, batch.width) == (call.batch.rows, call.batch.width):
+        call.batch = batch
+    if model.head_skips_unlabelled:
+        call.labels = inputs.labelled_positions(arguments)
 
 
 class CudaGraphs:

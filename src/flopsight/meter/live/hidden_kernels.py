@@ -57,7 +57,7 @@ class _Matrix(NamedTuple):
 
 
 def _matrices(module: Any) -> list[_Matrix]:
-    """Those that a layer applies one after the other. None for any other kind of module."""
+    """Those that a layer applies one after the other. Any other kind of module has none."""
     if "in_features" not in vars(module) or "out_features" not in vars(module):
         weights = transformer_engine.mlp_weights(module)
         return [_Matrix(each.shape[1], each.shape[0], each.requires_grad) for each in weights]
@@ -122,12 +122,24 @@ def triton_gap(kernel: str, path: str) -> str:
 
 
 def _inspect_function(node: Any, observation: Observation, width: int | None) -> None:
-    """`width` is that of the call's rows of tokens, if it has any."""
+    """Price a custom autograd function that showed no matmul, or name it as a gap.
+
+    `width` is that of the call's rows of tokens, if it has any.
+    """
     number = node._sequence_nr()
     if number in observation.nodes_with_matmuls:
         return
     observation.nodes_with_matmuls.add(number)
     known_before = len(observation.gaps), len(observation.forward)
+    _name_unseen_weights(node, observation)
+    _account_for_attention(node, observation, width)
+    if known_before != (len(observation.gaps), len(observation.forward)):
+        # That covers the Triton kernels which the function launched.
+        kernels = observation.unpriced_kernels
+        kernels[:] = [kernel for kernel in kernels if kernel.node != number]
+
+
+def _name_unseen_weights(node: Any, observation: Observation) -> None:
     name = node.name().removesuffix("Backward")
     outputs = [tuple(each.shape) for each in node._input_metadata]
     seen_shapes = {forward.matmul.weight_shape for forward in observation.forward}
@@ -137,6 +149,9 @@ def _inspect_function(node: Any, observation: Observation, width: int | None) ->
             size = "×".join(map(str, weight.shape))
             observation.gaps.append(f"{name}, which uses a {size} weight in an unseen kernel")
 
+
+def _account_for_attention(node: Any, observation: Observation, width: int | None) -> None:
+    name = node.name().removesuffix("Backward")
     inputs = [each._input_metadata[index].shape for each, index in node.next_functions if each]
     per_head = [torch.Size(shape) for shape in inputs if len(shape) == 4]
     shapes = _heads_first(per_head[:3], width)
@@ -150,11 +165,8 @@ def _inspect_function(node: Any, observation: Observation, width: int | None) ->
         )
     elif "Checkpoint" in name and any(forward.keys for forward in observation.forward):
         pass  # It holds attention that was priced under a node of its own.
-    elif _is_attention(name, len(per_head), len(outputs)):
+    elif _is_attention(name, len(per_head), len(node._input_metadata)):
         observation.gaps.append(f"{UNSEEN_ATTENTION} ({name})")
-    if known_before != (len(observation.gaps), len(observation.forward)):
-        kernels = observation.unpriced_kernels
-        kernels[:] = [kernel for kernel in kernels if kernel.node != number]
 
 
 def _heads_first(shapes: list[torch.Size], width: int | None) -> list[torch.Size]:

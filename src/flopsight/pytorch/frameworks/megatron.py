@@ -142,11 +142,9 @@ def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]
 
 def described_model(module: Any) -> Model | None:
     """The whole model of which `module` is this rank's part, if its config describes all of it."""
-    if "GPTModel" not in _megatron_classes(module):
+    if "GPTModel" not in _megatron_classes(module) or not _follows_its_config(module):
         return None
     config = module.config
-    if any(getattr(config, setting, None) for setting in _UNDESCRIBED_SETTINGS):
-        return None
     has_learned_positions = module.position_embedding_type == "learned_absolute"
     experts = config.num_moe_experts or None
     return from_shapes(
@@ -169,6 +167,21 @@ def described_model(module: Any) -> Model | None:
         bias=config.add_bias_linear,
         latent=_latent_attention(config) if config.multi_latent_attention else None,
     )
+
+
+def _follows_its_config(module: Any) -> bool:
+    config = module.config
+    if any(getattr(config, setting, None) for setting in _UNDESCRIBED_SETTINGS):
+        return False
+    # A critic or a reward model has another head in place of the vocabulary's.
+    if module.post_process and getattr(module.output_layer, "output_size", 0) != module.vocab_size:
+        return False
+    if config.window_size is None:
+        return True
+    # Attention of a model's own, such as Gemma's, may have the window on some layers only.
+    kernels = [part for name, part in module.named_modules() if name.endswith(".core_attention")]
+    is_standard = all(type(kernel).__module__.startswith("megatron.core.") for kernel in kernels)
+    return is_standard and isinstance(config.window_size, tuple | list)
 
 
 def recompute(module: Any) -> str:

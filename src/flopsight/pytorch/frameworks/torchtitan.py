@@ -34,6 +34,10 @@ def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]
     """
     batch = {name: value for name, value in arguments.items() if name not in _DERIVED_ARGUMENTS}
     tokens = batch.pop(next(iter(batch)))
+    if isinstance(tokens, tuple):
+        # With multi-token prediction, shifted copies of the row follow it.
+        tokens = tokens[0]
+        batch.pop("mtp_input_valid_masks", None)
     positions = batch.get("positions")
     if "padding_mask" in batch:
         batch["is_padding"] = batch.pop("padding_mask")

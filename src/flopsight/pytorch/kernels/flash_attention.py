@@ -18,10 +18,11 @@ from flopsight.pytorch.kernels.work import (
     KernelListener,
     KernelWork,
     any_needs_gradient,
+    is_symmetric_or_causal,
     listen_to_function,
 )
 from flopsight.pytorch.matmuls import Matmul
-from flopsight.pytorch.patching import Patches
+from flopsight.pytorch.patching import Patches, in_function_forward
 
 FORWARD_OPERATORS = (
     "flash_attn::_flash_attn_forward",
@@ -70,6 +71,8 @@ def forward_work(arguments: Arguments) -> KernelWork:
         return KernelWork(name=f"flash attention with {unread[0]}", matmul=None)
     query, key, value = _inputs(arguments)
     matmul = _matmul(arguments)
+    if not is_symmetric_or_causal(matmul, *_window(arguments)):
+        return KernelWork(name="flash attention with a lopsided window", matmul=None)
     documents = None
     if matmul.is_packed:
         queries = _first(arguments, "cu_seqlens_q", "cu_seq_q")
@@ -77,9 +80,11 @@ def forward_work(arguments: Arguments) -> KernelWork:
         if queries is None or key.ndim != query.ndim:
             return KernelWork(name="flash attention on keys that are not packed", matmul=None)
         documents = DocumentOffsets(queries, queries if keys is None else keys)
+    if not _are_detached_slices(key, value):
+        matmul = matmuls.with_needed_gradients(matmul, query, key, value)
     return KernelWork(
         name="flash attention",
-        matmul=matmuls.with_needed_gradients(matmul, query, key, value),
+        matmul=matmul,
         needs_gradient=any_needs_gradient(query, key, value),
         documents=documents,
     )
@@ -93,20 +98,33 @@ def read_backward(arguments: Arguments, result: Any) -> Matmul | None:
     """The kernel also makes the scores again, which is not needed work."""
     if any(arguments.get(name) is not None for name in (*_UNREAD_ARGUMENTS, "sequed_k")):
         return None
-    return _matmul(arguments)._replace(gradients=2)
+    matmul = _matmul(arguments)._replace(gradients=2)
+    return matmul if is_symmetric_or_causal(matmul, *_window(arguments)) else None
 
 
 def _matmul(arguments: Arguments) -> Matmul:
     query, key, value = _inputs(arguments)
     queries, keys, values = (matmuls.heads_first(tensor.shape) for tensor in (query, key, value))
-    window = arguments.get("window_size")
-    left, right = window or (arguments.get("window_size_left"), arguments.get("window_size_right"))
+    left, right = _window(arguments)
     is_causal = bool(arguments.get("causal") or arguments.get("is_causal")) or right == 0
     return matmuls.attention(queries, keys, values, is_causal, left)._replace(
         is_packed=query.ndim == 3,
         ends_are_aligned=True,
         dtype=precision.multiplies_in(query, "attention"),
     )
+
+
+def _are_detached_slices(key: torch.Tensor, value: torch.Tensor) -> bool:
+    """The functions for packed keys and values pass such slices, and do make their gradients."""
+    share_memory: bool = torch._C._is_alias_of(key, value)  # type: ignore[attr-defined]
+    return share_memory and not key.requires_grad and in_function_forward()
+
+
+def _window(arguments: Arguments) -> tuple[int, int]:
+    """How many keys a query reaches on its left and on its right. -1 is no limit."""
+    sides = arguments.get("window_size_left"), arguments.get("window_size_right")
+    left, right = (-1 if side is None else side for side in arguments.get("window_size") or sides)
+    return left, right
 
 
 def _inputs(arguments: Arguments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -13,6 +13,7 @@ from flopsight.pytorch.kernels.work import (
     KernelListener,
     KernelWork,
     any_needs_gradient,
+    is_symmetric_or_causal,
     listen_to_function,
 )
 from flopsight.pytorch.patching import Patches
@@ -71,6 +72,8 @@ def _attention(arguments: Arguments) -> KernelWork:
         ends_are_aligned="bottom_right" in mask_type,
         dtype=precision.multiplies_in(query, "attention"),
     )
+    if not is_symmetric_or_causal(matmul, left, right):
+        return KernelWork(name=f"{_NAME} with a lopsided window", matmul=None)
     documents = None
     if matmul.is_packed:
         documents = DocumentOffsets(arguments["cu_seqlens_q"], arguments["cu_seqlens_kv"])

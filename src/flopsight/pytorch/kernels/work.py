@@ -66,5 +66,10 @@ def listen_to_function(
     patches.listen(owner, name, lambda args, kwargs: listener(partial(work, args, kwargs)))
 
 
+def is_symmetric_or_causal(attention: Matmul, left: int, right: int) -> bool:
+    """Whether a `Matmul` can describe a window of these reaches. It has one size for both sides."""
+    return attention.is_causal or left == right
+
+
 def any_needs_gradient(*tensors: torch.Tensor) -> bool:
     return any(tensor.requires_grad for tensor in tensors)
