@@ -12,7 +12,7 @@ from pathlib import Path
 import timing
 
 import flopsight
-from flopsight.models.load import built_in
+from flopsight.counting.load_config import built_in
 
 
 def cpu_time(command):

@@ -9,15 +9,24 @@ from pathlib import Path
 from timing import machine, python
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import fleets
+from support import fake_cluster
 
 
 def measure(gpus):
-    jobs = [fleets.Job({"hpc_job": str(n)}, gpus=32, mfu=0.4) for n in range(gpus // 32)]
+    jobs = [fake_cluster.Job({"hpc_job": str(n)}, gpus=32, mfu=0.4) for n in range(gpus // 32)]
     jobs[0].first = {"clock": 1400}
-    with tempfile.TemporaryDirectory() as folder, fleets.prometheus(Path(folder)) as url:
-        fleets.load(url, jobs, 86400)
-        words = "-m", "flopsight", "fleet", "--prometheus", url, "--until", fleets.END, "--json"
+    with tempfile.TemporaryDirectory() as folder, fake_cluster.prometheus(Path(folder)) as url:
+        fake_cluster.load(url, jobs, 86400)
+        words = (
+            "-m",
+            "flopsight",
+            "fleet",
+            "--prometheus",
+            url,
+            "--until",
+            fake_cluster.END,
+            "--json",
+        )
         used = sorted(python(*words) for _ in range(3))[1]
     result = json.loads(used.output)
     assert round(result["gpu_hours"]) == gpus * 24

@@ -11,7 +11,9 @@ from types import SimpleNamespace
 
 import timing
 
-made = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tests/logs.py")))
+made = SimpleNamespace(
+    **runpy.run_path(str(Path(__file__).parents[1] / "tests/support/fake_logs.py"))
+)
 LINES = "import sys\nfor line in open(sys.argv[1], errors='replace'): pass"
 NOISE = "node-17:4112:4630 [3] NCCL INFO Channel 04/0 : 11[3] -> 12[4] via P2P/CUMEM comm 0x5d1\n"
 BAR = "\r  9%|█▊       | {}/90000000 [00:35<05:12,  2.50s/it]"

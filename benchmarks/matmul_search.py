@@ -8,10 +8,9 @@ import time
 import torch
 from timing import interleave, machine, ratio
 
-from flopsight.bench import matmul, window
+from flopsight.bench import device, kernels, matmul, window
 from flopsight.bench.search import search
-from flopsight.core.bench import Shape
-from flopsight.pytorch.bench import device, kernels
+from flopsight.reports.results.benchmark import Shape
 
 PUBLISHED = {"NVIDIA H100 80GB HBM3": (853, 786)}
 

@@ -14,7 +14,7 @@ from msgspec import structs
 import flopsight
 from flopsight.core.run import End
 from flopsight.meter import meter, recorder
-from flopsight.record import format
+from flopsight.sources.record import format
 
 DAY_S = 86_400
 STEP_S = 2.0

@@ -1,8 +1,8 @@
 """Count every causal-LM type that transformers registers, and check each count independently.
 
 Each type is built from its default config, at full size. The check is torch's own counter over a
-forward and backward pass (tests/operator_count.py): on the meta device, or where the model needs
-values, on a shrunken copy that flopsight then counts too.
+forward and backward pass (tests/support/operator_count.py): on the meta device, or where the model
+needs values, on a shrunken copy that flopsight then counts too.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import flopsight
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from operator_count import operator_count
+from support.operator_count import operator_count
 
 SEQ_LEN = 48
 WHOLE = ("read", "traced", "traced at one size")

@@ -9,7 +9,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from flopsight.devices.detect import cpu
+from flopsight.hardware.detect import cpu
 
 
 def interleave(contenders, repeats, warm_up=True):

@@ -5,9 +5,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import logs
 import pytest
-import traces
+from support import fake_logs, fake_traces
 
 import flopsight
 
@@ -28,8 +27,10 @@ def test_it_is_outside_the_checkout_and_has_no_torch():
 def test_the_commands_have_their_data_files(tmp_path, cli):
     words = "calc --params 70.6B --tokens 4M --step-time 6.2 --device h100 -n 512"
     assert program(*words.split()).startswith("MFU 53.9%")
-    assert cli("flops llama-3-8b --seq-len 8k")["model_flops_per_token"] == logs.EXACT
-    log = logs.save(tmp_path, logs.megatron_header() + logs.printed(logs.megatron))
+    assert cli("flops llama-3-8b --seq-len 8k")["model_flops_per_token"] == fake_logs.EXACT
+    log = fake_logs.save(
+        tmp_path, fake_logs.megatron_header() + fake_logs.printed(fake_logs.megatron)
+    )
     assert cli("report", log, "--device h100 --html", page := tmp_path / "page.html")["peers"]
     assert all(words in page.read_text() for words in ("34.1%", "plotly.js", "--paper:"))
     assert "GpuStraggler" in cli.text("fleet --print rules")
@@ -46,5 +47,5 @@ def test_a_command_that_needs_an_extra_names_it(words, cli):
 
 def test_so_does_dask(cli, tmp_path):
     assert "flopsight[dask]" in cli.error(
-        "report", traces.simple().save(tmp_path), "--dask x.invalid:1"
+        "report", fake_traces.simple().save(tmp_path), "--dask x.invalid:1"
     )

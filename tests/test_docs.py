@@ -7,15 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import logs
 import pytest
-import tiny
 import torch
-import traces
+from support import fake_logs, fake_traces, tiny
 
 import flopsight
 from flopsight.cli.main import _parser, main
-from flopsight.core import parts
+from flopsight.reports import waterfall_parts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,10 +36,10 @@ def scene(tmp_path, monkeypatch, fake_time):
     Path("train.py").write_text("")
     Path("config.json").write_text('{"model_type": "gpt2"}')
     for name in ("train.log", "before.log", "after.log"):
-        Path(name).write_text(logs.megatron_header() + logs.printed(logs.megatron))
+        Path(name).write_text(fake_logs.megatron_header() + fake_logs.printed(fake_logs.megatron))
     Path("counters.prom").write_text(COUNTERS)
     Path("export.csv").write_text("Step,Value\n1,50000\n2,51000\n3,50500\n")
-    traces.simple().save(tmp_path / "traces")
+    fake_traces.simple().save(tmp_path / "traces")
     for name in ("baseline", "change"):
         with flopsight.Meter("gpt2", f"runs/{name}", device="h100", seq_len=512) as meter:
             for _ in range(9):
@@ -100,7 +98,7 @@ def test_every_finding_code_is_documented():
 
 def test_every_part_of_the_waterfall_is_documented():
     documented = set(re.findall(r"`([a-z-]+)`", (ROOT / "docs/waterfall.md").read_text()))
-    assert set(parts.WORDS) - documented == set()
+    assert set(waterfall_parts.WORDS) - documented == set()
 
 
 def test_every_json_key_is_documented():

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from flopsight.analysis import benchmarks
+from flopsight.analysis import benchmark_findings
 from flopsight.bench import search, shapes, window
 from flopsight.bench.saturation import is_flat
 from flopsight.bench.session import spread
-from flopsight.core.bench import Benchmark, MatmulRate, ModelShape, Shape
+from flopsight.reports.results.benchmark import Benchmark, MatmulRate, ModelShape, Shape
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ B200 = Benchmark(
 
 
 def codes(**fields):
-    return [finding.code for finding in benchmarks.findings(replace(B200, **fields))]
+    return [finding.code for finding in benchmark_findings.findings(replace(B200, **fields))]
 
 
 def test_a_node_trains_at_its_slowest_card():

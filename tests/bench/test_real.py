@@ -14,11 +14,10 @@ import torch
 from pytest import approx
 
 import flopsight
-from flopsight.bench import matmul, shapes
+from flopsight.bench import device, kernels, matmul, random_model, shapes
 from flopsight.bench.saturation import SUITE, SUITE_VERSION
-from flopsight.core.bench import Shape
-from flopsight.models.load import load_config
-from flopsight.pytorch.bench import device, kernels, models
+from flopsight.counting.load_config import load_config
+from flopsight.reports.results.benchmark import Shape
 
 BRIEF = "--device cpu --quick --duration 0.1"
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 1001}
@@ -157,7 +156,7 @@ def test_any_model_for_training_and_inference(cli):
 
 
 def test_the_suite_is_what_its_version_says_and_needs_no_download(cli):
-    built = [models.outline(load_config(task.model)[0], task.name) for task in SUITE]
+    built = [random_model.outline(load_config(task.model)[0], task.name) for task in SUITE]
     # The published sizes of the four checkpoints.
     assert [each.num_parameters() for each in built] == [
         66_985_530,

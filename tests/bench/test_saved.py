@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-import logs
 import pytest
 from pytest import approx
+from support import fake_logs
 
-from flopsight.record import bench
+from flopsight.sources import benchmark_file
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CALC = "calc --tflops 400"
@@ -57,9 +57,11 @@ def test_calc_sets_the_measured_rate_beside_the_datasheets(cli, saved):
 
 
 def test_report_takes_it_as_the_ceiling(cli, saved, tmp_path):
-    log = logs.save(tmp_path, logs.megatron_header() + logs.printed(logs.megatron))
+    log = fake_logs.save(
+        tmp_path, fake_logs.megatron_header() + fake_logs.printed(fake_logs.megatron)
+    )
     for result in (cli("report", log, saved()), cli("report", log, "--bench", saved())):
-        assert result["mfu"] == approx(logs.mfu(2.5))
+        assert result["mfu"] == approx(fake_logs.mfu(2.5))
         assert (result["ceiling"]["flops_per_s"], result["ceiling"]["basis"]) == (
             760e12,
             "measured",
@@ -96,7 +98,10 @@ def test_the_gate_judges_every_figure(cli, saved):
 
 
 def test_two_benchmarks_at_once_get_a_file_each(saved, tmp_path):
-    savers, found = [bench.Saver(tmp_path / "out", "matmul") for _ in range(2)], bench.read(saved())
+    savers, found = (
+        [benchmark_file.Saver(tmp_path / "out", "matmul") for _ in range(2)],
+        benchmark_file.read(saved()),
+    )
     assert len({saver.save(found).saved for saver in savers * 2}) == 2
 
 
@@ -106,7 +111,7 @@ def test_unlike_benchmarks_are_refused(cli, saved, tmp_path):
         "compare", first, saved("b", samples=[1], suite_version=2)
     )
     assert "one kind" in cli.error("compare", first, saved("b"))
-    assert "only one side" in cli.error("compare", first, logs.save(tmp_path, "x"))
+    assert "only one side" in cli.error("compare", first, fake_logs.save(tmp_path, "x"))
     assert "Upgrade" in cli.error("report", saved(version=2))
     assert "damaged" in cli.error("report", saved(matmuls=[{"dtype": 5}]))
 

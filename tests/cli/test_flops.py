@@ -1,10 +1,10 @@
 import json
 
 import pytest
-import tiny
+from support import tiny
 
 import flopsight
-from flopsight.models.load import built_in
+from flopsight.counting.load_config import built_in
 
 SHAPE = "--layers 2 --hidden 32 --heads 4 --kv-heads 2 --ffn 48 --vocab 100"
 

@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-import tiny
 import torch
-from jobbing import ROWS, descend, linear, mlp, sgd
+from support import tiny
+from support.metering import ROWS, descend, linear, mlp, sgd
 
 import flopsight
 from flopsight.integrations import injected, ray, ray_job
-from flopsight.meter.job import Plan
-from flopsight.pytorch import timer
-from flopsight.record.format import has_end
+from flopsight.meter import device_events
+from flopsight.meter.auto.job import Plan
+from flopsight.sources.record.format import has_end
 
 PASS_FLOPS = linear(8, 16, passes=2) + linear(16, 8)
 
@@ -123,8 +123,8 @@ def test_a_task_waits_for_its_device_only_briefly(actor, monkeypatch, busy_s, is
             return (end.at - self.at) * 1000
 
     waits = []
-    monkeypatch.setattr(timer, "has_events", lambda device: True)
-    monkeypatch.setattr(timer, "record", Event)
+    monkeypatch.setattr(device_events, "has_events", lambda device: True)
+    monkeypatch.setattr(device_events, "record", Event)
     actor.call(actor.train, 20)
     assert max(waits, default=0) <= 0
     assert (actor.found() == (20, 20 * PASS_FLOPS, False)) == is_whole

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import tiny
+from support import tiny
 
 import flopsight
 

@@ -5,7 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from launching import PYTHON, finish, start
+from support.launching import PYTHON, finish, start
 
 JOB = Path(__file__).parents[1] / "jobs/own_profilers.py"
 

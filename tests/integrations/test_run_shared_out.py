@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobbing import metered
-from launching import PYTHON, TRAINING, finish, python, start
+from support.launching import PYTHON, TRAINING, finish, python, start
+from support.metering import metered
 
 import flopsight
 

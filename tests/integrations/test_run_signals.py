@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
-from launching import PYTHON, RUN
+from support.launching import PYTHON, RUN
 
 NAMES = "HUP INT QUIT ILL TRAP ABRT BUS FPE USR1 SEGV USR2 ALRM TERM XCPU VTALRM PROF IO SYS"
 NAMES += " PWR STKFLT RTMIN RTMAX"

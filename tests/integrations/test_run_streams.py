@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from launching import PYTHON, RUN, finish, python, start
+from support.launching import PYTHON, RUN, finish, python, start
 
 import flopsight
 

@@ -8,12 +8,11 @@ import threading
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-import fleets
 import pytest
-import tiny
+from support import fake_cluster, tiny
 
 import flopsight
-from flopsight.core import exit
+from flopsight.core import exit_hooks
 from flopsight.integrations import sinks
 
 fetch = build_opener(ProxyHandler({})).open
@@ -30,7 +29,7 @@ def measure(fake_time, tmp_path, monkeypatch):
                 meter.step(tokens=10, flops=250e9)
                 each()
         assert not wait or meter._outputs._drained(60)
-        exit.cancel(meter._outputs._drain)
+        exit_hooks.cancel(meter._outputs._drain)
         return meter.report()
 
     return measure
@@ -130,7 +129,7 @@ def test_a_port_that_is_taken_gives_a_warning(measure):
         assert measure(sinks.Prometheus(taken.getsockname()[1])).total_steps == 12
 
 
-@fleets.needs_prometheus
+@fake_cluster.needs_prometheus
 def test_a_real_prometheus_scrapes_it(measure, tmp_path):
     measure(sink := sinks.Prometheus(port=0))
     targets = [{"targets": [f"127.0.0.1:{sink.port}"]}]
@@ -139,8 +138,8 @@ def test_a_real_prometheus_scrapes_it(measure, tmp_path):
         "sum(flopsight_model_flops_total) / "
         "sum(flopsight_step_seconds_total * flopsight_peak_flops_per_second)"
     )
-    with fleets.prometheus(tmp_path, scrape_configs=[scrape]) as url:
-        (result,) = fleets.until(lambda: fleets.query(url, mfu))
+    with fake_cluster.prometheus(tmp_path, scrape_configs=[scrape]) as url:
+        (result,) = fake_cluster.until(lambda: fake_cluster.query(url, mfu))
     assert float(result["value"][1]) == 0.25
 
 

@@ -9,7 +9,7 @@ import torch
 from flopsight.integrations.lightning import MFUCallback
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import tiny
+from support import tiny
 
 
 class Module(lightning.LightningModule):

@@ -18,10 +18,10 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import flopsight
-from flopsight.meter.job import Job, Plan
+from flopsight.meter.auto.job import Job, Plan
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import tiny
+from support import tiny
 
 STEPS = 8
 WIDTH = 16

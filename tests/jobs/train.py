@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import tiny
+from support import tiny
 
 
 class Data(torch.utils.data.Dataset):

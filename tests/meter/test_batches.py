@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 import pytest
-import tiny
 import torch
+from support import tiny
 
 from flopsight import Meter
 from flopsight.meter import batches

@@ -10,10 +10,10 @@ import time
 from types import ModuleType
 
 import pytest
-import tiny
 import torch
-from jobbing import ROWS, components, descend, linear, metered, mlp, sgd
 from pytest import approx
+from support import tiny
+from support.metering import ROWS, components, descend, linear, metered, mlp, sgd
 from torch import nn
 
 from flopsight import Meter

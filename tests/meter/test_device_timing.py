@@ -3,16 +3,15 @@
 from contextlib import contextmanager, nullcontext
 
 import pytest
-import tiny
 import torch
-from jobbing import BATCH, ONE, metered
 from pytest import approx
+from support import tiny
+from support.metering import BATCH, ONE, metered
 
 from flopsight import Meter, report
-from flopsight.meter import batches
+from flopsight.meter import batches, device_events
 from flopsight.meter.live import host_masks
 from flopsight.meter.recorder import BLOCKED
-from flopsight.pytorch import timer
 
 
 class Queue:
@@ -77,8 +76,8 @@ def captured():
 @pytest.fixture
 def device(fake_time, monkeypatch):
     queue = Queue(fake_time)
-    monkeypatch.setattr(timer, "has_events", lambda device: True)
-    monkeypatch.setattr(timer, "record", queue.record)
+    monkeypatch.setattr(device_events, "has_events", lambda device: True)
+    monkeypatch.setattr(device_events, "record", queue.record)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: queue.is_capturing)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: queue.is_capturing)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

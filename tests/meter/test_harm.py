@@ -8,18 +8,17 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 
-import launching
 import pytest
-import tiny
 import torch
-from jobbing import metered, mlp
+from support import launching, tiny
+from support.metering import metered, mlp
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from flopsight import Meter
+from flopsight.meter.hooks import operator_hooks
 from flopsight.meter.live import observer
-from flopsight.pytorch import operator_hooks
 
 STEPS = 5
 # Of a [4, 8] batch through mlp(8, 16, 2): the first layer needs no gradient for its input.

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
-from jobbing import BATCH, ONE, STEPS, metered, mlp, train
+from support import tiny
+from support.metering import BATCH, ONE, STEPS, metered, mlp, train
 from torch import nn
 
 

@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 import pytest
-import tiny
 import torch
-from jobbing import ONE, STEPS, metered, mlp, train
+from support import tiny
+from support.metering import ONE, STEPS, metered, mlp, train
 from torch import nn
 from torch.nn.functional import linear
 

@@ -8,19 +8,18 @@ import sys
 from inspect import signature
 from itertools import accumulate
 
-import cuda_kernels
 import pytest
-import tiny
 import torch
-from cuda_kernels import flex_kernel_backend
-from jobbing import descend, metered, sgd
+from support import cuda_kernels, tiny
+from support.cuda_kernels import flex_kernel_backend
+from support.metering import descend, metered, sgd
 from torch import nn
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
+from flopsight.meter.kernels import flex_attention, transformer_engine
 from flopsight.meter.live import sampling
 from flopsight.pytorch import patching
-from flopsight.pytorch.kernels import flex_attention, transformer_engine
 
 HEADS, KV_HEADS, HEAD_DIM, LENGTH, STEPS = 4, 2, 16, 48, 30
 WIDTH = HEADS * HEAD_DIM

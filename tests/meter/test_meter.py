@@ -7,15 +7,15 @@ import textwrap
 import warnings
 
 import pytest
-import tiny
 import torch
 from pytest import approx
+from support import tiny
 from torch import nn
 
 import flopsight
 from flopsight import Meter
 from flopsight.meter import recorder
-from flopsight.record import writer
+from flopsight.sources.record import writer
 
 PEAK = {"peak_tflops": 1e-4}  # 100 MFLOP/s
 

@@ -5,15 +5,14 @@ import random
 from contextlib import suppress
 
 import pytest
-import tiny
 import torch
-from jobbing import ROWS, components, descend, linear, metered, mlp, sgd
 from pytest import approx
+from support import tiny
+from support.metering import ROWS, components, descend, linear, metered, mlp, sgd
 from torch import nn
 
 from flopsight import Meter
-from flopsight.meter.live import tracker
-from flopsight.pytorch import matmuls
+from flopsight.meter.live import matmuls, tracker
 
 ONE_LAYER = linear(8, 16, passes=2)
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from jobbing import ROWS, descend, linear, metered, mlp, sgd
 from pytest import approx
+from support.metering import ROWS, descend, linear, metered, mlp, sgd
 from torch import nn
 
 import flopsight

@@ -3,13 +3,13 @@
 import random
 
 import pytest
-import tiny
 from pytest import approx
+from support import tiny
 
 import flopsight
 from flopsight.core.peak import Peak
 from flopsight.core.run import Basis, End, Interval, RankLog
-from flopsight.record import format
+from flopsight.sources.record import format
 
 
 def metered(fake_time, times, out=None):

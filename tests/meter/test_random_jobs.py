@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
-import tiny
 import torch
-from jobbing import metered
 from pytest import approx
+from support import tiny
+from support.metering import metered
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -8,7 +8,7 @@ import pytest
 from flopsight.core.measures import CAUSAL, TOKENS, Span
 from flopsight.meter import batches
 from flopsight.meter.batches import PADDING
-from flopsight.meter.slices import spans_of_positions
+from flopsight.meter.distributed.slices import spans_of_positions
 from flopsight.meter.tally import Recipe, Tally
 
 

@@ -6,13 +6,12 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-import tiny
 import torch
 from pytest import approx
+from support import tiny
 
 from flopsight import Meter
-from flopsight.devices import nvml
-from flopsight.pytorch import hardware
+from flopsight.hardware import nvml, torch_device
 
 
 def unsupported(*_):
@@ -46,7 +45,7 @@ def driver(monkeypatch):
         GpmSampleGet=lambda *_: None,
         GpmMetricsGet=metrics,
     )
-    monkeypatch.setattr(hardware, "nvidia_uuid", lambda device: "GPU-7")
+    monkeypatch.setattr(torch_device, "nvidia_uuid", lambda device: "GPU-7")
     monkeypatch.setattr(nvml, "PERIOD_S", 0.002)
     return give
 

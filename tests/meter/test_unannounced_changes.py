@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from jobbing import descend, linear, metered, mlp, sgd
+from support.metering import descend, linear, metered, mlp, sgd
 
 from flopsight.meter.live import change_watch, sampling
 

@@ -1,9 +1,9 @@
 """The meter in loops that are not written as the manual's is."""
 
 import pytest
-import tiny
 import torch
 from pytest import approx
+from support import tiny
 
 import flopsight
 from flopsight import Meter

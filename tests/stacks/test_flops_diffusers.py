@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from operator_count import operator_count
+from support.operator_count import operator_count
 from torch import ones
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

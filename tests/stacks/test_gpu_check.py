@@ -218,7 +218,7 @@ def test_redaction_keeps_a_traceback_useful(monkeypatch):
         'File "/Users/Ada Byron/env/site-packages/torch/_ops.py", line 8': (
             'File ".../site-packages/torch/_ops.py", line 8'
         ),
-        "/scratch/project/src/flopsight/meter/job.py": ".../flopsight/meter/job.py",
+        "/scratch/project/src/flopsight/meter/auto/job.py": ".../flopsight/meter/auto/job.py",
         "no such folder: /Users/Ada Byron": "no such folder: .../<user>",
         "node17:41:41 [0] NCCL WARN node17.lab.example": "<host>:41:41 [0] NCCL WARN <host>",
         "connect to 10.1.2.3:29500 failed": "connect to <address>:29500 failed",

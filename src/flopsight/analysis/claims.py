@@ -3,12 +3,12 @@
 from itertools import combinations
 from typing import NamedTuple
 
-from flopsight.analysis.utilisation import Evidence, flops_by_convention, shown
+from flopsight.analysis.utilization import Evidence, flops_by_convention, shown
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import SHOWN
 from flopsight.core.measures import TOKENS
 from flopsight.core.quantities import percent, short
-from flopsight.core.result import Report
+from flopsight.reports.result import Report
 
 _SPARSE, _HFU, _TOTAL, _WIDE = "sparse-peak", "hfu-as-mfu", "total-vs-active", "claim-16bit-peak"
 

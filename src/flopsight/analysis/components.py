@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flopsight.core.evidence import ComponentShare, CountCheck
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Rate, Term, priced, total
 from flopsight.core.measures import Counts
 from flopsight.core.quantities import percent
 from flopsight.core.run import Basis, Component
 from flopsight.core.work import Audit, ComponentWork, Work, name_of, role_of, total_work
+from flopsight.reports.results.evidence import ComponentShare, CountCheck
 
 # `mfu` is given if the work is known this well.
 MOST_UNCERTAINTY = 0.05

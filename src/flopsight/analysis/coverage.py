@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flopsight.core import parts
 from flopsight.core.finding import Finding
-from flopsight.core.kernels import ARITHMETIC
-from flopsight.core.profile import Call, Profile
+from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.core.quantities import clipped, percent, si
+from flopsight.reports import waterfall_parts
+from flopsight.sources.profiler.profile import Call, Profile
 
 _AGREE = 0.05
 _MOST_NAMED, _SHOWN = 3, 60
@@ -43,7 +43,11 @@ def mismatch(profile: Profile | None, model: Expected | None, shown: str) -> Ite
 
 def uncounted(profile: Profile) -> list[Call]:
     """The arithmetic and unknown operators whose FLOPs are not known, the costliest first."""
-    found = (call for call in profile.operators if call.part in (*ARITHMETIC, parts.UNEXPLAINED))
+    found = (
+        call
+        for call in profile.operators
+        if call.part in (*ARITHMETIC, waterfall_parts.UNEXPLAINED)
+    )
     return sorted((c for c in found if not c.flops), key=lambda c: -profile.operators[c].seconds)
 
 

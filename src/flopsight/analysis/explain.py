@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from flopsight.analysis import fixes, waterfall
-from flopsight.analysis.ceiling import Limits, ceiling
-from flopsight.core import parts
-from flopsight.core.breakdown import Bubble, Operator
-from flopsight.core.evidence import DayReport, EvidenceReport, TraceReport
+from flopsight.analysis.clock_ceiling import Limits, ceiling
 from flopsight.core.finding import Finding, by_severity
-from flopsight.core.kernels import ARITHMETIC, ATTENTION, MATMUL
-from flopsight.core.profile import Profile
+from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.quantities import speed
-from flopsight.core.result import Report
+from flopsight.reports import waterfall_parts
+from flopsight.reports.result import Report
+from flopsight.reports.results.breakdown import Bubble, Operator
+from flopsight.reports.results.evidence import DayReport, EvidenceReport, TraceReport
+from flopsight.sources.profiler.profile import Profile
 
 Explained = TypeVar("Explained", bound=EvidenceReport)
 
@@ -53,12 +53,14 @@ def explained(
         own = report.origin == "trace"
         before = fall.seconds.copy()
         for group, time_s in profile.uncounted.items() if profile and own else ():
-            fall.move(time_s, parts.UNEXPLAINED, [group])
+            fall.move(time_s, waterfall_parts.UNEXPLAINED, [group])
         ideal = {name: mfu * fall.window_s * share for name, share in _groups(profile).items()}
         if not fall.price(ideal, top.flops_per_s / report.peak_flops_per_s if top else 1):
             fall.seconds = before
             findings += [_TOO_FAST] * bool(profile)
-        fall.modelled |= set() if own else {parts.MODEL, *parts.BELOW_PEAK.values()}
+        fall.modelled |= (
+            set() if own else {waterfall_parts.MODEL, *waterfall_parts.BELOW_PEAK.values()}
+        )
 
     if profile and top and top.basis in ("user", "clock"):
         findings += _over_the_ceiling(profile, top.flops_per_s)
@@ -104,7 +106,7 @@ def _over_the_ceiling(profile: Profile, ceiling_per_s: float) -> Iterator[Findin
 def _groups(profile: Profile | None) -> Mapping[str, float]:
     """Each group's share of the model's work, or of the kernels' time if the work is not known."""
     if profile is None:
-        return {parts.UNEXPLAINED: 1}
+        return {waterfall_parts.UNEXPLAINED: 1}
     sizes = {group: profile.seconds[group] for group in ARITHMETIC}
     if profile.counted:
         attention = sum(flops for key, flops in profile.flops.items() if key[0] == ATTENTION)
@@ -115,7 +117,7 @@ def _groups(profile: Profile | None) -> Mapping[str, float]:
 
 def _bubble(profile: Profile) -> Bubble | None:
     """A step takes m + p − 1 turns of a stage, and each stage works in m of them."""
-    if not (time_s := profile.seconds.get(parts.BUBBLE)):
+    if not (time_s := profile.seconds.get(waterfall_parts.BUBBLE)):
         return None
     p, m = profile.stages, profile.micro_batches
     return Bubble(
@@ -150,7 +152,7 @@ def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Ope
     for call, (calls, time_s, kernel) in costliest[:_MOST_OPERATORS]:
         peak = rates.get(call.dtype or "") or report.peak_flops_per_s
         # An operator whose FLOPs are unknown may be bound by them.
-        moved = call.bytes if call.flops or call.part in parts.MEMORY.values() else 0
+        moved = call.bytes if call.flops or call.part in waterfall_parts.MEMORY.values() else 0
         least = {
             "compute": call.flops / peak if peak else 0,
             "memory": moved / bandwidth if bandwidth else 0,

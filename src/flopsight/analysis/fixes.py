@@ -5,15 +5,34 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from flopsight.analysis.stragglers import named
 from flopsight.analysis.waterfall import Waterfall
-from flopsight.core import parts
-from flopsight.core.breakdown import Bubble, Fix
-from flopsight.core.evidence import Straggler
 from flopsight.core.finding import Finding
-from flopsight.core.kernels import SEND_RECV
-from flopsight.core.profile import Call, Profile, Spent
+from flopsight.core.kernel_classes import SEND_RECV
 from flopsight.core.quantities import clipped, duration, percent, plural, points, shapes, speed
+from flopsight.core.rank_names import named
+from flopsight.reports.results.breakdown import Bubble, Fix
+from flopsight.reports.results.evidence import Straggler
+from flopsight.reports.waterfall_parts import (
+    BELOW_PEAK,
+    BUBBLE,
+    COMM,
+    COPIES,
+    DATA,
+    GENERATION,
+    LAUNCH,
+    MEMORY,
+    MODEL,
+    OPTIMIZER,
+    OTHER_IDLE,
+    OUTSIDE,
+    PADDING,
+    RECOMPUTE,
+    SYNC,
+    UNEXPLAINED,
+    WAIT,
+    WORDS,
+)
+from flopsight.sources.profiler.profile import Call, Profile, Spent
 
 _LEAST_SHARE = 0.05
 # No kernel can be made free. A better one is taken to save half of what this one loses.
@@ -69,7 +88,7 @@ def ranked(
     sustained: bool,
 ) -> Ranking:
     seconds, window_s = fall.seconds, fall.window_s
-    steps_s = window_s - sum(seconds[name] for name in parts.OUTSIDE if name != "data")
+    steps_s = window_s - sum(seconds[name] for name in OUTSIDE if name != "data")
     losses = list(_of_any(fall, steps_s, stragglers))
     if profile and steps_s > 0 and not profile.blind:
         losses += _of_traces(fall, steps_s, profile, bubble)
@@ -82,7 +101,7 @@ def ranked(
     }
     fixes, first = [], []
     for code, time_s, message, action in sorted(kept.values(), key=lambda loss: -loss.seconds):
-        mfu, left_s = seconds[parts.MODEL] / window_s, window_s - time_s
+        mfu, left_s = seconds[MODEL] / window_s, window_s - time_s
         gain = mfu * time_s / left_s if mfu and left_s > 0 else None
         fixes.append(Fix(code=code, seconds=time_s, mfu_gain=gain))
         finding = Finding(code=code, severity="warning", message=message, action=action)
@@ -103,25 +122,25 @@ def _of_any(fall: Waterfall, steps_s: float, stragglers: Sequence[Straggler]) ->
         yield Loss(code, seconds[name], said, action)
     yield Loss(
         "generation-time",
-        seconds[parts.GENERATION] * _KERNEL_CREDIT,
-        f"Generation takes {percent(seconds[parts.GENERATION] / (steps_s or 1))} of a step beyond "
+        seconds[GENERATION] * _KERNEL_CREDIT,
+        f"Generation takes {percent(seconds[GENERATION] / (steps_s or 1))} of a step beyond "
         "its arithmetic. Decoding reads all the weights for each token.",
         "Generate more sequences at once, or with an inference engine such as vLLM.",
     )
     yield Loss(
         "optimizer-matmuls",
-        seconds[parts.OPTIMIZER] * _KERNEL_CREDIT,
-        f"Some {percent(seconds[parts.OPTIMIZER] / (steps_s or 1))} of a step is the optimizer's "
+        seconds[OPTIMIZER] * _KERNEL_CREDIT,
+        f"Some {percent(seconds[OPTIMIZER] / (steps_s or 1))} of a step is the optimizer's "
         "own matmuls. They count in HFU, and not in MFU.",
         "Use a larger batch for each step, or divide the optimizer's work among the ranks.",
     )
     yield Loss("data-wait", seconds["data"])
-    yield Loss("padding", seconds[parts.PADDING])
+    yield Loss("padding", seconds[PADDING])
     yield Loss("straggler", stragglers[0].share * steps_s if stragglers else 0)
     yield Loss(
         "recompute",
-        seconds[parts.RECOMPUTE],
-        f"{percent(seconds[parts.RECOMPUTE] / (steps_s or 1))} of a step is work that is done "
+        seconds[RECOMPUTE],
+        f"{percent(seconds[RECOMPUTE] / (steps_s or 1))} of a step is work that is done "
         "again, as activation checkpointing does it.",
         "If memory allows, checkpoint fewer layers, or only what is cheap to run again.",
     )
@@ -152,26 +171,25 @@ def _of_traces(
             cost,
             f"Rank {worst.rank} comes late to its collectives, and keeps the others waiting for "
             f"{duration(worst.delay_s)} a step, {share(cost)}. Its largest excess over them is "
-            f"'{parts.WORDS[profile.slow_part or parts.UNEXPLAINED]}'.{also}",
+            f"'{WORDS[profile.slow_part or UNEXPLAINED]}'.{also}",
             action + maybe_stages,
         )
         # The others' wait and its own delay are that one fault.
         own = cost * len(profile.stragglers) / len(profile.ranks)
-        seconds[profile.slow_part or parts.UNEXPLAINED] -= own
-        seconds[parts.WAIT] = max(0.0, seconds[parts.WAIT] - cost + own)
+        seconds[profile.slow_part or UNEXPLAINED] -= own
+        seconds[WAIT] = max(0.0, seconds[WAIT] - cost + own)
     yield Loss(
         "data-wait",
-        seconds[parts.DATA],
-        f"The {device} is idle for {share(seconds[parts.DATA], parts.DATA)} while the DataLoader "
-        "fetches.",
+        seconds[DATA],
+        f"The {device} is idle for {share(seconds[DATA], DATA)} while the DataLoader fetches.",
         "Add loader workers or prefetching, or tokenise ahead of time.",
     )
     busy_s = sum(rank.compute_s for rank in profile.ranks) / len(profile.ranks)
     kernels = profile.kernels or 1
     yield Loss(
         "launch-bound",
-        seconds[parts.LAUNCH],
-        f"The {device} is idle for {share(seconds[parts.LAUNCH], parts.LAUNCH)}, "
+        seconds[LAUNCH],
+        f"The {device} is idle for {share(seconds[LAUNCH], LAUNCH)}, "
         + (
             "before the host has launched the next kernel" * profile.on_device
             or "outside operators"
@@ -184,17 +202,17 @@ def _of_traces(
     )
     yield Loss(
         "kernel-gaps",
-        seconds[parts.OTHER_IDLE] * _KERNEL_CREDIT,
-        f"The device shows no kernel for {share(seconds[parts.OTHER_IDLE])}, and no late launch "
-        f"explains it. That is {duration(profile.seconds.get(parts.OTHER_IDLE, 0) / kernels)} "
+        seconds[OTHER_IDLE] * _KERNEL_CREDIT,
+        f"The device shows no kernel for {share(seconds[OTHER_IDLE])}, and no late launch "
+        f"explains it. That is {duration(profile.seconds.get(OTHER_IDLE, 0) / kernels)} "
         "for each kernel.",
         "A few microseconds is the cost of starting one, so fuse kernels. More means that another "
         "process shares the device, or that the profiler missed kernels, as it may in a graph.",
     )
     yield Loss(
         "host-sync",
-        seconds[parts.SYNC],
-        f"The device runs dry for {share(seconds[parts.SYNC], parts.SYNC)} because the host waited "
+        seconds[SYNC],
+        f"The device runs dry for {share(seconds[SYNC], SYNC)} because the host waited "
         f"for it, longest in {profile.synchroniser}.",
         "Keep .item(), .cpu(), printing and branches on tensors out of the step.",
     )
@@ -207,14 +225,14 @@ def _of_traces(
             )
         yield Loss(
             "pipeline-bubble",
-            seconds[parts.BUBBLE],
-            f"A stage waits for its neighbours for {share(seconds[parts.BUBBLE])}.{theory}",
+            seconds[BUBBLE],
+            f"A stage waits for its neighbours for {share(seconds[BUBBLE])}.{theory}",
             "Use more micro-batches or an interleaved schedule. Above the theory, balance stages.",
         )
     if profile.collectives:
-        transfer = sum(seconds[name] for name in parts.COMM.values())
-        top = max(profile.collectives, key=lambda each: seconds[parts.COMM[each.name]])
-        waiting = seconds[parts.WAIT]
+        transfer = sum(seconds[name] for name in COMM.values())
+        top = max(profile.collectives, key=lambda each: seconds[COMM[each.name]])
+        waiting = seconds[WAIT]
         yield Loss(
             "exposed-communication",
             transfer,
@@ -226,7 +244,7 @@ def _of_traces(
         yield Loss(
             "uneven-ranks",
             waiting * (waiting > 2 * _LEAST_SHARE * steps_s),
-            f"Ranks wait for each other for {share(waiting, parts.WAIT)}. They "
+            f"Ranks wait for each other for {share(waiting, WAIT)}. They "
             "take turns to be late, or their profilers did not start together.",
             "Balance the batches by their tokens, and look for pauses such as garbage collection."
             + maybe_stages,
@@ -239,8 +257,8 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
         found = [item for item in profile.operators.items() if item[0].part in names]
         return sorted(found, key=lambda item: -item[1].seconds)
 
-    bound = sum(seconds[name] for name in parts.MEMORY.values())
-    for call, spent in costliest(*parts.MEMORY.values())[:1]:
+    bound = sum(seconds[name] for name in MEMORY.values())
+    for call, spent in costliest(*MEMORY.values())[:1]:
         yield Loss(
             "memory-bound",
             bound * _KERNEL_CREDIT,
@@ -250,15 +268,15 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
             if re.search("Compiled|triton_", call.name + spent.kernel)
             else "Fuse them: torch.compile, fused norms and losses, and a fused optimizer.",
         )
-    for call, spent in costliest(parts.COPIES)[:1]:
+    for call, spent in costliest(COPIES)[:1]:
         yield Loss(
             "copies",
-            seconds[parts.COPIES],
-            f"Copies that no compute hides take {percent(seconds[parts.COPIES] / steps_s)} of the "
+            seconds[COPIES],
+            f"Copies that no compute hides take {percent(seconds[COPIES] / steps_s)} of the "
             f"time. The costliest is {_described(call, spent)}.",
             "Pin host memory, and copy with non_blocking=True on another stream.",
         )
-    for group, name in parts.BELOW_PEAK.items():
+    for group, name in BELOW_PEAK.items():
         priced = [item for item in costliest(group) if item[0].flops]
         best = max((call.flops * n / time_s for call, (n, time_s, _) in priced), default=1)
         lost = {call: time_s - call.flops * n / best for call, (n, time_s, _) in priced}

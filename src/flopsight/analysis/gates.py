@@ -1,9 +1,9 @@
 """Limits that a CI job sets. A figure that cannot be had is an error, and no pass."""
 
-from flopsight.core.comparison import Compared
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import percent
-from flopsight.core.result import Gate, Report
+from flopsight.reports.result import Gate, Report
+from flopsight.reports.results.comparison import Compared
 
 _ROUNDING = 1e-9
 _TELLING = 0.02

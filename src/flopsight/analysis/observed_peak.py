@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from flopsight.analysis.utilisation import blend
+from flopsight.analysis.utilization import blend
 from flopsight.core.peak import Peak
 from flopsight.core.run import Basis
 from flopsight.core.work import ComponentWork, total_work

@@ -5,7 +5,7 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
-from flopsight.analysis import timeline
+from flopsight.analysis import warmup
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import duration, percent, plural, points
 from flopsight.core.run import Interval, merged
@@ -37,7 +37,7 @@ class Slowdown(NamedTuple):
 
 
 def steady_stretches(intervals: Sequence[Interval], steps_before: int) -> list[Stretch]:
-    steady = set(map(id, timeline.split(intervals).steady))
+    steady = set(map(id, warmup.split(intervals).steady))
     firsts = accumulate((interval.steps for interval in intervals), initial=steps_before + 1)
     return [Stretch(n, w) for n, w in zip(firsts, intervals, strict=False) if id(w) in steady]
 
@@ -46,9 +46,9 @@ def _paces(stretches: Sequence[Stretch]) -> tuple[list[float], list[float]]:
     """Each interval's time for a unit of work, and for a step. A slow interval is slow by both."""
     intervals = [stretch.interval for stretch in stretches]
     by_step = [interval.training_s / interval.steps for interval in intervals]
-    if not all(map(timeline.size, intervals)):
+    if not all(map(warmup.size, intervals)):
         return by_step, by_step
-    return [interval.step_s / timeline.size(interval) for interval in intervals], by_step
+    return [interval.step_s / warmup.size(interval) for interval in intervals], by_step
 
 
 def slowdown(stretches: Sequence[Stretch]) -> Slowdown | None:

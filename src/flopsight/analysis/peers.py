@@ -13,12 +13,12 @@ from flopsight.core.finding import Finding, by_severity
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
 from flopsight.core.quantities import percent, plural
-from flopsight.core.result import Peer, Report, Verdict
 from flopsight.core.workload import Workload
-from flopsight.models.count import count
-from flopsight.models.families import read
-from flopsight.models.load import built_in
-from flopsight.models.shapes import from_shapes
+from flopsight.counting.count import count
+from flopsight.counting.families import read
+from flopsight.counting.load_config import built_in
+from flopsight.counting.shapes import from_shapes
+from flopsight.reports.result import Peer, Report, Verdict
 
 Placed = TypeVar("Placed", bound=Report)
 Row = dict[str, str]

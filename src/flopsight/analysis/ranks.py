@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, variance
 
-from flopsight.analysis import timeline
+from flopsight.analysis import warmup
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import joined
 from flopsight.core.measures import FLOPS, PADDED, TOKENS, Counts, divide
@@ -160,7 +160,7 @@ def gather(logs: Iterable[RankLog]) -> Attempt | None:
     components: dict[object, Component] = {}
     counted = False
     for log in logs:
-        warm_up, steady, other, observed = timeline.split(log.intervals)
+        warm_up, steady, other, observed = warmup.split(log.intervals)
         body = merged(steady)
         whole = merged([*warm_up, body, *other, *observed])
         if lead is None or (whole.counts and not counted):

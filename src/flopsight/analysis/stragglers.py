@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from math import sqrt
 from statistics import median
 
-from flopsight.analysis import timeline
+from flopsight.analysis import warmup
 from flopsight.analysis.ranks import Attempt, Rank
-from flopsight.core.evidence import Straggler
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import duration, percent, points
+from flopsight.core.rank_names import named
+from flopsight.reports.results.evidence import Straggler
 
 _LEAST_SHARE = 0.10
 _LEAST_S = 1e-3
 _STANDARD_ERRORS = 3
 _FEW_STEPS = 5
-_MOST_NAMED = 8
 
 
 def _busy(rank: Rank) -> float:
@@ -56,26 +56,14 @@ def find(attempt: Attempt, mfu: float | None) -> tuple[Straggler, ...]:
     return tuple(sorted(found, key=lambda straggler: -straggler.delay_s))
 
 
-def named(ranks: Sequence[int]) -> str:
-    """`Rank 3`, or `Ranks 1, 4-7`."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    listed = ", ".join("-".join(map(str, run)) for run in runs[:_MOST_NAMED])
-    return f"Rank{'s' * (len(ranks) > 1)} {listed}{' and more' * (len(runs) > _MOST_NAMED)}"
-
-
 def _cause(slow: Rank, ranks: Sequence[Rank], delay_s: float) -> tuple[str, str]:
     timed = [rank.steady for rank in ranks if rank.steady.steps]
     own = slow.steady
     if own.data_s / own.steps - median(w.data_s / w.steps for w in timed) > delay_s / 4:
         return "It waits longer for data.", "Look at that rank's loader, its shard and its disk."
     peers = [r.steady for r in ranks if r.steady.steps and r.basis.stage == slow.basis.stage]
-    least = min(timeline.size(w) / w.steps for w in peers)
-    if least and (more := timeline.size(own) / own.steps / least - 1) > _LEAST_SHARE:
+    least = min(warmup.size(w) / w.steps for w in peers)
+    if least and (more := warmup.size(own) / own.steps / least - 1) > _LEAST_SHARE:
         return f"Its batches are {percent(more)} larger.", "Balance the batches by their tokens."
     return (
         "Its batches are no larger, so its device or host is slow, or it does something that the "

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from flopsight.analysis import timeline
-from flopsight.analysis.counters.report import METER
+from flopsight.analysis import warmup
+from flopsight.analysis.counters.cross_check import METER
 from flopsight.analysis.ranks import Attempt, Rank
 from flopsight.core.counters import (
     CLOCK,
@@ -16,9 +16,9 @@ from flopsight.core.counters import (
     Gpu,
     Use,
 )
-from flopsight.core.evidence import Telemetry
-from flopsight.core.result import Report
 from flopsight.core.run import Interval, merged
+from flopsight.reports.result import Report
+from flopsight.reports.results.evidence import Telemetry
 
 
 def summary(ranks: Sequence[Rank]) -> Telemetry | None:
@@ -42,9 +42,9 @@ def counters(attempt: Attempt, steady: Sequence[Interval], report: Report) -> Co
     """`steady` are the lead's intervals, each of which is a point for the fit of power."""
     uses = tuple(_use(rank) for rank in attempt.ranks if rank.steady.device)
     whole = merged(steady)
-    each = (report.mfu or 0) * whole.step_s / (timeline.size(whole) or 1)
+    each = (report.mfu or 0) * whole.step_s / (warmup.size(whole) or 1)
     points = [
-        (each * timeline.size(interval) / interval.step_s, interval.device[POWER])
+        (each * warmup.size(interval) / interval.step_s, interval.device[POWER])
         for interval in steady
         if interval.device and POWER in interval.device and interval.step_s
     ]

@@ -1,67 +1,113 @@
-"""One rank's intervals in time: which are warm-up, which steady, and whether the pace changed."""
+"""A record's or a log's MFU over time, and its pauses, in a bounded number of entries."""
 
-from collections.abc import Sequence
-from statistics import median
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from math import isfinite
+from typing import Any, NamedTuple
 
-from flopsight.core.measures import ELEMENTS, FLOPS, PADDED, TOKENS
-from flopsight.core.run import Interval
+from flopsight.analysis import warmup
+from flopsight.analysis.ranks import Attempt
+from flopsight.reports.results.timeline import Pace, Pause, RankStep
+from flopsight.sources.logs.runs import LoggedRun
 
-# The meter gives each of the first steps its own interval, so that warm-up can be cut off exactly.
-SINGLE_STEPS = 10
-_SLOW_START = 1.3
-_LATE_COMPILE = 3.0
-_FEWEST_UNOBSERVED_STEPS = 5
-
-
-class Split(NamedTuple):
-    warm_up: list[Interval]
-    steady: list[Interval]
-    other: list[Interval]
-    observed: list[Interval]
+_MOST_PACES, _MOST_PAUSES = 400, 100
+_START = "start-up"
+_LEAST_PAUSE = 5e-5
 
 
-def size(interval: Interval) -> float:
-    """The work that an interval's time should be in proportion to."""
-    counts = interval.counts
-    flops = sum([part.model_flops for part in interval.work.values()])
-    if flops and counts.get(TOKENS) and PADDED + TOKENS in counts:
-        return flops * counts[PADDED + TOKENS] / counts[TOKENS]
-    return flops or counts.get(FLOPS) or counts.get(PADDED + TOKENS) or counts.get(ELEMENTS) or 0
+class Piece(NamedTuple):
+    """`earned` is its MFU times its `seconds`."""
+
+    step: int | None
+    end_s: float | None
+    earned: float
+    seconds: float
 
 
-def split(intervals: Sequence[Interval]) -> Split:
-    """On a device, the steps that the meter observed are not steady, if enough others are."""
-    stepped = [interval for interval in intervals if interval.steps and not interval.profiled]
-    other = [interval for interval in intervals if not interval.steps or interval.profiled]
-    warm_up, steady = _cut_warm_up(stepped)
-    unobserved = [interval for interval in steady if not interval.observed]
-    if sum([interval.steps for interval in unobserved]) < _FEWEST_UNOBSERVED_STEPS:
-        return Split(warm_up, steady, other, [])
-    return Split(warm_up, unobserved, other, [each for each in steady if each.observed])
+def _bounded(pieces: Sequence[Piece], pauses: Sequence[Pause]) -> dict[str, Any]:
+    size = len(pieces) // _MOST_PACES + 1
+    groups = (pieces[at : at + size] for at in range(0, len(pieces), size))
+    paces = (
+        Pace(
+            step=group[-1].step,
+            end_s=group[-1].end_s,
+            mfu=sum(each.earned for each in group) / sum(each.seconds for each in group),
+        )
+        for group in groups
+    )
+    each = max(1, -(-len(pauses) // _MOST_PAUSES))
+    runs = (pauses[at : at + each] for at in range(0, len(pauses), each))
+    longest = (max(run, key=lambda pause: pause.seconds) for run in runs)
+    return {"timeline": tuple(paces), "pauses": tuple(longest)}
 
 
-def _cut_warm_up(stepped: list[Interval]) -> tuple[list[Interval], list[Interval]]:
-    """Warm-up is the first step and the slow ones after it, up to half of the steps."""
-    if len(stepped) < 3:
-        return stepped[:1], stepped[1:]
+def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:
+    """By the lead's clock. An interval's MFU is the steady one, scaled by its pace."""
+    steady, pieces, pauses = attempts[-1].own.steady, [], list[Pause]()
+    steady = next((a.own.steady for a in reversed(attempts) if a.own.steady.steps), steady)
+    rate = (warmup.size(steady) or steady.steps) / (steady.step_s or 1)
+    step, ended_s = 0, 0.0
+    least_s = _LEAST_PAUSE * sum(attempt.wall_s for attempt in attempts)
+    for attempt in attempts:
+        began_s = max(ended_s, attempt.lead.started - attempts[0].lead.started)
+        if began_s > ended_s:
+            pauses.append(
+                Pause(name="restart", step=step, end_s=began_s, seconds=began_s - ended_s)
+            )
+        for interval in attempt.lead.intervals:
+            step, end_s = step + interval.steps, round(began_s + interval.end_s, 3)
+            if mfu and rate and interval.steps and interval.step_s:
+                work = warmup.size(interval) if warmup.size(steady) else interval.steps
+                pieces.append(Piece(step, end_s, mfu * work / rate, interval.step_s))
+            pauses += (
+                Pause(
+                    name=name,
+                    step=step,
+                    end_s=began_s + seconds if name == _START else end_s,
+                    seconds=seconds,
+                )
+                for name, seconds in interval.phases.items()
+                if seconds > least_s
+            )
+        ended_s = began_s + attempt.wall_s
+    return _bounded(pieces, pauses)
 
-    # Intervals grow longer, so those after the single steps say best what is usual.
-    later = stepped[max(len(stepped) // 2, min(SINGLE_STEPS, len(stepped) - 3)) :][:32]
-    per_step = median(interval.training_s / interval.steps for interval in later)
-    per_work = median(interval.step_s / (size(interval) or 1) for interval in later)
 
-    def slow(interval: Interval, factor: float) -> bool:
-        """A step that is long because its batch is large is not slow."""
-        by_work = interval.step_s / (size(interval) or 1) > factor * per_work
-        return by_work and interval.training_s / interval.steps > factor * per_step
+def of_log(run: LoggedRun, mfu: float | None, scale: float | None) -> dict[str, Any]:
+    """`scale` is the true seconds in one of the log's."""
+    first, steady = run.starts[0], run.steady
+    origin = first.began - max(first.lead_s, first.first_s * (scale or 0)) if first.began else None
 
-    cut, steps, most = 1, stepped[0].steps, sum([interval.steps for interval in stepped]) / 2
-    for index, interval in enumerate(stepped[1:], start=1):
-        steps += interval.steps
-        if steps > most or index > max(cut, SINGLE_STEPS):
-            break
-        # A compiler often strikes again a step or two later, when a shape first changes.
-        if slow(interval, _SLOW_START if index == cut else _LATE_COMPILE):
-            cut = index + 1
-    return stepped[:cut], stepped[cut:]
+    def place(step: float, at: float) -> dict[str, Any]:
+        end_s = round(at - origin, 3) if origin and isfinite(at) else None
+        return {"step": round(step) if run.log.numbered else None, "end_s": end_s}
+
+    pieces, pauses, last = [], [], None
+    if origin and (lead_s := first.lead_s - first.first_s * (scale or 0)) > 0:
+        pauses.append(Pause(name=_START, seconds=lead_s, **place(0, origin + lead_s)))
+    for start in run.starts:
+        if last and last.ended and start.began:
+            gap_s = max(0.0, start.began - last.ended - start.first_s * (scale or 0))
+            pauses.append(
+                Pause(name="restart", seconds=gap_s, **place(start.first_step, start.began))
+            )
+        for step, at, amount, seconds in start.series if mfu else ():
+            earned = (mfu or 0) * amount * steady.seconds / steady.amount
+            pieces.append(Piece(**place(step, at), earned=earned, seconds=seconds))
+        for name, step, at, extra, by_clock in start.pauses:
+            if by_clock or scale:
+                pauses.append(
+                    Pause(name=name, seconds=extra * (by_clock or scale or 1), **place(step, at))
+                )
+        last = start
+    return _bounded(pieces, pauses)
+
+
+def rank_steps(attempt: Attempt) -> Iterator[RankStep]:
+    for rank in attempt.ranks if len(attempt.ranks) > 1 else ():
+        if steps := (own := rank.steady).steps:
+            yield RankStep(
+                rank=rank.number,
+                work_s=max(0.0, own.step_s - own.blocked_s - own.data_s) / steps,
+                data_s=own.data_s / steps,
+                wait_s=own.blocked_s / steps,
+            )

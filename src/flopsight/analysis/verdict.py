@@ -3,7 +3,7 @@
 from flopsight.core.finding import Finding
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import percent
-from flopsight.core.result import Report, Verdict
+from flopsight.reports.result import Report, Verdict
 
 # What well-tuned large dense training reaches, by the first word of a catalogue id. The 800s are
 # the same chips with slower links.

@@ -3,13 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from flopsight.core import parts
-from flopsight.core.breakdown import Part
-from flopsight.core.evidence import DayReport, LostTime, RunReport
-from flopsight.core.kernels import ARITHMETIC
-from flopsight.core.profile import Profile
+from flopsight.core.kernel_classes import ARITHMETIC
+from flopsight.reports import waterfall_parts
+from flopsight.reports.results.breakdown import Part
+from flopsight.reports.results.evidence import DayReport, LostTime, RunReport
+from flopsight.sources.profiler.profile import Profile
 
-_PADDED = (*ARITHMETIC, "memory-norm", "memory-softmax", "memory-elementwise", parts.RECOMPUTE)
+_PADDED = (
+    *ARITHMETIC,
+    "memory-norm",
+    "memory-softmax",
+    "memory-elementwise",
+    waterfall_parts.RECOMPUTE,
+)
 _ROUNDING = 1e-9
 
 
@@ -18,7 +24,12 @@ class Waterfall:
         self.seconds = defaultdict(float, seconds)
         self.window_s = sum(seconds.values())
         # A wait is inferred from other ranks, and the cost of a synchronisation from a what-if.
-        self.modelled = {parts.WAIT, parts.SYNC, parts.PADDING, parts.UNREACHABLE}
+        self.modelled = {
+            waterfall_parts.WAIT,
+            waterfall_parts.SYNC,
+            waterfall_parts.PADDING,
+            waterfall_parts.UNREACHABLE,
+        }
 
     def move(self, seconds: float, target: str, sources: Iterable[str]) -> float:
         """As much as the sources have, from each in its turn. Returns what they lacked."""
@@ -37,8 +48,8 @@ class Waterfall:
                 share=self.seconds[name] / self.window_s,
                 measured=name not in self.modelled,
             )
-            for name in parts.WORDS
-            if self.seconds[name] > _ROUNDING * self.window_s or name == parts.UNEXPLAINED
+            for name in waterfall_parts.WORDS
+            if self.seconds[name] > _ROUNDING * self.window_s or name == waterfall_parts.UNEXPLAINED
         )
 
     def price(self, ideal_s: Mapping[str, float], reach: float) -> bool:
@@ -46,15 +57,22 @@ class Waterfall:
 
         `reach` is the ceiling's share of the peak. False if the work cannot fit, so is miscounted.
         """
-        pool = (*ARITHMETIC, parts.UNEXPLAINED)
+        pool = (*ARITHMETIC, waterfall_parts.UNEXPLAINED)
         if sum(ideal_s.values()) > sum(self.seconds[name] for name in pool) * (1 + _ROUNDING):
             return False
-        for target, scale in ((parts.MODEL, 1), (parts.UNREACHABLE, 1 / reach - 1)):
+        for target, scale in (
+            (waterfall_parts.MODEL, 1),
+            (waterfall_parts.UNREACHABLE, 1 / reach - 1),
+        ):
             # Attention that is written out runs as matmuls, and an unknown kernel may be either.
             short = [self.move(s * scale, target, [group]) for group, s in ideal_s.items()]
-            spare = pool if target == parts.MODEL or parts.UNEXPLAINED in ideal_s else ARITHMETIC
+            spare = (
+                pool
+                if target == waterfall_parts.MODEL or waterfall_parts.UNEXPLAINED in ideal_s
+                else ARITHMETIC
+            )
             self.move(sum(short), target, spare)
-        for group, name in parts.BELOW_PEAK.items():
+        for group, name in waterfall_parts.BELOW_PEAK.items():
             self.move(self.seconds[group], name, [group])
         return True
 
@@ -89,22 +107,26 @@ def of_run(
         wall_s, mfu = report.steady_time_s or report.step_time_s or 0, report.mfu
     outside: dict[str, float] = defaultdict(float)
     for lost in report.lost_time:
-        outside[lost.name if lost.name in parts.OUTSIDE else parts.OTHER_PHASES] += lost.seconds
+        outside[
+            lost.name if lost.name in waterfall_parts.OUTSIDE else waterfall_parts.OTHER_PHASES
+        ] += lost.seconds
     # The meter's clocks for data and phases may overlap by a little.
     fit = min(1.0, wall_s / (sum(outside.values()) or 1))
     outside = {name: seconds * fit for name, seconds in outside.items()}
     steps_s = max(0.0, wall_s - sum(outside.values()))
     inside = _spread(profile, steps_s, like_steps, "data" in outside) if profile else {}
-    fall = Waterfall(outside | (inside or {parts.UNEXPLAINED: steps_s}))
-    fall.modelled |= {"warm-up", "profiler", *inside} - {parts.UNEXPLAINED}
+    fall = Waterfall(outside | (inside or {waterfall_parts.UNEXPLAINED: steps_s}))
+    fall.modelled |= {"warm-up", "profiler", *inside} - {waterfall_parts.UNEXPLAINED}
     padding = report.padding_share or 0
     floor = min(steps_s, (mfu or 0) * wall_s)
     if isinstance(report, RunReport):
-        _take_out_other_components(fall, report, list(inside or [parts.UNEXPLAINED]), floor)
+        _take_out_other_components(
+            fall, report, list(inside or [waterfall_parts.UNEXPLAINED]), floor
+        )
     if profile:
-        fall.modelled |= set(parts.BELOW_PEAK.values())
+        fall.modelled |= set(waterfall_parts.BELOW_PEAK.values())
         for name in _PADDED:
-            fall.move(fall.seconds[name] * padding, parts.PADDING, [name])
+            fall.move(fall.seconds[name] * padding, waterfall_parts.PADDING, [name])
         return fall
 
     # With no trace, time is taken to be in proportion to the work that the device does.
@@ -113,11 +135,13 @@ def of_run(
         optimizer = optimizer_share * report.mfu / report.hfu
         again = max(0.0, 1 - report.mfu / (report.hfu * (1 - optimizer)))
     waiting = report.stragglers[0].share if report.stragglers else 0
-    shares = {parts.WAIT: waiting, parts.OPTIMIZER: optimizer}
-    for name, share in (shares | {parts.RECOMPUTE: again, parts.PADDING: padding}).items():
-        left = fall.seconds[parts.UNEXPLAINED]
-        fall.move(min(left * share, left - floor), name, [parts.UNEXPLAINED])
-    fall.modelled |= {parts.RECOMPUTE, parts.OPTIMIZER}
+    shares = {waterfall_parts.WAIT: waiting, waterfall_parts.OPTIMIZER: optimizer}
+    for name, share in (
+        shares | {waterfall_parts.RECOMPUTE: again, waterfall_parts.PADDING: padding}
+    ).items():
+        left = fall.seconds[waterfall_parts.UNEXPLAINED]
+        fall.move(min(left * share, left - floor), name, [waterfall_parts.UNEXPLAINED])
+    fall.modelled |= {waterfall_parts.RECOMPUTE, waterfall_parts.OPTIMIZER}
     return fall
 
 
@@ -129,7 +153,10 @@ def _take_out_other_components(
     A profile's parts do not say whose kernels they are, so each gives its share.
     """
     flops_per_s = (report.peak_flops_per_s or 0) * (report.num_devices or 1)
-    for role, name in (("generation", parts.GENERATION), ("frozen", parts.FROZEN)):
+    for role, name in (
+        ("generation", waterfall_parts.GENERATION),
+        ("frozen", waterfall_parts.FROZEN),
+    ):
         own = [component for component in report.components if component.role == role]
         lost_s = sum(component.seconds for component in own)
         if flops_per_s and arithmetic_s:
@@ -147,13 +174,13 @@ def _spread(profile: Profile, steps_s: float, like_steps: float, data: bool) -> 
 
     The profiler slows the host, so what does not fit comes off the time that the host was behind.
     """
-    own = {n: s for n, s in profile.seconds.items() if not (data and n == parts.DATA)}
+    own = {n: s for n, s in profile.seconds.items() if not (data and n == waterfall_parts.DATA)}
     times = like_steps / profile.steps if profile.steps else steps_s / (sum(own.values()) or 1)
     seconds = defaultdict(float, {name: time_s * times for name, time_s in own.items()})
     excess = sum(seconds.values()) - steps_s
     if excess <= 0:
-        seconds[parts.UNEXPLAINED] -= excess
+        seconds[waterfall_parts.UNEXPLAINED] -= excess
         return seconds
-    seconds[parts.LAUNCH] = max(0.0, seconds[parts.LAUNCH] - excess)
+    seconds[waterfall_parts.LAUNCH] = max(0.0, seconds[waterfall_parts.LAUNCH] - excess)
     fit = steps_s / (sum(seconds.values()) or 1)
     return {name: time_s * fit for name, time_s in seconds.items()}

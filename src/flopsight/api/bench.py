@@ -10,19 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flopsight.analysis import benchmarks
+from flopsight.analysis import benchmark_findings
 from flopsight.core import quantities
-from flopsight.core.bench import DTYPES, KINDS, Benchmark
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import Device, LocalDevice
 from flopsight.core.version import __version__
-from flopsight.devices import peaks
-from flopsight.devices.catalogue import catalogue
-from flopsight.record import bench as stored
-from flopsight.render.progress import status
+from flopsight.hardware import peaks
+from flopsight.hardware.catalogue import catalogue
+from flopsight.hardware.device import Device, LocalDevice
+from flopsight.reports.progress import status
+from flopsight.reports.results.benchmark import DTYPES, KINDS, Benchmark
+from flopsight.sources import benchmark_file as stored
 
 _DURATION_S = {"matmul": 15.0, "memory": 5.0, "model": 10.0}
 _QUICK_S, _SHORTEST_S, _LONGEST_S = 1.0, 0.05, 86400
@@ -66,10 +66,10 @@ def benchmark(
     needs_extra("`bench`", "torch", *["transformers"] * (kind == "model"))
 
     from flopsight.api import bench_plans as plans
+    from flopsight.bench.device import chosen
     from flopsight.bench.matmul import unsupported
+    from flopsight.bench.rank_group import joined
     from flopsight.bench.session import Session
-    from flopsight.pytorch.bench.device import chosen
-    from flopsight.pytorch.bench.group import joined
 
     rig = chosen(device)
     entry, noted = _entry(rig.described, devices_file)
@@ -115,7 +115,9 @@ def _kept(
     """Each step is saved as it ends, so even a job that is killed keeps it."""
 
     def keep(result: Benchmark) -> Benchmark:
-        judged = replace(result, findings=by_severity([*benchmarks.findings(result), *noted]))
+        judged = replace(
+            result, findings=by_severity([*benchmark_findings.findings(result), *noted])
+        )
         if saver is None or not (result.matmuls or result.kernels or result.workloads):
             return judged
         try:

@@ -8,20 +8,19 @@ from typing import Any
 
 from flopsight.api.flops import flops
 from flopsight.api.storage import ByteOptions
-from flopsight.bench import matmul, saturation, shapes
+from flopsight.bench import kernels, matmul, random_model, saturation, shapes
 from flopsight.bench.saturation import SUITE, Task
 from flopsight.bench.search import search
 from flopsight.bench.session import Session
 from flopsight.core import quantities
-from flopsight.core.bench import DTYPES, Benchmark, MemoryRate, Saturation
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.ledger import FORWARD, Ledger
 from flopsight.core.measures import Span, measure_of
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.result import Device
-from flopsight.models.families import as_transformers
-from flopsight.pytorch.bench import kernels, models
-from flopsight.pytorch.source import Source
+from flopsight.counting.families import as_transformers
+from flopsight.counting.source import Source
+from flopsight.hardware.device import Device
+from flopsight.reports.results.benchmark import DTYPES, Benchmark, MemoryRate, Saturation
 
 _USUAL_LENGTH, _SHORT_LENGTH = 4096, 512
 _CACHES, _LEAST_BUFFER = 8, 2**28
@@ -112,7 +111,9 @@ def _layers(
         layers = [*shapes.layers_of(source.model, lambda p: batch * measure_of(p.measure, span))]
     else:
         needs_extra(f"tracing {source.name}", "transformers")
-        linear = models.linear_layers(models.outline(as_transformers(source.config), source.name))
+        linear = random_model.linear_layers(
+            random_model.outline(as_transformers(source.config), source.name)
+        )
         layers = [
             shapes.Layer(re.sub(r".*\.\d+\.", "", name), batch * span.new, inputs, outputs, 1)
             for name, inputs, outputs in linear
@@ -186,9 +187,9 @@ def suite(
     )
     for task, config in tasks:
         session.tell(f"{task.name}: counting")
-        module = models.outline(config, task.name)
+        module = random_model.outline(config, task.name)
         length = task.seq_len or _SHORT_LENGTH
-        sample = models.sample(module, length, task.target_len or length)
+        sample = random_model.sample(module, length, task.target_len or length)
         phase: dict[str, Any] = {"phase": "prefill", "all_logits": True}
         try:
             count = flops(module, inputs=sample, **{} if task.phase == "train" else phase)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flopsight.analysis.peers import placed
-from flopsight.analysis.utilisation import Evidence, score
+from flopsight.analysis.utilization import Evidence, score
 from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, split_options
 from flopsight.bench.peak import resolve_peak
@@ -15,8 +15,8 @@ from flopsight.core.finding import Finding, by_severity
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.quantities import Quantity, optional, short
-from flopsight.core.result import Report
-from flopsight.models.frameworks import convention_name
+from flopsight.counting.framework_rules import convention_name
+from flopsight.reports.result import Report
 
 if TYPE_CHECKING:
     from flopsight.api import measured
@@ -102,7 +102,7 @@ def calc(
         raise InputError(f"--micro-batch {micro} is more than --global-batch {batch}. Correct one.")
     # What few calls need is imported late, since imports are most of this command's time.
     if bench:
-        from flopsight.analysis.benchmarks import beside
+        from flopsight.analysis.benchmark_findings import beside
         from flopsight.api import measured
 
         held = measured.benchmarks(bench)

@@ -14,15 +14,15 @@ from flopsight.analysis.compare.side import Side, side_of
 from flopsight.api.report import of_evidence
 from flopsight.api.subject import flag
 from flopsight.core import quantities
-from flopsight.core.bench import Benchmark
-from flopsight.core.comparison import Compared
 from flopsight.core.errors import InputError
 from flopsight.core.files import read_json
 from flopsight.core.quantities import Quantity
-from flopsight.core.result import Report, Result
-from flopsight.devices.catalogue import catalogue
-from flopsight.models.frameworks import convention_name
-from flopsight.record import bench
+from flopsight.counting.framework_rules import convention_name
+from flopsight.hardware.catalogue import catalogue
+from flopsight.reports.result import Report, Result
+from flopsight.reports.results.benchmark import Benchmark
+from flopsight.reports.results.comparison import Compared
+from flopsight.sources import benchmark_file
 
 Evidence = str | os.PathLike[str] | Report | Benchmark
 
@@ -90,8 +90,8 @@ def _saved(given: Evidence) -> Side | Benchmark | None:
     path = Path(given).expanduser()
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return None
-    if bench.is_benchmark(path):
-        return bench.read(path)
+    if benchmark_file.is_benchmark(path):
+        return benchmark_file.read(path)
     with path.open("rb") as file:
         head = file.read(_SNIFFED)
         file.seek(max(0, path.stat().st_size - 2**20))

@@ -3,15 +3,15 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from flopsight.analysis.utilisation import Evidence, score
+from flopsight.analysis.utilization import Evidence, score
 from flopsight.api.calc import calc
 from flopsight.api.request import Request
 from flopsight.core.counters import Counters, Use
 from flopsight.core.errors import InputError
-from flopsight.core.evidence import CounterReport
 from flopsight.core.ledger import Ledger
-from flopsight.core.result import Report
-from flopsight.devices.catalogue import catalogue, find, printed
+from flopsight.hardware.catalogue import catalogue, find, printed
+from flopsight.reports.result import Report
+from flopsight.reports.results.evidence import CounterReport
 
 
 def own_device(counters: Counters, request: Request) -> str | None:

@@ -7,8 +7,9 @@ from flopsight.bench.peak import LOCAL
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
-from flopsight.core.result import Device, Devices, LocalDevice
-from flopsight.devices import catalogue, detect, peaks
+from flopsight.hardware import catalogue, detect, peaks
+from flopsight.hardware.device import Device, LocalDevice
+from flopsight.reports.results.devices import Devices
 
 
 def list_devices(

@@ -10,18 +10,18 @@ from pathlib import Path
 
 from dateutil import parser
 
-from flopsight.analysis.counters.fleet import Terms, ranked
 from flopsight.analysis.counters.readings import Parts
 from flopsight.core import quantities
 from flopsight.core.counters import OWN_METRIC
 from flopsight.core.errors import InputError
-from flopsight.core.fleet import Fleet
 from flopsight.core.quantities import Quantity, optional
-from flopsight.devices.catalogue import catalogue, find
-from flopsight.readers.counters import jobs
-from flopsight.readers.counters.cluster import Question, survey
-from flopsight.readers.counters.prometheus import Server
-from flopsight.render.progress import fraction
+from flopsight.fleets.cluster import Question, survey
+from flopsight.fleets.prometheus import Server
+from flopsight.fleets.ranking import Terms, ranked
+from flopsight.hardware.catalogue import catalogue, find
+from flopsight.reports.progress import fraction
+from flopsight.reports.results.fleet import Fleet
+from flopsight.sources.counters import jobs
 
 TOKEN, AUTH = "FLOPSIGHT_PROMETHEUS_TOKEN", "FLOPSIGHT_PROMETHEUS_AUTH"
 _LONGEST_S = 400 * 86400

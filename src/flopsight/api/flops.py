@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from flopsight.analysis.utilisation import caveats, choose, flops_by_convention, per_token, shown
-from flopsight.api import verification
+from flopsight.analysis.utilization import caveats, choose, flops_by_convention, per_token, shown
+from flopsight.api import example_inputs, verification
 from flopsight.api.media import ImageSize, check_sample_options, read_media
 from flopsight.api.subject import Subject, split_options
 from flopsight.core import quantities
-from flopsight.core.count import Count, Entry
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
@@ -16,8 +15,8 @@ from flopsight.core.ledger import Ledger, rate_of, total
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.workload import Workload
-from flopsight.meter import example
-from flopsight.models.frameworks import convention_name
+from flopsight.counting.framework_rules import convention_name
+from flopsight.reports.results.flop_count import Count, Entry
 
 _USUAL_SEQ_LEN = 4096
 
@@ -67,7 +66,7 @@ def flops(
         sized = workload_options.seq_len or workload_options.lengths or workload_options.context
         if source is None or source.module is None or sized or batch is not None:
             raise InputError("inputs= goes with a torch module, in place of seq_len= and batch=.")
-        call = example.exact_call(source, inputs)
+        call = example_inputs.exact_call(source, inputs)
         if call.width:
             rows = {Span(call.width, 0, call.target_width): call.rows}
             workload = replace(workload, spans=rows, rows=rows)
@@ -80,7 +79,7 @@ def flops(
     if workload_options.recompute and workload.recompute == "none":
         ledger = ledger.without_recompute()
     if source and call:
-        counts = example.counts(source, call, ledger)
+        counts = example_inputs.counts(source, call, ledger)
     elif source and source.sample:
         if source.counted_media:
             check_sample_options(source.name, workload_options)

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from flopsight.analysis import fp8 as answers
 from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, split_options
 from flopsight.bench.peak import LOCAL
@@ -18,10 +17,11 @@ from flopsight.core.files import read_text
 from flopsight.core.footprint import Bytes, Storage
 from flopsight.core.measures import Span
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.serving import Accuracy, Fp8Report
 from flopsight.core.workload import Workload
-from flopsight.devices import catalogue, detect
-from flopsight.render.progress import status
+from flopsight.hardware import catalogue, detect
+from flopsight.planner import fp8 as answers
+from flopsight.reports.progress import status
+from flopsight.reports.results.inference import Accuracy, Fp8Report
 
 _SPEEDUP, _TOKENS, _MOST_TOKENS, _LENGTH = 1.6, 8192, 2**20, 128
 
@@ -90,8 +90,8 @@ def _tried() -> str | None:
     """Why an FP8 product does not run on this machine's GPU, or nothing if it does."""
     if not find_spec("torch"):
         return "torch is not installed"
+    from flopsight.bench.device import chosen
     from flopsight.bench.matmul import unsupported
-    from flopsight.pytorch.bench.device import chosen
 
     rig = chosen(None)
     return (unsupported(rig, "fp8") or "") if rig.is_gpu else "this torch was built without GPUs"
@@ -106,8 +106,8 @@ def _evaluated(model: object, path: Path, tokens: Quantity | None, recipe: str |
     how = choice(recipe or "rowwise", ("rowwise", "tensorwise"), "--recipe")
     text = _text(path.expanduser())
     needs_extra("--eval", "torch", "transformers")
-    from flopsight.pytorch.bench.device import chosen
-    from flopsight.pytorch.fp8 import evaluate
+    from flopsight.bench.device import chosen
+    from flopsight.bench.fp8_quality import evaluate
 
     place = Path(model).expanduser()
     name = str(place.parent if place.is_file() else place) if place.exists() else os.fspath(model)

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from flopsight.analysis import gap
-from flopsight.analysis.roofline import Roof
+from flopsight.analysis import roofline_verdict
 from flopsight.api.storage import ByteOptions
 from flopsight.core.errors import InputError
 from flopsight.core.footprint import Storage
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
 from flopsight.core.peak import Memory
-from flopsight.core.result import Report
 from flopsight.core.workload import Workload
+from flopsight.planner.roofline import Roof
+from flopsight.reports.result import Report
 
 # With no length, a prompt is taken to be long enough for arithmetic to be its bound.
 _LONG_PROMPT = 4096
@@ -29,7 +29,7 @@ def against_its_ceiling(
     decode, devices = workload.phase == "decode", report.num_devices or 1
     tp = options.degree(devices, ledger)
     if memory is None or (decode and not report.tokens_per_step):
-        lacking = gap.NO_BATCH if memory else gap.NO_BANDWIDTH
+        lacking = roofline_verdict.NO_BATCH if memory else roofline_verdict.NO_BANDWIDTH
         return replace(report, findings=(*report.findings, lacking))
     assert report.peak_flops_per_s and ledger.footprint
     roof = Roof(
@@ -59,4 +59,6 @@ def against_its_ceiling(
         if times * each < 1:
             raise InputError(f"--batch is less than the {copies:g} copies of the model. Raise it.")
     point = roof.point(spans, times)
-    return replace(gap.beside(report, point, memory.bytes_per_s, copies), assumptions=tuple(said))
+    return replace(
+        roofline_verdict.beside(report, point, memory.bytes_per_s, copies), assumptions=tuple(said)
+    )

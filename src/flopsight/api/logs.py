@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from flopsight.analysis.log.report import Size
-from flopsight.analysis.log.runs import LoggedRun
+from flopsight.analysis.log_report import Size
 from flopsight.api.request import Request
 from flopsight.api.subject import ModelOptions, Subject, flag
 from flopsight.api.traces import trace_peak
@@ -14,16 +13,17 @@ from flopsight.bench.peak import resolve_peak
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
-from flopsight.core.log import DEVICE_TOKENS, SEQUENCES, STEPS, TOKENS, Facts
 from flopsight.core.measures import PADDED, Counts
 from flopsight.core.model import Model
 from flopsight.core.peak import Peak
-from flopsight.core.profile import Profile
 from flopsight.core.quantities import clipped, short
 from flopsight.core.workload import Workload
-from flopsight.devices.catalogue import catalogue, printed
-from flopsight.models.families import read
-from flopsight.models.load import built_in, plain_name
+from flopsight.counting.families import read
+from flopsight.counting.load_config import built_in, plain_name
+from flopsight.hardware.catalogue import catalogue, printed
+from flopsight.sources.logs.log import DEVICE_TOKENS, SEQUENCES, STEPS, TOKENS, Facts
+from flopsight.sources.logs.runs import LoggedRun
+from flopsight.sources.profiler.profile import Profile
 
 _AGREE = 0.01
 _SAME_MODEL, _OTHER_MODEL = 0.002, 0.03

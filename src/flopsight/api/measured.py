@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from flopsight.analysis.benchmarks import matmul_rates
+from flopsight.analysis.benchmark_findings import matmul_rates
 from flopsight.bench.peak import resolve_peak
-from flopsight.core.bench import Benchmark
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import Quantity
-from flopsight.record import bench
+from flopsight.reports.results.benchmark import Benchmark
+from flopsight.sources import benchmark_file
 
 One = str | os.PathLike[str] | Benchmark
 Given = One | Sequence[One] | None
@@ -19,7 +19,7 @@ Given = One | Sequence[One] | None
 def benchmarks(given: Given) -> tuple[Benchmark, ...]:
     many = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     return tuple(
-        each if isinstance(each, Benchmark) else bench.read(Path(each).expanduser())
+        each if isinstance(each, Benchmark) else benchmark_file.read(Path(each).expanduser())
         for each in many
         if each is not None
     )

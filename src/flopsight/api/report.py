@@ -8,29 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from flopsight.analysis import gates
-from flopsight.analysis.finish import Beside, finished
-from flopsight.analysis.log import runs
-from flopsight.analysis.log.report import audited, report_log
-from flopsight.analysis.run import report_run
-from flopsight.analysis.traced import report_traces
+from flopsight.analysis.analyze import Beside, finished
+from flopsight.analysis.log_report import audited, report_log
+from flopsight.analysis.profile_report import report_traces
+from flopsight.analysis.record_report import report_run
 from flopsight.api import counters, logs, measured
-from flopsight.api.evidence import Found, sort_out
 from flopsight.api.records import rebaser
 from flopsight.api.request import Request, read_request
 from flopsight.api.served import report_inference
 from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
-from flopsight.core.bench import Benchmark
 from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
-from flopsight.core.evidence import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.core.finding import Finding
-from flopsight.core.profile import NO_KERNELS, Profile
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.run import Run
-from flopsight.core.serving import ServingReport
-from flopsight.record.bench import is_benchmark
-from flopsight.record.folder import latest_profiles, open_run
+from flopsight.reports.results.benchmark import Benchmark
+from flopsight.reports.results.evidence import CounterReport, LogReport, RunReport, TraceReport
+from flopsight.reports.results.inference import ServingReport
+from flopsight.sources.benchmark_file import is_benchmark
+from flopsight.sources.input_files import Found, sort_out
+from flopsight.sources.logs import runs
+from flopsight.sources.profiler.profile import NO_KERNELS, Profile
+from flopsight.sources.record.folder import latest_profiles, open_run
 
 AnyReport = RunReport | TraceReport | LogReport | CounterReport | ServingReport
 
@@ -117,7 +117,7 @@ def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyRe
 def _counters(found: Found, request: Request) -> Counters | None:
     if not found.counters:
         return None
-    from flopsight.readers.counters.read import read_counters
+    from flopsight.sources.counters.read import read_counters
 
     return counters.chosen(read_counters(found.counters), request)
 
@@ -127,11 +127,11 @@ def _logged(
 ) -> tuple[runs.LoggedRun | None, list[Finding]]:
     if not found.logs:
         return None, []
-    from flopsight.readers.log import names
-    from flopsight.readers.log.read import read_log
+    from flopsight.sources.logs import column_names
+    from flopsight.sources.logs.read import read_log
 
     number = request.sizes.get("run")
-    log = read_log(found.logs, names.parse(request.columns), number, stray_columns=lenient)
+    log = read_log(found.logs, column_names.parse(request.columns), number, stray_columns=lenient)
     return runs.choose(log, None if log.chosen else number)
 
 
@@ -140,8 +140,8 @@ def _profile(
 ) -> tuple[Profile | None, list[Finding]]:
     if not traces:
         return None, []
-    from flopsight.api.profiles import Reading, read_profile
-    from flopsight.readers.trace.classes import Classes
+    from flopsight.sources.profiler.kernel_names import Classes
+    from flopsight.sources.profiler.read import Reading, read_profile
 
     sizes = request.sizes
     reading = Reading(

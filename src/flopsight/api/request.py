@@ -6,17 +6,17 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from flopsight.analysis.ceiling import Limits
+from flopsight.analysis.clock_ceiling import Limits
 from flopsight.api import measured
 from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, flag, split_options
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice
-from flopsight.core.profile import WINDOWS
 from flopsight.core.quantities import Quantity, optional
-from flopsight.devices.catalogue import catalogue
-from flopsight.models.frameworks import convention_name
+from flopsight.counting.framework_rules import convention_name
+from flopsight.hardware.catalogue import catalogue
+from flopsight.sources.profiler.profile import WINDOWS
 
 _SIZES = (
     "tp",

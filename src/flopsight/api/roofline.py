@@ -4,9 +4,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from flopsight.analysis import benchmarks, gap
-from flopsight.analysis.roofline import MOST_BATCH, Roof
-from flopsight.analysis.utilisation import blended, caveats, choose
+from flopsight.analysis import benchmark_findings, roofline_verdict
+from flopsight.analysis.utilization import blended, caveats, choose
 from flopsight.api import measured
 from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject, split_options
@@ -16,8 +15,9 @@ from flopsight.core.finding import by_severity
 from flopsight.core.footprint import Bytes
 from flopsight.core.measures import Span
 from flopsight.core.quantities import Quantity, optional
-from flopsight.core.serving import Roofline
-from flopsight.models.frameworks import convention_name
+from flopsight.counting.framework_rules import convention_name
+from flopsight.planner.roofline import MOST_BATCH, Roof
+from flopsight.reports.results.inference import Roofline
 
 _USUAL_LENGTH = 2048
 _BATCHES = (1, 4, 16, 32, 64, 128, 256, 1024)
@@ -68,9 +68,11 @@ def roofline(
 
     held = measured.benchmarks(bench)
     peak = measured.peak_of(held, device, dtype, peak_tflops, devices_file)
-    benchmarks.check_device(held, peak.device)
+    benchmark_findings.check_device(held, peak.device)
     if not (memory := of_bytes.memory(peak, held, devices_file)):
-        raise InputError(f"{gap.NO_BANDWIDTH.message} {gap.NO_BANDWIDTH.action}")
+        raise InputError(
+            f"{roofline_verdict.NO_BANDWIDTH.message} {roofline_verdict.NO_BANDWIDTH.action}"
+        )
     devices = optional(quantities.count, num_devices, "--num-devices")
     tp = replace(of_bytes, tp=of_bytes.tp or devices).degree(devices, ledger)
     if devices not in (None, tp):
@@ -88,7 +90,10 @@ def roofline(
         convention=chosen,
     )
     point, span = roof.point(workload.spans), max(workload.spans, key=sum)
-    rates, bandwidth = benchmarks.matmul_rates(held, peak.dtype), benchmarks.bandwidth(held)
+    rates, bandwidth = (
+        benchmark_findings.matmul_rates(held, peak.dtype),
+        benchmark_findings.bandwidth(held),
+    )
     if held and not (rates or bandwidth):
         raise InputError(f"the benchmark has no bandwidth, and no rate for {peak.dtype}.")
     real = roof.at(rates and rates[1], bandwidth).point(workload.spans) if held else None
@@ -97,7 +102,11 @@ def roofline(
     lengths = sorted({own, *(n for n in _LENGTHS if sized and n <= (longest or n))})
     spans = (Span(1, n - 1, span.other) if decode else span._replace(new=n) for n in lengths)
     sweep = [roof.point({each: n}) for each in spans for n in sorted({size, *_BATCHES})]
-    findings = [*gap.too_large(point), *caveats(ledger, chosen, chosen), *peak.findings]
+    findings = [
+        *roofline_verdict.too_large(point),
+        *caveats(ledger, chosen, chosen),
+        *peak.findings,
+    ]
     return Roofline(
         **vars(point if sized else replace(point, context=None)),
         findings=by_severity(findings),

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flopsight.analysis import benchmarks
-from flopsight.analysis.serving.report import GENERATE, report_serving
+from flopsight.analysis import benchmark_findings
+from flopsight.analysis.serving_report import GENERATE, report_serving
 from flopsight.api import measured
 from flopsight.api.request import Request
 from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import ModelOptions, Subject
 from flopsight.core import quantities
-from flopsight.core.bench import Benchmark
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import optional
 from flopsight.core.run import RankLog, Serving
-from flopsight.core.serving import ServingReport
-from flopsight.models.load import built_in, plain_name
-from flopsight.pytorch.source import serving_workloads
+from flopsight.counting.load_config import built_in, plain_name
+from flopsight.counting.source import serving_workloads
+from flopsight.reports.results.benchmark import Benchmark
+from flopsight.reports.results.inference import ServingReport
 
 ONE_DEVICE = "Each engine has one device. Give --tp or --num-devices."
 AS_CONFIGURED = "Weights are as the model's config has them, or in 16 bits. Give --weight-dtype."
@@ -79,6 +79,6 @@ def report_inference(
 ) -> ServingReport:
     basis = rebased(log.serving or Serving(engine=GENERATE), request, held)
     report = report_serving(log, basis, source, request.convention)
-    return benchmarks.beside(
-        report, [b for b in held if benchmarks.matmul_rates([b], report.dtype)]
+    return benchmark_findings.beside(
+        report, [b for b in held if benchmark_findings.matmul_rates([b], report.dtype)]
     )

@@ -16,7 +16,7 @@ from flopsight.core.quantities import Quantity, optional
 from flopsight.core.workload import Workload
 
 if TYPE_CHECKING:
-    from flopsight.core.bench import Benchmark
+    from flopsight.reports.results.benchmark import Benchmark
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class ByteOptions:
         return tp or devices or 1
 
     def storage(self, subject: Subject, dtype: str, workload: Workload | None = None) -> Storage:
-        from flopsight.models import footprints
+        from flopsight.counting import footprints
 
         config = subject.source.config if subject.source else {}
         groups = workload.dtypes if workload else None
@@ -57,8 +57,8 @@ class ByteOptions:
         measured: "Sequence[Benchmark]",
         devices_file: str | os.PathLike[str] | None,
     ) -> Memory | None:
-        from flopsight.analysis import benchmarks
+        from flopsight.analysis import benchmark_findings
 
         return resolve_memory(
-            peak, self.bandwidth_gbs, benchmarks.bandwidth(measured), devices_file
+            peak, self.bandwidth_gbs, benchmark_findings.bandwidth(measured), devices_file
         )

@@ -11,15 +11,15 @@ from flopsight.core.media import Media
 from flopsight.core.model import Model
 from flopsight.core.quantities import Quantity, short
 from flopsight.core.workload import Workload
-from flopsight.models import conventions, footprints
-from flopsight.models.config import MAX_LAYERS
-from flopsight.models.count import count
-from flopsight.models.media import patch_tokens
-from flopsight.models.shapes import from_shapes
-from flopsight.pytorch.source import Source
+from flopsight.counting import conventions, footprints
+from flopsight.counting.config import MAX_LAYERS
+from flopsight.counting.count import count
+from flopsight.counting.media import patch_tokens
+from flopsight.counting.shapes import from_shapes
+from flopsight.counting.source import Source
 
 if TYPE_CHECKING:
-    from flopsight.pytorch.tracer.inputs import Call
+    from flopsight.counting.tracer.inputs import Call
 
 _PARAMS_TOLERANCE = 0.05
 _WHOLE_SHAPE = ("layers", "hidden", "heads", "ffn", "vocab")

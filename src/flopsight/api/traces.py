@@ -12,11 +12,11 @@ from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts
 from flopsight.core.peak import Peak
-from flopsight.core.profile import Profile
 from flopsight.core.quantities import Quantity
-from flopsight.core.result import Device
-from flopsight.devices import cards
-from flopsight.devices.catalogue import catalogue, printed
+from flopsight.hardware.catalogue import catalogue, printed
+from flopsight.hardware.device import Device
+from flopsight.sources.profiler import cards
+from flopsight.sources.profiler.profile import Profile
 
 # A precision with less of the work than this, such as a rotary table's, does not move the peak.
 _LEAST_SHARE = 0.01

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from flopsight.core.count import Comparison
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import RECOMPUTE, Ledger, total
 from flopsight.core.measures import ELEMENTS, Counts
 from flopsight.core.model import GROUPS
 from flopsight.core.workload import Workload
-from flopsight.models.count import count
-from flopsight.pytorch.source import Source
+from flopsight.counting.count import count
+from flopsight.counting.source import Source
+from flopsight.reports.results.flop_count import Comparison
 
 
 def _figures(ledger: Ledger, counts: Counts) -> Counter[str]:

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from flopsight.analysis.serving.report import moment, stretch
+from flopsight.analysis.serving_report import moment, stretch
 from flopsight.api import measured
 from flopsight.api.request import read_request
 from flopsight.api.served import AS_CONFIGURED, ONE_DEVICE, rebased, report_inference
@@ -16,11 +16,11 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.run import End, Line, Note, RankLog, Serving
-from flopsight.core.serving import Moment, ServingReport
-from flopsight.readers import servers
-from flopsight.readers.endpoint import Away, Endpoint
-from flopsight.record import folder
-from flopsight.record.writer import Writer
+from flopsight.reports.results.inference import Moment, ServingReport
+from flopsight.sources.record import folder
+from flopsight.sources.record.writer import Writer
+from flopsight.sources.serving import servers
+from flopsight.sources.serving.endpoint import Away, Endpoint
 
 TOKEN = "FLOPSIGHT_SERVER_TOKEN"
 _INTERVAL_S, _SHORTEST_S, _PATIENCE_S = 2.0, 0.05, 60.0

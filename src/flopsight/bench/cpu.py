@@ -10,11 +10,11 @@ from pathlib import Path
 
 from flopsight.bench.search import Multiplier, search
 from flopsight.bench.window import Run, timed
-from flopsight.core.bench import Shape
 from flopsight.core.errors import InputError
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import plural
-from flopsight.devices import detect, host
+from flopsight.hardware import detect, host
+from flopsight.reports.results.benchmark import Shape
 
 _BUDGET_S = 0.7
 _MOST_ELEMENTS = 2**23
@@ -90,7 +90,7 @@ def _library(dtype: str, use_torch: bool) -> tuple[str, Multiplier]:
     if dtype not in ("fp64", "fp32", "bf16", "fp16"):
         raise InputError(f"a CPU has no native {dtype} matmul. Use --dtype fp32, bf16 or fp16.")
     if use_torch and find_spec("torch"):
-        from flopsight.pytorch.bench import device, kernels
+        from flopsight.bench import device, kernels
 
         rig = device.chosen("cpu")
         library = f"torch {rig.software()['torch']} on {plural(rig.units, 'thread')}"

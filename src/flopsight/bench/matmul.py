@@ -3,13 +3,13 @@
 import time
 from statistics import median
 
+from flopsight.bench.device import Rig
+from flopsight.bench.kernels import Products
 from flopsight.bench.search import search
 from flopsight.bench.session import Session
 from flopsight.bench.window import probe
-from flopsight.core.bench import MatmulRate, Shape
 from flopsight.core.errors import brief
-from flopsight.pytorch.bench.device import Rig
-from flopsight.pytorch.bench.kernels import Products
+from flopsight.reports.results.benchmark import MatmulRate, Shape
 
 # Several times what rounding the result, or tf32's operands, gives on normal data.
 _TOLERANCE = {"fp32": 5e-5, "tf32": 5e-3, "fp16": 5e-3, "bf16": 2e-2, "fp8": 3e-2, "int8": 0}

@@ -10,8 +10,8 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.peak import Memory, Peak
 from flopsight.core.quantities import Quantity
-from flopsight.core.result import Device, LocalDevice
-from flopsight.devices import catalogue, peaks
+from flopsight.hardware import catalogue, peaks
+from flopsight.hardware.device import Device, LocalDevice
 
 LOCAL = ("local", "auto")
 
@@ -37,7 +37,7 @@ def resolve_peak(
             )
         return peaks.user_peak(given, None, None, precision)
     if isinstance(device, str) and device.lower() in LOCAL:
-        from flopsight.devices import detect
+        from flopsight.hardware import detect
 
         device = (detect.gpus() or [detect.cpu()])[0]
     if (device.lower() if isinstance(device, str) else device.id) == "cpu":

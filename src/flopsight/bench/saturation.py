@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from flopsight.bench.device import out_of_memory
+from flopsight.bench.random_model import Steps
 from flopsight.bench.session import Session
 from flopsight.bench.window import probe, timed
-from flopsight.core.bench import BatchRate, Saturation
 from flopsight.core.errors import InputError, brief
-from flopsight.pytorch.bench.device import out_of_memory
-from flopsight.pytorch.bench.models import Steps
+from flopsight.reports.results.benchmark import BatchRate, Saturation
 
 # Whatever changes a figure of the suite, in its list or in its method, needs a new version.
 SUITE_VERSION = 1

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import NamedTuple, Protocol
 
 from flopsight.bench.window import Run, probe
-from flopsight.core.bench import Shape
+from flopsight.reports.results.benchmark import Shape
 
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _GPU_DEPTHS, _CPU_DEPTHS = (2048, 4096, 8192, 16384), (384, 768, 1536, 3072)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from flopsight.bench import window
-from flopsight.core.bench import Held, Spread
-from flopsight.pytorch.bench.device import Rig
-from flopsight.pytorch.bench.group import Group
+from flopsight.bench.device import Rig
+from flopsight.bench.rank_group import Group
+from flopsight.reports.results.benchmark import Held, Spread
 
 
 @dataclass(kw_only=True)

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from flopsight.bench.kernels import Products
 from flopsight.bench.session import Session
 from flopsight.bench.window import probe
-from flopsight.core.bench import ModelShape, Shape
 from flopsight.core.dtypes import BITS
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, WEIGHT_GRAD
 from flopsight.core.model import Convolution, Matmul, Model
-from flopsight.pytorch.bench.kernels import Products
+from flopsight.reports.results.benchmark import ModelShape, Shape
 
 # Tensor cores load rows in units of 16 bytes.
 _ALIGNED_BITS, _PADDED = 128, 64

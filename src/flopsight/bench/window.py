@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from flopsight.analysis import noise
-from flopsight.core.bench import Held
+from flopsight.reports.results.benchmark import Held
 
 Run = Callable[[], object]
 Gather = Callable[[Any], list[Any]]

@@ -53,7 +53,7 @@ def handle(as_json: bool, html: options.PageFile | None, csv: bool, **given: Any
     found = flopsight.fleet(**{name: value for name, value in given.items() if value is not None})
     if not csv:
         return options.emit(found, as_json, html=html)
-    from flopsight.render.fleet import print_csv
+    from flopsight.reports.wording.fleet import print_csv
 
     print_csv(found)
     if html:

@@ -13,7 +13,7 @@ from typing import Any
 import flopsight
 from flopsight.cli import options
 from flopsight.core.errors import InputError
-from flopsight.core.result import SCHEMA
+from flopsight.reports.result import SCHEMA
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def handle(as_json: bool, names: bool, source: str | None, model: str | None, **given: Any) -> int:
     if names:
-        from flopsight.models.load import built_in
+        from flopsight.counting.load_config import built_in
 
         listed = {"schema": SCHEMA, "findings": [], "models": sorted(built_in())}
         print(json.dumps(listed, indent=2) if as_json else "\n".join(sorted(built_in())))

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
 from pathlib import Path
 
 from flopsight.core.errors import InputError
-from flopsight.core.result import Result
+from flopsight.reports.result import Result
 
 
 def add_model(parser: ArgumentParser, *, window: bool = True) -> None:
@@ -179,7 +179,7 @@ def emit(
     elif markdown:
         print(result.to_markdown())
     else:
-        from flopsight.render.text import show
+        from flopsight.reports.text import show
 
         show(result)
     if html:

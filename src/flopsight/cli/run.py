@@ -17,7 +17,7 @@ import flopsight
 from flopsight.cli import options
 from flopsight.core import streams
 from flopsight.core.finding import Finding
-from flopsight.core.result import Result
+from flopsight.reports.result import Result
 
 _NO_REPORT = Finding(
     code="no-steps",
@@ -89,7 +89,7 @@ def _print_report(report: Result | None, as_json: bool) -> None:
         result = report or Result(findings=(_NO_REPORT,))
         streams.write(sys.stdout, json.dumps({"mfu": None, **result.to_dict()}) + "\n", wait=True)
     elif report and sys.stderr:
-        from flopsight.render.text import plain_text, show
+        from flopsight.reports.text import plain_text, show
 
         if sys.stderr.isatty():
             print(file=sys.stderr)

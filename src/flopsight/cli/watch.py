@@ -36,7 +36,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def handle(as_json: bool, html: options.PageFile | None, quiet: bool, **given: Any) -> int:
-    from flopsight.render.serving import live_lines
+    from flopsight.reports.wording.inference import live_lines
 
     shown = None if quiet else live_lines(lambda line: print(line, file=sys.stderr))
     return options.emit(flopsight.watch(on_poll=shown, **given), as_json, html=html)

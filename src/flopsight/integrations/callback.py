@@ -5,10 +5,10 @@ from inspect import signature
 from typing import Any
 
 from flopsight.core.errors import InputError
-from flopsight.core.evidence import RunReport
-from flopsight.core.serving import ServingReport
-from flopsight.meter.job import Job, Plan
+from flopsight.meter.auto.job import Job, Plan
 from flopsight.meter.meter import Meter
+from flopsight.reports.results.evidence import RunReport
+from flopsight.reports.results.inference import ServingReport
 
 _LOGGED = ("mfu", "hfu", "sustained_mfu", "tokens_per_s")
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from flopsight.core.imports import when_imported
+from flopsight.core.import_hooks import when_imported
 
 VARIABLE = "FLOPSIGHT_RUN"
 
@@ -40,7 +40,7 @@ def with_torch(start: Callable[[], None]) -> None:
 
 def start_job(**plan: Any) -> None:
     """Meter this process, which has imported torch. The arguments are those of `Plan`."""
-    from flopsight.meter.job import Job, Plan
+    from flopsight.meter.auto.job import Job, Plan
 
     ray_core = sys.modules.get("ray._private.worker")
     ray_worker = getattr(ray_core, "global_worker", None)
@@ -88,10 +88,10 @@ def _follow_orders(orders: dict[str, Any], process_started: float) -> None:
     from pathlib import Path
 
     from flopsight.integrations import sinks
-    from flopsight.pytorch.profile import job_profilers
-    from flopsight.record.folder import Place
-    from flopsight.record.launch import LaunchIndex
-    from flopsight.record.own_run import LaunchedRun
+    from flopsight.meter.hooks.torch_profiler import job_profilers
+    from flopsight.sources.record.folder import Place
+    from flopsight.sources.record.launch import LaunchIndex
+    from flopsight.sources.record.own_run import LaunchedRun
 
     resume_at = None
     if orders["resume_at"]:

@@ -19,13 +19,13 @@ from flopsight.integrations.injected import VARIABLE, pid_space
 from flopsight.integrations.process import supervise
 from flopsight.integrations.sinks import address
 from flopsight.meter.options import read_options
-from flopsight.record import folder, locks
-from flopsight.record.launch import LaunchIndex
+from flopsight.sources.record import folder, locks
+from flopsight.sources.record.launch import LaunchIndex
 
 # The job waits for every import above. The rest are made when needed, most while it runs.
 if TYPE_CHECKING:
-    from flopsight.core.evidence import RunReport
     from flopsight.integrations.status import LiveLine
+    from flopsight.reports.results.evidence import RunReport
 
 DEFAULT_OUT = "flopsight-runs"
 MOST_PROFILED = 100
@@ -157,7 +157,7 @@ def _checked(given: dict[str, Any], model: str | os.PathLike[str] | None) -> dic
 
         resolve_peak(read.device, read.dtype, read.peak_tflops)
     if model is not None:
-        from flopsight.pytorch.source import Source
+        from flopsight.counting.source import Source
 
         Source(model)
         # The job may change its working directory.
@@ -200,7 +200,7 @@ def _report(records: list[Path], returncode: int) -> "RunReport | None":
         return None
     try:
         from flopsight.api.report import report
-        from flopsight.core.evidence import RunReport
+        from flopsight.reports.results.evidence import RunReport
 
         if returncode == 0:
             # Other machines' ranks may still be ending. Ours will write no more.

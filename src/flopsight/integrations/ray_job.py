@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from flopsight.core.streams import say
-from flopsight.meter.driven import DrivenMeter
-from flopsight.meter.job import Job, Plan
+from flopsight.meter.auto.job import Job, Plan
+from flopsight.meter.auto.job_meter import DrivenMeter
 from flopsight.pytorch.patching import capturing, next_node_number
 
 # Ray calls this method of its `Worker` when a task has returned or raised, before it replies.

@@ -6,13 +6,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from flopsight.analysis.live import Live
+from flopsight.analysis.live_figures import Live
 from flopsight.core import streams
 from flopsight.core.errors import InputError
 from flopsight.core.run import Interval
-from flopsight.record.folder import place_of
-from flopsight.record.format import Tail
-from flopsight.render.wording import live
+from flopsight.reports.wording.summary import live
+from flopsight.sources.record.folder import place_of
+from flopsight.sources.record.format import Tail
 
 _PLAIN_EVERY_S = 60.0
 _SAVE, _RESTORE = "\0337", "\0338"

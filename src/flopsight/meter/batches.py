@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from flopsight.core.errors import InputError
-from flopsight.meter import parts as finding
-from flopsight.meter.parts import Parts, first, is_tensor, shape_of
+from flopsight.meter import batch_inputs as finding
+from flopsight.meter.batch_inputs import Parts, first, is_tensor, shape_of
 
 _OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
 _POSITION_KEYS = ("position_ids", "positions")
@@ -127,7 +127,7 @@ def _copy_of_positions(positions: Any, mask: Any, rows: int, width: int) -> Any:
     if length != width:
         mask = None
     if is_remote(positions) or is_remote(mask):
-        from flopsight.pytorch.lengths import flat_positions
+        from flopsight.meter.device_lengths import flat_positions
 
         return flat_positions(positions, mask, rows, PADDING)
     import numpy as np
@@ -206,7 +206,7 @@ def _lengths(mask: Any, positions: Any, rows: int, width: int) -> Any:
     if mask is None and positions is None:
         return None
     if is_remote(mask) or is_remote(positions):
-        from flopsight.pytorch.lengths import sequence_lengths
+        from flopsight.meter.device_lengths import sequence_lengths
 
         return sequence_lengths(mask, positions, rows, width)
     import numpy as np

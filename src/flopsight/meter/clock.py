@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from flopsight.pytorch.timer import Event
+    from flopsight.meter.device_events import Event
 
 Clock = Callable[[], float]
 

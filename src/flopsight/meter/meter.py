@@ -10,34 +10,34 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from flopsight.analysis.run import report_run
-from flopsight.analysis.serving.report import report_serving
-from flopsight.core import exit
+from flopsight.analysis.record_report import report_run
+from flopsight.analysis.serving_report import report_serving
+from flopsight.core import exit_hooks
 from flopsight.core.errors import InputError
-from flopsight.core.evidence import RunReport
 from flopsight.core.finding import by_severity
 from flopsight.core.quantities import Quantity
 from flopsight.core.run import RankLog, Run, merged
-from flopsight.core.serving import ServingReport
-from flopsight.meter import batches, clock, notes, parallel, parts
+from flopsight.meter import batch_inputs, batches, clock, notes
 from flopsight.meter.batches import Batch
+from flopsight.meter.detect import FirstBatch, Setting
+from flopsight.meter.distributed import rank_share, ranks
 from flopsight.meter.faults import Faults
-from flopsight.meter.feed import Sink
-from flopsight.meter.generating import Generating
-from flopsight.meter.hooks import Hooks
+from flopsight.meter.generate_calls import Generating
 from flopsight.meter.loader import Item, TimedLoader
 from flopsight.meter.options import read_options
 from flopsight.meter.outputs import Outputs
 from flopsight.meter.phases import Phases
+from flopsight.meter.probes import Hooks
 from flopsight.meter.recorder import DATA, METER, Recorder
-from flopsight.meter.setting import FirstBatch, Setting
-from flopsight.pytorch import ranks
+from flopsight.meter.sink_feed import Sink
+from flopsight.reports.results.evidence import RunReport
+from flopsight.reports.results.inference import ServingReport
 
 if TYPE_CHECKING:
+    from flopsight.meter.hooks.generate import Call
     from flopsight.meter.live.count import EndedStep, LiveCount
     from flopsight.meter.live.models import LiveModel
     from flopsight.meter.live.tracker import CallTracker
-    from flopsight.pytorch.generation import Call
 
 LEAST_TIMED_WAIT_S = 2e-4
 
@@ -110,13 +110,13 @@ class Meter:
             if self._follows_calls and self._setting.module is not None:
                 self._follow_calls(self._setting.module)
             self._on = True
-            exit.at_exit(self.close)
+            exit_hooks.at_exit(self.close)
         except Exception as error:
             self._switch_off(error)
 
     def _follow_calls(self, module: Any) -> None:
+        from flopsight.meter.hooks.events import on_loading
         from flopsight.meter.live.tracker import CallTracker
-        from flopsight.pytorch.events import on_loading
 
         self._live_patches = self._hooks.patches()
         tracker = CallTracker(self._live_patches, self._switch_off)
@@ -339,7 +339,7 @@ class Meter:
             return
         self._closed = True
         try:
-            exit.cancel(self.close)
+            exit_hooks.cancel(self.close)
             if self._on and self._outputs:
                 self._outputs.open_at_last()
                 self._end_generation()
@@ -403,13 +403,15 @@ class Meter:
 
 
 def _first_batch(batch: Any, size: Batch | None) -> FirstBatch:
-    named = parts.named(batch)
-    devices = [part.device for part in named.values() if parts.is_tensor(part)]
+    named = batch_inputs.named(batch)
+    devices = [part.device for part in named.values() if batch_inputs.is_tensor(part)]
     accelerators = [device for device in devices if device.type != "cpu"]
     return FirstBatch(
         size=size,
         device=next(iter(accelerators or devices), None),
-        checksum=parallel.batch_id(parts.main_input(named)) if ranks.identity().store else None,
+        checksum=rank_share.batch_id(batch_inputs.main_input(named))
+        if ranks.identity().store
+        else None,
     )
 
 

@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flopsight.analysis.live import Live
-from flopsight.core import exit
+from flopsight.analysis.live_figures import Live
+from flopsight.core import exit_hooks
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.run import Interval, Line, Note, RankLog, Run
 from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.meter.distributed import ranks
 from flopsight.meter.faults import Faults
-from flopsight.meter.feed import Election, Feed, Sink
-from flopsight.pytorch import ranks
-from flopsight.record import folder
-from flopsight.record.format import ProvisionalEnd
-from flopsight.record.own_run import OwnRun, own_run
-from flopsight.record.writer import Writer
+from flopsight.meter.sink_feed import Election, Feed, Sink
+from flopsight.sources.record import folder
+from flopsight.sources.record.format import ProvisionalEnd
+from flopsight.sources.record.own_run import OwnRun, own_run
+from flopsight.sources.record.writer import Writer
 
 _SINKS_AT_CLOSE_S = 1.0
 _SINKS_AT_EXIT_S = 10.0
@@ -126,7 +126,7 @@ class Outputs:
             self._writer.close()
         self._own_run.release()
         if not self._drained(_SINKS_AT_CLOSE_S):
-            exit.at_exit(self._drain)
+            exit_hooks.at_exit(self._drain)
 
     def _drain(self) -> None:
         self._drained(_SINKS_AT_EXIT_S)

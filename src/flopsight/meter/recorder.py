@@ -8,7 +8,7 @@ from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
-from flopsight.analysis.timeline import SINGLE_STEPS
+from flopsight.analysis.warmup import SINGLE_STEPS
 from flopsight.core.run import End, Interval, Line, RankLog, merged
 from flopsight.meter import clock
 from flopsight.meter.batches import Batch

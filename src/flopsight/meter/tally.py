@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flopsight.core import measures
 from flopsight.core.measures import CAUSAL, ELEMENTS, FLOPS, FULL, PADDED, SEQUENCES, TOKENS, Span
+from flopsight.meter.batch_inputs import is_tensor
 from flopsight.meter.batches import Batch
-from flopsight.meter.parts import is_tensor
-from flopsight.meter.slices import share_of_sequences
+from flopsight.meter.distributed.slices import share_of_sequences
 
 if TYPE_CHECKING:
-    from flopsight.pytorch.lengths import Transfer
+    from flopsight.meter.device_lengths import Transfer
 
 # Always stored, so that a record can be scored later for a model that the meter did not know.
 _USUAL = (TOKENS, SEQUENCES, CAUSAL, FULL, PADDED + TOKENS, PADDED + FULL)
@@ -84,7 +84,7 @@ class Tally:
         """Take in what is held, or if some of it is on a device, start to copy that."""
         items, self._held, self._held_elements = self._held, [], 0
         if remote := [part for item in items for part in self._parts(*item) if is_tensor(part)]:
-            from flopsight.pytorch.lengths import Transfer
+            from flopsight.meter.device_lengths import Transfer
 
             self._in_flight.append((items, Transfer(remote)))
         else:
@@ -186,7 +186,7 @@ class Tally:
 
 def _listed(lengths: Any, by_row: bool) -> list[int]:
     if is_tensor(lengths):
-        from flopsight.pytorch.lengths import on_host
+        from flopsight.meter.device_lengths import on_host
 
         return on_host(lengths, by_row)
     return list(lengths)

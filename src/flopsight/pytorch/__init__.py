@@ -1,1 +1,1 @@
-"""Everything that imports torch, and every use of a private torch API."""
+"""What the meter and the tracer both need of torch: patching it, and unwrapping models."""

@@ -23,7 +23,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
-from flopsight.meter.job import Job, Plan
+from flopsight.meter.auto.job import Job, Plan
 
 STEPS, ROWS, LENGTH, VOCAB = 12, 8, 32, 128
 DOCUMENT_OFFSETS = [0, 4, 12, 32]

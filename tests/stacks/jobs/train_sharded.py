@@ -17,7 +17,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from flopsight.meter.job import Job, Plan
+from flopsight.meter.auto.job import Job, Plan
 
 STEPS, MICRO_BATCHES, ROWS, LENGTH, VOCAB = 12, 2, 2, 32, 500
 

@@ -13,9 +13,9 @@ from inspect import signature
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
-import cuda_kernels
 import torch
 import torch.distributed as dist
+from support import cuda_kernels
 from torch._library import opaque_object
 from torch.distributed import fsdp, pipelining
 from torch.distributed.fsdp._fully_shard import _fsdp_param
@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.nn.attention import flex_attention
 
-from flopsight.meter.job import Job, Plan
+from flopsight.meter.auto.job import Job, Plan
 
 STEPS, ROWS, LENGTH, LAYERS = 8, 4, 64, 4
 COMPARED = 3

@@ -9,10 +9,10 @@ import json
 import sys
 from pathlib import Path
 
-import cuda_kernels
 import torch
 import torch.distributed as dist
 import transformers
+from support import cuda_kernels
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from verl.models.transformers import monkey_patch

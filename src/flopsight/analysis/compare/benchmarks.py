@@ -8,12 +8,12 @@ from statistics import geometric_mean
 from flopsight.analysis import gates, noise
 from flopsight.analysis.compare.changes import outcome
 from flopsight.analysis.compare.checks import DIFFERS, SAME
-from flopsight.core.bench import Benchmark
-from flopsight.core.comparison import Change, Check, Compared
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import duration
-from flopsight.core.result import Gate, Noise
+from flopsight.reports.result import Gate, Noise
+from flopsight.reports.results.benchmark import Benchmark
+from flopsight.reports.results.comparison import Change, Check, Compared
 
 Figures = dict[str, tuple[float, Noise | None]]
 

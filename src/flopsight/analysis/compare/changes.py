@@ -6,10 +6,10 @@ from flopsight.analysis import noise
 from flopsight.analysis.compare import checks
 from flopsight.analysis.compare.checks import DIFFERS, SAME, Basis
 from flopsight.analysis.compare.side import Side
-from flopsight.core import parts
-from flopsight.core.comparison import Change, Compared, Move
 from flopsight.core.finding import Finding, by_severity
-from flopsight.core.result import Device
+from flopsight.hardware.device import Device
+from flopsight.reports import waterfall_parts
+from flopsight.reports.results.comparison import Change, Compared, Move
 
 MFU, RATE, STEP_TIME = "mfu", "model_flops_per_s_per_device", "step_time_s"
 TOKENS, DEVICE_TOKENS, SEQUENCES = "tokens_per_s", "tokens_per_s_per_device", "sequences_per_s"
@@ -128,18 +128,20 @@ def outcome(lead: Change | None) -> str:
 
 def _moves(a: Side, b: Side, basis: Basis) -> Iterator[Move]:
     """Only a side with traces can see inside a step, so both must have them, or neither."""
-    priced = [any(part.name == parts.MODEL for part in side.waterfall) for side in (a, b)]
+    priced = [any(part.name == waterfall_parts.MODEL for part in side.waterfall) for side in (a, b)]
     if not (a.waterfall and b.waterfall) or bool(a.traces) != bool(b.traces):
         return
     inside = a.window != b.window
     shares = [_shares(side, _factor(side, basis), inside, all(priced)) for side in (a, b)]
-    if not all(parts.UNREACHABLE in each for each in shares):
+    if not all(waterfall_parts.UNREACHABLE in each for each in shares):
         # A ceiling that is known for one side alone is no change.
         for side, each in zip((a, b), shares, strict=True):
-            rest = parts.BELOW_PEAK["matmul"] if side.traces else parts.UNEXPLAINED
-            each[rest] = each.get(rest, 0) + each.pop(parts.UNREACHABLE, 0)
+            rest = (
+                waterfall_parts.BELOW_PEAK["matmul"] if side.traces else waterfall_parts.UNEXPLAINED
+            )
+            each[rest] = each.get(rest, 0) + each.pop(waterfall_parts.UNREACHABLE, 0)
     moves = []
-    for name in parts.WORDS:
+    for name in waterfall_parts.WORDS:
         old, new = (each.get(name, 0.0) for each in shares)
         if abs(new - old) >= _LEAST_MOVE:
             old_s, new_s = (_step_s(s, each, name) for s, each in zip((a, b), shares, strict=True))
@@ -153,25 +155,32 @@ def _moves(a: Side, b: Side, basis: Basis) -> Iterator[Move]:
                     after_step_s=new_s,
                 )
             )
-    yield from sorted(moves, key=lambda move: (move.name == parts.MODEL, -abs(move.change)))
+    yield from sorted(
+        moves, key=lambda move: (move.name == waterfall_parts.MODEL, -abs(move.change))
+    )
 
 
 def _outside(name: str) -> bool:
-    return name in parts.OUTSIDE and name != "data"
+    return name in waterfall_parts.OUTSIDE and name != "data"
 
 
 def _shares(side: Side, factor: float, inside: bool, priced: bool) -> dict[str, float]:
     shares = {
         part.name: part.share for part in side.waterfall if not (inside and _outside(part.name))
     }
-    rest = parts.BELOW_PEAK["matmul"] if side.traces else parts.UNEXPLAINED
+    rest = waterfall_parts.BELOW_PEAK["matmul"] if side.traces else waterfall_parts.UNEXPLAINED
     if not priced:
         # What is known of the arithmetic on one side alone is left out.
-        for name in (parts.MODEL, parts.UNREACHABLE, *parts.BELOW_PEAK.values(), "attention"):
+        for name in (
+            waterfall_parts.MODEL,
+            waterfall_parts.UNREACHABLE,
+            *waterfall_parts.BELOW_PEAK.values(),
+            "attention",
+        ):
             target = "matmul" if side.traces else rest
             shares[target] = shares.get(target, 0) + shares.pop(name, 0)
-    elif moved := shares[parts.MODEL] * (factor - 1):
-        shares[parts.MODEL] += moved
+    elif moved := shares[waterfall_parts.MODEL] * (factor - 1):
+        shares[waterfall_parts.MODEL] += moved
         shares[rest] = shares.get(rest, 0) - moved
     whole = sum(shares.values()) or 1
     return {name: share / whole for name, share in shares.items()}

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from flopsight.analysis.compare.side import Side
-from flopsight.core.comparison import Check
 from flopsight.core.dtypes import BITS
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.quantities import percent, plural, short, si, speed
-from flopsight.core.result import Device
+from flopsight.hardware.device import Device
+from flopsight.reports.results.comparison import Check
 
 SAME, RESCORED, DIFFERS, UNKNOWN = "same", "rescored", "differs", "unknown"
 _PREFERRED = ("exact", "palm", "6nd", "unmasked")

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from flopsight.core.breakdown import Part
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.result import SCHEMA, Noise
+from flopsight.reports.result import SCHEMA, Noise
+from flopsight.reports.results.breakdown import Part
 
 Size = Annotated[float, msgspec.Meta(ge=0, le=1e40)]
 

@@ -3,7 +3,7 @@
 from statistics import correlation, fmean, linear_regression
 
 from flopsight.core.counters import Points
-from flopsight.core.witness import PowerFit
+from flopsight.reports.results.counters import PowerFit
 
 _FEWEST_POINTS = 5
 # A job at one steady pace says nothing of the slope.

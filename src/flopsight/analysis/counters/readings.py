@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from flopsight.core import counters
 from flopsight.core.counters import CLOCK, TENSOR, TENSOR_HZ, THROTTLED, Use, mean
-from flopsight.core.result import Device
-from flopsight.core.witness import Readings
-from flopsight.devices.catalogue import printed
+from flopsight.hardware.catalogue import printed
+from flopsight.hardware.device import Device
+from flopsight.reports.results.counters import Readings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,13 +17,13 @@ from flopsight.core.measures import without_mask
 from flopsight.core.run import Component
 from flopsight.core.work import Role, component_key
 from flopsight.meter import batches
+from flopsight.meter.device_lengths import Transfer, on_host
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.pricing import Price, Pricer
 from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
 from flopsight.meter.work_tally import WorkTally
-from flopsight.pytorch.lengths import Transfer, on_host
 from flopsight.pytorch.patching import reads_unrecorded
 
 # Steps are priced many at a time, which is quicker once the caches are warm.

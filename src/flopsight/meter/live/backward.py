@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flopsight.meter.hooks import autograd
 from flopsight.meter.live import hidden_kernels
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.observer import BackwardPass, OperatorObserver
-from flopsight.pytorch import autograd, patching
+from flopsight.pytorch import patching
 
 _MOST_INSPECTED_NODES = 50_000
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from flopsight.core.work import Role
 from flopsight.meter.batches import Batch
 from flopsight.meter.live.inputs import Size
+from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import CallTokens
-from flopsight.pytorch.matmuls import Matmul
 
 
 class CallKind(NamedTuple):

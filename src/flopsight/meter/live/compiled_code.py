@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from flopsight.meter.kernels import triton
 from flopsight.meter.live.calls import Observation
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, triton_gap
 from flopsight.meter.live.models import matrix_shape
-from flopsight.pytorch.kernels import triton
 
 
 @dataclass(kw_only=True)

@@ -18,6 +18,7 @@ from flopsight.meter.live.attention import AttentionRates, is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.experts import RoutedExperts
+from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel, is_within, without_layer_numbers
 from flopsight.meter.live.scaling import RateKey, Rates
 from flopsight.meter.live.tokens import (
@@ -29,7 +30,6 @@ from flopsight.meter.live.tokens import (
     CallTokens,
     MeasureCounts,
 )
-from flopsight.pytorch.matmuls import Matmul
 
 # Groups only label the count. The first one that has a word of the submodule's name is taken.
 _GROUP_WORDS = {

@@ -8,8 +8,11 @@ from functools import cache
 from flopsight.core.ledger import FORWARD, Ledger, Rate, Term
 from flopsight.core.measures import without_mask
 from flopsight.core.run import Basis
+from flopsight.counting import conventions
 from flopsight.meter import notes
 from flopsight.meter.batches import Batch
+from flopsight.meter.distributed import layout
+from flopsight.meter.distributed.rank_share import Share
 from flopsight.meter.faults import Faults
 from flopsight.meter.live.accounting import Accountant, PendingStep
 from flopsight.meter.live.calls import ModelCall, TrackedStep
@@ -17,11 +20,8 @@ from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import SLICE
 from flopsight.meter.live.tracker import CallTracker
-from flopsight.meter.parallel import Share
 from flopsight.meter.recorder import METER, Recorder, StatedWork
 from flopsight.meter.work_tally import WorkTally
-from flopsight.models import conventions
-from flopsight.pytorch import layout
 
 _LOST_CALLS = "the first calls of a step that made more calls than the meter keeps"
 _OWN_ENGINE = "rollouts by an inference engine on the job's devices, whose kernels cannot be seen"

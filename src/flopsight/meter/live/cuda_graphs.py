@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from flopsight.meter import parts
+from flopsight.meter import batch_inputs
+from flopsight.meter.frameworks.hidden_states import HiddenStates
 from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import ModelCall
-from flopsight.pytorch.frameworks.hidden_states import HiddenStates
 from flopsight.pytorch.patching import next_node_number
 
 
@@ -31,7 +31,7 @@ class Capture:
     calls: dict[ModelCall, dict[str, Callable[[], Any]]] = field(default_factory=dict)
     ends_step: bool = False
 
-    def add(self, call: ModelCall, arguments: parts.Parts) -> None:
+    def add(self, call: ModelCall, arguments: batch_inputs.Parts) -> None:
         getters = self.calls[call] = {}
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor):
@@ -65,7 +65,7 @@ def _weak_getter(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
     return view
 
 
-def _read_batch(call: ModelCall, arguments: parts.Parts) -> None:
+def _read_batch(call: ModelCall, arguments: batch_inputs.Parts) -> None:
     """The call keeps the captured batch's shape, if the `arguments` that are left show another."""
     model = call.kind.model
     if model is None or call.batch is None:

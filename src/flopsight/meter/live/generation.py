@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from flopsight.core.measures import Span
+from flopsight.meter.hooks.generate import decoded_tokens
 from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.tokens import CallTokens
-from flopsight.pytorch.generation import decoded_tokens
 from flopsight.pytorch.patching import reads_unrecorded
 
 

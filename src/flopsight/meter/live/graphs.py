@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from flopsight.pytorch import autograd
+from flopsight.meter.hooks import autograd
 
 _MATMUL_NODE = re.compile("(?i)mm|mv|dot|conv|attention|rnn|linear")
 # A model with more kinds of graph than this has a loop or random depth, and is not walked again.

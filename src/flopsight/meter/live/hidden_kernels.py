@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from flopsight.meter import precision
+from flopsight.meter.hooks import autograd
+from flopsight.meter.kernels import transformer_engine
+from flopsight.meter.live import matmuls
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
+from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import matrix_shape
-from flopsight.pytorch import autograd, matmuls, precision
-from flopsight.pytorch.kernels import transformer_engine
-from flopsight.pytorch.matmuls import Matmul
 
 UNSEEN_ATTENTION = "attention in a kernel that bypasses PyTorch's dispatcher"
 

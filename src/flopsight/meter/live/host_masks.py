@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flopsight.meter import batches, parts
+from flopsight.meter import batch_inputs, batches
 from flopsight.meter.batches import Batch
 
 _MOST_COPIED_BYTES = 2**18
@@ -28,7 +28,7 @@ def index_of_mask(argument_names: Sequence[str], has_decoder: bool) -> int | Non
     return argument_names.index("attention_mask") if has_both else None
 
 
-def copy_of_mask(arguments: parts.Parts) -> bytes | None:
+def copy_of_mask(arguments: batch_inputs.Parts) -> bytes | None:
     """None for a mask that is on a device, large, or not one integer for each token."""
     mask = arguments["attention_mask"]
     if type(mask) is not torch.Tensor or not mask.is_cpu or mask.dtype not in _DTYPES:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from flopsight.core.errors import InputError
-from flopsight.meter import batches, parts
+from flopsight.meter import batch_inputs, batches
 from flopsight.meter.batches import IGNORED_LABEL, Batch
 from flopsight.pytorch.patching import reads_unrecorded
 
@@ -84,7 +84,7 @@ def is_plain(value: Any) -> bool:
 
 
 def is_one_token(arguments: Mapping[str, Any]) -> bool:
-    ids = parts.first(arguments, ("decoder_input_ids", "input_ids"))
+    ids = batch_inputs.first(arguments, ("decoder_input_ids", "input_ids"))
     return getattr(ids, "shape", (0,))[-1] == 1
 
 
@@ -99,17 +99,19 @@ def read_batch(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
 
 def batch_by_shape(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
     """The batch as if it had no padding, without any operation on a tensor."""
-    name = "inputs_embeds" if parts.first(arguments, ("input_ids",)) is None else "input_ids"
-    shapes = {name if arguments.get(name) is not None else "input": parts.main_input(arguments)}
+    name = "inputs_embeds" if batch_inputs.first(arguments, ("input_ids",)) is None else "input_ids"
+    shapes = {
+        name if arguments.get(name) is not None else "input": batch_inputs.main_input(arguments)
+    }
     if has_decoder:
-        shapes["decoder_input_ids"] = parts.first(arguments, ("decoder_input_ids", "labels"))
+        shapes["decoder_input_ids"] = batch_inputs.first(arguments, ("decoder_input_ids", "labels"))
     return read_batch(shapes, has_decoder)
 
 
 @reads_unrecorded
 def labelled_positions(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     """How many positions have a label: of all, and of all but each row's first."""
-    labels = parts.first(arguments, ("shift_labels", "labels", "targets"))
+    labels = batch_inputs.first(arguments, ("shift_labels", "labels", "targets"))
     if not is_plain(labels) or labels.dtype != torch.long or not labels.ndim:
         return None
     labelled = labels != IGNORED_LABEL
@@ -122,7 +124,7 @@ def real_tokens(arguments: Mapping[str, Any], batch: Batch) -> torch.Tensor | No
     if batch.lengths is None:
         return None
     mask = batches.token_mask(
-        arguments, parts.main_input(arguments), batch.rows * (batch.width or 0)
+        arguments, batch_inputs.main_input(arguments), batch.rows * (batch.width or 0)
     )
     return None if mask is None else torch.as_tensor(mask).detach().reshape(batch.rows, -1) != 0
 
@@ -130,7 +132,7 @@ def real_tokens(arguments: Mapping[str, Any], batch: Batch) -> torch.Tensor | No
 @reads_unrecorded
 def data_sample(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     """A small copy of the main input, by which its rows can be recognised in a later call."""
-    data: torch.Tensor = parts.main_input(arguments)
+    data: torch.Tensor = batch_inputs.main_input(arguments)
     if not is_plain(data) or not data.numel() or not data.ndim:
         return None
     data = data.detach()

@@ -9,20 +9,15 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from flopsight.core.imports import when_imported
+from flopsight.core.import_hooks import when_imported
+from flopsight.meter.hooks import operator_hooks
+from flopsight.meter.kernels import fla, flash_attention, flex_attention, transformer_engine, triton
+from flopsight.meter.kernels.work import KernelWork
 from flopsight.meter.live import masks
 from flopsight.meter.live.calls import AllowedPairs, ForwardMatmul, ModelCall, UnpricedKernel
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION
 from flopsight.meter.live.observer import ForwardPlace, OperatorObserver
-from flopsight.pytorch import operator_hooks, patching
-from flopsight.pytorch.kernels import (
-    fla,
-    flash_attention,
-    flex_attention,
-    transformer_engine,
-    triton,
-)
-from flopsight.pytorch.kernels.work import KernelWork
+from flopsight.pytorch import patching
 from flopsight.pytorch.patching import After, Patches, never_compiled
 
 ReadWork = Callable[[], Iterable[KernelWork]]

@@ -6,11 +6,11 @@ from math import isclose, sqrt
 import torch
 
 from flopsight.core.measures import CAUSAL, FULL, Span, measure_of
+from flopsight.meter.kernels.flex_attention import FlexMask
+from flopsight.meter.kernels.work import DocumentOffsets
 from flopsight.meter.live.calls import AllowedPairs
+from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.tokens import CallTokens
-from flopsight.pytorch.kernels.flex_attention import FlexMask
-from flopsight.pytorch.kernels.work import DocumentOffsets
-from flopsight.pytorch.matmuls import Matmul
 
 # The mildest score that models use for "never": -10,000, in the first BERT.
 _NEVER = -9000

@@ -14,10 +14,11 @@ from torch import nn
 
 from flopsight.core.errors import InputError
 from flopsight.core.model import Model
-from flopsight.meter import parts
+from flopsight.counting.megatron import is_causal_model
+from flopsight.counting.source import Source
+from flopsight.meter import batch_inputs
+from flopsight.meter.frameworks import megatron, torchtitan
 from flopsight.meter.live.graphs import KnownGraphs
-from flopsight.pytorch.frameworks import megatron, torchtitan
-from flopsight.pytorch.source import Source
 from flopsight.pytorch.wrappers import (
     argument_names,
     class_name,
@@ -79,8 +80,10 @@ class LiveModel:
         self.owner = owner or self
         self.name = name if module is None else class_name(module)
         self.argument_names = [] if module is None else argument_names(module)
-        self._framework_arguments: Callable[[Any, parts.Parts], parts.Parts] | None = None
-        if megatron.is_causal_model(module):
+        self._framework_arguments: (
+            Callable[[Any, batch_inputs.Parts], batch_inputs.Parts] | None
+        ) = None
+        if is_causal_model(module):
             self._framework_arguments = megatron.batch_arguments
         elif torchtitan.is_decoder(module):
             self._framework_arguments = torchtitan.batch_arguments
@@ -98,9 +101,11 @@ class LiveModel:
         self.local_masks: dict[str, str] = {}
         self._weights: list[ref[nn.Parameter]] | None = None
 
-    def arguments_by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> parts.Parts:
+    def arguments_by_name(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> batch_inputs.Parts:
         """Those of a call of the module."""
-        arguments = parts.arguments_by_name(self.argument_names, args, kwargs)
+        arguments = batch_inputs.arguments_by_name(self.argument_names, args, kwargs)
         if self._framework_arguments:
             return self._framework_arguments(self.module(), arguments)
         return arguments

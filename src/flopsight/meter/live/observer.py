@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopsight.meter import precision
+from flopsight.meter.hooks import autograd, operator_hooks
+from flopsight.meter.kernels import flash_attention
+from flopsight.meter.kernels.work import DocumentOffsets
 from flopsight.meter.live import hidden_kernels, masks
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
-from flopsight.pytorch import autograd, operator_hooks, patching, precision
-from flopsight.pytorch.kernels import flash_attention
-from flopsight.pytorch.kernels.work import DocumentOffsets
-from flopsight.pytorch.matmuls import Matmul
+from flopsight.meter.live.matmuls import Matmul
+from flopsight.pytorch import patching
 
 _MOST_MATMULS_BETWEEN_CALLS = 2**15
 _TOO_MANY = f"the matmuls past the first {_MOST_MATMULS_BETWEEN_CALLS:,} between two model calls"

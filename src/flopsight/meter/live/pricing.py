@@ -9,6 +9,7 @@ from typing import NamedTuple
 from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Term
 from flopsight.core.measures import TOKENS, without_mask
 from flopsight.core.workload import Workload
+from flopsight.counting.count import count
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
@@ -24,7 +25,6 @@ from flopsight.meter.live.tokens import (
     CallTokens,
     MeasureCounts,
 )
-from flopsight.models.count import count
 from flopsight.pytorch.wrappers import pretrained
 
 NEVER_OBSERVED = "calls of a kind that there was no chance to observe"

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
+from flopsight.meter.frameworks import torchtitan
+from flopsight.meter.hooks import events
 from flopsight.meter.live.models import LiveModel
-from flopsight.pytorch import events
-from flopsight.pytorch.frameworks import torchtitan
 from flopsight.pytorch.wrappers import has_base_class, pretrained, unwrap
 
 # The frame, the meter's own name for it, and the argument of `getrefcount`.

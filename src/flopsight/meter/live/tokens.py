@@ -8,7 +8,7 @@ from functools import lru_cache
 from flopsight.core import measures
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Span
 from flopsight.meter.batches import Batch
-from flopsight.meter.slices import share_of_sequences
+from flopsight.meter.distributed.slices import share_of_sequences
 
 # Measures of one call, beside those of `core.measures`. They are not stored.
 CALLS = "calls"

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from flopsight.meter import parts
-from flopsight.meter.live import frameworks, gradient_free, inputs
+from flopsight.meter import batch_inputs
+from flopsight.meter.frameworks import megatron, trainers
+from flopsight.meter.hooks import autograd, events
+from flopsight.meter.hooks import module_calls as call_hooks
+from flopsight.meter.live import gradient_free, inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.cuda_graphs import CudaGraphs
@@ -24,9 +27,7 @@ from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.sampling import Sampling
-from flopsight.pytorch import autograd, events, patching
-from flopsight.pytorch import calls as call_hooks
-from flopsight.pytorch.frameworks import megatron
+from flopsight.pytorch import patching
 from flopsight.pytorch.patching import After, Patches, next_node_number, no_result_needed
 from flopsight.pytorch.wrappers import is_redirected
 
@@ -101,8 +102,8 @@ class CallTracker:
         events.on_compiled_functions(patches)
         events.on_compiling(patches, self._compiling_ends, self._compiling_begins)
         events.on_compiled_graphs(patches, self._graph_is_compiled)
-        frameworks.on_generate(patches, self._generation_begins)
-        frameworks.on_engine_rollouts(patches, self._engine_is_asked)
+        trainers.on_generate(patches, self._generation_begins)
+        trainers.on_engine_rollouts(patches, self._engine_is_asked)
         patches.on_close(partial(self.observer.switch, False))
 
     # Steps
@@ -257,7 +258,7 @@ class CallTracker:
             self._awake_since = perf_counter(), time.thread_time()
 
     def _engine_is_asked(self, on_own_devices: bool) -> After:
-        is_evaluation = frameworks.in_training_step() is False
+        is_evaluation = trainers.in_training_step() is False
         if self.is_paused or is_evaluation or threading.get_ident() != self.observer.thread:
             return None
         self.pause(True)
@@ -352,7 +353,7 @@ class CallTracker:
         if isinstance(subject, nn.Module):
             arguments = model.arguments_by_name(args, kwargs)
         else:
-            arguments = parts.arguments_by_name([], args, kwargs)
+            arguments = batch_inputs.arguments_by_name([], args, kwargs)
         call = self._new_call(model, arguments, flags, makes_graph)
         if patching.capturing():
             self._add_captured(call, arguments)
@@ -362,7 +363,7 @@ class CallTracker:
         return partial(self._call_ends, call)
 
     def _new_call(
-        self, model: LiveModel, arguments: parts.Parts, flags: bytes, makes_graph: bool
+        self, model: LiveModel, arguments: batch_inputs.Parts, flags: bytes, makes_graph: bool
     ) -> ModelCall:
         names, sizes = inputs.describe(arguments)
         follows_prefill = bool(self._generation and self._generation.calls)
@@ -374,7 +375,7 @@ class CallTracker:
             first_node -= 1  # A reentrant checkpoint has made its node before it calls the model.
         return ModelCall(kind, sizes, first_node, perf_counter())
 
-    def _add_captured(self, call: ModelCall, arguments: parts.Parts) -> None:
+    def _add_captured(self, call: ModelCall, arguments: batch_inputs.Parts) -> None:
         """No value may be read during the capture of a CUDA graph, and the call does not run."""
         assert call.kind.model is not None
         call.batch = inputs.batch_by_shape(arguments, call.kind.model.has_decoder)
@@ -382,7 +383,7 @@ class CallTracker:
         self.cuda_graphs.open_capture.add(call, arguments)
         self._add(call)
 
-    def _add_running(self, call: ModelCall, subject: Any, arguments: parts.Parts) -> None:
+    def _add_running(self, call: ModelCall, subject: Any, arguments: batch_inputs.Parts) -> None:
         kind, model = call.kind, call.kind.model
         assert model is not None
         if not kind.decodes:
@@ -443,7 +444,7 @@ class CallTracker:
         first = model and next((call for call in self.calls if call.kind.model is model), None)
         return bool(first and not first.kind.makes_graph and autograd.in_gradient_hook())
 
-    def _note_possible_evaluation(self, call: ModelCall, arguments: parts.Parts) -> None:
+    def _note_possible_evaluation(self, call: ModelCall, arguments: batch_inputs.Parts) -> None:
         if generation := self._generation:
             call.generates, call.in_training_step = True, generation.in_training_step
             if not generation.calls:
@@ -451,7 +452,7 @@ class CallTracker:
             generation.calls.append(call)
         else:
             call.started = self.now()
-            call.in_training_step = frameworks.in_training_step()
+            call.in_training_step = trainers.in_training_step()
             if not call.kind.makes_graph:
                 gradient_free.notice_generation_loop(call, arguments, self.calls)
         is_undecided = call.in_training_step is None and not call.kind.decodes
@@ -459,7 +460,9 @@ class CallTracker:
             self._data_samples = self._data_samples or gradient_free.DataSamples()
             self._data_samples.take(call, arguments)
 
-    def _begin_observing(self, call: ModelCall, subject: Any, arguments: parts.Parts) -> None:
+    def _begin_observing(
+        self, call: ModelCall, subject: Any, arguments: batch_inputs.Parts
+    ) -> None:
         started = perf_counter()
         call.observation = Observation()
         self._observed.append(call)
@@ -491,7 +494,7 @@ class CallTracker:
             model=args[0],
             options=kwargs,
             started=self.now(),
-            in_training_step=frameworks.in_training_step(),
+            in_training_step=trainers.in_training_step(),
         )
         return self._generation_ends
 

@@ -1,1 +1,0 @@
-"""Inference that was watched or metered."""

@@ -1,1 +1,0 @@
-"""From profiler traces to the time that each cause took."""

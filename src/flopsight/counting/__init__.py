@@ -1,0 +1,1 @@
+"""From a config or a module to a ledger of FLOPs. Only `tracer` needs torch."""

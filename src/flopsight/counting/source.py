@@ -1,0 +1,270 @@
+"""A model from any source: counted by its config reader where that is right, else traced.
+
+Importing this does not load torch, and nor does a config that a reader covers.
+"""
+
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from flopsight.core.errors import InputError, brief, needs_extra
+from flopsight.core.finding import Finding
+from flopsight.core.ledger import Ledger
+from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts, Span
+from flopsight.core.media import Media
+from flopsight.core.model import Model
+from flopsight.core.workload import Workload
+from flopsight.counting import footprints
+from flopsight.counting.count import count
+from flopsight.counting.families import MULTIMODAL, as_transformers, read
+from flopsight.counting.load_config import load_config
+from flopsight.counting.media import (
+    DEFAULT_TOWER,
+    VISION_GAP,
+    NeedsOtherInputs,
+    is_diffusers,
+    tower_gaps,
+    with_tower,
+    with_two_way_images,
+)
+
+if TYPE_CHECKING:
+    from flopsight.counting.tracer.inputs import Call
+
+_ANY_LENGTH, _SERVED_LENGTH = 128, 4096
+_OWN_CODE = Finding(
+    code="remote-code-ignored",
+    severity="info",
+    message="The config names code of its own (auto_map), which is never run. The count is of the "
+    "standard architecture for its model_type.",
+    action="If that code differs, load the model yourself and pass it to flopsight.flops.",
+)
+_HEAD_GAP = "any head or projection on the text model, which its own config does not build"
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "block_size", "n_ctx")
+
+
+def is_module(model: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+class Source:
+    """`sample` holds the measures of the last trace, if its input had no tokens.
+
+    With `media`, even an empty one, inputs other than token ids are made up from their sizes.
+    `counted_media` then holds the sizes that the last count took.
+    """
+
+    def __init__(self, given: Any, media: Media | None = None) -> None:
+        self.media = media
+        self.counted_media: Media | None = None
+        self.module = given if is_module(given) else None
+        self.config: dict[str, Any] = {}
+        self.model: Model | None = None
+        self.is_megatron = False
+        self.sample: Counts | None = None
+        if self.module is None:
+            self.config, self.name = load_config(given)
+            if not is_diffusers(self.config):
+                self.model = read(self.config, self.name)
+            elif media is None:
+                raise InputError(
+                    f"{self.name} is a diffusers model, which has no tokens. Count a sample with "
+                    "`flopsight flops`, and give the rate that follows from it."
+                )
+        else:
+            self._read_module()
+        text = self.config.get("text_config")
+        sizes = {**self.config, **(text if isinstance(text, dict) else {})}
+        limits = (n for key in _LENGTH_KEYS if type(n := sizes.get(key)) is int and n > 1)
+        self.max_len = self.model.max_len if self.model else next(limits, None)
+        declared = bool(self.config.get("is_encoder_decoder"))
+        self.has_decoder = self.model.has_decoder if self.model else declared
+
+    def _read_module(self) -> None:
+        from flopsight.counting import megatron
+        from flopsight.pytorch.wrappers import class_name, pretrained, unwrap
+
+        assert self.module is not None
+        model = pretrained(self.module)
+        self.name = class_name(model or unwrap(self.module))
+        if described := megatron.described_model(unwrap(self.module)):
+            self.model, self.is_megatron = replace(described, name=self.name), True
+        elif model is None:
+            sizes = getattr(unwrap(self.module), "config", None)
+            self.config = {key: getattr(sizes, key, None) for key in _LENGTH_KEYS}
+        else:
+            self._read_pretrained(model)
+
+    def _read_pretrained(self, model: Any) -> None:
+        # Sharding and users subclass a model; the reader needs the name that transformers gave it.
+        own = (k.__name__ for k in type(model).__mro__ if k.__module__.startswith("transformers."))
+        self.name = next(own)
+        self.config = {**load_config(model.config)[0], "architectures": [self.name]}
+        if self.name.startswith("Mistral"):
+            # Its code puts the window on every layer. A file with this key is built as Ministral.
+            self.config.pop("layer_types", None)
+        if self.config.get("model_type"):
+            self.model = read(self.config, self.name)
+
+    def ledger(
+        self, workload: Workload, call: "Call | None" = None, *, partial: bool = False
+    ) -> Ledger:
+        """A `partial` module is one pipeline stage, whose config still describes the whole."""
+        if self.media is None or call is not None:
+            ledger = self._ledger(workload, call, partial)
+        else:
+            ledger = self._ledger_for_sizes(workload, self.media)
+        if self.module is None and self.config.get("auto_map"):
+            return replace(ledger, findings=(*ledger.findings, _OWN_CODE))
+        return ledger
+
+    def with_bytes(self, ledger: Ledger) -> Ledger:
+        if self.model:
+            return replace(
+                ledger, footprint=footprints.of_model(self.model, ledger.phase == "decode")
+            )
+        return replace(ledger, footprint=footprints.of_trace(ledger, self.config))
+
+    def _ledger_for_sizes(self, workload: Workload, media: Media) -> Ledger:
+        if self.model and self.model.patch:
+            return self._vit_ledger(workload, media)
+        if self.model and self.config["model_type"] not in MULTIMODAL:
+            media.allow_only(f"{self.name} takes only text")
+        if media.given or self._is_denoiser():
+            return self._media_ledger(workload, media)
+        try:
+            return self._ledger(workload, None, False)
+        except NeedsOtherInputs:
+            return self._media_ledger(workload, media)
+
+    def _vit_ledger(self, workload: Workload, media: Media) -> Ledger:
+        """The image's size is already in the workload, as a number of tokens."""
+        assert self.model
+        if media.image_size is None:
+            return self._ledger(workload, None, False)
+        if self.module is not None:
+            from flopsight.counting import matches_config
+
+            if not matches_config.is_as_read(self.module, self.model, workload):
+                return self._media_ledger(workload, media)
+        self.counted_media = Media(image_size=media.image_size, images=1)
+        return self._ledger(workload, None, False)
+
+    def _is_denoiser(self) -> bool:
+        if self.module is None:
+            return is_diffusers(self.config)
+        if "diffusers" not in sys.modules:
+            return False
+        from flopsight.counting.tracer.media.denoisers import denoiser_class
+        from flopsight.pytorch.wrappers import unwrap
+
+        return denoiser_class(unwrap(self.module)) is not None
+
+    def _media_ledger(self, workload: Workload, media: Media) -> Ledger:
+        if self.module is None and self._is_denoiser():
+            needs_extra(f"counting {self.name}", "torch")
+        elif self.module is None:
+            needs_extra(f"counting {self.name} at these sizes", "torch", "transformers")
+        from flopsight.counting.tracer.media.count import count_media
+
+        given = self.config if self.module is None else self.module
+        ledger, sample = count_media(given, self.name, workload, media)
+        self.counted_media = counted = sample.media
+        if sample.tower_gap is None:
+            self.sample = {SEQUENCES: 1}
+            return ledger
+        if not tower_gaps(self.config):
+            ledger = replace(ledger, findings=(*ledger.findings, DEFAULT_TOWER))
+        text = self._ledger(workload, None, False)
+        if self.config["model_type"] == "gemma3" and counted.images and counted.tokens:
+            text = with_two_way_images(text, counted.images, counted.tokens // counted.images)
+        return with_tower(text, ledger, sample.tower_gap)
+
+    def _ledger(self, workload: Workload, call: "Call | None", partial: bool) -> Ledger:
+        if self.model is None:
+            return self.traced(workload, call)
+        if self.module is None:
+            return count(self.model, workload)
+        from flopsight.counting import matches_config
+
+        as_read = workload
+        if workload.recompute == "none" and workload.phase == "train":
+            as_read = replace(workload, recompute=self._own_recompute(self.module))
+        plain = call is None or matches_config.is_plain_call(call.kwargs)
+        if partial or (plain and matches_config.is_as_read(self.module, self.model, as_read)):
+            return count(self.model, as_read)
+        try:
+            return self.traced(workload, call)
+        except InputError as error:
+            if error.__cause__ is None or not self._may_fall_back(workload):
+                raise
+            gap = (
+                "how the module differs from its config, which is counted instead and may give "
+                f"more or less: its trace failed with {brief(error.__cause__)}"
+            )
+            ledger = count(self.model, as_read)
+            return replace(ledger, gaps=(*ledger.gaps, gap))
+
+    def _own_recompute(self, module: Any) -> str:
+        from flopsight.counting import matches_config, megatron
+        from flopsight.pytorch.wrappers import unwrap
+
+        if self.is_megatron:
+            return megatron.recompute(unwrap(module))
+        return "full" if matches_config.checkpoints_every_layer(module) else "none"
+
+    def _may_fall_back(self, workload: Workload) -> bool:
+        """A config's count is of a full fine-tune, which is far off where weights are frozen."""
+        assert self.module is not None
+        weights = self.module.parameters()
+        return workload.phase != "train" or all(weight.requires_grad for weight in weights)
+
+    def traced(self, workload: Workload, call: "Call | None" = None) -> Ledger:
+        if self.module is None and not (find_spec("torch") and find_spec("transformers")):
+            raise InputError(
+                f"{self.name} must be traced, which needs torch and transformers. Install the "
+                "`torch` extra, or give --params or the shape."
+            )
+        from flopsight.counting.tracer import trace
+
+        length = workload.longest or min(self.max_len or _ANY_LENGTH, _ANY_LENGTH)
+        target = max((span.other for span in workload.spans), default=0) or length
+        if self.has_decoder and workload.phase == "decode":
+            length, target = target, length
+        if self.module is None:
+            ledger, call = self._from_config(workload, length, target)
+        else:
+            ledger, call = trace.trace_module(
+                self.module, self.name, workload, call, length, target
+            )
+        self.sample = None if call.width else {SEQUENCES: call.rows, ELEMENTS: call.elements}
+        return ledger
+
+    def _from_config(self, workload: Workload, length: int, target: int) -> tuple[Ledger, "Call"]:
+        """A multimodal model that will not run on text alone is counted by its text model."""
+        from flopsight.counting.tracer.trace import trace_config
+
+        config = as_transformers(self.config)
+        try:
+            return trace_config(config, self.name, workload, length, target)
+        except InputError:
+            text = config.get("text_config")
+            if not (isinstance(text, dict) and isinstance(text.get("model_type"), str)):
+                raise
+        ledger, call = trace_config(text, self.name, workload, length, target)
+        gaps = [*ledger.gaps, *(tower_gaps(config) or [VISION_GAP])]
+        if all(term.group != "head" for term in ledger.terms):
+            gaps.append(_HEAD_GAP)
+        return replace(ledger, gaps=tuple(gaps)), call
+
+
+def serving_workloads(source: Source | None) -> tuple[Workload, Workload]:
+    """Prefill and decode, for ledgers that then serve any length."""
+    length = min((source and source.max_len) or _SERVED_LENGTH, _SERVED_LENGTH)
+    other = length * bool(source and source.has_decoder)
+    return (
+        Workload(phase="prefill", spans={Span(length, 0, other): 1}),
+        Workload(phase="decode", spans={Span(1, length - 1, other): 1}),
+    )

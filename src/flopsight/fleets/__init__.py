@@ -1,0 +1,1 @@
+"""Every job of a cluster, from Prometheus."""

@@ -1,0 +1,140 @@
+"""Choosing the peak to divide by, and noticing when it is the wrong one."""
+
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.peak import Peak
+from flopsight.core.quantities import figures
+from flopsight.hardware import catalogue, mig
+from flopsight.hardware.device import Device, LocalDevice
+
+# Parts whose datasheets lead with a 2:4-sparse figure, for a peak that comes with no device.
+_SPARSE_HEADLINES = ("h100-sxm", "h100-pcie", "h100-nvl", "a100-sxm-80", "b200", "gb200", "mi300x")
+_SAME = 0.012
+
+
+def identify(local: LocalDevice, devices: tuple[Device, ...]) -> tuple[Device, list[Finding]]:
+    """The catalogue entry for a detected card. Aliases play no part: they are for people."""
+    found = catalogue.by_driver_name(local.name, devices, local.sm_count)
+    if not found and (part := mig.named(local.name)):
+        card, _ = identify(LocalDevice(name=part.card), devices)
+        return mig.slice_of(card, part._replace(sm_count=local.sm_count)), []
+    if not found:
+        raise catalogue.unknown(local.name, devices)
+    device = found[0] if len(found) == 1 else catalogue.find(local.name, devices)
+    if not (local.sm_count and device.sm_count) or local.sm_count == device.sm_count:
+        return device, []
+    return device, [
+        Finding(
+            code="sm-count-mismatch",
+            severity="warning",
+            message=f"This {local.name} has {local.sm_count} SMs, and the catalogue's "
+            f"{device.id} has {device.sm_count}. It is probably a partition or another variant, "
+            "so the catalogue's peak is not this card's.",
+            action="Give its own peak with --peak-tflops. At the same clock that is "
+            f"{local.sm_count / device.sm_count:.3f} of the catalogue's.",
+        )
+    ]
+
+
+def default_dtype(device: Device | None) -> str:
+    """bf16, or the nearest thing that the device has."""
+    if device is None:
+        return "bf16"
+    rates = device.peak_flops_per_s
+    return next(dtype for dtype in ("bf16", "fp16", *rates) if dtype in rates)
+
+
+def rate(device: Device, dtype: str) -> float:
+    if dtype in device.peak_flops_per_s:
+        return device.peak_flops_per_s[dtype]
+    lack = "no published peak for" if dtype in device.unpublished else "no native"
+    own = ", or give a peak with --peak-tflops" * (dtype in device.unpublished)
+    raise InputError(
+        f"{device.name} has {lack} {dtype}. Choose --dtype from "
+        f"{', '.join(device.peak_flops_per_s)}{own}."
+    )
+
+
+def datasheet_peak(device: Device, dtype: str | None, findings: list[Finding]) -> Peak:
+    dtype = dtype or default_dtype(device)
+    flops_per_s = rate(device, dtype)
+    if dtype in device.unverified:
+        findings = [
+            *findings,
+            Finding(
+                code="unverified-peak",
+                severity="warning",
+                message=f"No source confirms the {dtype} peak of {device.name}.",
+                action="Check it against the vendor's datasheet; --peak-tflops overrides it.",
+            ),
+        ]
+    if device.note:
+        findings = [
+            *findings,
+            Finding(
+                code="device-note",
+                severity="info",
+                message=f"One device here is {device.name}.",
+                action=device.note,
+            ),
+        ]
+    return Peak(
+        device=device.id,
+        device_name=device.name,
+        dtype=dtype,
+        flops_per_s=flops_per_s,
+        basis=device.basis,
+        source=device.source,
+        sustained_flops_per_s=device.sustained_flops_per_s.get(dtype),
+        by_dtype=dict(device.peak_flops_per_s),
+        findings=tuple(findings),
+    )
+
+
+def user_peak(
+    flops_per_s: float, device: Device | None, label: str | None, dtype: str | None
+) -> Peak:
+    """The user's own figure. It is used as given, with a finding if it looks sparse."""
+    dtype = dtype or default_dtype(device)
+    if device and dtype not in device.unpublished:
+        rate(device, dtype)
+    return Peak(
+        device=device.id if device else None,
+        device_name=device.name if device else label,
+        dtype=dtype,
+        flops_per_s=flops_per_s,
+        basis="user",
+        source="given by the user",
+        sustained_flops_per_s=device.sustained_flops_per_s.get(dtype) if device else None,
+        by_dtype=dict(device.peak_flops_per_s) if device else {},
+        findings=tuple(_sparse(flops_per_s, device, label, dtype)),
+    )
+
+
+def _sparse(
+    flops_per_s: float, device: Device | None, label: str | None, dtype: str
+) -> list[Finding]:
+    def near(candidate: Device, factor: int) -> bool:
+        dense = candidate.peak_flops_per_s.get(dtype)
+        return dense is not None and abs(flops_per_s / (factor * dense) - 1) < _SAME
+
+    if device is None and label is None:
+        known = catalogue.catalogue()
+        suspects = [] if any(near(other, 1) for other in known) else _SPARSE_HEADLINES
+        candidates = [catalogue.find(name, known) for name in suspects]
+    else:
+        candidates = [device] if device else []
+    for candidate in candidates:
+        if near(candidate, 2):
+            dense = figures(candidate.peak_flops_per_s[dtype] / 1e12)
+            return [
+                Finding(
+                    code="sparse-peak",
+                    severity="warning",
+                    message=f"{figures(flops_per_s / 1e12)} TFLOP/s is twice the dense {dtype} "
+                    f"peak of {candidate.name}. Datasheets quote that figure for 2:4 sparsity, "
+                    "which dense models do not use, so this MFU is half the true one.",
+                    action=f"Use --peak-tflops {dense}, or --device {candidate.id} alone.",
+                )
+            ]
+    return []

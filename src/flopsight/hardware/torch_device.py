@@ -1,0 +1,39 @@
+"""Which device a torch job runs on."""
+
+import torch
+
+from flopsight.hardware.device import LocalDevice
+
+
+def job_device(
+    named: object, module: torch.nn.Module | None, batch_device: torch.device | None
+) -> torch.device | None:
+    """The accelerator that anything of the job is on; else the CPU, if anything is there."""
+    if isinstance(named, torch.device) or str(named).partition(":")[0] in ("cuda", "xpu", "mps"):
+        return torch.device(str(named))
+    weights = list(module.parameters()) if module is not None else []
+    for device in (*(weight.device for weight in weights), batch_device):
+        if device is not None and device.type not in ("cpu", "meta"):
+            return device
+    # Batches come from a loader on the host, and offloaded shards rest there. Plain weights that
+    # are there mean a job on the CPU, whatever else has touched the GPU.
+    plain = weights and all(type(weight) is torch.nn.Parameter for weight in weights)
+    if torch.cuda.is_initialized() and not plain:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if weights or batch_device else None
+
+
+def nvidia_uuid(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def describe(device: torch.device) -> str | LocalDevice:
+    if device.type == "cpu":
+        return "cpu"
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        return LocalDevice(name=properties.name, sm_count=properties.multi_processor_count)
+    name_of = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    return LocalDevice(name=name_of(device) if name_of else device.type)

@@ -1,0 +1,1 @@
+"""Metering a job that never calls the meter, as `run` and the callbacks do."""

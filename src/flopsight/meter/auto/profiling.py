@@ -1,0 +1,151 @@
+"""Choosing the steps to profile, and keeping them out of the timing."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from flopsight.core.finding import Finding
+from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.meter.faults import Faults
+from flopsight.meter.hooks.torch_profiler import Capture, job_profilers, profiler_is_free
+from flopsight.meter.recorder import Recorder
+from flopsight.sources.record.folder import PROFILE
+
+# The rule looks at no clock, so that every rank takes the same steps.
+_FIRST_STEPS = 3
+_STEPS_SINCE_COMPILING = 2
+# A schedule that repeats may never leave enough steps free, and each try costs the job time.
+_MAX_TRIES = 3
+_MISSED = Finding(
+    code="profile-missed",
+    severity="warning",
+    message="The job ended before its steps were steady, so nothing was profiled.",
+    action="Run at least four steps after the last compilation.",
+)
+_YIELDED = Finding(
+    code="profile-yielded",
+    severity="warning",
+    message="The job's own profiler left too few steps free, so --profile kept no trace.",
+    action="Give the job's own trace to `flopsight report`, or turn its profiler off.",
+)
+
+
+class Profiling:
+    """Saves a trace of `steps` steady steps beside the file that `record` gives.
+
+    `left` is the number of steps still to take. When the job starts a profiler of its own, the
+    steps so far are dropped, and are taken again once that has ended.
+    """
+
+    def __init__(
+        self, steps: int, recorder: Recorder, faults: Faults, record: Callable[[], Path | None]
+    ) -> None:
+        self.left = self._steps = steps
+        self._recorder, self._faults, self._record = recorder, faults, record
+        self._capture: Capture | None = None
+        self._tries = 0
+        self._has_yielded = False
+        self._pid = os.getpid()
+        if steps:
+            job_profilers.watch()
+
+    def stepped(self) -> None:
+        """Call this at the end of each step."""
+        self._guarded(self._advance)
+
+    def close(self) -> None:
+        """Save the steps so far, or say why there are none."""
+        self._guarded(self._finish)
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            with job_profilers.lock:
+                action()
+        except Exception as error:
+            self._capture, self.left = None, 0
+            remedy = "Check the space beside the record."
+            self._faults.warn("profile-failed", "There is no profile", error, remedy)
+
+    def _advance(self) -> None:
+        recorder, capture = self._recorder, self._capture
+        if capture and capture.overrun:
+            if not job_profilers.in_session:
+                self._drop(capture)
+        elif capture:
+            self.left -= 1
+            if self.left:
+                capture.step()
+            else:
+                self._save(capture)
+        elif recorder.window.profiled:
+            recorder.cut()
+            recorder.window.profiled = False
+        elif self.left and self._is_steady():
+            if profiler_is_free():
+                self._start()
+            else:
+                self._has_yielded = True
+
+    def _finish(self) -> None:
+        capture = self._capture
+        if capture and not capture.overrun:
+            if self._has_yielded and self.left == self._steps:
+                self._drop(capture)  # It holds no whole step.
+            else:
+                self._save(capture)
+        elif capture and not job_profilers.in_session:
+            self._drop(capture)
+        if self.left:
+            self._faults.note(_YIELDED if self._has_yielded else _MISSED)
+
+    def _is_steady(self) -> bool:
+        recorder = self._recorder
+        first = max(_FIRST_STEPS, recorder.compiled_in + _STEPS_SINCE_COMPILING)
+        return recorder.total_steps >= first
+
+    def _start(self) -> None:
+        recorder = self._recorder
+        recorder.cut()
+        start = recorder.now()
+        self._tries += 1
+        self._capture = Capture(first_step=recorder.total_steps)
+        job_profilers.before_start = lambda: self._guarded(self._give_way)
+        recorder.window.profiled = True
+        recorder.set_aside("profiler", start, recorder.now())
+
+    def _give_way(self) -> None:
+        """The job is about to prepare or start a profiler, perhaps in the middle of a step."""
+        if self._capture is None or os.getpid() != self._pid:
+            return
+        self._has_yielded = True
+        if threading.get_ident() == self._capture.thread:
+            self._drop(self._capture)
+        else:
+            self._capture.overrun = True
+
+    def _drop(self, capture: Capture) -> None:
+        recorder = self._recorder
+        start = recorder.now()
+        self._stop(capture)
+        recorder.set_aside("profiler", start, recorder.now())
+        self.left = self._steps
+        if self._tries == _MAX_TRIES:
+            self.left = 0
+            self._faults.note(_YIELDED)
+
+    def _save(self, capture: Capture) -> None:
+        recorder, self.left = self._recorder, 0
+        recorder.cut()
+        # In the next step a rank waits for those that take longer to save.
+        recorder.window.profiled = recorder.log.world_size > 1
+        start = recorder.now()
+        self._stop(capture)
+        if record := self._record():
+            with standard_descriptors_reserved():
+                capture.save(record.with_suffix(PROFILE))
+        recorder.set_aside("profiler", start, recorder.now())
+
+    def _stop(self, capture: Capture) -> None:
+        self._capture = job_profilers.before_start = None
+        capture.stop()

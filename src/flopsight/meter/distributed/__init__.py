@@ -1,0 +1,1 @@
+"""A rank's place among the others: the job's layout, and its waits for them."""

@@ -1,0 +1,49 @@
+"""torchtitan: the batches of its decoders, and the head that its chunked loss calls.
+
+Its layout is read from its device meshes, as any job's is.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flopsight.meter.frameworks.hidden_states import HiddenStates
+
+# Made from the positions. Their sizes change with each batch, and add nothing to what those say.
+_DERIVED_ARGUMENTS = ("attention_masks", "attention_metadata")
+
+
+def is_decoder(module: object) -> bool:
+    return any(
+        kind.__name__ == "Decoder" and kind.__module__.startswith("torchtitan.")
+        for kind in type(module).__mro__
+    )
+
+
+def is_chunked_head(decoder: Any, module: object) -> bool:
+    """The chunked loss calls the decoder's head itself, on one part of the tokens at a time."""
+    if not is_decoder(decoder):
+        return False
+    return bool(getattr(decoder, "_skip_lm_head", False)) and decoder.lm_head is module
+
+
+def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a decoder, under the names that others use.
+
+    The first is a row of ids, or on a later pipeline stage their hidden states. With sequence
+    parallelism those are a part of the row, while `positions` are always all of it.
+    """
+    batch = {name: value for name, value in arguments.items() if name not in _DERIVED_ARGUMENTS}
+    tokens = batch.pop(next(iter(batch)))
+    if isinstance(tokens, tuple):
+        # With multi-token prediction, shifted copies of the row follow it.
+        tokens = tokens[0]
+        batch.pop("mtp_input_valid_masks", None)
+    positions = batch.get("positions")
+    if "padding_mask" in batch:
+        batch["is_padding"] = batch.pop("padding_mask")
+    if not tokens.is_floating_point():
+        return {"input_ids": tokens, **batch}
+    *rows, length, width = tokens.shape
+    if positions is not None:
+        length = positions.shape[-1]
+    return {"inputs_embeds": HiddenStates((rows[0] if rows else 1, length, width)), **batch}

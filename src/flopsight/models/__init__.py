@@ -1,1 +1,0 @@
-"""From a config to a ledger of FLOPs, without torch."""

@@ -1,1 +1,0 @@
-"""Readers of evidence that other tools wrote."""

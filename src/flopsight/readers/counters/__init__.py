@@ -1,1 +1,0 @@
-"""Hardware counters, from files and from Prometheus."""

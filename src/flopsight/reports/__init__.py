@@ -1,0 +1,1 @@
+"""What commands return, and its forms: text, Markdown, JSON and HTML."""

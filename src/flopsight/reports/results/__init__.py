@@ -1,0 +1,1 @@
+"""The result of each command, and the sections of a report."""

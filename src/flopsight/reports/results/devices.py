@@ -1,0 +1,14 @@
+"""What `devices` returns. Field names are the JSON keys."""
+
+from dataclasses import dataclass
+
+from flopsight.hardware.device import Device, LocalDevice
+from flopsight.reports.result import Result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Devices(Result):
+    """Catalogue entries, and what this machine has."""
+
+    devices: tuple[Device, ...]
+    local: tuple[LocalDevice, ...] = ()

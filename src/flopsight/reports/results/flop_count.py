@@ -1,0 +1,56 @@
+"""What `flops` returns. Field names are the JSON keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from flopsight.core.media import Media
+from flopsight.reports.result import Result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One pass of one component, over the whole batch."""
+
+    component: str
+    group: str
+    pass_: str
+    dtype: str | None
+    flops: int
+    flops_per_token: int | float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One line of `--verify`: what the config reader and the tracer each found."""
+
+    component: str
+    reader: int
+    tracer: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Count(Result):
+    """The itemised FLOPs of one batch. `entries` hold `exact`, or `unmasked` if that was asked."""
+
+    model: str | None
+    origin: str
+    phase: str
+    params: int | None
+    active_params: int | None
+    trainable_params: int | None
+    convention: str
+    seq_len: int | None
+    context: int | None
+    sequences: int
+    tokens: int
+    padded_tokens: int
+    model_flops: int
+    model_flops_per_token: int | float
+    recompute: str
+    hardware_flops_per_token: int | float | None
+    flops_per_token_by_convention: Mapping[str, int | float]
+    entries: tuple[Entry, ...]
+    gaps: tuple[str, ...]
+    media: Media | None = None
+    verification: tuple[Comparison, ...] | None = None
+    verified: bool | None = None

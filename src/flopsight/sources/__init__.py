@@ -1,0 +1,1 @@
+"""Reading the evidence of a job: records, logs, profiles, counters and servers."""

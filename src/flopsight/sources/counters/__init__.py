@@ -1,0 +1,1 @@
+"""Hardware counters, from the files that monitors and exporters write."""

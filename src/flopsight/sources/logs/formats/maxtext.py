@@ -1,0 +1,90 @@
+"""MaxText. Its rates are those of one device, in one step."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from flopsight.core.arrays import Floats
+from flopsight.core.errors import InputError
+from flopsight.core.model import Model
+from flopsight.counting.config import MAX_LAYERS
+from flopsight.counting.shapes import from_shapes
+from flopsight.sources.logs.header import Header
+from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format, dates
+from flopsight.sources.logs.log import Facts
+
+# The others have windows, latent attention or shared experts, and are known by their names.
+_PLAIN_BLOCKS = ("default", "llama2", "mistral", "mixtral", "gpt3", "qwen3", "qwen3_moe", "gemma")
+
+
+def describe(header: Header) -> Facts:
+    billions = header.number(rf"number parameters: {NUMBER} billion")
+    devices = header.count(r"Num_devices: (\d+)")
+    sequences = header.size("global_batch_size_to_train_on")
+    if not sequences and devices:
+        each = header.number(rf"per_device_batch_size: {NUMBER}") or 0
+        sequences = round(each * devices * (header.size("gradient_accumulation_steps") or 1))
+    quantised, policy = header.value("quantization") or "", header.value("remat_policy")
+    model = None
+    with suppress(InputError):
+        model = _model(header)
+    return Facts(
+        model=model,
+        name=header.value("model_name"),
+        params=round(billions * 1e9) if billions else None,
+        recompute=policy and {"full": "full", "none": None}.get(policy, "unknown"),
+        devices=devices,
+        dtype=next((name for name in ("fp8", "int8") if name in quantised), None),
+        seq_len=header.size("max_target_length"),
+        sequences=sequences or None,
+    )
+
+
+def _model(header: Header) -> Model | None:
+    keys = "num_decoder_layers", "emb_dim", "num_query_heads", "num_kv_heads", "mlp_dim"
+    depth, hidden, heads, kv_heads, ffn = (header.size(key, f"base_{key}") for key in keys)
+    vocab, experts = header.size("vocab_size"), header.size("num_experts") or 1
+    block = (header.value("decoder_block") or "default").rpartition(".")[2].lower()
+    if not (depth and hidden and heads and ffn and vocab) or block not in _PLAIN_BLOCKS:
+        return None
+    return from_shapes(
+        depth=min(depth, MAX_LAYERS),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=header.size("head_dim"),
+        ffn=ffn,
+        vocab=vocab,
+        gated=len(re.findall(r"\w+", header.value("mlp_activations") or "silu linear")) > 1,
+        tied=bool(header.flag("logits_via_embedding")),
+        experts=experts if experts > 1 else None,
+        top_k=header.size("num_experts_per_tok") if experts > 1 else None,
+        expert_ffn=header.size("moe_mlp_dim") if block == "qwen3_moe" else None,
+    )
+
+
+def _dates_of_no_year(texts: Sequence[str]) -> Floats:
+    return dates([text and f"2000-{text[:2]}-{text[2:]}" for text in texts])
+
+
+STEPS = Format(
+    name="MaxText",
+    rule="maxtext",
+    needle="completed step: ",
+    fields=(
+        Field("step", r"completed step: (\d{1,15})"),
+        Field("step_s", rf"seconds: {NUMBER},"),
+        Field("device_tokens_per_s", rf"Tokens/s/device: {NUMBER},"),
+        Field("tflops", rf"TFLOP/s(?:/device)?: {NUMBER},"),
+        Field("loss_tokens", rf"total_weights: {NUMBER},"),
+        STAMP,
+        Field("at", r"I(\d{4} \d\d:\d\d:\d\d\.\d{1,6})", read=_dates_of_no_year),
+    ),
+    requires=("step", "step_s"),
+    describe=describe,
+    starts=("number parameters: ",),
+    evaluates=("Completed eval step", "average loss after"),
+    saves=("aved a checkpoint at step", "aved an emergency checkpoint"),
+    # Steps are dispatched ahead, so the second can look impossibly fast.
+    warm_up=2,
+)

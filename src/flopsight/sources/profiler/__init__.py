@@ -1,0 +1,1 @@
+"""From PyTorch profiler traces to the time that each cause took."""

@@ -1,0 +1,101 @@
+"""Reading many traces into one profile."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, as_completed
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.quantities import plural
+from flopsight.reports.progress import counted
+from flopsight.sources.profiler import workers
+from flopsight.sources.profiler.kernel_names import Classes
+from flopsight.sources.profiler.kineto import read_trace
+from flopsight.sources.profiler.merge import merge
+from flopsight.sources.profiler.profile import Profile
+from flopsight.sources.profiler.summary import Summary, summarise
+
+# Less than this on disk is read before a process could start.
+_SMALL_BYTES = 2**20
+_MOST_PROCESSES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    window: str
+    classes: Classes
+    jobs: int | None = None
+    dask: str | None = None
+    executor: Executor | None = None
+
+
+def _summary(path: Path, shown: str, classes: Classes, window: str) -> Summary | InputError:
+    try:
+        return replace(summarise(read_trace(path), classes, window), source=shown)
+    except InputError as error:
+        return error
+
+
+def read_profile(
+    paths: Sequence[Path], reading: Reading, pp: int | None, *, needed: bool
+) -> tuple[Profile | None, list[Finding]]:
+    """A trace that cannot be read is a finding, unless traces are `needed` and none is left."""
+    refused: list[InputError] = []
+    tasks = [
+        partial(_summary, path.absolute(), str(path), reading.classes, reading.window)
+        for path in paths
+    ]
+
+    def readable(executor: Executor | None) -> Iterator[Summary]:
+        for result in counted(_results(tasks, executor), len(tasks), "reading traces"):
+            if isinstance(result, InputError):
+                refused.append(result)
+            else:
+                yield result
+
+    with _executor(paths, reading) as executor:
+        profile = merge(readable(executor), pp)
+    if not refused:
+        return profile, []
+    first = min(refused, key=str)
+    if profile is None and needed:
+        raise first
+    return profile, [
+        Finding(
+            code="trace-unread",
+            severity="warning",
+            message=f"{plural(len(refused), 'trace')} of {len(paths)} could not be read: {first}",
+            action="The report is of the rest. Export or copy the trace again.",
+        )
+    ]
+
+
+def _results(
+    tasks: Sequence[Callable[[], Summary | InputError]], executor: Executor | None
+) -> Iterator[Summary | InputError]:
+    if executor is None:
+        yield from (task() for task in tasks)
+        return
+    pending = {executor.submit(task) for task in tasks}
+    try:
+        for future in as_completed(pending):
+            pending.remove(future)
+            yield future.result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _executor(paths: Sequence[Path], reading: Reading) -> AbstractContextManager[Executor | None]:
+    if reading.executor:
+        return nullcontext(reading.executor)
+    if reading.dask:
+        return workers.cluster(reading.dask)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    small = sum(path.stat().st_size for path in paths) < _SMALL_BYTES
+    count = min(len(paths), reading.jobs or (1 if small else min(cores or 1, _MOST_PROCESSES)))
+    return workers.Processes(count) if count > 1 else nullcontext()

@@ -1,0 +1,197 @@
+"""Where records live: `OUT/run-0001/attempt-1.rank-0.jsonl`. Nothing is ever overwritten."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.run import RankLog, Run
+from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.sources.record.format import has_end, read_rank
+
+PROFILE = ".pt.trace.json.gz"
+_RUN = re.compile(r"run-(\d+)")
+_FILE = re.compile(r"attempt-(\d+)\.rank-(\d+)\.jsonl")
+
+
+class Place(NamedTuple):
+    """One start of one run."""
+
+    folder: Path
+    attempt: int
+
+
+def _runs(out: Path) -> dict[int, Path]:
+    found = ((_RUN.fullmatch(path.name), path) for path in out.iterdir())
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def _files(folder: Path) -> list[Path]:
+    return [p for p in folder.iterdir() if _FILE.fullmatch(p.name)] if folder.is_dir() else []
+
+
+def holds_record(path: Path) -> bool:
+    return any(map(_files, (path, *_runs(path).values())))
+
+
+def is_named_as_record(path: Path) -> bool:
+    return bool(_FILE.fullmatch(path.name))
+
+
+def is_profile(path: Path) -> bool:
+    """Whether this is a trace that was saved beside its record."""
+    return path.name.endswith(PROFILE) and _record_of(path).exists()
+
+
+def _record_of(profile: Path) -> Path:
+    return profile.with_name(profile.name.removesuffix(PROFILE) + ".jsonl")
+
+
+def latest_profiles(run: Run) -> list[Path]:
+    attempts = {Path(path): _position(_record_of(Path(path)))[0] for path in run.profiles}
+    last = max(attempts.values(), default=0)
+    return [path for path, attempt in attempts.items() if attempt == last]
+
+
+def _position(path: Path) -> tuple[int, int]:
+    match = _FILE.fullmatch(path.name)
+    return (int(match[1]), int(match[2])) if match else (1, 0)
+
+
+def place_of(record: Path) -> Place:
+    return Place(record.parent, _position(record)[0])
+
+
+def new_run(out: Path) -> Place:
+    """Make the folder of a new run. If `out` is itself a run, the new one goes beside it."""
+    if _RUN.fullmatch(out.name) and _files(out):
+        out = out.parent
+    out.mkdir(parents=True, exist_ok=True)
+    number = max(_runs(out), default=0)
+    while True:
+        number += 1
+        try:
+            (folder := out / f"run-{number:04}").mkdir()
+        except FileExistsError:
+            continue
+        return Place(folder, 1)
+
+
+def next_attempt(run: Path) -> Place | None:
+    """The attempt after the run's last, or None if it has no record."""
+    attempts = [_position(path)[0] for path in _files(run)]
+    return Place(run, max(attempts) + 1) if attempts else None
+
+
+def resume_place(out: Path) -> Place | None:
+    """The next attempt of the latest run in `out`, or of `out` itself if that is a run."""
+    if not out.is_dir():
+        return None
+    for run in (out, *reversed(_runs(out).values())):
+        if place := next_attempt(run):
+            return place
+    return None
+
+
+def named(out: Path, name: str) -> Path:
+    """The folder of the run that was chosen in `out`, here or on another machine."""
+    if name == out.name and (_files(out) or _RUN.fullmatch(name)):
+        return out
+    return (out.parent if _RUN.fullmatch(out.name) and _files(out) else out) / name
+
+
+def create(place: Place, rank: int) -> tuple[Path, int]:
+    """Open a rank's file. If that exists, the job has restarted, and this is a later attempt."""
+    place.folder.mkdir(parents=True, exist_ok=True)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+    attempt = place.attempt
+    while True:
+        path = place.folder / f"attempt-{attempt}.rank-{rank}.jsonl"
+        try:
+            with standard_descriptors_reserved():
+                return path, os.open(path, flags, 0o666)
+        except FileExistsError:
+            attempt += 1
+
+
+def open_run(paths: Sequence[Path]) -> Run:
+    """The run that `paths` hold: an `out` folder's latest, a run's folder, or its files.
+
+    Several folders are one run's parts, as gathered from machines that share no disk.
+    """
+    attempts: dict[int, dict[int, Path]] = {}
+    findings: list[Finding] = []
+    for given in paths:
+        try:
+            files = _resolve(given, findings)
+        except OSError as error:
+            raise InputError(f"cannot read {given}: {error.strerror}. Check the path.") from None
+        for path in files:
+            attempt, rank = _position(path)
+            other = attempts.setdefault(attempt, {}).setdefault(rank, path)
+            if not other.samefile(path):
+                raise InputError(
+                    f"{other} and {path} are records of different runs. Report one at a time."
+                )
+    ordered = [[ranks[rank] for rank in sorted(ranks)] for _, ranks in sorted(attempts.items())]
+    profiles = (path.with_suffix(PROFILE) for files in ordered for path in files)
+    return Run(
+        source=str(ordered[0][0].parent),
+        attempts=[partial(_read, files) for files in ordered],
+        findings=tuple(findings),
+        profiles=tuple(str(path) for path in profiles if path.exists()),
+    )
+
+
+def _read(files: list[Path]) -> Iterator[RankLog]:
+    first: tuple[Path, object] | None = None
+    for path in files:
+        if log := read_rank(path):
+            first = first or (path, (log.attempt_id, log.world_size))
+            if first[1] != (log.attempt_id, log.world_size):
+                raise InputError(
+                    f"{first[0]} and {path} are records of different runs. Report one at a time."
+                )
+            yield log
+
+
+def await_ends(file: Path, within_s: float, ignored: Sequence[Path] = ()) -> None:
+    """Wait a little for every file of the same attempt to have its last line."""
+    deadline = time.monotonic() + within_s
+    waiting = [p for p in _files(file.parent) if place_of(p) == place_of(file) and p not in ignored]
+    while time.monotonic() < deadline:
+        waiting = [path for path in waiting if not has_end(path, or_provisional=True)]
+        if not waiting:
+            return
+        time.sleep(0.02)
+
+
+def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
+    if not path.is_dir():
+        path.stat()
+        return [path]
+    if files := _files(path):
+        return files
+    runs = [folder for folder in _runs(path).values() if _files(folder)]
+    if not runs:
+        inner = sorted({p.parent.parent.name for p in path.glob("*/run-*/attempt-*.jsonl")})
+        hint = f"Choose one of its folders: {', '.join(inner[:8])}." if inner else None
+        raise InputError(
+            f"{path} holds no record or trace. "
+            + (hint or "Give the `out` folder of a meter, a folder of traces, or a log's file.")
+        )
+    if len(runs) > 1:
+        findings.append(
+            Finding(
+                code="latest-run",
+                severity="info",
+                message=f"{path} holds {len(runs)} runs. This is the latest, {runs[-1].name}.",
+                action=f"For an earlier one, give its own folder, such as {runs[-2]}.",
+            )
+        )
+    return _files(runs[-1])

@@ -1,0 +1,133 @@
+"""The meter around real calls of `generate`, against torch's own count of their matmuls."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from pytest import approx
+from support import tiny
+from torch.utils.flop_counter import FlopCounterMode
+
+import flopsight
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 99}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "attn_implementation": "eager"}
+LAYERS, HEAD, PAIR = 2 * 2 * (3 * 32 * 32 + 3 * 32 * 64), 2 * 32 * 99, 2 * 4 * 32
+FIXED = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).eval()
+
+
+def metered(model, *args, calls=1, out=None, **kwargs):
+    with flopsight.Meter(model, out, device="h100", dtype="bf16") as meter:
+        for _ in range(calls):
+            made = model.generate(*args, **kwargs)
+    report = meter.report()
+    assert "work-unread" not in tiny.codes(report), report.findings
+    return report, made
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"return_dict_in_generate": True}])
+def test_the_work_is_what_torch_counts(options, model, tmp_path):
+    ids = torch.randint(3, 99, (2, 5))
+    with FlopCounterMode(display=False) as counter:
+        plain = model.generate(ids, **FIXED, **options)
+    report, made = metered(model, ids, out=tmp_path, **FIXED, **options)
+    assert torch.equal(getattr(made, "sequences", made), getattr(plain, "sequences", plain))
+    rows = 2 * options.get("num_beams", 1)
+    rotary = sum(
+        sum(n.values()) for name, n in counter.get_flop_counts().items() if "rotary" in name
+    )
+    # Torch counts the ten masked pairs of each prompt too.
+    assert report.total_model_flops == counter.get_total_flops() - rotary - rows * 10 * PAIR
+    assert (report.prefill.tokens, report.decode.tokens, report.batch) == (rows * 5, rows * 5, rows)
+    assert flopsight.report(tmp_path).to_dict() == report.to_dict()
+
+
+def test_mbu_and_the_ceiling_by_hand_without_padding_or_the_first_call(model):
+    mask = torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
+    report, _ = metered(model, torch.randint(3, 99, (2, 5)), attention_mask=mask, calls=3, **FIXED)
+    keys = sum(range(4, 9)) + sum(range(6, 11))
+    flops = 10 * (LAYERS + HEAD) + PAIR * keys
+    # The weights are fp32: five passes over them, and 2 × 2 layers × 16 numbers for each key.
+    moved = 4 * (5 * ((LAYERS + HEAD) / 2 + 5 * 32) + 64 * keys)
+    decode = report.decode
+    assert (report.prefill.tokens, decode.tokens, report.total_tokens) == (16, 20, 54)
+    assert decode.mfu == approx(2 * flops / decode.seconds / 989.4e12)
+    assert decode.mbu == approx(2 * moved / decode.seconds / 3.35e12)
+    assert decode.mfu_ceiling == approx(flops / moved * 3.35 / 989.4)
+    assert "MBU" in str(report)
+
+
+def test_what_follows_a_rows_end_is_not_counted(model):
+    ids = torch.randint(3, 99, (2, 5))
+    made = model.generate(ids, **FIXED)[:, 5:].tolist()
+    end = next(token for token in made[0][1:5] if token not in [*made[1], made[0][0]])
+    report, _ = metered(model, ids, max_new_tokens=6, eos_token_id=end, pad_token_id=0)
+    assert report.decode.tokens == made[0].index(end) + 5
+
+
+@pytest.mark.parametrize(
+    "how", ["assistant_model", "prompt_lookup_num_tokens", "prefill_chunk_size"]
+)
+def test_guesses_and_chunks_do_not_move_the_line_between_the_phases(how, model):
+    option = {how: copy.deepcopy(model) if how == "assistant_model" else 4}
+    report, _ = metered(model, torch.tensor([[5, 6, 7, 8] * 4]), **FIXED, **option)
+    assert (report.prefill.tokens, report.decode.tokens) == (16, 5)
+
+
+def test_a_cache_that_is_used_again_and_a_row_that_is_stopped(model):
+    ids = torch.randint(3, 99, (2, 9))
+    cache = model(ids[:, :6]).past_key_values
+    stop = transformers.StoppingCriteriaList(
+        [lambda so_far, *_, **__: torch.tensor([so_far.shape[1] > 10, False])]
+    )
+    report, _ = metered(model, ids, past_key_values=cache, stopping_criteria=stop, **FIXED)
+    assert (report.prefill.tokens, report.cached_tokens, report.decode.tokens) == (6, 12, 1 + 5)
+
+
+def test_an_encoder_decoder():
+    sizes = {
+        "d_model": 32,
+        "d_ff": 64,
+        "d_kv": 8,
+        "num_heads": 4,
+        "num_layers": 2,
+        "vocab_size": 99,
+    }
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, attn_implementation="eager")
+    model, ids = (
+        transformers.T5ForConditionalGeneration(config).eval(),
+        torch.randint(3, 99, (2, 7)),
+    )
+    with FlopCounterMode(display=False) as counter:
+        model.generate(ids, **FIXED)
+    report, _ = metered(model, ids, **FIXED)
+    assert report.total_model_flops == counter.get_total_flops()
+
+
+def test_copies_errors_and_training_are_left_alone(model):
+    original, ids = transformers.GenerationMixin.generate, torch.randint(3, 99, (1, 5))
+    with flopsight.Meter(model, peak_tflops=1) as meter:
+        copy.deepcopy(model).generate(ids, **FIXED)
+        with pytest.raises(ValueError, match="nonsense"):
+            model.generate(ids, nonsense=1)
+        model.generate(ids, **FIXED)
+        assert meter.report().total_tokens == 10
+        model(ids, labels=ids).loss.backward()
+        meter.step(ids)
+    assert transformers.GenerationMixin.generate is original
+    assert (meter.report().total_steps, meter.report().mbu) == (1, None)
+
+
+def test_version_1_opens_whole():
+    """Two rows, with a prompt of five tokens and five more decoded."""
+    report = flopsight.report(Path(__file__).parents[1] / "golden/record-1-generate.jsonl")
+    assert report.total_model_flops == 2 * (10 * LAYERS + 6 * HEAD + 55 * PAIR)
+    assert report.decode.mbu > 0

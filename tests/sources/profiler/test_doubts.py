@@ -1,0 +1,38 @@
+"""Traces and options that must not give a confident figure."""
+
+import pytest
+from support.fake_traces import PEAK, Trace, finding, simple
+
+import flopsight
+
+
+def test_a_gpu_trace_that_is_cut_before_its_kernels_gives_no_mfu(cli, tmp_path):
+    trace = simple()
+    trace.events.sort(key=lambda event: event["cat"] == "kernel")
+    text = trace.text()
+    (path := tmp_path / "cut.json").write_text(text[: text.index('"cat": "kernel"')])
+    report = cli("report", path, "--device h100")
+    assert (report["mfu"], "no-kernels" in report["codes"]) == (None, True)
+
+
+def test_the_stub_of_one_ranks_trace_is_no_fast_rank(cli, tmp_path):
+    simple(0, 2).save(tmp_path)
+    text = Trace(1, 2).mm(0, 100, 0).mm(100, 200, 1).text()
+    (tmp_path / "rank1.json").write_text(text[: text.rindex('"cat": "cpu_op"')])
+    report = cli("report", tmp_path, PEAK)
+    assert (report["mfu"], len(report["ranks"])) == (pytest.approx(0.5), 1)
+    assert "left out" in finding(report, "trace-damaged")
+
+
+def test_options_that_contradict_the_trace(cli, tmp_path):
+    path = simple().save(tmp_path)
+    assert "marks 1 step" in cli.error("report", path, "--steps 3")
+    assert "device-overridden" in cli("report", path, "--device a100")["codes"]
+    assert "ceiling-exceeded" in cli("report", path, PEAK, "--sustained-tflops 40")["codes"]
+
+
+def test_a_gpu_trace_is_not_of_a_record_from_a_cpu(cli, tmp_path):
+    with flopsight.Meter(out=tmp_path / "run", device="cpu") as meter:
+        for _ in range(8):
+            meter.step(flops=1)
+    assert "CPU" in cli.error("report", tmp_path / "run", simple().save(tmp_path))

@@ -1,0 +1,1 @@
+"""What several tests share: small models, independent counts, and made-up inputs."""
