@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -84,16 +85,9 @@ def test_commands_run_and_links_lead_somewhere(page, scene, capsys):
         assert (page.parent / link).exists(), link
 
 
-def test_every_finding_code_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    codes = set(
-        re.findall(
-            r'(?:code=|(?:add|warn|_guard|Loss|said|found|note)\()\s*"(\w+(?:-\w+)+)",', source
-        )
-    )
-    documented = set(re.findall(r"`([a-z0-9-]+)`", (ROOT / "docs/findings.md").read_text()))
-    assert len(codes) > 30
-    assert codes - documented == set()
+def test_the_page_of_findings_is_written_from_the_registry():
+    page = runpy.run_path(str(ROOT / "docs/write_findings.py"))["page"]()
+    assert (ROOT / "docs/findings.md").read_text() == page, "run docs/write_findings.py"
 
 
 def test_every_part_of_the_waterfall_is_documented():

@@ -6,7 +6,8 @@ from statistics import median
 from typing import TypeVar
 
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding, Severity, by_severity
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, si, speed
 from flopsight.reports.result import Report
 from flopsight.reports.results.benchmark import Benchmark, Held
@@ -23,35 +24,32 @@ _STOPS = {
 }
 
 
-def _said(code: str, message: str, action: str, severity: Severity = "warning") -> Finding:
-    return Finding(code=code, severity=severity, message=message, action=action)
-
-
 def findings(found: Benchmark) -> Iterator[Finding]:
     if not found.complete:
-        yield _said("interrupted", "It stopped early. What had finished is kept.", "Run it again.")
+        yield Code.INTERRUPTED.warning(
+            "It stopped early. What had finished is kept.", "Run it again."
+        )
     yield from _of_matmuls(found)
     own, rated = found.bandwidth_bytes_per_s, found.peak_bytes_per_s
     if own and rated and own < _SLOW_MEMORY * rated:
         share = f"{percent(own / rated)} of the datasheet's {si(rated, 'B/s')}"
-        yield _said("below-published", f"Its memory moves {si(own, 'B/s')}, {share}.", _CHECK)
+        yield Code.BELOW_PUBLISHED.warning(f"Its memory moves {si(own, 'B/s')}, {share}.", _CHECK)
     for each in found.workloads:
         if each.batch is None:
             action = "Raise --max-memory if you gave it, or take a device with more memory."
-            yield _said("does-not-fit", f"{each.name} does not fit even at batch 1.", action)
+            yield Code.DOES_NOT_FIT.warning(f"{each.name} does not fit even at batch 1.", action)
         elif (each.mfu or 0) > 1:
             message = f"{each.name} is over the peak, which was probably measured under load."
-            yield _said("above-peak", message, "Measure again on an idle machine.", "error")
+            yield Code.ABOVE_PEAK.error(message, "Measure again on an idle machine.")
     for stop, (cause, action) in _STOPS.items():
         if names := [each.name for each in found.workloads if each.stopped == stop]:
             message = f"{', '.join(names)}: the batch stopped growing because {cause}, so "
-            yield _said("not-saturated", f"{message}a larger one may be faster.", action, "info")
+            yield Code.NOT_SATURATED.info(f"{message}a larger one may be faster.", action)
     windows = {each.dtype: each.window for each in found.matmuls}
     windows |= {each.name: each.window for each in found.workloads}
     windows |= {each.kernel: each.window for each in found.kernels}
     if moved := [f"{n} by {w.drift:+.1%}" for n, w in windows.items() if w and _drifts(w)]:
-        yield _said(
-            "drift",
+        yield Code.DRIFT.warning(
             f"The rate moved during its window: {', '.join(moved)}. The device was still heating "
             "up, or is shared.",
             "Give a longer --duration, on a machine that does nothing else.",
@@ -60,12 +58,11 @@ def findings(found: Benchmark) -> Iterator[Finding]:
         n for n, w in windows.items() if w and w.interval and w.interval[1] > _WIDE * w.rate
     ]:
         message = f"The 95% interval is wider than ±10% for {', '.join(wide)}."
-        yield _said("noisy", message, "Give a longer --duration, on a machine that is idle.")
+        yield Code.NOISY.warning(message, "Give a longer --duration, on a machine that is idle.")
     slow = [s for s in found.spreads if min(s.values) < _SLOW_RANK * median(s.values)]
     for worst in sorted(slow, key=lambda each: -each.cost)[:1]:
         share = percent(min(worst.values) / median(worst.values))
-        yield _said(
-            "straggler",
+        yield Code.STRAGGLER.warning(
             f"Rank {worst.slowest} ({found.ranks[worst.slowest]}) holds {share} of the median in "
             f"{worst.name}. A synchronous job loses {percent(worst.cost)} by waiting for it.",
             _CHECK,
@@ -80,16 +77,13 @@ def _of_matmuls(found: Benchmark) -> Iterator[Finding]:
     for each in found.matmuls:
         own, published = each.sustained_flops_per_s, each.published_flops_per_s
         if each.status == "wrong":
-            yield _said(
-                "wrong-product",
+            yield Code.WRONG_PRODUCT.error(
                 f"{each.dtype}: {each.reason}, so there is no rate.",
                 "Check for a setting that lowers precision, such as NVIDIA_TF32_OVERRIDE. If there "
                 "is none, the device or its library is faulty.",
-                "error",
             )
         elif own and published and own < _FAR_BELOW * published:
-            yield _said(
-                "below-published",
+            yield Code.BELOW_PUBLISHED.warning(
                 f"It sustains {speed(own)} in {each.dtype}, {percent(own / published)} of the "
                 f"{speed(published)} that is published for {found.device}.",
                 _CHECK,
@@ -99,13 +93,12 @@ def _of_matmuls(found: Benchmark) -> Iterator[Finding]:
         before = sum(each.share / each.flops_per_s for each in alike)
         after = sum(each.share / each.flops_per_s / (each.padded_speedup or 1) for each in alike)
         names = dict.fromkeys(name for each in alike for name in each.components)
-        yield _said(
-            "badly-aligned",
+        yield Code.BADLY_ALIGNED.finding(
+            "warning" if before > 1.1 * after else "info",
             f"{', '.join(names)}: rows of {size:,} are no multiple of 16 bytes, which the fastest "
             f"kernels of a GPU need. At {alike[0].padded:,}, these products ran "
             f"{before / after:.2f} times as fast here.",
             f"Pad that size to {alike[0].padded:,}.",
-            "warning" if before > 1.1 * after else "info",
         )
 
 
@@ -141,10 +134,12 @@ def beside(report: Scored, benchmarks: Sequence[Benchmark]) -> Scored:
             f"`flopsight bench matmul --dtype {report.dtype or 'bf16'}`, or correct --dtype."
         )
     own = report.model_flops_per_s_per_device
-    far = [f for each in benchmarks for f in each.findings if f.code == "below-published"]
+    far = [f for each in benchmarks for f in each.findings if f.code == Code.BELOW_PUBLISHED]
     if own and own > _WIDE * rates[0]:
         message = f"The job's {speed(own)} are over the benchmark's burst of {speed(rates[0])}."
-        far.append(_said("ceiling-exceeded", message, "Check that both are of the same device."))
+        far.append(
+            Code.CEILING_EXCEEDED.warning(message, "Check that both are of the same device.")
+        )
     return replace(
         report,
         sustained_peak_flops_per_s=rates[1],

@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 from flopsight.analysis.utilization import Evidence, flops_by_convention, shown
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import SHOWN
 from flopsight.core.measures import TOKENS
 from flopsight.core.quantities import percent, short
 from flopsight.reports.result import Report
 
-_SPARSE, _HFU, _TOTAL, _WIDE = "sparse-peak", "hfu-as-mfu", "total-vs-active", "claim-16bit-peak"
-
 
 class _Reading(NamedTuple):
     convention: str
-    slips: tuple[str, ...]
+    slips: tuple[Code, ...]
     mfu: float
 
 
@@ -28,7 +27,7 @@ def explain(claim: float, evidence: Evidence, report: Report) -> list[Finding]:
     if abs(report.mfu - claim) <= tolerance:
         message = f"The claimed {percent(claim)} agrees with {percent(report.mfu)}."
         action = f"Quote it with its convention, {report.convention}."
-        return [Finding(code="claim-matches", severity="info", message=message, action=action)]
+        return [Code.CLAIM_MATCHES.info(message=message, action=action)]
 
     def changes(reading: _Reading) -> int:
         return len(reading.slips) + (reading.convention != report.convention)
@@ -37,9 +36,7 @@ def explain(claim: float, evidence: Evidence, report: Report) -> list[Finding]:
     fits.sort(key=lambda r: (changes(r), r.convention not in SHOWN, "@" in r.convention))
     if not fits or changes(fits[0]) > 2:
         return [
-            Finding(
-                code="claim-unexplained",
-                severity="warning",
+            Code.CLAIM_UNEXPLAINED.warning(
                 message=f"The claimed {percent(claim)} is {claim / report.mfu:.2f}x this figure, "
                 "and no convention, peak or known slip gives it.",
                 action="Ask which tokens and which time were used: padding and a timer that omits "
@@ -51,9 +48,7 @@ def explain(claim: float, evidence: Evidence, report: Report) -> list[Finding]:
     if others := [r for r in best if r.convention != report.convention]:
         names = ", ".join(f"{r.convention} ({percent(r.mfu)})" for r in others[:4])
         findings.append(
-            Finding(
-                code="claim-convention",
-                severity="info",
+            Code.CLAIM_CONVENTION.info(
                 message=f"The claimed {percent(claim)} fits another convention than "
                 f"{report.convention}: {names}.",
                 action="Compare figures only under one convention; --convention chooses it.",
@@ -68,50 +63,54 @@ def _readings(evidence: Evidence, report: Report) -> list[_Reading]:
     assert report.mfu is not None and report.convention is not None
     per_flop = report.mfu / by_convention[report.convention]
     idle = max(0, (ledger.params or 0) - (ledger.active_params or 0))
-    sparse_given = any(finding.code == _SPARSE for finding in report.findings)
-    slips = [_SPARSE]
-    slips += [_HFU] * (ledger.phase == "train") + [_TOTAL] * (idle > 0)
-    slips += [_WIDE] * (report.mfu_vs_16bit_peak is not None)
+    sparse_given = any(finding.code == Code.SPARSE_PEAK for finding in report.findings)
+    slips = [Code.SPARSE_PEAK]
+    if ledger.phase == "train":
+        slips.append(Code.HFU_AS_MFU)
+    if idle > 0:
+        slips.append(Code.TOTAL_VS_ACTIVE)
+    if report.mfu_vs_16bit_peak is not None:
+        slips.append(Code.CLAIM_16BIT_PEAK)
 
     readings = []
     for chosen in (combo for n in range(3) for combo in combinations(slips, n)):
         # With so many dated rules, one of them would fit almost any slip by chance.
         for name in shown(by_convention) if chosen else by_convention:
             own = flops = by_convention[name]
-            if _TOTAL in chosen:
+            if Code.TOTAL_VS_ACTIVE in chosen:
                 flops += (6 if ledger.phase == "train" else 2) * idle * counts.get(TOKENS, 0)
             mfu = flops * per_flop
-            if _SPARSE in chosen:
+            if Code.SPARSE_PEAK in chosen:
                 mfu *= 2 if sparse_given else 0.5
-            if _WIDE in chosen:
+            if Code.CLAIM_16BIT_PEAK in chosen:
                 mfu *= (report.mfu_vs_16bit_peak or 0) / report.mfu
             factors = [1.0]
-            if _HFU in chosen:
+            if Code.HFU_AS_MFU in chosen:
                 stated = ledger.recompute_flops(name, counts) or 0
                 factors = [1 + stated / own, 4 / 3] if stated else [4 / 3]
             readings += [_Reading(name, chosen, mfu * factor) for factor in factors]
     return readings
 
 
-def _slip(code: str, reading: _Reading, claim: float, report: Report) -> Finding:
+def _slip(code: Code, reading: _Reading, claim: float, report: Report) -> Finding:
     cause, action = {
-        _SPARSE: (
+        Code.SPARSE_PEAK: (
             "one of the two figures is divided by the 2:4-sparse peak, twice the dense one",
             "Divide by the dense peak.",
         ),
-        _HFU: (
+        Code.HFU_AS_MFU: (
             "recomputed work is counted, which makes it HFU",
             "Quote MFU without recompute, or label the claim as HFU.",
         ),
-        _TOTAL: (
+        Code.TOTAL_VS_ACTIVE: (
             f"all {short(report.params or 0)} parameters are charged, though a token visits "
             f"{short(report.active_params or 0)}",
             "Count active parameters only.",
         ),
-        _WIDE: (
+        Code.CLAIM_16BIT_PEAK: (
             f"{report.dtype} work is divided by the 16-bit peak",
             "State the peak's precision beside the figure.",
         ),
     }[code]
     message = f"The claimed {percent(claim)} comes out, as {percent(reading.mfu)}, if {cause}."
-    return Finding(code=code, severity="warning", message=message, action=action)
+    return code.warning(message, action)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Rate, Term, priced, total
 from flopsight.core.measures import Counts
 from flopsight.core.quantities import percent
@@ -139,8 +140,7 @@ def count_check(audit: Audit | None) -> CountCheck | None:
 def estimate_finding(margin: float, check: CountCheck | None) -> Finding:
     is_withheld = margin > MOST_UNCERTAINTY
     observed = f" from {check.steps:,} observed steps" if check else ""
-    return Finding(
-        code="count-estimated",
+    return Code.COUNT_ESTIMATED.finding(
         severity="warning" if is_withheld else "info",
         message=f"The work is estimated{observed}, to within {percent(margin)}. Either it varies "
         "in a way that the calls' inputs do not predict, as with random depth, or some calls were "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.core.quantities import clipped, percent, si
 from flopsight.reports import waterfall_parts
@@ -31,9 +32,7 @@ def mismatch(profile: Profile | None, model: Expected | None, shown: str) -> Ite
             if counted > model.most
             else "The job does less than that: frozen layers, shared work, unseen kernels"
         )
-        yield Finding(
-            code="count-mismatch",
-            severity="warning",
+        yield Code.COUNT_MISMATCH.warning(
             message=f"A rank's operators come to {si(counted, 'FLOP')}, and the model to "
             f"{si(model.least, 'FLOP')}: {counted / model.least:.2f} times. MFU is by the "
             f"{shown}'s count. {cause}, or another batch.",
@@ -66,8 +65,7 @@ def low_coverage(profile: Profile, has_model: bool) -> Iterator[Finding]:
             f"Recorded shapes give the FLOPs of {percent(profile.coverage)} of the arithmetic "
             f"kernels' time. The rest {cause}" + f": {', '.join(names)}" * bool(names)
         )
-    yield Finding(
-        code="low-coverage",
+    yield Code.LOW_COVERAGE.finding(
         severity="info" if has_model else "warning",
         message=f"{said}. So "
         + ("MFU is by the model's count." if has_model else "the waterfall is of time alone."),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from flopsight.analysis import fixes, waterfall
 from flopsight.analysis.clock_ceiling import Limits, ceiling
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.quantities import speed
 from flopsight.reports import waterfall_parts
@@ -19,9 +20,7 @@ Explained = TypeVar("Explained", bound=EvidenceReport)
 
 _MOST_OPERATORS = 15
 _TELLING_SHARE, _OVER = 0.01, 1.05
-_TOO_FAST = Finding(
-    code="kernels-above-peak",
-    severity="error",
+_TOO_FAST = Code.KERNELS_ABOVE_PEAK.error(
     message="The counted work does not fit in its kernels' time even at the peak, so the count or "
     "the peak is wrong. The waterfall is of time alone.",
     action="Check --device and --dtype; with --model, check --tokens, --phase and --steps too.",
@@ -94,9 +93,7 @@ def _over_the_ceiling(profile: Profile, ceiling_per_s: float) -> Iterator[Findin
         if spent.seconds > _TELLING_SHARE * profile.window_s
     )
     if (fastest := max(rates, default=0)) > _OVER * ceiling_per_s:
-        yield Finding(
-            code="ceiling-exceeded",
-            severity="warning",
+        yield Code.CEILING_EXCEEDED.warning(
             message=f"Kernels here run at {speed(fastest)}, over the ceiling of "
             f"{speed(ceiling_per_s)} that was given. So less is out of reach than is shown.",
             action="Correct --sustained-tflops or --clock-mhz.",

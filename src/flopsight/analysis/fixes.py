@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flopsight.analysis.waterfall import Waterfall
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import SEND_RECV
 from flopsight.core.quantities import clipped, duration, percent, plural, points, shapes, speed
 from flopsight.core.rank_names import named
@@ -39,20 +40,24 @@ _LEAST_SHARE = 0.05
 _KERNEL_CREDIT = 0.5
 _SHOWN = 80
 _OUTSIDE = {
-    "checkpoint": ("checkpoint-time", "Checkpoints", "Save asynchronously, or less often."),
-    "evaluation": ("evaluation-time", "Evaluation passes", "Evaluate less, or on other devices."),
+    "checkpoint": (Code.CHECKPOINT_TIME, "Checkpoints", "Save asynchronously, or less often."),
+    "evaluation": (
+        Code.EVALUATION_TIME,
+        "Evaluation passes",
+        "Evaluate less, or on other devices.",
+    ),
     "stall": (
-        "stall",
+        Code.STALL,
         "Stalls that the log does not explain",
         "Look at the log near its slowest steps.",
     ),
     "between-steps": (
-        "between-steps",
+        Code.BETWEEN_STEPS,
         "Gaps between the steps that the log times",
         "Look at what the framework's timer leaves out: often data, logging or saving. If a "
         "table's steps are not those of training, name the right column with --columns.",
     ),
-    "restart": ("restart-time", "Gaps between starts", "Restart automatically, on spare nodes."),
+    "restart": (Code.RESTART_TIME, "Gaps between starts", "Restart automatically, on spare nodes."),
 }
 _OVERLAP = {
     "all-reduce": "Reduce gradients in buckets during the backward pass, and once for all "
@@ -66,7 +71,7 @@ _OVERLAP = {
 class Loss(NamedTuple):
     """With no `message`, the record's own finding of this code says it."""
 
-    code: str
+    code: Code
     seconds: float
     message: str = ""
     action: str = ""
@@ -103,10 +108,10 @@ def ranked(
     for code, time_s, message, action in sorted(kept.values(), key=lambda loss: -loss.seconds):
         mfu, left_s = seconds[MODEL] / window_s, window_s - time_s
         gain = mfu * time_s / left_s if mfu and left_s > 0 else None
-        fixes.append(Fix(code=code, seconds=time_s, mfu_gain=gain))
-        finding = Finding(code=code, severity="warning", message=message, action=action)
-        finding = finding if message else rest[code]
-        if gain and "points of MFU" not in finding.message:
+        fixes.append(Fix(code=str(code), seconds=time_s, mfu_gain=gain))
+        finding = code.warning(message, action) if message else rest[code]
+        states_its_cost = code is Code.STRAGGLER and not message
+        if gain and not states_its_cost:
             worth = points(gain).replace("MFU", "sustained MFU" if sustained else "MFU")
             finding = replace(finding, message=f"{finding.message} Worth {worth}.")
         first.append(finding)
@@ -121,24 +126,24 @@ def _of_any(fall: Waterfall, steps_s: float, stragglers: Sequence[Straggler]) ->
         said = f"{what} take {duration(seconds[name])}, {share} of the wall time."
         yield Loss(code, seconds[name], said, action)
     yield Loss(
-        "generation-time",
+        Code.GENERATION_TIME,
         seconds[GENERATION] * _KERNEL_CREDIT,
         f"Generation takes {percent(seconds[GENERATION] / (steps_s or 1))} of a step beyond "
         "its arithmetic. Decoding reads all the weights for each token.",
         "Generate more sequences at once, or with an inference engine such as vLLM.",
     )
     yield Loss(
-        "optimizer-matmuls",
+        Code.OPTIMIZER_MATMULS,
         seconds[OPTIMIZER] * _KERNEL_CREDIT,
         f"Some {percent(seconds[OPTIMIZER] / (steps_s or 1))} of a step is the optimizer's "
         "own matmuls. They count in HFU, and not in MFU.",
         "Use a larger batch for each step, or divide the optimizer's work among the ranks.",
     )
-    yield Loss("data-wait", seconds["data"])
-    yield Loss("padding", seconds[PADDING])
-    yield Loss("straggler", stragglers[0].share * steps_s if stragglers else 0)
+    yield Loss(Code.DATA_WAIT, seconds["data"])
+    yield Loss(Code.PADDING, seconds[PADDING])
+    yield Loss(Code.STRAGGLER, stragglers[0].share * steps_s if stragglers else 0)
     yield Loss(
-        "recompute",
+        Code.RECOMPUTE,
         seconds[RECOMPUTE],
         f"{percent(seconds[RECOMPUTE] / (steps_s or 1))} of a step is work that is done "
         "again, as activation checkpointing does it.",
@@ -167,7 +172,7 @@ def _of_traces(
             also += " With one step, its profiler may just have started later."
             action = "Profile several steps. If it stays so, look at that rank's data and clocks."
         yield Loss(
-            "straggler",
+            Code.STRAGGLER,
             cost,
             f"Rank {worst.rank} comes late to its collectives, and keeps the others waiting for "
             f"{duration(worst.delay_s)} a step, {share(cost)}. Its largest excess over them is "
@@ -179,7 +184,7 @@ def _of_traces(
         seconds[profile.slow_part or UNEXPLAINED] -= own
         seconds[WAIT] = max(0.0, seconds[WAIT] - cost + own)
     yield Loss(
-        "data-wait",
+        Code.DATA_WAIT,
         seconds[DATA],
         f"The {device} is idle for {share(seconds[DATA], DATA)} while the DataLoader fetches.",
         "Add loader workers or prefetching, or tokenise ahead of time.",
@@ -187,7 +192,7 @@ def _of_traces(
     busy_s = sum(rank.compute_s for rank in profile.ranks) / len(profile.ranks)
     kernels = profile.kernels or 1
     yield Loss(
-        "launch-bound",
+        Code.LAUNCH_BOUND,
         seconds[LAUNCH],
         f"The {device} is idle for {share(seconds[LAUNCH], LAUNCH)}, "
         + (
@@ -201,7 +206,7 @@ def _of_traces(
         else "Move Python work out of the step. Saving, and loaders other than torch's, are here.",
     )
     yield Loss(
-        "kernel-gaps",
+        Code.KERNEL_GAPS,
         seconds[OTHER_IDLE] * _KERNEL_CREDIT,
         f"The device shows no kernel for {share(seconds[OTHER_IDLE])}, and no late launch "
         f"explains it. That is {duration(profile.seconds.get(OTHER_IDLE, 0) / kernels)} "
@@ -210,7 +215,7 @@ def _of_traces(
         "process shares the device, or that the profiler missed kernels, as it may in a graph.",
     )
     yield Loss(
-        "host-sync",
+        Code.HOST_SYNC,
         seconds[SYNC],
         f"The device runs dry for {share(seconds[SYNC], SYNC)} because the host waited "
         f"for it, longest in {profile.synchroniser}.",
@@ -224,7 +229,7 @@ def _of_traces(
                 f"{percent(bubble.theory_share)} in theory."
             )
         yield Loss(
-            "pipeline-bubble",
+            Code.PIPELINE_BUBBLE,
             seconds[BUBBLE],
             f"A stage waits for its neighbours for {share(seconds[BUBBLE])}.{theory}",
             "Use more micro-batches or an interleaved schedule. Above the theory, balance stages.",
@@ -234,7 +239,7 @@ def _of_traces(
         top = max(profile.collectives, key=lambda each: seconds[COMM[each.name]])
         waiting = seconds[WAIT]
         yield Loss(
-            "exposed-communication",
+            Code.EXPOSED_COMMUNICATION,
             transfer,
             f"Communication that no compute hides takes {share(transfer)}. The most is "
             f"{top.name}: {plural(round(top.calls), 'call')}, of which "
@@ -242,7 +247,7 @@ def _of_traces(
             _OVERLAP.get(top.name, _OVERLAP[""]),
         )
         yield Loss(
-            "uneven-ranks",
+            Code.UNEVEN_RANKS,
             waiting * (waiting > 2 * _LEAST_SHARE * steps_s),
             f"Ranks wait for each other for {share(waiting, WAIT)}. They "
             "take turns to be late, or their profilers did not start together.",
@@ -260,7 +265,7 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
     bound = sum(seconds[name] for name in MEMORY.values())
     for call, spent in costliest(*MEMORY.values())[:1]:
         yield Loss(
-            "memory-bound",
+            Code.MEMORY_BOUND,
             bound * _KERNEL_CREDIT,
             f"Kernels that only move memory take {percent(bound / steps_s)} of the time. The "
             f"costliest is {_described(call, spent)}.",
@@ -270,7 +275,7 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
         )
     for call, spent in costliest(COPIES)[:1]:
         yield Loss(
-            "copies",
+            Code.COPIES,
             seconds[COPIES],
             f"Copies that no compute hides take {percent(seconds[COPIES] / steps_s)} of the "
             f"time. The costliest is {_described(call, spent)}.",
@@ -287,7 +292,7 @@ def _of_kernels(seconds: dict[str, float], steps_s: float, profile: Profile) -> 
             time_s = min(time_s, sum(lost.values()) / profile.window_s * steps_s)
         for call, spent in (priced or costliest(group))[:1]:
             yield Loss(
-                f"slow-{group}",
+                Code.SLOW_MATMUL if group == "matmul" else Code.SLOW_ATTENTION,
                 time_s * _KERNEL_CREDIT,
                 f"{group.capitalize()} kernels lose {percent(seconds[name] / steps_s)} of the time "
                 f"by running below their ceiling. The most is lost in {_described(call, spent)}.",

@@ -1,19 +1,19 @@
 """Limits that a CI job sets. A figure that cannot be had is an error, and no pass."""
 
 from flopsight.core.errors import InputError
+from flopsight.core.finding_codes import REASONS_FOR_NO_MFU, Code
 from flopsight.core.quantities import percent
 from flopsight.reports.result import Gate, Report
 from flopsight.reports.results.comparison import Compared
 
 _ROUNDING = 1e-9
 _TELLING = 0.02
+_REASONS_NOT_TO_JUDGE = REASONS_FOR_NO_MFU | {Code.ABOVE_PEAK, Code.COUNT_MISMATCH}
 
 
 def least_mfu(report: Report, least: float) -> Gate:
     if report.mfu is None or report.verdict.status == "above-peak":
-        causes = [
-            f for f in report.findings if f.code.startswith(("no-", "low-", "count-", "above-peak"))
-        ]
+        causes = [f for f in report.findings if f.code in _REASONS_NOT_TO_JUDGE]
         cause = (
             f"{causes[0].message} {causes[0].action}" if causes else "Report without it to see why."
         )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import SHOWN
 from flopsight.core.quantities import percent, short, speed
 from flopsight.reports.result import Report
@@ -54,7 +55,7 @@ def printed(run: LoggedRun, tokens: float | None, step_tokens: float | None) -> 
 class _Reading(NamedTuple):
     rank: tuple[int, int]
     convention: str
-    slip: str | None
+    slip: Code | None
     peak: float | None
     ratio: float
 
@@ -131,13 +132,13 @@ def _readings(
             + (not own and name not in SHOWN)
             + 2 * (not own and "@" in name)
         )
-        slips: dict[str | None, list[float]] = {None: [flops]}
+        slips: dict[Code | None, list[float]] = {None: [flops]}
         # With so many rules, one of them would fit almost any slip by chance.
         if name == rule or name in SHOWN:
-            slips["hfu-as-mfu"] = [flops * 4 / 3]
-            slips["total-vs-active"] = [flops + 6 * idle] * bool(idle)
+            slips[Code.HFU_AS_MFU] = [flops * 4 / 3]
+            slips[Code.TOTAL_VS_ACTIVE] = [flops + 6 * idle] * bool(idle)
         if own and model and run.log.framework == "NeMo":
-            slips["vocabulary"] = [
+            slips[Code.REPORTED_VOCABULARY] = [
                 flops + 6 * model.hidden * (v - model.vocab) for v in _VOCABULARIES
             ]
         for slip, counts in slips.items():
@@ -149,19 +150,16 @@ def _readings(
 def _explained(figure: str, best: _Reading, found: Reported, report: Report) -> Iterator[Finding]:
     peak = found.reported_peak_flops_per_s
     how = f"the rule {best.convention}" + (f", over a peak of {speed(peak)}" if peak else "")
-    slip = "hfu-as-mfu" if best.convention == _WITH_RECOMPUTE else best.slip
+    slip = Code.HFU_AS_MFU if best.convention == _WITH_RECOMPUTE else best.slip
     cause = {
-        "hfu-as-mfu": "That counts recomputed work too, which makes it HFU.",
-        "total-vs-active": f"That charges all {short(report.params or 0)} parameters, though a "
+        Code.HFU_AS_MFU: "That counts recomputed work too, which makes it HFU.",
+        Code.TOTAL_VS_ACTIVE: f"That charges all {short(report.params or 0)} parameters, though a "
         f"token visits {short(report.active_params or 0)}.",
-        "vocabulary": "That is with another model's vocabulary: NeMo picks its formula by the "
-        "run's name.",
+        Code.REPORTED_VOCABULARY: "That is with another model's vocabulary: NeMo picks its "
+        "formula by the run's name.",
     }
     ours = f" By {report.convention} MFU is {percent(report.mfu)}." if report.mfu else ""
-    yield Finding(
-        code={None: "reported-explained", "vocabulary": "reported-vocabulary"}.get(
-            slip, slip or ""
-        ),
+    yield (slip or Code.REPORTED_EXPLAINED).finding(
         severity="warning" if slip else "info",
         message=f"The log gives {figure}, which comes from {how}."
         + (f" {cause[slip]}" if slip else "")
@@ -177,9 +175,7 @@ def _unexplained(figure: str, readings: list[_Reading], report: Report) -> Findi
     )
     if report.origin == "params":
         action = "Give --model: a framework's rule needs the architecture."
-    return Finding(
-        code="reported-unexplained",
-        severity="warning",
+    return Code.REPORTED_UNEXPLAINED.warning(
         message=f"The log gives {figure}, and no known convention or peak explains that. The "
         f"nearest is {nearest.convention}, of whose count it is {nearest.ratio:.3f} times.",
         action=action,
@@ -190,16 +186,14 @@ def _of_peak(found: Reported, report: Report) -> Iterator[Finding]:
     theirs, ours = found.reported_peak_flops_per_s, report.peak_flops_per_s
     if not (theirs and ours) or abs(theirs / ours - 1) < _SAME_PEAK:
         return
-    code, cause = "reported-peak", "another device's"
+    code, cause = Code.REPORTED_PEAK, "another device's"
     if abs(theirs / ours / 2 - 1) < _SAME_PEAK:
-        code, cause = "sparse-peak", "the 2:4-sparse one"
+        code, cause = Code.SPARSE_PEAK, "the 2:4-sparse one"
     elif report.mfu_vs_16bit_peak and abs(theirs / _peaks(report)[1] - 1) < _SAME_PEAK:
         cause = "the 16-bit one"
     elif theirs == _A100:
         cause = "an A100's, which frameworks take by default"
-    yield Finding(
-        code=code,
-        severity="warning",
+    yield code.warning(
         message=f"The log's MFU is over a peak of {speed(theirs)}, which is {cause}. This job's "
         f"{report.dtype} peak is {speed(ours)}, so that alone makes the log's figure "
         f"{ours / theirs:.2f} times what it would be.",

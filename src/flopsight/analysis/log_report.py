@@ -8,7 +8,8 @@ from flopsight.analysis.analyze import Beside, finished
 from flopsight.analysis.coverage import low_coverage
 from flopsight.analysis.utilization import Evidence, flops_by_convention, score
 from flopsight.analysis.waterfall import lost_time
-from flopsight.core.finding import Finding, Severity, by_severity
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import PADDED, TOKENS, Counts
 from flopsight.core.peak import Peak
@@ -23,9 +24,7 @@ _FITS_THE_CLOCK = 0.9
 _MOSTLY_COUNTED = 0.95
 _CHANGED = 1.25
 _LEAST_LIKELY_MFU = 0.001
-_IMPLAUSIBLE = Finding(
-    code="implausibly-low",
-    severity="warning",
+_IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
     message="MFU is under 0.1%. A figure is probably in the wrong unit.",
     action="Check that the batch is that of all devices. If a table's step time is in "
     "milliseconds, say so with --columns step_time_ms=NAME.",
@@ -178,19 +177,15 @@ def _of_unknown_devices(report: Report, per_device: bool) -> Report:
 def _findings(
     run: LoggedRun, size: Size, whole: Totals, clocked: bool, fits: bool
 ) -> Iterator[Finding]:
-    def said(code: str, message: str, action: str, severity: Severity = "warning") -> Finding:
-        return Finding(code=code, severity=severity, message=message, action=action)
 
     steady = run.steady
-    if steady.steps < _FEW_STEPS and not any(f.code == "whole-run" for f in run.log.findings):
-        yield said(
-            "few-steps",
+    if steady.steps < _FEW_STEPS and not any(f.code == Code.WHOLE_RUN for f in run.log.findings):
+        yield Code.FEW_STEPS.warning(
             f"The figure rests on {plural(steady.lines, 'line')} of the log.",
             "Give a log of at least ten steps.",
         )
     if clocked and not fits:
-        yield said(
-            "clock-mismatch",
+        yield Code.CLOCK_MISMATCH.warning(
             f"By their timestamps, the steady steps took {duration(steady.wall_s)}. By the log's "
             f"own figures they took {duration(steady.seconds * (size.scale or 1))}, which is "
             "longer. So there is no sustained MFU.",
@@ -200,25 +195,21 @@ def _findings(
         n for start in run.starts for k in ("least", "most") for n in start.medians.get(k, ())
     ]
     if charged and (change := max(charged) / min(charged)) > _CHANGED:
-        yield said(
-            "job-changed",
+        yield Code.JOB_CHANGED.warning(
             f"The work that the log charges a device for a token varies {change:.1f}-fold. So the "
             "devices, the model or the length changed midway, and this MFU is of neither part.",
             "Report the lines of each part by themselves.",
         )
     if size.inferred:
-        yield said(
-            "step-time-inferred",
+        yield Code.STEP_TIME_INFERRED.info(
             "The log has a rate and no batch, so the step time is from its timestamps. Time that "
             "is lost in every step does not show in sustained MFU.",
             "Give --global-batch or --tokens.",
-            "info",
         )
     paused = [s for start in run.starts for kind, s in start.steady.items() if kind != BETWEEN]
     own_timer = sum(each.wall_s - each.seconds * (size.scale or 1) for each in paused)
     if sum(each.lines for each in paused) > steady.lines / 2 and own_timer < 0.005 * whole.wall_s:
-        yield said(
-            "pauses-in-steps",
+        yield Code.PAUSES_IN_STEPS.warning(
             "Most lines follow a checkpoint or an evaluation, whose time may be inside their "
             "steps'.",
             "Log more often than you save or evaluate.",
@@ -230,12 +221,10 @@ def _findings(
     if slow and not (clocked and fits):
         share = sum(whole.lost[kind] for kind in slow) / whole.wall_s
         kinds = ", ".join(f"{left[kind].lines} for {kind}" for kind in slow)
-        yield said(
-            "lines-left-out",
+        yield Code.LINES_LEFT_OUT.info(
             f"Slow lines are left out of the steady steps: {kinds}."
             + f" They add {percent(share)} to the logged time." * (run.log.rule != "nanogpt"),
             "With timestamps on its lines, a log gives sustained MFU too.",
-            "info",
         )
     weights = run.median("loss_tokens")
     if (
@@ -244,8 +233,7 @@ def _findings(
         and size.tokens
         and (real := weights / size.tokens) < _MOSTLY_COUNTED
     ):
-        yield said(
-            "padding",
+        yield Code.PADDING.warning(
             f"{percent(1 - real)} of the positions have no loss: they are padding, or prompts. "
             "The log's rate counts them, and so does this MFU.",
             "Pack sequences, or batch them by length.",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flopsight.analysis import warmup
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, plural, points
 from flopsight.core.run import Interval, merged
 
@@ -98,9 +99,7 @@ def findings(
     if change:
         lost_s = change.after.step_s * (1 - 1 / change.factor)
         cause, action = _cause(change)
-        yield Finding(
-            code="slowdown",
-            severity="warning",
+        yield Code.SLOWDOWN.warning(
             message=f"From step {change.step:,} on, steps take {percent(change.factor - 1)} longer "
             f"for the same work{cost(lost_s)}. {cause}",
             action=action,
@@ -119,9 +118,7 @@ def findings(
     if total_s > lost_s > max(_STALL_SHARE * total_s, _LEAST_STALL_S):
         _, first, steps = max(stalls)
         where = f"step {first:,}" if steps == 1 else f"steps {first:,} to {first + steps - 1:,}"
-        yield Finding(
-            code="stall",
-            severity="warning",
+        yield Code.STALL.warning(
             message=f"The job stood still for {duration(lost_s)} in {plural(len(stalls), 'stall')}"
             f"{cost(lost_s)}. The longest is in {where}.",
             action="If that is a checkpoint or an evaluation, put it in meter.phase. Otherwise "

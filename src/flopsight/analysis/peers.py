@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from flopsight.analysis.verdict import LONGEST_SEQUENCE
 from flopsight.core.dtypes import BITS
-from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding import by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
 from flopsight.core.quantities import percent, plural
@@ -50,20 +51,17 @@ def placed(report: Placed) -> Placed:
         return report
     verdict = replace(standing, message=f"{report.verdict.message} {standing.message}")
     findings = [*report.findings]
-    if action := _ACTIONS.get(standing.status):
-        findings.append(
-            Finding(
-                code=standing.status, severity="warning", message=verdict.message, action=action
-            )
-        )
+    for code, action in _ACTIONS.items():
+        if code == standing.status:
+            findings.append(code.warning(verdict.message, action))
     return replace(report, verdict=verdict, findings=by_severity(findings))
 
 
 _ACTIONS = {
-    "below-peers": "Published runs are the best of their tuning. Profile to see where yours loses: "
-    "`flopsight run --profile 3`.",
-    "above-peers": "Check that the step time includes the data loader and the optimizer, and that "
-    "padding is not counted as tokens.",
+    Code.BELOW_PEERS: "Published runs are the best of their tuning. Profile to see where yours "
+    "loses: `flopsight run --profile 3`.",
+    Code.ABOVE_PEERS: "Check that the step time includes the data loader and the optimizer, and "
+    "that padding is not counted as tokens.",
 }
 
 

@@ -6,6 +6,7 @@ from statistics import fmean, variance
 
 from flopsight.analysis import warmup
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import joined
 from flopsight.core.measures import FLOPS, PADDED, TOKENS, Counts, divide
 from flopsight.core.run import Basis, Component, Interval, RankLog, merged
@@ -236,9 +237,7 @@ def _with_mean_peak(basis: Basis, ranks: Sequence[Rank]) -> Basis:
     names = sorted({peak.device_name or "" for peak in peaks})
     if basis.peak is None or len(names) < 2:
         return basis
-    mixed = Finding(
-        code="mixed-devices",
-        severity="info",
+    mixed = Code.MIXED_DEVICES.info(
         message=f"The ranks run on unlike devices: {', '.join(names)}. The peak is their mean.",
         action="Unless the work is split to match, the slowest device sets the pace.",
     )

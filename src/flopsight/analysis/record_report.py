@@ -1,6 +1,6 @@
 """The report of a metered run: steady MFU, sustained MFU, and the time between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from flopsight.analysis import noise, pace, stragglers, telemetry, timeline, warmup
@@ -19,7 +19,8 @@ from flopsight.analysis.ranks import Attempt, gather, summed
 from flopsight.analysis.utilization import Evidence, score
 from flopsight.analysis.waterfall import lost_time
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding, Severity, by_severity
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import priced
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
 from flopsight.core.quantities import percent, plural
@@ -31,9 +32,7 @@ from flopsight.reports.results.evidence import ComponentShare, CountCheck, LostT
 _FEW_STEPS = 5
 _DATA_WAIT_SHARE = 0.05
 _PADDING_SHARE = 0.10
-_OWN_LENGTHS = Finding(
-    code="seq-len-unused",
-    severity="info",
+_OWN_LENGTHS = Code.SEQ_LEN_UNUSED.info(
     message="The record has the lengths of its sequences, and they are counted, not --seq-len.",
     action="If the meter was given a wrong seq_len, use `flopsight calc` with the rate above.",
 )
@@ -326,70 +325,54 @@ def _lost_time(
 
 def _findings(
     report: Report, steady: Interval, last: Attempt, counted: bool, unlike: int
-) -> list[Finding]:
-    findings = []
-
-    def add(code: str, message: str, action: str, severity: Severity = "warning") -> None:
-        findings.append(Finding(code=code, severity=severity, message=message, action=action))
-
+) -> Iterator[Finding]:
     if steady.steps < _FEW_STEPS:
-        add(
-            "few-steps",
+        yield Code.FEW_STEPS.warning(
             f"After warm-up there {'is' if steady.steps == 1 else 'are'} "
             f"{plural(steady.steps, 'steady step')}, too few for a reliable MFU.",
             "Run at least ten steps.",
         )
     if steady.steps and not counted:
-        add(
-            "no-work",
+        yield Code.NO_WORK.warning(
             "Steps were timed, but nothing says how much work they did.",
             "Pass the batch, tokens= or flops= to meter.step, or --tokens to `flopsight run`.",
         )
     elif counted and report.convention is None and last.basis.observed:
-        add(
-            "no-work",
+        yield Code.NO_WORK.warning(
             "No matmul, convolution or attention was seen in the steps, so there is no MFU.",
             "If the work runs outside PyTorch's operators, give --model to `flopsight report`, or "
             "flops= to meter.step.",
         )
     elif counted and report.convention is None:
-        add(
-            "no-model",
+        yield Code.NO_MODEL.warning(
             "The work was recorded, but there is no count of the model to price it with.",
             "Give --model or --params to `flopsight report`, or flops= to meter.step.",
         )
     if counted and report.peak_flops_per_s is None:
-        add(
-            "no-peak",
+        yield Code.NO_PEAK.warning(
             "The device's peak is not known, so there is no MFU.",
             "Give --device or --peak-tflops to `flopsight report`.",
         )
     if steady.data_s > _DATA_WAIT_SHARE * steady.step_s:
-        add(
-            "data-wait",
+        yield Code.DATA_WAIT.warning(
             f"{percent(steady.data_s / steady.step_s)} of a steady step is spent waiting for "
             "data: the loader does not keep up.",
             "Add loader workers or prefetching, or tokenise ahead of time.",
         )
     if (report.padding_share or 0) > _PADDING_SHARE:
-        add(
-            "padding",
+        yield Code.PADDING.warning(
             f"{percent(report.padding_share or 0)} of the positions are padding, which takes "
             "time and counts for nothing. Sequences of unlike length share a batch.",
             "Pack sequences, or batch them by length.",
         )
     if unlike:
-        add(
-            "job-changed",
+        yield Code.JOB_CHANGED.warning(
             f"{plural(unlike, 'earlier attempt')} had another model, precision or number of "
             "devices. The steady figures leave those out; the totals and sustained MFU do not.",
             "Start a new run, without resuming, to measure a changed job.",
         )
     if last.lead.end_s is None:
-        add(
-            "unfinished",
+        yield Code.UNFINISHED.info(
             "The record has no end: the job is still running, or it was killed.",
             "Report again later, if it is running. Steps after the last interval are not included.",
-            "info",
         )
-    return findings

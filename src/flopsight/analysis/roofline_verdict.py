@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, si
 from flopsight.reports.result import Report, Verdict
 from flopsight.reports.results.inference import Point
@@ -25,9 +26,7 @@ _CAUSES = {
         "Use FlashAttention or a like kernel. If it is on, look at tensor-parallel traffic.",
     ),
 }
-NO_BATCH = Finding(
-    code="no-ceiling",
-    severity="info",
+NO_BATCH = Code.NO_CEILING.info(
     message="Decode's ceiling depends on its batch, which is not known.",
     action="Give --batch, the sequences that are decoded together.",
 )
@@ -56,22 +55,21 @@ def judge(gap: Gap) -> tuple[Verdict, list[Finding]]:
         f"{percent(gap.ceiling)} that {gap.bound} allows."
     )
 
-    def found(status: str, cause: str, action: str) -> tuple[Verdict, list[Finding]]:
+    def found(code: Code, cause: str, action: str) -> tuple[Verdict, list[Finding]]:
         message = f"{said} {cause}"
-        finding = Finding(code=status, severity="warning", message=message, action=action)
-        return Verdict(status=status, message=message), [finding]
+        return Verdict(status=str(code), message=message), [code.warning(message, action)]
 
     if share > _ROUNDING:
         cached = " A small model may also stay in a CPU's cache." * gap.on_cpu
         return found(
-            "above-ceiling",
+            Code.ABOVE_CEILING,
             "So fewer bytes move than were counted: a larger batch, a shorter context, quantised "
             f"weights, shared prefixes or speculative decoding.{cached}",
             "Check --batch, --context, --weight-dtype, --kv-dtype and --tp.",
         )
     if gap.batch < _LEAST_BATCH and gap.bound == "memory":
         verdict, (finding,) = found(
-            "batch-too-small",
+            Code.BATCH_TOO_SMALL,
             "Batch 1 is too small to say anything about the device: every pass reads all the "
             "weights for one sequence.",
             "Measure with many sequences at once. For one, judge by MBU and the time of a token.",
@@ -81,7 +79,7 @@ def judge(gap: Gap) -> tuple[Verdict, list[Finding]]:
         return Verdict(status="near-ceiling", message=f"{said} That is well optimised."), []
     if share >= far or gap.on_cpu:
         return Verdict(status="under-ceiling", message=f"{said} There is room to gain."), []
-    return found("below-ceiling", *_CAUSES[gap.phase])
+    return found(Code.BELOW_CEILING, *_CAUSES[gap.phase])
 
 
 def with_verdict(report: Scored, verdict: Verdict, findings: list[Finding]) -> Scored:
@@ -112,9 +110,7 @@ def beside(report: Report, point: Point, bytes_per_s: float, copies: float) -> R
 
 
 def too_large(point: Point) -> list[Finding]:
-    finding = Finding(
-        code="does-not-fit",
-        severity="warning",
+    finding = Code.DOES_NOT_FIT.warning(
         message=f"Each device would hold {si(point.memory_bytes, 'B')}, which is more than it has.",
         action="Give a higher --tp, a narrower --weight-dtype or --kv-dtype, or a smaller batch.",
     )

@@ -8,6 +8,7 @@ from flopsight.analysis import noise, roofline_verdict
 from flopsight.analysis.serving_work import Work, added, context_of, phases
 from flopsight.analysis.utilization import Evidence, choose, score
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.footprint import Bytes
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import TOKENS
@@ -219,9 +220,7 @@ def _idle_engines(basis: Serving, steady: list[Stretch]) -> Finding | None:
     busy = [each.line.busy_engines for each in steady if each.line.busy_engines]
     if not busy or (share := sum(busy) / len(busy) / basis.engines) > _MOSTLY_BUSY:
         return None
-    return Finding(
-        code="idle-engines",
-        severity="warning",
+    return Code.IDLE_ENGINES.warning(
         message=f"On average, {1 - share:.0%} of the {basis.engines} engines have no request.",
         action="Check how requests are routed, or run fewer engines.",
     )
@@ -237,20 +236,20 @@ def _assumptions(basis: Serving, steady: list[Stretch], context: float | None) -
 
 
 def _lacking(basis: Serving, work: Work) -> Iterator[Finding]:
-    def said(code: str, message: str, action: str) -> Finding:
-        return Finding(code=code, severity="warning", message=message, action=action)
 
     if not work.tokens:
-        yield said("idle-server", "No token was computed in this time.", "Watch it under load.")
+        yield Code.IDLE_SERVER.warning(
+            "No token was computed in this time.", "Watch it under load."
+        )
     if basis.decode is None:
         name = f" The server calls it {basis.served_name[:100]}." if basis.served_name else ""
-        yield said("no-model", f"The model is not known.{name}", f"Give --model {_RESCORE}.")
+        yield Code.NO_MODEL.warning(f"The model is not known.{name}", f"Give --model {_RESCORE}.")
     elif basis.decode.footprint and basis.storage and basis.memory and basis.memory.size_bytes:
         held = Bytes(basis.decode.footprint, basis.storage, basis.tp).weights_held()
         if held > basis.memory.size_bytes:
             message = f"Weights of {si(held, 'B')} on each device cannot be, so MBU is wrong."
-            yield said("does-not-fit", message, f"Give --tp or --weight-dtype {_RESCORE}.")
+            yield Code.DOES_NOT_FIT.warning(message, f"Give --tp or --weight-dtype {_RESCORE}.")
     if basis.peak is None:
-        yield said("no-peak", "The device is not known.", f"Give --device {_RESCORE}.")
+        yield Code.NO_PEAK.warning("The device is not known.", f"Give --device {_RESCORE}.")
     elif basis.memory is None:
         yield roofline_verdict.NO_BANDWIDTH

@@ -11,6 +11,7 @@ from statistics import median
 from flopsight.analysis import warmup
 from flopsight.analysis.ranks import Attempt, Rank
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, points
 from flopsight.core.rank_names import named
 from flopsight.reports.results.evidence import Straggler
@@ -80,17 +81,13 @@ def findings(attempt: Attempt, stragglers: Sequence[Straggler]) -> Iterator[Find
         cost = f", which costs {points(worst.mfu_cost)}" if worst.mfu_cost else ""
         rest = [straggler.rank for straggler in stragglers[1:]]
         also = f" {named(rest)} {'are' if rest[1:] else 'is'} slow too." if rest else ""
-        yield Finding(
-            code="straggler",
-            severity="warning",
+        yield Code.STRAGGLER.warning(
             message=f"Rank {worst.rank} keeps the others waiting for {duration(worst.delay_s)} a "
             f"step, {percent(worst.share)} of its time{cost}. {cause}{also}",
             action=action,
         )
     if missing := attempt.missing:
-        yield Finding(
-            code="missing-ranks",
-            severity="warning",
+        yield Code.MISSING_RANKS.warning(
             message=f"{named(missing)} of {attempt.lead.world_size} left no record here: no meter "
             "ran there, or the file is on another machine. The mean of the others stands in.",
             action="Meter every rank, and give `flopsight report` each machine's folder.",
@@ -98,9 +95,7 @@ def findings(attempt: Attempt, stragglers: Sequence[Straggler]) -> Iterator[Find
     basis = attempt.basis
     sizes = {r.basis.ledger.params for r in attempt.ranks if r.basis.ledger and r.basis.pp == 1}
     if len(sizes) > 1 and basis.pp == 1:
-        yield Finding(
-            code="ranks-differ",
-            severity="warning",
+        yield Code.RANKS_DIFFER.warning(
             message="The ranks hold models of unlike size, as pipeline stages do, and are counted "
             f"as copies of rank {attempt.lead.rank}'s.",
             action="Give --pp to `flopsight run` or pp= to the meter; or --pp and --model to "
@@ -108,9 +103,7 @@ def findings(attempt: Attempt, stragglers: Sequence[Straggler]) -> Iterator[Find
         )
     copies = Counter(rank.basis.batch_id for rank in attempt.ranks if rank.basis.batch_id)
     if (most := max(copies.values(), default=0)) > basis.tp * basis.pp * basis.cp:
-        yield Finding(
-            code="same-batch",
-            severity="info",
+        yield Code.SAME_BATCH.info(
             message=f"{most} ranks began with the same batch, and each is counted as work of its "
             "own. That is right for synthetic data, and wrong if they split one model.",
             action="If they split the model, give --tp or --pp. If not, give each rank its own "

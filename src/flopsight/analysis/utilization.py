@@ -7,15 +7,14 @@ from flopsight.analysis import verdict
 from flopsight.core.dtypes import BITS
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import DEFAULT_ORDER, RECOMPUTE, Ledger, Rate, rate_of, total
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import short, si
 from flopsight.reports.result import Report, Verdict
 
-NO_SEQ_LEN = Finding(
-    code="no-seq-len",
-    severity="warning",
+NO_SEQ_LEN = Code.NO_SEQ_LEN.warning(
     message="The sequence length is not known, so attention cannot be counted and the figure is "
     "by 6nd.",
     action="Give --seq-len, or seq_len= to the meter, for the exact count.",
@@ -72,9 +71,7 @@ def caveats(ledger: Ledger, convention: str | None, asked: str | None) -> list[F
         findings.append(NO_SEQ_LEN)
     if ledger.gaps and convention != "given":
         findings.append(
-            Finding(
-                code="count-has-gaps",
-                severity="warning",
+            Code.COUNT_HAS_GAPS.warning(
                 message=f"The count is partial. It leaves out: {'; '.join(ledger.gaps[:5])}"
                 f"{'; and more' * (len(ledger.gaps) > 5)}.",
                 action="If that work is a large share, count it yourself and use flops= or "
@@ -175,9 +172,7 @@ def score(evidence: Evidence, asked: str | None = None) -> Report:
     findings += [*caveats(ledger, convention, asked), *(peak.findings if peak else ())]
     if flops is not None and again is None:
         findings.append(
-            Finding(
-                code="no-hfu",
-                severity="info",
+            Code.NO_HFU.info(
                 message="Selective recompute repeats attention, whose size is not known here.",
                 action="For HFU, give --model, or --layers, --heads, --head-dim and --seq-len.",
             )

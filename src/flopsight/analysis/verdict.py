@@ -1,6 +1,7 @@
 """Whether a figure is good, where published runs give something to judge it by."""
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import percent
 from flopsight.reports.result import Report, Verdict
@@ -43,10 +44,8 @@ def judge(report: Report, peak: Peak | None) -> tuple[Verdict, list[Finding]]:
     if side == "within":
         return verdict, []
     cause, action = _ABOVE if side == "above" else _below(mfu / low, report.num_devices or 1)
-    finding = Finding(
-        code=verdict.status, severity="warning", message=f"{message} {cause}", action=action
-    )
-    return verdict, [finding]
+    code = Code.ABOVE_BAND if side == "above" else Code.BELOW_BAND
+    return verdict, [code.warning(f"{message} {cause}", action)]
 
 
 _ABOVE = (
@@ -103,9 +102,7 @@ def _outside_the_band(report: Report, family: str) -> list[str]:
 def _above_peak(report: Report, mfu: float) -> tuple[Verdict, list[Finding]]:
     name, value = ("MFU", mfu) if mfu > 1 else ("HFU", report.hfu or 0)
     message = f"{name} is {percent(value)}, but no device can exceed its peak."
-    finding = Finding(
-        code="above-peak",
-        severity="error",
+    finding = Code.ABOVE_PEAK.error(
         message=f"{message} An input is wrong: usually the number of devices, the precision, "
         "total parameters given for an MoE, or tokens counted more than once.",
         action="Check --num-devices, --dtype and --active-params, and that the tokens and the "

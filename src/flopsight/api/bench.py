@@ -15,6 +15,7 @@ from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.version import __version__
 from flopsight.hardware import peaks
@@ -123,9 +124,7 @@ def _kept(
         try:
             return saver.save(judged)
         except OSError as error:
-            unsaved = Finding(
-                code="not-saved",
-                severity="warning",
+            unsaved = Code.NOT_SAVED.warning(
                 message=f"The result could not be saved: {error.strerror}.",
                 action="Keep this output, or free some space and measure again.",
             )

@@ -11,7 +11,8 @@ from flopsight.api.subject import Subject, split_options
 from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding import by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.quantities import Quantity, optional, short
@@ -22,10 +23,9 @@ if TYPE_CHECKING:
     from flopsight.api import measured
 
 _AGREE = 0.01
+_OF_A_MEASURED_SPEED = (Code.ABOVE_BAND, Code.BELOW_BAND, Code.BELOW_CEILING)
 _LEAST_LIKELY_MFU = 1e-4
-_IMPLAUSIBLE = Finding(
-    code="implausibly-low",
-    severity="warning",
+_IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
     message="MFU is under 0.01%. An input is probably in the wrong unit.",
     action="Check that --params has its suffix (70B, not 70), that --tokens is for all devices, "
     "and that --step-time is in seconds.",
@@ -147,9 +147,7 @@ def calc(
     findings = list(report.findings)
     if target:
         # A plan has no timer to doubt and no job to profile. The verdict still says where it lies.
-        findings = [
-            finding for finding in findings if not finding.code.endswith(("-band", "below-ceiling"))
-        ]
+        findings = [finding for finding in findings if finding.code not in _OF_A_MEASURED_SPEED]
     elif subject.known and (report.mfu or 1) < _LEAST_LIKELY_MFU:
         findings.append(_IMPLAUSIBLE)
     if claim:

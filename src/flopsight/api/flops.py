@@ -11,6 +11,7 @@ from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger, rate_of, total
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span
 from flopsight.core.quantities import Quantity, optional
@@ -102,9 +103,7 @@ def flops(
 
 
 def _too_long(max_len: int) -> Finding:
-    return Finding(
-        code="past-max-length",
-        severity="info",
+    return Code.PAST_MAX_LENGTH.info(
         message=f"The sequence is longer than the {max_len:,} positions that the config declares.",
         action="Check the length. The count holds for a model that was extended to it.",
     )
@@ -112,9 +111,7 @@ def _too_long(max_len: int) -> Finding:
 
 def _assumed_length(seq_len: int, workload: Workload) -> Finding:
     option = "--context" if workload.phase == "decode" else "--seq-len"
-    return Finding(
-        code="seq-len-assumed",
-        severity="info",
+    return Code.SEQ_LEN_ASSUMED.info(
         message=f"No length was given, so attention is counted at {seq_len:,} tokens.",
         action=f"Give {option} for your own job's figure.",
     )

@@ -12,6 +12,7 @@ from flopsight.api.traces import trace_peak
 from flopsight.bench.peak import resolve_peak
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import PADDED, Counts
 from flopsight.core.model import Model
@@ -229,16 +230,12 @@ def _overridden(
     if own and peak and peak.device and own.id.partition("-")[0] != peak.device.partition("-")[0]:
         differ.append(f"--device is {peak.device}, and the log's {own.id}")
     if differ:
-        yield Finding(
-            code="log-overridden",
-            severity="warning",
+        yield Code.LOG_OVERRIDDEN.warning(
             message=f"The options are used, though the log says otherwise: {'; '.join(differ)}.",
             action="Leave out an option to use the log's own value.",
         )
     if facts.lora and not given.workload.lora_rank:
-        yield Finding(
-            code="log-lora",
-            severity="warning",
+        yield Code.LOG_LORA.warning(
             message="The log speaks of LoRA, and the count is that of training every weight, "
             "which is about 1.5 times as much.",
             action="Give --lora-rank and --lora-targets.",

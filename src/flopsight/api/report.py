@@ -21,6 +21,7 @@ from flopsight.core import quantities
 from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.run import Run
 from flopsight.reports.results.benchmark import Benchmark
@@ -207,7 +208,7 @@ def _of_log(
         action = "Give those options to compare MFU too."
         findings = [
             *findings,
-            Finding(code="log-incomplete", severity="info", message=asked, action=action),
+            Code.LOG_INCOMPLETE.info(message=asked, action=action),
         ]
     return report_log(
         logged,

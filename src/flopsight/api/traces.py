@@ -9,6 +9,7 @@ from flopsight.api.workload import WorkloadOptions
 from flopsight.bench.peak import resolve_peak
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts
 from flopsight.core.peak import Peak
@@ -58,9 +59,7 @@ def trace_peak(
         if given or (dtype and device):
             raise
         return None, [
-            Finding(
-                code="no-peak",
-                severity="warning",
+            Code.NO_PEAK.warning(
                 message=f"{error} With no peak there is no MFU.",
                 action="Give --device or --peak-tflops.",
             )
@@ -82,9 +81,7 @@ def _overridden(name: str, device: str | None, known: tuple[Device, ...]) -> lis
     if not (own and given) or own.peak_flops_per_s == given.peak_flops_per_s:
         return []
     return [
-        Finding(
-            code="device-overridden",
-            severity="warning",
+        Code.DEVICE_OVERRIDDEN.warning(
             message=f"--device is {given.id}, and the trace is of {own.id}.",
             action="Leave out --device to use the trace's own.",
         )

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import RECOMPUTE, Ledger, total
 from flopsight.core.measures import ELEMENTS, Counts
 from flopsight.core.model import GROUPS
@@ -41,9 +42,7 @@ def compare(source: Source, workload: Workload) -> tuple[tuple[Comparison, ...],
     if not differing:
         return lines, []
     gaps = f" The trace leaves out {'; '.join(traced.gaps)}." if traced.gaps else ""
-    finding = Finding(
-        code="verify-mismatch",
-        severity="warning",
+    finding = Code.VERIFY_MISMATCH.warning(
         message=f"The reader and the tracer differ in: {', '.join(differing)}. The installed "
         f"transformers builds something other than the config describes, or one is wrong.{gaps}",
         action="For the model that you run, pass the module itself to flopsight.flops or Meter.",

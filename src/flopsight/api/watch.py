@@ -13,7 +13,7 @@ from flopsight.api.request import read_request
 from flopsight.api.served import AS_CONFIGURED, ONE_DEVICE, rebased, report_inference
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.run import End, Line, Note, RankLog, Serving
 from flopsight.reports.results.inference import Moment, ServingReport
@@ -73,7 +73,7 @@ def watch(
                     reading, now_s = poll(), time.monotonic() - start
                 except (Away, InputError) as error:
                     record.note(
-                        "server-away", f"The server stopped answering: {error}".rstrip(".") + "."
+                        Code.SERVER_AWAY, f"The server stopped answering: {error}".rstrip(".") + "."
                     )
                     away = True
                     if on_poll:
@@ -86,14 +86,14 @@ def watch(
                     basis.served_name,
                 ):
                     changed = "The server has another model or more engines, so the watch ended."
-                    record.note("server-changed", changed, "Watch it again.")
+                    record.note(Code.SERVER_CHANGED, changed, "Watch it again.")
                     break
                 if away:
                     differ, away = servers.Differ(reading), False
                 elif line := differ.since(reading, now_s, now_s - last_s):
                     record.add(line)
                     if differ.restarts:
-                        record.note("server-restarted", "The server's counters began again.")
+                        record.note(Code.SERVER_RESTARTED, "The server's counters began again.")
                     if on_poll:
                         on_poll(moment(basis, [stretch(basis, line)], request.convention))
                 last_s = now_s
@@ -134,19 +134,17 @@ class _Record:
 
     def _failed(self, error: Exception) -> None:
         action = "Free some space, or choose another --out. This report has the whole time."
-        self.note("record-failed", f"The record is cut short: {error}.", action)
+        self.note(Code.RECORD_FAILED, f"The record is cut short: {error}.", action)
 
     def add(self, line: Line) -> None:
         self.log.add(line)
         if self._writer:
             self._writer.write(line)
 
-    def note(self, code: str, message: str, action: str = "") -> None:
+    def note(self, code: Code, message: str, action: str = "") -> None:
         action = action or "Look at the server's log. The figures are of the time that was seen."
         if all(each.code != code for each in self.log.findings):
-            self.add(
-                Note(finding=Finding(code=code, severity="warning", message=message, action=action))
-            )
+            self.add(Note(finding=code.warning(message, action)))
 
     def close(self) -> str | None:
         if self._writer:

@@ -16,12 +16,10 @@ from typing import Any
 import flopsight
 from flopsight.cli import options
 from flopsight.core import streams
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.reports.result import Result
 
-_NO_REPORT = Finding(
-    code="no-steps",
-    severity="warning",
+_NO_REPORT = Code.NO_STEPS.warning(
     message="No torch model was trained, so there is no report.",
     action="See standard error for the cause.",
 )

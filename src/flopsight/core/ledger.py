@@ -13,9 +13,6 @@ WEIGHT_GRAD = "weight_grad"
 RECOMPUTE = "recompute"
 PASSES = (FORWARD, INPUT_GRAD, WEIGHT_GRAD, RECOMPUTE)
 
-# The finding of a count that is exact for the traced size alone.
-ONE_SIZE = "counted-at-one-size"
-
 # Conventions from the best informed to the least. `given` is the caller's own count.
 DEFAULT_ORDER = ("given", "exact", "palm", "6nd")
 SHOWN = ("given", "exact", "unmasked", "6nd", "palm")

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, Ledger, Rate, Term, rate_of
 from flopsight.core.measures import FULL, TOKENS
 
-SCAN_NOTE = Finding(
-    code="scan-counted",
-    severity="info",
+SCAN_NOTE = Code.SCAN_COUNTED.info(
     message="Scans are counted in recurrent form: one multiply-add for each state element in each "
     "pass (two passes for Mamba, three for the delta rule). Chunked kernels execute more.",
     action="Expect hardware counters to read somewhat above this count.",

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, RECOMPUTE, WEIGHT_GRAD, Ledger, Rate, Term
 from flopsight.core.measures import TOKENS, without_mask
 from flopsight.core.model import (
@@ -225,9 +226,7 @@ def _check(model: Model, workload: Workload) -> None:
 
 def _findings(model: Model, workload: Workload) -> Iterator[Finding]:
     if model.mtp_depth and not workload.mtp and workload.phase == "train":
-        yield Finding(
-            code="mtp-not-counted",
-            severity="info",
+        yield Code.MTP_NOT_COUNTED.info(
             message="The config declares multi-token prediction, which many training jobs leave "
             "out. It is not in this count.",
             action="Add --mtp if your job trains it.",

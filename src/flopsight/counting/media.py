@@ -6,6 +6,7 @@ from typing import Any
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger, Rate, Term
 from flopsight.core.measures import SEQUENCES
 from flopsight.core.media import Media
@@ -19,9 +20,7 @@ AUDIO_GAP = (
     "audio tower and its projector: only the text model is counted (`flopsight flops` adds them "
     "with --audio-seconds)"
 )
-DEFAULT_TOWER = Finding(
-    code="config-defaults",
-    severity="warning",
+DEFAULT_TOWER = Code.CONFIG_DEFAULTS.warning(
     message="The config does not describe its tower, so transformers' default one was counted.",
     action="Add the model's vision_config or audio_config to the config.",
 )
@@ -42,7 +41,7 @@ def tower_gaps(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def sizes_finding(description: str, action: str) -> Finding:
-    return Finding(code="media-sizes", severity="info", message=description, action=action)
+    return Code.MEDIA_SIZES.info(message=description, action=action)
 
 
 def pixels(size: tuple[int, int]) -> str:

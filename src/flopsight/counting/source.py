@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from flopsight.core.errors import InputError, brief, needs_extra
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts, Span
 from flopsight.core.media import Media
@@ -33,9 +33,7 @@ if TYPE_CHECKING:
     from flopsight.counting.tracer.inputs import Call
 
 _ANY_LENGTH, _SERVED_LENGTH = 128, 4096
-_OWN_CODE = Finding(
-    code="remote-code-ignored",
-    severity="info",
+_OWN_CODE = Code.REMOTE_CODE_IGNORED.info(
     message="The config names code of its own (auto_map), which is never run. The count is of the "
     "standard architecture for its model_type.",
     action="If that code differs, load the model yourself and pass it to flopsight.flops.",

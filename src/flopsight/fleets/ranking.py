@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from flopsight.analysis.counters import diagnosis
 from flopsight.analysis.counters.readings import Parts, ofu
 from flopsight.core.counters import OWN_METRIC, POWER, STUCK, TENSOR, UTIL, Survey, Use, mean
-from flopsight.core.finding import Finding, Severity
+from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import clipped, duration, percent, plural
 from flopsight.reports.results.fleet import Fleet, FleetJob
 
@@ -143,9 +144,7 @@ def _idle(uses: Sequence[Use]) -> Iterator[Finding]:
     hours, idle = _hours(uses), _hours(uses, "idle_s")
     if idle >= _IDLE_SHARE * hours and max(use.idle_s for use in uses) >= _LEAST_IDLE_S:
         unused = sum(use.idle_s > _WHOLE * use.seconds for use in uses)
-        yield Finding(
-            code="idle-allocation",
-            severity="warning",
+        yield Code.IDLE_ALLOCATION.warning(
             message=f"Its GPUs are held and idle for {idle:,.1f} GPU-hours, "
             f"{percent(idle / hours)} "
             "of their time." + f" {unused:,} of {len(uses):,} did next to nothing." * bool(unused),
@@ -156,24 +155,20 @@ def _idle(uses: Sequence[Use]) -> Iterator[Finding]:
 def _of_the_data(
     survey: Survey, parts: Parts, terms: Terms, coverage: float, partial: bool
 ) -> Iterator[Finding]:
-    def said(code: str, message: str, action: str, severity: Severity = "warning") -> Finding:
-        return Finding(code=code, severity=severity, message=message, action=action)
 
     if partial:
         failed = f" The server gave nothing for {duration(survey.failed_s)} of it." * bool(
             survey.failed_s
         )
         errors = f" It said: {'; '.join(survey.errors[:3])}." * bool(survey.errors)
-        yield said(
-            "partial-data",
+        yield Code.PARTIAL_DATA.warning(
             f"Samples cover {percent(coverage)} of the range, and the figures are of those "
             f"alone.{failed}{errors}",
             "Try again." if survey.errors else "Check the retention, and exporters that were down.",
         )
     jobs = {use.job for use in survey.uses} - {()}
     if not jobs:
-        yield said(
-            "no-jobs",
+        yield Code.NO_JOBS.warning(
             f"No GPU has a label for --by {terms.by}. Their labels are "
             f"{', '.join(survey.labels[:30])}.",
             "Give one of those to --by. For Slurm, start dcgm-exporter with --hpc-job-mapping-dir.",
@@ -185,19 +180,17 @@ def _of_the_data(
         action += "gpu_prof_tensor_active_percent and gpu_clock)."
         if any(parts.rated(use.gpu.model) is None for use in blind) and models:
             action = f"Give --device or --rated-clock-mhz, for {clipped(', '.join(models), 200)}."
-        yield said(
-            "no-ofu",
+        yield Code.NO_OFU.warning(
             f"There is no OFU for {plural(len({use.gpu for use in blind}), 'GPU')}. A job that has "
             "none loses only its idle hours here.",
             action,
         )
     if terms.metric != OWN_METRIC and not survey.exported:
-        yield said(
-            "mfu-unmatched", f"No job exports {terms.metric} in that range.", "Check --mfu-metric."
+        yield Code.MFU_UNMATCHED.warning(
+            f"No job exports {terms.metric} in that range.", "Check --mfu-metric."
         )
     elif jobs and survey.exported and not any(k in survey.exported for j in jobs for k in _keys(j)):
-        yield said(
-            "mfu-unmatched",
+        yield Code.MFU_UNMATCHED.warning(
             f"Jobs export an MFU, and none of those series has a GPU's label for --by {terms.by}.",
             "Add that label to the jobs' targets in Prometheus' scrape config.",
         )

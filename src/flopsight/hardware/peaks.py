@@ -2,6 +2,7 @@
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import figures
 from flopsight.hardware import catalogue, mig
@@ -24,9 +25,7 @@ def identify(local: LocalDevice, devices: tuple[Device, ...]) -> tuple[Device, l
     if not (local.sm_count and device.sm_count) or local.sm_count == device.sm_count:
         return device, []
     return device, [
-        Finding(
-            code="sm-count-mismatch",
-            severity="warning",
+        Code.SM_COUNT_MISMATCH.warning(
             message=f"This {local.name} has {local.sm_count} SMs, and the catalogue's "
             f"{device.id} has {device.sm_count}. It is probably a partition or another variant, "
             "so the catalogue's peak is not this card's.",
@@ -61,9 +60,7 @@ def datasheet_peak(device: Device, dtype: str | None, findings: list[Finding]) -
     if dtype in device.unverified:
         findings = [
             *findings,
-            Finding(
-                code="unverified-peak",
-                severity="warning",
+            Code.UNVERIFIED_PEAK.warning(
                 message=f"No source confirms the {dtype} peak of {device.name}.",
                 action="Check it against the vendor's datasheet; --peak-tflops overrides it.",
             ),
@@ -71,9 +68,7 @@ def datasheet_peak(device: Device, dtype: str | None, findings: list[Finding]) -
     if device.note:
         findings = [
             *findings,
-            Finding(
-                code="device-note",
-                severity="info",
+            Code.DEVICE_NOTE.info(
                 message=f"One device here is {device.name}.",
                 action=device.note,
             ),
@@ -128,9 +123,7 @@ def _sparse(
         if near(candidate, 2):
             dense = figures(candidate.peak_flops_per_s[dtype] / 1e12)
             return [
-                Finding(
-                    code="sparse-peak",
-                    severity="warning",
+                Code.SPARSE_PEAK.warning(
                     message=f"{figures(flops_per_s / 1e12)} TFLOP/s is twice the dense {dtype} "
                     f"peak of {candidate.name}. Datasheets quote that figure for 2:4 sparsity, "
                     "which dense models do not use, so this MFU is half the true one.",

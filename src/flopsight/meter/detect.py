@@ -11,6 +11,7 @@ from flopsight.analysis.serving_report import GENERATE
 from flopsight.bench.peak import resolve_memory, resolve_observed_peak, resolve_peak
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
 from flopsight.core.peak import Peak
@@ -86,14 +87,14 @@ class Setting:
         self._autocast = self._stop_watching() or self._autocast
 
     @contextmanager
-    def _guard(self, code: str, effect: str, action: str) -> Iterator[None]:
+    def _guard(self, code: Code, effect: str, action: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._faults.warn(code, effect, error, action)
 
     def _model_faults(self) -> Any:
-        return self._guard("model-unread", "The model is not counted", f"{_RESCORE} --model.")
+        return self._guard(Code.MODEL_UNREAD, "The model is not counted", f"{_RESCORE} --model.")
 
     def torch_device(self, first: FirstBatch) -> Any:
         """Where torch's work runs, if torch has any."""
@@ -132,7 +133,7 @@ class Setting:
         size, cp = first.size, basis.cp
         observed = observe(share) if observe else None
         basis.dtype_is_given = self._options.dtype is not None
-        with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
+        with self._guard(Code.PEAK_UNKNOWN, "There is no peak", f"{_RESCORE} --device."):
             if observed and observed.dtype and not basis.dtype_is_given:
                 basis.dtype = observed.dtype
             else:
@@ -230,7 +231,7 @@ class Setting:
         tp = options.tp or 1
         basis = Serving(engine=GENERATE, tp=tp, devices=options.num_devices or tp)
         device = self.torch_device(FirstBatch())
-        with self._guard("peak-unknown", "There is no peak", f"{_RESCORE} --device."):
+        with self._guard(Code.PEAK_UNKNOWN, "There is no peak", f"{_RESCORE} --device."):
             self.close()
             dtype = self._dtype(self._autocast, device)
             basis.peak = self._peak(device, dtype)

@@ -9,6 +9,7 @@ from typing import Any
 from flopsight.core import streams
 from flopsight.core.errors import InputError, brief
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 
 _MAX_FINDINGS = 20
 
@@ -28,11 +29,11 @@ class Faults:
             if self.listener:
                 self.listener(finding)
 
-    def warn(self, code: str, effect: str, error: BaseException, action: str) -> None:
+    def warn(self, code: Code, effect: str, error: BaseException, action: str) -> None:
         """Keep a finding about `error`. The first one is also issued as a `RuntimeWarning`."""
         cause = str(error) if isinstance(error, InputError) else f"{brief(error)}."
         message = f"{effect}: {cause}"
-        self.note(Finding(code=code, severity="warning", message=message, action=action))
+        self.note(code.warning(message, action))
         if not self._warned:
             self._warned = True
             _issue_warning(f"flopsight: {message} The job goes on.")

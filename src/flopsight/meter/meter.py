@@ -15,6 +15,7 @@ from flopsight.analysis.serving_report import report_serving
 from flopsight.core import exit_hooks
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import Quantity
 from flopsight.core.run import RankLog, Run, merged
 from flopsight.meter import batch_inputs, batches, clock, notes
@@ -178,7 +179,7 @@ class Meter:
                 self._first = _first_batch(batch, reads[0])
         except Exception as error:
             action = "Correct what is passed to meter.step or meter.add; the figures are too low."
-            self._faults.warn("work-unread", "A step's work is not counted", error, action)
+            self._faults.warn(Code.WORK_UNREAD, "A step's work is not counted", error, action)
 
     def _take(self, read: Batch | None, tokens: Any, flops: int | float | None) -> None:
         setting = self._setting
@@ -313,7 +314,9 @@ class Meter:
                 return self._report(run)
         except Exception as error:
             action = "Run `flopsight report` on the record when the disk is well again."
-            self._faults.warn("record-unread", "The report is of this process alone", error, action)
+            self._faults.warn(
+                Code.RECORD_UNREAD, "The report is of this process alone", error, action
+            )
         try:
             log = self._recorder.so_far()
             return self._report(Run(source=None, attempts=[lambda: iter([log])]))
@@ -329,7 +332,7 @@ class Meter:
             else report_run(run)
         )
         # With no record, a rank knows of no other.
-        moot = ("unfinished", "missing-ranks") if run.source is None else ("unfinished",)
+        moot = (Code.UNFINISHED, Code.MISSING_RANKS) if run.source is None else (Code.UNFINISHED,)
         own = [finding for finding in found.findings if finding.code not in moot]
         return replace(found, findings=by_severity([*own, *self._faults.findings.values()]))
 
@@ -381,7 +384,7 @@ class Meter:
 
     def _bad_option(self, error: Exception) -> None:
         action = "Correct the argument. `flopsight report` can score the record with it."
-        self._faults.warn("option-unread", "An argument of the meter is left out", error, action)
+        self._faults.warn(Code.OPTION_UNREAD, "An argument of the meter is left out", error, action)
 
     def _now(self) -> float:
         try:
@@ -393,7 +396,7 @@ class Meter:
     def _switch_off(self, error: Exception) -> None:
         self._stop()
         action = "The report covers the steps before that. Please report this as a bug."
-        self._faults.warn("meter-stopped", "The meter has switched itself off", error, action)
+        self._faults.warn(Code.METER_STOPPED, "The meter has switched itself off", error, action)
 
     def _stop(self) -> None:
         if self._on:

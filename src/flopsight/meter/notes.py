@@ -1,68 +1,51 @@
 """What a meter notes about the way that it is used."""
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration
 
-UNREAD_MASK = Finding(
-    code="mask-unread",
-    severity="warning",
+UNREAD_MASK = Code.MASK_UNREAD.warning(
     message="The attention mask is not one value for each token, so padding is counted as work.",
     action="Give the meter a 2-D attention_mask or position_ids in the batch, or tokens=.",
 )
-STEP_IN_PHASE = Finding(
-    code="step-in-phase",
-    severity="info",
+STEP_IN_PHASE = Code.STEP_IN_PHASE.info(
     message="Steps and batches inside a phase, such as evaluation, are not counted as training.",
     action="If they were training, take them out of meter.phase.",
 )
-STEP_AFTER_CLOSE = Finding(
-    code="step-after-close",
-    severity="warning",
+STEP_AFTER_CLOSE = Code.STEP_AFTER_CLOSE.warning(
     message="Steps came after the meter was closed, and are not counted.",
     action="Keep the whole loop inside the `with` block.",
 )
-FLOPS_MIXED = Finding(
-    code="flops-mixed",
-    severity="warning",
+FLOPS_MIXED = Code.FLOPS_MIXED.warning(
     message="Some steps gave flops= and others did not. The first step decides how a run is "
     "counted, and a step that does not follow it counts for nothing.",
     action="Give flops= in every step, or in none.",
 )
-NO_OPTIMIZER = Finding(
-    code="no-optimizer",
-    severity="info",
+NO_OPTIMIZER = Code.NO_OPTIMIZER.info(
     message="The job has no torch optimizer, so each backward pass is counted as a step. The MFU "
     "does not depend on that.",
     action="If gradients accumulate, give --accumulation.",
 )
-ROLLOUTS_ON_A_SERVER = Finding(
-    code="outside-engine",
-    severity="warning",
+ROLLOUTS_ON_A_SERVER = Code.OUTSIDE_ENGINE.warning(
     message="Rollouts come from a vLLM server outside this process. The wait for them is in the "
     "step's time. The server's FLOPs and devices are not in the MFU.",
     action="Measure the server with `flopsight watch`.",
 )
-NO_STEPS = Finding(
-    code="no-steps",
-    severity="warning",
+NO_STEPS = Code.NO_STEPS.warning(
     message="A model was called, but no optimizer stepped after a backward pass through it.",
     action="If the job trains in another way, give --accumulation: the passes in one step.",
 )
 
 
 def phase_in_step(name: str) -> Finding:
-    return Finding(
-        code="phase-in-step",
-        severity="info",
+    return Code.PHASE_IN_STEP.info(
         message=f"The phase {name!r} comes with every step, so its time is part of the step.",
         action="Keep meter.phase for what interrupts training, such as a checkpoint.",
     )
 
 
 def waits_outside(asleep_s: float) -> Finding:
-    return Finding(
-        code="outside-wait",
-        severity="info",
+    return Code.OUTSIDE_WAIT.info(
         message=f"Before its steps the process sleeps for some {duration(asleep_s)}, as it does "
         "while an engine outside the process generates rollouts. That time is in the step. Any "
         "work that is done there is not counted.",

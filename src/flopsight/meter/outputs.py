@@ -11,6 +11,7 @@ from flopsight.analysis.live_figures import Live
 from flopsight.core import exit_hooks
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.run import Interval, Line, Note, RankLog, Run
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.distributed import ranks
@@ -175,26 +176,26 @@ class Outputs:
     def _discard(self, writer: Writer) -> None:
         writer.close()
         self._own_run.release()
-        self._faults.findings.pop("run-in-use", None)
+        self._faults.findings.pop(Code.RUN_IN_USE, None)
         if writer.path:
             self._own_run.discard(writer.path)
 
     def _record_failed(self, error: Exception) -> None:
         action = "Free some space, or choose another `out`. meter.report() still has the run."
-        self._faults.warn("record-failed", f"The record in {self._out} is cut short", error, action)
+        self._faults.warn(
+            Code.RECORD_FAILED, f"The record in {self._out} is cut short", error, action
+        )
 
     def _sink_failed(self, sink: object, error: Exception) -> None:
         name = getattr(sink, "__name__", type(sink).__name__)
         action = "Check the sink's settings and its server. The record has every figure."
         if isinstance(error, ImportError):
             action = "Install the sink's library where the job runs. The record has every figure."
-        self._faults.warn("sink-failed", f"The sink {name} misses figures", error, action)
+        self._faults.warn(Code.SINK_FAILED, f"The sink {name} misses figures", error, action)
 
 
 def _run_in_use(latest: Path, new: Path) -> Finding:
-    return Finding(
-        code="run-in-use",
-        severity="warning",
+    return Code.RUN_IN_USE.warning(
         message=f"Another job was using {latest.name}, so this one did not resume it, and began "
         f"{new.name}.",
         action="Give each job its own `out`, or resume a run by its own folder.",

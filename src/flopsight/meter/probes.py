@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from flopsight.core.errors import brief
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.meter.faults import Faults
 from flopsight.meter.recorder import BLOCKED, Recorder
 
@@ -41,7 +41,7 @@ class Hooks:
 
     def _untimed(self, error: Exception) -> None:
         action = "Time it yourself, and use `flopsight calc --phase decode`."
-        self._faults.warn("work-unread", "A call of generate() is not counted", error, action)
+        self._faults.warn(Code.WORK_UNREAD, "A call of generate() is not counted", error, action)
 
     def begin(self, recorder: Recorder, device: Any) -> None:
         self._first_step.close()
@@ -81,9 +81,7 @@ class Hooks:
 
     def _no_readings(self, error: Exception) -> None:
         self._faults.note(
-            Finding(
-                code="telemetry-unread",
-                severity="info",
+            Code.TELEMETRY_UNREAD.info(
                 message=f"The device's clock and power are not recorded: {brief(error)}.",
                 action="Check that `nvidia-smi` works where the job runs.",
             )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.core.files import column_name
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import plural
 
 _DELIMITERS = ",;\t|"
@@ -91,9 +92,7 @@ def _objects(
             first, broken = first or number, broken + 1
     if broken:
         findings.append(
-            Finding(
-                code="log-damaged",
-                severity="warning",
+            Code.LOG_DAMAGED.warning(
                 message=f"{source} has {plural(broken, 'line')} that cannot be read as JSON, "
                 f"the first at line {first}. The report is of the rest.",
                 action="Export it again, with one object on each line.",

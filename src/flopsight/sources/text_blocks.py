@@ -13,6 +13,7 @@ from typing import Any
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 
 STDIN = Path("-")
 BLOCK = 2**20
@@ -71,9 +72,7 @@ def _decoded(path: Path, findings: list[Finding]) -> Iterator[str]:
                     pieces = []
     except (EOFError, zlib.error, gzip.BadGzipFile):
         findings.append(
-            Finding(
-                code="log-damaged",
-                severity="warning",
+            Code.LOG_DAMAGED.warning(
                 message=f"{_shown(path)} is a gzip that is cut off or damaged. The report is of "
                 "what comes before that.",
                 action="Copy the log again.",

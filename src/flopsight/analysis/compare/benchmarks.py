@@ -9,7 +9,7 @@ from flopsight.analysis import gates, noise
 from flopsight.analysis.compare.changes import outcome
 from flopsight.analysis.compare.checks import DIFFERS, SAME
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration
 from flopsight.reports.result import Gate, Noise
 from flopsight.reports.results.benchmark import Benchmark
@@ -19,8 +19,12 @@ Figures = dict[str, tuple[float, Noise | None]]
 
 _SAMPLES, _MEAN = "samples_per_s", "geometric mean"
 _DOUBTS = {
-    "precision": ("The models ran in unlike precisions.", "Give both the same --dtype."),
-    "window": ("A longer window finds more heat, and a lower rate.", "Give the same --duration."),
+    "precision": Code.PRECISION_DIFFERS.warning(
+        "The models ran in unlike precisions.", "Give both the same --dtype."
+    ),
+    "window": Code.WINDOW_DIFFERS.warning(
+        "A longer window finds more heat, and a lower rate.", "Give the same --duration."
+    ),
 }
 
 
@@ -90,11 +94,7 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
         )
     checks = tuple(_checks(a, b))
     differing = [check.name for check in checks if check.status == DIFFERS]
-    doubts = [
-        Finding(code=f"{name}-differs", severity="warning", message=message, action=action)
-        for name, (message, action) in _DOUBTS.items()
-        if name in differing
-    ]
+    doubts = [finding for name, finding in _DOUBTS.items() if name in differing]
     doubts += (
         replace(f, message=f"{name}: {f.message}")
         for name, side in zip(names, (a, b), strict=True)
@@ -119,7 +119,9 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
 def gate(compared: Compared, after: Benchmark, most: float) -> Gate:
     """It judges the sustained figure that lost most for sure."""
     if faults := [
-        f for f in after.findings if f.code in ("wrong-product", "does-not-fit", "interrupted")
+        f
+        for f in after.findings
+        if f.code in (Code.WRONG_PRODUCT, Code.DOES_NOT_FIT, Code.INTERRUPTED)
     ]:
         raise InputError(f"--max-regression cannot judge {compared.after}: {faults[0].message}")
     held = [each for each in compared.changes if each.interval] or compared.changes

@@ -1,12 +1,14 @@
 """What changed between two reports, by how much, and whether that is more than noise."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from flopsight.analysis import noise
 from flopsight.analysis.compare import checks
 from flopsight.analysis.compare.checks import DIFFERS, SAME, Basis
 from flopsight.analysis.compare.side import Side
-from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding import by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.hardware.device import Device
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.comparison import Change, Compared, Move
@@ -18,15 +20,24 @@ _LEAST_MOVE = 0.001
 _SAME_LENGTH = 0.05
 # Findings of a side that put its figure in doubt.
 _DOUBTS = (
-    *("above-peak", "implausibly-low", "count-has-gaps", "counter-mismatch", "few-steps"),
-    *("log-incomplete", "log-overridden", "reported-unexplained", "clock-mismatch", "latest-run"),
-    *("steps-differ", "job-changed", "stall", "lines-left-out"),
+    Code.ABOVE_PEAK,
+    Code.IMPLAUSIBLY_LOW,
+    Code.COUNT_HAS_GAPS,
+    Code.COUNTER_MISMATCH,
+    Code.FEW_STEPS,
+    Code.LOG_INCOMPLETE,
+    Code.LOG_OVERRIDDEN,
+    Code.REPORTED_UNEXPLAINED,
+    Code.CLOCK_MISMATCH,
+    Code.LATEST_RUN,
+    "steps-differ",  # Records of version 1 may hold it.
+    Code.JOB_CHANGED,
+    Code.STALL,
+    Code.LINES_LEFT_OUT,
 )
 # An interval whose ends are this far apart says nothing.
 _UNCLEAR = 2
-_NO_INTERVAL = Finding(
-    code="no-interval",
-    severity="warning",
+_NO_INTERVAL = Code.NO_INTERVAL.warning(
     message="One side is a single measurement, so the change cannot be told from noise.",
     action="Compare records or logs with ten steady steps or lines, or traces of several steps.",
 )
@@ -56,11 +67,7 @@ def compare(
     findings += [_NO_INTERVAL] * bool(lead and not lead.interval)
     for word, side in (("Before", a), ("After", b)):
         findings += (
-            Finding(
-                code=f.code, severity=f.severity, message=f"{word}: {f.message}", action=f.action
-            )
-            for f in side.findings
-            if f.code in _DOUBTS
+            replace(f, message=f"{word}: {f.message}") for f in side.findings if f.code in _DOUBTS
         )
     same = all(basis.status(name) != DIFFERS for name in ("counting", "window", "model"))
     return Compared(

@@ -7,6 +7,7 @@ from flopsight.analysis.compare.side import Side
 from flopsight.core.dtypes import BITS
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, plural, short, si, speed
 from flopsight.hardware.device import Device
 from flopsight.reports.results.comparison import Check
@@ -122,13 +123,23 @@ def _batch(side: Side) -> str:
     return ", ".join(f"{short(n)} {name}" for name, n in sizes.items() if n)
 
 
+_CODE_OF_CHECK = {
+    "counting": Code.COUNTING_DIFFERS,
+    "window": Code.WINDOW_DIFFERS,
+    "peak": Code.PEAK_DIFFERS,
+    "precision": Code.PRECISION_DIFFERS,
+    "device": Code.DEVICE_DIFFERS,
+    "model": Code.MODEL_DIFFERS,
+    "batch": Code.BATCH_DIFFERS,
+}
+
+
 def findings(a: Side, b: Side, found: Basis, devices: Sequence[Device]) -> Iterator[Finding]:
     checks = {check.name: check for check in found.checks}
 
     def said(name: str, message: str, action: str) -> Finding:
         check = checks[name]
-        return Finding(
-            code=f"{name}-differs",
+        return _CODE_OF_CHECK[name].finding(
             severity="warning" if check.status == DIFFERS else "info",
             message=f"From {check.before or '?'} to {check.after or '?'}. {message}",
             action=action,

@@ -6,6 +6,7 @@ import msgspec
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.reports.result import SCHEMA, Noise
 from flopsight.reports.results.breakdown import Part
 
@@ -51,7 +52,7 @@ class Side(msgspec.Struct, kw_only=True):
     @property
     def timing(self) -> str:
         """What `mfu` is taken over."""
-        if any(finding.code == "whole-run" for finding in self.findings):
+        if any(finding.code == Code.WHOLE_RUN for finding in self.findings):
             return "the whole run"
         if self.attempts is not None:
             return "steady steps"

@@ -9,6 +9,7 @@ from flopsight.analysis.counters import diagnosis, power
 from flopsight.analysis.counters.readings import Parts, readings
 from flopsight.core.counters import POWER, Counters, Gpu, Use, mean
 from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import clipped, percent
 from flopsight.hardware.catalogue import printed
 from flopsight.reports.results.counters import GpuReadings, PowerFit, Readings
@@ -67,7 +68,7 @@ def witnessed(report: Witnessed, counters: Counters, parts: Parts) -> Witnessed:
         about = f"{clipped(job[0], 80)}: " if job and len(by_job) > 1 else ""
         findings += (replace(f, message=about + f.message) for f in diagnosis.of_activity(own))
     findings += diagnosis.throttling(uses, parts, None if foreign else report.peak_flops_per_s)
-    if all(finding.code != "straggler" for finding in report.findings):
+    if all(finding.code != Code.STRAGGLER for finding in report.findings):
         findings += diagnosis.straggling(slow, report.mfu or whole.busy_ofu, None)
 
     slower = {each.use.gpu: each.share for each in slow}
@@ -93,9 +94,7 @@ def witnessed(report: Witnessed, counters: Counters, parts: Parts) -> Witnessed:
     )
 
 
-_NO_FIT = Finding(
-    code="no-power-fit",
-    severity="warning",
+_NO_FIT = Code.NO_POWER_FIT.warning(
     message="The table gives no fit of watts against MFU.",
     action="Give at least five rows for a device, whose MFU spans five points or more.",
 )
@@ -134,9 +133,7 @@ def _against(report: EvidenceReport, whole: Readings) -> Iterator[Finding]:
 
 
 def _several_jobs(jobs: Sequence[str]) -> Finding:
-    return Finding(
-        code="several-jobs",
-        severity="warning",
+    return Code.SEVERAL_JOBS.warning(
         message=f"The counters are of several jobs ({clipped(', '.join(jobs), 200)}), so they are "
         "not set against this one's figure.",
         action="Give --job-name, with this one's names.",
@@ -144,9 +141,7 @@ def _several_jobs(jobs: Sequence[str]) -> Finding:
 
 
 def _other_device(theirs: str, ours: str | None) -> Finding:
-    return Finding(
-        code="counters-other-device",
-        severity="warning",
+    return Code.COUNTERS_OTHER_DEVICE.warning(
         message=f"The counters are of {theirs}, and the job's device is {ours}. So neither is set "
         "against the other.",
         action="Give the counters of the job's own GPUs, or correct --device.",
@@ -164,16 +159,12 @@ def _lacking(counters: Counters, whole: Readings) -> Iterator[Finding]:
         busy = ""
         if whole.gpu_util:
             busy = f" A utilisation of {percent(whole.gpu_util)} says only that some kernel ran."
-        yield Finding(
-            code="no-ofu",
-            severity="warning",
+        yield Code.NO_OFU.warning(
             message=f"OFU needs {cause}, which the counters do not give.{busy}",
             action=action,
         )
     elif "AMD" in counters.tool:
-        yield Finding(
-            code="ofu-unvalidated",
-            severity="info",
+        yield Code.OFU_UNVALIDATED.info(
             message="OFU has been validated on NVIDIA's counters, and not on AMD's.",
             action="Check it once against a large matmul of known speed.",
         )

@@ -19,6 +19,7 @@ from flopsight.core.counters import (
     mean,
 )
 from flopsight.core.finding import Finding, Severity
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, points, speed
 
 # The counters' mean error on real jobs is 6 points.
@@ -51,9 +52,7 @@ def disagrees(figure: float, witness: float) -> bool:
 
 def mismatch(what: str, figure: float, busy_ofu: float) -> Iterator[Finding]:
     if disagrees(figure, busy_ofu):
-        yield Finding(
-            code="counter-mismatch",
-            severity="warning",
+        yield Code.COUNTER_MISMATCH.warning(
             message=f"{what} is {percent(figure)}, and the counters give an OFU of "
             f"{percent(busy_ofu)} while the GPUs are busy. The tensor cores cannot have done that "
             "much, so the formula probably charges work that the model does not do, as for "
@@ -67,9 +66,7 @@ def mismatch(what: str, figure: float, busy_ofu: float) -> Iterator[Finding]:
 def uncounted(mfu: float, hfu: float | None, real: float, busy_ofu: float) -> Iterator[Finding]:
     """Counters see recompute and padding too, so a higher OFU is judged with room for both."""
     if disagrees(busy_ofu, max(hfu or 0, mfu * _FULL_RECOMPUTE) / real):
-        yield Finding(
-            code="counters-higher",
-            severity="info",
+        yield Code.COUNTERS_HIGHER.info(
             message=f"The counters give an OFU of {percent(busy_ofu)} while the GPUs are busy, "
             f"which recompute cannot explain from an MFU of {percent(mfu)}. The GPUs do work that "
             "is not counted: padding, small matmuls that fill their tiles badly, or a second "
@@ -84,26 +81,20 @@ def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
         return
     if util and util >= _ALWAYS_BUSY and tensor < _LITTLE_TENSOR:
         cause = "That figure counts any kernel, even one that waits for a collective on a few SMs."
-        yield Finding(
-            code="busy-not-computing",
-            severity="warning",
+        yield Code.BUSY_NOT_COMPUTING.warning(
             message=f"GPU utilisation is {percent(util)}, and the tensor cores work "
             f"{percent(tensor)} of the time. {cause}",
             action="Look for a hung or waiting collective, tiny kernels, or matmuls in fp32.",
         )
     elif (stuck := mean(uses, STUCK, busy=True) or 0) >= _OFTEN_STUCK:
-        yield Finding(
-            code="busy-not-computing",
-            severity="warning",
+        yield Code.BUSY_NOT_COMPUTING.warning(
             message=f"For {percent(stuck)} of their busy time, kernels always run and the tensor "
             "cores stand still, as when a job hangs.",
             action="Look for a hung or waiting collective, and set a timeout on it.",
         )
     if sms and sms >= _MANY_SMS and tensor < _TENSOR_OF_SM * sms:
         memory = f", with memory active {percent(dram)}" if dram else ""
-        yield Finding(
-            code="memory-bound",
-            severity="warning",
+        yield Code.MEMORY_BOUND.warning(
             message=f"The SMs are active {percent(sms)} of the time and the tensor cores "
             f"{percent(tensor)}{memory}. The kernels mostly move memory, as is normal for decode.",
             action="For training, fuse kernels with torch.compile, and use 16 bits and a larger "
@@ -161,8 +152,7 @@ def throttling(uses: Sequence[Use], parts: Parts, peak: float | None = None) -> 
                 f" At {clock / 1e6:,.0f} MHz of the rated {rated / 1e6:,.0f}, the ceiling is "
                 f"{percent(share)} of the peak" + (f": {speed(share * rate)}." if rate else ".")
             )
-        yield Finding(
-            code="throttled",
+        yield Code.THROTTLED.finding(
             severity=severity,
             message=f"{_named(alike)}: the clock is held down by {why}.{ceiling}",
             action="Check that machine's cooling and its power limit. `nvidia-smi -q -d "
@@ -207,9 +197,7 @@ def straggling(
         elif figure and worst.share < min(0.5, 1 - figure):
             cost += f", or {points(figure * worst.share / (1 - worst.share))}"
         others = f" Slow too: {_named([each.use for each in slow[1:]])}." * (len(slow) > 1)
-        yield Finding(
-            code="straggler",
-            severity="warning",
+        yield Code.STRAGGLER.warning(
             message=f"{worst.use.gpu.name} is slower than its peers, with {worst.why}. A job whose "
             f"GPUs wait for each other loses {cost}.{others}",
             action="Check that GPU's cooling, power and links, or move the job off it.",

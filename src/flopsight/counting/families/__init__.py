@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.model import Model
 from flopsight.counting.config import Config
 from flopsight.counting.families import dense, encoders, hybrid, moe
@@ -95,9 +96,7 @@ def _defaults(config: Config, model_type: str) -> tuple[Finding, ...]:
         return ()
     taken = ", ".join(f"{key}={value}" for key, value in config.defaulted.items())
     return (
-        Finding(
-            code="config-defaults",
-            severity="warning",
+        Code.CONFIG_DEFAULTS.warning(
             message=f"The config omits sizes that matter, so {model_type}'s defaults were taken: "
             f"{taken}.",
             action="If the model has other sizes, add them to the config.",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from flopsight.core.finding import Finding
-from flopsight.core.ledger import ONE_SIZE
+from flopsight.core.finding_codes import Code
 from flopsight.counting import conventions
 from flopsight.counting.tracer import kernel_stubs
 from flopsight.counting.tracer.graph import Graph
@@ -82,18 +82,14 @@ def findings(survey: Survey, graph: Graph, irregular: Iterable[str]) -> Iterator
     if any(work.node.name == kernel_stubs.SCAN for work in survey.works):
         yield conventions.SCAN_NOTE
     if irregular:
-        yield Finding(
-            code=ONE_SIZE,
-            severity="info",
+        yield Code.COUNTED_AT_ONE_SIZE.info(
             message=f"Products of activations in {_listed(irregular)} follow no pattern that is "
             "known for every size. They are counted as they ran in the trace, and in proportion "
             "for other batches.",
             action="If your inputs vary much in size, count a typical one with flopsight.flops.",
         )
     if graph.selective_checkpoints:
-        yield Finding(
-            code="hfu-upper-bound",
-            severity="info",
+        yield Code.HFU_UPPER_BOUND.info(
             message="A checkpoint has a policy for what to keep, which a trace cannot follow. HFU "
             "counts all of it as recomputed.",
             action="Give recompute='selective' if only attention is recomputed. MFU is unaffected.",

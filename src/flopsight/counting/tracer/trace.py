@@ -19,7 +19,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from flopsight.core.errors import InputError, brief
-from flopsight.core.ledger import ONE_SIZE, Ledger
+from flopsight.core.finding_codes import Code
+from flopsight.core.ledger import Ledger
 from flopsight.core.measures import CAUSAL
 from flopsight.core.workload import Workload
 from flopsight.counting.tracer import build, inputs, side_effects, triton_kernels, tuning
@@ -114,7 +115,9 @@ def trace_module(
             with suppress(InputError):
                 longer = inputs.stretched(given, min(length, LONGEST))
                 ledger, longer = _first_that_works(make, lambda _: longer, name, workload, [True])
-                if not ledger.gaps and all(f.code != ONE_SIZE for f in ledger.findings):
+                if not ledger.gaps and all(
+                    f.code != Code.COUNTED_AT_ONE_SIZE for f in ledger.findings
+                ):
                     return ledger, longer
         return _first_that_works(make, lambda _: given, name, workload, [True, False][: 1 + real])
 
@@ -149,7 +152,9 @@ def _at_some_length(
             ledger, call = _first_that_works(make, short, name, workload, devices)
         except InputError:
             raise error from error.__cause__
-    if call.width not in (None, length) and any(f.code == ONE_SIZE for f in ledger.findings):
+    if call.width not in (None, length) and any(
+        f.code == Code.COUNTED_AT_ONE_SIZE for f in ledger.findings
+    ):
         gap = (
             f"how products of activations grow from {call.width:,} tokens, as traced, to {length:,}"
         )

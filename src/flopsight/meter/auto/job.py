@@ -13,6 +13,7 @@ from weakref import WeakSet, ref
 
 from flopsight.analysis.live_figures import Figures
 from flopsight.core import exit_hooks
+from flopsight.core.finding_codes import Code
 from flopsight.meter import notes
 from flopsight.meter.auto.job_meter import DrivenMeter
 from flopsight.meter.faults import Faults
@@ -108,7 +109,7 @@ class Job:
         if self.meter:
             self.meter.fail(error)
         else:
-            Faults().warn("meter-stopped", "The job is not metered", error, "")
+            Faults().warn(Code.METER_STOPPED, "The job is not metered", error, "")
 
     def _own_meter(self) -> DrivenMeter | None:
         """Threads that the job starts, such as a loader's, are not the job."""

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks.torch_profiler import Capture, job_profilers, profiler_is_free
@@ -17,15 +17,11 @@ _FIRST_STEPS = 3
 _STEPS_SINCE_COMPILING = 2
 # A schedule that repeats may never leave enough steps free, and each try costs the job time.
 _MAX_TRIES = 3
-_MISSED = Finding(
-    code="profile-missed",
-    severity="warning",
+_MISSED = Code.PROFILE_MISSED.warning(
     message="The job ended before its steps were steady, so nothing was profiled.",
     action="Run at least four steps after the last compilation.",
 )
-_YIELDED = Finding(
-    code="profile-yielded",
-    severity="warning",
+_YIELDED = Code.PROFILE_YIELDED.warning(
     message="The job's own profiler left too few steps free, so --profile kept no trace.",
     action="Give the job's own trace to `flopsight report`, or turn its profiler off.",
 )
@@ -65,7 +61,7 @@ class Profiling:
         except Exception as error:
             self._capture, self.left = None, 0
             remedy = "Check the space beside the record."
-            self._faults.warn("profile-failed", "There is no profile", error, remedy)
+            self._faults.warn(Code.PROFILE_FAILED, "There is no profile", error, remedy)
 
     def _advance(self) -> None:
         recorder, capture = self._recorder, self._capture

@@ -6,15 +6,14 @@ from typing import Any
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.run import RankLog, check_layout
 from flopsight.meter import batch_inputs
 from flopsight.meter.options import Options
 
 _KINDS = ("tp", "pp", "cp", "ep")
 _CHECKED_TOKENS = 4096
-SLICED_BY_HAND = Finding(
-    code="shard-scaled",
-    severity="warning",
+SLICED_BY_HAND = Code.SHARD_SCALED.warning(
     message="Each rank holds a slice of the model as plain weights, so the count is the sum of the "
     "slices' work. A layer that every rank holds whole is counted once for each.",
     action="Give --model, or give the meter the model's config, for an exact count.",
@@ -66,9 +65,7 @@ def batch_id(data: Any) -> int | None:
 
 
 def _unknown(dimensions: set[str]) -> Finding:
-    return Finding(
-        code="layout-unknown",
-        severity="warning",
+    return Code.LAYOUT_UNKNOWN.warning(
         message=f"The device mesh has the dimension {', '.join(sorted(dimensions))}, whose kind "
         "is not known. Its ranks are counted as having data of their own.",
         action="If they share their batches, give --tp, --pp or --cp, or the same to the meter.",
@@ -76,9 +73,7 @@ def _unknown(dimensions: set[str]) -> Finding:
 
 
 def _unread(error: InputError) -> Finding:
-    return Finding(
-        code="layout-unread",
-        severity="warning",
+    return Code.LAYOUT_UNREAD.warning(
         message=f"Every rank is counted as having data of its own: {error}",
         action="Correct --tp, --pp and --cp. `flopsight report` takes the first two.",
     )

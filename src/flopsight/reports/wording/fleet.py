@@ -7,6 +7,7 @@ from dataclasses import astuple, fields
 from datetime import datetime, timezone
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import clipped, duration, figures, percent, plural
 from flopsight.reports.results.fleet import Fleet, FleetJob
 from flopsight.reports.wording.breakdown import Table
@@ -67,5 +68,5 @@ def print_csv(fleet: Fleet) -> None:
     writer.writerow([*(each.name for each in fields(FleetJob)), "partial"])
     writer.writerows([*map(cell, astuple(job)), str(fleet.partial).lower()] for job in fleet.jobs)
     for finding in fleet.findings:
-        if finding.code in ("partial-data", "no-jobs", "no-ofu"):
+        if finding.code in (Code.PARTIAL_DATA, Code.NO_JOBS, Code.NO_OFU):
             print(f"flopsight: {finding.message} {finding.action}", file=sys.stderr)

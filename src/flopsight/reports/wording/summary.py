@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from flopsight.core.finding_codes import REASONS_FOR_NO_MFU
 from flopsight.core.ledger import PASSES, RECOMPUTE, SHOWN
 from flopsight.core.quantities import duration, figures, percent, plural, short, si, speed
 from flopsight.hardware.device import Device, LocalDevice
@@ -71,11 +72,7 @@ def summary(report: Report) -> Rows:
 
 def lack(report: Report) -> str:
     """Why there is no MFU."""
-    said = (
-        f.message
-        for f in report.findings
-        if f.code.startswith(("no-", "low-", "idle-s", "count-has-gaps", "count-estimated"))
-    )
+    said = (f.message for f in report.findings if f.code in REASONS_FOR_NO_MFU)
     return next(said, "")
 
 

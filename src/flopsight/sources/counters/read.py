@@ -10,6 +10,7 @@ import numpy as np
 from flopsight.core.counters import Counters, Points
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import plural
 from flopsight.sources.counters import dumps, tables
 from flopsight.sources.counters.dumps import Sample
@@ -100,9 +101,7 @@ def read_counters(texts: Sequence[tuple[str, Text]]) -> Counters:
 
 
 def clipped(count: int) -> Finding:
-    return Finding(
-        code="counter-over-one",
-        severity="warning",
+    return Code.COUNTER_OVER_ONE.warning(
         message=f"Activity is over 100% in {plural(count, 'reading')}, and is taken as 100%. "
         "DCGM has been seen to do that for MIG instances.",
         action="Take the figures of partitions as rough.",

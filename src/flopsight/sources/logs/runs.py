@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.sources.logs.log import Facts, Log, Start, Sums
 
 _SAME_PACE, _ONE_JOB = 0.1, 0.005
@@ -42,9 +43,7 @@ def choose(log: Log, number: int | None) -> tuple[LoggedRun, list[Finding]]:
             f"--run is {number}, and {log.source} holds {len(runs)}. Give a lower one."
         )
     findings = [
-        Finding(
-            code="latest-run",
-            severity="warning",
+        Code.LATEST_RUN.warning(
             message=f"{log.source} holds {len(runs)} runs that differ in their settings, their "
             "speed or their time. This is the latest.",
             action=f"For another, give --run. The first is 1, and this is {len(runs)}.",

@@ -10,6 +10,7 @@ import numpy as np
 from flopsight.core.errors import InputError
 from flopsight.core.files import column_name
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.sources.logs import column_names
 from flopsight.sources.logs.lines import Rows, length, taken
 from flopsight.sources.logs.log import Facts, Log
@@ -114,8 +115,7 @@ def _columns_read(roles: Mapping[str, str], basis: Basis) -> Finding:
     # A tracker's own step counts its calls. That matters where it alone gives a line's work.
     doubt = column_names.is_trackers(used.get("step", "")) and basis.time in ("at", "clock")
     doubt &= not str(basis.work).endswith("_seen")
-    return Finding(
-        code="columns-read",
+    return Code.COLUMNS_READ.finding(
         severity="warning" if doubt else "info",
         message="The speed is from "
         f"{', '.join(f'{role}={name[:60]}' for role, name in used.items())}."

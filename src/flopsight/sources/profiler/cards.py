@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.hardware import peaks
 from flopsight.hardware.device import Device, LocalDevice
 from flopsight.sources.profiler.profile import Card
@@ -40,9 +41,7 @@ def identify(card: Card, devices: tuple[Device, ...]) -> tuple[Device, list[Find
         guess = f" It may be {ids}, whose peaks differ." if like else ""
         raise InputError(f"The device {name} ({build}) is not in the catalogue.{guess}")
     return like[0], [
-        Finding(
-            code="device-inferred",
-            severity="info",
+        Code.DEVICE_INFERRED.info(
             message=f"The device {name} is known by its build alone ({build}), which is that of "
             f"{ids}{', with the same peaks' * (len(like) > 1)}.",
             action="If it is another part, give --device.",

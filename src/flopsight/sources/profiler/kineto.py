@@ -14,6 +14,7 @@ from msgspec import Raw, Struct, field
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, plural, si
 from flopsight.sources.profiler.profile import Card
 from flopsight.sources.profiler.stream import Stream
@@ -222,9 +223,7 @@ def read_trace(path: Path) -> Trace:
 
 
 def _several_devices(path: Path, number: object) -> Finding:
-    return Finding(
-        code="several-devices",
-        severity="warning",
+    return Code.SEVERAL_DEVICES.warning(
         message=f"{path.name} has kernels on several devices. The busiest, {number}, is reported.",
         action="Run one process for each device to see them all.",
     )
@@ -248,8 +247,7 @@ def _damage(stream: Stream[_Event], dropped: int, path: Path) -> list[Finding]:
     if not (lost or stream.cut):
         said.append("none is lost")
     return [
-        Finding(
-            code="trace-damaged",
+        Code.TRACE_DAMAGED.finding(
             severity="warning" if lost or stream.cut else "info",
             message=f"{path.name} is damaged: {'; '.join(said)}.",
             action="If the job was killed or the copy broke off, export or copy the trace again.",

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import SEND_RECV
 from flopsight.core.quantities import plural
 from flopsight.core.rank_names import named
@@ -62,7 +63,7 @@ def merge(summaries: Iterable[Summary], pp: int | None = None) -> Profile | None
         told = replace(
             finding, message=f"{finding.message} It is left out, since so little is left."
         )
-        job.findings[finding.code].append(told if finding.code == "trace-damaged" else finding)
+        job.findings[finding.code].append(told if finding.code == Code.TRACE_DAMAGED else finding)
     return job.profile(pipelined, pp) if job else None
 
 
@@ -228,17 +229,13 @@ class _Job:
             also = f" The like holds for {plural(more, 'more trace')}." * (more > 0)
             yield replace(last, message=last.message + also)
         if missing:
-            yield Finding(
-                code="ranks-untraced",
-                severity="info",
+            yield Code.RANKS_UNTRACED.info(
                 message=f"{named(missing)} of {world_size} left no trace here, and the mean of the "
                 "others stands in. A wait for a rank that is not here counts as transfer.",
                 action="To find a slow rank, or for a pipeline, give the traces of all ranks.",
             )
         if pooled := [rank for rank, sources in self.sources.items() if len(sources) > 1]:
-            yield Finding(
-                code="traces-pooled",
-                severity="warning",
+            yield Code.TRACES_POOLED.warning(
                 message=f"{named(pooled)}: there are several traces, and they are added up as "
                 "stretches of one job.",
                 action="If they are of unlike jobs, give one file. If they are of unlike ranks, "

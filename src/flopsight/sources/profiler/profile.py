@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.reports.results.breakdown import Collective, RankTimes
 from flopsight.reports.results.evidence import Straggler
 
 WINDOWS = ("steps", "all")
 # With less of the arithmetic kernels' time explained by shapes, the trace's count is no count.
 LEAST_COVERAGE = 0.9
-NO_KERNELS = Finding(
-    code="no-kernels",
-    severity="warning",
+NO_KERNELS = Code.NO_KERNELS.warning(
     message="The trace is from a machine with a GPU, and has no kernel. If the job ran on the GPU, "
     "these are the times of launching its work, not of doing it, and they give no MFU.",
     action="Profile with ProfilerActivity.CUDA, and check that CUPTI loads. Kernels come last in "

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import plural
 from flopsight.reports.progress import counted
 from flopsight.sources.profiler import workers
@@ -65,9 +66,7 @@ def read_profile(
     if profile is None and needed:
         raise first
     return profile, [
-        Finding(
-            code="trace-unread",
-            severity="warning",
+        Code.TRACE_UNREAD.warning(
             message=f"{plural(len(refused), 'trace')} of {len(paths)} could not be read: {first}",
             action="The report is of the rest. Export or copy the trace again.",
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.run import RankLog, Run
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.sources.record.format import has_end, read_rank
@@ -187,9 +188,7 @@ def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
         )
     if len(runs) > 1:
         findings.append(
-            Finding(
-                code="latest-run",
-                severity="info",
+            Code.LATEST_RUN.info(
                 message=f"{path} holds {len(runs)} runs. This is the latest, {runs[-1].name}.",
                 action=f"For an earlier one, give its own folder, such as {runs[-2]}.",
             )

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from flopsight.core.errors import InputError
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.run import Basis, End, Interval, Line, RankLog
 from flopsight.core.version import __version__
 
@@ -83,9 +83,7 @@ def read_rank(path: Path) -> RankLog | None:
             log.end_s = None  # Any end before it was provisional.
     if damaged:
         log.findings.append(
-            Finding(
-                code="record-damaged",
-                severity="warning",
+            Code.RECORD_DAMAGED.warning(
                 message=f"{damaged} of the {damaged + len(lines)} lines of {path.name} cannot be "
                 "read, so the totals miss their steps.",
                 action="Copy the record again from where it was written.",

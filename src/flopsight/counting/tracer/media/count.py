@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from flopsight.core.errors import InputError
-from flopsight.core.ledger import ONE_SIZE, Ledger, Rate, Term, total
+from flopsight.core.finding_codes import Code
+from flopsight.core.ledger import Ledger, Rate, Term, total
 from flopsight.core.measures import ELEMENTS, SEQUENCES
 from flopsight.core.media import Media
 from flopsight.core.workload import Workload
@@ -50,7 +51,7 @@ def count_media(
     if dual_encoder:
         terms = [_against_batch(term, sum(workload.spans.values()) or 1) for term in terms]
     # The trace was at the very size that is asked for.
-    findings = [finding for finding in ledger.findings if finding.code != ONE_SIZE]
+    findings = [finding for finding in ledger.findings if finding.code != Code.COUNTED_AT_ONE_SIZE]
     return replace(ledger, terms=tuple(terms), findings=(*findings, sample.finding)), sample
 
 

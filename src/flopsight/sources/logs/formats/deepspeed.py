@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.sources.logs.header import Header
 from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format
 from flopsight.sources.logs.log import Facts
 
-COUNTS_PADDING = Finding(
-    code="log-counts-padding",
-    severity="info",
+COUNTS_PADDING = Code.LOG_COUNTS_PADDING.info(
     message="This log counts whole rows, padding and all. If batches are padded, the true MFU is "
     "lower by that share.",
     action="`flopsight run` counts the real tokens.",

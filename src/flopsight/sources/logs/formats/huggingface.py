@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from flopsight.core.arrays import Floats
-from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
 from flopsight.core.model import Model
 from flopsight.counting.families import read
 from flopsight.sources.logs.formats import deepspeed
@@ -19,9 +19,7 @@ from flopsight.sources.logs.log import Facts
 
 # The bar that is drawn again after a step's line is that of training, and not of an evaluation.
 _BAR_AFTER = re.compile(r"\}\s{1,400}(?=\d{1,3}%\|)")
-WHOLE_RUN = Finding(
-    code="whole-run",
-    severity="warning",
+WHOLE_RUN = Code.WHOLE_RUN.warning(
     message="The log has only the Trainer's final summary, so MFU is over the whole run, with "
     "warm-up and evaluation. After a resume, that summary counts earlier steps' work too.",
     action="For steady steps, train with include_num_input_tokens_seen, or keep the progress bar.",
