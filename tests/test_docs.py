@@ -80,7 +80,7 @@ def test_commands_run_and_links_lead_somewhere(page, scene, capsys):
         for line in "".join(blocks(page, language)).splitlines():
             if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
                 words = shlex.split(line, comments=True)[1:]
-                run(words, capsys) if language == "sh" else _parser().parse_args(words)
+                run(words, capsys) if language == "sh" else _parser(words[0]).parse_args(words)
     for link in re.findall(r"\]\(([\w/.]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / link).exists(), link
 
@@ -127,7 +127,7 @@ def test_help_fits_and_its_examples_work(command, scene, capsys, monkeypatch):
     assert examples
     for line in examples:
         words = shlex.split(line)[1:]
-        assert _parser().parse_args(words)
+        assert _parser(command).parse_args(words)
         if not TESTED_ELSEWHERE.search(line):
             run(words, capsys)
 

@@ -21,12 +21,16 @@ if TYPE_CHECKING:
     from flopsight.api.roofline import roofline
     from flopsight.api.watch import watch
     from flopsight.core.errors import InputError
+    from flopsight.core.finding import Finding
     from flopsight.integrations.launcher import run
     from flopsight.meter.meter import Meter
+    from flopsight.reports.result import Report
 
 __all__ = [
+    "Finding",
     "InputError",
     "Meter",
+    "Report",
     "__version__",
     "benchmark",
     "calc",
@@ -43,7 +47,9 @@ __all__ = [
 
 _HOMES = {
     "InputError": "core.errors",
+    "Finding": "core.finding",
     "Meter": "meter.meter",
+    "Report": "reports.result",
     "benchmark": "api.bench",
     "calc": "api.calc",
     "compare": "api.compare",
@@ -58,10 +64,15 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'flopsight' has no attribute {name!r}")
     return getattr(import_module(f"flopsight.{_HOMES[name]}"), name)
+
+
+# A type checker that saw this would accept any misspelled name.
+if not TYPE_CHECKING:
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

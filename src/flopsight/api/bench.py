@@ -8,15 +8,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 from flopsight.analysis import benchmark_findings
+from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.shared import (
+    DEVICE,
+    MODEL,
+    DevicesFile,
+    File,
+    ModelSource,
+    Number,
+    Unpack,
+)
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import Quantity, optional
+from flopsight.core.quantities import optional
 from flopsight.core.version import __version__
 from flopsight.hardware import peaks
 from flopsight.hardware.catalogue import catalogue
@@ -25,6 +35,7 @@ from flopsight.reports.progress import status
 from flopsight.reports.results.benchmark import DTYPES, KINDS, Benchmark
 from flopsight.sources import benchmark_file as stored
 
+_MATMUL, _SUITE = Section("bench matmul"), Section("bench model")
 _DURATION_S = {"matmul": 15.0, "memory": 5.0, "model": 10.0}
 _QUICK_S, _SHORTEST_S, _LONGEST_S = 1.0, 0.05, 86400
 _OPTIONS = {
@@ -34,25 +45,76 @@ _OPTIONS = {
 }
 
 
+class _BenchmarkKeywords(TypedDict, total=False):
+    """Those that only some kinds of benchmark take."""
+
+    model: ModelSource
+    seq_len: Annotated[
+        Number,
+        Option("T", "tokens in a sequence (default: 4k for matmul, and 512 for model)", MODEL),
+    ]
+    phase: Annotated[
+        str | None,
+        Option("train|inference", "what the model does; matmul also takes decode", MODEL),
+    ]
+    micro_batch: Annotated[
+        Number, Option("N", "sequences in one pass (default: 1)", _MATMUL, aliases=("--batch",))
+    ]
+    tp: Annotated[Number, Option("N", "the degree of tensor parallelism", _MATMUL)]
+    only: Annotated[
+        str | Sequence[str] | None,
+        Option("NAME", "run only these workloads of the suite", _SUITE, takes="several"),
+    ]
+    noise_band: Annotated[
+        Number, Option("SHARE", "a gain under this counts as none (default: 3%)", _SUITE)
+    ]
+    max_batch: Annotated[Number, Option("N", "the largest batch to try", _SUITE)]
+    max_memory: Annotated[
+        Number, Option("SIZE", "the most memory to use: 8GB (default: what is free)", _SUITE)
+    ]
+
+
+@with_options
 def benchmark(
     kind: str,
     *,
-    out: str | os.PathLike[str] | None = None,
-    device: str | None = None,
-    dtype: str | Sequence[str] | None = None,
-    duration: Quantity | None = None,
-    quick: bool = False,
-    devices_file: str | os.PathLike[str] | None = None,
-    **options: Any,
+    out: Annotated[
+        File,
+        Option("DIR|FILE.json", "where to save the result (command line default: flopsight-bench)"),
+    ] = None,
+    device: Annotated[
+        str | None,
+        Option(
+            "cuda|cuda:N|cpu", "the device to measure (default: a GPU, if there is one)", DEVICE
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | Sequence[str] | None,
+        Option(
+            "DTYPE",
+            "the dtypes to measure (default: all for matmul, and else bf16, or fp32 on a CPU)",
+            DEVICE,
+            takes="several",
+        ),
+    ] = None,
+    duration: Annotated[
+        Number,
+        Option(
+            "S", "how long to time each figure (default: 15 for matmul, 5 for memory, 10 for model)"
+        ),
+    ] = None,
+    quick: Annotated[bool, Option(None, "search briefly, and time each figure for 1 s")] = False,
+    devices_file: DevicesFile = None,
+    **options: Unpack[_BenchmarkKeywords],
 ) -> Benchmark:
-    """What `flopsight bench` prints. Every option of the command is a keyword of the same name.
+    """Measure what this machine's device sustains. `kind` is matmul, memory or model.
 
     It is saved only if there is an `out`. Ctrl-C returns what has finished, with `complete` false.
     Bad input raises `InputError`.
     """
     kind = choice(kind, KINDS, "the benchmark")
-    options = {name: value for name, value in options.items() if value is not None}
-    if stray := sorted(options.keys() - _OPTIONS[kind]):
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if stray := sorted(given.keys() - _OPTIONS[kind]):
         raise InputError(f"`bench {kind}` has no option --{stray[0].replace('_', '-')}.")
     words = re.findall(
         r"[^\s,]+", " ".join(dtype) if isinstance(dtype, list | tuple) else str(dtype or "")
@@ -94,7 +156,7 @@ def benchmark(
             software={"flopsight": __version__, **rig.software()},
             dtype=dtypes[0] if dtypes else next(able, "fp32"),
         )
-        steps = plans.PLANS[kind](session, found, entry, dtypes, **options)
+        steps = plans.PLANS[kind](session, found, entry, dtypes, **given)
         return _kept(found, (replace(s, spreads=(*session.spreads,)) for s in steps), saver, noted)
 
 

@@ -1,13 +1,26 @@
 """MFU from numbers that the user has, or throughput from an MFU."""
 
-import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from flopsight.analysis.peers import placed
 from flopsight.analysis.utilization import Evidence, score
+from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.shared import (
+    Benchmarks,
+    Convention,
+    DeviceName,
+    DevicesFile,
+    Dtype,
+    ModelSource,
+    Number,
+    PassKeywords,
+    PeakTflops,
+    Unpack,
+)
 from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject, split_options
+from flopsight.api.subject import Subject
+from flopsight.api.workload import WorkloadOptions
 from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
@@ -15,13 +28,11 @@ from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
-from flopsight.core.quantities import Quantity, optional, short
+from flopsight.core.quantities import optional, short
 from flopsight.counting.framework_rules import convention_name
 from flopsight.reports.result import Report
 
-if TYPE_CHECKING:
-    from flopsight.api import measured
-
+_SPEED, _QUESTIONS = Section("speed"), Section("questions")
 _AGREE = 0.01
 _OF_A_MEASURED_SPEED = (Code.ABOVE_BAND, Code.BELOW_BAND, Code.BELOW_CEILING)
 _LEAST_LIKELY_MFU = 1e-4
@@ -37,31 +48,51 @@ class _Pace(NamedTuple):
     tokens_per_s: float | None
 
 
+@with_options
 def calc(
-    model: object = None,
+    model: ModelSource = None,
     *,
-    step_time: Quantity | None = None,
-    tokens: Quantity | None = None,
-    tokens_per_s: Quantity | None = None,
-    global_batch: Quantity | None = None,
-    micro_batch: Quantity | None = None,
-    tflops: Quantity | None = None,
-    target_mfu: Quantity | None = None,
-    token_budget: Quantity | None = None,
-    claimed_mfu: Quantity | None = None,
-    device: str | None = None,
-    num_devices: Quantity | None = None,
-    dtype: str | None = None,
-    peak_tflops: Quantity | None = None,
-    devices_file: str | os.PathLike[str] | None = None,
-    bench: "measured.Given" = None,
-    convention: str | None = None,
-    **options: Any,
+    step_time: Annotated[
+        Number, Option("S", "the time of one step, with loader and optimizer: 6.2, 6200ms", _SPEED)
+    ] = None,
+    tokens: Annotated[
+        Number, Option("N", "real tokens in a step, on all devices: 4M, 4Mi", _SPEED)
+    ] = None,
+    global_batch: Annotated[
+        Number, Option("N", "sequences in a step, on all devices", _SPEED, aliases=("--batch",))
+    ] = None,
+    micro_batch: Annotated[
+        Number, Option("N", "sequences in one pass on one device", _SPEED)
+    ] = None,
+    tokens_per_s: Annotated[
+        Number, Option("X", "tokens a second, on all devices together", _SPEED)
+    ] = None,
+    tflops: Annotated[
+        Number, Option("X", "the model TFLOP/s that one device achieves", _SPEED)
+    ] = None,
+    num_devices: Annotated[
+        Number, Option("N", "devices in the job (default: 1)", _SPEED, aliases=("-n",))
+    ] = None,
+    target_mfu: Annotated[
+        Number, Option("X", "solve for the speed at this MFU: 40%", _QUESTIONS, aliases=("--mfu",))
+    ] = None,
+    token_budget: Annotated[
+        Number, Option("N", "give the days to train on this many tokens", _QUESTIONS)
+    ] = None,
+    claimed_mfu: Annotated[
+        Number, Option("X", "explain someone else's MFU for the same run", _QUESTIONS)
+    ] = None,
+    device: DeviceName = None,
+    dtype: Dtype = None,
+    peak_tflops: PeakTflops = None,
+    devices_file: DevicesFile = None,
+    bench: Benchmarks = None,
+    convention: Convention = None,
+    **options: Unpack[PassKeywords],
 ) -> Report:
-    """What `flopsight calc` prints. Every option of the command is a keyword of the same name.
+    """MFU from a speed that you have measured, or the speed at a given MFU.
 
-    `options` describe the model (`params=`, `layers=`, ...) and the workload (`seq_len=`,
-    `recompute=`, ...). Bad input raises `InputError`.
+    Bad input raises `InputError`.
     """
     step_s = optional(quantities.seconds, step_time, "--step-time")
     step_tokens = optional(quantities.amount, tokens, "--tokens")
@@ -78,9 +109,9 @@ def calc(
     devices = devices or optional(quantities.count, options.get("tp"), "--tp") or 1
     asked = None if convention is None else convention_name(convention)
 
-    of_bytes = ByteOptions.taken(options)
-    model_options, workload_options = split_options(options)
-    subject = Subject(model, model_options)
+    of_bytes = ByteOptions.among(options)
+    workload_options = WorkloadOptions.among(options)
+    subject = Subject(model, options)
     workload = subject.workload(workload_options)
     if achieved and not subject.known:
         given = {"given": (Rate(FLOPS, 1),)}

@@ -6,17 +6,18 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 from flopsight.analysis import gates
 from flopsight.analysis.compare import benchmarks, changes
 from flopsight.analysis.compare.side import Side, side_of
+from flopsight.api.options.declaration import Option, flag, with_options
+from flopsight.api.options.evidence import EvidenceKeywords
+from flopsight.api.options.shared import Convention, Number, Unpack
 from flopsight.api.report import of_evidence
-from flopsight.api.subject import flag
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.files import read_json
-from flopsight.core.quantities import Quantity
 from flopsight.counting.framework_rules import convention_name
 from flopsight.hardware.catalogue import catalogue
 from flopsight.reports.result import Report, Result
@@ -30,19 +31,21 @@ _KEY = re.compile(rb'"(schema|active_params|mfu_by_convention)"\s*:')
 _SNIFFED = 4096
 
 
+@with_options
 def compare(
     before: Evidence,
     after: Evidence,
     *,
-    max_regression: Quantity | None = None,
-    convention: str | None = None,
-    **options: Any,
+    max_regression: Annotated[
+        Number, Option("SHARE", "fail the gate, and exit 1, if more speed than this is lost: 2%")
+    ] = None,
+    convention: Convention = None,
+    **options: Unpack[EvidenceKeywords],
 ) -> Compared:
-    """What `flopsight compare` prints. Each side is a path, or a result of `report`, `calc`
-    or `benchmark`.
+    """What changed from `before` to `after`, and whether the two can be compared.
 
-    `options` are those of `report`, for each side that is not a report yet. Bad input raises
-    `InputError`.
+    Each side is a path, or a result of `report`, `calc` or `benchmark`. The options apply to each
+    side that is not a report yet. Bad input raises `InputError`.
     """
     most = None if max_regression is None else quantities.margin(max_regression, "--max-regression")
     asked = None if convention is None else convention_name(convention)
@@ -75,7 +78,7 @@ def compare(
     )
 
 
-def _read(path: Evidence, convention: str | None, options: dict[str, Any]) -> Side:
+def _read(path: Evidence, convention: str | None, options: EvidenceKeywords) -> Side:
     report = of_evidence([path], lenient=True, convention=convention, **options)
     return side_of(report.to_dict(), "")
 

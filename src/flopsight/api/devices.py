@@ -1,7 +1,9 @@
 """The catalogue, and what this machine has."""
 
-import os
+from typing import Annotated
 
+from flopsight.api.options.declaration import Option, with_options
+from flopsight.api.options.shared import DevicesFile
 from flopsight.bench.cpu import cpu_peak
 from flopsight.bench.peak import LOCAL
 from flopsight.core.dtypes import dtype_name
@@ -12,13 +14,16 @@ from flopsight.hardware.device import Device, LocalDevice
 from flopsight.reports.results.devices import Devices
 
 
+@with_options
 def list_devices(
     name: str | None = None,
     *,
-    dtype: str | None = None,
-    devices_file: str | os.PathLike[str] | None = None,
+    dtype: Annotated[
+        str | None, Option("DTYPE", "list only the devices that have this dtype")
+    ] = None,
+    devices_file: DevicesFile = None,
 ) -> Devices:
-    """What `flopsight devices` prints: the whole catalogue, or the entry that `name` stands for.
+    """The whole catalogue of devices, or the entry that `name` stands for.
 
     `cpu` measures this machine's processor, and `local` is its first GPU, or else that.
     """

@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Annotated
 
 from dateutil import parser
 
 from flopsight.analysis.counters.readings import Parts
+from flopsight.api.options.declaration import Option, with_options
+from flopsight.api.options.shared import DEVICE, DevicesFile, File, Number, RatedClock
 from flopsight.core import quantities
 from flopsight.core.counters import OWN_METRIC
 from flopsight.core.errors import InputError
@@ -31,23 +34,45 @@ _PART = r"(\d{1,9}(?:\.\d{1,9})?)\s*([a-z]+?)(?:(?<=[a-z]{3})s)?(?![a-z])\s*"
 _LONGEST_TOKEN = 2**16
 
 
+@with_options
 def fleet(
-    prometheus: str,
+    prometheus: Annotated[str, Option("URL", "the Prometheus server's address")],
     *,
-    since: Quantity | datetime = "24h",
-    until: Quantity | datetime | None = None,
-    by: str = "job",
-    match: str | Sequence[str] | Mapping[str, str] | None = None,
-    mfu_metric: str = OWN_METRIC,
-    price: Quantity | None = None,
-    target_mfu: Quantity | None = None,
-    device: str | None = None,
-    rated_clock_mhz: Quantity | None = None,
-    devices_file: str | os.PathLike[str] | None = None,
-    token_file: str | os.PathLike[str] | None = None,
-    tenant: str | None = None,
+    since: Annotated[
+        Quantity | datetime, Option("WHEN", "the start of the range: 24h (default), 7d, or a date")
+    ] = "24h",
+    until: Annotated[
+        Quantity | datetime | None, Option("WHEN", "the end of the range (default: now)")
+    ] = None,
+    by: Annotated[
+        str,
+        Option(
+            "job|slurm|pod|namespace|LABEL",
+            "what makes one job (default: a Slurm job, or else a pod)",
+        ),
+    ] = "job",
+    match: Annotated[
+        str | Sequence[str] | Mapping[str, str] | None,
+        Option("LABEL=VALUE", "take only the GPUs with these labels", takes="several"),
+    ] = None,
+    mfu_metric: Annotated[
+        str, Option("NAME", "the metric in which jobs export their MFU (default: flopsight_mfu)")
+    ] = OWN_METRIC,
+    price: Annotated[Number, Option("X", "the price of one GPU-hour")] = None,
+    target_mfu: Annotated[
+        Number, Option("SHARE", "hours count as lost only below this MFU (default: 100%)")
+    ] = None,
+    device: Annotated[
+        str | None, Option("NAME", "the device of GPUs whose own name is not known", DEVICE)
+    ] = None,
+    rated_clock_mhz: RatedClock = None,
+    devices_file: DevicesFile = None,
+    token_file: Annotated[File, Option("FILE", "a file that holds a bearer token")] = None,
+    tenant: Annotated[
+        str | None, Option("ID", "the tenant to send as X-Scope-OrgID, for Mimir")
+    ] = None,
 ) -> Fleet:
-    """What `flopsight fleet` prints. Every option of the command is a keyword of the same name.
+    """Every job of a cluster, ranked by the GPU-hours that it loses.
 
     Bad input, or a server that gives no answer at all, raises `InputError`.
     """

@@ -1,12 +1,15 @@
 """The itemised count of a model."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated
 
 from flopsight.analysis.utilization import caveats, choose, flops_by_convention, per_token, shown
 from flopsight.api import example_inputs, verification
 from flopsight.api.media import ImageSize, check_sample_options, read_media
-from flopsight.api.subject import Subject, split_options
+from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.shared import Convention, CountKeywords, ModelSource, Number, Unpack
+from flopsight.api.subject import Subject
+from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
@@ -14,39 +17,51 @@ from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger, rate_of, total
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span
-from flopsight.core.quantities import Quantity, optional
+from flopsight.core.quantities import optional
 from flopsight.core.workload import Workload
 from flopsight.counting.framework_rules import convention_name
 from flopsight.reports.results.flop_count import Count, Entry
 
+_MEDIA = Section("images, video and sound")
 _USUAL_SEQ_LEN = 4096
 
 
+@with_options
 def flops(
-    model: object = None,
+    model: ModelSource = None,
     *,
     inputs: object = None,
-    batch: Quantity | None = None,
-    dtype: str | None = None,
-    convention: str | None = None,
-    verify: bool = False,
-    image_size: ImageSize | None = None,
-    images: Quantity | None = None,
-    frames: Quantity | None = None,
-    audio_seconds: Quantity | None = None,
-    vae_factor: Quantity | None = None,
-    **options: Any,
+    batch: Annotated[
+        Number, Option("N", "sequences to count (default: 1)", aliases=("--global-batch",))
+    ] = None,
+    dtype: Annotated[
+        str | None, Option("DTYPE", "the dtype of the components that have no other")
+    ] = None,
+    convention: Convention = None,
+    verify: Annotated[bool, Option(None, "check the config reader against a trace")] = False,
+    image_size: Annotated[
+        ImageSize | None,
+        Option("N|HxW", "the size of an image or a frame, in pixels: 896, 480x832", _MEDIA),
+    ] = None,
+    images: Annotated[
+        Number, Option("N", "images or tiles in each sequence (default: 1 with a size)", _MEDIA)
+    ] = None,
+    frames: Annotated[Number, Option("N", "frames in one video", _MEDIA)] = None,
+    audio_seconds: Annotated[Number, Option("S", "the length of one clip of sound", _MEDIA)] = None,
+    vae_factor: Annotated[
+        Number, Option("N", "a diffusion model's pixels to a latent, on one side", _MEDIA)
+    ] = None,
+    **options: Unpack[CountKeywords],
 ) -> Count:
-    """What `flopsight flops` prints. Every option of the command is a keyword of the same name.
+    """The itemised FLOP count of a model.
 
-    `model` is a torch module, a config, a path, a Hub id or a built-in name. `inputs` are example
-    arguments for a module: a tensor, a tuple, or a mapping of keywords. `options` describe the
-    model (`layers=`, ...) and the workload (`seq_len=`, `phase=`, ...). `image_size` is in
-    pixels: one side, `"HxW"` or a pair. Bad input raises `InputError`.
+    `model` may also be a torch module or a config object. `inputs` are example arguments for a
+    module: a tensor, a tuple, or a mapping of keywords. `image_size` may also be a pair.
+    Bad input raises `InputError`.
     """
     asked = None if convention is None else convention_name(convention)
     size = optional(quantities.count, batch, "--batch") or 1
-    model_options, workload_options = split_options(options)
+    workload_options = WorkloadOptions.among(options)
     media = read_media(
         workload_options,
         image_size=image_size,
@@ -59,7 +74,7 @@ def flops(
         media.allow_only("inputs= has its own sizes")
     if verify:
         media.allow_only("--verify checks the config reader at the config's own sizes")
-    subject = Subject(model, model_options, media)
+    subject = Subject(model, options, media)
     source = subject.source
     workload = subject.workload(workload_options, size)
     findings, call, counts = [], None, None

@@ -6,10 +6,20 @@ from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
+from flopsight.api.options.declaration import Option, with_options
+from flopsight.api.options.shared import (
+    DEVICE,
+    DevicesFile,
+    File,
+    ModelKeywords,
+    ModelSource,
+    Number,
+    Unpack,
+)
 from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject, split_options
+from flopsight.api.subject import Subject
 from flopsight.bench.peak import LOCAL
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice, needs_extra
@@ -26,18 +36,29 @@ from flopsight.reports.results.inference import Accuracy, Fp8Report
 _SPEEDUP, _TOKENS, _MOST_TOKENS, _LENGTH = 1.6, 8192, 2**20, 128
 
 
+@with_options
 def fp8(
-    model: object = None,
+    model: ModelSource = None,
     *,
-    device: str | None = None,
-    eval: str | os.PathLike[str] | None = None,
-    eval_tokens: Quantity | None = None,
-    recipe: str | None = None,
-    speedup: Quantity | None = None,
-    devices_file: str | os.PathLike[str] | None = None,
-    **options: Any,
+    device: Annotated[
+        str | None, Option("NAME", "the device: h100, a100 (default: this machine's)", DEVICE)
+    ] = None,
+    eval: Annotated[
+        File, Option("FILE", "text, or JSON Lines with `text`, to run the real model on")
+    ] = None,
+    eval_tokens: Annotated[
+        Number, Option("N", "how many tokens of that text to use (default: 8k)")
+    ] = None,
+    recipe: Annotated[
+        str | None, Option("rowwise|tensorwise", "how FP8 values are scaled (default: rowwise)")
+    ] = None,
+    speedup: Annotated[
+        Number, Option("X", "the speedup that you expect or have measured (default: 1.6)")
+    ] = None,
+    devices_file: DevicesFile = None,
+    **options: Unpack[ModelKeywords],
 ) -> Fp8Report:
-    """What `flopsight fp8` prints. Every option of the command is a keyword of the same name.
+    """Whether FP8 is ready and worth it: hardware, software, accuracy and memory.
 
     Bad input raises `InputError`.
     """
@@ -45,7 +66,7 @@ def fp8(
     faster = optional(quantities.amount, gain, "--speedup") or _SPEEDUP
     if eval is None and (eval_tokens or recipe):
         raise InputError("--eval-tokens and --recipe are for an evaluation. Give --eval FILE.")
-    subject = Subject(model, split_options(options)[0])
+    subject = Subject(model, options)
     ledger = subject.ledger(Workload(phase="prefill", spans={Span(_LENGTH): 1}))
     footprint = subject.with_bytes(ledger).footprint
     assert footprint

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from flopsight.analysis.log_report import Size
+from flopsight.api.options.declaration import flag
 from flopsight.api.request import Request
-from flopsight.api.subject import ModelOptions, Subject, flag
+from flopsight.api.subject import Subject
 from flopsight.api.traces import trace_peak
 from flopsight.bench.peak import resolve_peak
 from flopsight.core.errors import InputError
@@ -141,7 +142,7 @@ def _subject(facts: Facts, run: LoggedRun, size: Size) -> Subject | None:
     said = size.printed(run)
     charged = said.flops or (said.flops_per_peak or 0) * (facts.peak or 0)
     if facts.params and (facts.active_params or 6 * facts.params < _DENSE * charged):
-        return Subject(None, ModelOptions(params=facts.params, active_params=facts.active_params))
+        return Subject(None, {"params": facts.params, "active_params": facts.active_params})
     return None
 
 

@@ -1,11 +1,10 @@
 """One report from the evidence of one job: a record, a log, traces and counters."""
 
 import os
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from flopsight.analysis import gates
 from flopsight.analysis.analyze import Beside, finished
@@ -13,6 +12,9 @@ from flopsight.analysis.log_report import audited, report_log
 from flopsight.analysis.profile_report import report_traces
 from flopsight.analysis.record_report import report_run
 from flopsight.api import counters, logs, measured
+from flopsight.api.options.declaration import Option, with_options
+from flopsight.api.options.evidence import EvidenceKeywords
+from flopsight.api.options.shared import Convention, Number, Unpack
 from flopsight.api.records import rebaser
 from flopsight.api.request import Request, read_request
 from flopsight.api.served import report_inference
@@ -22,9 +24,8 @@ from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import Quantity, optional
+from flopsight.core.quantities import optional
 from flopsight.core.run import Run
-from flopsight.reports.results.benchmark import Benchmark
 from flopsight.reports.results.evidence import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.reports.results.inference import ServingReport
 from flopsight.sources.benchmark_file import is_benchmark
@@ -36,26 +37,19 @@ from flopsight.sources.record.folder import latest_profiles, open_run
 AnyReport = RunReport | TraceReport | LogReport | CounterReport | ServingReport
 
 
+@with_options
 def report(
     *paths: str | os.PathLike[str],
-    model: object = None,
-    seq_len: Quantity | None = None,
-    device: str | None = None,
-    num_devices: Quantity | None = None,
-    dtype: str | None = None,
-    peak_tflops: Quantity | None = None,
-    convention: str | None = None,
-    tokens: Quantity | None = None,
-    global_batch: Quantity | None = None,
-    columns: str | Sequence[str] | Mapping[str, str] | None = None,
-    min_mfu: Quantity | None = None,
-    executor: Executor | None = None,
-    **options: Any,
-) -> AnyReport | Benchmark:
-    """What `flopsight report` prints. Every option of the command is a keyword of the same name.
+    min_mfu: Annotated[
+        Number, Option("SHARE", "fail the gate, and exit 1, if MFU is below this: 35%")
+    ] = None,
+    convention: Convention = None,
+    **options: Unpack[EvidenceKeywords],
+) -> AnyReport | Any:
+    """MFU and where the rest went, from the `paths` of one job's record, log, traces and counters.
 
-    Options replace what a record or a log says. Traces are read on `executor`, if one is given.
-    Bad input raises `InputError`.
+    Traces are read on `executor`, if one is given. A saved benchmark alone is returned as a
+    benchmark. Bad input raises `InputError`.
     """
     if (
         len(paths) == 1
@@ -64,10 +58,7 @@ def report(
     ):
         return measured.benchmarks(first)[0]
     least = optional(quantities.ratio, min_mfu, "--min-mfu")
-    options |= {"model": model, "seq_len": seq_len, "convention": convention, "columns": columns}
-    options |= {"device": device, "dtype": dtype, "peak_tflops": peak_tflops, "executor": executor}
-    options |= {"num_devices": num_devices, "tokens": tokens, "global_batch": global_batch}
-    found = of_evidence(paths, lenient=False, **options)
+    found = of_evidence(paths, lenient=False, convention=convention, **options)
     return found if least is None else replace(found, gate=gates.least_mfu(found, least))
 
 

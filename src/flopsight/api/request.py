@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from flopsight.analysis.clock_ceiling import Limits
 from flopsight.api import measured
+from flopsight.api.options.declaration import flag
 from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject, flag, split_options
+from flopsight.api.subject import Subject
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice
@@ -111,7 +112,8 @@ def read_request(given: Mapping[str, Any]) -> Request:
     sizes = dict(zip(_SIZES, take(*_SIZES), strict=True))
     hardware = Hardware(*take(*Hardware._fields))
     limits = _limits(hardware.devices_file, *take(*_LIMITS))
-    of_bytes = ByteOptions.taken(options)
+    of_bytes = ByteOptions.among(options)
+    take(*vars(of_bytes))
     others = dict(zip(_AS_GIVEN, take(*_AS_GIVEN), strict=True))
     # A word is the stretch of a trace. A number is, as in every command, a sliding window.
     stretch = isinstance(window, str) and not window.strip()[:1].isdigit()
@@ -120,10 +122,10 @@ def read_request(given: Mapping[str, Any]) -> Request:
             f"--window cannot be {window}. Choose steps or all. A number is the sliding window of "
             "a model that is given by its shape."
         )
-    model_options, workload = split_options(options | {"window": None if stretch else window})
+    workload = WorkloadOptions.among(options)
     length = optional(quantities.length, seq_len, "--seq-len")
     return Request(
-        subject=Subject(model, model_options),
+        subject=Subject(model, options | {"window": None if stretch else window}),
         workload=replace(workload, seq_len=length),
         counting=tuple(name for name, value in options.items() if value),
         seq_len=length,

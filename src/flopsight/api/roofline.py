@@ -1,20 +1,33 @@
 """The ceiling of a workload."""
 
-import os
 from dataclasses import replace
-from typing import Any
+from typing import Annotated
 
 from flopsight.analysis import benchmark_findings, roofline_verdict
 from flopsight.analysis.utilization import blended, caveats, choose
 from flopsight.api import measured
+from flopsight.api.options.declaration import Option, with_options
+from flopsight.api.options.shared import (
+    Benchmarks,
+    Convention,
+    DeviceName,
+    DevicesFile,
+    Dtype,
+    ModelSource,
+    Number,
+    PassKeywords,
+    PeakTflops,
+    Unpack,
+)
 from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject, split_options
+from flopsight.api.subject import Subject
+from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.footprint import Bytes
 from flopsight.core.measures import Span
-from flopsight.core.quantities import Quantity, optional
+from flopsight.core.quantities import optional
 from flopsight.counting.framework_rules import convention_name
 from flopsight.planner.roofline import MOST_BATCH, Roof
 from flopsight.reports.results.inference import Roofline
@@ -24,29 +37,32 @@ _BATCHES = (1, 4, 16, 32, 64, 128, 256, 1024)
 _LENGTHS = (128, 2048, 8192, 32768)
 
 
+@with_options
 def roofline(
-    model: object = None,
+    model: ModelSource = None,
     *,
-    batch: Quantity | None = None,
-    device: str | None = None,
-    num_devices: Quantity | None = None,
-    dtype: str | None = None,
-    peak_tflops: Quantity | None = None,
-    devices_file: str | os.PathLike[str] | None = None,
-    bench: measured.Given = None,
-    convention: str | None = None,
-    **options: Any,
+    batch: Annotated[Number, Option("N", "sequences in one pass (default: 1)")] = None,
+    num_devices: Annotated[
+        Number, Option("N", "devices that share one copy of the model", aliases=("-n",))
+    ] = None,
+    device: DeviceName = None,
+    dtype: Dtype = None,
+    peak_tflops: PeakTflops = None,
+    devices_file: DevicesFile = None,
+    bench: Benchmarks = None,
+    convention: Convention = None,
+    **options: Unpack[PassKeywords],
 ) -> Roofline:
-    """What `flopsight roofline` prints. Every option of the command is a keyword of the same name.
+    """The highest MFU that a workload could reach, what bounds it, and whether it fits.
 
-    The phase is decode unless given. Bad input raises `InputError`.
+    Bad input raises `InputError`.
     """
     size = optional(quantities.count, batch, "--batch") or 1
     if size > MOST_BATCH:
         raise InputError(f"--batch is over the limit of {MOST_BATCH:,}. Lower it.")
-    of_bytes = ByteOptions.taken(options)
-    model_options, asked = split_options({**options, "phase": options.get("phase") or "decode"})
-    subject, decode, said = Subject(model, model_options), asked.unsized().phase == "decode", []
+    of_bytes = ByteOptions.among(options)
+    asked = WorkloadOptions.among({**options, "phase": options.get("phase") or "decode"})
+    subject, decode, said = Subject(model, options), asked.unsized().phase == "decode", []
     if decode and str(asked.context).strip() == "0":
         asked = replace(asked, context=1)
     longest = subject.source.max_len if subject.source else None

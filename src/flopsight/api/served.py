@@ -8,7 +8,7 @@ from flopsight.analysis.serving_report import GENERATE, report_serving
 from flopsight.api import measured
 from flopsight.api.request import Request
 from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import ModelOptions, Subject
+from flopsight.api.subject import Subject
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import optional
@@ -31,7 +31,7 @@ def rebased(basis: Serving, request: Request, held: Sequence[Benchmark]) -> Serv
     )
     name = plain_name((basis.served_name or "").lower().rstrip("/"))
     if not (subject.known or basis.decode) and name in built_in():
-        subject = Subject(name, ModelOptions())
+        subject = Subject(name, {})
     if subject.known:
         if subject.source and subject.source.has_decoder and basis.engine != GENERATE:
             raise InputError("a server of an encoder-decoder cannot be scored. Use `calc`.")

@@ -1,11 +1,12 @@
 """The options that decide the bytes of inference."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from flopsight.api.subject import Subject, flag
+from flopsight.api.options.declaration import flag
+from flopsight.api.subject import Subject
 from flopsight.bench.peak import resolve_memory
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
@@ -27,8 +28,9 @@ class ByteOptions:
     bandwidth_gbs: Quantity | None = None
 
     @classmethod
-    def taken(cls, options: dict[str, Any]) -> "ByteOptions":
-        return cls(**{each.name: options.pop(each.name, None) for each in fields(cls)})
+    def among(cls, options: Mapping[str, Any]) -> "ByteOptions":
+        """Those of a command's `options` that decide the bytes."""
+        return cls(**{each.name: options.get(each.name) for each in fields(cls)})
 
     def refuse(self, why: str) -> None:
         if given := [name for name, value in vars(self).items() if value is not None]:

@@ -1,15 +1,18 @@
 """From the model options, as typed, to something that can be counted."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from flopsight.api.options.declaration import flag
+from flopsight.api.options.shared import ModelKeywords
 from flopsight.api.workload import WorkloadOptions
 from flopsight.core import quantities
-from flopsight.core.errors import InputError, choice, suggest
+from flopsight.core.errors import InputError, choice
 from flopsight.core.ledger import Ledger
 from flopsight.core.media import Media
 from flopsight.core.model import Model
-from flopsight.core.quantities import Quantity, short
+from flopsight.core.quantities import short
 from flopsight.core.workload import Workload
 from flopsight.counting import conventions, footprints
 from flopsight.counting.config import MAX_LAYERS
@@ -26,44 +29,17 @@ _WHOLE_SHAPE = ("layers", "hidden", "heads", "ffn", "vocab")
 _ATTENTION_SHAPE = {"layers", "hidden", "heads", "kv_heads", "head_dim"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    params: Quantity | None = None
-    active_params: Quantity | None = None
-    layers: Quantity | None = None
-    hidden: Quantity | None = None
-    heads: Quantity | None = None
-    kv_heads: Quantity | None = None
-    head_dim: Quantity | None = None
-    ffn: Quantity | None = None
-    vocab: Quantity | None = None
-    window: Quantity | None = None
-    experts: Quantity | None = None
-    top_k: Quantity | None = None
-    mlp: str | None = None
-    tied: bool = False
-
-
-def split_options(options: dict[str, Any]) -> tuple[ModelOptions, WorkloadOptions]:
-    own = {field.name for field in fields(ModelOptions)}
-    known = own | {field.name for field in fields(WorkloadOptions)}
-    if unknown := sorted(options.keys() - known):
-        raise InputError(f"there is no option {unknown[0]}=.{suggest(unknown[0], known)}")
-    return (
-        ModelOptions(**{name: value for name, value in options.items() if name in own}),
-        WorkloadOptions(**{name: value for name, value in options.items() if name not in own}),
-    )
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 class Subject:
     """A model as the user described it: by a config or module, by its shape, or by its size."""
 
-    def __init__(self, model: object, options: ModelOptions, media: Media | None = None) -> None:
-        typed = {name: v for name, v in vars(options).items() if v is not None and v is not False}
+    def __init__(
+        self, model: object, options: Mapping[str, Any], media: Media | None = None
+    ) -> None:
+        """Of a command's `options`, it reads the `ModelKeywords`."""
+        own = {name: options.get(name) for name in ModelKeywords.__annotations__}
+        typed = {
+            name: value for name, value in own.items() if value is not None and value is not False
+        }
         sizes = {
             name: (quantities.length if name == "window" else quantities.count)(value, flag(name))
             for name, value in typed.items()
@@ -92,7 +68,7 @@ class Subject:
 
     @classmethod
     def of(cls, model: Model, origin: str) -> "Subject":
-        subject = cls(None, ModelOptions())
+        subject = cls(None, {})
         subject.model, subject._origin, subject.known = model, origin, True
         return subject
 
@@ -180,7 +156,7 @@ def _attention_width(sizes: dict[str, int]) -> int:
     return sizes["layers"] * width
 
 
-def _from_shapes(sizes: dict[str, int], options: ModelOptions) -> Model:
+def _from_shapes(sizes: dict[str, int], options: Mapping[str, Any]) -> Model:
     if missing := [flag(name) for name in _WHOLE_SHAPE if name not in sizes]:
         raise InputError(
             f"the shape is incomplete. Add {', '.join(missing)}; or give --params with no more "
@@ -196,8 +172,8 @@ def _from_shapes(sizes: dict[str, int], options: ModelOptions) -> Model:
         head_dim=sizes.get("head_dim"),
         ffn=sizes["ffn"],
         vocab=sizes["vocab"],
-        gated=choice(options.mlp or "gated", ("gated", "plain"), "--mlp") == "gated",
-        tied=options.tied,
+        gated=choice(options.get("mlp") or "gated", ("gated", "plain"), "--mlp") == "gated",
+        tied=bool(options.get("tied")),
         window=sizes.get("window"),
         experts=sizes.get("experts"),
         top_k=sizes.get("top_k"),

@@ -5,16 +5,29 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 from flopsight.analysis.serving_report import moment, stretch
 from flopsight.api import measured
+from flopsight.api.options.declaration import Option, with_options
+from flopsight.api.options.shared import (
+    INFERENCE,
+    Convention,
+    File,
+    HardwareKeywords,
+    InferenceParallel,
+    MemoryKeywords,
+    ModelKeywords,
+    ModelSource,
+    Number,
+    Unpack,
+)
 from flopsight.api.request import read_request
 from flopsight.api.served import AS_CONFIGURED, ONE_DEVICE, rebased, report_inference
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import Quantity, optional
+from flopsight.core.quantities import optional
 from flopsight.core.run import End, Line, Note, RankLog, Serving
 from flopsight.reports.results.inference import Moment, ServingReport
 from flopsight.sources.record import folder
@@ -26,18 +39,45 @@ TOKEN = "FLOPSIGHT_SERVER_TOKEN"
 _INTERVAL_S, _SHORTEST_S, _PATIENCE_S = 2.0, 0.05, 60.0
 
 
+class _ServerKeywords(HardwareKeywords, ModelKeywords, MemoryKeywords, total=False):
+    """What a server's metrics do not say."""
+
+    model: ModelSource
+    context: Annotated[Number, Option("N", "the mean length of the sequences in decode", INFERENCE)]
+    num_devices: Annotated[
+        Number,
+        Option(
+            "N",
+            "devices of all the server's engines (default: one copy's for each)",
+            INFERENCE,
+            aliases=("-n",),
+        ),
+    ]
+    tp: InferenceParallel
+    convention: Convention
+
+
+@with_options
 def watch(
     url: str,
     *,
-    duration: Quantity | None = None,
-    interval: Quantity | None = None,
-    patience: Quantity | None = None,
-    out: str | os.PathLike[str] | None = None,
-    served_name: str | None = None,
+    duration: Annotated[
+        Number, Option("S", "how long to watch: 30, 5min (default: until Ctrl-C)")
+    ] = None,
+    interval: Annotated[Number, Option("S", "seconds between polls (default: 2)")] = None,
+    patience: Annotated[
+        Number, Option("S", "seconds to wait for a server that is away (default: 60)")
+    ] = None,
+    out: Annotated[
+        File, Option("DIR", "where to keep the record (command line default: flopsight-runs)")
+    ] = None,
+    served_name: Annotated[
+        str | None, Option("NAME", "the model to watch, if the server has several")
+    ] = None,
     on_poll: Callable[[Moment | None], object] | None = None,
-    **options: Any,
+    **options: Unpack[_ServerKeywords],
 ) -> ServingReport:
-    """What `flopsight watch` prints. Every option of the command is a keyword of the same name.
+    """Watch the vLLM, SGLang or llama.cpp server at `url`, and judge it against its own ceiling.
 
     It returns after `duration`, at Ctrl-C, or once the server has been away for `patience`.
     `on_poll` is given each stretch, or None if the server did not answer. A record is kept only if

@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from flopsight.api.options.shared import WorkloadKeywords
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, choice
@@ -31,6 +33,13 @@ class WorkloadOptions:
     mtp: bool = False
     all_logits: bool = False
     component_dtype: Mapping[str, str] | Sequence[str] | None = None
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> "WorkloadOptions":
+        """Those of a command's `options` that describe the workload."""
+        return cls(
+            **{name: options[name] for name in WorkloadKeywords.__annotations__ if name in options}
+        )
 
     def unsized(self) -> Workload:
         """Everything but the sequences."""

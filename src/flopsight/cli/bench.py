@@ -17,26 +17,9 @@ from flopsight.cli import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("kind", metavar="matmul|memory|model")
-    add("--device", metavar="cuda|cuda:N|cpu", help="default: a GPU, if there is one")
-    add("--dtype", nargs="+", help="default: all for matmul, and else bf16, or fp32 on a CPU")
-    add("--duration", metavar="S", help="of each figure's window (default: 15, 5 and 10)")
-    add("--quick", action="store_true", help="a short search, and windows of 1 s")
-    add("--out", metavar="DIR|FILE.json", default="flopsight-bench", help="default: %(default)s")
-    options.add_devices_file(parser)
-    add = parser.add_argument_group("matmul and model").add_argument
-    add("--model", help="a config file, its folder, a Hub id or a built-in name")
-    add("--seq-len", metavar="T", help="default: 4k for matmul, and 512 for model")
-    add("--phase", metavar="train|inference", help="matmul also takes decode")
-    add = parser.add_argument_group("matmul").add_argument
-    add("--micro-batch", "--batch", metavar="N", help="sequences in one pass (default: 1)")
-    add("--tp", metavar="N", help="the degree of tensor parallelism")
-    add = parser.add_argument_group("model").add_argument
-    add("--only", metavar="NAME", nargs="+", help="these workloads of the suite")
-    add("--noise-band", metavar="SHARE", help="a gain under this is none (default: 3%%)")
-    add("--max-batch", metavar="N")
-    add("--max-memory", metavar="SIZE", help="8GB (default: what is free)")
+    parser.add_argument("kind", metavar="matmul|memory|model")
+    options.add_options(parser, flopsight.benchmark)
+    parser.set_defaults(out="flopsight-bench")
     options.add_html(parser)
     options.add_json(parser)
 

@@ -15,24 +15,7 @@ from flopsight.cli import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("speed").add_argument
-    add("--step-time", metavar="S", help="with loader and optimizer: 6.2, 6200ms")
-    add("--tokens", metavar="N", help="real tokens in a step, on all devices: 4M, 4Mi")
-    add("--global-batch", "--batch", metavar="N", help="sequences in a step, on all devices")
-    add("--micro-batch", metavar="N", help="sequences in one pass on one device")
-    add("--tokens-per-s", metavar="X", help="on all devices together")
-    add("--tflops", metavar="X", help="achieved model TFLOP/s of one device")
-    add("-n", "--num-devices", metavar="N", help="default: 1")
-    add = parser.add_argument_group("questions").add_argument
-    add("--target-mfu", "--mfu", metavar="X", help="solve for the speed at this MFU: 40%%")
-    add("--token-budget", metavar="N", help="give the days to train on this many tokens")
-    add("--claimed-mfu", metavar="X", help="explain someone else's figure for the same run")
-    options.add_device(parser)
-    options.add_bench(parser)
-    options.add_model(parser)
-    options.add_workload(parser)
-    options.add_bytes(parser)
-    options.add_convention(parser)
+    options.add_options(parser, flopsight.calc)
     options.add_json(parser)
 
 

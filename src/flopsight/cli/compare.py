@@ -18,10 +18,8 @@ from flopsight.cli import options
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE")
     parser.add_argument("after", metavar="AFTER")
-    parser.add_argument(
-        "--max-regression", metavar="SHARE", help="exit 1 if more speed than this is lost: 2%%"
-    )
-    options.add_evidence(parser)
+    options.add_options(parser, flopsight.compare)
+    options.add_report_forms(parser)
 
 
 def handle(

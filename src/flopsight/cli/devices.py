@@ -16,8 +16,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "name", metavar="[NAME]", nargs="?", help="h100, a driver's name, cpu, local"
     )
-    parser.add_argument("--dtype", help="only devices that have this precision")
-    options.add_devices_file(parser)
+    options.add_options(parser, flopsight.list_devices)
     options.add_json(parser)
 
 

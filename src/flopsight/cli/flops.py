@@ -19,17 +19,13 @@ from flopsight.reports.result import SCHEMA
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="[MODEL]", nargs="?", help="the same as --model")
     parser.add_argument("--list", dest="names", action="store_true", help="list built-in names")
-    parser.add_argument("--batch", "--global-batch", metavar="N", help="sequences (default: 1)")
-    parser.add_argument("--dtype", help="the precision of components that have no other")
-    parser.add_argument("--verify", action="store_true", help="check the reader against a trace")
-    options.add_model(parser)
-    options.add_workload(parser)
-    options.add_media(parser)
-    options.add_convention(parser)
+    options.add_options(parser, flopsight.flops)
     options.add_json(parser)
 
 
-def handle(as_json: bool, names: bool, source: str | None, model: str | None, **given: Any) -> int:
+def handle(
+    as_json: bool, names: bool, source: str | None, model: str | None = None, **given: Any
+) -> int:
     if names:
         from flopsight.counting.load_config import built_in
 

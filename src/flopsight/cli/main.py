@@ -50,8 +50,8 @@ def _described(summary: str, rest: str) -> str:
     return "\n".join(lines)
 
 
-def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
-    """If a command is `chosen`, the others get no options, which takes time."""
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    """Only the `chosen` command gets its options, since that imports its code."""
     # An abbreviation that works today would break on the day that a like option is added.
     parser = _Parser(
         prog="flopsight",
@@ -70,7 +70,7 @@ def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if chosen not in (None, name):
+        if name != chosen:
             continue
         module.configure(command)
         operands = (
@@ -100,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
     except InputError as error:
         # A mistyped command is quoted, and may hold a URL with a password.
-        streams.say(re.sub(r"://[^ ]*@", "://***@", str(error)))
+        streams.say(re.sub(r"://[^ ]*@", "://***@", error.with_flags))
         return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -21,13 +21,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "paths", metavar="PATH", nargs="+", help="a meter's folder, a log, traces, counters"
     )
-    parser.add_argument("--min-mfu", metavar="SHARE", help="exit 1 if MFU is below this: 35%%")
-    add = parser.add_argument_group("counters", "A figure to set against them.").add_argument
-    add("--claimed-mfu", metavar="SHARE", help="one that was reported elsewhere")
-    add("--tokens-per-s", metavar="N", help="of all devices, with --model or --params")
-    add("--job-name", metavar="NAME", action="append", help="of a dump that has several")
-    add("--gpus", metavar="0,1", help="the job's own, by their index")
-    options.add_evidence(parser)
+    options.add_options(parser, flopsight.report)
+    options.add_report_forms(parser)
 
 
 def handle(

@@ -13,14 +13,7 @@ from flopsight.cli import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--batch", metavar="N", help="sequences in one pass (default: 1)")
-    parser.add_argument("-n", "--num-devices", metavar="N", help="the same as --tp")
-    options.add_device(parser)
-    options.add_bench(parser)
-    options.add_bytes(parser)
-    options.add_model(parser)
-    options.add_workload(parser, "decode")
-    options.add_convention(parser)
+    options.add_options(parser, flopsight.roofline)
     options.add_html(parser)
     options.add_json(parser)
 

@@ -26,26 +26,11 @@ _NO_REPORT = Code.NO_STEPS.warning(
 
 
 def configure(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--out", metavar="DIR", help="where records go (default: flopsight-runs)")
-    add("--resume", action="store_true", help="continue the latest run there")
-    add("--profile", metavar="N", help="keep a profiler trace of N steady steps")
-    add("--quiet", action="store_true", help="show no live line")
-    add("--json", dest="as_json", action="store_true", help="end the output with a line of JSON")
+    options.add_options(parser, flopsight.run)
+    parser.add_argument(
+        "--json", dest="as_json", action="store_true", help="end the output with a line of JSON"
+    )
     options.add_html(parser)
-    add = parser.add_argument_group("the job", "Where it cannot be told from the job.").add_argument
-    add("--model", help="count this config, Hub id or built-in name, not the module")
-    add("--accumulation", metavar="N", help="forward passes in one step")
-    add("--tokens", metavar="N", help="real tokens in one step, over all ranks")
-    add("--seq-len", metavar="T", help="tokens in a sequence")
-    add("--recompute", metavar="none|selective|full", help="activation checkpointing, for HFU")
-    options.add_device(parser, devices_file=False)
-    options.add_layout(parser)
-    add = parser.add_argument_group("sinks").add_argument
-    add("--tensorboard", metavar="DIR")
-    add("--wandb", action="store_true", help="log to the job's run, or to a new one")
-    add("--mlflow", action="store_true", help="log to the job's run, or to a new one")
-    add("--prometheus", metavar="[HOST:]PORT", help="serve counters; on loopback unless HOST")
     parser.add_argument("command", metavar="-- COMMAND", nargs=REMAINDER)
 
 

@@ -16,21 +16,10 @@ from flopsight.cli import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("url", metavar="URL", help="the server, or its /metrics")
-    add("--duration", metavar="S", help="30, 5min (default: until Ctrl-C)")
-    add("--interval", metavar="S", help="between polls (default: 2)")
-    add("--patience", metavar="S", help="to wait for a server that is away (default: 60)")
-    add("--out", metavar="DIR", default="flopsight-runs", help="default: %(default)s")
-    add("--quiet", action="store_true", help="print the report alone")
-    add("--served-name", metavar="NAME", help="the model to watch, if it serves several")
-    add("--context", metavar="N", help="the mean length of the sequences in decode")
-    add("-n", "--num-devices", metavar="N", help="of all engines (default: --tp for each)")
-    options.add_device(parser)
-    options.add_bench(parser)
-    options.add_bytes(parser)
-    options.add_model(parser)
-    options.add_convention(parser)
+    parser.add_argument("url", metavar="URL", help="the server, or its /metrics")
+    options.add_options(parser, flopsight.watch)
+    parser.set_defaults(out="flopsight-runs")
+    parser.add_argument("--quiet", action="store_true", help="print the report alone")
     options.add_html(parser)
     options.add_json(parser)
 

@@ -4,7 +4,20 @@ from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
-    """Input that gives no result. The message names the cause and the remedy."""
+    """Input that gives no result. The message names the cause and the remedy.
+
+    Messages are written with the command line's flags. A Python caller is shown its keywords.
+    """
+
+    _original: str | None = None
+
+    @property
+    def with_flags(self) -> str:
+        """The message as the command line prints it."""
+        return self._original or str(self)
+
+    def reword_for_python(self, message: str) -> None:
+        self._original, self.args = self.with_flags, (message,)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -9,11 +9,25 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
+from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.shared import (
+    ContextParallel,
+    DeviceName,
+    Dtype,
+    ExpertParallel,
+    File,
+    Number,
+    PeakTflops,
+    PipelineParallel,
+    Recompute,
+    SeqLen,
+    TensorParallel,
+)
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
-from flopsight.core.quantities import Quantity, optional
+from flopsight.core.quantities import optional
 from flopsight.core.streams import say
 from flopsight.integrations.injected import VARIABLE, pid_space
 from flopsight.integrations.process import supervise
@@ -29,6 +43,8 @@ if TYPE_CHECKING:
 
 DEFAULT_OUT = "flopsight-runs"
 MOST_PROFILED = 100
+_JOB = Section("the job", "Where it cannot be told from the job.")
+_SINKS = Section("sinks")
 _BOOT = Path(__file__).parent / "boot"
 _OTHER_RANKS_S = 5.0
 _DETECTED = ("cpu", "local", "cuda", "xpu", "mps")
@@ -42,32 +58,49 @@ class Finished:
     report: "RunReport | None"
 
 
+@with_options
 def run(
     command: str | Sequence[str | os.PathLike[str]],
     *,
-    out: str | os.PathLike[str] | None = None,
-    resume: bool = False,
-    model: str | os.PathLike[str] | None = None,
-    seq_len: Quantity | None = None,
-    recompute: str | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    peak_tflops: Quantity | None = None,
-    tp: Quantity | None = None,
-    pp: Quantity | None = None,
-    cp: Quantity | None = None,
-    ep: Quantity | None = None,
-    accumulation: Quantity | None = None,
-    tokens: Quantity | None = None,
-    profile: Quantity | None = None,
-    tensorboard: str | os.PathLike[str] | None = None,
-    wandb: bool = False,
-    mlflow: bool = False,
-    prometheus: str | int | None = None,
-    quiet: bool = False,
+    out: Annotated[File, Option("DIR", "where to keep records (default: flopsight-runs)")] = None,
+    resume: Annotated[bool, Option(None, "continue the latest run in that folder")] = False,
+    profile: Annotated[Number, Option("N", "keep a profiler trace of N steady steps")] = None,
+    quiet: Annotated[bool, Option(None, "show no live line")] = False,
+    model: Annotated[
+        File,
+        Option("MODEL", "count this config, Hub id or built-in name, and not the module", _JOB),
+    ] = None,
+    accumulation: Annotated[Number, Option("N", "forward passes in one step", _JOB)] = None,
+    tokens: Annotated[Number, Option("N", "real tokens in one step, over all ranks", _JOB)] = None,
+    seq_len: SeqLen = None,
+    recompute: Recompute = None,
+    device: DeviceName = None,
+    dtype: Dtype = None,
+    peak_tflops: PeakTflops = None,
+    tp: TensorParallel = None,
+    pp: PipelineParallel = None,
+    cp: ContextParallel = None,
+    ep: ExpertParallel = None,
+    tensorboard: Annotated[
+        File, Option("DIR", "write TensorBoard events to this folder", _SINKS)
+    ] = None,
+    wandb: Annotated[
+        bool, Option(None, "log to the job's W&B run, or to a new one", _SINKS)
+    ] = False,
+    mlflow: Annotated[
+        bool, Option(None, "log to the job's MLflow run, or to a new one", _SINKS)
+    ] = False,
+    prometheus: Annotated[
+        str | int | None,
+        Option(
+            "[HOST:]PORT",
+            "serve counters to Prometheus, on loopback unless a host is given",
+            _SINKS,
+        ),
+    ] = None,
     on_exit: Callable[[int], None] | None = None,
 ) -> Finished:
-    """What `flopsight run` does, but for printing the report. No shell reads `command`.
+    """Run `command` and measure its PyTorch job, with no change to its code. No shell reads it.
 
     A bad option raises `InputError` before the command starts. `on_exit` is called with the
     command's status as soon as it has ended, before the report is made.

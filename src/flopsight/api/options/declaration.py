@@ -1,0 +1,93 @@
+"""What an option is, and the decorator that makes a function a command."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, get_args
+
+from flopsight.core.errors import InputError, suggest
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+# Text in backticks is a command line, and keeps its flags.
+_COMMAND_OR_FLAG = re.compile(r"`[^`]*`|(?<![\w/-])--(?P<flag>[a-z][a-z0-9-]*)(?: (?P<word>\w+))?")
+
+
+class Section(NamedTuple):
+    """A heading in a command's help."""
+
+    title: str
+    note: str | None = None
+
+
+class Option(NamedTuple):
+    """How a keyword is given on the command line. With no `metavar`, it is a switch.
+
+    It takes one value, `several` after one flag, or one value each time that it is `repeated`.
+    """
+
+    metavar: str | None
+    help: str
+    section: Section | None = None
+    aliases: tuple[str, ...] = ()
+    takes: Literal["one", "several", "repeated"] = "one"
+
+
+def flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def keywords_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotation of each argument, with `**options: Unpack[...]` spelled out."""
+    annotations = dict(function.__annotations__)
+    del annotations["return"]
+    if unpacked := annotations.pop("options", None):
+        (typed_dict,) = get_args(unpacked)
+        annotations |= typed_dict.__annotations__
+    return annotations
+
+
+def options_of(function: Callable[..., Any]) -> dict[str, Option]:
+    """By keyword. An argument that is for Python alone, or is an operand, has no `Option`."""
+    return {
+        keyword: annotation.__metadata__[0]
+        for keyword, annotation in keywords_of(function).items()
+        if hasattr(annotation, "__metadata__")
+    }
+
+
+def with_options(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Refuse unknown keywords, name keywords in errors, and list the options in the docstring."""
+    known, options = keywords_of(function).keys(), options_of(function)
+
+    @wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        if unknown := sorted(kwargs.keys() - known):
+            raise InputError(f"there is no option {unknown[0]}=.{suggest(unknown[0], known)}")
+        try:
+            return function(*args, **kwargs)
+        except InputError as error:
+            error.reword_for_python(_with_keywords(error.with_flags, options))
+            raise
+
+    lines = [f"        {keyword}: {option.help}." for keyword, option in options.items()]
+    checked.__doc__ = "\n".join([(function.__doc__ or "").rstrip(), "", "    Options:", *lines])
+    return checked
+
+
+def _with_keywords(message: str, options: Mapping[str, Option]) -> str:
+    """`--seq-len` becomes `seq_len=`, and a value after a flag joins its keyword: `tp=4`."""
+
+    def reworded(found: re.Match[str]) -> str:
+        keyword = (found["flag"] or "").replace("-", "_")
+        if keyword not in options:
+            return found[0]
+        word, choices = found["word"], (options[keyword].metavar or "").split("|")
+        if word is None:
+            return f"{keyword}="
+        if word[0].isdigit():
+            return f"{keyword}={word}"
+        return f'{keyword}="{word}"' if word in choices else f"{keyword}= {word}"
+
+    return _COMMAND_OR_FLAG.sub(reworded, message)
