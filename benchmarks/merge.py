@@ -12,7 +12,7 @@ import timing
 from msgspec import structs
 
 import flopsight
-from flopsight.core.run import End
+from flopsight.core.record import End
 from flopsight.meter import meter, recorder
 from flopsight.sources.record import format
 

@@ -8,7 +8,7 @@ from support import tiny
 
 import flopsight
 from flopsight.core.peak import Peak
-from flopsight.core.run import Basis, End, Interval, RankLog
+from flopsight.core.record import Basis, End, Interval, RankLog
 from flopsight.sources.record import format
 
 

@@ -10,7 +10,7 @@ from msgspec import structs
 from support import fake_cluster, fake_logs, fake_traces
 
 import flopsight
-from flopsight.core.run import End
+from flopsight.core.record import End
 from flopsight.sources.record import format
 
 GOLDEN = Path(__file__).parents[1] / "golden"

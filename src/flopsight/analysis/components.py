@@ -8,7 +8,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Rate, Term, priced, total
 from flopsight.core.measures import Counts
 from flopsight.core.quantities import percent
-from flopsight.core.run import Basis, Component
+from flopsight.core.record import Basis, Component
 from flopsight.core.work import Audit, ComponentWork, Work, name_of, role_of, total_work
 from flopsight.reports.results.evidence import ComponentShare, CountCheck
 

@@ -7,7 +7,7 @@ from flopsight.analysis.observed_peak import observed_peak
 from flopsight.analysis.utilization import choose
 from flopsight.core.ledger import total
 from flopsight.core.measures import TOKENS
-from flopsight.core.run import Basis, Interval, merged
+from flopsight.core.record import Basis, Interval, merged
 from flopsight.core.work import scaled_work, total_work
 
 Figures = dict[str, float]

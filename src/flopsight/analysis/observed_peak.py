@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from flopsight.analysis.utilization import blend
 from flopsight.core.peak import Peak
-from flopsight.core.run import Basis
+from flopsight.core.record import Basis
 from flopsight.core.work import ComponentWork, total_work
 
 # A dtype whose work would take less than this share of the time at the peaks is left out.

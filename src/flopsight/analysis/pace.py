@@ -9,7 +9,7 @@ from flopsight.analysis import warmup
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, plural, points
-from flopsight.core.run import Interval, merged
+from flopsight.core.record import Interval, merged
 
 _SLOWER = 1.10
 _FEWEST_WINDOWS = 3

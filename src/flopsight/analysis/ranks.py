@@ -9,7 +9,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import joined
 from flopsight.core.measures import FLOPS, PADDED, TOKENS, Counts, divide
-from flopsight.core.run import Basis, Component, Interval, RankLog, merged
+from flopsight.core.record import Basis, Component, Interval, RankLog, merged
 from flopsight.core.work import ComponentWork, scaled_work, summed_work
 
 _MOST_SAMPLES = 64

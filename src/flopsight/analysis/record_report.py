@@ -24,7 +24,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import priced
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
 from flopsight.core.quantities import percent, plural
-from flopsight.core.run import Basis, Interval, Run, merged
+from flopsight.core.record import Basis, Interval, Record, merged
 from flopsight.core.work import summed_work, total_audit, total_work
 from flopsight.reports.result import Report, Verdict
 from flopsight.reports.results.evidence import ComponentShare, CountCheck, LostTime, RunReport
@@ -39,7 +39,7 @@ _OWN_LENGTHS = Code.SEQ_LEN_UNUSED.info(
 
 
 def report_run(
-    run: Run,
+    run: Record,
     *,
     convention: str | None = None,
     seq_len: int | None = None,
@@ -330,7 +330,7 @@ def _findings(
         yield Code.FEW_STEPS.warning(
             f"After warm-up there {'is' if steady.steps == 1 else 'are'} "
             f"{plural(steady.steps, 'steady step')}, too few for a reliable MFU.",
-            "Run at least ten steps.",
+            "Record at least ten steps.",
         )
     if steady.steps and not counted:
         yield Code.NO_WORK.warning(

@@ -13,7 +13,7 @@ from flopsight.core.footprint import Bytes
 from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import TOKENS
 from flopsight.core.quantities import si
-from flopsight.core.run import RankLog, Served, Serving
+from flopsight.core.record import RankLog, Served, Serving
 from flopsight.reports.result import Verdict
 from flopsight.reports.results.inference import Moment, Phase, ServingReport
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from flopsight.core.footprint import Bytes, Storage
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import TOKENS, Span, tally
-from flopsight.core.run import USUAL_CONTEXT, Served, Serving
+from flopsight.core.record import USUAL_CONTEXT, Served, Serving
 
 
 @dataclass

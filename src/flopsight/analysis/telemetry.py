@@ -16,7 +16,7 @@ from flopsight.core.counters import (
     Gpu,
     Use,
 )
-from flopsight.core.run import Interval, merged
+from flopsight.core.record import Interval, merged
 from flopsight.reports.result import Report
 from flopsight.reports.results.evidence import Telemetry
 

@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from flopsight.core.measures import ELEMENTS, FLOPS, PADDED, TOKENS
-from flopsight.core.run import Interval
+from flopsight.core.record import Interval
 
 # The meter gives each of the first steps its own interval, so that warm-up can be cut off exactly.
 SINGLE_STEPS = 10

@@ -9,7 +9,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import Quantity
-from flopsight.core.run import Basis, check_layout
+from flopsight.core.record import Basis, check_layout
 
 
 def rebaser(

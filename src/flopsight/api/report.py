@@ -25,7 +25,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import optional
-from flopsight.core.run import Run
+from flopsight.core.record import Record
 from flopsight.reports.results.evidence import CounterReport, LogReport, RunReport, TraceReport
 from flopsight.reports.results.inference import ServingReport
 from flopsight.sources.benchmark_file import is_benchmark
@@ -152,7 +152,7 @@ def _profile(
 
 
 def _of_record(
-    run: Run,
+    run: Record,
     logged: runs.LoggedRun | None,
     beside: Beside,
     request: Request,

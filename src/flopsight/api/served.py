@@ -12,7 +12,7 @@ from flopsight.api.subject import Subject
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import optional
-from flopsight.core.run import RankLog, Serving
+from flopsight.core.record import RankLog, Serving
 from flopsight.counting.load_config import built_in, plain_name
 from flopsight.counting.source import serving_workloads
 from flopsight.reports.results.benchmark import Benchmark

@@ -28,7 +28,7 @@ from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import optional
-from flopsight.core.run import End, Line, Note, RankLog, Serving
+from flopsight.core.record import End, Line, Note, RankLog, Serving
 from flopsight.reports.results.inference import Moment, ServingReport
 from flopsight.sources.record import folder
 from flopsight.sources.record.writer import Writer

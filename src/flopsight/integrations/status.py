@@ -9,7 +9,7 @@ from pathlib import Path
 from flopsight.analysis.live_figures import Live
 from flopsight.core import streams
 from flopsight.core.errors import InputError
-from flopsight.core.run import Interval
+from flopsight.core.record import Interval
 from flopsight.reports.wording.summary import live
 from flopsight.sources.record.folder import place_of
 from flopsight.sources.record.format import Tail

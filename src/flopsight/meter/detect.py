@@ -15,7 +15,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
 from flopsight.core.peak import Peak
-from flopsight.core.run import Basis, RankLog, Serving
+from flopsight.core.record import Basis, RankLog, Serving
 from flopsight.core.workload import Workload
 from flopsight.counting import footprints
 from flopsight.counting.source import Source, is_module, serving_workloads

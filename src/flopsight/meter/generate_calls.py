@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from flopsight.core.run import Served
+from flopsight.core.record import Served
 from flopsight.meter.recorder import Recorder, window_s
 
 if TYPE_CHECKING:

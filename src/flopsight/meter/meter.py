@@ -17,7 +17,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import Quantity
-from flopsight.core.run import RankLog, Run, merged
+from flopsight.core.record import RankLog, Record, merged
 from flopsight.meter import batch_inputs, batches, clock, notes
 from flopsight.meter.batches import Batch
 from flopsight.meter.detect import FirstBatch, Setting
@@ -319,12 +319,12 @@ class Meter:
             )
         try:
             log = self._recorder.so_far()
-            return self._report(Run(source=None, attempts=[lambda: iter([log])]))
+            return self._report(Record(source=None, attempts=[lambda: iter([log])]))
         except Exception as error:
             self._switch_off(error)
-            return self._report(Run(source=None, attempts=[lambda: iter([RankLog(started=0)])]))
+            return self._report(Record(source=None, attempts=[lambda: iter([RankLog(started=0)])]))
 
-    def _report(self, run: Run) -> RunReport | ServingReport:
+    def _report(self, run: Record) -> RunReport | ServingReport:
         log = self._recorder.log
         found: RunReport | ServingReport = (
             report_serving(log, log.serving, run.source)

@@ -12,7 +12,7 @@ from flopsight.core import exit_hooks
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.run import Interval, Line, Note, RankLog, Run
+from flopsight.core.record import Interval, Line, Note, RankLog, Record
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.distributed import ranks
 from flopsight.meter.faults import Faults
@@ -106,7 +106,7 @@ class Outputs:
             self._writer.write(ProvisionalEnd(end_s=end_s, provisional=True))
             self._writer.flush(_PROVISIONAL_END_S)
 
-    def run(self, own: RankLog, closed: bool) -> Run | None:
+    def run(self, own: RankLog, closed: bool) -> Record | None:
         """The record with every rank's file. After the close, the others get a moment to end."""
         if not (path := self.path):
             return None

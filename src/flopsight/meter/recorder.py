@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from flopsight.analysis.warmup import SINGLE_STEPS
-from flopsight.core.run import End, Interval, Line, RankLog, merged
+from flopsight.core.record import End, Interval, Line, RankLog, merged
 from flopsight.meter import clock
 from flopsight.meter.batches import Batch
 from flopsight.meter.tally import Recipe, Tally

@@ -7,7 +7,7 @@ from typing import Any
 
 from flopsight.analysis.live_figures import Figures, Live
 from flopsight.core.measures import divide
-from flopsight.core.run import Interval, Line
+from flopsight.core.record import Interval, Line
 from flopsight.meter.auto.profiling import Profiling
 from flopsight.meter.detect import FirstBatch
 from flopsight.meter.distributed import rank_share, ranks

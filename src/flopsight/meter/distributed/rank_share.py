@@ -7,7 +7,7 @@ from typing import Any
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.run import RankLog, check_layout
+from flopsight.core.record import RankLog, check_layout
 from flopsight.meter import batch_inputs
 from flopsight.meter.options import Options
 

@@ -14,7 +14,7 @@ import torch
 
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import without_mask
-from flopsight.core.run import Component
+from flopsight.core.record import Component
 from flopsight.core.work import Role, component_key
 from flopsight.meter import batches
 from flopsight.meter.device_lengths import Transfer, on_host

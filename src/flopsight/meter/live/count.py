@@ -7,7 +7,7 @@ from functools import cache
 
 from flopsight.core.ledger import FORWARD, Ledger, Rate, Term
 from flopsight.core.measures import without_mask
-from flopsight.core.run import Basis
+from flopsight.core.record import Basis
 from flopsight.counting import conventions
 from flopsight.meter import notes
 from flopsight.meter.batches import Batch

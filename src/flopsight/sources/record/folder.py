@@ -11,7 +11,7 @@ from typing import NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.run import RankLog, Run
+from flopsight.core.record import RankLog, Record
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.sources.record.format import has_end, read_rank
 
@@ -53,7 +53,7 @@ def _record_of(profile: Path) -> Path:
     return profile.with_name(profile.name.removesuffix(PROFILE) + ".jsonl")
 
 
-def latest_profiles(run: Run) -> list[Path]:
+def latest_profiles(run: Record) -> list[Path]:
     attempts = {Path(path): _position(_record_of(Path(path)))[0] for path in run.profiles}
     last = max(attempts.values(), default=0)
     return [path for path, attempt in attempts.items() if attempt == last]
@@ -120,7 +120,7 @@ def create(place: Place, rank: int) -> tuple[Path, int]:
             attempt += 1
 
 
-def open_run(paths: Sequence[Path]) -> Run:
+def open_run(paths: Sequence[Path]) -> Record:
     """The run that `paths` hold: an `out` folder's latest, a run's folder, or its files.
 
     Several folders are one run's parts, as gathered from machines that share no disk.
@@ -141,7 +141,7 @@ def open_run(paths: Sequence[Path]) -> Run:
                 )
     ordered = [[ranks[rank] for rank in sorted(ranks)] for _, ranks in sorted(attempts.items())]
     profiles = (path.with_suffix(PROFILE) for files in ordered for path in files)
-    return Run(
+    return Record(
         source=str(ordered[0][0].parent),
         attempts=[partial(_read, files) for files in ordered],
         findings=tuple(findings),

@@ -1,4 +1,4 @@
-"""A record file: JSON Lines, a header and then the lines of `core.run`."""
+"""A record file: JSON Lines, a header and then the lines of `core.record`."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import msgspec
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
-from flopsight.core.run import Basis, End, Interval, Line, RankLog
+from flopsight.core.record import Basis, End, Interval, Line, RankLog
 from flopsight.core.version import __version__
 
 FORMAT = "flopsight-record"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 
-from flopsight.core.run import Line, RankLog
+from flopsight.core.record import Line, RankLog
 from flopsight.sources.record.folder import Place, create
 from flopsight.sources.record.format import encode, header
 

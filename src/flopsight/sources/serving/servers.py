@@ -9,7 +9,7 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from flopsight.core.errors import InputError
-from flopsight.core.run import USUAL_CONTEXT, Served
+from flopsight.core.record import USUAL_CONTEXT, Served
 
 Labels = tuple[tuple[str, str], ...]
 Series = dict[Labels, float]

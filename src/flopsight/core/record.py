@@ -203,7 +203,7 @@ class RankLog:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Record:
     """Each attempt is one start of the job. Calling it reads its ranks, one at a time."""
 
     source: str | None
@@ -222,7 +222,7 @@ class Run:
         trained = first and any(interval.steps for interval in first.intervals)
         return first if first and (first.serving or first.served) and not trained else None
 
-    def with_log(self, own: RankLog) -> "Run":
+    def with_log(self, own: RankLog) -> "Record":
         """The run with a process's log from its memory, which is fresher than its file."""
 
         def read(attempt: Callable[[], Iterator[RankLog]]) -> Iterator[RankLog]:
