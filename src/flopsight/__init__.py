@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from flopsight.core.finding import Finding
     from flopsight.integrations.launcher import run
     from flopsight.meter.meter import Meter
-    from flopsight.reports.result import Report
+    from flopsight.reports.report import Report
 
 __all__ = [
     "Finding",
@@ -49,7 +49,7 @@ _HOMES = {
     "InputError": "core.errors",
     "Finding": "core.finding",
     "Meter": "meter.meter",
-    "Report": "reports.result",
+    "Report": "reports.report",
     "benchmark": "api.bench",
     "calc": "api.calc",
     "compare": "api.compare",

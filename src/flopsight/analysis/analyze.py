@@ -1,33 +1,116 @@
-"""What every report of evidence gains: its peers, the counters' account, and its waterfall."""
+"""`analyze`: the one way from a `Run` to a `Report`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from flopsight.analysis import benchmark_findings
-from flopsight.analysis.clock_ceiling import Limits
-from flopsight.analysis.counters.cross_check import witnessed
-from flopsight.analysis.explain import Explained, explained
-from flopsight.analysis.peers import placed
-from flopsight.core.counters import Counters
-from flopsight.reports.results.benchmark import Benchmark
-from flopsight.sources.profiler.profile import Profile
+from flopsight.analysis.peers import attach_peers
+from flopsight.analysis.run import Run
+from flopsight.analysis.verdict import judge
+from flopsight.core.finding import by_severity
+from flopsight.core.finding_codes import Code
+from flopsight.reports.report import Report
+
+if TYPE_CHECKING:
+    from flopsight.analysis.attached_evidence import AttachedEvidence
+
+_SECONDS_PER_DAY = 86400
+_ADVICE_FOR_A_MEASURED_SPEED = (
+    Code.ABOVE_BAND,
+    Code.BELOW_BAND,
+    Code.BELOW_CEILING,
+    Code.ABOVE_PEERS,
+    Code.BELOW_PEERS,
+)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Beside:
-    """The evidence and the options that stand beside a job's own speed."""
+def analyze(run: Run) -> Report:
+    """The run's figures and verdict, and all that its other evidence adds to them."""
+    report = attach_peers(_headline(run))
+    if run.roofline:
+        report = run.roofline.attach_to(report)
+    # Imports are most of the time of `calc`, so what it seldom needs is imported late.
+    if run.benchmarks:
+        from flopsight.analysis.benchmark_findings import attach_benchmarks
 
-    profile: Profile | None = None
-    counters: Counters | None = None
-    limits: Limits = field(default_factory=Limits)
-    claimed_mfu: float | None = None
-    benchmarks: tuple[Benchmark, ...] = ()
+        report = attach_benchmarks(report, run)
+    if run.evidence:
+        report = _attach_evidence(report, run, run.evidence)
+    findings = list(report.findings)
+    if run.target_mfu:
+        # A target has no timer to doubt and no job to profile. The verdict says where it lies.
+        findings = [each for each in findings if each.code not in _ADVICE_FOR_A_MEASURED_SPEED]
+    return replace(report, findings=by_severity(findings))
 
 
-def finished(
-    report: Explained, beside: Beside, like_steps: float = 0, optimizer_share: float = 0
-) -> Explained:
-    report = placed(replace(report, claimed_mfu=beside.claimed_mfu))
-    report = benchmark_findings.beside(report, beside.benchmarks)
-    if beside.counters:
-        report = witnessed(report, beside.counters, beside.limits.parts(report.device))
-    return explained(report, beside.profile, beside.limits, like_steps, optimizer_share)
+def _attach_evidence(report: Report, run: Run, evidence: "AttachedEvidence") -> Report:
+    from flopsight.analysis.counters.cross_check import attach_counters
+    from flopsight.analysis.explain import attach_waterfall
+    from flopsight.analysis.log_audit import attach_log_audit
+
+    if run.totals:
+        report = attach_log_audit(report, run.flops, evidence.printed)
+    report = attach_counters(report, evidence.counters, evidence.limits)
+    return attach_waterfall(report, run, evidence)
+
+
+def _headline(run: Run) -> Report:
+    """The report of the steady window alone."""
+    model, flops, hardware, speed = run.model, run.flops, run.hardware, run.speed
+    peak = hardware.peak
+    sustained_peak = peak.sustained_flops_per_s if peak else None
+    verdict, verdict_findings = judge(run)
+    peak_findings = peak.findings if peak else ()
+    time_to_train_s = None
+    if run.token_budget and speed.tokens_per_s:
+        time_to_train_s = run.token_budget / speed.tokens_per_s
+    return Report(
+        findings=by_severity([*verdict_findings, *flops.findings, *peak_findings, *run.findings]),
+        mfu=run.mfu,
+        mfu_range=run.mfu_range,
+        hfu=run.hfu,
+        convention=flops.convention,
+        mfu_by_convention=run.mfu_by_convention,
+        mfu_vs_sustained_peak=run.mfu_against(sustained_peak),
+        mfu_vs_16bit_peak=run.mfu_against(hardware.peak_16bit_flops_per_s),
+        verdict=verdict,
+        model=model.name,
+        origin=model.origin,
+        phase=model.phase,
+        params=model.params,
+        active_params=model.active_params,
+        trainable_params=model.trainable_params,
+        recompute=model.recompute,
+        gaps=model.gaps,
+        formula=flops.formula,
+        model_flops_per_token=flops.model_flops_per_token,
+        flops_share_by_group=flops.share_by_group,
+        model_flops_per_s_per_device=run.model_flops_per_s_per_device,
+        device=hardware.device,
+        device_name=hardware.device_name,
+        num_devices=hardware.num_devices,
+        dtype=hardware.dtype,
+        peak_flops_per_s=hardware.peak_flops_per_s,
+        peak_basis=peak.basis if peak else None,
+        peak_source=peak.source if peak else None,
+        sustained_peak_flops_per_s=sustained_peak,
+        sustained_peak_basis="catalogue" if sustained_peak else None,
+        step_time_s=speed.step_time_s,
+        tokens_per_step=speed.tokens_per_step,
+        tokens_per_s=speed.tokens_per_s,
+        tokens_per_s_per_device=speed.tokens_per_s_per_device,
+        sequences_per_s=speed.sequences_per_s,
+        noise=speed.noise,
+        seq_len=run.seq_len,
+        global_batch=speed.global_batch,
+        micro_batch=speed.micro_batch,
+        padding_share=speed.padding_share,
+        target_mfu=run.target_mfu,
+        token_budget=run.token_budget,
+        time_to_train_s=time_to_train_s,
+        days_to_train=time_to_train_s / _SECONDS_PER_DAY if time_to_train_s else None,
+        claimed_mfu=run.claimed_mfu,
+        totals=run.totals,
+        world=run.world,
+        recorded=run.recorded,
+        serving=run.serving,
+    )

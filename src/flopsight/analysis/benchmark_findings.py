@@ -3,16 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import TypeVar
 
+from flopsight.analysis.run import Run
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, si, speed
-from flopsight.reports.result import Report
+from flopsight.reports.report import Report
 from flopsight.reports.results.benchmark import Benchmark, Held
-
-Scored = TypeVar("Scored", bound=Report)
 
 # Sound cards of one kind differ by about 3%, and machines by their cooling and their libraries.
 _FAR_BELOW, _SLOW_MEMORY, _SLOW_RANK, _DRIFT = 0.85, 0.6, 0.95, 0.03
@@ -123,10 +121,9 @@ def bandwidth(benchmarks: Sequence[Benchmark]) -> float | None:
     return next(filter(None, (each.bandwidth_bytes_per_s for each in reversed(benchmarks))), None)
 
 
-def beside(report: Scored, benchmarks: Sequence[Benchmark]) -> Scored:
-    """With the measured rate in the place of the one that is published."""
-    if not benchmarks:
-        return report
+def attach_benchmarks(report: Report, run: Run) -> Report:
+    """The report with the measured matmul rate in the place of the one that is published."""
+    benchmarks = run.benchmarks
     check_device(benchmarks, report.device)
     if (rates := matmul_rates(benchmarks, report.dtype)) is None:
         raise InputError(
@@ -144,6 +141,6 @@ def beside(report: Scored, benchmarks: Sequence[Benchmark]) -> Scored:
         report,
         sustained_peak_flops_per_s=rates[1],
         sustained_peak_basis="measured",
-        mfu_vs_sustained_peak=None if own is None else own / rates[1],
+        mfu_vs_sustained_peak=run.mfu_against(rates[1]),
         findings=by_severity([*report.findings, *far]),
     )

@@ -3,13 +3,13 @@
 from itertools import combinations
 from typing import NamedTuple
 
-from flopsight.analysis.utilization import Evidence, flops_by_convention, shown
+from flopsight.analysis.flop_totals import shown_conventions
+from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import SHOWN
 from flopsight.core.measures import TOKENS
 from flopsight.core.quantities import percent, short
-from flopsight.reports.result import Report
 
 
 class _Reading(NamedTuple):
@@ -18,72 +18,72 @@ class _Reading(NamedTuple):
     mfu: float
 
 
-def explain(claim: float, evidence: Evidence, report: Report) -> list[Finding]:
+def explain(claim: float, run: Run) -> list[Finding]:
     """The simplest readings that give `claim`: none, one change, or two."""
-    assert report.mfu is not None and report.convention is not None
+    mfu, convention = run.mfu, run.flops.convention
+    assert mfu is not None
     # A claim in whole points stands for anything that rounds to it.
     whole = abs(claim * 100 - round(claim * 100)) < 1e-9
     tolerance = max(0.006 * claim, min(0.005, 0.05 * claim) if whole else 0.0005)
-    if abs(report.mfu - claim) <= tolerance:
-        message = f"The claimed {percent(claim)} agrees with {percent(report.mfu)}."
-        action = f"Quote it with its convention, {report.convention}."
+    if abs(mfu - claim) <= tolerance:
+        message = f"The claimed {percent(claim)} agrees with {percent(mfu)}."
+        action = f"Quote it with its convention, {convention}."
         return [Code.CLAIM_MATCHES.info(message=message, action=action)]
 
     def changes(reading: _Reading) -> int:
-        return len(reading.slips) + (reading.convention != report.convention)
+        return len(reading.slips) + (reading.convention != convention)
 
-    fits = [r for r in _readings(evidence, report) if abs(r.mfu - claim) <= tolerance]
+    fits = [r for r in _readings(run, mfu) if abs(r.mfu - claim) <= tolerance]
     fits.sort(key=lambda r: (changes(r), r.convention not in SHOWN, "@" in r.convention))
     if not fits or changes(fits[0]) > 2:
         return [
             Code.CLAIM_UNEXPLAINED.warning(
-                message=f"The claimed {percent(claim)} is {claim / report.mfu:.2f}x this figure, "
+                message=f"The claimed {percent(claim)} is {claim / mfu:.2f}x this figure, "
                 "and no convention, peak or known slip gives it.",
                 action="Ask which tokens and which time were used: padding and a timer that omits "
                 "the loader both raise a claim. --model lets more conventions be tried.",
             )
         ]
     best = [r for r in fits if changes(r) == 1] or fits[:1]
-    findings = [_slip(slip, r, claim, report) for r in best for slip in r.slips]
-    if others := [r for r in best if r.convention != report.convention]:
+    findings = [_slip(slip, r, claim, run) for r in best for slip in r.slips]
+    if others := [r for r in best if r.convention != convention]:
         names = ", ".join(f"{r.convention} ({percent(r.mfu)})" for r in others[:4])
         findings.append(
             Code.CLAIM_CONVENTION.info(
                 message=f"The claimed {percent(claim)} fits another convention than "
-                f"{report.convention}: {names}.",
+                f"{convention}: {names}.",
                 action="Compare figures only under one convention; --convention chooses it.",
             )
         )
     return findings
 
 
-def _readings(evidence: Evidence, report: Report) -> list[_Reading]:
-    ledger, counts = evidence.ledger, evidence.counts
-    by_convention = flops_by_convention(ledger, counts)
-    assert report.mfu is not None and report.convention is not None
-    per_flop = report.mfu / by_convention[report.convention]
+def _readings(run: Run, own_mfu: float) -> list[_Reading]:
+    ledger, counts, by_convention = run.model, run.flops.counts, run.flops.by_convention
+    peak = run.hardware.peak
+    mfu_vs_16bit_peak = run.mfu_against(run.hardware.peak_16bit_flops_per_s)
     idle = max(0, (ledger.params or 0) - (ledger.active_params or 0))
-    sparse_given = any(finding.code == Code.SPARSE_PEAK for finding in report.findings)
+    sparse_given = peak and any(finding.code == Code.SPARSE_PEAK for finding in peak.findings)
     slips = [Code.SPARSE_PEAK]
     if ledger.phase == "train":
         slips.append(Code.HFU_AS_MFU)
     if idle > 0:
         slips.append(Code.TOTAL_VS_ACTIVE)
-    if report.mfu_vs_16bit_peak is not None:
+    if mfu_vs_16bit_peak is not None:
         slips.append(Code.CLAIM_16BIT_PEAK)
 
     readings = []
     for chosen in (combo for n in range(3) for combo in combinations(slips, n)):
         # With so many dated rules, one of them would fit almost any slip by chance.
-        for name in shown(by_convention) if chosen else by_convention:
+        for name in shown_conventions(by_convention) if chosen else by_convention:
             own = flops = by_convention[name]
             if Code.TOTAL_VS_ACTIVE in chosen:
                 flops += (6 if ledger.phase == "train" else 2) * idle * counts.get(TOKENS, 0)
-            mfu = flops * per_flop
+            mfu = run.share_of_peak(flops) or 0
             if Code.SPARSE_PEAK in chosen:
                 mfu *= 2 if sparse_given else 0.5
             if Code.CLAIM_16BIT_PEAK in chosen:
-                mfu *= (report.mfu_vs_16bit_peak or 0) / report.mfu
+                mfu *= (mfu_vs_16bit_peak or 0) / own_mfu
             factors = [1.0]
             if Code.HFU_AS_MFU in chosen:
                 stated = ledger.recompute_flops(name, counts) or 0
@@ -92,7 +92,7 @@ def _readings(evidence: Evidence, report: Report) -> list[_Reading]:
     return readings
 
 
-def _slip(code: Code, reading: _Reading, claim: float, report: Report) -> Finding:
+def _slip(code: Code, reading: _Reading, claim: float, run: Run) -> Finding:
     cause, action = {
         Code.SPARSE_PEAK: (
             "one of the two figures is divided by the 2:4-sparse peak, twice the dense one",
@@ -103,12 +103,12 @@ def _slip(code: Code, reading: _Reading, claim: float, report: Report) -> Findin
             "Quote MFU without recompute, or label the claim as HFU.",
         ),
         Code.TOTAL_VS_ACTIVE: (
-            f"all {short(report.params or 0)} parameters are charged, though a token visits "
-            f"{short(report.active_params or 0)}",
+            f"all {short(run.model.params or 0)} parameters are charged, though a token visits "
+            f"{short(run.model.active_params or 0)}",
             "Count active parameters only.",
         ),
         Code.CLAIM_16BIT_PEAK: (
-            f"{report.dtype} work is divided by the 16-bit peak",
+            f"{run.hardware.dtype} work is divided by the 16-bit peak",
             "State the peak's precision beside the figure.",
         ),
     }[code]

@@ -7,7 +7,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.quantities import speed
 from flopsight.hardware.catalogue import catalogue
 from flopsight.hardware.device import Device
-from flopsight.reports.result import Report
+from flopsight.reports.report import Report
 from flopsight.reports.results.breakdown import Ceiling
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from flopsight.analysis.flop_totals import MOST_UNCERTAINTY
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Rate, Term, priced, total
@@ -10,10 +11,8 @@ from flopsight.core.measures import Counts
 from flopsight.core.quantities import percent
 from flopsight.core.record import Basis, Component
 from flopsight.core.work import Audit, ComponentWork, Work, name_of, role_of, total_work
-from flopsight.reports.results.evidence import ComponentShare, CountCheck
+from flopsight.reports.results.training import ComponentShare, CountCheck
 
-# `mfu` is given if the work is known this well.
-MOST_UNCERTAINTY = 0.05
 _LEAST_STATED_UNCERTAINTY = 1e-4
 
 

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from flopsight.analysis import fixes, waterfall
+from flopsight.analysis.attached_evidence import AttachedEvidence
 from flopsight.analysis.clock_ceiling import Limits, ceiling
+from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.quantities import speed
 from flopsight.reports import waterfall_parts
-from flopsight.reports.result import Report
-from flopsight.reports.results.breakdown import Bubble, Operator
-from flopsight.reports.results.evidence import DayReport, EvidenceReport, TraceReport
+from flopsight.reports.report import Report
+from flopsight.reports.results.breakdown import Breakdown, Bubble, Operator, Straggler
 from flopsight.sources.profiler.profile import Profile
-
-Explained = TypeVar("Explained", bound=EvidenceReport)
 
 _MOST_OPERATORS = 15
 _TELLING_SHARE, _OVER = 0.01, 1.05
@@ -27,62 +25,76 @@ _TOO_FAST = Code.KERNELS_ABOVE_PEAK.error(
 )
 
 
-def explained(
-    report: Explained,
-    profile: Profile | None,
-    limits: Limits,
-    like_steps: float = 0,
-    optimizer_share: float = 0,
-) -> Explained:
-    clock = report.counters.held_clock_hz if report.counters else None
-    if isinstance(report, DayReport):
-        fall = waterfall.of_run(report, profile, like_steps, optimizer_share)
-        mfu, window = (
-            (report.mfu, "steps") if report.wall_time_s is None else (report.sustained_mfu, "wall")
-        )
-    elif profile is None:
-        return report
+def attach_waterfall(report: Report, run: Run, evidence: AttachedEvidence) -> Report:
+    """The waterfall is of the wall time if that is known, and else of the steps or the trace."""
+    profile, limits = evidence.profile, evidence.limits
+    if run.totals:
+        fall = waterfall.of_run(run, run.totals, profile)
+        mfu, window = run.totals.sustained_mfu, "wall"
+        if run.totals.wall_time_s is None:
+            mfu, window = run.mfu, "steps"
+    elif profile:
+        fall, mfu, window = waterfall.Waterfall(profile.seconds), run.mfu, profile.window
     else:
-        fall, mfu, window = waterfall.Waterfall(profile.seconds), report.mfu, profile.window
+        return replace(report, breakdown=Breakdown())
     if not fall.window_s:
-        return report
-    top = ceiling(report, limits, clock)
-    findings: list[Finding] = list(report.findings)
-    if mfu and report.peak_flops_per_s:
-        own = report.origin == "trace"
-        before = fall.seconds.copy()
-        for group, time_s in profile.uncounted.items() if profile and own else ():
-            fall.move(time_s, waterfall_parts.UNEXPLAINED, [group])
-        ideal = {name: mfu * fall.window_s * share for name, share in _groups(profile).items()}
-        if not fall.price(ideal, top.flops_per_s / report.peak_flops_per_s if top else 1):
-            fall.seconds = before
-            findings += [_TOO_FAST] * bool(profile)
-        fall.modelled |= (
-            set() if own else {waterfall_parts.MODEL, *waterfall_parts.BELOW_PEAK.values()}
-        )
+        return replace(report, breakdown=Breakdown(stragglers=run.stragglers))
 
+    readings = report.hardware_counters.counters if report.hardware_counters else None
+    top = ceiling(report, limits, readings.held_clock_hz if readings else None)
+    findings = list(report.findings)
+    if mfu and report.peak_flops_per_s:
+        reachable_share = top.flops_per_s / report.peak_flops_per_s if top else 1
+        fits = _take_out_arithmetic(fall, mfu, reachable_share, profile, report.origin == "trace")
+        if profile and not fits:
+            findings.append(_TOO_FAST)
     if profile and top and top.basis in ("user", "clock"):
         findings += _over_the_ceiling(profile, top.flops_per_s)
+
     bubble = _bubble(profile) if profile else None
-    slow = report.stragglers if isinstance(report, DayReport | TraceReport) else ()
-    if profile and profile.stragglers and not slow:
-        slow = tuple(
-            replace(each, mfu_cost=report.mfu and report.mfu * each.share / (1 - each.share))
-            for each in profile.stragglers
-            if each.share < 1
-        )
-    ranking: fixes.Ranking = fixes.ranked(fall, profile, slow, bubble, findings, window == "wall")
-    traced = {"stragglers": slow, **_evidence(report, profile, limits)} if profile else {}
-    return replace(
-        report,
-        findings=by_severity([*ranking.findings, *(profile.findings if profile else ())]),
+    slow_ranks = run.stragglers or _profiled_stragglers(profile, run.mfu)
+    ranking = fixes.ranked(fall, profile, slow_ranks, bubble, findings, window == "wall")
+    breakdown = Breakdown(
         waterfall=fall.parts(),
         window=window,
         window_s=fall.window_s,
         fixes=ranking.fixes,
         ceiling=top,
+        stragglers=slow_ranks,
         bubble=bubble,
-        **traced,
+    )
+    report = replace(report, breakdown=breakdown, findings=by_severity([*ranking.findings]))
+    return _attach_profile(report, breakdown, profile, limits) if profile else report
+
+
+def _take_out_arithmetic(
+    fall: waterfall.Waterfall,
+    mfu: float,
+    reachable_share: float,
+    profile: Profile | None,
+    is_counted_by_trace: bool,
+) -> bool:
+    """Give the model's arithmetic its part of the time. If it does not fit, nothing moves."""
+    before = fall.seconds.copy()
+    if not is_counted_by_trace:
+        fall.modelled |= {waterfall_parts.MODEL, *waterfall_parts.BELOW_PEAK.values()}
+    elif profile:
+        for group, time_s in profile.uncounted.items():
+            fall.move(time_s, waterfall_parts.UNEXPLAINED, [group])
+    ideal_s = {group: mfu * fall.window_s * share for group, share in _groups(profile).items()}
+    fits = fall.price(ideal_s, reachable_share)
+    if not fits:
+        fall.seconds = before
+    return fits
+
+
+def _profiled_stragglers(profile: Profile | None, mfu: float | None) -> tuple[Straggler, ...]:
+    if profile is None:
+        return ()
+    return tuple(
+        replace(each, mfu_cost=mfu and mfu * each.share / (1 - each.share))
+        for each in profile.stragglers
+        if each.share < 1
     )
 
 
@@ -125,18 +137,27 @@ def _bubble(profile: Profile) -> Bubble | None:
     )
 
 
-def _evidence(report: Report, profile: Profile, limits: Limits) -> dict[str, Any]:
+def _attach_profile(
+    report: Report, breakdown: Breakdown, profile: Profile, limits: Limits
+) -> Report:
+    """The ranks, operators and collectives that are behind the waterfall."""
     device = limits.device(report.device)
-    return {
-        "bandwidth_bytes_per_s": device.bandwidth_bytes_per_s if device else None,
-        "traces": profile.traces,
-        "ranks": profile.ranks,
-        "profiled_steps": profile.steps,
-        "trace_flops": round(sum(profile.flops.values())) if profile.coverage else None,
-        "flops_coverage": profile.coverage,
-        "operators": tuple(_operators(report, profile, limits)),
-        "collectives": profile.collectives,
-    }
+    breakdown = replace(
+        breakdown,
+        traces=profile.traces,
+        ranks=profile.ranks,
+        profiled_steps=profile.steps,
+        trace_flops=round(sum(profile.flops.values())) if profile.coverage else None,
+        flops_coverage=profile.coverage,
+        operators=tuple(_operators(report, profile, limits)),
+        collectives=profile.collectives,
+    )
+    return replace(
+        report,
+        breakdown=breakdown,
+        bandwidth_bytes_per_s=device.bandwidth_bytes_per_s if device else None,
+        findings=by_severity([*report.findings, *profile.findings]),
+    )
 
 
 def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Operator]:

@@ -11,8 +11,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import SEND_RECV
 from flopsight.core.quantities import clipped, duration, percent, plural, points, shapes, speed
 from flopsight.core.rank_names import named
-from flopsight.reports.results.breakdown import Bubble, Fix
-from flopsight.reports.results.evidence import Straggler
+from flopsight.reports.results.breakdown import Bubble, Fix, Straggler
 from flopsight.reports.waterfall_parts import (
     BELOW_PEAK,
     BUBBLE,

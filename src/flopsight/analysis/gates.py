@@ -3,7 +3,8 @@
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import REASONS_FOR_NO_MFU, Code
 from flopsight.core.quantities import percent
-from flopsight.reports.result import Gate, Report
+from flopsight.reports.report import Report
+from flopsight.reports.result import Gate
 from flopsight.reports.results.comparison import Compared
 
 _ROUNDING = 1e-9

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from flopsight.analysis.components import MOST_UNCERTAINTY, counted_work
+from flopsight.analysis.components import counted_work
+from flopsight.analysis.flop_totals import MOST_UNCERTAINTY, choose_convention
 from flopsight.analysis.observed_peak import observed_peak
-from flopsight.analysis.utilization import choose
 from flopsight.core.ledger import total
 from flopsight.core.measures import TOKENS
+from flopsight.core.peak import utilization
 from flopsight.core.record import Basis, Interval, merged
 from flopsight.core.work import scaled_work, total_work
 
@@ -42,13 +43,13 @@ class Live:
         if peak := observed_peak(basis, interval.work):
             figures["peak_flops_per_s"] = peak.flops_per_s
             figures["num_devices"] = world * basis.devices
-            rate = peak.flops_per_s * basis.devices
-            if interval.step_s and is_known:
-                figures["mfu"] = model / interval.step_s / rate
-                figures["hfu"] = hardware / interval.step_s / rate
-            if interval.end_s:
-                done = totals.get("total_model_flops", 0)
-                figures["sustained_mfu"] = done / world / interval.end_s / rate
+            if is_known:
+                device_s = interval.step_s * basis.devices
+                figures["mfu"] = utilization(model, device_s, peak.flops_per_s) or 0
+                figures["hfu"] = utilization(hardware, device_s, peak.flops_per_s) or 0
+            all_device_s = interval.end_s * world * basis.devices
+            all_flops = totals.get("total_model_flops")
+            figures["sustained_mfu"] = utilization(all_flops, all_device_s, peak.flops_per_s) or 0
         return {name: n for name, n in figures.items() if n or name in ("rank", "total_steps")}
 
 
@@ -58,7 +59,7 @@ def _own_flops(basis: Basis, interval: Interval) -> tuple[float, float]:
     sharing = basis.tp * basis.cp * (basis.pp if basis.stage is None else 1)
     counted = counted_work(basis, interval.counts, scaled_work(interval.work, sharing))
     ledger, counts = counted.ledger, counted.counts
-    convention = choose(ledger, counts, None) if counts else None
+    convention = choose_convention(ledger, counts, None) if counts else None
     if convention is None:
         return 0, 0
     model = ledger.flops(convention, counts) or 0

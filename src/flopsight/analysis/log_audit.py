@@ -5,15 +5,17 @@ since it does not change with the pace.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from flopsight.core.finding import Finding
+from flopsight.analysis.flop_totals import FlopTotals
+from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import SHOWN
+from flopsight.core.measures import PADDED, TOKENS
 from flopsight.core.quantities import percent, short, speed
-from flopsight.reports.result import Report
-from flopsight.reports.results.evidence import Reported
+from flopsight.reports.report import Report
+from flopsight.reports.results.training import LoggedFigures
 from flopsight.sources.logs.runs import LoggedRun
 
 _TOLERANCE = 0.0025
@@ -27,16 +29,17 @@ _VOCABULARIES = (32000, 51200, 128256)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Printed:
+class PrintedFigures:
     """`flops` is charged for a token. `flops_per_peak` is that over the framework's peak."""
 
+    run: LoggedRun
     mfu: float | None
     flops_per_s: float | None
     flops: float | None
     flops_per_peak: float | None
 
 
-def printed(run: LoggedRun, tokens: float | None, step_tokens: float | None) -> Printed:
+def printed(run: LoggedRun, tokens: float | None, step_tokens: float | None) -> PrintedFigures:
     """`tokens` are one device's in one of the log's amounts."""
     facts, steady = run.facts, run.steady
     rate, work, share = (run.median(name) for name in ("tflops", "tflops_s", "mfu_s"))
@@ -44,7 +47,8 @@ def printed(run: LoggedRun, tokens: float | None, step_tokens: float | None) -> 
     flops = work / tokens if work and tokens else None
     if facts.step_flops and step_tokens:
         flops = facts.step_flops / step_tokens
-    return Printed(
+    return PrintedFigures(
+        run=run,
         mfu=run.median("mfu"),
         flops_per_s=rate * 1e12 if rate else facts.flops_per_s,
         flops=flops,
@@ -60,11 +64,23 @@ class _Reading(NamedTuple):
     ratio: float
 
 
-def audit(
-    run: LoggedRun, said: Printed, report: Report, per_token: Mapping[str, float]
-) -> tuple[Reported, list[Finding]]:
+def attach_log_audit(report: Report, flops: FlopTotals, said: PrintedFigures | None) -> Report:
+    """The report with the framework's own figure, if it has a log, and what explains it."""
+    if said is None:
+        return replace(report, logged=LoggedFigures())
+    positions = flops.counts.get(PADDED + TOKENS) or flops.counts.get(TOKENS)
+    per_token = {}
+    if positions and not flops.is_too_uncertain:
+        per_token = {name: work / positions for name, work in flops.by_convention.items()}
+    figures, findings = _audit(said, report, per_token)
+    return replace(report, logged=figures, findings=by_severity([*report.findings, *findings]))
+
+
+def _audit(
+    said: PrintedFigures, report: Report, per_token: Mapping[str, float]
+) -> tuple[LoggedFigures, list[Finding]]:
     """`per_token` has each convention's FLOPs for a position of the batch."""
-    log = run.log
+    run, log = said.run, said.run.log
     peak = run.facts.peak
     if said.mfu and said.flops_per_s and not peak:
         peak = said.flops_per_s / said.mfu
@@ -77,7 +93,7 @@ def audit(
     best = min(fits, key=lambda r: (r.rank, round(abs(r.ratio - 1), 4)), default=None)
     if best and said.mfu:
         peak = best.peak or peak
-    found = Reported(
+    found = LoggedFigures(
         log=log.source,
         framework=log.framework,
         reported_mfu=said.mfu,
@@ -110,7 +126,7 @@ def _peaks(report: Report) -> list[float]:
 
 def _readings(
     run: LoggedRun,
-    said: Printed,
+    said: PrintedFigures,
     report: Report,
     per_token: Mapping[str, float],
     stated: float | None,
@@ -147,7 +163,9 @@ def _readings(
                     yield _Reading((bool(slip) + doubt, tier), name, slip, peak, work / count)
 
 
-def _explained(figure: str, best: _Reading, found: Reported, report: Report) -> Iterator[Finding]:
+def _explained(
+    figure: str, best: _Reading, found: LoggedFigures, report: Report
+) -> Iterator[Finding]:
     peak = found.reported_peak_flops_per_s
     how = f"the rule {best.convention}" + (f", over a peak of {speed(peak)}" if peak else "")
     slip = Code.HFU_AS_MFU if best.convention == _WITH_RECOMPUTE else best.slip
@@ -182,7 +200,7 @@ def _unexplained(figure: str, readings: list[_Reading], report: Report) -> Findi
     )
 
 
-def _of_peak(found: Reported, report: Report) -> Iterator[Finding]:
+def _of_peak(found: LoggedFigures, report: Report) -> Iterator[Finding]:
     theirs, ours = found.reported_peak_flops_per_s, report.peak_flops_per_s
     if not (theirs and ours) or abs(theirs / ours - 1) < _SAME_PEAK:
         return

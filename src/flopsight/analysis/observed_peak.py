@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from flopsight.analysis.utilization import blend
-from flopsight.core.peak import Peak
+from flopsight.core.peak import Peak, blend
 from flopsight.core.record import Basis
 from flopsight.core.work import ComponentWork, total_work
 
@@ -27,7 +26,7 @@ def observed_peak(basis: Basis, work: ComponentWork) -> Peak | None:
     seconds = {dtype: amount / peak.by_dtype[dtype] for dtype, amount in flops.items()}
     least_s = _NEGLIGIBLE * sum(seconds.values())
     flops = {dtype: amount for dtype, amount in flops.items() if seconds[dtype] > least_s}
-    return peak if flops.keys() <= {peak.dtype} else blend(peak, flops)
+    return peak if flops.keys() <= {peak.dtype} else blend(peak, flops, peak.by_dtype)
 
 
 def _with_a_peak(dtype: str, peak: Peak) -> str:

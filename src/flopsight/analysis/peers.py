@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache
 from math import log2
 from pathlib import Path
-from typing import TypeVar
 
 from flopsight.analysis.verdict import LONGEST_SEQUENCE
 from flopsight.core.dtypes import BITS
@@ -13,15 +12,15 @@ from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
+from flopsight.core.peak import utilization
 from flopsight.core.quantities import percent, plural
 from flopsight.core.workload import Workload
 from flopsight.counting.count import count
 from flopsight.counting.families import read
 from flopsight.counting.load_config import built_in
 from flopsight.counting.shapes import from_shapes
-from flopsight.reports.result import Peer, Report, Verdict
+from flopsight.reports.report import Peer, Report, Verdict
 
-Placed = TypeVar("Placed", bound=Report)
 Row = dict[str, str]
 
 DATA = Path(__file__).with_name("published.csv")
@@ -34,8 +33,8 @@ _MARGIN = 0.05
 _SHAPE = "layers hidden heads kv_heads head_dim ffn vocab gated tied positions".split()
 
 
-def placed(report: Placed) -> Placed:
-    """With its peers. For an MoE or a long context, which have no band, they give the verdict."""
+def attach_peers(report: Report) -> Report:
+    """For an MoE or a long context, which have no band, the peers also give the verdict."""
     size, trainable = report.active_params, report.trainable_params
     trains = report.phase == "train" and (trainable or 1e99) >= 0.99 * (report.params or 0)
     if not (report.mfu and size and trains and report.device not in (None, "cpu")):
@@ -100,18 +99,20 @@ def _nearest(rows: list[Row], report: Report) -> tuple[Peer, ...]:
     taken: list[tuple[str, ...]] = []
     for row in sorted(best.values(), key=lambda row: (_distance(row, report), row["id"])):
         if len(peers) < _MOST_PEERS and taken.count(study(row)) < _MOST_ALIKE:
-            rate = restated(row, report.convention or "")
-            taken += [study(row)] * bool(rate)
-            peers += [_peer(row, rate / (report.peak_flops_per_s or 1))] if rate else []
+            token_flops = flops_per_token(row, report.convention or "")
+            token_device_s = int(row["devices"]) / float(row["tokens_per_s"])
+            if mfu := utilization(token_flops, token_device_s, report.peak_flops_per_s):
+                taken.append(study(row))
+                peers.append(_peer(row, mfu))
     return tuple(sorted(peers, key=lambda peer: -peer.mfu))
 
 
-def restated(row: Row, convention: str) -> float | None:
-    """The run's FLOP/s on one device, if the convention has a rule for its model."""
+def flops_per_token(row: Row, convention: str) -> float | None:
+    """The run's model FLOPs for a token, if the convention has a rule for its model."""
     ledger = _ledger(row["built_in"], bool(row["mtp"]), tuple(row[key] for key in _SHAPE))
     length = int(row["seq_len"])
     flops = ledger.flops(convention, Workload(spans={Span(length): 1}).counts(ledger.measures()))
-    return flops and flops / length * float(row["tokens_per_s"]) / int(row["devices"])
+    return flops and flops / length
 
 
 @cache

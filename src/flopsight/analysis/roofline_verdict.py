@@ -1,15 +1,12 @@
 """Inference is judged by how far it is from its own ceiling, and not by its MFU."""
 
-from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, replace
 
-from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, si
-from flopsight.reports.result import Report, Verdict
+from flopsight.reports.report import Report, Verdict
 from flopsight.reports.results.inference import Point
-
-Scored = TypeVar("Scored", bound=Report)
 
 # Shares of the ceiling at which a job is near it, and under which it is far below. Kernels come
 # closer to the bandwidth than a whole forward pass does to the peak.
@@ -37,81 +34,76 @@ NO_BANDWIDTH = replace(
 )
 
 
-class Gap(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class RooflinePosition:
+    """Where inference lies under its ceiling. The figures are the report's of the same names."""
+
+    mbu: float | None
+    mfu_ceiling: float | None
+    ceiling_share: float | None
+    tokens_per_s_ceiling: float | None
+    bound: str | None
+    bandwidth_bytes_per_s: float | None
+    assumptions: tuple[str, ...]
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+
+    def attach_to(self, report: Report) -> Report:
+        return replace(
+            report,
+            mbu=self.mbu,
+            mfu_ceiling=self.mfu_ceiling,
+            ceiling_share=self.ceiling_share,
+            tokens_per_s_ceiling=self.tokens_per_s_ceiling,
+            bound=self.bound,
+            bandwidth_bytes_per_s=self.bandwidth_bytes_per_s,
+            assumptions=self.assumptions,
+        )
+
+
+def judge(
+    phase: str, bound: str, mfu: float, mfu_ceiling: float, batch: float, on_cpu: bool
+) -> tuple[Verdict, list[Finding]]:
     """`batch` is the sequences in one pass of one copy of the model."""
-
-    phase: str
-    bound: str
-    mfu: float
-    ceiling: float
-    batch: float
-    on_cpu: bool = False
-
-
-def judge(gap: Gap) -> tuple[Verdict, list[Finding]]:
-    share, (near, far) = gap.mfu / gap.ceiling, _SHARES[gap.bound]
+    share, (near, far) = mfu / mfu_ceiling, _SHARES[bound]
     said = (
-        f"{gap.phase.capitalize()} at {percent(gap.mfu)} MFU reaches {share:.0%} of the "
-        f"{percent(gap.ceiling)} that {gap.bound} allows."
+        f"{phase.capitalize()} at {percent(mfu)} MFU reaches {share:.0%} of the "
+        f"{percent(mfu_ceiling)} that {bound} allows."
     )
-
-    def found(code: Code, cause: str, action: str) -> tuple[Verdict, list[Finding]]:
-        message = f"{said} {cause}"
-        return Verdict(status=str(code), message=message), [code.warning(message, action)]
-
     if share > _ROUNDING:
-        cached = " A small model may also stay in a CPU's cache." * gap.on_cpu
-        return found(
-            Code.ABOVE_CEILING,
-            "So fewer bytes move than were counted: a larger batch, a shorter context, quantised "
-            f"weights, shared prefixes or speculative decoding.{cached}",
-            "Check --batch, --context, --weight-dtype, --kv-dtype and --tp.",
+        message = (
+            f"{said} So fewer bytes move than were counted: a larger batch, a shorter context, "
+            "quantised weights, shared prefixes or speculative decoding."
         )
-    if gap.batch < _LEAST_BATCH and gap.bound == "memory":
-        verdict, (finding,) = found(
-            Code.BATCH_TOO_SMALL,
-            "Batch 1 is too small to say anything about the device: every pass reads all the "
-            "weights for one sequence.",
-            "Measure with many sequences at once. For one, judge by MBU and the time of a token.",
+        if on_cpu:
+            message += " A small model may also stay in a CPU's cache."
+        action = "Check --batch, --context, --weight-dtype, --kv-dtype and --tp."
+        finding = Code.ABOVE_CEILING.warning(message, action)
+        return Verdict(status="above-ceiling", message=message), [finding]
+    if batch < _LEAST_BATCH and bound == "memory":
+        message = (
+            f"{said} Batch 1 is too small to say anything about the device: every pass reads all "
+            "the weights for one sequence."
         )
-        return replace(verdict, status="not-judged"), [replace(finding, severity="info")]
+        action = (
+            "Measure with many sequences at once. For one, judge by MBU and the time of a token."
+        )
+        finding = Code.BATCH_TOO_SMALL.info(message, action)
+        return Verdict(status="not-judged", message=message), [finding]
     if share >= near:
         return Verdict(status="near-ceiling", message=f"{said} That is well optimised."), []
-    if share >= far or gap.on_cpu:
+    if share >= far or on_cpu:
         return Verdict(status="under-ceiling", message=f"{said} There is room to gain."), []
-    return found(Code.BELOW_CEILING, *_CAUSES[gap.phase])
-
-
-def with_verdict(report: Scored, verdict: Verdict, findings: list[Finding]) -> Scored:
-    """A figure that is over the peak has its verdict already."""
-    if report.verdict.status == "above-peak":
-        return report
-    return replace(report, verdict=verdict, findings=by_severity([*report.findings, *findings]))
-
-
-def beside(report: Report, point: Point, bytes_per_s: float, copies: float) -> Report:
-    """`point` is a pass of each of the `copies` of the model."""
-    assert report.mfu is not None
-    batch = (report.global_batch or copies) / copies
-    gap = Gap(
-        report.phase, point.bound, report.mfu, point.mfu_ceiling, batch, report.device == "cpu"
-    )
-    verdict, findings = judge(gap)
-    report = replace(
-        report,
-        mbu=(report.model_flops_per_s_per_device or 0) / point.intensity / bytes_per_s,
-        mfu_ceiling=point.mfu_ceiling,
-        ceiling_share=report.mfu / point.mfu_ceiling,
-        tokens_per_s_ceiling=point.tokens_per_s_ceiling * copies,
-        bound=point.bound,
-        bandwidth_bytes_per_s=bytes_per_s,
-    )
-    return with_verdict(report, verdict, [*findings, *too_large(point)])
+    cause, action = _CAUSES[phase]
+    finding = Code.BELOW_CEILING.warning(f"{said} {cause}", action)
+    return Verdict(status="below-ceiling", message=finding.message), [finding]
 
 
 def too_large(point: Point) -> list[Finding]:
+    if point.fits is not False:
+        return []
     finding = Code.DOES_NOT_FIT.warning(
         message=f"Each device would hold {si(point.memory_bytes, 'B')}, which is more than it has.",
         action="Give a higher --tp, a narrower --weight-dtype or --kv-dtype, or a smaller batch.",
     )
-    return [finding] * (point.fits is False)
+    return [finding]

@@ -11,7 +11,7 @@ from flopsight.core.record import USUAL_CONTEXT, Served, Serving
 
 
 @dataclass
-class Work:
+class InferenceWork:
     """Of all devices. `flops` are by convention."""
 
     tokens: float = 0
@@ -21,8 +21,8 @@ class Work:
     flops: dict[str, float] = field(default_factory=dict)
 
 
-def added(works: Iterable[Work]) -> Work:
-    whole = Work()
+def added(works: Iterable[InferenceWork]) -> InferenceWork:
+    whole = InferenceWork()
     for work in works:
         whole.tokens, whole.passes = whole.tokens + work.tokens, whole.passes + work.passes
         whole.seconds, whole.bytes = whole.seconds + work.seconds, whole.bytes + work.bytes
@@ -53,8 +53,8 @@ def _spans(basis: Serving, line: Served) -> tuple[dict[Span, float], dict[Span, 
     }
 
 
-def _counted(basis: Serving, ledger: Ledger | None, spans: dict[Span, float]) -> Work:
-    work = Work()
+def _counted(basis: Serving, ledger: Ledger | None, spans: dict[Span, float]) -> InferenceWork:
+    work = InferenceWork()
     for span, times in spans.items() if ledger and ledger.footprint else ():
         assert ledger and ledger.footprint
         counts = tally({TOKENS, *ledger.measures()}, {span: 1}, {span: 1})
@@ -72,7 +72,7 @@ def _weights(basis: Serving, ledger: Ledger | None, tokens: float, passes: float
     return own.weights_read(max(1, tokens / passes)) * passes * basis.tp
 
 
-def phases(basis: Serving, line: Served) -> tuple[Work, Work]:
+def phases(basis: Serving, line: Served) -> tuple[InferenceWork, InferenceWork]:
     """Prefill and decode. A server's prompts ride along in its decode passes, where it has any."""
     prompts, decoded = _spans(basis, line)
     prefill, decode = (

@@ -14,7 +14,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, points
 from flopsight.core.rank_names import named
-from flopsight.reports.results.evidence import Straggler
+from flopsight.reports.results.breakdown import Straggler
 
 _LEAST_SHARE = 0.10
 _LEAST_S = 1e-3

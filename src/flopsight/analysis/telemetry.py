@@ -17,8 +17,7 @@ from flopsight.core.counters import (
     Use,
 )
 from flopsight.core.record import Interval, merged
-from flopsight.reports.result import Report
-from flopsight.reports.results.evidence import Telemetry
+from flopsight.reports.results.training import Telemetry
 
 
 def summary(ranks: Sequence[Rank]) -> Telemetry | None:
@@ -38,11 +37,11 @@ def summary(ranks: Sequence[Rank]) -> Telemetry | None:
     )
 
 
-def counters(attempt: Attempt, steady: Sequence[Interval], report: Report) -> Counters | None:
+def counters(attempt: Attempt, steady: Sequence[Interval], mfu: float | None) -> Counters | None:
     """`steady` are the lead's intervals, each of which is a point for the fit of power."""
     uses = tuple(_use(rank) for rank in attempt.ranks if rank.steady.device)
     whole = merged(steady)
-    each = (report.mfu or 0) * whole.step_s / (warmup.size(whole) or 1)
+    each = (mfu or 0) * whole.step_s / (warmup.size(whole) or 1)
     points = [
         (each * warmup.size(interval) / interval.step_s, interval.device[POWER])
         for interval in steady

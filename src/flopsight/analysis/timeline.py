@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 
 from flopsight.analysis import warmup
 from flopsight.analysis.ranks import Attempt
-from flopsight.reports.results.timeline import Pace, Pause, RankStep
+from flopsight.reports.results.training import Pause, RankStep, TimelinePoint
 from flopsight.sources.logs.runs import LoggedRun
 
 _MOST_PACES, _MOST_PAUSES = 400, 100
 _START = "start-up"
 _LEAST_PAUSE = 5e-5
+
+
+class Timeline(NamedTuple):
+    points: tuple[TimelinePoint, ...]
+    pauses: tuple[Pause, ...]
 
 
 class Piece(NamedTuple):
@@ -23,11 +28,11 @@ class Piece(NamedTuple):
     seconds: float
 
 
-def _bounded(pieces: Sequence[Piece], pauses: Sequence[Pause]) -> dict[str, Any]:
+def _bounded(pieces: Sequence[Piece], pauses: Sequence[Pause]) -> Timeline:
     size = len(pieces) // _MOST_PACES + 1
     groups = (pieces[at : at + size] for at in range(0, len(pieces), size))
     paces = (
-        Pace(
+        TimelinePoint(
             step=group[-1].step,
             end_s=group[-1].end_s,
             mfu=sum(each.earned for each in group) / sum(each.seconds for each in group),
@@ -37,10 +42,10 @@ def _bounded(pieces: Sequence[Piece], pauses: Sequence[Pause]) -> dict[str, Any]
     each = max(1, -(-len(pauses) // _MOST_PAUSES))
     runs = (pauses[at : at + each] for at in range(0, len(pauses), each))
     longest = (max(run, key=lambda pause: pause.seconds) for run in runs)
-    return {"timeline": tuple(paces), "pauses": tuple(longest)}
+    return Timeline(tuple(paces), tuple(longest))
 
 
-def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:
+def of_record(attempts: Sequence[Attempt], mfu: float | None) -> Timeline:
     """By the lead's clock. An interval's MFU is the steady one, scaled by its pace."""
     steady, pieces, pauses = attempts[-1].own.steady, [], list[Pause]()
     steady = next((a.own.steady for a in reversed(attempts) if a.own.steady.steps), steady)
@@ -72,7 +77,7 @@ def of_record(attempts: Sequence[Attempt], mfu: float | None) -> dict[str, Any]:
     return _bounded(pieces, pauses)
 
 
-def of_log(run: LoggedRun, mfu: float | None, scale: float | None) -> dict[str, Any]:
+def of_log(run: LoggedRun, mfu: float | None, scale: float | None) -> Timeline:
     """`scale` is the true seconds in one of the log's."""
     first, steady = run.starts[0], run.steady
     origin = first.began - max(first.lead_s, first.first_s * (scale or 0)) if first.began else None

@@ -1,10 +1,11 @@
 """Whether a figure is good, where published runs give something to judge it by."""
 
+from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import percent
-from flopsight.reports.result import Report, Verdict
+from flopsight.reports.report import Verdict
 
 # What well-tuned large dense training reaches, by the first word of a catalogue id. The 800s are
 # the same chips with slower links.
@@ -15,13 +16,26 @@ LONGEST_SEQUENCE = 8192
 _LEAST_TOKENS_PER_DEVICE = 2048
 
 
-def judge(report: Report, peak: Peak | None) -> tuple[Verdict, list[Finding]]:
-    if report.mfu is None or peak is None:
+def judge(run: Run) -> tuple[Verdict, list[Finding]]:
+    """Training is judged by the published bands, and inference by its own ceiling."""
+    counted_mfu = run.share_of_peak(run.flops.model_flops)
+    counted_hfu = run.share_of_peak(run.flops.hardware_flops)
+    if counted_mfu and counted_mfu > 1:
+        return _above_peak("MFU", counted_mfu, run.flops.convention)
+    if counted_hfu and counted_hfu > 1:
+        return _above_peak("HFU", counted_hfu, run.flops.convention)
+    if run.roofline:
+        return run.roofline.verdict, list(run.roofline.findings)
+    if counted_mfu is None or run.hardware.peak is None:
         return Verdict(status="not-judged", message="There is no MFU to judge."), []
-    if max(report.mfu, report.hfu or 0) > 1:
-        return _above_peak(report, report.mfu)
-    family = (report.device or "").partition("-")[0]
-    if reasons := _outside_the_band(report, family):
+    if run.flops.is_too_uncertain:
+        return Verdict(status="not-judged", message="The work is not known well enough."), []
+    return _judge_by_band(run, counted_mfu, run.hardware.peak)
+
+
+def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Finding]]:
+    family = (peak.device or "").partition("-")[0]
+    if reasons := _outside_the_band(run, family):
         message = (
             "The published bands are for large dense 16-bit training on H100 and A100. They do "
             f"not apply to {' or '.join(reasons)}."
@@ -29,23 +43,34 @@ def judge(report: Report, peak: Peak | None) -> tuple[Verdict, list[Finding]]:
         return Verdict(status="not-judged", message=message), []
 
     # The bands were counted by 6nd, and against the datasheet.
-    convention = "6nd" if "6nd" in report.mfu_by_convention else report.convention
-    rescale = peak.flops_per_s / peak.by_dtype.get(peak.dtype, peak.flops_per_s)
-    mfu = report.mfu_by_convention.get("6nd", report.mfu) * rescale
-    low, high = band = _BANDS[family]
-    side = "below" if round(mfu, 3) < low else "above" if round(mfu, 3) > high else "within"
-    basis = "by 6nd" if convention == "6nd" else "as given (the band is by 6nd)"
-    against = " against the datasheet peak" * (abs(rescale - 1) > 0.01)
+    convention, basis = run.flops.convention, "as given (the band is by 6nd)"
+    if "6nd" in run.mfu_by_convention:
+        convention, basis, mfu = "6nd", "by 6nd", run.mfu_by_convention["6nd"]
+    to_datasheet = peak.flops_per_s / peak.by_dtype.get(peak.dtype, peak.flops_per_s)
+    mfu *= to_datasheet
+    if abs(to_datasheet - 1) > 0.01:
+        basis += " against the datasheet peak"
+
+    low, high = _BANDS[family]
+    side = "within"
+    if round(mfu, 3) < low:
+        side = "below"
+    elif round(mfu, 3) > high:
+        side = "above"
     message = (
-        f"{percent(mfu)} {basis}{against} is {side} the {low:.0%} to {high:.0%} that well-tuned "
+        f"{percent(mfu)} {basis} is {side} the {low:.0%} to {high:.0%} that well-tuned "
         f"large dense training reaches on {family.upper()}."
     )
-    verdict = Verdict(status=f"{side}-band", message=message, convention=convention, band=band)
-    if side == "within":
-        return verdict, []
-    cause, action = _ABOVE if side == "above" else _below(mfu / low, report.num_devices or 1)
-    code = Code.ABOVE_BAND if side == "above" else Code.BELOW_BAND
-    return verdict, [code.warning(f"{message} {cause}", action)]
+    verdict = Verdict(
+        status=f"{side}-band", message=message, convention=convention, band=(low, high)
+    )
+    if side == "above":
+        cause, action = _ABOVE
+        return verdict, [Code.ABOVE_BAND.warning(f"{message} {cause}", action)]
+    if side == "below":
+        cause, action = _below(mfu / low, run.hardware.num_devices or 1)
+        return verdict, [Code.BELOW_BAND.warning(f"{message} {cause}", action)]
+    return verdict, []
 
 
 _ABOVE = (
@@ -76,31 +101,36 @@ def _below(of_band: float, devices: int) -> tuple[str, str]:
     )
 
 
-def _outside_the_band(report: Report, family: str) -> list[str]:
-    if report.device == "cpu":
+def _outside_the_band(run: Run, family: str) -> list[str]:
+    """The ways in which the run is unlike those that the bands come from."""
+    model, hardware = run.model, run.hardware
+    if hardware.device == "cpu":
         return ["a CPU"]
-    params, active = report.params or 0, report.active_params or 0
-    per_device = (report.tokens_per_step or float("inf")) / (report.num_devices or 1)
-    per_pass = (report.micro_batch or 0) * (report.seq_len or 0) or float("inf")
-    trainable = report.trainable_params
+    params, active = model.params or 0, model.active_params or 0
+    trainable = model.trainable_params
     reasons = {
-        report.device_name or "an unnamed device": family not in _BANDS,
-        report.phase: report.phase not in ("train", "unknown"),
-        "a model of unknown size": report.origin == "trace" and not params,
+        hardware.device_name or "an unnamed device": family not in _BANDS,
+        model.phase: model.phase not in ("train", "unknown"),
+        "a model of unknown size": model.origin == "trace" and not params,
         "a mixture of experts (MoE)": 0 < active < (params or float("inf")),
-        "long context (over 8,192 tokens)": (report.seq_len or 0) > LONGEST_SEQUENCE,
+        "long context (over 8,192 tokens)": (run.seq_len or 0) > LONGEST_SEQUENCE,
         "a small model (under 6B parameters)": 0 < params < _LEAST_PARAMS,
-        "a small batch (under 2,048 tokens a device)": (
-            min(per_device, per_pass) < _LEAST_TOKENS_PER_DEVICE
-        ),
-        f"{report.dtype} matmuls": report.dtype not in ("bf16", "fp16"),
+        "a small batch (under 2,048 tokens a device)": _has_small_batch(run),
+        f"{hardware.dtype} matmuls": hardware.dtype not in ("bf16", "fp16"),
         "a partly frozen model": trainable is not None and trainable < 0.99 * params,
     }
     return [reason for reason, holds in reasons.items() if holds]
 
 
-def _above_peak(report: Report, mfu: float) -> tuple[Verdict, list[Finding]]:
-    name, value = ("MFU", mfu) if mfu > 1 else ("HFU", report.hfu or 0)
+def _has_small_batch(run: Run) -> bool:
+    """Whether a device has few tokens in a step, or in one of its passes."""
+    speed = run.speed
+    step_tokens = (speed.tokens_per_s_per_device or 0) * (speed.step_time_s or 0)
+    pass_tokens = (speed.micro_batch or 0) * (run.seq_len or 0)
+    return any(0 < round(n, 6) < _LEAST_TOKENS_PER_DEVICE for n in (step_tokens, pass_tokens))
+
+
+def _above_peak(name: str, value: float, convention: str | None) -> tuple[Verdict, list[Finding]]:
     message = f"{name} is {percent(value)}, but no device can exceed its peak."
     finding = Code.ABOVE_PEAK.error(
         message=f"{message} An input is wrong: usually the number of devices, the precision, "
@@ -108,4 +138,4 @@ def _above_peak(report: Report, mfu: float) -> tuple[Verdict, list[Finding]]:
         action="Check --num-devices, --dtype and --active-params, and that the tokens and the "
         "time belong to the same steps.",
     )
-    return Verdict(status="above-peak", message=message, convention=report.convention), [finding]
+    return Verdict(status="above-peak", message=message, convention=convention), [finding]

@@ -1,12 +1,13 @@
 """The waterfall in seconds. Time only ever moves from one part to another, so the sum holds."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from flopsight.analysis.run import Hardware, Run
 from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import Part
-from flopsight.reports.results.evidence import DayReport, LostTime, RunReport
+from flopsight.reports.results.training import ComponentShare, LostTime, RunTotals
 from flopsight.sources.profiler.profile import Profile
 
 _PADDED = (
@@ -94,70 +95,78 @@ def lost_time(
     )
 
 
-def of_run(
-    report: DayReport, profile: Profile | None, like_steps: float, optimizer_share: float
-) -> Waterfall:
-    """Over all wall time, or over the steady steps where that is not known.
-
-    The work in that time was that of `like_steps` profiled steps. The optimizer's matmuls were
-    `optimizer_share` times the model FLOPs.
-    """
-    wall_s, mfu = report.wall_time_s, report.sustained_mfu
+def of_run(run: Run, totals: RunTotals, profile: Profile | None) -> Waterfall:
+    """Over all wall time, or over the steady steps where that is not known."""
+    wall_s, mfu = totals.wall_time_s, totals.sustained_mfu
     if wall_s is None:
-        wall_s, mfu = report.steady_time_s or report.step_time_s or 0, report.mfu
-    outside: dict[str, float] = defaultdict(float)
-    for lost in report.lost_time:
-        outside[
-            lost.name if lost.name in waterfall_parts.OUTSIDE else waterfall_parts.OTHER_PHASES
-        ] += lost.seconds
-    # The meter's clocks for data and phases may overlap by a little.
-    fit = min(1.0, wall_s / (sum(outside.values()) or 1))
-    outside = {name: seconds * fit for name, seconds in outside.items()}
+        wall_s, mfu = totals.steady_time_s or run.speed.step_time_s or 0, run.mfu
+    outside = _outside_the_steps(totals.lost_time, wall_s)
     steps_s = max(0.0, wall_s - sum(outside.values()))
-    inside = _spread(profile, steps_s, like_steps, "data" in outside) if profile else {}
+    inside = _spread(profile, steps_s, run.equivalent_steps, "data" in outside) if profile else {}
     fall = Waterfall(outside | (inside or {waterfall_parts.UNEXPLAINED: steps_s}))
     fall.modelled |= {"warm-up", "profiler", *inside} - {waterfall_parts.UNEXPLAINED}
-    padding = report.padding_share or 0
-    floor = min(steps_s, (mfu or 0) * wall_s)
-    if isinstance(report, RunReport):
+    arithmetic_s = min(steps_s, (mfu or 0) * wall_s)
+    if run.recorded:
+        sources = list(inside or [waterfall_parts.UNEXPLAINED])
         _take_out_other_components(
-            fall, report, list(inside or [waterfall_parts.UNEXPLAINED]), floor
+            fall, run.recorded.components, run.hardware, sources, arithmetic_s
         )
     if profile:
         fall.modelled |= set(waterfall_parts.BELOW_PEAK.values())
         for name in _PADDED:
-            fall.move(fall.seconds[name] * padding, waterfall_parts.PADDING, [name])
-        return fall
-
-    # With no trace, time is taken to be in proportion to the work that the device does.
-    optimizer = again = 0.0
-    if report.mfu and report.hfu:
-        optimizer = optimizer_share * report.mfu / report.hfu
-        again = max(0.0, 1 - report.mfu / (report.hfu * (1 - optimizer)))
-    waiting = report.stragglers[0].share if report.stragglers else 0
-    shares = {waterfall_parts.WAIT: waiting, waterfall_parts.OPTIMIZER: optimizer}
-    for name, share in (
-        shares | {waterfall_parts.RECOMPUTE: again, waterfall_parts.PADDING: padding}
-    ).items():
-        left = fall.seconds[waterfall_parts.UNEXPLAINED]
-        fall.move(min(left * share, left - floor), name, [waterfall_parts.UNEXPLAINED])
-    fall.modelled |= {waterfall_parts.RECOMPUTE, waterfall_parts.OPTIMIZER}
+            padding_s = fall.seconds[name] * (run.speed.padding_share or 0)
+            fall.move(padding_s, waterfall_parts.PADDING, [name])
+    else:
+        _estimate_without_a_profile(fall, run, arithmetic_s)
     return fall
 
 
+def _outside_the_steps(lost_time: Iterable[LostTime], wall_s: float) -> dict[str, float]:
+    outside: dict[str, float] = defaultdict(float)
+    for lost in lost_time:
+        name = lost.name if lost.name in waterfall_parts.OUTSIDE else waterfall_parts.OTHER_PHASES
+        outside[name] += lost.seconds
+    # The meter's clocks for data and phases may overlap by a little.
+    fit = min(1.0, wall_s / (sum(outside.values()) or 1))
+    return {name: seconds * fit for name, seconds in outside.items()}
+
+
+def _estimate_without_a_profile(fall: Waterfall, run: Run, arithmetic_s: float) -> None:
+    """Time is taken to be in proportion to the work that the device does."""
+    optimizer_share = recompute_share = 0.0
+    model_flops, hardware_flops = run.flops.model_flops, run.flops.hardware_flops
+    if run.mfu and model_flops and hardware_flops:
+        optimizer_share = run.flops.optimizer_flops / hardware_flops
+        recompute_share = max(0.0, 1 - model_flops / (hardware_flops - run.flops.optimizer_flops))
+    shares = {
+        waterfall_parts.WAIT: run.stragglers[0].share if run.stragglers else 0,
+        waterfall_parts.OPTIMIZER: optimizer_share,
+        waterfall_parts.RECOMPUTE: recompute_share,
+        waterfall_parts.PADDING: run.speed.padding_share or 0,
+    }
+    for name, share in shares.items():
+        left_s = fall.seconds[waterfall_parts.UNEXPLAINED]
+        fall.move(min(left_s * share, left_s - arithmetic_s), name, [waterfall_parts.UNEXPLAINED])
+    fall.modelled |= {waterfall_parts.RECOMPUTE, waterfall_parts.OPTIMIZER}
+
+
 def _take_out_other_components(
-    fall: Waterfall, report: RunReport, sources: list[str], arithmetic_s: float
+    fall: Waterfall,
+    components: Sequence[ComponentShare],
+    hardware: Hardware,
+    sources: list[str],
+    arithmetic_s: float,
 ) -> None:
     """The time of generation and of frozen models, less what their arithmetic needs at the peak.
 
     A profile's parts do not say whose kernels they are, so each gives its share.
     """
-    flops_per_s = (report.peak_flops_per_s or 0) * (report.num_devices or 1)
+    flops_per_s = (hardware.peak_flops_per_s or 0) * (hardware.num_devices or 1)
     for role, name in (
         ("generation", waterfall_parts.GENERATION),
         ("frozen", waterfall_parts.FROZEN),
     ):
-        own = [component for component in report.components if component.role == role]
+        own = [component for component in components if component.role == role]
         lost_s = sum(component.seconds for component in own)
         if flops_per_s and arithmetic_s:
             lost_s -= sum(component.model_flops for component in own) / flops_per_s
@@ -169,13 +178,17 @@ def _take_out_other_components(
             fall.move(fall.seconds[part] * min(1.0, lost_s / pool_s), name, [part])
 
 
-def _spread(profile: Profile, steps_s: float, like_steps: float, data: bool) -> dict[str, float]:
+def _spread(
+    profile: Profile, steps_s: float, equivalent_steps: float, data: bool
+) -> dict[str, float]:
     """The profiled steps, repeated to fill the time of all steps.
 
     The profiler slows the host, so what does not fit comes off the time that the host was behind.
     """
     own = {n: s for n, s in profile.seconds.items() if not (data and n == waterfall_parts.DATA)}
-    times = like_steps / profile.steps if profile.steps else steps_s / (sum(own.values()) or 1)
+    times = (
+        equivalent_steps / profile.steps if profile.steps else steps_s / (sum(own.values()) or 1)
+    )
     seconds = defaultdict(float, {name: time_s * times for name, time_s in own.items()})
     excess = sum(seconds.values()) - steps_s
     if excess <= 0:

@@ -16,6 +16,7 @@ from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.ledger import FORWARD, Ledger
 from flopsight.core.measures import Span, measure_of
+from flopsight.core.peak import utilization
 from flopsight.core.quantities import Quantity, optional
 from flopsight.counting.families import as_transformers
 from flopsight.counting.source import Source
@@ -207,8 +208,11 @@ def suite(
         )
         done = saturation.saturate(session, blank, config, sample, limits)
         if each := done.flops_per_sample:
-            curve = (replace(point, mfu=point.samples_per_s * each / peak) for point in done.curve)
-            mfu = done.samples_per_s and done.samples_per_s * each / peak
+            curve = (
+                replace(point, mfu=utilization(each, 1 / point.samples_per_s, peak))
+                for point in done.curve
+            )
+            mfu = utilization(each, 1 / done.samples_per_s, peak) if done.samples_per_s else None
             done = replace(done, curve=tuple(curve), mfu=mfu)
         yield (found := replace(found, workloads=(*found.workloads, done)))
 

@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Annotated
 
 from flopsight.analysis import gates
+from flopsight.analysis.analyze import analyze
 from flopsight.analysis.compare import benchmarks, changes
 from flopsight.analysis.compare.side import Side, side_of
 from flopsight.api.options.declaration import Option, flag, with_options
 from flopsight.api.options.evidence import EvidenceKeywords
 from flopsight.api.options.shared import Convention, Number, Unpack
-from flopsight.api.report import of_evidence
+from flopsight.api.report import read_run
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.files import read_json
 from flopsight.counting.framework_rules import convention_name
 from flopsight.hardware.catalogue import catalogue
-from flopsight.reports.result import Report, Result
+from flopsight.reports.report import Report
+from flopsight.reports.result import Result
 from flopsight.reports.results.benchmark import Benchmark
 from flopsight.reports.results.comparison import Compared
 from flopsight.sources import benchmark_file
@@ -79,7 +81,7 @@ def compare(
 
 
 def _read(path: Evidence, convention: str | None, options: EvidenceKeywords) -> Side:
-    report = of_evidence([path], lenient=True, convention=convention, **options)
+    report = analyze(read_run([path], lenient=True, convention=convention, **options))
     return side_of(report.to_dict(), "")
 
 

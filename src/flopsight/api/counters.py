@@ -1,17 +1,18 @@
-"""From the options of `report` to the report of counters that come with no job."""
+"""From the options of `report` to the run of counters that come with no job."""
 
-from dataclasses import fields, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-from flopsight.analysis.utilization import Evidence, score
-from flopsight.api.calc import calc
+from flopsight.analysis.run import Hardware, Run
+from flopsight.api.given_speed import GivenSpeed, run_from_speed
 from flopsight.api.request import Request
+from flopsight.core import quantities
 from flopsight.core.counters import Counters, Use
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
+from flopsight.core.quantities import optional
 from flopsight.hardware.catalogue import catalogue, find, printed
-from flopsight.reports.result import Report
-from flopsight.reports.results.evidence import CounterReport
+from flopsight.reports.results.benchmark import Benchmark
 
 
 def own_device(counters: Counters, request: Request) -> str | None:
@@ -22,48 +23,42 @@ def own_device(counters: Counters, request: Request) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def alone(counters: Counters, request: Request, options: dict[str, Any]) -> CounterReport:
-    """With a model and a speed, MFU is as `calc` gives it."""
-    busy = {use.gpu for use in counters.uses if use.idle_s < use.seconds}
-    devices = request.sizes.get("num_devices") or len(busy or {use.gpu for use in counters.uses})
+def run_from_counters(counters: Counters, request: Request, benchmarks: Sequence[Benchmark]) -> Run:
+    """With a model and a speed, the run has an MFU, as `calc` gives it."""
+    busy_gpus = {use.gpu for use in counters.uses if use.idle_s < use.seconds}
+    gpus = busy_gpus or {use.gpu for use in counters.uses}
+    num_devices = request.sizes.get("num_devices") or len(gpus) or None
     device = request.hardware.device or own_device(counters, request)
-    given = {name: value for name, value in options.items() if value not in (None, False)}
-    if request.subject.known != bool(given.keys() & {"step_time", "tokens_per_s"}):
+    if request.subject.known != bool(request.step_s or request.rate):
         raise InputError(
             "to set an MFU against the counters, give the model (--model or --params) and its "
             "speed (--tokens-per-s, or --step-time and --tokens). Or give the job's log or record."
         )
-    if request.subject.known:
-        for name in (
-            "claimed_mfu",
-            "clock_mhz",
-            "rated_clock_mhz",
-            "sustained_tflops",
-            "tp",
-            "pp",
-            "job_name",
-            "gpus",
-        ):
-            given.pop(name, None)
-        given |= {"device": device, "num_devices": devices or None}
-        report = calc(**given)
-    else:
-        evidence = Evidence(
-            ledger=Ledger(origin="counters", phase="unknown"),
-            counts={},
-            time_s=1,
-            num_devices=1,
-            peak=None,
-        )
-        part = find(device, catalogue(request.hardware.devices_file)) if device else None
-        report = replace(
-            score(evidence),
-            num_devices=devices or None,
-            device=part.id if part else None,
-            device_name=part.name if part else None,
+    if not request.subject.known:
+        entry = find(device, catalogue(request.hardware.devices_file)) if device else None
+        hardware = Hardware(
+            num_devices=num_devices,
+            device=entry.id if entry else None,
+            device_name=entry.name if entry else None,
             dtype=request.hardware.dtype,
         )
-    return CounterReport(**{each.name: getattr(report, each.name) for each in fields(Report)})
+        return Run(model=Ledger(origin="counters", phase="unknown"), hardware=hardware)
+    speed = GivenSpeed(
+        num_devices=num_devices or 1,
+        step_s=request.step_s,
+        step_tokens=request.sizes.get("tokens"),
+        tokens_per_s=optional(quantities.amount, request.rate, "--tokens-per-s"),
+        global_batch=request.sizes.get("global_batch"),
+    )
+    return run_from_speed(
+        speed,
+        request.subject,
+        request.workload,
+        request.bytes,
+        request.hardware._replace(device=device),
+        benchmarks,
+        request.convention,
+    )
 
 
 def chosen(counters: Counters, request: Request) -> Counters:

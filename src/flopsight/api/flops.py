@@ -3,7 +3,13 @@
 from dataclasses import replace
 from typing import Annotated
 
-from flopsight.analysis.utilization import caveats, choose, flops_by_convention, per_token, shown
+from flopsight.analysis.flop_totals import (
+    choose_convention,
+    count_findings,
+    flops_by_convention,
+    per_token,
+    shown_conventions,
+)
 from flopsight.api import example_inputs, verification
 from flopsight.api.media import ImageSize, check_sample_options, read_media
 from flopsight.api.options.declaration import Option, Section, with_options
@@ -135,7 +141,7 @@ def _assumed_length(seq_len: int, workload: Workload) -> Finding:
 def _count(
     ledger: Ledger, counts: Counts, workload: Workload, asked: str | None, dtype: str | None
 ) -> Count:
-    convention = choose(ledger, counts, asked)
+    convention = choose_convention(ledger, counts, asked)
     assert convention is not None
     by_convention = flops_by_convention(ledger, counts)
     own, tokens = by_convention[convention], int(counts.get(TOKENS, 0))
@@ -182,9 +188,10 @@ def _count(
         recompute=ledger.recompute,
         hardware_flops_per_token=None if again is None else per_token(own + again, each),
         flops_per_token_by_convention={
-            name: per_token(by_convention[name], each) for name in shown(by_convention, convention)
+            name: per_token(by_convention[name], each)
+            for name in shown_conventions(by_convention, convention)
         },
         entries=tuple(entries()),
         gaps=ledger.gaps,
-        findings=tuple(caveats(ledger, convention, asked)),
+        findings=tuple(count_findings(ledger, convention, asked)),
     )

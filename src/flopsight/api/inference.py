@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from flopsight.analysis import roofline_verdict
+from flopsight.analysis.run import Run
 from flopsight.api.storage import ByteOptions
 from flopsight.core.errors import InputError
 from flopsight.core.footprint import Storage
@@ -11,54 +12,75 @@ from flopsight.core.measures import Span
 from flopsight.core.peak import Memory
 from flopsight.core.workload import Workload
 from flopsight.planner.roofline import Roof
-from flopsight.reports.result import Report
 
 # With no length, a prompt is taken to be long enough for arithmetic to be its bound.
 _LONG_PROMPT = 4096
 
 
-def against_its_ceiling(
-    report: Report,
+def with_roofline(
+    run: Run,
     ledger: Ledger,
     workload: Workload,
     storage: Storage,
     memory: Memory | None,
     options: ByteOptions,
-    batch: int | None,
-) -> Report:
-    decode, devices = workload.phase == "decode", report.num_devices or 1
+    given_batch: int | None,
+) -> Run:
+    """`ledger` is the run's model with its bytes."""
+    is_decode, devices = workload.phase == "decode", run.hardware.num_devices or 1
+    step_tokens = run.speed.tokens_per_step
     tp = options.degree(devices, ledger)
-    if memory is None or (decode and not report.tokens_per_step):
-        lacking = roofline_verdict.NO_BATCH if memory else roofline_verdict.NO_BANDWIDTH
-        return replace(report, findings=(*report.findings, lacking))
-    assert report.peak_flops_per_s and ledger.footprint
+    if memory is None:
+        return replace(run, findings=(*run.findings, roofline_verdict.NO_BANDWIDTH))
+    if is_decode and not step_tokens:
+        return replace(run, findings=(*run.findings, roofline_verdict.NO_BATCH))
+    assert run.hardware.peak and ledger.footprint and run.mfu is not None
     roof = Roof(
         ledger=ledger,
         storage=storage,
         tp=tp,
-        flops_per_s=report.peak_flops_per_s,
+        flops_per_s=run.hardware.peak.flops_per_s,
         memory=memory,
-        convention=report.convention,
+        convention=run.flops.convention,
     )
-    said = [*ledger.footprint.assumptions]
+    assumptions = [*ledger.footprint.assumptions]
     if devices > 1 and options.tp is None:
-        said.append(f"The {devices:,} devices share one copy of the model. Give --tp.")
-    spans = workload.spans or {
-        Span(1 if decode else int(report.tokens_per_step or _LONG_PROMPT)): 1
-    }
+        assumptions.append(f"The {devices:,} devices share one copy of the model. Give --tp.")
     if not workload.spans and ledger.footprint.caches:
-        said.append(f"The cache is empty. Give {'--context' if decode else '--seq-len'}.")
-    each, copies = sum(span.new * n for span, n in spans.items()), devices / tp
-    times = report.tokens_per_step / each / copies if report.tokens_per_step else 1
-    if decode:
-        if batch is None:
-            said.append(
-                f"A step makes one token a sequence, so the batch is {report.tokens_per_step:,.0f}."
-            )
-        report = replace(report, global_batch=report.tokens_per_step)
-        if times * each < 1:
-            raise InputError(f"--batch is less than the {copies:g} copies of the model. Raise it.")
+        assumptions.append(f"The cache is empty. Give {'--context' if is_decode else '--seq-len'}.")
+    if is_decode and given_batch is None:
+        assumptions.append(
+            f"A step makes one token a sequence, so the batch is {step_tokens:,.0f}."
+        )
+
+    spans = workload.spans or {Span(1 if is_decode else int(step_tokens or _LONG_PROMPT)): 1}
+    span_tokens = sum(span.new * n for span, n in spans.items())
+    copies = devices / tp
+    times = step_tokens / span_tokens / copies if step_tokens else 1
+    if is_decode and times * span_tokens < 1:
+        raise InputError(f"--batch is less than the {copies:g} copies of the model. Raise it.")
     point = roof.point(spans, times)
+
+    batch = step_tokens if is_decode else run.speed.global_batch
+    verdict, findings = roofline_verdict.judge(
+        workload.phase,
+        point.bound,
+        run.mfu,
+        point.mfu_ceiling,
+        batch=batch / copies if batch else 1,
+        on_cpu=run.hardware.device == "cpu",
+    )
+    position = roofline_verdict.RooflinePosition(
+        mbu=(run.model_flops_per_s_per_device or 0) / point.intensity / memory.bytes_per_s,
+        mfu_ceiling=point.mfu_ceiling,
+        ceiling_share=run.mfu / point.mfu_ceiling,
+        tokens_per_s_ceiling=point.tokens_per_s_ceiling * copies,
+        bound=point.bound,
+        bandwidth_bytes_per_s=memory.bytes_per_s,
+        assumptions=tuple(assumptions),
+        verdict=verdict,
+        findings=(*findings, *roofline_verdict.too_large(point)),
+    )
     return replace(
-        roofline_verdict.beside(report, point, memory.bytes_per_s, copies), assumptions=tuple(said)
+        run, roofline=position, speed=replace(run.speed, global_batch=given_batch or batch)
     )

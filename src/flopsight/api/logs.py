@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from flopsight.analysis.log_report import Size
+from flopsight.analysis.runs.log import LogUnits
 from flopsight.api.options.declaration import flag
 from flopsight.api.request import Request
 from flopsight.api.subject import Subject
@@ -36,7 +36,7 @@ _DENSE = 1.5
 class Job(NamedTuple):
     """`missing` has each option that an MFU still needs, with a hint."""
 
-    size: Size
+    size: LogUnits
     ledger: Ledger
     sample: Counts
     peak: Peak | None
@@ -87,7 +87,7 @@ def size_of(
     devices: int | None,
     seq_len: float | None,
     inferred: int | None = None,
-) -> Size:
+) -> LogUnits:
     log, facts, steady = run.log, run.facts, run.steady
     sequences = given.sizes.get("global_batch") or facts.sequences
     sequences = sequences or (facts.device_sequences or 0) * (devices or 0)
@@ -111,7 +111,7 @@ def size_of(
             )
         if not step_tokens or abs(step_tokens / (own * tokens) - 1) > _AGREE:
             step_tokens = own * tokens
-    size = Size(devices=devices, tokens=tokens, step_tokens=step_tokens, scale=1)
+    size = LogUnits(devices=devices, tokens=tokens, step_tokens=step_tokens, scale=1)
     if log.timed:
         return size
     # The log's seconds are those of steps of one unit, so a step's units are their scale.
@@ -124,7 +124,7 @@ def size_of(
     return replace(size, scale=run.median("wall"), inferred=bool(run.median("wall")))
 
 
-def _subject(facts: Facts, run: LoggedRun, size: Size) -> Subject | None:
+def _subject(facts: Facts, run: LoggedRun, size: LogUnits) -> Subject | None:
     """The shape that is printed, a built-in model of that name and size, or else the size alone."""
 
     def fits(model: Model | None, tolerance: float) -> bool:
@@ -146,7 +146,7 @@ def _subject(facts: Facts, run: LoggedRun, size: Size) -> Subject | None:
     return None
 
 
-def _by_printed_mfu(run: LoggedRun, size: Size, ledger: Ledger, sample: Counts) -> Size:
+def _by_printed_mfu(run: LoggedRun, size: LogUnits, ledger: Ledger, sample: Counts) -> LogUnits:
     """nanoGPT prints no world size, but its MFU is that of one rank, by a known rule and peak."""
     flops, share = ledger.flops("nanogpt", sample), run.median("mfu_s")
     if flops and share and size.tokens and run.facts.peak and run.facts.tokens:
@@ -167,7 +167,7 @@ def _peak(facts: Facts, given: Request) -> Peak | None:
 
 
 def _missing(
-    run: LoggedRun, size: Size, subject: Subject | None, peak: Peak | None, seq_len: int | None
+    run: LoggedRun, size: LogUnits, subject: Subject | None, peak: Peak | None, seq_len: int | None
 ) -> Iterator[tuple[str, str]]:
     log, facts = run.log, run.facts
     lacking = {}

@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from flopsight.analysis import gates
-from flopsight.analysis.analyze import Beside, finished
-from flopsight.analysis.log_report import audited, report_log
-from flopsight.analysis.profile_report import report_traces
-from flopsight.analysis.record_report import report_run
-from flopsight.api import counters, logs, measured
+from flopsight.analysis.analyze import analyze
+from flopsight.analysis.attached_evidence import AttachedEvidence
+from flopsight.analysis.run import Run
+from flopsight.analysis.runs.log import run_from_log
+from flopsight.analysis.runs.profile import run_from_profile
+from flopsight.analysis.runs.record import run_from_record
+from flopsight.api import counters, logs
+from flopsight.api.hardware_options import read_benchmarks
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.evidence import EvidenceKeywords
 from flopsight.api.options.shared import Convention, Number, Unpack
 from flopsight.api.records import rebaser
 from flopsight.api.request import Request, read_request
-from flopsight.api.served import report_inference
+from flopsight.api.served import run_from_inference
 from flopsight.api.traces import Batch, trace_peak, trace_work
 from flopsight.core import quantities
 from flopsight.core.counters import Counters
@@ -26,15 +29,13 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import optional
 from flopsight.core.record import Record
-from flopsight.reports.results.evidence import CounterReport, LogReport, RunReport, TraceReport
-from flopsight.reports.results.inference import ServingReport
+from flopsight.reports.report import Report
+from flopsight.reports.results.benchmark import Benchmark
 from flopsight.sources.benchmark_file import is_benchmark
-from flopsight.sources.input_files import Found, sort_out
+from flopsight.sources.input_files import InputFiles, sort_out
 from flopsight.sources.logs import runs
 from flopsight.sources.profiler.profile import NO_KERNELS, Profile
-from flopsight.sources.record.folder import latest_profiles, open_run
-
-AnyReport = RunReport | TraceReport | LogReport | CounterReport | ServingReport
+from flopsight.sources.record.folder import latest_profiles, open_record
 
 
 @with_options
@@ -45,7 +46,7 @@ def report(
     ] = None,
     convention: Convention = None,
     **options: Unpack[EvidenceKeywords],
-) -> AnyReport | Any:
+) -> Report | Any:
     """MFU and where the rest went, from the `paths` of one job's record, log, traces and counters.
 
     Traces are read on `executor`, if one is given. A saved benchmark alone is returned as a
@@ -56,57 +57,62 @@ def report(
         and min_mfu is None
         and is_benchmark(first := Path(str(paths[0])).expanduser())
     ):
-        return measured.benchmarks(first)[0]
+        return read_benchmarks(first)[0]
     least = optional(quantities.ratio, min_mfu, "--min-mfu")
-    found = of_evidence(paths, lenient=False, convention=convention, **options)
+    found = analyze(read_run(paths, lenient=False, convention=convention, **options))
     return found if least is None else replace(found, gate=gates.least_mfu(found, least))
 
 
-def of_evidence(paths: Sequence[Any], *, lenient: bool, **options: Any) -> AnyReport:
-    """If `lenient`, an option may be meant for other evidence, and a log may give no MFU."""
+def read_run(paths: Sequence[Any], *, lenient: bool, **options: Any) -> Run:
+    """The run that `paths` are evidence of. A record leads, then a log, then traces, then counters.
+
+    If `lenient`, an option may be meant for other evidence, and a log may give no MFU.
+    """
     if not paths:
         raise InputError("nothing to report. Give a meter's folder, a log, or a profiler's files.")
     request = read_request(options)
-    found = sort_out([Path(path).expanduser() for path in paths])
-    run = open_run(found.records) if found.records else None
-    if run and (served := run.inference()):
-        if found.traces or found.logs or found.counters:
+    files = sort_out([Path(path).expanduser() for path in paths])
+    record = open_record(files.records) if files.records else None
+    benchmarks = read_benchmarks([*files.benchmarks, *read_benchmarks(request.bench)])
+    if record and (served := record.inference()):
+        if files.traces or files.logs or files.counters:
             raise InputError("a record of inference is reported by itself. Leave out the rest.")
-        held = measured.benchmarks([*found.benchmarks, *measured.benchmarks(request.bench)])
-        scored = report_inference(served, run.source, request, held)
-        return replace(scored, findings=(*scored.findings, *run.findings))
-    traces = found.traces or (latest_profiles(run) if run else [])
+        run = run_from_inference(served, record.source, request, benchmarks)
+        return replace(run, findings=(*run.findings, *record.findings))
+
+    traces = files.traces or (latest_profiles(record) if record else [])
     if not lenient:
         request.refuse_strays(
-            record=bool(run),
-            log=bool(found.logs),
+            record=bool(record),
+            log=bool(files.logs),
             traces=bool(traces),
-            counters=bool(found.counters),
+            counters=bool(files.counters),
         )
-    logged, findings = _logged(found, request, lenient)
-    stages = run.stages() if run else logged.facts.pp if logged else None
-    profile, unread = _profile(traces, request, stages, needed=bool(found.traces))
-    findings += unread
-    dumped = _counters(found, request)
-    beside = Beside(
-        benchmarks=measured.benchmarks([*found.benchmarks, *measured.benchmarks(request.bench)]),
-        profile=profile,
-        counters=dumped,
-        limits=request.limits,
-        claimed_mfu=request.claimed_mfu,
-    )
-    if run:
-        return _of_record(run, logged, beside, request, findings)
-    if logged:
-        return _of_log(logged, beside, request, findings, lenient)
-    if profile:
-        return _of_traces(profile, beside, request, findings)
-    if not dumped:
+    logged, findings = _logged(files, request, lenient)
+    stages = None
+    if record:
+        stages = record.stages()
+    elif logged:
+        stages = logged.facts.pp
+    profile, profile_findings = _profile(traces, request, stages, needed=bool(files.traces))
+    findings += profile_findings
+    dumped = _counters(files, request)
+    evidence = AttachedEvidence(profile=profile, counters=dumped, limits=request.limits)
+
+    if record:
+        run = _of_record(record, logged, evidence, request, findings)
+    elif logged:
+        run = _of_log(logged, evidence, benchmarks, request, findings, lenient)
+    elif profile:
+        run = _of_traces(profile, evidence, request, findings)
+    elif dumped:
+        run = replace(counters.run_from_counters(dumped, request, benchmarks), evidence=evidence)
+    else:
         raise InputError("a benchmark is no job. Give the job's record, log or traces beside it.")
-    return finished(counters.alone(dumped, request, options), beside)
+    return replace(run, benchmarks=benchmarks, claimed_mfu=request.claimed_mfu)
 
 
-def _counters(found: Found, request: Request) -> Counters | None:
+def _counters(found: InputFiles, request: Request) -> Counters | None:
     if not found.counters:
         return None
     from flopsight.sources.counters.read import read_counters
@@ -115,7 +121,7 @@ def _counters(found: Found, request: Request) -> Counters | None:
 
 
 def _logged(
-    found: Found, request: Request, lenient: bool
+    found: InputFiles, request: Request, lenient: bool
 ) -> tuple[runs.LoggedRun | None, list[Finding]]:
     if not found.logs:
         return None, []
@@ -152,46 +158,46 @@ def _profile(
 
 
 def _of_record(
-    run: Record,
+    record: Record,
     logged: runs.LoggedRun | None,
-    beside: Beside,
+    evidence: AttachedEvidence,
     request: Request,
     findings: list[Finding],
-) -> RunReport:
+) -> Run:
     subject, sizes = request.subject, request.sizes
     ledger = subject.ledger(subject.workload(request.workload)) if subject.known else None
     split = {name: size for name, size in sizes.items() if name in ("tp", "pp")}
-    found = report_run(
-        replace(run, findings=(*run.findings, *findings)),
+    run = run_from_record(
+        replace(record, findings=(*record.findings, *findings)),
         convention=request.convention,
         seq_len=request.seq_len,
         rebase=rebaser(ledger, split, sizes.get("num_devices"), *request.hardware),
-        beside=beside,
+        evidence=evidence,
     )
-    if logged is None:
-        return found
-    real = 1 - (found.padding_share or 0)
-    step_tokens = round((found.tokens_per_step or 0) / real) or None
-    width = (found.seq_len or 0) / real or None
-    return audited(
-        found, logged, logs.size_of(logged, request, found.num_devices, width, step_tokens)
-    )
+    if logged is None or run.evidence is None:
+        return run
+    # A log counts every position of a batch, padding too.
+    real_share = 1 - (run.speed.padding_share or 0)
+    step_positions = round((run.speed.tokens_per_step or 0) / real_share) or None
+    padded_length = (run.seq_len or 0) / real_share or None
+    units = logs.size_of(logged, request, run.hardware.num_devices, padded_length, step_positions)
+    return replace(run, evidence=replace(run.evidence, printed=units.printed(logged)))
 
 
 def _of_log(
     logged: runs.LoggedRun,
-    beside: Beside,
+    evidence: AttachedEvidence,
+    benchmarks: Sequence[Benchmark],
     request: Request,
     findings: list[Finding],
     lenient: bool,
-) -> LogReport:
-    if beside.counters and not (request.hardware.device or logged.facts.device):
-        device = counters.own_device(beside.counters, request)
+) -> Run:
+    if not (request.hardware.device or logged.facts.device):
+        device = counters.own_device(evidence.counters, request) if evidence.counters else None
+        if device is None and benchmarks:
+            device = benchmarks[-1].device
         request = replace(request, hardware=request.hardware._replace(device=device))
-    if beside.benchmarks and not (request.hardware.device or logged.facts.device):
-        device = beside.benchmarks[-1].device
-        request = replace(request, hardware=request.hardware._replace(device=device))
-    job = logs.resolve(logged, request, beside.profile)
+    job = logs.resolve(logged, request, evidence.profile)
     if job.missing:
         asked = logs.ask(logged, job.missing)
         if not lenient:
@@ -201,7 +207,7 @@ def _of_log(
             *findings,
             Code.LOG_INCOMPLETE.info(message=asked, action=action),
         ]
-    return report_log(
+    return run_from_log(
         logged,
         job.size,
         ledger=job.ledger,
@@ -209,13 +215,13 @@ def _of_log(
         peak=job.peak,
         convention=request.convention,
         findings=[*findings, *job.findings],
-        beside=beside,
+        evidence=evidence,
     )
 
 
 def _of_traces(
-    profile: Profile, beside: Beside, request: Request, findings: list[Finding]
-) -> TraceReport:
+    profile: Profile, evidence: AttachedEvidence, request: Request, findings: list[Finding]
+) -> Run:
     sizes = request.sizes
     devices = sizes.get("num_devices", profile.world_size)
     batch = Batch(
@@ -227,14 +233,13 @@ def _of_traces(
     if profile.cut and not profile.on_device and peak and peak.device not in (None, "cpu"):
         profile = replace(profile, blind=True, findings=(NO_KERNELS, *profile.findings))
     ledger, counts = trace_work(profile, request.subject, request.workload, batch)
-    beside, peak = replace(beside, profile=profile), None if profile.blind else peak
-    return report_traces(
+    return run_from_profile(
         profile,
-        peak=peak,
+        peak=None if profile.blind else peak,
         num_devices=devices,
         model=ledger,
         counts=counts,
         convention=request.convention,
-        beside=beside,
+        evidence=evidence,
         findings=[*findings, *notes],
     )

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from flopsight.analysis.clock_ceiling import Limits
-from flopsight.api import measured
+from flopsight.api.hardware_options import GivenBenchmarks, HardwareOptions
 from flopsight.api.options.declaration import flag
 from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject
@@ -34,13 +34,6 @@ _LIMITS = ("sustained_tflops", "clock_mhz", "rated_clock_mhz")
 _AS_GIVEN = ("kernels_file", "dask", "executor", "columns", "bench", "job_name", "gpus")
 
 
-class Hardware(NamedTuple):
-    device: str | None
-    dtype: str | None
-    peak_tflops: Quantity | None
-    devices_file: str | os.PathLike[str] | None
-
-
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """`sizes` has the counts that were given. `counting` names the options that need a model."""
@@ -53,7 +46,7 @@ class Request:
     step_s: float | None
     rate: Quantity | None
     claimed_mfu: float | None
-    hardware: Hardware
+    hardware: HardwareOptions
     convention: str | None
     limits: Limits
     window: str | None
@@ -61,7 +54,7 @@ class Request:
     dask: str | None
     executor: Executor | None
     columns: str | Sequence[str] | Mapping[str, str] | None
-    bench: measured.Given
+    bench: GivenBenchmarks
     bytes: ByteOptions
     job_name: object
     gpus: object
@@ -110,7 +103,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
     )
     rate, claim = take("tokens_per_s", "claimed_mfu")
     sizes = dict(zip(_SIZES, take(*_SIZES), strict=True))
-    hardware = Hardware(*take(*Hardware._fields))
+    hardware = HardwareOptions(*take(*HardwareOptions._fields))
     limits = _limits(hardware.devices_file, *take(*_LIMITS))
     of_bytes = ByteOptions.among(options)
     take(*vars(of_bytes))

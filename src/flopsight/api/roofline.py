@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Annotated
 
 from flopsight.analysis import benchmark_findings, roofline_verdict
-from flopsight.analysis.utilization import blended, caveats, choose
-from flopsight.api import measured
+from flopsight.analysis.flop_totals import choose_convention, count_findings, peak_for_ledger
+from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.shared import (
     Benchmarks,
@@ -82,8 +82,8 @@ def roofline(
     if workload.phase == "train":
         said.append("Training holds AdamW's state, unsharded. Activations are not counted.")
 
-    held = measured.benchmarks(bench)
-    peak = measured.peak_of(held, device, dtype, peak_tflops, devices_file)
+    held = read_benchmarks(bench)
+    peak = HardwareOptions(device, dtype, peak_tflops, devices_file).peak(held)
     benchmark_findings.check_device(held, peak.device)
     if not (memory := of_bytes.memory(peak, held, devices_file)):
         raise InputError(
@@ -95,8 +95,8 @@ def roofline(
         raise InputError("a roofline is of one copy of the model. Give --tp without --num-devices.")
     storage = of_bytes.storage(subject, peak.dtype, workload)
     counts = workload.counts(ledger.measures())
-    peak = blended(peak, ledger, counts)
-    chosen = choose(ledger, counts, convention and convention_name(convention))
+    peak = peak_for_ledger(peak, ledger, counts)
+    chosen = choose_convention(ledger, counts, convention and convention_name(convention))
     roof = Roof(
         ledger=ledger,
         storage=storage,
@@ -120,7 +120,7 @@ def roofline(
     sweep = [roof.point({each: n}) for each in spans for n in sorted({size, *_BATCHES})]
     findings = [
         *roofline_verdict.too_large(point),
-        *caveats(ledger, chosen, chosen),
+        *count_findings(ledger, chosen, chosen),
         *peak.findings,
     ]
     return Roofline(

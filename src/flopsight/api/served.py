@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flopsight.analysis import benchmark_findings
-from flopsight.analysis.serving_report import GENERATE, report_serving
-from flopsight.api import measured
+from flopsight.analysis.benchmark_findings import matmul_rates
+from flopsight.analysis.run import Run
+from flopsight.analysis.runs.serving import GENERATE, run_from_serving
+from flopsight.api.hardware_options import HardwareOptions
 from flopsight.api.request import Request
 from flopsight.api.storage import ByteOptions
 from flopsight.api.subject import Subject
@@ -16,7 +17,6 @@ from flopsight.core.record import RankLog, Serving
 from flopsight.counting.load_config import built_in, plain_name
 from flopsight.counting.source import serving_workloads
 from flopsight.reports.results.benchmark import Benchmark
-from flopsight.reports.results.inference import ServingReport
 
 ONE_DEVICE = "Each engine has one device. Give --tp or --num-devices."
 AS_CONFIGURED = "Weights are as the model's config has them, or in 16 bits. Give --weight-dtype."
@@ -42,7 +42,7 @@ def rebased(basis: Serving, request: Request, held: Sequence[Benchmark]) -> Serv
     old = basis.peak
     if device or given is not None or (dtype and old) or (held and not old):
         own = device or (old.device if old else None), dtype or (old.dtype if old else None)
-        basis = basis.changed(peak=measured.peak_of(held, *own, given, file))
+        basis = basis.changed(peak=HardwareOptions(*own, given, file).peak(held))
     if basis.peak is not old or of_bytes.bandwidth_gbs is not None or held:
         basis = basis.changed(memory=of_bytes.memory(basis.peak, held, file))
     basis = _stored(basis, subject, of_bytes, bool(dtype))
@@ -74,11 +74,12 @@ def _stored(basis: Serving, subject: Subject, options: ByteOptions, new_dtype: b
     )
 
 
-def report_inference(
-    log: RankLog, source: str | None, request: Request, held: Sequence[Benchmark]
-) -> ServingReport:
-    basis = rebased(log.serving or Serving(engine=GENERATE), request, held)
-    report = report_serving(log, basis, source, request.convention)
-    return benchmark_findings.beside(
-        report, [b for b in held if benchmark_findings.matmul_rates([b], report.dtype)]
-    )
+def run_from_inference(
+    log: RankLog, source: str | None, request: Request, benchmarks: Sequence[Benchmark]
+) -> Run:
+    """A record of a server or of `generate`, scored with the options of `request`."""
+    basis = rebased(log.serving or Serving(engine=GENERATE), request, benchmarks)
+    run = run_from_serving(log, basis, source, request.convention)
+    # A benchmark of memory alone has given its bandwidth, and has no more to add.
+    with_matmuls = (each for each in benchmarks if matmul_rates([each], run.hardware.dtype))
+    return replace(run, benchmarks=tuple(with_matmuls))

@@ -12,7 +12,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts
-from flopsight.core.peak import Peak
+from flopsight.core.peak import Peak, blend
 from flopsight.core.quantities import Quantity
 from flopsight.hardware.catalogue import catalogue, printed
 from flopsight.hardware.device import Device
@@ -66,14 +66,9 @@ def trace_peak(
         ]
     if len(found) == 1 or peak_tflops is not None:
         return found[0], findings
-    least_time = sum(n / peak.flops_per_s for n, peak in zip(used.values(), found, strict=True))
-    return replace(
-        found[0],
-        dtype="+".join(peak.dtype for peak in found),
-        flops_per_s=sum(used.values()) / least_time,
-        basis="blended",
-        sustained_flops_per_s=None,
-    ), findings
+    flops_by_dtype = {peak.dtype: n for peak, n in zip(found, used.values(), strict=True)}
+    rate_by_dtype = {peak.dtype: peak.flops_per_s for peak in found}
+    return blend(found[0], flops_by_dtype, rate_by_dtype), findings
 
 
 def _overridden(name: str, device: str | None, known: tuple[Device, ...]) -> list[Finding]:

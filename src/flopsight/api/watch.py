@@ -7,8 +7,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
-from flopsight.analysis.serving_report import moment, stretch
-from flopsight.api import measured
+from flopsight.analysis.analyze import analyze
+from flopsight.analysis.runs.serving import read_stretch, timeline_point
+from flopsight.api.hardware_options import read_benchmarks
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.shared import (
     INFERENCE,
@@ -23,13 +24,14 @@ from flopsight.api.options.shared import (
     Unpack,
 )
 from flopsight.api.request import read_request
-from flopsight.api.served import AS_CONFIGURED, ONE_DEVICE, rebased, report_inference
+from flopsight.api.served import AS_CONFIGURED, ONE_DEVICE, rebased, run_from_inference
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import optional
 from flopsight.core.record import End, Line, Note, RankLog, Serving
-from flopsight.reports.results.inference import Moment, ServingReport
+from flopsight.reports.report import Report
+from flopsight.reports.results.serving import ServingPoint
 from flopsight.sources.record import folder
 from flopsight.sources.record.writer import Writer
 from flopsight.sources.serving import servers
@@ -74,9 +76,9 @@ def watch(
     served_name: Annotated[
         str | None, Option("NAME", "the model to watch, if the server has several")
     ] = None,
-    on_poll: Callable[[Moment | None], object] | None = None,
+    on_poll: Callable[[ServingPoint | None], object] | None = None,
     **options: Unpack[_ServerKeywords],
-) -> ServingReport:
+) -> Report:
     """Watch the vLLM, SGLang or llama.cpp server at `url`, and judge it against its own ceiling.
 
     It returns after `duration`, at Ctrl-C, or once the server has been away for `patience`.
@@ -89,7 +91,7 @@ def watch(
     if not _SHORTEST_S <= every_s <= min(longest_s, 3600):
         raise InputError("--interval must be 50 ms to an hour, and no longer than --duration.")
     request = read_request(options)
-    held = measured.benchmarks(request.bench)
+    held = read_benchmarks(request.bench)
     with closing(Endpoint(url, os.environ.get(TOKEN))) as endpoint:
 
         def poll() -> servers.Reading:
@@ -135,12 +137,14 @@ def watch(
                     if differ.restarts:
                         record.note(Code.SERVER_RESTARTED, "The server's counters began again.")
                     if on_poll:
-                        on_poll(moment(basis, [stretch(basis, line)], request.convention))
+                        on_poll(
+                            timeline_point(basis, [read_stretch(basis, line)], request.convention)
+                        )
                 last_s = now_s
         record.add(End(end_s=round(time.monotonic() - start if away else last_s, 6)))
-    return report_inference(
-        record.log, record.close(), read_request({"convention": request.convention}), held
-    )
+    # The other options are in the record's basis already.
+    request = read_request({"convention": request.convention})
+    return analyze(run_from_inference(record.log, record.close(), request, held))
 
 
 def _basis(first: servers.Reading, server: str) -> Serving:

@@ -1,7 +1,7 @@
-"""The denominator of every utilisation figure."""
+"""A device's peak, and the one function that turns work and time into a share of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flopsight.core.finding import Finding
 
@@ -32,3 +32,30 @@ class Memory:
     bytes_per_s: float
     basis: str
     size_bytes: float | None = None
+
+
+def utilization(
+    flops: float | None, device_s: float | None, peak_flops_per_s: float | None
+) -> float | None:
+    """The share of the peak that `flops` are, or None if an input is unknown.
+
+    `device_s` is the time multiplied by the devices that did the work. Steady, sustained, live and
+    per-phase MFU, and HFU, are this function over different work and time.
+    """
+    if flops is None or not device_s or not peak_flops_per_s:
+        return None
+    return flops / (device_s * peak_flops_per_s)
+
+
+def blend(
+    peak: Peak, flops_by_dtype: Mapping[str, float], rate_by_dtype: Mapping[str, float]
+) -> Peak:
+    """The peak under mixed precision: the rate of the work with each dtype at its own peak."""
+    least_s = sum(flops / rate_by_dtype[dtype] for dtype, flops in flops_by_dtype.items())
+    return replace(
+        peak,
+        dtype="+".join(sorted(flops_by_dtype, key=lambda dtype: -flops_by_dtype[dtype])),
+        flops_per_s=sum(flops_by_dtype.values()) / least_s,
+        basis="blended" if len(flops_by_dtype) > 1 else peak.basis,
+        sustained_flops_per_s=None,
+    )

@@ -7,8 +7,7 @@ from typing import Any
 from flopsight.core.errors import InputError
 from flopsight.meter.auto.job import Job, Plan
 from flopsight.meter.meter import Meter
-from flopsight.reports.results.evidence import RunReport
-from flopsight.reports.results.inference import ServingReport
+from flopsight.reports.report import Report
 
 _LOGGED = ("mfu", "hfu", "sustained_mfu", "tokens_per_s")
 
@@ -28,7 +27,7 @@ class Metering:
         """A framework may pickle its callbacks for the processes that it starts."""
         return vars(self) | {"_job": None}
 
-    def report(self) -> RunReport | ServingReport:
+    def report(self) -> Report:
         """Of the latest training in this process."""
         if self._job is None or self._job.meter is None:
             raise InputError(

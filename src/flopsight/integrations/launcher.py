@@ -39,7 +39,7 @@ from flopsight.sources.record.launch import LaunchIndex
 # The job waits for every import above. The rest are made when needed, most while it runs.
 if TYPE_CHECKING:
     from flopsight.integrations.status import LiveLine
-    from flopsight.reports.results.evidence import RunReport
+    from flopsight.reports.report import Report
 
 DEFAULT_OUT = "flopsight-runs"
 MOST_PROFILED = 100
@@ -55,7 +55,7 @@ class Finished:
     """`returncode` is the command's, and negative for a signal. With no training, no `report`."""
 
     returncode: int
-    report: "RunReport | None"
+    report: "Report | None"
 
 
 @with_options
@@ -221,7 +221,7 @@ def _resume_at(out: Path) -> tuple[str, int] | None:
     return None
 
 
-def _report(records: list[Path], returncode: int) -> "RunReport | None":
+def _report(records: list[Path], returncode: int) -> "Report | None":
     if not records:
         if returncode == 0:
             say(
@@ -233,13 +233,12 @@ def _report(records: list[Path], returncode: int) -> "RunReport | None":
         return None
     try:
         from flopsight.api.report import report
-        from flopsight.reports.results.evidence import RunReport
 
         if returncode == 0:
             # Other machines' ranks may still be ending. Ours will write no more.
             folder.await_ends(records[-1], _OTHER_RANKS_S, ignored=records)
         found = report(records[-1].parent)
-        return found if isinstance(found, RunReport) else None
+        return found if found.recorded else None
     except Exception as error:
         say(f"there is no report: {error}")
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flopsight.analysis.serving_report import GENERATE
+from flopsight.analysis.runs.serving import GENERATE
 from flopsight.bench.peak import resolve_memory, resolve_observed_peak, resolve_peak
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError

@@ -10,8 +10,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from flopsight.analysis.record_report import report_run
-from flopsight.analysis.serving_report import report_serving
+from flopsight.analysis.analyze import analyze
+from flopsight.analysis.runs.record import run_from_record
+from flopsight.analysis.runs.serving import run_from_serving
 from flopsight.core import exit_hooks
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
@@ -31,8 +32,7 @@ from flopsight.meter.phases import Phases
 from flopsight.meter.probes import Hooks
 from flopsight.meter.recorder import DATA, METER, Recorder
 from flopsight.meter.sink_feed import Sink
-from flopsight.reports.results.evidence import RunReport
-from flopsight.reports.results.inference import ServingReport
+from flopsight.reports.report import Report
 
 if TYPE_CHECKING:
     from flopsight.meter.hooks.generate import Call
@@ -304,7 +304,7 @@ class Meter:
         if log.served and not (self._begun or log.serving):
             self._recorder.emit(self._setting.serving())
 
-    def report(self) -> RunReport | ServingReport:
+    def report(self) -> Report:
         """The run so far. On an accelerator this waits for the steps that are queued there."""
         try:
             if self._on:
@@ -324,15 +324,16 @@ class Meter:
             self._switch_off(error)
             return self._report(Record(source=None, attempts=[lambda: iter([RankLog(started=0)])]))
 
-    def _report(self, run: Record) -> RunReport | ServingReport:
+    def _report(self, record: Record) -> Report:
         log = self._recorder.log
-        found: RunReport | ServingReport = (
-            report_serving(log, log.serving, run.source)
-            if log.serving and not self._begun
-            else report_run(run)
-        )
+        if log.serving and not self._begun:
+            found = analyze(run_from_serving(log, log.serving, record.source))
+        else:
+            found = analyze(run_from_record(record))
         # With no record, a rank knows of no other.
-        moot = (Code.UNFINISHED, Code.MISSING_RANKS) if run.source is None else (Code.UNFINISHED,)
+        moot = (
+            (Code.UNFINISHED, Code.MISSING_RANKS) if record.source is None else (Code.UNFINISHED,)
+        )
         own = [finding for finding in found.findings if finding.code not in moot]
         return replace(found, findings=by_severity([*own, *self._faults.findings.values()]))
 

@@ -113,7 +113,7 @@ class Outputs:
         if closed and own.world_size > 1 and not self._waited:
             self._waited = True
             folder.await_ends(path, _OTHER_RANKS_S)
-        return folder.open_run([path.parent]).with_log(own)
+        return folder.open_record([path.parent]).with_log(own)
 
     def open_at_last(self) -> None:
         """A job that never stepped still leaves a record."""

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from flopsight.analysis.utilization import choose
+from flopsight.analysis.flop_totals import choose_convention
 from flopsight.core.footprint import Bytes, Storage
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import TOKENS, Counts, Span, tally
@@ -47,7 +47,7 @@ class Roof:
     def point(self, spans: Mapping[Span, int], times: float = 1) -> Point:
         """Of a batch that holds `spans` so many `times`."""
         ledger, own, counts = self.ledger, self.bytes, self.counts(spans)
-        convention = choose(ledger, counts, self.convention)
+        convention = choose_convention(ledger, counts, self.convention)
         flops = (ledger.flops(convention or "", counts) or 0) * times / self.tp
         tokens, train = counts[TOKENS] * times, ledger.phase == "train"
         weights = own.weights_read(tokens) * (_TRAINING_PASSES if train else 1)

@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 from flopsight.core.quantities import figures, si
 from flopsight.hardware.device import Device
 from flopsight.reports.blocks import Block, Facts, Table, Words
-from flopsight.reports.result import Gate, Report, Result
+from flopsight.reports.report import Report
+from flopsight.reports.result import Gate, Result
 from flopsight.reports.results.benchmark import Benchmark
-from flopsight.reports.results.breakdown import Breakdown
 from flopsight.reports.results.comparison import Compared
 from flopsight.reports.results.devices import Devices
-from flopsight.reports.results.evidence import DayReport, EvidenceReport, RunReport
 from flopsight.reports.results.fleet import Fleet
 from flopsight.reports.results.flop_count import Count
-from flopsight.reports.results.inference import Fp8Report, Roofline, ServingReport
+from flopsight.reports.results.inference import Fp8Report, Roofline
 from flopsight.reports.wording import (
     bench,
     breakdown,
@@ -54,37 +53,41 @@ def _gate(gate: Gate | None) -> Iterator[Block]:
         yield Words(f"Gate {'passed' if gate.passed else 'FAILED'}: {gate.message}", "bold")
 
 
+def _headline(report: Report) -> str:
+    if report.serving:
+        return inference.headline(report, report.serving)
+    if report.mfu is None and report.hardware_counters:
+        return counters.headline(report.hardware_counters) or summary.headline(report)
+    return summary.headline(report)
+
+
 def _report(report: Report) -> Iterator[Block]:
-    witness = report if isinstance(report, EvidenceReport) else None
-    alone = counters.headline(witness) if witness and report.mfu is None else None
-    alone = inference.headline(report) if isinstance(report, ServingReport) else alone
-    yield Words(alone or summary.headline(report), "bold")
+    yield Words(_headline(report), "bold")
     yield from _gate(report.gate)
     yield Facts(list(summary.summary(report)))
     yield Facts([*summary.arithmetic(report), *inference.ceiling(report)])
-    if isinstance(report, ServingReport):
-        yield from inference.served(report)
+    if report.serving:
+        yield from inference.served(report, report.serving)
     yield Facts(list(summary.context(report)))
     yield inference.assumed(report.assumptions)
-    if isinstance(report, DayReport):
-        yield Facts(list(summary.totals(report)))
-        if isinstance(report, RunReport) and len(report.components) > 1:
-            yield Table(*summary.components(report), left=2)
-        if lost := [part for part in report.lost_time if part.share >= 0.0005]:
+    if report.totals:
+        yield Facts(list(summary.totals(report, report.totals)))
+        if report.recorded and len(report.recorded.components) > 1:
+            yield Table(*summary.components(report.recorded.components), left=2)
+        if lost := [part for part in report.totals.lost_time if part.share >= 0.0005]:
             yield Table(
                 ("lost to", "time", "of wall", "cost in MFU points"), map(summary.lost, lost)
             )
-    if witness:
-        yield Facts(list(counters.facts(witness)))
-        if witness.counters and (ladder := counters.ladder(witness))[1]:
+    if hardware := report.hardware_counters:
+        yield Facts(list(counters.facts(hardware, report.claimed_mfu)))
+        if hardware.counters and (ladder := counters.ladder(report, hardware.counters))[1]:
             yield Table(*ladder, left=4)
-        if len(witness.gpus) > 1:
-            yield Table(*counters.gpus(witness))
-    if isinstance(report, Breakdown) and report.waterfall:
-        yield Facts(list(breakdown.facts(report)))
-        yield from (
-            Table(*each) for each in (breakdown.waterfall(report), *breakdown.evidence(report))
-        )
+        if len(hardware.gpus) > 1:
+            yield Table(*counters.gpus(hardware.gpus))
+    if report.breakdown and report.breakdown.waterfall:
+        yield Facts(list(breakdown.facts(report.breakdown)))
+        yield Table(*breakdown.waterfall(report.breakdown))
+        yield from (Table(*each) for each in breakdown.evidence(report.breakdown))
     if report.peers:
         yield Table(*summary.peers(report), left=3)
         yield Facts(list(summary.peer_sources(report)))

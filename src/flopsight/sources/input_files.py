@@ -17,7 +17,7 @@ _SUFFIXES = (".json", ".gz", ".trace")
 _TRAINER_STATE = "trainer_state.json"
 
 
-class Found(NamedTuple):
+class InputFiles(NamedTuple):
     records: list[Path]
     traces: list[Path]
     logs: list[Text]
@@ -25,9 +25,9 @@ class Found(NamedTuple):
     benchmarks: list[Path]
 
 
-def sort_out(paths: Sequence[Path]) -> Found:
+def sort_out(paths: Sequence[Path]) -> InputFiles:
     """A folder with nothing in it is left to the reader of records, which says what is wrong."""
-    found, texts = Found([], [], [], [], []), list[Path]()
+    found, texts = InputFiles([], [], [], [], []), list[Path]()
     for path in paths:
         try:
             if str(path) == "-" or (path.exists() and not (path.is_file() or path.is_dir())):

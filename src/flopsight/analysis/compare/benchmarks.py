@@ -11,7 +11,8 @@ from flopsight.analysis.compare.checks import DIFFERS, SAME
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration
-from flopsight.reports.result import Gate, Noise
+from flopsight.reports.report import Noise
+from flopsight.reports.result import Gate
 from flopsight.reports.results.benchmark import Benchmark
 from flopsight.reports.results.comparison import Change, Check, Compared
 

@@ -1,21 +1,20 @@
 """A report with the counters' own account beside it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
+from flopsight.analysis.clock_ceiling import Limits
 from flopsight.analysis.counters import diagnosis, power
 from flopsight.analysis.counters.readings import Parts, readings
 from flopsight.core.counters import POWER, Counters, Gpu, Use, mean
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
+from flopsight.core.peak import utilization
 from flopsight.core.quantities import clipped, percent
 from flopsight.hardware.catalogue import printed
-from flopsight.reports.results.counters import GpuReadings, PowerFit, Readings
-from flopsight.reports.results.evidence import EvidenceReport, Reported
-
-Witnessed = TypeVar("Witnessed", bound=EvidenceReport)
+from flopsight.reports.report import Report
+from flopsight.reports.results.counters import GpuReadings, HardwareCounters, PowerFit, Readings
 
 METER = "the meter"
 _ENABLE = {
@@ -32,66 +31,84 @@ _ENABLE = {
 }
 
 
-def witnessed(report: Witnessed, counters: Counters, parts: Parts) -> Witnessed:
+def attach_counters(report: Report, counters: Counters | None, limits: Limits) -> Report:
+    """The report with what the counters show, and with any way in which they contradict it."""
+    if counters is None:
+        return replace(report, hardware_counters=HardwareCounters())
+    parts = limits.parts(report.device)
     uses = counters.uses
     if report.mfu or report.claimed_mfu:
         # A job's figure is of its own GPUs, and not of those that stood idle beside them.
-        worked = {use.gpu for use in uses if use.idle_s < use.seconds}
-        uses = tuple(use for use in uses if use.gpu in worked) or uses
-    fits = list(_fits(counters, parts))
-    findings = [*counters.findings]
+        busy_gpus = {use.gpu for use in uses if use.idle_s < use.seconds}
+        uses = tuple(use for use in uses if use.gpu in busy_gpus) or uses
+    fits = tuple(_fits(counters, parts))
+    findings = [*report.findings, *counters.findings]
     if counters.measured and not fits and counters.tool != METER:
         findings.append(_NO_FIT)
-    report = replace(report, counter_sources=counters.sources, power_fits=tuple(fits))
+    section = HardwareCounters(counter_sources=counters.sources, power_fits=fits)
     if not uses:
-        return replace(report, findings=by_severity([*report.findings, *findings]))
+        return replace(report, hardware_counters=section, findings=by_severity(findings))
 
     whole = readings(uses, parts)
     devices = {part.id if part else None for part in map(parts.named, {u.gpu.model for u in uses})}
-    device = next(iter(devices)) if len(devices) == 1 else None
     family = (report.device or "").partition("-")[0]
     foreign = [each for each in devices if each and family and each.partition("-")[0] != family]
+    jobs = sorted({use.job[0] for use in uses if use.job})
     slow = diagnosis.slow_ones(uses, parts)
     if foreign and len(foreign) == len(devices):
         findings.append(_other_device(min(foreign), report.device))
-    elif len(jobs := sorted({u.job[0] for u in uses if u.job})) > 1 and not counters.chosen:
-        findings += [_several_jobs(jobs)] * bool(report.mfu or report.claimed_mfu)
-    else:
+    elif len(jobs) <= 1 or counters.chosen:
         findings += _against(report, whole)
-    findings += _lacking(counters, whole) if counters.tool != METER else ()
-    by_job: dict[tuple[str, ...], list[Use]] = defaultdict(list)
-    by_gpu: dict[Gpu, list[Use]] = defaultdict(list)
-    for use in uses:
-        by_job[use.job].append(use)
-        by_gpu[use.gpu].append(use)
-    for job, own in by_job.items():
-        about = f"{clipped(job[0], 80)}: " if job and len(by_job) > 1 else ""
-        findings += (replace(f, message=about + f.message) for f in diagnosis.of_activity(own))
+    elif report.mfu or report.claimed_mfu:
+        findings.append(_several_jobs(jobs))
+    if counters.tool != METER:
+        findings += _lacking(counters, whole)
+    findings += _activity_findings(uses)
     findings += diagnosis.throttling(uses, parts, None if foreign else report.peak_flops_per_s)
     if all(finding.code != Code.STRAGGLER for finding in report.findings):
         findings += diagnosis.straggling(slow, report.mfu or whole.busy_ofu, None)
 
-    slower = {each.use.gpu: each.share for each in slow}
-    gpus = (
-        GpuReadings(
-            **vars(readings(own, parts)),
-            name=gpu.name,
-            device=part.id if (part := parts.named(gpu.model)) else None,
-            slower_by=slower.get(gpu),
-        )
-        for gpu, own in by_gpu.items()
-    )
+    only_device = next(iter(devices)) if len(devices) == 1 else None
     busy_w, rate = mean(uses, POWER, busy=True), report.tokens_per_s_per_device
-    return replace(
-        report,
-        findings=by_severity([*report.findings, *findings]),
+    section = replace(
+        section,
         ofu=whole.ofu,
         counters=whole,
-        gpus=tuple(sorted(gpus, key=lambda gpu: (len(gpu.name), gpu.name))),
+        gpus=_each_gpu(uses, parts, {each.use.gpu: each.share for each in slow}),
         power_w=whole.power_w,
         energy_per_token_j=busy_w / rate if busy_w and rate and not foreign else None,
-        mfu_from_power=None if report.mfu else power.estimate(fits, device, busy_w),
+        mfu_from_power=None if report.mfu else power.estimate(fits, only_device, busy_w),
     )
+    return replace(report, hardware_counters=section, findings=by_severity(findings))
+
+
+def _activity_findings(uses: Sequence[Use]) -> Iterator[Finding]:
+    """Each job is diagnosed by itself, and named if there are several."""
+    by_job: dict[tuple[str, ...], list[Use]] = defaultdict(list)
+    for use in uses:
+        by_job[use.job].append(use)
+    for job, job_uses in by_job.items():
+        prefix = f"{clipped(job[0], 80)}: " if job and len(by_job) > 1 else ""
+        for finding in diagnosis.of_activity(job_uses):
+            yield replace(finding, message=prefix + finding.message)
+
+
+def _each_gpu(
+    uses: Sequence[Use], parts: Parts, slower_by: Mapping[Gpu, float]
+) -> tuple[GpuReadings, ...]:
+    by_gpu: dict[Gpu, list[Use]] = defaultdict(list)
+    for use in uses:
+        by_gpu[use.gpu].append(use)
+    gpus = (
+        GpuReadings(
+            **vars(readings(gpu_uses, parts)),
+            name=gpu.name,
+            device=part.id if (part := parts.named(gpu.model)) else None,
+            slower_by=slower_by.get(gpu),
+        )
+        for gpu, gpu_uses in by_gpu.items()
+    )
+    return tuple(sorted(gpus, key=lambda gpu: (len(gpu.name), gpu.name)))
 
 
 _NO_FIT = Code.NO_POWER_FIT.warning(
@@ -115,15 +132,15 @@ def _fits(counters: Counters, parts: Parts) -> Iterator[PowerFit]:
     return filter(None, (power.fit(*key, pairs) for key, pairs in groups.items()))
 
 
-def _against(report: EvidenceReport, whole: Readings) -> Iterator[Finding]:
+def _against(report: Report, whole: Readings) -> Iterator[Finding]:
     """The counters do not see fp32 arithmetic, which runs outside the tensor cores."""
     witness = whole.ofu if whole.busy_ofu is None else whole.busy_ofu
     if witness is None or "fp32" in (report.dtype or ""):
         return
     figures = {"The counted MFU": report.mfu, "The claimed MFU": report.claimed_mfu}
-    if isinstance(report, Reported):
-        rate, peak = report.reported_flops_per_s_per_device, report.peak_flops_per_s
-        figures["The log's MFU"] = report.reported_mfu or (rate and peak and rate / peak)
+    if logged := report.logged:
+        by_rate = utilization(logged.reported_flops_per_s_per_device, 1, report.peak_flops_per_s)
+        figures["The log's MFU"] = logged.reported_mfu or by_rate
     for what, figure in figures.items():
         yield from diagnosis.mismatch(what, figure, witness) if figure else ()
     if report.mfu:

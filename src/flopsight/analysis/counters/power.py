@@ -1,5 +1,6 @@
 """Watts against MFU, as a straight line for each kind of device."""
 
+from collections.abc import Sequence
 from statistics import correlation, fmean, linear_regression
 
 from flopsight.core.counters import Points
@@ -32,7 +33,7 @@ def fit(device: str | None, against: str, pairs: Points) -> PowerFit | None:
     )
 
 
-def estimate(fits: list[PowerFit], device: str | None, power_w: float | None) -> float | None:
+def estimate(fits: Sequence[PowerFit], device: str | None, power_w: float | None) -> float | None:
     """Slopes differ fourfold between devices, so a fit serves its own kind alone."""
     for each in fits:
         if (

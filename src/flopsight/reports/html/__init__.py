@@ -9,7 +9,8 @@ from flopsight.core.version import __version__
 from flopsight.reports import blocks
 from flopsight.reports.html import other_pages, report_page
 from flopsight.reports.html.elements import Chart, Page
-from flopsight.reports.result import Report, Result
+from flopsight.reports.report import Report
+from flopsight.reports.result import Result
 from flopsight.reports.results.benchmark import Benchmark
 from flopsight.reports.results.comparison import Compared
 from flopsight.reports.results.fleet import Fleet

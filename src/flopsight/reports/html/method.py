@@ -2,15 +2,7 @@
 
 from flopsight.core.quantities import duration, percent, plural, short, si, speed
 from flopsight.core.version import __version__
-from flopsight.reports.result import Report
-from flopsight.reports.results.evidence import (
-    DayReport,
-    EvidenceReport,
-    LogReport,
-    RunReport,
-    TraceReport,
-)
-from flopsight.reports.results.inference import ServingReport
+from flopsight.reports.report import Report
 
 _COUNTS = {
     "exact": "the matrix multiplications and convolutions that the model needs, with any "
@@ -37,22 +29,23 @@ def _devices(report: Report) -> str:
 
 
 def _window(report: Report) -> str:
-    if isinstance(report, DayReport) and report.steady_steps:
-        return f"{report.steady_steps:,} steady steps"
-    if isinstance(report, ServingReport):
-        return f"{duration(report.steady_time_s)} under load"
-    if isinstance(report, TraceReport):
-        steps = report.profiled_steps
-        return plural(steps, "profiled step") if steps else "the whole of a profiler trace"
-    return "the logged steps" if isinstance(report, DayReport) else ""
+    """The time that the MFU is taken over."""
+    if report.totals:
+        steps = report.totals.steady_steps
+        return f"{steps:,} steady steps" if steps else "the logged steps"
+    if report.serving:
+        return f"{duration(report.serving.steady_time_s)} under load"
+    if report.breakdown and report.breakdown.traces:
+        profiled = report.breakdown.profiled_steps
+        return plural(profiled, "profiled step") if profiled else "the whole of a profiler trace"
+    return ""
 
 
 def _partly(report: Report) -> str:
-    if isinstance(report, RunReport | TraceReport) and report.missing_ranks:
-        return (
-            f"from {report.world_size - len(report.missing_ranks):,} of {report.world_size:,} ranks"
-        )
-    return ""
+    world = report.world
+    if world is None or not world.missing_ranks:
+        return ""
+    return f"from {world.world_size - len(world.missing_ranks):,} of {world.world_size:,} ranks"
 
 
 def basis(report: Report) -> str:
@@ -82,10 +75,10 @@ def paragraph(report: Report) -> str:
         f"{report.dtype}.",
         f"FLOPs are counted as {rule}; a multiply-add is two.{work}",
     ]
-    if isinstance(report, LogReport | TraceReport):
-        said.append("Any padding counts as work, since the evidence cannot tell it apart.")
-    elif isinstance(report, RunReport):
+    if report.recorded:
         said.append("Padding that a batch's mask shows is not counted.")
+    elif report.totals or report.world:
+        said.append("Any padding counts as work, since the evidence cannot tell it apart.")
     if _partly(report):
         said.append(f"The evidence is {_partly(report)}, which stand for the rest.")
     if report.gaps:
@@ -98,17 +91,18 @@ def paragraph(report: Report) -> str:
         said.append(
             f"With recomputed and repeated work, hardware utilization is {percent(report.hfu)}."
         )
-    if isinstance(report, DayReport) and report.sustained_mfu and report.wall_time_s:
+    totals = report.totals
+    if totals and totals.sustained_mfu and totals.wall_time_s:
         said.append(
-            f"Over all {duration(report.wall_time_s)} of wall time, with warm-up and pauses, it is "
-            f"{percent(report.sustained_mfu)}."
+            f"Over all {duration(totals.wall_time_s)} of wall time, with warm-up and pauses, it is "
+            f"{percent(totals.sustained_mfu)}."
         )
     if report.mbu and report.mfu_ceiling:
         said.append(
             f"Weights and cache use {percent(report.mbu)} of the memory bandwidth, and the "
             f"roofline allows {percent(report.mfu_ceiling)} MFU."
         )
-    if isinstance(report, EvidenceReport) and report.ofu is not None:
+    if report.ofu is not None:
         said.append(
             f"Hardware counters show the tensor cores at {percent(report.ofu)} of the peak."
         )

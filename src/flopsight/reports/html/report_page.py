@@ -11,9 +11,11 @@ from flopsight.reports.blocks import Facts, Table
 from flopsight.reports.html import charts, method
 from flopsight.reports.html.charts import GOOD, INK, LOSS, PLAIN, Bar
 from flopsight.reports.html.elements import Chart, Page, Section, with_the_rest
-from flopsight.reports.result import Report
-from flopsight.reports.results.evidence import DayReport, EvidenceReport, RunReport
-from flopsight.reports.results.inference import ServingReport
+from flopsight.reports.report import Report
+from flopsight.reports.results.breakdown import Breakdown
+from flopsight.reports.results.counters import HardwareCounters
+from flopsight.reports.results.serving import ServingFigures
+from flopsight.reports.results.training import RunTotals
 from flopsight.reports.wording import breakdown, counters, inference, summary
 
 _LEAST_SHOWN, _MOST_RANKS, _MOST_KINDS = 0.0005, 2048, 6
@@ -23,7 +25,8 @@ _GROUPS = {"attention": "attention projections", "attention_core": "attention sc
 def page(report: Report) -> Page:
     sections = [*_of_the_evidence(report), _roofline(report), _ledger(report), _peers(report)]
     facts = [*summary.arithmetic(report), *inference.ceiling(report), *summary.context(report)]
-    facts += summary.totals(report) if isinstance(report, DayReport) else ()
+    if report.totals:
+        facts += summary.totals(report, report.totals)
     sections.append(
         Section("The arithmetic", "", [Facts(facts), inference.assumed(report.assumptions)])
     )
@@ -42,7 +45,7 @@ def page(report: Report) -> Page:
         leading=_leading(report),
         sections=sections,
         method=method.paragraph(report),
-        leading_title="Fix first" if getattr(report, "fixes", ()) else "Look at first",
+        leading_title="Fix first" if _fix_codes(report) else "Look at first",
     )
     said = [
         f for f in report.findings if f in found.leading or f.message != verdict or not report.mfu
@@ -52,61 +55,73 @@ def page(report: Report) -> Page:
 
 def _title(report: Report) -> str:
     """A model that a log only describes has no name, so the file's stands in."""
-    sources = [getattr(report, "log", None), *getattr(report, "traces", ())[:1]]
-    source = next((PurePath(each).name for each in sources if each), None)
-    return (source if report.origin == "log" else None) or report.model or source or "MFU report"
+    source = None
+    if report.logged and report.logged.log:
+        source = PurePath(report.logged.log).name
+    elif report.breakdown and report.breakdown.traces:
+        source = PurePath(report.breakdown.traces[0]).name
+    if source and report.origin == "log":
+        return source
+    return report.model or source or "MFU report"
 
 
 def _figures(report: Report) -> Iterator[tuple[str, str]]:
     own = {"MFU": report.mfu, "MBU": report.mbu, "of its ceiling": report.ceiling_share}
     own["HFU"] = report.hfu if (report.hfu or 0) > 1.001 * (report.mfu or 0) else None
-    own |= {
-        name: getattr(report, key, None)
-        for name, key in (("sustained", "sustained_mfu"), ("OFU", "ofu"))
-    }
+    if whole_run := report.totals or report.serving:
+        own["sustained"] = whole_run.sustained_mfu
+    own["OFU"] = report.ofu
     if report.mfu is None and report.mfu_range:
         yield "MFU", summary.mfu_range(report.mfu_range)
     elif report.mfu is None and own["OFU"] is None:
-        yield "", "Watts against MFU" if getattr(report, "power_fits", ()) else "No MFU"
+        has_fit = report.hardware_counters and report.hardware_counters.power_fits
+        yield "", "Watts against MFU" if has_fit else "No MFU"
     yield from ((name, percent(share)) for name, share in own.items() if share is not None)
     if report.tokens_per_s:
         yield "tokens/s", short(report.tokens_per_s)
 
 
+def _fix_codes(report: Report) -> list[str]:
+    return [fix.code for fix in report.breakdown.fixes] if report.breakdown else []
+
+
 def _leading(report: Report) -> list[Finding]:
     """What makes the figure wrong comes before the fixes, and those before other warnings."""
-    order = [fix.code for fix in report.fixes] if isinstance(report, EvidenceReport) else []
+    order = _fix_codes(report)
     grave = [f for f in report.findings if f.severity != "info" or f.code in order]
     grave.sort(key=lambda f: (f.severity != "error", [*order, f.code].index(f.code)))
     return grave[:3]
 
 
 def _of_the_evidence(report: Report) -> Iterator[Section]:
-    if isinstance(report, ServingReport):
-        yield Section("Serving", "", [_served(report), *inference.served(report)])
-    if not isinstance(report, EvidenceReport):
-        return
-    if report.waterfall:
-        yield _waterfall(report)
-    if isinstance(report, RunReport) and len(report.components) > 1:
-        yield Section("The components of a step", "", [Table(*summary.components(report), left=2)])
-    if isinstance(report, DayReport):
+    if serving := report.serving:
+        chart = _served(serving) if report.mfu is not None else None
+        yield Section("Serving", "", [chart, *inference.served(report, serving)])
+    if report.breakdown and report.breakdown.waterfall:
+        yield _waterfall(report.breakdown)
+    if report.recorded and len(report.recorded.components) > 1:
+        table = Table(*summary.components(report.recorded.components), left=2)
+        yield Section("The components of a step", "", [table])
+    if totals := report.totals:
         note = (
             "The line is the steps' own pace. A marker ends each pause, and a long one is shaded."
         )
-        yield Section("MFU over time", note if report.pauses else "", [_over_time(report)])
-    yield Section("Ranks side by side", "", [_ranks(report)])
-    yield Section("Kernels and collectives", "", [Table(*t) for t in breakdown.evidence(report)])
-    if report.counters or report.power_fits:
-        yield _ladder(report)
+        yield Section("MFU over time", note if totals.pauses else "", [_over_time(totals)])
+    if report.breakdown:
+        yield Section("Ranks side by side", "", [_ranks(report, report.breakdown)])
+        tables = [Table(*each) for each in breakdown.evidence(report.breakdown)]
+        yield Section("Kernels and collectives", "", tables)
+    hardware = report.hardware_counters
+    if hardware and (hardware.counters or hardware.power_fits):
+        yield _ladder(report, hardware)
 
 
-def _waterfall(report: EvidenceReport) -> Section:
+def _waterfall(section: Breakdown) -> Section:
     rows, left = [], 1.0
     small = [
-        p for p in report.waterfall if p.share < _LEAST_SHOWN and p.name != waterfall_parts.MODEL
+        p for p in section.waterfall if p.share < _LEAST_SHOWN and p.name != waterfall_parts.MODEL
     ]
-    for part in report.waterfall:
+    for part in section.waterfall:
         left -= part.share
         if part not in small:
             colour = dict.fromkeys((waterfall_parts.MODEL, *ARITHMETIC), GOOD)
@@ -116,13 +131,13 @@ def _waterfall(report: EvidenceReport) -> Section:
             label, shown = waterfall_parts.WORDS[part.name], f"{part.share * 100:.1f}"
             own = colour.get(part.name, LOSS)
             rows.append(Bar(label, part.share, shown, own, max(0, left), not part.measured))
-    priced = any(part.name == waterfall_parts.MODEL for part in report.waterfall)
+    priced = any(part.name == waterfall_parts.MODEL for part in section.waterfall)
     title = "Where the peak went" if priced else "Where the time went"
-    end = "sustained MFU" if report.window == "wall" else "MFU"
-    note = f"In points of {duration(report.window_s or 0)}, from 100 down"
+    end = "sustained MFU" if section.window == "wall" else "MFU"
+    note = f"In points of {duration(section.window_s or 0)}, from 100 down"
     note += f" to the {end}" * priced + ". A hatched part is modelled, and a solid one measured."
     chart = charts.bars(title, rows, charts.shares("", 1))
-    return Section(title, note, [chart, Facts(list(breakdown.facts(report)))])
+    return Section(title, note, [chart, Facts(list(breakdown.facts(section)))])
 
 
 def _clock(longest_s: float) -> tuple[float, str]:
@@ -135,8 +150,8 @@ def _clock(longest_s: float) -> tuple[float, str]:
     )
 
 
-def _over_time(report: DayReport) -> Chart | None:
-    paces = report.timeline
+def _over_time(totals: RunTotals) -> Chart | None:
+    paces = totals.timeline
     if len(paces) < 3:
         return None
     timed = all(pace.end_s is not None for pace in paces)
@@ -148,12 +163,12 @@ def _over_time(report: DayReport) -> Chart | None:
     places = [(p.end_s or 0) / unit if timed else p.step or n for n, p in enumerate(paces)]
     traces = [charts.line(0, "MFU", places, [pace.mfu for pace in paces])]
     top = 1.12 * max(pace.mfu for pace in paces)
-    kinds = list(dict.fromkeys(pause.name for pause in report.pauses))[:_MOST_KINDS]
+    kinds = list(dict.fromkeys(pause.name for pause in totals.pauses))[:_MOST_KINDS]
     spans = []
     for number, kind in enumerate(kinds, start=1):
         own = [
             p
-            for p in report.pauses
+            for p in totals.pauses
             if p.name == kind and (p.end_s if timed else p.step) is not None
         ]
         x = [(p.end_s or 0) / unit if timed else p.step for p in own]
@@ -176,7 +191,7 @@ def _over_time(report: DayReport) -> Chart | None:
             for p in own
             if timed and p.seconds / unit > 0.003 * places[-1]
         ]
-    about = f"MFU over time, with {plural(len(report.pauses), 'pause')}"
+    about = f"MFU over time, with {plural(len(totals.pauses), 'pause')}"
     return charts.plot(
         about,
         traces,
@@ -186,9 +201,9 @@ def _over_time(report: DayReport) -> Chart | None:
     )
 
 
-def _served(report: ServingReport) -> Chart | None:
-    moments = report.timeline
-    if len(moments) < 3 or report.mfu is None:
+def _served(serving: ServingFigures) -> Chart | None:
+    moments = serving.timeline
+    if len(moments) < 3:
         return None
     unit, name = _clock(moments[-1].end_s)
     series = {"MFU": "mfu", "MBU": "mbu", "MFU ceiling": "mfu_ceiling"}
@@ -200,16 +215,16 @@ def _served(report: ServingReport) -> Chart | None:
     return charts.plot("MFU and MBU over time", traces, charts.axis(name), charts.shares(""))
 
 
-def _ranks(report: EvidenceReport) -> Chart | None:
-    if isinstance(report, RunReport) and report.rank_steps:
+def _ranks(report: Report, section: Breakdown) -> Chart | None:
+    if report.recorded and report.recorded.rank_steps:
         names = "its own work", "waiting for others", "waiting for data"
-        rows = [(r.rank, r.work_s, r.wait_s, r.data_s) for r in report.rank_steps]
+        rows = [(r.rank, r.work_s, r.wait_s, r.data_s) for r in report.recorded.rank_steps]
         what = "seconds of a step"
     else:
         names = "compute and copies", "exposed communication", "idle"
         rows = [
             (r.rank, max(0, r.window_s - r.idle_s - r.exposed_comm_s), r.exposed_comm_s, r.idle_s)
-            for r in report.ranks
+            for r in section.ranks
         ]
         what = "seconds of the trace"
     if len(rows) < 2:
@@ -222,7 +237,7 @@ def _ranks(report: EvidenceReport) -> Chart | None:
     chart = charts.stacked(
         "Each rank's time", places, layers, charts.axis("rank"), charts.axis(what)
     )
-    slow = [each.rank for each in getattr(report, "stragglers", ())[:1]]
+    slow = [each.rank for each in section.stragglers[:1]]
     chart.figure["layout"]["annotations"] = [
         {
             "x": row[0],
@@ -238,21 +253,23 @@ def _ranks(report: EvidenceReport) -> Chart | None:
     return chart
 
 
-def _ladder(report: EvidenceReport) -> Section:
-    facts = Facts(list(counters.facts(report)))
-    if not report.counters:
+def _ladder(report: Report, hardware: HardwareCounters) -> Section:
+    facts = Facts(list(counters.facts(hardware, report.claimed_mfu)))
+    if not hardware.counters:
         return Section("Power", "", [facts])
-    rungs = counters.rungs(report).items()
+    rungs = counters.rungs(report, hardware.counters).items()
     rows = [
         Bar(n, s, percent(s), GOOD if n.endswith("FU") else PLAIN)
         for n, s in rungs
         if s is not None
     ]
     blocks = [charts.bars("The counters' ladder", rows, charts.shares("", 1))]
-    gpus = [Table(*counters.gpus(report))] * (len(report.gpus) > 1)
+    gpus = [Table(*counters.gpus(hardware.gpus))] if len(hardware.gpus) > 1 else []
     note = "From any kernel running, down to arithmetic that the model needed."
     return Section(
-        "Hardware counters", note, [*blocks, Table(*counters.ladder(report), left=4), facts, *gpus]
+        "Hardware counters",
+        note,
+        [*blocks, Table(*counters.ladder(report, hardware.counters), left=4), facts, *gpus],
     )
 
 
@@ -261,17 +278,20 @@ def _roofline(report: Report) -> Section:
     groups: dict[str, list[tuple[float, float, str]]] = {}
     if peak and bandwidth:
         runs = {"this run": (report.mfu, report.mbu)}
-        if isinstance(report, ServingReport) and report.engine == "generate":
+        if report.serving and report.serving.engine == "generate":
             runs = {
                 name: (p.mfu, p.mbu)
-                for name, p in (("prefill", report.prefill), ("decode", report.decode))
+                for name, p in (
+                    ("prefill", report.serving.prefill),
+                    ("decode", report.serving.decode),
+                )
             }
         for name, (mfu, mbu) in runs.items():
             if mfu and mbu:
                 groups[name] = [
                     (mfu * peak / mbu / bandwidth, mfu * peak, f"{name}: {percent(mfu)}")
                 ]
-        for each in report.operators if isinstance(report, EvidenceReport) else ():
+        for each in report.breakdown.operators if report.breakdown else ():
             if each.intensity and each.flops_per_s:
                 point = each.intensity, each.flops_per_s, f"{each.name} {shapes(each.shapes)}"
                 groups.setdefault("costliest operators", []).append(point)

@@ -4,7 +4,8 @@ with a default, and never rename or remove one."""
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flopsight.reports.result import Noise, Result
+from flopsight.reports.report import Noise
+from flopsight.reports.result import Result
 
 FORMAT, VERSION = "flopsight-bench", 1
 KINDS = ("matmul", "memory", "model")

@@ -84,6 +84,16 @@ class Ceiling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Straggler:
+    """A rank that delays each step by `delay_s`, which is `share` of it."""
+
+    rank: int
+    delay_s: float
+    share: float
+    mfu_cost: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Breakdown:
     """The waterfall's parts are disjoint and sum to `window_s`. The second half needs traces."""
 
@@ -92,6 +102,7 @@ class Breakdown:
     window_s: float | None = None
     fixes: tuple[Fix, ...] = ()
     ceiling: Ceiling | None = None
+    stragglers: tuple[Straggler, ...] = ()
 
     traces: tuple[str, ...] = ()
     ranks: tuple[RankTimes, ...] = ()

@@ -48,7 +48,7 @@ class PowerFit:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Witness:
+class HardwareCounters:
     """`power_w` is one device's. `mfu_from_power` comes only from a fit of the same device."""
 
     ofu: float | None = None

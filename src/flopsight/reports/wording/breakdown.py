@@ -15,11 +15,11 @@ _MOST_OPERATORS = 8
 _WINDOWS = {"all": "first kernel to last"}
 
 
-def waterfall(report: Breakdown) -> Table:
+def waterfall(breakdown: Breakdown) -> Table:
     """From the peak down, with each part's bar where the last one's ended."""
-    priced = any(part.name == waterfall_parts.MODEL for part in report.waterfall)
+    priced = any(part.name == waterfall_parts.MODEL for part in breakdown.waterfall)
     shown: dict[str, tuple[float, bool]] = {}
-    for part in report.waterfall:
+    for part in breakdown.waterfall:
         label = (
             "outside the steps"
             if part.name in waterfall_parts.OUTSIDE
@@ -34,33 +34,33 @@ def waterfall(report: Breakdown) -> Table:
             shown[label] = seconds + part.seconds, measured or part.measured
     rows, left = [], 1.0
     for label, (seconds, measured) in shown.items():
-        share = seconds / (report.window_s or 1)
+        share = seconds / (breakdown.window_s or 1)
         low, high = round(max(0, left - share) * _BAR), round(left * _BAR)
         bar = (" " * low + "█" * (high - low)).ljust(_BAR)
         left -= share
         points = f"{share * 100:.1f}" if measured else f"~{share * 100:.1f}"
         rows.append([label, duration(seconds), points, f"|{bar}|"])
     what = "where the peak went" if priced else "where the time went"
-    time = "wall time" if report.window == "wall" else "time"
+    time = "wall time" if breakdown.window == "wall" else "time"
     return [f"{what} (~ modelled)", time, "points" if priced else "%", ""], rows
 
 
-def facts(report: Breakdown) -> Iterator[tuple[str, str]]:
-    if report.ranks:
-        window_s = sum(rank.window_s for rank in report.ranks) / len(report.ranks)
-        said = [f"{duration(window_s)} of {plural(len(report.ranks), 'rank')}"]
-        said += [plural(report.profiled_steps, "step")] if report.profiled_steps else []
-        said += [_WINDOWS[report.window]] if report.window in _WINDOWS else []
+def facts(breakdown: Breakdown) -> Iterator[tuple[str, str]]:
+    if breakdown.ranks:
+        window_s = sum(rank.window_s for rank in breakdown.ranks) / len(breakdown.ranks)
+        said = [f"{duration(window_s)} of {plural(len(breakdown.ranks), 'rank')}"]
+        said += [plural(breakdown.profiled_steps, "step")] if breakdown.profiled_steps else []
+        said += [_WINDOWS[breakdown.window]] if breakdown.window in _WINDOWS else []
         yield "traced", ", ".join(said)
-    if report.flops_coverage is not None:
-        work = f"{si(report.trace_flops, 'FLOP')} a rank, " if report.trace_flops else ""
-        share = percent(report.flops_coverage)
+    if breakdown.flops_coverage is not None:
+        work = f"{si(breakdown.trace_flops, 'FLOP')} a rank, " if breakdown.trace_flops else ""
+        share = percent(breakdown.flops_coverage)
         yield "coverage", f"{work}from shapes for {share} of the arithmetic kernels' time"
-    if report.ceiling and any(
-        part.name == waterfall_parts.UNREACHABLE or report.ranks for part in report.waterfall
+    if breakdown.ceiling and any(
+        part.name == waterfall_parts.UNREACHABLE or breakdown.ranks for part in breakdown.waterfall
     ):
-        yield "ceiling", _ceiling(report.ceiling)
-    if bubble := report.bubble:
+        yield "ceiling", _ceiling(breakdown.ceiling)
+    if bubble := breakdown.bubble:
         theory = "for the theory, give --pp and --micro-batches"
         if bubble.theory_share is not None:
             theory = (
@@ -79,19 +79,19 @@ def _ceiling(ceiling: Ceiling) -> str:
     return f"{rate}, {how or 'which large matmuls sustain on this part'}"
 
 
-def evidence(report: Breakdown) -> Iterator[Table]:
-    if report.operators:
+def evidence(breakdown: Breakdown) -> Iterator[Table]:
+    if breakdown.operators:
         header = ["costliest operators", "calls", "time", "rate", "of roofline"]
-        yield header, list(_operators(report))
-    if report.collectives:
+        yield header, list(_operators(breakdown))
+    if breakdown.collectives:
         rows = [
             [each.name, figures(each.calls)]
             + [duration(time_s) for time_s in (each.seconds, each.exposed_s, each.wait_s)]
-            for each in report.collectives
+            for each in breakdown.collectives
         ]
         yield ["collectives", "calls", "time", "exposed", "of that, waiting"], rows
-    if len(report.ranks) > 1:
-        ranks = report.ranks
+    if len(breakdown.ranks) > 1:
+        ranks = breakdown.ranks
         if len(ranks) > _MOST_RANKS:
             ranks = tuple(sorted(ranks, key=lambda rank: rank.wait_s)[:_MOST_RANKS])
         rows = [
@@ -101,12 +101,12 @@ def evidence(report: Breakdown) -> Iterator[Table]:
             ]
             for r in ranks
         ]
-        first = "rank" if ranks == report.ranks else "ranks that wait least"
+        first = "rank" if ranks == breakdown.ranks else "ranks that wait least"
         yield [first, "window", "compute", "idle", "exposed comm", "of that, waiting"], rows
 
 
-def _operators(report: Breakdown) -> Iterator[list[str]]:
-    for each in report.operators[:_MOST_OPERATORS]:
+def _operators(breakdown: Breakdown) -> Iterator[list[str]]:
+    for each in breakdown.operators[:_MOST_OPERATORS]:
         name = each.name.removeprefix("aten::").removeprefix("_scaled_dot_product_")
         label = f"{clipped(name, 28 if each.shapes else 50)} {shapes(each.shapes)}".strip()
         rate = speed(each.flops_per_s) if each.flops_per_s else "-"

@@ -1,9 +1,10 @@
 """Hardware counters as rows of plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from flopsight.core.quantities import clipped, figures, percent, plural
-from flopsight.reports.results.evidence import EvidenceReport
+from flopsight.reports.report import Report
+from flopsight.reports.results.counters import GpuReadings, HardwareCounters, Readings
 from flopsight.reports.wording.breakdown import Table
 
 _MOST_GPUS = 8
@@ -20,32 +21,37 @@ _DROPS = {
 _RISES = {"OFU": "the clock is above the one that the peak is rated at"}
 
 
-def headline(report: EvidenceReport) -> str | None:
+def headline(section: HardwareCounters) -> str | None:
     """Of counters that come with no MFU."""
-    if report.ofu is not None:
-        return f"OFU {percent(report.ofu)}, by the hardware's counters"
-    if own := report.counters:
+    if section.ofu is not None:
+        return f"OFU {percent(section.ofu)}, by the hardware's counters"
+    if own := section.counters:
         rungs = {"tensor activity": own.tensor_active, "GPU utilisation": own.gpu_util}
         known = (
             f"   {name} {percent(share)}" for name, share in rungs.items() if share is not None
         )
         return "No OFU" + "".join(known)
-    return "Watts against MFU" if report.power_fits else None
+    return "Watts against MFU" if section.power_fits else None
 
 
-def rungs(report: EvidenceReport) -> dict[str, float | None]:
-    assert report.counters
-    own = report.counters
-    shares = own.gpu_util, own.sm_active, own.tensor_active, report.ofu, report.hfu, report.mfu
+def rungs(report: Report, readings: Readings) -> dict[str, float | None]:
+    shares = (
+        readings.gpu_util,
+        readings.sm_active,
+        readings.tensor_active,
+        readings.ofu,
+        report.hfu,
+        report.mfu,
+    )
     return dict(zip(_DROPS, shares, strict=True))
 
 
-def ladder(report: EvidenceReport) -> Table:
-    assert report.counters
-    own = report.counters
+def ladder(report: Report, readings: Readings) -> Table:
     rows: list[list[str]] = []
     above, skipped = 1.0, False
-    for (name, meaning), share in zip(_DROPS.items(), rungs(report).values(), strict=True):
+    for (name, meaning), share in zip(
+        _DROPS.items(), rungs(report, readings).values(), strict=True
+    ):
         if share is None:
             skipped = True
             continue
@@ -54,7 +60,7 @@ def ladder(report: EvidenceReport) -> Table:
             meaning = ""
         elif drop < 0:
             meaning = _RISES.get(name, "higher than the rung above, which is no cause of it")
-        elif not rows and own.idle_share >= drop:
+        elif not rows and readings.idle_share >= drop:
             meaning = "the GPUs are idle"
         elif skipped:
             meaning += "; or a rung that is not known"
@@ -63,12 +69,12 @@ def ladder(report: EvidenceReport) -> Table:
     return ["from 100% down", "share", "points", "the drop means"], rows
 
 
-def facts(report: EvidenceReport) -> Iterator[tuple[str, str]]:
-    more = f" and {len(report.counter_sources) - 1} more" * (len(report.counter_sources) > 1)
-    if own := report.counters:
-        kinds = " and ".join(sorted({gpu.device for gpu in report.gpus if gpu.device}))
-        gpus = plural(len(report.gpus), "GPU") + f" ({kinds})" * bool(kinds)
-        yield "counters", f"{gpus}, from {report.counter_sources[0]}{more}"
+def facts(section: HardwareCounters, claimed_mfu: float | None) -> Iterator[tuple[str, str]]:
+    more = f" and {len(section.counter_sources) - 1} more" * (len(section.counter_sources) > 1)
+    if own := section.counters:
+        kinds = " and ".join(sorted({gpu.device for gpu in section.gpus if gpu.device}))
+        gpus = plural(len(section.gpus), "GPU") + f" ({kinds})" * bool(kinds)
+        yield "counters", f"{gpus}, from {section.counter_sources[0]}{more}"
         if clock := own.held_clock_hz or own.sm_clock_hz:
             rated = (
                 f"; the peak is rated at {own.rated_clock_hz / 1e6:,.0f}"
@@ -83,29 +89,29 @@ def facts(report: EvidenceReport) -> Iterator[tuple[str, str]]:
         if own.throttled:
             held = (f"{why.replace('_', ' ')} {percent(s)}" for why, s in own.throttled.items())
             yield "throttled", ", ".join(held)
-    if report.claimed_mfu and report.counters and report.counters.busy_ofu:
-        busy = percent(report.counters.busy_ofu)
-        yield "claimed", f"MFU {percent(report.claimed_mfu)}, against an OFU of {busy} when busy"
-    if report.power_w:
-        energy = report.energy_per_token_j
+    if claimed_mfu and section.counters and section.counters.busy_ofu:
+        busy = percent(section.counters.busy_ofu)
+        yield "claimed", f"MFU {percent(claimed_mfu)}, against an OFU of {busy} when busy"
+    if section.power_w:
+        energy = section.energy_per_token_j
         yield (
             "power",
-            f"{report.power_w:,.0f} W for each GPU"
+            f"{section.power_w:,.0f} W for each GPU"
             + (f", {figures(energy)} J a token" if energy else ""),
         )
-    for fit in report.power_fits:
+    for fit in section.power_fits:
         line = (
             f"{fit.intercept_w:.1f} W {fit.slope_w:+.3f} W for each point of {fit.against.upper()}"
         )
         error = f"mean error {percent(fit.mean_error)}, R² {fit.r_squared:.3f}"
         about = clipped(fit.device, 60) if fit.device else "an unnamed device"
         yield "power fit", f"{about} alone: {line}; {error}, from {plural(fit.points, 'point')}"
-    if report.mfu_from_power is not None:
-        yield "by that fit", f"MFU is roughly {report.mfu_from_power:.0%}"
+    if section.mfu_from_power is not None:
+        yield "by that fit", f"MFU is roughly {section.mfu_from_power:.0%}"
 
 
-def gpus(report: EvidenceReport) -> Table:
-    chosen = list(report.gpus)
+def gpus(readings: Sequence[GpuReadings]) -> Table:
+    chosen = list(readings)
     if len(chosen) > _MOST_GPUS:
         chosen.sort(key=lambda gpu: (-(gpu.slower_by or 0), gpu.ofu or gpu.gpu_util or 0))
     rows = []

@@ -4,15 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from flopsight.core.quantities import duration, figures, percent, plural, short, si, speed
 from flopsight.reports.blocks import Block, Facts, Table, Words
-from flopsight.reports.result import Report
-from flopsight.reports.results.inference import (
-    Fp8Report,
-    Moment,
-    Phase,
-    Point,
-    Roofline,
-    ServingReport,
-)
+from flopsight.reports.report import Report
+from flopsight.reports.results.inference import Fp8Report, Point, Roofline
+from flopsight.reports.results.serving import PhaseFigures, ServingFigures, ServingPoint
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "generate": "generate()"}
 _COLUMNS = "time", "prefill/s", "decode/s", "running", "waiting", "MFU", "MBU", "ceiling"
@@ -99,34 +93,34 @@ def _of_the_limits(found: Roofline) -> Iterator[tuple[str, str]]:
         )
 
 
-def headline(report: ServingReport) -> str:
+def headline(report: Report, serving: ServingFigures) -> str:
     if report.mfu is None:
-        rates = (_amount(each.tokens_per_s or 0) for each in (report.prefill, report.decode))
+        rates = (_amount(each.tokens_per_s or 0) for each in (serving.prefill, serving.decode))
         return "No MFU   prefill {} tokens/s   decode {} tokens/s".format(*rates)
     reached = f"   {report.ceiling_share:.0%} of the ceiling" if report.ceiling_share else ""
     return f"MFU {percent(report.mfu)} by {report.convention}   MBU {_share(report.mbu)}{reached}"
 
 
-def served(report: ServingReport) -> Iterator[Block]:
-    yield Facts(list(_of_the_server(report)))
-    phases = {"prefill": report.prefill, "decode": report.decode}
-    if report.engine == "generate":
+def served(report: Report, serving: ServingFigures) -> Iterator[Block]:
+    yield Facts(list(_of_the_server(serving)))
+    phases = {"prefill": serving.prefill, "decode": serving.decode}
+    if serving.engine == "generate":
         header = ["", "tokens", "tokens/s", "MFU", "MBU", "ceiling", "reached", "bound"]
         yield Table(header, [[name, *_phase(each)] for name, each in phases.items()])
         return
     rows = {
         "under load": (*(each.tokens_per_s for each in phases.values()), report.mfu, report.mbu),
         "sustained": (
-            report.sustained_prefill_tokens_per_s,
-            report.sustained_decode_tokens_per_s,
-            report.sustained_mfu,
-            report.sustained_mbu,
+            serving.sustained_prefill_tokens_per_s,
+            serving.sustained_decode_tokens_per_s,
+            serving.sustained_mfu,
+            serving.sustained_mbu,
         ),
         "peak": (
-            report.peak_prefill_tokens_per_s,
-            report.peak_decode_tokens_per_s,
-            report.peak_mfu,
-            report.peak_mbu,
+            serving.peak_prefill_tokens_per_s,
+            serving.peak_decode_tokens_per_s,
+            serving.peak_mfu,
+            serving.peak_mbu,
         ),
     }
     yield Table(
@@ -135,29 +129,34 @@ def served(report: ServingReport) -> Iterator[Block]:
     )
 
 
-def _phase(phase: Phase) -> list[str]:
+def _phase(phase: PhaseFigures) -> list[str]:
     shares = map(_share, (phase.mfu, phase.mbu, phase.mfu_ceiling, phase.ceiling_share))
     return [_amount(phase.tokens), _amount(phase.tokens_per_s), *shares, phase.bound or "-"]
 
 
-def _of_the_server(report: ServingReport) -> Iterator[tuple[str, str]]:
-    engines = f", {report.engines} engines" * (report.engines > 1)
-    where = f" at {report.server}" if report.server else ""
-    yield "served by", f"{_ENGINES.get(report.engine, report.engine)}{where}{engines}"
-    if report.batch and report.context:
-        yield "decode", f"batch {report.batch:.1f}, at {report.context:,.0f} tokens of context"
-    cached = f", and {short(report.cached_tokens)} more from the cache" * bool(report.cached_tokens)
-    yield "computed", plural(round(report.total_tokens), "token") + cached
-    unseen = f"; {duration(report.unseen_s)} more were not seen" * bool(report.unseen_s)
-    yield "time", f"{duration(report.wall_time_s)}, {duration(report.steady_time_s)} steady{unseen}"
-    if report.record:
-        yield "record", report.record
+def _of_the_server(serving: ServingFigures) -> Iterator[tuple[str, str]]:
+    engines = f", {serving.engines} engines" * (serving.engines > 1)
+    where = f" at {serving.server}" if serving.server else ""
+    yield "served by", f"{_ENGINES.get(serving.engine, serving.engine)}{where}{engines}"
+    if serving.batch and serving.context:
+        yield "decode", f"batch {serving.batch:.1f}, at {serving.context:,.0f} tokens of context"
+    cached = f", and {short(serving.cached_tokens)} more from the cache" * bool(
+        serving.cached_tokens
+    )
+    yield "computed", plural(round(serving.total_tokens), "token") + cached
+    unseen = f"; {duration(serving.unseen_s)} more were not seen" * bool(serving.unseen_s)
+    yield (
+        "time",
+        f"{duration(serving.wall_time_s)}, {duration(serving.steady_time_s)} steady{unseen}",
+    )
+    if serving.record:
+        yield "record", serving.record
 
 
-def live_lines(show: Callable[[str], None]) -> Callable[[Moment | None], None]:
+def live_lines(show: Callable[[str], None]) -> Callable[[ServingPoint | None], None]:
     lines = 0
 
-    def poll(now: Moment | None) -> None:
+    def poll(now: ServingPoint | None) -> None:
         nonlocal lines
         if lines % _HEADER_EVERY == 0:
             show("".join(name.rjust(10) for name in _COLUMNS)[2:])

@@ -1,20 +1,20 @@
 """What a result says, as labelled lines of plain words. Layout is the renderer's business."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from flopsight.core.finding_codes import REASONS_FOR_NO_MFU
 from flopsight.core.ledger import PASSES, RECOMPUTE, SHOWN
 from flopsight.core.quantities import duration, figures, percent, plural, short, si, speed
 from flopsight.hardware.device import Device, LocalDevice
-from flopsight.reports.result import Peer, Report
-from flopsight.reports.results.evidence import (
-    DayReport,
-    EvidenceReport,
-    LostTime,
-    Reported,
-    RunReport,
-)
+from flopsight.reports.report import Peer, Report
 from flopsight.reports.results.flop_count import Comparison, Count
+from flopsight.reports.results.training import (
+    ComponentShare,
+    LoggedFigures,
+    LostTime,
+    RecordDetails,
+    RunTotals,
+)
 
 Rows = Iterator[tuple[str, str]]
 
@@ -42,9 +42,9 @@ def headline(report: Report) -> str:
         return f"{parts[0]}   MBU {percent(report.mbu)}   {reached}"
     if report.hfu is not None:
         parts.append(f"HFU {percent(report.hfu)}")
-    if isinstance(report, DayReport) and report.sustained_mfu is not None:
-        parts.append(f"sustained {percent(report.sustained_mfu)}")
-    if isinstance(report, EvidenceReport) and report.ofu is not None:
+    if report.totals and report.totals.sustained_mfu is not None:
+        parts.append(f"sustained {percent(report.totals.sustained_mfu)}")
+    if report.ofu is not None:
         parts.append(f"OFU {percent(report.ofu)}")
     parts.append(f"{speed(report.model_flops_per_s_per_device or 0)} per device")
     return "   ".join(parts)
@@ -62,10 +62,11 @@ def summary(report: Report) -> Rows:
             "verdict",
             ". ".join(report.verdict.message.split(". ")[:2]).partition(": ")[0].rstrip(".") + ".",
         )
-    if report.mfu is None and not getattr(report, "ofu", None) and lack(report):
+    if report.mfu is None and not report.ofu and lack(report):
         yield "why", lack(report).partition(". ")[0].rstrip(".") + "."
-    if isinstance(report, EvidenceReport) and report.fixes and report.window_s:
-        first, *rest = ((fix.code, fix.seconds / report.window_s) for fix in report.fixes[:3])
+    breakdown = report.breakdown
+    if breakdown and breakdown.fixes and breakdown.window_s:
+        first, *rest = ((fix.code, fix.seconds / breakdown.window_s) for fix in breakdown.fixes[:3])
         others = "".join(f", {code} ({share:.0%})" for code, share in rest)
         yield "fix first", f"{first[0]} ({first[1]:.0%} of the time){others}"
 
@@ -149,12 +150,12 @@ def _listed(shares: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {percent(share)}" for name, share in shares.items())
 
 
-def _reported(report: Reported) -> Rows:
-    rate, peak = report.reported_flops_per_s_per_device, report.reported_peak_flops_per_s
-    said = [f"MFU {percent(report.reported_mfu)}"] if report.reported_mfu else []
+def _reported(logged: LoggedFigures) -> Rows:
+    rate, peak = logged.reported_flops_per_s_per_device, logged.reported_peak_flops_per_s
+    said = [f"MFU {percent(logged.reported_mfu)}"] if logged.reported_mfu else []
     said += [f"{speed(rate)} per device"] if rate else []
     if said:
-        rule = f"by {report.reported_convention or 'no known rule'}"
+        rule = f"by {logged.reported_convention or 'no known rule'}"
         yield "the log says", f"{', '.join(said)}, {rule}" + (f", of {speed(peak)}" if peak else "")
 
 
@@ -183,8 +184,8 @@ def peer_sources(report: Report) -> Rows:
 def context(report: Report) -> Rows:
     """What stands beside the figure."""
     shares = report.mfu_by_convention
-    if isinstance(report, Reported):
-        yield from _reported(report)
+    if report.logged:
+        yield from _reported(report.logged)
     if len(shares) > 1:
         yield "by convention", _listed({k: v for k, v in shares.items() if k in SHOWN})
     if frameworks := {name: share for name, share in shares.items() if name not in SHOWN}:
@@ -212,28 +213,31 @@ def context(report: Report) -> Rows:
         yield "batch", ", ".join(batch)
 
 
-def totals(report: DayReport) -> Rows:
-    done = [plural(report.total_steps, "step")] if report.total_steps is not None else []
-    done += [plural(report.total_tokens, "token")] if report.total_tokens else []
-    done += [si(report.total_model_flops, "FLOP")] if report.total_model_flops else []
-    wall = f" in {duration(report.wall_time_s)}" if report.wall_time_s is not None else ""
-    if done:
-        yield (
-            "run",
-            ", ".join(done) + wall + f", over {report.attempts} starts" * (report.attempts > 1),
-        )
-    if report.steady_steps is not None:
-        steady = f" in {duration(report.steady_time_s)}" if report.steady_time_s is not None else ""
-        yield "steady", plural(report.steady_steps, "step") + steady
-    if report.log:
-        yield "log", f"{report.log} ({report.framework})"
-    if isinstance(report, RunReport):
-        yield from _recorded(report)
+def totals(report: Report, run: RunTotals) -> Rows:
+    """What the whole run did, and where its evidence is."""
+    amounts = []
+    if run.total_steps is not None:
+        amounts.append(plural(run.total_steps, "step"))
+    if run.total_tokens:
+        amounts.append(plural(run.total_tokens, "token"))
+    if run.total_model_flops:
+        amounts.append(si(run.total_model_flops, "FLOP"))
+    if amounts:
+        wall = f" in {duration(run.wall_time_s)}" if run.wall_time_s is not None else ""
+        starts = f", over {run.attempts} starts" if run.attempts > 1 else ""
+        yield "run", ", ".join(amounts) + wall + starts
+    if run.steady_steps is not None:
+        steady = f" in {duration(run.steady_time_s)}" if run.steady_time_s is not None else ""
+        yield "steady", plural(run.steady_steps, "step") + steady
+    if report.logged and report.logged.log:
+        yield "log", f"{report.logged.log} ({report.logged.framework})"
+    if report.recorded:
+        yield from _recorded(report, report.recorded)
 
 
-def components(report: RunReport) -> tuple[list[str], list[list[str]]]:
-    all_flops = sum(each.model_flops for each in report.components) or 1
-    all_s = sum(each.seconds for each in report.components) or 1
+def components(shares: Sequence[ComponentShare]) -> tuple[list[str], list[list[str]]]:
+    all_flops = sum(each.model_flops for each in shares) or 1
+    all_s = sum(each.seconds for each in shares) or 1
     rows = [
         [
             each.name,
@@ -243,29 +247,29 @@ def components(report: RunReport) -> tuple[list[str], list[list[str]]]:
             duration(each.seconds),
             percent(each.seconds / all_s),
         ]
-        for each in report.components
+        for each in shares
     ]
     return ["component", "role", "work", "share", "time", "share"], rows
 
 
-def _recorded(report: RunReport) -> Rows:
-    if check := report.count_check:
+def _recorded(report: Report, recorded: RecordDetails) -> Rows:
+    if check := recorded.count_check:
         said = f"{plural(check.steps, 'step')} observed"
         said += f", which the count missed by {percent(check.error)}" if check.error else ""
         if report.mfu is not None and report.mfu_range:
             said += f"; MFU is {mfu_range(report.mfu_range)}"
         yield "count check", said
-    if report.world_size > 1:
+    if report.world and report.world.world_size > 1:
         split = " × ".join(
-            f"{name} {n}" for name, n in report.layout.items() if name != "ep" and n > 1
+            f"{name} {n}" for name, n in recorded.layout.items() if name != "ep" and n > 1
         )
-        experts = f", experts over {report.layout['ep']}" * (report.layout["ep"] > 1)
-        yield "ranks", f"{report.world_size:,}: {split}{experts}"
-    if report.record:
-        yield "record", report.record
-    if report.profiles:
-        more = f" and {len(report.profiles) - 1} more" * (len(report.profiles) > 1)
-        yield "profile", report.profiles[0] + more
+        experts = f", experts over {recorded.layout['ep']}" * (recorded.layout["ep"] > 1)
+        yield "ranks", f"{report.world.world_size:,}: {split}{experts}"
+    if recorded.record:
+        yield "record", recorded.record
+    if recorded.profiles:
+        more = f" and {len(recorded.profiles) - 1} more" * (len(recorded.profiles) > 1)
+        yield "profile", recorded.profiles[0] + more
 
 
 def lost(part: LostTime) -> tuple[str, ...]:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.reports.results.breakdown import Collective, RankTimes
-from flopsight.reports.results.evidence import Straggler
+from flopsight.reports.results.breakdown import Collective, RankTimes, Straggler
 
 WINDOWS = ("steps", "all")
 # With less of the arithmetic kernels' time explained by shapes, the trace's count is no count.

@@ -13,7 +13,7 @@ import numpy as np
 
 from flopsight.core.arrays import Ints
 from flopsight.core.kernel_classes import SEND_RECV
-from flopsight.reports.results.evidence import Straggler
+from flopsight.reports.results.breakdown import Straggler
 from flopsight.sources.profiler.summary import Exchanges, Summary
 
 PIPELINE = re.compile(r"(?:^|[^a-z])(pp|pipe(line)?)(?:$|[^a-z])", re.IGNORECASE)

@@ -120,7 +120,7 @@ def create(place: Place, rank: int) -> tuple[Path, int]:
             attempt += 1
 
 
-def open_run(paths: Sequence[Path]) -> Record:
+def open_record(paths: Sequence[Path]) -> Record:
     """The run that `paths` hold: an `out` folder's latest, a run's folder, or its files.
 
     Several folders are one run's parts, as gathered from machines that share no disk.

@@ -1,12 +1,36 @@
-"""What `report` returns, for each kind of evidence. Field names are the JSON keys."""
+"""The sections of a report that describe a training run. Field names are the JSON keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from flopsight.reports.result import Report
-from flopsight.reports.results.breakdown import Breakdown
-from flopsight.reports.results.counters import Witness
-from flopsight.reports.results.timeline import Pace, Pause, RankStep
+
+@dataclass(frozen=True, kw_only=True)
+class TimelinePoint:
+    """The steps up to `step`, without their pauses. Times are from the run's start."""
+
+    step: int | None
+    end_s: float | None
+    mfu: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pause:
+    """`seconds` of `name`, which lie shortly before `step` and `end_s`."""
+
+    name: str
+    step: int | None
+    end_s: float | None
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankStep:
+    """One rank's mean steady step: its own work, its wait for data, and its wait for others."""
+
+    rank: int
+    work_s: float
+    data_s: float
+    wait_s: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,16 +39,6 @@ class LostTime:
 
     name: str
     seconds: float
-    share: float
-    mfu_cost: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Straggler:
-    """A rank that delays each step by `delay_s`, which is `share` of it."""
-
-    rank: int
-    delay_s: float
     share: float
     mfu_cost: float | None
 
@@ -59,26 +73,7 @@ class CountCheck:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvidenceReport(Witness, Breakdown, Report):
-    """What `report` returns, of any evidence."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CounterReport(EvidenceReport):
-    """The report of hardware counters alone."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TraceReport(EvidenceReport):
-    """The report of profiler traces alone."""
-
-    world_size: int
-    missing_ranks: tuple[int, ...]
-    stragglers: tuple[Straggler, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reported:
+class LoggedFigures:
     """What a job's log says of its own speed, and the rule and the peak that give that."""
 
     log: str | None = None
@@ -90,8 +85,8 @@ class Reported:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DayReport(Reported, EvidenceReport):
-    """A run with its totals, which are global, with warm-up and without evaluation."""
+class RunTotals:
+    """The whole run on all devices, with warm-up and without evaluation."""
 
     sustained_mfu: float | None
     total_steps: int | None
@@ -102,31 +97,27 @@ class DayReport(Reported, EvidenceReport):
     steady_time_s: float | None
     attempts: int
     lost_time: tuple[LostTime, ...]
-    stragglers: tuple[Straggler, ...]
-    timeline: tuple[Pace, ...] = ()
-    pauses: tuple[Pause, ...] = ()
+    timeline: tuple[TimelinePoint, ...]
+    pauses: tuple[Pause, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LogReport(DayReport):
-    """The report of a training log."""
+class World:
+    """The job's ranks, and those that left no record or trace."""
+
+    world_size: int
+    missing_ranks: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunReport(DayReport):
-    """The report of a metered run."""
+class RecordDetails:
+    """What only a meter's record shows."""
 
     record: str | None
-    total_steps: int
-    wall_time_s: float
-    steady_steps: int
-    steady_time_s: float
     slowdown_step: int | None
-    world_size: int
     layout: Mapping[str, int]
-    missing_ranks: tuple[int, ...]
     telemetry: Telemetry | None
     profiles: tuple[str, ...]
-    rank_steps: tuple[RankStep, ...] = ()
-    components: tuple[ComponentShare, ...] = ()
-    count_check: CountCheck | None = None
+    rank_steps: tuple[RankStep, ...]
+    components: tuple[ComponentShare, ...]
+    count_check: CountCheck | None

@@ -1,0 +1,1 @@
+"""One module for each kind of evidence, which turns what its reader found into a `Run`."""

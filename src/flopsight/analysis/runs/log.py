@@ -1,0 +1,273 @@
+"""A training log as a `Run`: its steady steps, and by its timestamps its totals and lost time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from flopsight.analysis import log_audit, noise, timeline
+from flopsight.analysis.attached_evidence import AttachedEvidence
+from flopsight.analysis.coverage import low_coverage
+from flopsight.analysis.flop_totals import count_flops, peak_for_ledger
+from flopsight.analysis.run import Hardware, Run, Speed
+from flopsight.analysis.waterfall import lost_time
+from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
+from flopsight.core.ledger import Ledger
+from flopsight.core.measures import PADDED, TOKENS, Counts
+from flopsight.core.peak import Peak, utilization
+from flopsight.core.quantities import duration, percent, plural
+from flopsight.reports.results.training import RunTotals
+from flopsight.sources.logs.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP, Sums
+from flopsight.sources.logs.runs import LoggedRun, Totals, totals
+
+_FEW_STEPS = 5
+_FITS_THE_CLOCK = 0.9
+_MOSTLY_COUNTED = 0.95
+_CHANGED = 1.25
+_LEAST_LIKELY_MFU = 0.001
+_IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
+    message="MFU is under 0.1%. A figure is probably in the wrong unit.",
+    action="Check that the batch is that of all devices. If a table's step time is in "
+    "milliseconds, say so with --columns step_time_ms=NAME.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogUnits:
+    """What turns a log's amounts and seconds into tokens and time.
+
+    `tokens` are in one unit of the log, over all devices, or on one if their number is not known.
+    `scale` is the true seconds in one of the log's, which may be `inferred` from timestamps.
+    """
+
+    devices: int | None
+    tokens: float | None
+    step_tokens: float | None
+    scale: float | None
+    inferred: bool = False
+
+    def printed(self, run: LoggedRun) -> log_audit.PrintedFigures:
+        each = self.tokens and self.tokens / (self.devices or 1)
+        known = self.devices or run.log.unit == DEVICE_TOKENS
+        return log_audit.printed(run, each if known else None, self.step_tokens)
+
+
+def run_from_log(
+    logged: LoggedRun,
+    units: LogUnits,
+    *,
+    ledger: Ledger,
+    sample: Counts,
+    peak: Peak | None,
+    convention: str | None,
+    findings: Sequence[Finding],
+    evidence: AttachedEvidence,
+) -> Run:
+    """`sample` has the measures of some sequences like the job's."""
+    run = _steady_run(logged, units, ledger, sample, peak, convention)
+    whole = totals(logged, units.scale or 1)
+    has_clock = bool(logged.log.clocked and units.scale and whole.wall_s)
+    steady = logged.steady
+    own_s = (steady.seconds - steady.unclocked) * (units.scale or 0)
+    clock_agrees = steady.wall_s >= _FITS_THE_CLOCK * own_s
+    real_share = sample[TOKENS] / sample[PADDED + TOKENS]
+    run_totals = _totals(logged, units, run, whole, real_share, has_clock and clock_agrees)
+
+    findings = [*findings, *logged.log.findings]
+    findings += _findings(logged, units, whole, has_clock, clock_agrees)
+    if run.mfu and run.mfu < _LEAST_LIKELY_MFU and run.hardware.device != "cpu":
+        findings.append(_IMPLAUSIBLE)
+    if run.mfu and evidence.profile:
+        findings += low_coverage(evidence.profile, has_model=True)
+    steps_s = whole.useful_s if run_totals.wall_time_s else run_totals.steady_time_s or 0
+    return replace(
+        run,
+        findings=tuple(findings),
+        evidence=replace(evidence, printed=units.printed(logged)),
+        equivalent_steps=steps_s / (run.speed.step_time_s or 1) or 1,
+        totals=run_totals,
+    )
+
+
+def _steady_run(
+    logged: LoggedRun,
+    units: LogUnits,
+    ledger: Ledger,
+    sample: Counts,
+    peak: Peak | None,
+    convention: str | None,
+) -> Run:
+    """The work of the mean steady step. If the log gives a rate and no steps, that of a second."""
+    tokens_per_s, step_s = _pace(logged, units)
+    window_s = step_s or 1
+    counts: Counts = {}
+    if tokens_per_s:
+        tokens = tokens_per_s * window_s
+        counts = {name: n * tokens / sample[PADDED + TOKENS] for name, n in sample.items()}
+
+    # A log of one device's tokens gives an MFU without the number of devices.
+    device_s = None
+    if units.devices or logged.log.unit == DEVICE_TOKENS:
+        device_s = window_s * (units.devices or 1)
+    peak = peak_for_ledger(peak, ledger, counts) if peak and device_s else None
+    flops = count_flops(ledger, counts, convention if counts and ledger.conventions() else None)
+    if logged.facts.recompute == "unknown" and ledger.recompute == "none":
+        ledger, flops = replace(ledger, recompute="unknown"), replace(flops, hardware_flops=None)
+    return Run(
+        model=ledger,
+        flops=flops,
+        device_s=device_s,
+        hardware=Hardware.with_peak(peak, units.devices),
+        speed=_speed(logged, units, counts, step_s),
+    )
+
+
+def _pace(logged: LoggedRun, units: LogUnits) -> tuple[float | None, float | None]:
+    """The tokens in a second, and the seconds in a step."""
+    log, steady = logged.log, logged.steady
+    tokens_per_s = step_s = None
+    time_scale = units.scale if log.unit == STEPS else 1
+    if units.tokens and time_scale:
+        tokens_per_s = units.tokens * steady.amount / steady.seconds / time_scale
+    if units.scale and log.per_step:
+        step_s = steady.seconds * units.scale / steady.steps
+    if not step_s and units.step_tokens and tokens_per_s:
+        step_s = units.step_tokens / tokens_per_s
+    return tokens_per_s, step_s or None
+
+
+def _amount_scale(logged: LoggedRun, units: LogUnits) -> float | None:
+    """A log of rates alone has amounts of rate times time, so they need the time's scale too."""
+    if logged.log.timed or logged.log.unit == STEPS:
+        return 1
+    return units.scale
+
+
+def _speed(logged: LoggedRun, units: LogUnits, counts: Counts, step_s: float | None) -> Speed:
+    """As much of the speed and the batch as the log shows."""
+    log, steady = logged.log, logged.steady
+    speed = Speed.of(counts, step_s or 1, 1 if step_s else None, units.devices or 1)
+    step_tokens, batch = speed.tokens_per_step, speed.global_batch
+    # Rates are printed to a few digits, so a step's size comes out a little off.
+    if step_tokens and units.step_tokens and abs(step_tokens / units.step_tokens - 1) < 0.01:
+        batch = batch and round(batch * units.step_tokens / step_tokens, 6)
+        step_tokens = units.step_tokens
+
+    if units.devices is None and log.unit == DEVICE_TOKENS:
+        speed = replace(speed, tokens_per_s=None, sequences_per_s=None)
+        step_tokens = batch = None
+    elif units.devices is None:
+        speed = replace(speed, tokens_per_s_per_device=None)
+    if log.unit == SEQUENCES:
+        speed = replace(speed, sequences_per_s=steady.amount / steady.seconds)
+        if not batch and log.per_step:
+            batch = steady.amount / steady.steps * (_amount_scale(logged, units) or 0) or None
+    if units.inferred:
+        step_tokens = batch = None
+    return replace(
+        speed,
+        tokens_per_step=step_tokens,
+        global_batch=batch,
+        seq_len=speed.seq_len and round(speed.seq_len, 6),
+        micro_batch=logged.facts.micro_batch,
+        noise=noise.of([each for start in logged.starts for each in start.batches]),
+    )
+
+
+def _totals(
+    logged: LoggedRun, units: LogUnits, run: Run, whole: Totals, real_share: float, is_timed: bool
+) -> RunTotals:
+    """`is_timed` says that the log has timestamps, and that they agree with its own times."""
+    log, steady = logged.log, logged.steady
+    sustained_mfu = None
+    if is_timed and run.mfu and run.model_flops_per_s_per_device:
+        device_flops = run.model_flops_per_s_per_device * whole.useful_s
+        sustained_mfu = utilization(device_flops, whole.wall_s, run.hardware.peak_flops_per_s)
+
+    has_length = log.numbered or log.clocked
+    amount_scale = None if units.inferred else _amount_scale(logged, units)
+    tokens = None
+    if has_length and units.devices and units.tokens and amount_scale:
+        tokens = whole.amount * amount_scale * units.tokens * real_share
+        in_whole_steps = whole.steps * round(run.speed.tokens_per_step or 0)
+        if abs(in_whole_steps - tokens) < 0.002 * tokens:
+            tokens = in_whole_steps
+    token_flops = run.flops.model_flops_per_token
+    points, pauses = timeline.of_log(logged, run.mfu, units.scale)
+    return RunTotals(
+        sustained_mfu=sustained_mfu,
+        total_steps=round(whole.steps) if log.numbered else None,
+        total_tokens=round(tokens) if tokens else None,
+        total_model_flops=round(tokens * token_flops) if tokens and token_flops else None,
+        wall_time_s=whole.wall_s if is_timed else None,
+        steady_steps=round(steady.steps) if log.numbered else None,
+        steady_time_s=steady.seconds * units.scale if units.scale and has_length else None,
+        attempts=len(logged.starts),
+        lost_time=lost_time(whole.lost, whole.wall_s, sustained_mfu) if is_timed else (),
+        timeline=points,
+        pauses=pauses,
+    )
+
+
+def _findings(
+    logged: LoggedRun, units: LogUnits, whole: Totals, has_clock: bool, clock_agrees: bool
+) -> Iterator[Finding]:
+    steady = logged.steady
+    if steady.steps < _FEW_STEPS and not any(f.code == Code.WHOLE_RUN for f in logged.log.findings):
+        yield Code.FEW_STEPS.warning(
+            f"The figure rests on {plural(steady.lines, 'line')} of the log.",
+            "Give a log of at least ten steps.",
+        )
+    if has_clock and not clock_agrees:
+        yield Code.CLOCK_MISMATCH.warning(
+            f"By their timestamps, the steady steps took {duration(steady.wall_s)}. By the log's "
+            f"own figures they took {duration(steady.seconds * (units.scale or 1))}, which is "
+            "longer. So there is no sustained MFU.",
+            "Check the batch and --num-devices. A launcher may also stamp lines when it gets them.",
+        )
+    charged = [
+        n for start in logged.starts for k in ("least", "most") for n in start.medians.get(k, ())
+    ]
+    if charged and (change := max(charged) / min(charged)) > _CHANGED:
+        yield Code.JOB_CHANGED.warning(
+            f"The work that the log charges a device for a token varies {change:.1f}-fold. So the "
+            "devices, the model or the length changed midway, and this MFU is of neither part.",
+            "Report the lines of each part by themselves.",
+        )
+    if units.inferred:
+        yield Code.STEP_TIME_INFERRED.info(
+            "The log has a rate and no batch, so the step time is from its timestamps. Time that "
+            "is lost in every step does not show in sustained MFU.",
+            "Give --global-batch or --tokens.",
+        )
+    paused = [s for start in logged.starts for kind, s in start.steady.items() if kind != BETWEEN]
+    own_timer = sum(each.wall_s - each.seconds * (units.scale or 1) for each in paused)
+    if sum(each.lines for each in paused) > steady.lines / 2 and own_timer < 0.005 * whole.wall_s:
+        yield Code.PAUSES_IN_STEPS.warning(
+            "Most lines follow a checkpoint or an evaluation, whose time may be inside their "
+            "steps'.",
+            "Log more often than you save or evaluate.",
+        )
+    left: dict[str, Sums] = {}
+    for start in logged.starts:
+        left |= {kind: left.get(kind, Sums()) + sums for kind, sums in start.left_out.items()}
+    slow = [kind for kind in left if kind != WARM_UP and whole.lost.get(kind)]
+    if slow and not (has_clock and clock_agrees):
+        share = sum(whole.lost[kind] for kind in slow) / whole.wall_s
+        kinds = ", ".join(f"{left[kind].lines} for {kind}" for kind in slow)
+        message = f"Slow lines are left out of the steady steps: {kinds}."
+        if logged.log.rule != "nanogpt":
+            message += f" They add {percent(share)} to the logged time."
+        action = "With timestamps on its lines, a log gives sustained MFU too."
+        yield Code.LINES_LEFT_OUT.info(message, action)
+    weights = logged.median("loss_tokens")
+    if (
+        weights
+        and units.devices
+        and units.tokens
+        and (real := weights / units.tokens) < _MOSTLY_COUNTED
+    ):
+        yield Code.PADDING.warning(
+            f"{percent(1 - real)} of the positions have no loss: they are padding, or prompts. "
+            "The log's rate counts them, and so does this MFU.",
+            "Pack sequences, or batch them by length.",
+        )

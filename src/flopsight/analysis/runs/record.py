@@ -1,0 +1,372 @@
+"""A meter's record as a `Run`: its steady steps, its totals, and the time between the two."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from flopsight.analysis import noise, pace, stragglers, telemetry, timeline, warmup
+from flopsight.analysis.attached_evidence import AttachedEvidence
+from flopsight.analysis.components import (
+    component_shares,
+    count_check,
+    counted_work,
+    estimate_finding,
+)
+from flopsight.analysis.coverage import Expected, low_coverage, mismatch
+from flopsight.analysis.flop_totals import count_flops, peak_for_ledger
+from flopsight.analysis.observed_peak import observed_peak
+from flopsight.analysis.ranks import Attempt, gather, summed
+from flopsight.analysis.run import Hardware, Run, Speed
+from flopsight.analysis.runs.record_findings import record_findings
+from flopsight.analysis.waterfall import lost_time
+from flopsight.core.counters import Counters
+from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
+from flopsight.core.ledger import priced
+from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
+from flopsight.core.peak import utilization
+from flopsight.core.quantities import plural
+from flopsight.core.record import Basis, Interval, Record, merged
+from flopsight.core.work import summed_work, total_audit, total_work
+from flopsight.reports.results.training import (
+    ComponentShare,
+    LostTime,
+    RecordDetails,
+    RunTotals,
+    World,
+)
+from flopsight.sources.profiler.profile import Profile
+
+_OWN_LENGTHS = Code.SEQ_LEN_UNUSED.info(
+    message="The record has the lengths of its sequences, and they are counted, not --seq-len.",
+    action="If the meter was given a wrong seq_len, use `flopsight calc` with the rate above.",
+)
+
+
+class _Attempts:
+    """The starts of one job. The steady figures are of those that are `alike` the `last` one.
+
+    `seq_len` gives a length to the tokens that were recorded without one.
+    """
+
+    def __init__(self, attempts: list[Attempt], seq_len: int | None) -> None:
+        self.all = attempts
+        self.stepped = [each for each in attempts if each.own.whole.steps]
+        self.last = (self.stepped or attempts)[-1]
+        self.alike = [each for each in self.stepped if _same_job(each, self.last)]
+        self.steady = merged([_steady_interval(each) for each in self.alike])
+        self._seq_len = seq_len
+        self.counts = [self.with_lengths(each.total_counts()) for each in attempts]
+        self.works = [each.total_work() for each in attempts]
+        self.all_counts = summed(self.counts)
+        self.has_work = bool(self.all_counts) or any(self.works)
+
+    def with_lengths(self, counts: Counts) -> Counts:
+        if not self._seq_len or TOKENS not in counts or SEQUENCES in counts:
+            return counts
+        measures = priced(self.last.basis.ledger).measures()
+        return {**counts, **uniform(measures, counts[TOKENS], Span(self._seq_len))}
+
+    def steady_stretches(self) -> list[pace.Stretch]:
+        stretches, steps_before = [], 0
+        for attempt in self.all:
+            if any(attempt is other for other in self.alike):
+                stretches += pace.steady_stretches(attempt.lead.intervals, steps_before)
+            steps_before += attempt.own.whole.steps
+        return stretches
+
+    def total_flops(self, convention: str | None) -> float | None:
+        """Each attempt is priced as it was recorded, since the model may have changed."""
+        if convention is None:
+            return None
+        total_flops: float = 0
+        for attempt, counts, work in zip(self.all, self.counts, self.works, strict=True):
+            if counts or work:
+                counted = counted_work(attempt.basis, counts, work)
+                flops = counted.ledger.flops(convention, counted.counts)
+                if flops is None:
+                    return None
+                total_flops += flops
+        return total_flops
+
+
+def run_from_record(
+    record: Record,
+    *,
+    convention: str | None = None,
+    seq_len: int | None = None,
+    rebase: Callable[[Basis, int], Basis] | None = None,
+    evidence: AttachedEvidence | None = None,
+) -> Run:
+    """`rebase` replaces what was recorded about the model, the peak or the layout."""
+    attempts = _Attempts(_read_attempts(record, rebase), seq_len)
+    last, stretches = attempts.last, attempts.steady_stretches()
+    run = _steady_run(attempts, stretches, convention)
+    check = count_check(total_audit(attempt.own.whole.audit for attempt in attempts.all))
+    slow_ranks = stragglers.find(last, run.mfu)
+    slowdown = pace.slowdown(stretches)
+
+    findings: list[Finding] = []
+    if run.mfu_range and run.flops.bounds and run.flops.bounds[1]:
+        findings.append(estimate_finding(run.flops.bounds[1] - 1, check))
+    findings += record.findings
+    for attempt in attempts.all:
+        findings += attempt.findings
+    if seq_len and all(SEQUENCES in attempt.total_counts() for attempt in attempts.stepped):
+        findings.append(_OWN_LENGTHS)
+    unlike_attempts = len(attempts.stepped) - len(attempts.alike)
+    findings += record_findings(run, attempts.steady, last, attempts.has_work, unlike_attempts)
+    findings += stragglers.findings(last, slow_ranks)
+    findings += pace.findings(stretches, slowdown, run.mfu)
+
+    run = replace(
+        run,
+        findings=tuple(findings),
+        stragglers=slow_ranks,
+        equivalent_steps=_equivalent_steps(attempts.all),
+        totals=_totals(attempts, run),
+        world=World(world_size=last.lead.world_size, missing_ranks=tuple(last.missing)),
+        recorded=RecordDetails(
+            record=record.source,
+            slowdown_step=slowdown.step if slowdown else None,
+            layout=_layout(last),
+            telemetry=telemetry.summary(last.ranks),
+            profiles=record.profiles,
+            rank_steps=tuple(timeline.rank_steps(last)),
+            components=_components(attempts.all, attempts.counts),
+            count_check=check,
+        ),
+    )
+    return _with_evidence(run, evidence or AttachedEvidence(), last, stretches)
+
+
+def _read_attempts(record: Record, rebase: Callable[[Basis, int], Basis] | None) -> list[Attempt]:
+    attempts = [attempt for read in record.attempts if (attempt := gather(read()))]
+    if not attempts:
+        raise InputError(f"{record.source} holds no complete record yet. Try again after a step.")
+    if rebase:
+        for attempt in attempts:
+            attempt.basis = rebase(attempt.basis, attempt.lead.world_size)
+    return attempts
+
+
+def _steady_run(
+    attempts: _Attempts, stretches: Sequence[pace.Stretch], convention: str | None
+) -> Run:
+    """The work, time and hardware of the steady steps."""
+    last, steady = attempts.last, attempts.steady
+    all_work = summed_work(attempts.works)
+    if steady.steps:
+        # Only the measures that every step has, so that the totals and the rate share a convention.
+        steady_counts = attempts.with_lengths(steady.counts)
+        counts = {name: n for name, n in steady_counts.items() if name in attempts.all_counts}
+        counted = counted_work(last.basis, counts, steady.work, last.components)
+    else:
+        counted = counted_work(last.basis, attempts.all_counts, all_work, last.components)
+
+    peak = observed_peak(last.basis, steady.work or all_work)
+    if peak:
+        peak = peak_for_ledger(peak, counted.ledger, counted.counts)
+    if not (attempts.has_work and counted.ledger.conventions()):
+        convention = None
+    flops = count_flops(counted.ledger, counted.counts, convention, counted.repeated)
+    flops = replace(flops, optimizer_flops=total_work(steady.work.values()).optimizer_flops)
+    if flops.convention in ("exact", "unmasked"):
+        flops = replace(flops, bounds=counted.bounds(flops.model_flops or 0))
+
+    speed = Speed.of(counted.counts, steady.step_s, steady.steps, last.num_devices)
+    pieces = [(warmup.size(each) or each.steps, each.step_s) for _, each in stretches]
+    return Run(
+        model=counted.ledger,
+        flops=flops,
+        device_s=steady.step_s * last.num_devices,
+        hardware=Hardware.with_peak(peak, last.num_devices),
+        speed=replace(speed, micro_batch=_micro_batch(last), noise=noise.of(pieces)),
+    )
+
+
+def _totals(attempts: _Attempts, run: Run) -> RunTotals:
+    flops = attempts.total_flops(run.flops.convention)
+    gaps_s = _gaps_before(attempts.all)
+    wall_s = sum(attempt.wall_s for attempt in attempts.all) + sum(gaps_s)
+    sustained_mfu = None
+    peak_flops_per_s = run.hardware.peak_flops_per_s
+    if peak_flops_per_s and not (run.mfu is None and run.mfu_range):
+        device_s = sum(
+            (attempt.wall_s + gap_s) * _devices_like_last(attempt, attempts.last, peak_flops_per_s)
+            for attempt, gap_s in zip(attempts.all, gaps_s, strict=True)
+        )
+        sustained_mfu = utilization(flops, device_s, peak_flops_per_s)
+    points, pauses = timeline.of_record(attempts.all, run.mfu)
+    tokens = attempts.all_counts.get(TOKENS)
+    return RunTotals(
+        sustained_mfu=sustained_mfu,
+        total_steps=sum(attempt.own.whole.steps for attempt in attempts.all),
+        total_tokens=None if tokens is None else round(tokens),
+        total_model_flops=None if flops is None else round(flops),
+        wall_time_s=wall_s,
+        steady_steps=attempts.steady.steps,
+        steady_time_s=attempts.steady.step_s,
+        attempts=len(attempts.all),
+        lost_time=_lost_time(attempts.all, sum(gaps_s), wall_s, sustained_mfu),
+        timeline=points,
+        pauses=pauses,
+    )
+
+
+def _with_evidence(
+    run: Run, evidence: AttachedEvidence, last: Attempt, stretches: Sequence[pace.Stretch]
+) -> Run:
+    """The record fills in what the profile and the counters lack, and is checked against them."""
+    recorded = telemetry.counters(last, [interval for _, interval in stretches], run.mfu)
+    evidence = replace(evidence, counters=_either_counters(evidence.counters, recorded))
+    findings = list(run.findings)
+    if profile := evidence.profile:
+        _check_same_job(profile, last, run.hardware.device)
+        total_flops = run.totals.total_model_flops if run.totals else None
+        if total_flops:
+            findings += low_coverage(profile, has_model=True)
+        step_flops = (total_flops or 0) / last.num_devices / (run.equivalent_steps or 1)
+        findings += mismatch(profile, _expected(run, step_flops * (profile.steps or 0)), "record")
+        micro_batches = profile.micro_batches or _micro_batches(last)
+        evidence = replace(evidence, profile=replace(profile, micro_batches=micro_batches))
+    return replace(run, evidence=evidence, findings=tuple(findings))
+
+
+def _either_counters(dumped: Counters | None, recorded: Counters | None) -> Counters | None:
+    """A dump's readings come before the meter's. Its table of power is kept in either case."""
+    if recorded is None or (dumped and dumped.uses):
+        return dumped
+    if dumped is None:
+        return recorded
+    return replace(recorded, measured={**recorded.measured, **dumped.measured})
+
+
+def _check_same_job(profile: Profile, attempt: Attempt, device: str | None) -> None:
+    if profile.world_size not in (1, attempt.lead.world_size):
+        raise InputError(
+            f"the record has {plural(attempt.lead.world_size, 'rank')}, and the traces' job "
+            f"{profile.world_size}. Give the record and the traces of one job."
+        )
+    if profile.on_device and device == "cpu":
+        raise InputError(
+            "the record is of a CPU, and the traces are of a GPU. Give those of one job."
+        )
+
+
+def _components(attempts: list[Attempt], totals: list[Counts]) -> tuple[ComponentShare, ...]:
+    """Over all attempts. Their seconds are the lead's."""
+    shares: dict[tuple[str, str], ComponentShare] = {}
+    for attempt, counts in zip(attempts, totals, strict=True):
+        own = attempt.own.whole
+        seconds = {key: part.seconds for key, part in own.work.items()}
+        steps_s = own.step_s - own.data_s
+        for share in component_shares(
+            attempt.basis, counts, attempt.total_work(), seconds, steps_s
+        ):
+            if earlier := shares.get((share.name, share.role)):
+                flops = earlier.model_flops + share.model_flops
+                share = replace(share, model_flops=flops, seconds=earlier.seconds + share.seconds)
+            shares[share.name, share.role] = share
+    return tuple(shares.values())
+
+
+def _equivalent_steps(attempts: list[Attempt]) -> float:
+    """The run's work, in steps of the size of those that were profiled."""
+    whole = merged([attempt.own.whole for attempt in attempts])
+    profiled = merged(
+        [each for attempt in attempts for each in attempt.lead.intervals if each.profiled]
+    )
+    if warmup.size(whole) and warmup.size(profiled):
+        return warmup.size(whole) / warmup.size(profiled) * profiled.steps
+    return whole.steps
+
+
+def _expected(run: Run, flops: float) -> Expected:
+    """Padding adds to the weights' work in proportion, and to attention's by the square."""
+    real_share = 1 - (run.speed.padding_share or 0) or 1
+    least = most = flops
+    if run.mfu:
+        least = flops * run.mfu_by_convention.get("exact", run.mfu) / run.mfu
+        most = flops * run.mfu_by_convention.get("unmasked", run.mfu) / run.mfu
+    padded_attention = 2 * (most - least) * (1 / real_share**2 - 1 / real_share)
+    return Expected(least, most / real_share + padded_attention)
+
+
+def _micro_batches(attempt: Attempt) -> int | None:
+    steady = attempt.own.steady
+    return round(steady.micro_batches / (steady.steps or 1)) or None
+
+
+def _layout(attempt: Attempt) -> dict[str, int]:
+    basis = attempt.basis
+    dp = attempt.lead.world_size // (basis.tp * basis.pp * basis.cp)
+    return {"dp": dp, "tp": basis.tp, "pp": basis.pp, "cp": basis.cp, "ep": basis.ep}
+
+
+def _same_job(attempt: Attempt, last: Attempt) -> bool:
+    def key(of: Attempt) -> object:
+        ledger, peak = priced(of.basis.ledger), of.basis.peak
+        return of.num_devices, ledger.terms, ledger.params, peak and (peak.device, peak.dtype)
+
+    return key(attempt) == key(last)
+
+
+def _devices_like_last(attempt: Attempt, last: Attempt, last_flops_per_s: float) -> float:
+    """How many of the last attempt's devices have the peak of all of this attempt's.
+
+    An attempt that died before its first step never learned its own peak.
+    """
+    peak = attempt.basis.peak
+    if peak is None or _same_job(attempt, last):
+        return last.num_devices
+    return attempt.num_devices * peak.flops_per_s / last_flops_per_s
+
+
+def _steady_interval(attempt: Attempt) -> Interval:
+    """The lead's steady steps, with the work of all ranks."""
+    own = attempt.own.steady
+    return Interval(
+        end_s=own.end_s,
+        steps=own.steps,
+        step_s=own.step_s,
+        data_s=own.data_s,
+        counts=dict(attempt.steady_counts(own.steps)) if own.steps else {},
+        work=dict(attempt.steady_work(own.steps)) if own.steps else {},
+    )
+
+
+def _micro_batch(attempt: Attempt) -> float | None:
+    own = merged(attempt.lead.intervals)
+    sequences = own.counts.get(SEQUENCES)
+    return sequences / own.micro_batches if sequences and own.micro_batches else None
+
+
+def _gaps_before(attempts: list[Attempt]) -> list[float]:
+    """The time before each attempt in which none was running."""
+    ends = [attempts[0].lead.started, *(a.lead.started + a.wall_s for a in attempts)]
+    return [max(0.0, a.lead.started - end) for a, end in zip(attempts, ends, strict=False)]
+
+
+def _lost_time(
+    attempts: list[Attempt], restarts_s: float, wall_s: float, sustained: float | None
+) -> tuple[LostTime, ...]:
+    seconds: dict[str, float] = {"restart": restarts_s}
+
+    def add(name: str, time_s: float) -> None:
+        seconds[name] = seconds.get(name, 0.0) + time_s
+
+    for attempt in attempts:
+        warm_up, steady, other, observed = map(merged, warmup.split(attempt.lead.intervals))
+        add("data", steady.data_s)
+        for name, part in (("warm-up", warm_up), ("profiler", other), ("meter", observed)):
+            ratio = part.steps / steady.steps if steady.steps else 0
+            if warmup.size(steady) and warmup.size(part):
+                ratio = warmup.size(part) / warmup.size(steady)
+            if steady.steps:
+                add(name, max(0.0, part.step_s - ratio * (steady.step_s - steady.data_s)))
+        whole = merged([warm_up, steady, other, observed])
+        for name, time_s in whole.phases.items():
+            add(name, time_s)
+        add("shutdown", max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values())))
+    return lost_time(seconds, wall_s, sustained)

@@ -1,0 +1,71 @@
+"""What a record lacks, and what its steady steps show to be wrong with the job."""
+
+from collections.abc import Iterator
+
+from flopsight.analysis.ranks import Attempt
+from flopsight.analysis.run import Run
+from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
+from flopsight.core.quantities import percent, plural
+from flopsight.core.record import Interval
+
+_FEW_STEPS = 5
+_DATA_WAIT_SHARE = 0.05
+_PADDING_SHARE = 0.10
+
+
+def record_findings(
+    run: Run, steady: Interval, last: Attempt, has_work: bool, unlike_attempts: int
+) -> Iterator[Finding]:
+    """`unlike_attempts` is how many attempts had another model or other devices than the `last`."""
+    if steady.steps < _FEW_STEPS:
+        yield Code.FEW_STEPS.warning(
+            f"After warm-up there {'is' if steady.steps == 1 else 'are'} "
+            f"{plural(steady.steps, 'steady step')}, too few for a reliable MFU.",
+            "Record at least ten steps.",
+        )
+    if steady.steps and not has_work:
+        yield Code.NO_WORK.warning(
+            "Steps were timed, but nothing says how much work they did.",
+            "Pass the batch, tokens= or flops= to meter.step, or --tokens to `flopsight run`.",
+        )
+    elif has_work and run.flops.convention is None and last.basis.observed:
+        yield Code.NO_WORK.warning(
+            "No matmul, convolution or attention was seen in the steps, so there is no MFU.",
+            "If the work runs outside PyTorch's operators, give --model to `flopsight report`, or "
+            "flops= to meter.step.",
+        )
+    elif has_work and run.flops.convention is None:
+        yield Code.NO_MODEL.warning(
+            "The work was recorded, but there is no count of the model to price it with.",
+            "Give --model or --params to `flopsight report`, or flops= to meter.step.",
+        )
+    if has_work and run.hardware.peak is None:
+        yield Code.NO_PEAK.warning(
+            "The device's peak is not known, so there is no MFU.",
+            "Give --device or --peak-tflops to `flopsight report`.",
+        )
+    if steady.data_s > _DATA_WAIT_SHARE * steady.step_s:
+        yield Code.DATA_WAIT.warning(
+            f"{percent(steady.data_s / steady.step_s)} of a steady step is spent waiting for "
+            "data: the loader does not keep up.",
+            "Add loader workers or prefetching, or tokenise ahead of time.",
+        )
+    if (run.speed.padding_share or 0) > _PADDING_SHARE:
+        yield Code.PADDING.warning(
+            f"{percent(run.speed.padding_share or 0)} of the positions are padding, which takes "
+            "time and counts for nothing. Sequences of unlike length share a batch.",
+            "Pack sequences, or batch them by length.",
+        )
+    if unlike_attempts:
+        yield Code.JOB_CHANGED.warning(
+            f"{plural(unlike_attempts, 'earlier attempt')} had another model, precision or "
+            "number of devices. The steady figures leave those out; the totals and sustained MFU "
+            "do not.",
+            "Start a new run, without resuming, to measure a changed job.",
+        )
+    if last.lead.end_s is None:
+        yield Code.UNFINISHED.info(
+            "The record has no end: the job is still running, or it was killed.",
+            "Report again later, if it is running. Steps after the last interval are not included.",
+        )

@@ -1,0 +1,175 @@
+"""A speed that the user typed, as a `Run`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from flopsight.analysis.flop_totals import FlopTotals, count_flops, peak_for_ledger
+from flopsight.analysis.run import Hardware, Run, Speed
+from flopsight.api.hardware_options import HardwareOptions
+from flopsight.api.storage import ByteOptions
+from flopsight.api.subject import Subject
+from flopsight.api.workload import WorkloadOptions
+from flopsight.core.errors import InputError
+from flopsight.core.finding_codes import Code
+from flopsight.core.ledger import Ledger, priced
+from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
+from flopsight.core.peak import Peak
+from flopsight.core.quantities import short
+
+if TYPE_CHECKING:
+    from flopsight.reports.results.benchmark import Benchmark
+
+_AGREE = 0.01
+_LEAST_LIKELY_MFU = 1e-4
+_IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
+    message="MFU is under 0.01%. An input is probably in the wrong unit.",
+    action="Check that --params has its suffix (70B, not 70), that --tokens is for all devices, "
+    "and that --step-time is in seconds.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenSpeed:
+    """The options that say how fast a job goes, and how large its steps are. Any may be missing."""
+
+    num_devices: int
+    step_s: float | None = None
+    step_tokens: float | None = None
+    tokens_per_s: float | None = None
+    global_batch: int | None = None
+    micro_batch: int | None = None
+    flops_per_s_per_device: float | None = None
+    target_mfu: float | None = None
+
+
+def run_from_speed(
+    given: GivenSpeed,
+    subject: Subject,
+    workload_options: WorkloadOptions,
+    byte_options: ByteOptions,
+    hardware_options: HardwareOptions,
+    benchmarks: "Sequence[Benchmark]",
+    convention: str | None,
+) -> Run:
+    """A run of one step. If the size of a step is not given, of one sequence."""
+    workload = subject.workload(workload_options)
+    if given.flops_per_s_per_device and not subject.known:
+        ledger = priced(Ledger(origin="given", phase=workload.phase, recompute=workload.recompute))
+    else:
+        ledger = subject.ledger(workload)
+    sample = workload.counts(ledger.measures())
+    media_sample = subject.source.sample if subject.source else None
+    if media_sample:
+        # A model without tokens is counted by the sample.
+        sample = {**media_sample, TOKENS: 1}
+    if workload_options.lengths and not (given.step_tokens or given.global_batch):
+        given = replace(given, step_tokens=sample[TOKENS])
+    given = _completed(given, 1 if workload.phase == "decode" else _tokens_per_sequence(sample))
+    _check_one_speed(given)
+
+    counts = _scaled(sample, given.step_tokens) if subject.known else {FLOPS: 1}
+    device_peak = hardware_options.peak(benchmarks)
+    peak = peak_for_ledger(device_peak, ledger, counts)
+    flops = count_flops(ledger, counts, convention)
+    seconds = _seconds(given, flops, peak)
+    speed = Speed.of(
+        counts, seconds, 1 if given.step_tokens and subject.known else None, given.num_devices
+    )
+    run = Run(
+        model=ledger,
+        flops=flops,
+        device_s=seconds * given.num_devices,
+        hardware=Hardware.with_peak(peak, given.num_devices),
+        speed=replace(
+            speed,
+            step_time_s=given.step_s or speed.step_time_s,
+            global_batch=given.global_batch or speed.global_batch,
+            micro_batch=given.micro_batch,
+        ),
+        target_mfu=given.target_mfu,
+        benchmarks=tuple(benchmarks),
+    )
+
+    if workload.phase == "train" or not subject.known:
+        byte_options.refuse("Give a model with --phase prefill or decode, or leave it out.")
+    elif not media_sample:
+        from flopsight.api.inference import with_roofline
+
+        storage = byte_options.storage(subject, device_peak.dtype, workload)
+        memory = byte_options.memory(device_peak, benchmarks, hardware_options.devices_file)
+        sized = subject.with_bytes(ledger)
+        run = with_roofline(run, sized, workload, storage, memory, byte_options, given.global_batch)
+    if subject.known and not given.target_mfu and run.mfu and run.mfu < _LEAST_LIKELY_MFU:
+        run = replace(run, findings=(*run.findings, _IMPLAUSIBLE))
+    return run
+
+
+def _seconds(given: GivenSpeed, flops: FlopTotals, peak: Peak) -> float:
+    """How long the work takes at the given speed."""
+    if given.tokens_per_s:
+        return flops.counts[TOKENS] / given.tokens_per_s
+    if not flops.model_flops:
+        raise InputError("the model has no matmul to count. Give --params, or --tflops alone.")
+    flops_per_s = given.flops_per_s_per_device or (given.target_mfu or 1) * peak.flops_per_s
+    return flops.model_flops / given.num_devices / flops_per_s
+
+
+def _tokens_per_sequence(sample: Counts) -> float | None:
+    return divide(sample[TOKENS], int(sample[SEQUENCES])) if SEQUENCES in sample else None
+
+
+def _scaled(sample: Counts, tokens: float | None) -> Counts:
+    if tokens is None:
+        return sample
+    whole = int(tokens) if tokens == int(tokens) else tokens
+    return {name: divide(n * whole, int(sample[TOKENS])) for name, n in sample.items()}
+
+
+def _completed(given: GivenSpeed, sequence_tokens: float | None) -> GivenSpeed:
+    """With the tokens of a step and of a second, from any options that fix them and then agree."""
+    batch, step_s = given.global_batch, given.step_s
+    tokens, rate = given.step_tokens, given.tokens_per_s
+    if batch and sequence_tokens:
+        batch_tokens = batch * sequence_tokens
+        if tokens and abs(tokens / batch_tokens - 1) > _AGREE:
+            raise InputError(
+                f"--tokens is {tokens:,.0f}, but {batch:,} sequences of {short(sequence_tokens)} "
+                f"make {batch_tokens:,.0f}. Leave out one. (4M is 4,000,000; 4Mi is 4,194,304.)"
+            )
+        tokens = tokens or batch_tokens
+    if step_s and tokens:
+        if rate and abs(rate * step_s / tokens - 1) > _AGREE:
+            raise InputError(
+                f"--tokens-per-s is {short(rate)}, but {short(tokens)} tokens in {step_s:g} s make "
+                f"{short(tokens / step_s)}. It is the rate of all devices together; leave out one."
+            )
+        rate = tokens / step_s
+    elif step_s and rate:
+        tokens = rate * step_s
+    return replace(given, step_tokens=tokens, tokens_per_s=rate)
+
+
+def _check_one_speed(given: GivenSpeed) -> None:
+    is_timed = given.tokens_per_s or given.step_s
+    if given.target_mfu and (is_timed or given.flops_per_s_per_device):
+        raise InputError(
+            "--target-mfu solves for the speed, which is given too. Leave out one; to check "
+            "someone's figure, use --claimed-mfu."
+        )
+    if given.flops_per_s_per_device and is_timed:
+        raise InputError("--tflops is already the speed. Leave out --step-time and --tokens-per-s.")
+    if given.step_s and not given.tokens_per_s:
+        raise InputError(
+            "--step-time needs the size of a step. Add --tokens, or --global-batch and --seq-len."
+        )
+    if not (given.tokens_per_s or given.flops_per_s_per_device or given.target_mfu):
+        raise InputError(
+            "no speed. Give --step-time with --tokens (or --global-batch and --seq-len), or "
+            "--tokens-per-s, --tflops or --target-mfu."
+        )
+    if given.micro_batch and given.global_batch and given.micro_batch > given.global_batch:
+        raise InputError(
+            f"--micro-batch {given.micro_batch} is more than --global-batch {given.global_batch}. "
+            "Correct one."
+        )

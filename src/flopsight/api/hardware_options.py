@@ -1,0 +1,62 @@
+"""From the options that name the device, and from `--bench`, to its peak."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from flopsight.bench.peak import resolve_peak
+from flopsight.core.dtypes import dtype_name
+from flopsight.core.peak import Peak
+from flopsight.core.quantities import Quantity
+
+# Imports are most of the time of `calc`, so those of benchmarks wait until there is one.
+if TYPE_CHECKING:
+    from flopsight.reports.results.benchmark import Benchmark
+
+OneBenchmark: TypeAlias = "str | os.PathLike[str] | Benchmark"
+GivenBenchmarks: TypeAlias = "OneBenchmark | Sequence[OneBenchmark] | None"
+
+
+class HardwareOptions(NamedTuple):
+    """The options that name the device, as they were typed."""
+
+    device: str | None
+    dtype: str | None
+    peak_tflops: Quantity | None
+    devices_file: str | os.PathLike[str] | None
+
+    def peak(self, benchmarks: "Sequence[Benchmark]" = ()) -> Peak:
+        """A benchmark names the device. If that has no datasheet, its burst rate is the peak."""
+        if not benchmarks:
+            return resolve_peak(*self)
+        from flopsight.analysis.benchmark_findings import matmul_rates
+
+        last = benchmarks[-1]
+        dtype = dtype_name(self.dtype or last.dtype)
+        rates = matmul_rates(benchmarks, dtype)
+        has_no_datasheet = last.device in (None, "cpu") and self.device in (None, last.device)
+        if has_no_datasheet and rates and not self.peak_tflops:
+            return Peak(
+                dtype=dtype,
+                flops_per_s=rates[0],
+                device=last.device,
+                device_name=last.device_name,
+                basis="measured",
+                source="burst rate of `flopsight bench`",
+            )
+        return resolve_peak(*self._replace(device=self.device or last.device))
+
+
+def read_benchmarks(given: GivenBenchmarks) -> "tuple[Benchmark, ...]":
+    """The benchmarks that `--bench` names, as paths or as results."""
+    if given is None:
+        return ()
+    from flopsight.reports.results.benchmark import Benchmark
+    from flopsight.sources import benchmark_file
+
+    many = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    return tuple(
+        each if isinstance(each, Benchmark) else benchmark_file.read(Path(each).expanduser())
+        for each in many
+    )
