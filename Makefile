@@ -9,10 +9,10 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto --ignore tests/stacks
+	$(BIN)/pytest -n auto --dist worksteal --ignore tests/stacks
 
 test-stacks: $(VENV)/.stacks $(VENV)/.gpu-libraries
-	$(BIN)/pytest -n auto tests/stacks
+	$(BIN)/pytest -n auto --dist worksteal tests/stacks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

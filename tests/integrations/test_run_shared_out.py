@@ -54,9 +54,9 @@ def test_a_second_model_and_a_later_process_continue_their_own_run():
         meter.step(flops=1)
     Path("go-on").touch()
     report = finish(launcher)
-    assert (report["total_steps"], report["attempts"]) == (15, 3)
+    assert (report["total_steps"], report["attempts"]) == (15, 2)
     assert "run-in-use" in [finding.code for finding in meter.report().findings]
-    assert records()[3:] == ["run-0002/attempt-1.rank-0", "run-0003/attempt-1.rank-0"]
+    assert records()[2:] == ["run-0002/attempt-1.rank-0", "run-0003/attempt-1.rank-0"]
 
 
 def test_a_torchrun_restart_continues_its_own_run():
@@ -155,5 +155,5 @@ def test_a_job_with_no_launcher_continues_its_own_run():
         job.meter.report()
         another_job()
         train(16)
-    assert (job.report.total_steps, job.report.attempts) == (10, 2)
-    assert records()[2:] == ["run-0002/attempt-1.rank-0"]
+    assert (job.report.total_steps, job.report.attempts) == (10, 1)
+    assert records()[1:] == ["run-0002/attempt-1.rank-0"]

@@ -96,16 +96,21 @@ def test_a_meter_sees_a_window_that_is_wider_than_its_first_batch():
     model = attention_model(eager(lambda q, k: (k <= q) & (q - k < 20)))
     with flopsight.Meter(model, peak_tflops=1) as meter:
         for length in (8, 50):
-            meter.step(torch.ones(1, length, dtype=torch.long))
+            ids = torch.ones(1, length, dtype=torch.long)
+            model(ids).sum().backward()
+            meter.step(ids)
     assert meter.report().total_model_flops == 96 * (36 + window_pairs(50, 20))
 
 
-def test_a_meter_says_when_sizes_change_under_attention_without_tokens():
-    with flopsight.Meter(nn.TransformerEncoderLayer(8, 2, 8), peak_tflops=1) as meter:
-        meter.step(torch.ones(5, 2, 8))
-        assert "size-changed" not in tiny.codes(meter.report())
-        meter.step(torch.ones(5, 3, 8))
-    assert "size-changed" in tiny.codes(meter.report())
+def test_a_meter_follows_sizes_that_change_under_attention_without_tokens():
+    model = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True)
+    with flopsight.Meter(model, peak_tflops=1) as meter:
+        for length in (2, 3):
+            batch = torch.ones(5, length, 8, requires_grad=True)
+            model(batch).sum().backward()
+            meter.step(batch)
+    # Six 8 × 8 matrices for each position, and two products of width 8 for each pair.
+    assert meter.report().total_model_flops == 6 * 5 * (6 * 64 * (2 + 3) + 16 * (4 + 9))
 
 
 def test_made_up_ids_are_not_padding():
