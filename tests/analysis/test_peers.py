@@ -24,7 +24,8 @@ def test_every_usable_run_gives_its_published_figure_by_its_own_rule(reference):
         assert row["unverified"] == run["unverified_cells"]
         if row["use"] == "usable":
             assert run["reproduces"] in ("yes", "rounding")
-            rate = peers.restated(row, RULES.get(run["convention"], "exact")) / 1e12
+            flops = peers.flops_per_token(row, RULES.get(run["convention"], "exact"))
+            rate = flops * float(row["tokens_per_s"]) / int(row["devices"]) / 1e12
             figure = float(run["recomputed_mfu"]) * float(run["peak_tflops_used"])
             assert rate == approx(figure, rel=0.01), run["id"]
 

@@ -46,10 +46,11 @@ def test_mfu_is_of_steady_steps_and_sustained_of_all_time(fake_time, tmp_path, c
     assert cli("report", tmp_path) == {**report.to_dict(), "codes": ["checkpoint-time"]}
 
 
-def test_a_second_compilation_is_warm_up_and_a_later_stall_is_not(fake_time):
+def test_a_second_compilation_is_warm_up_and_a_later_slow_step_is_a_stall(fake_time):
     with Meter(**PEAK) as meter:
         run(meter, fake_time, [9, 1, 7] + [1] * 20 + [5] + [1] * 19, flops=1e7)
-    assert (meter.report().steady_steps, meter.report().steady_time_s) == (40, 44)
+    assert meter.report().step_time_s == 1
+    assert lost(meter.report()) == approx({"warm-up": 8 + 6, "stall": 4})
 
 
 def test_large_batches_at_the_start_are_not_warm_up(fake_time):

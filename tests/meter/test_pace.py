@@ -48,6 +48,30 @@ def test_a_stall_passes(fake_time):
     (stall,) = (finding for finding in report.findings if finding.code == "stall")
     assert report.slowdown_step is None
     assert "20 s" in stall.message
+    assert report.mfu == approx(0.1 / 0.5)
+    assert report.sustained_mfu == approx(141 * 0.1 / 90.5)
+    assert [(fix.code, fix.seconds) for fix in report.fixes] == [("stall", approx(20))]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_record_and_a_log_of_the_same_steps_have_one_steady_pace(fake_time, tmp_path, seed):
+    draw = random.Random(seed)
+    step_s = draw.uniform(1, 5)
+    warm_up = [draw.uniform(1.1, 10) * step_s for _ in range(draw.randint(1, 4))]
+    later = [step_s] * draw.randint(40, 200)
+    stall_s = draw.choice([0, draw.uniform(10, 50) * step_s])
+    later[draw.randrange(15, len(later))] += stall_s
+    rows = (f"{step},{seconds}\n" for step, seconds in enumerate(warm_up + later, 1))
+    (tmp_path / "steps.csv").write_text("step,step_time\n" + "".join(rows))
+
+    recorded = metered(fake_time, warm_up + later)
+    logged = flopsight.report(
+        tmp_path / "steps.csv", params="1M", tokens=1000, num_devices=1, peak_tflops=1
+    )
+    assert (recorded.step_time_s, logged.step_time_s) == approx((step_s, step_s))
+    lost = {part.name: part.seconds for part in recorded.lost_time}
+    assert lost["warm-up"] == approx(sum(warm_up) - len(warm_up) * step_s)
+    assert lost.get("stall", 0) == approx(stall_s)
 
 
 def record(folder, busy, draw):

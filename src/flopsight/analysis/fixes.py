@@ -45,11 +45,7 @@ _OUTSIDE = {
         "Evaluation passes",
         "Evaluate less, or on other devices.",
     ),
-    "stall": (
-        Code.STALL,
-        "Stalls that the log does not explain",
-        "Look at the log near its slowest steps.",
-    ),
+    "stall": (Code.STALL, "Unexplained stalls", "Look at the job's log near its slowest steps."),
     "between-steps": (
         Code.BETWEEN_STEPS,
         "Gaps between the steps that the log times",
@@ -97,7 +93,9 @@ def ranked(
     if profile and steps_s > 0 and not profile.blind:
         losses += _of_traces(fall, steps_s, profile, bubble)
     rest = {finding.code: finding for finding in findings}
-    # Of two losses with one code, the later has the trace's evidence.
+    if Code.STALL in rest:
+        losses.append(Loss(Code.STALL, seconds["stall"]))
+    # Of two losses with one code, the later has more evidence: a trace's, or a record's.
     kept = {
         loss.code: loss
         for loss in losses

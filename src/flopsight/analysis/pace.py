@@ -16,9 +16,7 @@ _FEWEST_WINDOWS = 3
 _FEWEST_STEPS = 5
 _CONSISTENT = 0.85
 _LEAST_SLOWDOWN_S = 1e-3
-_STALLED = 3.0
 _STALL_SHARE = 0.05
-_LEAST_STALL_S = 0.25
 
 
 class Stretch(NamedTuple):
@@ -37,10 +35,14 @@ class Slowdown(NamedTuple):
     after: Interval
 
 
-def steady_stretches(intervals: Sequence[Interval], steps_before: int) -> list[Stretch]:
-    steady = set(map(id, warmup.split(intervals).steady))
+def numbered(
+    chosen: Sequence[Interval], intervals: Sequence[Interval], steps_before: int
+) -> list[Stretch]:
+    """The `chosen` ones of an attempt's `intervals`, each with the number of its first step."""
+    ids = set(map(id, chosen))
     firsts = accumulate((interval.steps for interval in intervals), initial=steps_before + 1)
-    return [Stretch(n, w) for n, w in zip(firsts, intervals, strict=False) if id(w) in steady]
+    pairs = zip(firsts, intervals, strict=False)
+    return [Stretch(first, interval) for first, interval in pairs if id(interval) in ids]
 
 
 def _paces(stretches: Sequence[Stretch]) -> tuple[list[float], list[float]]:
@@ -91,39 +93,43 @@ def slowdown(stretches: Sequence[Stretch]) -> Slowdown | None:
 def findings(
     stretches: Sequence[Stretch], change: Slowdown | None, mfu: float | None
 ) -> Iterator[Finding]:
-    total_s = sum(stretch.interval.step_s for stretch in stretches)
-
-    def cost(lost_s: float) -> str:
-        return f", which costs {points(mfu * lost_s / (total_s - lost_s))}" if mfu else ""
-
-    if change:
+    if change is None:
+        return
+    cost = ""
+    if mfu:
+        total_s = sum(stretch.interval.step_s for stretch in stretches)
         lost_s = change.after.step_s * (1 - 1 / change.factor)
-        cause, action = _cause(change)
-        yield Code.SLOWDOWN.warning(
-            message=f"From step {change.step:,} on, steps take {percent(change.factor - 1)} longer "
-            f"for the same work{cost(lost_s)}. {cause}",
-            action=action,
-        )
+        cost = f", which costs {points(mfu * lost_s / (total_s - lost_s))}"
+    cause, action = _cause(change)
+    yield Code.SLOWDOWN.warning(
+        message=f"From step {change.step:,} on, steps take {percent(change.factor - 1)} longer "
+        f"for the same work{cost}. {cause}",
+        action=action,
+    )
+
+
+def excess_s(interval: Interval, steady: Interval) -> float:
+    """How much longer `interval` took than its work would at the steady pace, with no wait."""
+    if warmup.size(steady) and warmup.size(interval):
+        share = warmup.size(interval) / warmup.size(steady)
+    else:
+        share = interval.steps / steady.steps
+    return max(0.0, interval.step_s - share * (steady.step_s - steady.data_s))
+
+
+def stall_findings(stalls: Sequence[Stretch], steady: Interval) -> Iterator[Finding]:
+    lost_s = sum(excess_s(stall.interval, steady) for stall in stalls)
+    if lost_s <= _STALL_SHARE * steady.step_s:
         return
-    paces, by_step = _paces(stretches)
-    if len(paces) < 2 * _FEWEST_WINDOWS:
-        return
-    usual, usual_step = median(paces), median(by_step)
-    stalls = [
-        (interval.step_s * (1 - usual / pace) - interval.data_s, first, interval.steps)
-        for (first, interval), pace, step_s in zip(stretches, paces, by_step, strict=True)
-        if pace > _STALLED * usual and step_s > _STALLED * usual_step
-    ]
-    lost_s = sum(max(0.0, seconds) for seconds, _, _ in stalls)
-    if total_s > lost_s > max(_STALL_SHARE * total_s, _LEAST_STALL_S):
-        _, first, steps = max(stalls)
-        where = f"step {first:,}" if steps == 1 else f"steps {first:,} to {first + steps - 1:,}"
-        yield Code.STALL.warning(
-            message=f"The job stood still for {duration(lost_s)} in {plural(len(stalls), 'stall')}"
-            f"{cost(lost_s)}. The longest is in {where}.",
-            action="If that is a checkpoint or an evaluation, put it in meter.phase. Otherwise "
-            "look at the job's log at that step.",
-        )
+    first, longest = max(stalls, key=lambda stall: excess_s(stall.interval, steady))
+    last = first + longest.steps - 1
+    where = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+    yield Code.STALL.warning(
+        message=f"The job stood still for {duration(lost_s)} in {plural(len(stalls), 'stall')}. "
+        f"The longest is in {where}.",
+        action="If that is a checkpoint or an evaluation, put it in meter.phase. Otherwise "
+        "look at the job's log at that step.",
+    )
 
 
 def _cause(change: Slowdown) -> tuple[str, str]:

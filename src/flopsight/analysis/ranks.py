@@ -161,9 +161,9 @@ def gather(logs: Iterable[RankLog]) -> Attempt | None:
     components: dict[object, Component] = {}
     counted = False
     for log in logs:
-        warm_up, steady, other, observed = warmup.split(log.intervals)
+        warm_up, steady, stalls, other, observed = warmup.split(log.intervals)
         body = merged(steady)
-        whole = merged([*warm_up, body, *other, *observed])
+        whole = merged([*warm_up, body, *stalls, *other, *observed])
         if lead is None or (whole.counts and not counted):
             lead, counted = log, bool(whole.counts)
         ranks.append(

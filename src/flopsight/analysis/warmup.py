@@ -1,22 +1,27 @@
-"""One rank's intervals in time: which are warm-up, which steady, and whether the pace changed."""
+"""One rank's intervals, sorted into warm-up, steady steps, stalls and the rest."""
 
 from collections.abc import Sequence
-from statistics import median
+from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
+
+from flopsight.core.arrays import Flags
 from flopsight.core.measures import ELEMENTS, FLOPS, PADDED, TOKENS
 from flopsight.core.record import Interval
+from flopsight.core.steady_state import Pace, Timing
 
-# The meter gives each of the first steps its own interval, so that warm-up can be cut off exactly.
-SINGLE_STEPS = 10
-_SLOW_START = 1.3
-_LATE_COMPILE = 3.0
 _FEWEST_UNOBSERVED_STEPS = 5
+# The host's scheduler alone can delay a step by this long.
+_HOST_JITTER_S = 1e-3
 
 
-class Split(NamedTuple):
+class IntervalKinds(NamedTuple):
+    """The intervals of each kind. `other` are those that were profiled, or that hold no step."""
+
     warm_up: list[Interval]
     steady: list[Interval]
+    stalls: list[Interval]
     other: list[Interval]
     observed: list[Interval]
 
@@ -30,38 +35,36 @@ def size(interval: Interval) -> float:
     return flops or counts.get(FLOPS) or counts.get(PADDED + TOKENS) or counts.get(ELEMENTS) or 0
 
 
-def split(intervals: Sequence[Interval]) -> Split:
+def split(intervals: Sequence[Interval]) -> IntervalKinds:
     """On a device, the steps that the meter observed are not steady, if enough others are."""
     stepped = [interval for interval in intervals if interval.steps and not interval.profiled]
     other = [interval for interval in intervals if not interval.steps or interval.profiled]
-    warm_up, steady = _cut_warm_up(stepped)
-    unobserved = [interval for interval in steady if not interval.observed]
-    if sum([interval.steps for interval in unobserved]) < _FEWEST_UNOBSERVED_STEPS:
-        return Split(warm_up, steady, other, [])
-    return Split(warm_up, unobserved, other, [each for each in steady if each.observed])
-
-
-def _cut_warm_up(stepped: list[Interval]) -> tuple[list[Interval], list[Interval]]:
-    """Warm-up is the first step and the slow ones after it, up to half of the steps."""
     if len(stepped) < 3:
-        return stepped[:1], stepped[1:]
+        return IntervalKinds(stepped[:1], stepped[1:], [], other, [])
 
-    # Intervals grow longer, so those after the single steps say best what is usual.
-    later = stepped[max(len(stepped) // 2, min(SINGLE_STEPS, len(stepped) - 3)) :][:32]
-    per_step = median(interval.training_s / interval.steps for interval in later)
-    per_work = median(interval.step_s / (size(interval) or 1) for interval in later)
+    is_warm_up = np.arange(len(stepped)) == 0
+    pace = _pace(stepped, ~is_warm_up)
+    is_warm_up[: pace.warm_up_length(known=is_warm_up)] = True
+    is_observed = ~is_warm_up & np.array([interval.observed for interval in stepped])
+    unobserved = compress(stepped, ~is_warm_up & ~is_observed)
+    if sum(interval.steps for interval in unobserved) < _FEWEST_UNOBSERVED_STEPS:
+        is_observed[:] = False
+    is_stall = pace.stalls(~is_warm_up & ~is_observed)
+    return IntervalKinds(
+        warm_up=list(compress(stepped, is_warm_up)),
+        steady=list(compress(stepped, ~(is_warm_up | is_observed | is_stall))),
+        stalls=list(compress(stepped, is_stall)),
+        other=other,
+        observed=list(compress(stepped, is_observed)),
+    )
 
-    def slow(interval: Interval, factor: float) -> bool:
-        """A step that is long because its batch is large is not slow."""
-        by_work = interval.step_s / (size(interval) or 1) > factor * per_work
-        return by_work and interval.training_s / interval.steps > factor * per_step
 
-    cut, steps, most = 1, stepped[0].steps, sum([interval.steps for interval in stepped]) / 2
-    for index, interval in enumerate(stepped[1:], start=1):
-        steps += interval.steps
-        if steps > most or index > max(cut, SINGLE_STEPS):
-            break
-        # A compiler often strikes again a step or two later, when a shape first changes.
-        if slow(interval, _SLOW_START if index == cut else _LATE_COMPILE):
-            cut = index + 1
-    return stepped[:cut], stepped[cut:]
+def _pace(intervals: Sequence[Interval], usable: Flags) -> Pace:
+    """A wait for data is steady, and generation comes in bursts. Neither is a stall."""
+    steps = np.array([interval.steps for interval in intervals], float)
+    work = np.array([size(interval) for interval in intervals], float)
+    data_s = np.array([interval.data_s for interval in intervals])
+    step_s = np.array([interval.step_s for interval in intervals]) - data_s
+    training_s = np.array([interval.training_s for interval in intervals]) - data_s
+    by_work = Timing(work if work.all() else steps, step_s)
+    return Pace(by_work, Timing(steps, training_s), usable, _HOST_JITTER_S)

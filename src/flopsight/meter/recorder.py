@@ -8,8 +8,8 @@ from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
-from flopsight.analysis.warmup import SINGLE_STEPS
 from flopsight.core.record import End, Interval, Line, RankLog, merged
+from flopsight.core.steady_state import MOST_WARM_UP_INTERVALS
 from flopsight.meter import clock
 from flopsight.meter.batches import Batch
 from flopsight.meter.tally import Recipe, Tally
@@ -170,7 +170,8 @@ class Recorder:
             self._most_steps = self.steps // 8
             self._end_window(self.last)
             self._due = self.last
-            if self.steps >= SINGLE_STEPS:
+            # Each of the first steps has its own interval, so that warm-up can be cut off exactly.
+            if self.steps >= MOST_WARM_UP_INTERVALS:
                 self._due += window_s(self.last - self.origin)
         self._settle(wait)
 
@@ -273,7 +274,8 @@ class Recorder:
 
     def _thin(self) -> None:
         """Join neighbours in memory, so that it stays flat. The file keeps every window."""
-        kept, rest = self.log.intervals[: 4 * SINGLE_STEPS], self.log.intervals[4 * SINGLE_STEPS :]
+        kept_count = 4 * MOST_WARM_UP_INTERVALS
+        kept, rest = self.log.intervals[:kept_count], self.log.intervals[kept_count:]
         for index in range(0, len(rest), 2):
             pair = rest[index : index + 2]
             kept += pair if any(window.profiled for window in pair) else [merged(pair)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from flopsight.analysis import noise, pace, stragglers, telemetry, timeline, warmup
 from flopsight.analysis.attached_evidence import AttachedEvidence
@@ -67,11 +68,12 @@ class _Attempts:
         measures = priced(self.last.basis.ledger).measures()
         return {**counts, **uniform(measures, counts[TOKENS], Span(self._seq_len))}
 
-    def steady_stretches(self) -> list[pace.Stretch]:
+    def stretches(self, kind: Literal["steady", "stalls"]) -> list[pace.Stretch]:
         stretches, steps_before = [], 0
         for attempt in self.all:
             if any(attempt is other for other in self.alike):
-                stretches += pace.steady_stretches(attempt.lead.intervals, steps_before)
+                chosen = getattr(warmup.split(attempt.lead.intervals), kind)
+                stretches += pace.numbered(chosen, attempt.lead.intervals, steps_before)
             steps_before += attempt.own.whole.steps
         return stretches
 
@@ -100,7 +102,7 @@ def run_from_record(
 ) -> Run:
     """`rebase` replaces what was recorded about the model, the peak or the layout."""
     attempts = _Attempts(_read_attempts(record, rebase), seq_len)
-    last, stretches = attempts.last, attempts.steady_stretches()
+    last, stretches = attempts.last, attempts.stretches("steady")
     run = _steady_run(attempts, stretches, convention)
     check = count_check(total_audit(attempt.own.whole.audit for attempt in attempts.all))
     slow_ranks = stragglers.find(last, run.mfu)
@@ -118,6 +120,7 @@ def run_from_record(
     findings += record_findings(run, attempts.steady, last, attempts.has_work, unlike_attempts)
     findings += stragglers.findings(last, slow_ranks)
     findings += pace.findings(stretches, slowdown, run.mfu)
+    findings += pace.stall_findings(attempts.stretches("stalls"), attempts.steady)
 
     run = replace(
         run,
@@ -357,15 +360,13 @@ def _lost_time(
         seconds[name] = seconds.get(name, 0.0) + time_s
 
     for attempt in attempts:
-        warm_up, steady, other, observed = map(merged, warmup.split(attempt.lead.intervals))
+        warm_up, steady, stalls, other, observed = map(merged, warmup.split(attempt.lead.intervals))
         add("data", steady.data_s)
-        for name, part in (("warm-up", warm_up), ("profiler", other), ("meter", observed)):
-            ratio = part.steps / steady.steps if steady.steps else 0
-            if warmup.size(steady) and warmup.size(part):
-                ratio = warmup.size(part) / warmup.size(steady)
-            if steady.steps:
-                add(name, max(0.0, part.step_s - ratio * (steady.step_s - steady.data_s)))
-        whole = merged([warm_up, steady, other, observed])
+        slow_parts = {"warm-up": warm_up, "stall": stalls, "profiler": other, "meter": observed}
+        if steady.steps:
+            for name, part in slow_parts.items():
+                add(name, pace.excess_s(part, steady))
+        whole = merged([steady, *slow_parts.values()])
         for name, time_s in whole.phases.items():
             add(name, time_s)
         add("shutdown", max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values())))

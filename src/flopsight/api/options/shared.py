@@ -14,7 +14,7 @@ else:
     from typing_extensions import Unpack as Unpack
 
 if TYPE_CHECKING:
-    from flopsight.api.measured import Given
+    from flopsight.api.hardware_options import GivenBenchmarks
 
 Number = Quantity | None
 File = str | os.PathLike[str] | None
@@ -55,7 +55,7 @@ PeakTflops = Annotated[
 ]
 DevicesFile = Annotated[File, Option("FILE", "a CSV or JSON file of your own devices", DEVICE)]
 Benchmarks = Annotated[
-    "Given",
+    "GivenBenchmarks",
     Option(
         "FILE", "a file that `flopsight bench` saved, to use its rates", DEVICE, takes="repeated"
     ),

@@ -1,10 +1,9 @@
 """The lines of one start, sorted into steady steps and the rest, and summed a chunk at a time."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from flopsight.core.arrays import Flags, Floats, Ints
+from flopsight.core.steady_state import STALL_DEVIATION, Pace, Timing
 from flopsight.sources.logs import series, speed
 from flopsight.sources.logs.lines import MARKS, Rows, joined, length, taken
 from flopsight.sources.logs.log import STALL, WARM_UP, Facts, Start, Sums
@@ -14,14 +13,8 @@ _CHUNK = 2**15
 _BATCHES = 32
 _MOST_KEPT = 256
 _KINDS = (*MARKS, WARM_UP, STALL)
-_FIRST_LINES = 10
-# How far from the usual pace a line must be: after a printed pause, at the start, and elsewhere.
-_PAUSED, _WARMING, _STALLED = 0.02, 0.05, 0.2
-_SPREADS = 6
-# More slow lines than this are how the job runs, and no exception to it.
-_MOST_STALLED, _LASTING = 0.15, 6
-# Slow lines that move the mean by less than this stay in it.
-_TELLING = 0.02
+# A line after a printed checkpoint or evaluation holds it, if it is this much slower than usual.
+_PAUSE_DEVIATION = 0.02
 _LONGEST_START_UP_S = 3600
 
 
@@ -120,53 +113,22 @@ class Fold:
         if not pool.any():
             return kind, pool
         tick = _tick(rows[self._basis.time]) if self._basis.time in ("at", "clock") else 0
-        off = _off_pace(each, pool, tick)
+        pace = Pace(Timing(each.amount, each.seconds), Timing(each.steps, each.seconds), pool, tick)
         if first:
-            most = min(_FIRST_LINES, len(kind) // 2)
-            warm[:most] |= np.logical_and.accumulate((warm | ~timed | (off(_WARMING) != 0))[:most])
-        paused = pool & (kind > 0) & (off(_PAUSED) > 0)
-        usual = pool & ~(warm | paused)
-        stalled = usual & (off(_STALLED) != 0)
-        # A slowdown that lasts is none. NeMo's mean of five spreads one over as many lines.
-        lasting = np.convolve(stalled, np.ones(_LASTING)) >= _LASTING
-        stalled &= np.convolve(lasting, np.ones(_LASTING))[_LASTING - 1 :][: len(kind)] == 0
-        rare = stalled.sum() <= max(len(kind) > 4, _MOST_STALLED * len(kind))
-        stalled &= rare and abs(_pace(each, usual) / _pace(each, usual & ~stalled) - 1) > _TELLING
+            warm[: pace.warm_up_length(known=warm | ~timed)] = True
+        paused = pool & (kind > 0) & (pace.off_by(_PAUSE_DEVIATION) > 0)
+        stalled = pace.stalls(pool & ~(warm | paused))
         kind[stalled] = _KINDS.index(STALL)
         kind[warm] = _KINDS.index(WARM_UP)
         steady = timed & ~(warm | stalled | paused)
         return kind, steady if steady.any() else pool
 
 
-def _pace(each: Intervals, chosen: Flags) -> float:
-    return float(each.seconds[chosen].sum() / (each.amount[chosen].sum() or 1)) or 1.0
-
-
-def _off_pace(each: Intervals, pool: Flags, tick: float) -> Callable[[float], Ints]:
-    """1 for a slow line and -1 for a fast one. A step that is long for being large is neither."""
-    errors, spreads = [], []
-    for size in (each.amount, each.steps):
-        with np.errstate(all="ignore"):
-            expected = size * np.median((each.seconds / size)[pool])
-            error = np.where(abs(each.seconds - expected) > tick, each.seconds / expected - 1, 0)
-        errors.append(np.nan_to_num(error, posinf=0))
-        spreads.append(_SPREADS * float(np.median(abs(errors[-1][pool]))))
-
-    def off(least: float) -> Ints:
-        by_work, by_step = (
-            np.sign(error) * (abs(error) > max(least, spread))
-            for error, spread in zip(errors, spreads, strict=True)
-        )
-        return np.where(by_work == by_step, by_work, 0).astype(np.int64)
-
-    return off
-
-
 def _true_seconds(wall_s: Floats, seconds: Floats, moments: Floats | None) -> Floats:
     """For one of the log's own, by the lines that hold no pause."""
     if moments is None or not len(wall_s):
         return np.zeros(0)
-    most = (1 + _STALLED) * np.median(wall_s / seconds) * seconds + _tick(moments)
+    most = (1 + STALL_DEVIATION) * np.median(wall_s / seconds) * seconds + _tick(moments)
     return np.array([wall_s[wall_s <= most].sum() / seconds[wall_s <= most].sum()])
 
 
