@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from flopsight.analysis.flop_totals import FlopTotals, shown_conventions
 from flopsight.core.dtypes import BITS
@@ -106,6 +106,7 @@ class Run:
     device_s: float | None = None
     hardware: Hardware
     speed: Speed = field(default_factory=Speed)
+    speed_source: Literal["typed", "log", "record", "profile", "server"] = "typed"
     findings: tuple[Finding, ...] = ()
 
     # What the user asked. With a target, the speed is solved for, and was not measured.

@@ -14,6 +14,7 @@ _LEAST_PARAMS = 6e9
 _NODE = 8
 LONGEST_SEQUENCE = 8192
 _LEAST_TOKENS_PER_DEVICE = 2048
+_LEAST_PLAUSIBLE_MFU = 0.001
 
 
 def judge(run: Run) -> tuple[Verdict, list[Finding]]:
@@ -30,7 +31,34 @@ def judge(run: Run) -> tuple[Verdict, list[Finding]]:
         return Verdict(status="not-judged", message="There is no MFU to judge."), []
     if run.flops.is_too_uncertain:
         return Verdict(status="not-judged", message="The work is not known well enough."), []
-    return _judge_by_band(run, counted_mfu, run.hardware.peak)
+    verdict, findings = _judge_by_band(run, counted_mfu, run.hardware.peak)
+    return verdict, [*_wrong_unit_findings(run, counted_mfu), *findings]
+
+
+def _wrong_unit_findings(run: Run, mfu: float) -> list[Finding]:
+    """A warning if the MFU is so low that a typed or logged number must be in the wrong unit.
+
+    A record, a profile and a server are measured in known units. A CPU can be this slow, a target
+    is no measurement, and a bare --tflops has no model or batch to get wrong.
+    """
+    if not 0 < mfu < _LEAST_PLAUSIBLE_MFU or run.hardware.device == "cpu" or run.target_mfu:
+        return []
+    if run.speed_source == "log":
+        message = "MFU is under 0.1%. A figure is probably in the wrong unit."
+        action = (
+            "Check that the batch is that of all devices. If a table's step time is in "
+            "milliseconds, say so with --columns step_time_ms=NAME."
+        )
+    elif run.speed_source == "typed" and run.model.origin != "given":
+        bound = "0.01%" if mfu < 1e-4 else "0.1%"
+        message = f"MFU is under {bound}. An input is probably in the wrong unit."
+        action = (
+            "Check that --params has its suffix (70B, not 70), that --tokens is for all devices, "
+            "and that --step-time is in seconds."
+        )
+    else:
+        return []
+    return [Code.IMPLAUSIBLY_LOW.warning(message, action)]
 
 
 def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Finding]]:

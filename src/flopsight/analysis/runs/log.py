@@ -23,12 +23,6 @@ _FEW_STEPS = 5
 _FITS_THE_CLOCK = 0.9
 _MOSTLY_COUNTED = 0.95
 _CHANGED = 1.25
-_LEAST_LIKELY_MFU = 0.001
-_IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
-    message="MFU is under 0.1%. A figure is probably in the wrong unit.",
-    action="Check that the batch is that of all devices. If a table's step time is in "
-    "milliseconds, say so with --columns step_time_ms=NAME.",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +68,6 @@ def run_from_log(
 
     findings = [*findings, *logged.log.findings]
     findings += _findings(logged, units, whole, has_clock, clock_agrees)
-    if run.mfu and run.mfu < _LEAST_LIKELY_MFU and run.hardware.device != "cpu":
-        findings.append(_IMPLAUSIBLE)
     if run.mfu and evidence.profile:
         findings += low_coverage(evidence.profile, has_model=True)
     steps_s = whole.useful_s if run_totals.wall_time_s else run_totals.steady_time_s or 0
@@ -118,6 +110,7 @@ def _steady_run(
         device_s=device_s,
         hardware=Hardware.with_peak(peak, units.devices),
         speed=_speed(logged, units, counts, step_s),
+        speed_source="log",
     )
 
 

@@ -60,6 +60,7 @@ def run_from_profile(
         device_s=profile.window_s * num_devices,
         hardware=Hardware.with_peak(peak, num_devices),
         speed=replace(speed, noise=noise.of([(1, step_s) for step_s in profile.step_s])),
+        speed_source="profile",
         findings=(
             *findings,
             *low_coverage(profile, has_model=model is not None),

@@ -185,6 +185,7 @@ def _steady_run(
         device_s=steady.step_s * last.num_devices,
         hardware=Hardware.with_peak(peak, last.num_devices),
         speed=replace(speed, micro_batch=_micro_batch(last), noise=noise.of(pieces)),
+        speed_source="record",
     )
 
 

@@ -181,6 +181,7 @@ def run_from_serving(
         device_s=load.seconds * basis.devices,
         hardware=Hardware.with_peak(basis.peak, basis.devices),
         speed=replace(speed, noise=noise.of(pieces)),
+        speed_source="server",
         findings=(*log.findings, *_lacking(basis, load.both)),
         roofline=_roofline_position(basis, load, prefill, decode, convention),
         serving=_serving_figures(
