@@ -8,38 +8,43 @@ from dataclasses import dataclass, field
 
 from flopsight.core.measures import Span, measure_of
 
-_ANY = 2**20
+# For what tensor parallelism can split any number of ways.
+ANY_SHARDS = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Weights:
-    """A token visits `visited` of them. Tensor parallelism cuts them into at most `shards`.
+class WeightGroup:
+    """Weights that are stored and read alike.
 
+    A token reads the share `visited` of them. Tensor parallelism cuts them into at most `shards`.
     Only a `matrix` is stored in fewer bits.
     """
 
     group: str
     elements: int
     visited: float = 1.0
-    shards: int = _ANY
+    shards: int = ANY_SHARDS
     matrix: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cache:
-    """`elements` for each key that the mask `measure` lets a query see."""
+class KvCache:
+    """A KV cache, of `elements` for each key that the mask `measure` lets a query see."""
 
     measure: str
     elements: int
-    shards: int = _ANY
+    shards: int = ANY_SHARDS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """`state` is a sequence's recurrent state. `assumptions` say what was not known."""
+    """A model's weights, caches and recurrent `state` for one sequence, in elements.
 
-    weights: tuple[Weights, ...]
-    caches: tuple[Cache, ...] = ()
+    `assumptions` say what was not known.
+    """
+
+    weights: tuple[WeightGroup, ...]
+    caches: tuple[KvCache, ...] = ()
     state: int = 0
     heads: int | None = None
     assumptions: tuple[str, ...] = ()
@@ -54,53 +59,59 @@ class Storage:
     cache_bits: float = 16
     by_group: Mapping[str, float] = field(default_factory=dict)
 
-    def bits(self, weights: Weights) -> float:
-        own = self.by_group.get(weights.group, self.matrix_bits)
-        return own if weights.matrix else self.other_bits
+    def bits(self, weights: WeightGroup) -> float:
+        if not weights.matrix:
+            return self.other_bits
+        return self.by_group.get(weights.group, self.matrix_bits)
 
 
 @dataclass(frozen=True)
 class Bytes:
-    """One device's, of a model that `tp` devices share."""
+    """The bytes that one device stores and moves, of a model that `tp` devices share."""
 
     footprint: Footprint
     storage: Storage
     tp: int = 1
 
-    def _of(self, weights: Weights) -> float:
-        return weights.elements * self.storage.bits(weights) / 8 / min(self.tp, weights.shards)
-
     def weights_held(self) -> float:
-        return sum(map(self._of, self.footprint.weights))
+        return sum(map(self._weight_bytes, self.footprint.weights))
 
     def mean_bits(self) -> float:
-        weights = self.footprint.weights
-        bits = sum(each.elements * self.storage.bits(each) for each in weights)
-        return bits / (sum(each.elements for each in weights) or 1)
+        groups = self.footprint.weights
+        bits = sum(group.elements * self.storage.bits(group) for group in groups)
+        return bits / (sum(group.elements for group in groups) or 1)
 
     def weights_read(self, tokens: float) -> float:
-        """An expert is read if any token of the pass picks it, and each picks at random."""
-        return sum(self._of(w) * (1 - (1 - w.visited) ** tokens) for w in self.footprint.weights)
+        """What a pass over `tokens` reads. An expert is read if any token picks it, at random."""
+        groups = self.footprint.weights
+        return sum(self._weight_bytes(g) * (1 - (1 - g.visited) ** tokens) for g in groups)
 
-    def _state(self) -> float:
+    def cache_held(self, span: Span) -> float:
+        """The most cache that one sequence needs: at its end, or at the end of a whole chunk."""
+        length = span.past + span.new
+        ends = {length}
+        for cache in self.footprint.caches:
+            if "chunk" in cache.measure:
+                ends.add(min(length, int(cache.measure.rpartition(".")[2])))
+        kv_bytes = max(self._kv_bytes(Span(1, end - 1, span.other)) for end in ends)
+        return kv_bytes + self._state_bytes()
+
+    def cache_moved(self, span: Span, decode: bool) -> float:
+        """Prefill writes the cache once. Decode reads it and rewrites the state for each token."""
+        if not decode:
+            return self.cache_held(span)
+        return self._kv_bytes(span) + 2 * span.new * self._state_bytes()
+
+    def _weight_bytes(self, weights: WeightGroup) -> float:
+        return weights.elements * self.storage.bits(weights) / 8 / min(self.tp, weights.shards)
+
+    def _state_bytes(self) -> float:
         return self.footprint.state * max(16, self.storage.other_bits) / 8 / self.tp
 
-    def _keys(self, span: Span) -> float:
-        each = (
+    def _kv_bytes(self, span: Span) -> float:
+        """The keys and values that the span's new tokens read."""
+        elements = sum(
             measure_of(cache.measure, span) * cache.elements / min(self.tp, cache.shards)
             for cache in self.footprint.caches
         )
-        return sum(each) * self.storage.cache_bits / 8
-
-    def cache_held(self, span: Span) -> float:
-        """Of one sequence at its end. A chunk's cache is as large as a window's."""
-        length = span.past + span.new
-        widths = (
-            c.measure.rpartition(".")[2] for c in self.footprint.caches if "chunk" in c.measure
-        )
-        ends = {length, *(min(length, int(width)) for width in widths)}
-        return max(self._keys(Span(1, end - 1, span.other)) for end in ends) + self._state()
-
-    def cache_moved(self, span: Span, decode: bool) -> float:
-        """Decode reads the cache, and reads and writes the state, for every token."""
-        return self._keys(span) + 2 * span.new * self._state() if decode else self.cache_held(span)
+        return elements * self.storage.cache_bits / 8

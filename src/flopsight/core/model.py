@@ -1,11 +1,16 @@
-"""A model as a few primitives. Attention variants and MoE are compositions of these."""
+"""A model's architecture, as blocks of a few primitives that have a known cost.
 
+Attention variants and MoE are compositions of these primitives.
+"""
+
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from flopsight.core.finding import Finding
 from flopsight.core.measures import TOKENS
 
+# The groups into which a count sorts its components.
 GROUPS = (
     "embedding",
     "attention",
@@ -20,20 +25,20 @@ GROUPS = (
 )
 
 INPUT = "input"
-MEMORY = "memory"
+ENCODER_OUTPUT = "encoder_output"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
-    """A step of a block.
+class BlockPart:
+    """One operation in a block.
 
-    `reads` names what feeds it: earlier parts, the block's INPUT, or an encoder's MEMORY. None
-    means the part before. It decides which gradients a partly frozen model needs.
+    `reads` names what feeds it: earlier parts, the block's INPUT, or the ENCODER_OUTPUT. If empty,
+    it reads the part before. This decides which gradients a partly frozen model needs.
     """
 
     name: str
     group: str
-    reads: tuple[str, ...] | None = None
+    reads: tuple[str, ...] = ()
 
     @property
     def params(self) -> int:
@@ -45,8 +50,12 @@ class Part:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul(Part):
-    """A weight matrix, stored `copies` times, of which `visits` apply to each unit of `measure`."""
+class Matmul(BlockPart):
+    """A multiplication by a weight matrix, for each unit of `measure`.
+
+    Experts have several `copies` of the matrix, of which a token `visits` some. A `tied` matrix is
+    the embedding table, whose parameters are counted there.
+    """
 
     inputs: int
     outputs: int
@@ -62,7 +71,9 @@ class Matmul(Part):
 
     @property
     def params(self) -> int:
-        return self.copies * ((0 if self.tied else self.inputs) + self.bias) * self.outputs
+        weights = 0 if self.tied else self.inputs * self.outputs
+        biases = self.outputs if self.bias else 0
+        return self.copies * (weights + biases)
 
     @property
     def active_params(self) -> int:
@@ -75,10 +86,10 @@ class Convolution(Matmul):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionCore(Part):
-    """The two products of attention. `reads` is (query, key, value); `measure` is the mask.
+class AttentionCore(BlockPart):
+    """The two matmuls of attention. `reads` is (query, key, value); `measure` is the mask.
 
-    A token leaves `cached` numbers behind, in `kv_heads` pieces.
+    Each token adds `cached` elements to the KV cache, which can be split `kv_heads` ways.
     """
 
     cached: int
@@ -90,15 +101,15 @@ class AttentionCore(Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scan(Part):
-    """A recurrence that makes `products` passes over a state of `state` numbers for each token."""
+class Scan(BlockPart):
+    """A recurrence that passes `state_passes` times over `state` elements for each token."""
 
     state: int
-    products: int
+    state_passes: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lookup(Part):
+class EmbeddingTable(BlockPart):
     """A table of embeddings. Reading it is no arithmetic."""
 
     rows: int
@@ -111,7 +122,7 @@ class Lookup(Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vector(Part):
+class ElementwiseParams(BlockPart):
     """Parameters that act element by element: norms, sinks, decay rates."""
 
     size: int
@@ -125,20 +136,24 @@ class Vector(Part):
 class Block:
     """Parts that run together. Equal layers share one Block, so it is counted once.
 
-    A block that `starts_decoder` turns what came before into MEMORY.
+    Embeddings and heads are not a `layer`. At a block that `starts_decoder`, the output so far
+    becomes the ENCODER_OUTPUT.
     """
 
-    parts: tuple[Part, ...]
+    parts: tuple[BlockPart, ...]
     layer: bool = True
     starts_decoder: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """An architecture. `mtp` is one depth of multi-token prediction, declared `mtp_depth` times."""
+    """An architecture, as its blocks in the order that they run.
+
+    `patch` is a ViT's patch size. `mtp` holds the blocks of one depth of multi-token prediction,
+    which the config declares `mtp_depth` times. `gaps` name what the blocks leave out.
+    """
 
     name: str
-    family: str
     blocks: tuple[Block, ...]
     hidden: int
     vocab: int = 0
@@ -148,7 +163,7 @@ class Model:
     mtp: tuple[Block, ...] = ()
     mtp_depth: int = 0
     gaps: tuple[str, ...] = ()
-    findings: tuple[Finding, ...] = field(default=())
+    findings: tuple[Finding, ...] = ()
 
     @property
     def layers(self) -> int:
@@ -158,11 +173,9 @@ class Model:
     def has_decoder(self) -> bool:
         return any(block.starts_decoder for block in self.blocks)
 
-    def parts(self) -> Iterator[tuple[Part, int]]:
+    def parts(self) -> Iterator[tuple[BlockPart, int]]:
         """Each distinct part, with how often it occurs."""
-        repeats: dict[Block, int] = {}
-        for block in self.blocks:
-            repeats[block] = repeats.get(block, 0) + 1
+        repeats = Counter(self.blocks)
         return ((part, n) for block, n in repeats.items() for part in block.parts)
 
     @property

@@ -7,11 +7,13 @@ from flopsight.core.errors import InputError
 
 MAX_LAYERS = 10_000
 _MAX_SIZE = 2**31
-_MISSING = object()
 
 
 class Config:
-    """A config's keys, with a family's defaults behind them."""
+    """A config whose values are checked as they are read, with a family's defaults behind them.
+
+    `defaulted` collects the required sizes that were missing, with the default that each took.
+    """
 
     def __init__(self, data: Mapping[str, Any], name: str) -> None:
         self.data = dict(data)
@@ -21,11 +23,11 @@ class Config:
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.name}: {problem}. Correct the config.")
 
-    def rename(self, **spellings: str) -> None:
-        """Accept `other=usual` spellings. The other one wins, as it does in transformers."""
-        for other, usual in spellings.items():
-            if self.data.get(other) is not None:
-                self.data[usual] = self.data[other]
+    def accept_aliases(self, **usual_keys: str) -> None:
+        """Accept other spellings, given as `alias="usual"`. An alias wins, as in transformers."""
+        for alias, usual in usual_keys.items():
+            if self.data.get(alias) is not None:
+                self.data[usual] = self.data[alias]
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.optional(key, default, least=least)
@@ -47,6 +49,9 @@ class Config:
                 f"{key} must be a whole number from {least} to 2^31, not {repr(value)[:40]}"
             )
         return value
+
+    def size_or_zero(self, key: str, default: int) -> int:
+        return self.optional(key, default, least=0) or 0
 
     def layers(self, key: str, default: int) -> int:
         layers = self.size(key, default)
@@ -86,7 +91,7 @@ class Config:
         return types
 
     def head_width(self, hidden: int, heads: int) -> int:
-        """For families in which the heads must tile the model's width."""
+        """A head's width, in a family whose heads must divide the model's width evenly."""
         if hidden % heads:
             raise self.error(f"the width {hidden} is not a multiple of the {heads} heads")
         return hidden // heads
@@ -98,5 +103,4 @@ class Config:
     @property
     def labels(self) -> int:
         names = self.data.get("id2label")
-        count = self.optional("num_labels", len(names) if isinstance(names, dict) else 2, least=0)
-        return count or 0
+        return self.size_or_zero("num_labels", len(names) if isinstance(names, dict) else 2)

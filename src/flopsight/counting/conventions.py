@@ -1,5 +1,6 @@
 """The rules of thumb, `6nd` and `palm`, and ledgers for models known only by their size."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from flopsight.core.finding_codes import Code
@@ -13,36 +14,44 @@ SCAN_NOTE = Code.SCAN_COUNTED.info(
 )
 
 
-def _passes(phase: str) -> int:
+def _forward_multiple(phase: str) -> int:
+    """The phase's cost in forward passes. A backward pass is taken to cost two."""
     return 3 if phase == "train" else 1
 
 
-def _rules(active: int, attention: list[Rate] | None, phase: str) -> dict[str, tuple[Rate, ...]]:
-    weights = Rate(TOKENS, 2 * _passes(phase) * active)
-    return {"6nd": (weights,), **({} if attention is None else {"palm": (weights, *attention)})}
+def _formulas(active: int, attention: list[Rate] | None, phase: str) -> dict[str, tuple[Rate, ...]]:
+    weights = Rate(TOKENS, 2 * _forward_multiple(phase) * active)
+    if attention is None:
+        return {"6nd": (weights,)}
+    return {"6nd": (weights,), "palm": (weights, *attention)}
 
 
 def from_terms(active: int, terms: Iterable[Term], phase: str) -> dict[str, tuple[Rate, ...]]:
-    """PaLM's 12·L·H·Q·T is unmasked attention, so it is taken from the layers as they are."""
-    cores = (t for t in terms if t.group == "attention_core" and t.stage == FORWARD)
-    attention: dict[tuple[str, int], int] = {}
-    for rate in (rate_of(term, "unmasked") for term in cores):
-        key = rate.measure, rate.per
-        attention[key] = attention.get(key, 0) + rate.flops * _passes(phase)
+    """Both rules of thumb, for a model with `active` parameters and an itemised count.
+
+    PaLM's 12·L·H·Q·T is unmasked attention, so it is taken from the layers as they are.
+    """
+    attention: Counter[tuple[str, int]] = Counter()
+    for term in terms:
+        if term.group == "attention_core" and term.stage == FORWARD:
+            rate = rate_of(term, "unmasked")
+            attention[rate.measure, rate.per] += rate.flops * _forward_multiple(phase)
     rates = [Rate(measure, flops, per) for (measure, per), flops in attention.items()]
-    return _rules(active, rates, phase)
+    return _formulas(active, rates, phase)
 
 
 def from_params(
     params: int, active: int, attention_width: int | None, phase: str, recompute: str
 ) -> Ledger:
-    """`attention_width` is L·H·Q, where known."""
-    attention = [Rate(FULL, 4 * _passes(phase) * attention_width)] if attention_width else None
+    """A ledger from parameter counts. `attention_width` is layers × heads × head width."""
+    attention = None
+    if attention_width:
+        attention = [Rate(FULL, 4 * _forward_multiple(phase) * attention_width)]
     return Ledger(
         origin="params",
         phase=phase,
         params=params,
         active_params=active,
         recompute=recompute,
-        formulas=_rules(active, attention, phase),
+        formulas=_formulas(active, attention, phase),
     )

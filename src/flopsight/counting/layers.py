@@ -1,9 +1,10 @@
 """Attention, MLP, MoE and state-space layers, composed from primitives.
 
 Leaf names follow transformers, so that LoRA targets can be given as users know them. Each function
-returns a branch: parts that start from INPUT, the last of which is its output.
+returns a branch: a list of parts, of which the first reads INPUT and the last gives the output.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from flopsight.core.measures import CAUSAL
@@ -11,14 +12,16 @@ from flopsight.core.model import (
     INPUT,
     AttentionCore,
     Block,
+    BlockPart,
     Convolution,
+    ElementwiseParams,
+    EmbeddingTable,
     Matmul,
-    Part,
     Scan,
-    Vector,
 )
 
-Branch = list[Part]
+Branch = list[BlockPart]
+Names = tuple[str, ...]
 
 LLAMA_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 GATED_MLP = ("gate_proj", "up_proj", "down_proj")
@@ -30,37 +33,37 @@ def window_mask(window: int | None) -> str:
 
 
 def linear(
-    group: str, name: str, inputs: int, outputs: int, bias: bool = False, *reads: str
+    group: str, name: str, inputs: int, outputs: int, *, bias: bool = False, reads: Names = ()
 ) -> Matmul:
     return Matmul(
-        name=f"{group}.{name}",
-        group=group,
-        inputs=inputs,
-        outputs=outputs,
-        bias=bias,
-        reads=reads or None,
+        name=f"{group}.{name}", group=group, inputs=inputs, outputs=outputs, bias=bias, reads=reads
     )
 
 
-def vector(size: int, name: str = "norm", *reads: str) -> Vector:
-    return Vector(name=name, group="other", size=size, reads=reads or None)
+def embedding(rows: int, width: int, *, tied: bool = False) -> EmbeddingTable:
+    return EmbeddingTable(name="embedding", group="embedding", rows=rows, width=width, tied=tied)
 
 
-def layer(*branches: Branch, norms: int = 0, parallel: bool = False) -> Block:
-    """Branches on one residual stream, with `norms` parameters of normalisation among them.
+def elementwise(size: int, name: str = "norm", *, reads: Names = ()) -> ElementwiseParams:
+    """Parameters that cost no FLOPs. With a size of 0, it only joins the parts that it `reads`."""
+    return ElementwiseParams(name=name, group="other", size=size, reads=reads)
+
+
+def layer(*branches: Branch, norm_params: int = 0, parallel: bool = False) -> Block:
+    """A layer made of branches that each add to one residual stream.
 
     Inside a branch INPUT is the stream so far, unless the branches run in `parallel`.
     """
-    parts: list[Part] = [vector(norms, "norm", INPUT)]
-    stream: tuple[str, ...] = ("norm",)
+    parts: list[BlockPart] = [elementwise(norm_params, reads=(INPUT,))]
+    residual_stream = ["norm"]
     for branch in branches:
-        for index, part in enumerate(branch):
-            reads = part.reads or ((INPUT,) if index == 0 else None)
-            if reads and INPUT in reads:
-                part = replace(part, reads=(*(r for r in reads if r != INPUT), *stream))
+        for part in branch:
+            if INPUT in part.reads:
+                other_inputs = [name for name in part.reads if name != INPUT]
+                part = replace(part, reads=(*other_inputs, *residual_stream))
             parts.append(part)
-        if branch and not parallel:
-            stream = (*stream, branch[-1].name)
+        if not parallel:
+            residual_stream.append(branch[-1].name)
     return Block(parts=tuple(parts))
 
 
@@ -71,33 +74,41 @@ def attention(
     head_dim: int,
     mask: str,
     *,
-    names: tuple[str, ...] = LLAMA_ATTENTION,
+    names: Names = LLAMA_ATTENTION,
     bias: bool = False,
     out_bias: bool | None = None,
-    vectors: int = 0,
+    extra_params: int = 0,
     gated: bool = False,
 ) -> Branch:
     """Multi-head or grouped-query attention. Two `names` mean one fused QKV projection.
 
     Grouping shrinks the K and V projections only: every query head still scores every key.
-    A `gated` layer makes an output gate beside its queries.
+    `extra_params` are QK norms or sinks. A `gated` layer makes an output gate beside its queries.
     """
-    q, kv = heads * head_dim, kv_heads * head_dim
-    widths = (q + 2 * kv,) if len(names) == 2 else (q * (1 + gated), kv, kv)
-    inputs = [
-        linear("attention", name, hidden, width, bias, INPUT)
-        for name, width in zip(names, widths, strict=False)
-    ]
-    sources = tuple(part.name for part in inputs) * (3 // len(inputs))
+    q_width, kv_width = heads * head_dim, kv_heads * head_dim
+
+    def projection(name: str, width: int) -> Matmul:
+        return linear("attention", name, hidden, width, bias=bias, reads=(INPUT,))
+
+    if len(names) == 2:
+        q = k = v = projection(names[0], q_width + 2 * kv_width)
+        projections = [q]
+    else:
+        q = projection(names[0], 2 * q_width if gated else q_width)
+        k, v = projection(names[1], kv_width), projection(names[2], kv_width)
+        projections = [q, k, v]
+    core = attention_core(heads, head_dim, head_dim, mask, (q.name, k.name, v.name))
     return [
-        *inputs,
-        vector(vectors, "attention.norm"),
-        replace(core(heads, head_dim, head_dim, mask, sources), cached=2 * kv, kv_heads=kv_heads),
-        linear("attention", names[-1], q, hidden, bias if out_bias is None else out_bias),
+        *projections,
+        elementwise(extra_params, "attention.norm"),
+        replace(core, cached=2 * kv_width, kv_heads=kv_heads),
+        linear(
+            "attention", names[-1], q_width, hidden, bias=bias if out_bias is None else out_bias
+        ),
     ]
 
 
-def core(heads: int, qk_dim: int, v_dim: int, mask: str, reads: tuple[str, ...]) -> AttentionCore:
+def attention_core(heads: int, qk_dim: int, v_dim: int, mask: str, reads: Names) -> AttentionCore:
     return AttentionCore(
         name="attention.core",
         group="attention_core",
@@ -124,39 +135,34 @@ def latent_attention(
 ) -> Branch:
     """MLA: queries, keys and values pass through low ranks, and Q-K is wider than V."""
     qk_dim = plain_dim + rotary_dim
-    queries: Branch = [linear("attention", "q_proj", hidden, heads * qk_dim, False, INPUT)]
+    latent_width = kv_rank + rotary_dim
+    queries: Branch = [linear("attention", "q_proj", hidden, heads * qk_dim, reads=(INPUT,))]
     if q_rank:
         queries = [
-            linear("attention", "q_a_proj", hidden, q_rank, bias, INPUT),
-            vector(q_rank, "attention.latent_norm"),
+            linear("attention", "q_a_proj", hidden, q_rank, bias=bias, reads=(INPUT,)),
+            elementwise(q_rank, "attention.latent_norm"),
             linear("attention", "q_b_proj", q_rank, heads * qk_dim),
         ]
-    keys = linear("attention", "kv_b_proj", kv_rank, heads * (plain_dim + v_dim))
-    expanded = core(heads, qk_dim, v_dim, CAUSAL, (queries[-1].name, keys.name, keys.name))
+    kv = linear("attention", "kv_b_proj", kv_rank, heads * (plain_dim + v_dim))
+    core = attention_core(heads, qk_dim, v_dim, CAUSAL, (queries[-1].name, kv.name, kv.name))
     return [
         *queries,
-        linear("attention", "kv_a_proj_with_mqa", hidden, kv_rank + rotary_dim, bias, INPUT),
-        vector(kv_rank, "attention.latent_norm"),
-        keys,
-        replace(expanded, cached=kv_rank + rotary_dim, kv_heads=1),
-        linear("attention", "o_proj", heads * v_dim, hidden, bias),
+        linear("attention", "kv_a_proj_with_mqa", hidden, latent_width, bias=bias, reads=(INPUT,)),
+        elementwise(kv_rank, "attention.latent_norm"),
+        kv,
+        replace(core, cached=latent_width, kv_heads=1),
+        linear("attention", "o_proj", heads * v_dim, hidden, bias=bias),
     ]
 
 
 def mlp(
-    hidden: int,
-    width: int,
-    names: tuple[str, ...] = GATED_MLP,
-    *,
-    bias: bool = False,
-    prefix: str = "",
+    hidden: int, width: int, names: Names = GATED_MLP, *, bias: bool = False, prefix: str = ""
 ) -> Branch:
-    """Gated if it has three `names`, or a fused `gate_up_proj`."""
-    ups = [
-        linear("mlp", prefix + name, hidden, width * (1 + (name == "gate_up_proj")), bias, INPUT)
-        for name in names[:-1]
-    ]
-    return [*ups, linear("mlp", prefix + names[-1], width, hidden, bias, *(u.name for u in ups))]
+    """An MLP, which is gated if it has three `names` or a fused `gate_up_proj`."""
+    *up_names, down_name = (prefix + name for name in names)
+    up_width = 2 * width if "gate_up_proj" in names else width
+    ups = [linear("mlp", name, hidden, up_width, bias=bias, reads=(INPUT,)) for name in up_names]
+    return [*ups, linear("mlp", down_name, width, hidden, bias=bias, reads=_names_of(ups))]
 
 
 def moe(
@@ -165,7 +171,7 @@ def moe(
     experts: int,
     top_k: int,
     *,
-    shared: Branch | None = None,
+    shared: Sequence[BlockPart] = (),
     gated: bool = True,
     bias: bool = False,
     latent: int | None = None,
@@ -175,24 +181,33 @@ def moe(
 
     With `latent`, experts work at that width, between a projection down and one back up.
     """
-    inner = latent or hidden
-    name = "gate_up_proj" if gated else "up_proj"
-    bank = [
-        linear("experts", name, inner, width * (1 + gated), bias, *(() if latent else (INPUT,))),
-        linear("experts", "down_proj", width, inner, bias),
-    ]
-    routed: Branch = [replace(part, copies=experts, visits=top_k) for part in bank]
+
+    def expert_matmul(name: str, inputs: int, outputs: int) -> Matmul:
+        matmul = linear("experts", name, inputs, outputs, bias=bias)
+        return replace(matmul, copies=experts, visits=top_k)
+
+    if gated:
+        up = expert_matmul("gate_up_proj", latent or hidden, 2 * width)
+    else:
+        up = expert_matmul("up_proj", latent or hidden, width)
+    down = expert_matmul("down_proj", width, latent or hidden)
+    routed = [replace(up, reads=(INPUT,)), down]
     if latent:
         routed = [
-            linear("mlp", "fc1_latent_proj", hidden, latent, latent_bias, INPUT),
-            *routed,
-            linear("mlp", "fc2_latent_proj", latent, hidden, latent_bias),
+            linear("mlp", "fc1_latent_proj", hidden, latent, bias=latent_bias, reads=(INPUT,)),
+            up,
+            down,
+            linear("mlp", "fc2_latent_proj", latent, hidden, bias=latent_bias),
         ]
-    parts = [linear("router", "gate", hidden, experts, bias, INPUT), *routed, *(shared or [])]
-    return [*parts, vector(0, "moe.sum", *(part.name for part in parts))]
+    parts = [linear("router", "gate", hidden, experts, bias=bias, reads=(INPUT,)), *routed, *shared]
+    return [*parts, elementwise(0, "moe.sum", reads=_names_of(parts))]
 
 
-def _depthwise(channels: int, kernel: int, bias: bool) -> Convolution:
+def _names_of(parts: Sequence[BlockPart]) -> Names:
+    return tuple(part.name for part in parts)
+
+
+def _depthwise_conv(channels: int, kernel: int, *, bias: bool) -> Convolution:
     return Convolution(
         name="mixer.conv1d", group="mixer", inputs=kernel, outputs=channels, bias=bias
     )
@@ -209,28 +224,33 @@ def mamba2(
     bias: bool,
     conv_bias: bool,
 ) -> Branch:
-    """Each head keeps a head_dim x state matrix: one pass writes to it, one reads from it."""
+    """A Mamba-2 mixer. One pass writes to each head's head_dim x state matrix, and one reads it."""
     inner = heads * head_dim
     channels = inner + 2 * groups * state
     return [
-        linear("mixer", "in_proj", hidden, inner + channels + heads, bias, INPUT),
-        _depthwise(channels, kernel, conv_bias),
-        vector(3 * heads + inner, "mixer.norm"),
-        Scan(name="mixer.scan", group="scan", state=inner * state, products=2),
-        linear("mixer", "out_proj", inner, hidden, bias),
+        linear("mixer", "in_proj", hidden, inner + channels + heads, bias=bias, reads=(INPUT,)),
+        _depthwise_conv(channels, kernel, bias=conv_bias),
+        elementwise(3 * heads + inner, "mixer.norm"),
+        Scan(name="mixer.scan", group="scan", state=inner * state, state_passes=2),
+        linear("mixer", "out_proj", inner, hidden, bias=bias),
     ]
 
 
 def gated_delta_net(
     hidden: int, *, key_heads: int, value_heads: int, key_dim: int, value_dim: int, kernel: int
 ) -> Branch:
-    """Each value head keeps a key_dim x value_dim matrix: recall by key, write, read by query."""
+    """A Gated DeltaNet mixer, in which each value head keeps a key_dim x value_dim matrix.
+
+    The three passes over it recall by key, write, and read by query.
+    """
     keys, values = key_heads * key_dim, value_heads * value_dim
     return [
-        linear("mixer", "in_proj_ba", hidden, 2 * value_heads, False, INPUT),
-        linear("mixer", "in_proj_qkvz", hidden, 2 * keys + 2 * values, False, INPUT),
-        _depthwise(2 * keys + values, kernel, False),
-        vector(2 * value_heads + value_dim, "mixer.norm", "mixer.conv1d", "mixer.in_proj_ba"),
-        Scan(name="mixer.scan", group="scan", state=values * key_dim, products=3),
+        linear("mixer", "in_proj_ba", hidden, 2 * value_heads, reads=(INPUT,)),
+        linear("mixer", "in_proj_qkvz", hidden, 2 * keys + 2 * values, reads=(INPUT,)),
+        _depthwise_conv(2 * keys + values, kernel, bias=False),
+        elementwise(
+            2 * value_heads + value_dim, "mixer.norm", reads=("mixer.conv1d", "mixer.in_proj_ba")
+        ),
+        Scan(name="mixer.scan", group="scan", state=values * key_dim, state_passes=3),
         linear("mixer", "out_proj", values, hidden),
     ]

@@ -1,4 +1,4 @@
-"""From what `--model` names to a config. Only JSON is ever read: no model's code is run."""
+"""Loading the config that `--model` names. Only JSON is ever read: no model's code is run."""
 
 import json
 import os
@@ -21,20 +21,20 @@ _DENOISER_FOLDERS = ("transformer", "unet")
 
 @cache
 def built_in() -> dict[str, dict[str, Any]]:
-    """Well-known models by name. An entry may extend another, and list other names for itself."""
+    """The configs of well-known models. An entry may be `like` another, and `also` have aliases."""
     entries = json.loads(Path(__file__).with_name("built_in.json").read_text())
     configs: dict[str, dict[str, Any]] = {}
     for name, entry in entries.items():
-        others = entry.pop("also", [])
+        aliases = entry.pop("also", [])
         config = {**configs.get(entry.pop("like", ""), {}), **entry}
-        configs |= dict.fromkeys((name, *others), config)
+        configs |= dict.fromkeys((name, *aliases), config)
     return configs
 
 
 def load_config(source: object) -> tuple[dict[str, Any], str]:
     """The config and a name for it, from a mapping, a transformers config, a path or a name."""
     if isinstance(source, str | os.PathLike):
-        return _from_text(os.fspath(source))
+        return _from_path_or_name(os.fspath(source))
     data = source.to_dict() if hasattr(source, "to_dict") else source
     if not isinstance(data, Mapping):
         raise InputError(
@@ -42,28 +42,28 @@ def load_config(source: object) -> tuple[dict[str, Any], str]:
             "one, a Hub id or a built-in name."
         )
     name = data.get("_name_or_path") or data.get("model_type") or data.get("_class_name")
-    return _decoded(data), str(name or "config")
+    return _decode_config(data), str(name or "config")
 
 
-def _decoded(data: Mapping[str, Any]) -> dict[str, Any]:
+def _decode_config(data: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        return {key: _with_floats(value) for key, value in data.items()}
+        return {key: _decode_floats(value) for key, value in data.items()}
     except RecursionError:
         raise InputError("the config is nested too deeply. Check that it is a model's.") from None
 
 
-def _with_floats(value: Any) -> Any:
+def _decode_floats(value: Any) -> Any:
     """JSON has no infinity or NaN, so transformers 5 saves one as {"__float__": "Infinity"}."""
     if isinstance(value, dict):
         if len(value) == 1 and value.get("__float__") in _SPECIAL_FLOATS:
             return float(value["__float__"])
-        return {key: _with_floats(item) for key, item in value.items()}
+        return {key: _decode_floats(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_with_floats, value))
+        return type(value)(map(_decode_floats, value))
     return value
 
 
-def _from_text(text: str) -> tuple[dict[str, Any], str]:
+def _from_path_or_name(text: str) -> tuple[dict[str, Any], str]:
     path = Path(os.path.expanduser(text))
     if path.name == _PIPELINE_INDEX and os.path.isfile(path):
         return _from_pipeline(path), path.resolve().parent.name
@@ -93,6 +93,7 @@ def _from_text(text: str) -> tuple[dict[str, Any], str]:
 
 
 def plain_name(hub_id: str) -> str:
+    """A lower-case Hub id without its owner and variant: llama-3-8b, as a built-in name has it."""
     name = hub_id.rpartition("/")[2].removeprefix("meta-")
     return re.sub(r"(-(instruct|chat|it|hf|base|v0\.\d))+$", "", name)
 
@@ -101,10 +102,10 @@ def _from_file(path: Path) -> dict[str, Any]:
     data = read_json(path)
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a model config: it must hold one JSON object.")
-    return _decoded(data)
+    return _decode_config(data)
 
 
-def _denoiser_config(index: Path) -> str:
+def _denoiser_config_path(index: Path) -> str:
     """Where a pipeline keeps its denoiser's config, relative to its index."""
     parts = _from_file(index)
     for folder in _DENOISER_FOLDERS:
@@ -114,10 +115,10 @@ def _denoiser_config(index: Path) -> str:
 
 
 def _from_pipeline(index: Path) -> dict[str, Any]:
-    return _from_file(index.parent / _denoiser_config(index))
+    return _from_file(index.parent / _denoiser_config_path(index))
 
 
-def _hub_config(hub_id: str) -> str:
+def _download_config(hub_id: str) -> str:
     """The local copy of a model's config, or of a pipeline's denoiser's."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import EntryNotFoundError  # type: ignore[attr-defined]
@@ -129,12 +130,12 @@ def _hub_config(hub_id: str) -> str:
             index = hf_hub_download(hub_id, _PIPELINE_INDEX)
         except EntryNotFoundError:
             raise no_config from None
-    return hf_hub_download(hub_id, _denoiser_config(Path(index)))
+    return hf_hub_download(hub_id, _denoiser_config_path(Path(index)))
 
 
 def _from_hub(hub_id: str, hint: str) -> dict[str, Any]:
     try:
-        path = _hub_config(hub_id)
+        path = _download_config(hub_id)
     except Exception as error:
         raise InputError(
             f"{hub_id} is no file or built-in name, and the Hub did not give its config.json "

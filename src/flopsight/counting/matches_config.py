@@ -1,4 +1,4 @@
-"""What a live transformers module says that its config does not."""
+"""Checks of whether a live transformers module does the arithmetic that its config describes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,33 +9,22 @@ from flopsight.core.model import Model
 from flopsight.core.workload import Workload
 from flopsight.pytorch.wrappers import pretrained
 
-_SAME_ARITHMETIC = ("transformers.", "torch.", "accelerate.", "liger_kernel", "unsloth", "kernels")
+# Kernel libraries replace `forward` with the same arithmetic. A user's code may do anything.
+_TRUSTED_MODULES = ("transformers.", "torch.", "accelerate.", "liger_kernel", "unsloth", "kernels")
 
 
-def _flags(module: nn.Module) -> list[bool]:
-    flags = (vars(part).get("gradient_checkpointing") for part in module.modules())
-    return [bool(flag) for flag in flags if flag is not None]
-
-
-def checkpoints_every_layer(module: nn.Module) -> bool:
-    layers = [
-        part
-        for part in module.modules()
-        if any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(part).__mro__)
-    ]
-    return bool(layers) and all(part.gradient_checkpointing for part in layers)
-
-
-def _has_own_forward(module: nn.Module) -> bool:
-    """Kernel libraries replace `forward` with the same arithmetic. A user may do anything."""
-    for part in (pretrained(module) or module).modules():
-        forward = getattr(part.forward, "__func__", part.forward)
-        library = any(kind.__module__.startswith("transformers.") for kind in type(part).__mro__)
-        if library and not (getattr(forward, "__module__", None) or "").startswith(
-            _SAME_ARITHMETIC
-        ):
-            return True
-    return False
+def is_as_described(module: nn.Module, model: Model, workload: Workload) -> bool:
+    """Whether the config's count is this module's: nothing added, removed, frozen or wrapped."""
+    if _has_custom_forward(module):
+        return False
+    weights = list(module.parameters())
+    if sum(weight.numel() for weight in weights) != model.params or model.gaps:
+        return False
+    if workload.phase != "train":
+        return True
+    if workload.recompute == "none" and _checkpoints_anything(module):
+        return False
+    return all(weight.requires_grad for weight in weights)
 
 
 def is_plain_call(arguments: Mapping[str, Any]) -> bool:
@@ -45,17 +34,28 @@ def is_plain_call(arguments: Mapping[str, Any]) -> bool:
     return getattr(mask, "ndim", 2) <= 2 and isinstance(keep, int) and not keep
 
 
-def is_as_read(module: nn.Module, model: Model, workload: Workload) -> bool:
-    """Whether the config's count is this module's: nothing added, removed, frozen or wrapped."""
-    if _has_own_forward(module):
-        return False
-    weights = list(module.parameters())
-    if sum(weight.numel() for weight in weights) != model.params or model.gaps:
-        return False
-    if workload.phase != "train":
-        return True
-    checkpoints = any(_flags(module)) or any(
-        type(part).__name__ == "CheckpointWrapper" for part in module.modules()
+def checkpoints_every_layer(module: nn.Module) -> bool:
+    layers = [
+        part
+        for part in module.modules()
+        if any(base.__name__ == "GradientCheckpointingLayer" for base in type(part).__mro__)
+    ]
+    return bool(layers) and all(layer.gradient_checkpointing for layer in layers)
+
+
+def _checkpoints_anything(module: nn.Module) -> bool:
+    return any(
+        vars(part).get("gradient_checkpointing") or type(part).__name__ == "CheckpointWrapper"
+        for part in module.modules()
     )
-    stated = workload.recompute != "none"
-    return all(weight.requires_grad for weight in weights) and (stated or not checkpoints)
+
+
+def _has_custom_forward(module: nn.Module) -> bool:
+    """Whether any of transformers' modules has had its `forward` replaced by unknown code."""
+    for part in (pretrained(module) or module).modules():
+        if any(base.__module__.startswith("transformers.") for base in type(part).__mro__):
+            forward = getattr(part.forward, "__func__", part.forward)
+            defined_in = getattr(forward, "__module__", None) or ""
+            if not defined_in.startswith(_TRUSTED_MODULES):
+                return True
+    return False

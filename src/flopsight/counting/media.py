@@ -1,13 +1,13 @@
 """What images, video and sound add to a count, in the parts that need no torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import Ledger, Rate, Term
+from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.measures import SEQUENCES
 from flopsight.core.media import Media
 from flopsight.core.model import Model
@@ -35,7 +35,7 @@ def is_diffusers(config: Mapping[str, Any]) -> bool:
 
 
 def tower_gaps(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """What a count of the text model alone leaves out."""
+    """The vision and audio towers that a count of the text model alone leaves out."""
     towers = {"vision_config": VISION_GAP, "audio_config": AUDIO_GAP}
     return tuple(gap for key, gap in towers.items() if config.get(key) is not None)
 
@@ -80,17 +80,16 @@ def with_tower(text: Ledger, tower: Ledger, tower_gap: str) -> Ledger:
 
 
 def with_two_way_images(text: Ledger, images: int, tokens_per_image: int) -> Ledger:
-    """Gemma 3 lets the tokens of one image see each other, ahead as well as behind."""
+    """The count, with the extra pairs of Gemma 3, whose tokens see ahead within their image."""
     pairs_ahead = images * tokens_per_image * (tokens_per_image - 1) // 2
-
-    def extra_terms() -> Iterator[Term]:
-        for term in text.terms:
-            if term.group == "attention_core" and term.unmasked:
-                yield replace(
-                    term,
-                    rate=Rate(SEQUENCES, term.rate.flops * pairs_ahead, term.rate.per),
-                    component=f"{term.component} within images",
-                    unmasked=Rate(SEQUENCES, 0),
-                )
-
-    return replace(text, terms=(*text.terms, *extra_terms()))
+    extra_terms = [
+        replace(
+            term,
+            rate=Rate(SEQUENCES, term.rate.flops * pairs_ahead, term.rate.per),
+            component=f"{term.component} within images",
+            unmasked=Rate(SEQUENCES, 0),
+        )
+        for term in text.terms
+        if term.group == "attention_core" and term.unmasked
+    ]
+    return replace(text, terms=(*text.terms, *extra_terms))

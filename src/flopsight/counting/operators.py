@@ -8,7 +8,11 @@ Shape = Sequence[int]
 
 
 class Product(NamedTuple):
-    """Which two arguments are multiplied. The formula takes their shapes, and the result's."""
+    """How to count a matmul operator.
+
+    `left` and `right` are the positions of the two arguments that are multiplied. `multiply_adds`
+    takes their shapes, and the result's.
+    """
 
     left: int
     right: int
@@ -34,30 +38,30 @@ def _triangular(left: Shape, right: Shape, out: Shape) -> int:
     return prod(out) * (left[-1] + 1) // 2
 
 
-def _named(names: str, product: Product) -> dict[str, Product]:
-    return dict.fromkeys(names.split(), product)
+def _for_each(names: str, formula: Product) -> dict[str, Product]:
+    return dict.fromkeys(names.split(), formula)
 
 
 PRODUCTS = {
-    **_named(
+    **_for_each(
         "mm bmm mv dot vdot matmul linear _int_mm _scaled_mm _scaled_mm_v2 _weight_int8pack_mm "
         "_weight_int4pack_mm _weight_int4pack_mm_for_cpu mkldnn_linear _mixed_dtypes_linear",
         Product(0, 1, _contraction),
     ),
-    **_named("addmm baddbmm addmv _addmm_activation", Product(1, 2, _contraction)),
-    **_named("addbmm", Product(1, 2, _summed_batches)),
-    **_named(
+    **_for_each("addmm baddbmm addmv _addmm_activation", Product(1, 2, _contraction)),
+    **_for_each("addbmm", Product(1, 2, _summed_batches)),
+    **_for_each(
         "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 transformers::grouped_mm_fallback",
         Product(0, 1, _grouped),
     ),
-    **_named("linalg_solve_triangular", Product(0, 1, _triangular)),
+    **_for_each("linalg_solve_triangular", Product(0, 1, _triangular)),
 }
 
 CONVOLUTIONS = frozenset(("convolution", "_convolution", "convolution_overrideable"))
 
 
 def convolution(inputs: Shape, weight: Shape, out: Shape, transposed: bool) -> int:
-    """The weight already holds one group's fan-in, and is applied whole at every position."""
+    """Multiply-adds. The weight holds one group's fan-in, and applies whole at every position."""
     positions = inputs if transposed else out
     return prod(weight) * positions[0] * prod(positions[2:])
 
@@ -77,7 +81,7 @@ FUSED_ATTENTION = frozenset(
 
 
 def attention(query: Shape, key: Shape, value: Shape) -> tuple[int, int]:
-    """Multiply-adds of the scores and of the mix, unmasked. Every query head scores every key."""
+    """Multiply-adds of Q·K and of P·V, unmasked. Every query head scores every key."""
     pairs = prod(query[:-1]) * key[-2]
     return pairs * query[-1], pairs * value[-1]
 

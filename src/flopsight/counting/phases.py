@@ -1,4 +1,4 @@
-"""What a phase and a precision change in a count, whether it was read or traced."""
+"""Adjusting a count's terms to a workload's phase and precision, for readers and the tracer."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from flopsight.core.workload import Workload
 
 
 def mask_label(measure: str) -> str:
-    """What tells an attention core from others in a table: ` (window 128)`."""
+    """The suffix that names an attention core's mask in a table, such as ` (window 128)`."""
     mask = measure.partition("pairs.")[2].replace(".", " ")
     return f" ({mask})" if mask else ""
 
@@ -17,18 +17,29 @@ def mask_label(measure: str) -> str:
 def for_phase(
     terms: Iterable[Term], workload: Workload, has_decoder: bool, head: str | None
 ) -> Iterator[Term]:
-    """`head` is the component that makes a generating model's logits."""
+    """The terms that run in the workload's phase, each with the dtype of its group.
 
-    def on_own_tokens(rate: Rate) -> Rate:
-        return replace(rate, measure=rate.measure.removeprefix(TARGET))
-
+    `head` is the component that makes a generating model's logits. Prefill needs those only for
+    each sequence's last token.
+    """
     for term in terms:
         rate, unmasked = term.rate, term.unmasked
         if has_decoder and workload.phase == "decode":
             # The encoder, and the keys and values made from it, ran during prefill.
-            if rate.measure != CROSS and not rate.measure.startswith(TARGET):
+            if not runs_in_decoder(rate.measure):
                 continue
-            rate, unmasked = on_own_tokens(rate), unmasked and on_own_tokens(unmasked)
+            rate = _on_new_tokens(rate)
+            unmasked = _on_new_tokens(unmasked) if unmasked else None
         if workload.phase == "prefill" and term.component == head and not workload.all_logits:
             rate = replace(rate, measure=SEQUENCES)
         yield replace(term, rate=rate, unmasked=unmasked, dtype=workload.dtypes.get(term.group))
+
+
+def runs_in_decoder(measure: str) -> bool:
+    """Whether an encoder-decoder does the work on this measure for the tokens that it generates."""
+    return measure == CROSS or measure.startswith(TARGET)
+
+
+def _on_new_tokens(rate: Rate) -> Rate:
+    """In decode, a sequence's new tokens are the target's."""
+    return replace(rate, measure=rate.measure.removeprefix(TARGET))

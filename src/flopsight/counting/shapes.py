@@ -1,4 +1,4 @@
-"""A decoder described by its shape alone."""
+"""Building a decoder from its sizes alone, where there is no config."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +7,11 @@ from flopsight.core.errors import InputError
 from flopsight.core.model import Block, Model
 from flopsight.counting import layers
 from flopsight.counting.config import Config
-from flopsight.counting.families.decoder import language_model, shape, stack
+from flopsight.counting.families.decoder import language_model, read_shape, stack
 
 
 class Latent(NamedTuple):
-    """The sizes of multi-head latent attention."""
+    """The sizes of multi-head latent attention. `plain_dim` is the part of a key without RoPE."""
 
     q_rank: int | None
     kv_rank: int
@@ -52,26 +52,30 @@ def from_shapes(
     if heads % (kv_heads or heads):
         raise InputError(f"--heads {heads} is no multiple of --kv-heads {kv_heads}. Correct one.")
     config = Config({"num_hidden_layers": depth}, f"{depth} layers of width {hidden}")
-    s = shape(config, depth, hidden, heads, kv_heads, head_dim)
-    attention = s.attention(layers.window_mask(window), bias=bias)
+    shape = read_shape(
+        config, depth=depth, hidden=hidden, heads=heads, kv_heads=kv_heads, head_dim=head_dim
+    )
+    attention = shape.attention(layers.window_mask(window), bias=bias)
     if latent:
         attention = layers.latent_attention(hidden, heads, **latent._asdict(), bias=False)
     names = layers.GATED_MLP if gated else layers.PLAIN_MLP
+    # A model with biases has LayerNorm, with two vectors where RMSNorm has one.
+    norm_vectors = 2 if bias else 1
 
-    def block(has_experts: bool) -> Block:
+    def build(has_experts: bool) -> Block:
         mlp = layers.mlp(hidden, ffn, names, bias=bias)
         if has_experts and experts and top_k:
-            shared = layers.mlp(hidden, shared_ffn, names, prefix="shared.") if shared_ffn else None
+            shared = layers.mlp(hidden, shared_ffn, names, prefix="shared.") if shared_ffn else []
             mlp = layers.moe(hidden, expert_ffn or ffn, experts, top_k, gated=gated, shared=shared)
-        return s.layer(attention, mlp, norms=2 + 2 * bias)
+        return shape.layer(attention, mlp, norms=2 * norm_vectors)
 
     return language_model(
         config,
         hidden,
-        stack(sparse if experts and sparse else [True] * s.depth, block),
+        stack(build, sparse if experts and sparse else [True] * shape.depth),
         vocab=vocab,
         tied=tied,
-        final_norm=hidden * (1 + bias),
+        final_norm=norm_vectors * hidden,
         positions=positions or 0,
         mtp_depth=mtp_depth,
     )

@@ -1,4 +1,4 @@
-"""A model from any source: counted by its config reader where that is right, else traced.
+"""Counting the model that a user gives: by its config reader where that is right, else by a trace.
 
 Importing this does not load torch, and nor does a config that a reader covers.
 """
@@ -32,8 +32,10 @@ from flopsight.counting.media import (
 if TYPE_CHECKING:
     from flopsight.counting.tracer.inputs import Call
 
-_ANY_LENGTH, _SERVED_LENGTH = 128, 4096
-_OWN_CODE = Code.REMOTE_CODE_IGNORED.info(
+# Sequence lengths to count at where none is known. The ledger then applies to any length.
+_TRACE_LENGTH = 128
+_SERVING_LENGTH = 4096
+_REMOTE_CODE_NOTE = Code.REMOTE_CODE_IGNORED.info(
     message="The config names code of its own (auto_map), which is never run. The count is of the "
     "standard architecture for its model_type.",
     action="If that code differs, load the model yourself and pass it to flopsight.flops.",
@@ -48,10 +50,11 @@ def is_module(model: object) -> bool:
 
 
 class Source:
-    """`sample` holds the measures of the last trace, if its input had no tokens.
+    """A model as it was given: a config, a name or path for one, or a torch module.
 
-    With `media`, even an empty one, inputs other than token ids are made up from their sizes.
-    `counted_media` then holds the sizes that the last count took.
+    `model` is its architecture, if a config reader covers it. `sample` holds the measures of the
+    last trace, if its input had no tokens. With `media`, even an empty one, inputs other than token
+    ids are made up from their sizes, and `counted_media` holds the sizes that the last count took.
     """
 
     def __init__(self, given: Any, media: Media | None = None) -> None:
@@ -73,32 +76,34 @@ class Source:
                 )
         else:
             self._read_module()
-        text = self.config.get("text_config")
-        sizes = {**self.config, **(text if isinstance(text, dict) else {})}
-        limits = (n for key in _LENGTH_KEYS if type(n := sizes.get(key)) is int and n > 1)
-        self.max_len = self.model.max_len if self.model else next(limits, None)
-        declared = bool(self.config.get("is_encoder_decoder"))
-        self.has_decoder = self.model.has_decoder if self.model else declared
+        if self.model:
+            self.max_len = self.model.max_len
+            self.has_decoder = self.model.has_decoder
+        else:
+            self.max_len = _declared_max_len(self.config)
+            self.has_decoder = bool(self.config.get("is_encoder_decoder"))
 
     def _read_module(self) -> None:
         from flopsight.counting import megatron
         from flopsight.pytorch.wrappers import class_name, pretrained, unwrap
 
         assert self.module is not None
-        model = pretrained(self.module)
-        self.name = class_name(model or unwrap(self.module))
-        if described := megatron.described_model(unwrap(self.module)):
-            self.model, self.is_megatron = replace(described, name=self.name), True
-        elif model is None:
-            sizes = getattr(unwrap(self.module), "config", None)
-            self.config = {key: getattr(sizes, key, None) for key in _LENGTH_KEYS}
+        transformers_model = pretrained(self.module)
+        unwrapped = unwrap(self.module)
+        self.name = class_name(transformers_model or unwrapped)
+        if megatron_model := megatron.described_model(unwrapped):
+            self.model = replace(megatron_model, name=self.name)
+            self.is_megatron = True
+        elif transformers_model is None:
+            config = getattr(unwrapped, "config", None)
+            self.config = {key: getattr(config, key, None) for key in _LENGTH_KEYS}
         else:
-            self._read_pretrained(model)
+            self._read_pretrained(transformers_model)
 
     def _read_pretrained(self, model: Any) -> None:
         # Sharding and users subclass a model; the reader needs the name that transformers gave it.
-        own = (k.__name__ for k in type(model).__mro__ if k.__module__.startswith("transformers."))
-        self.name = next(own)
+        bases = type(model).__mro__
+        self.name = next(c.__name__ for c in bases if c.__module__.startswith("transformers."))
         self.config = {**load_config(model.config)[0], "architectures": [self.name]}
         if self.name.startswith("Mistral"):
             # Its code puts the window on every layer. A file with this key is built as Ministral.
@@ -109,21 +114,25 @@ class Source:
     def ledger(
         self, workload: Workload, call: "Call | None" = None, *, partial: bool = False
     ) -> Ledger:
-        """A `partial` module is one pipeline stage, whose config still describes the whole."""
+        """The model's count, for the inputs in `call` or else for made-up ones.
+
+        A `partial` module is one pipeline stage, whose config still describes the whole.
+        """
         if self.media is None or call is not None:
-            ledger = self._ledger(workload, call, partial)
+            ledger = self._count_or_trace(workload, call, partial)
         else:
             ledger = self._ledger_for_sizes(workload, self.media)
         if self.module is None and self.config.get("auto_map"):
-            return replace(ledger, findings=(*ledger.findings, _OWN_CODE))
+            return replace(ledger, findings=(*ledger.findings, _REMOTE_CODE_NOTE))
         return ledger
 
     def with_bytes(self, ledger: Ledger) -> Ledger:
+        """The ledger with the model's memory footprint attached."""
         if self.model:
-            return replace(
-                ledger, footprint=footprints.of_model(self.model, ledger.phase == "decode")
-            )
-        return replace(ledger, footprint=footprints.of_trace(ledger, self.config))
+            footprint = footprints.of_model(self.model, ledger.phase == "decode")
+        else:
+            footprint = footprints.of_trace(ledger, self.config)
+        return replace(ledger, footprint=footprint)
 
     def _ledger_for_sizes(self, workload: Workload, media: Media) -> Ledger:
         if self.model and self.model.patch:
@@ -131,24 +140,24 @@ class Source:
         if self.model and self.config["model_type"] not in MULTIMODAL:
             media.allow_only(f"{self.name} takes only text")
         if media.given or self._is_denoiser():
-            return self._media_ledger(workload, media)
+            return self._trace_media(workload, media)
         try:
-            return self._ledger(workload, None, False)
+            return self._count_or_trace(workload)
         except NeedsOtherInputs:
-            return self._media_ledger(workload, media)
+            return self._trace_media(workload, media)
 
     def _vit_ledger(self, workload: Workload, media: Media) -> Ledger:
-        """The image's size is already in the workload, as a number of tokens."""
+        """A ViT's count. The image's size is already in the workload, as a number of tokens."""
         assert self.model
         if media.image_size is None:
-            return self._ledger(workload, None, False)
+            return self._count_or_trace(workload)
         if self.module is not None:
             from flopsight.counting import matches_config
 
-            if not matches_config.is_as_read(self.module, self.model, workload):
-                return self._media_ledger(workload, media)
+            if not matches_config.is_as_described(self.module, self.model, workload):
+                return self._trace_media(workload, media)
         self.counted_media = Media(image_size=media.image_size, images=1)
-        return self._ledger(workload, None, False)
+        return self._count_or_trace(workload)
 
     def _is_denoiser(self) -> bool:
         if self.module is None:
@@ -160,7 +169,8 @@ class Source:
 
         return denoiser_class(unwrap(self.module)) is not None
 
-    def _media_ledger(self, workload: Workload, media: Media) -> Ledger:
+    def _trace_media(self, workload: Workload, media: Media) -> Ledger:
+        """The count of a model that takes images or sound, or of a tower with its text model."""
         if self.module is None and self._is_denoiser():
             needs_extra(f"counting {self.name}", "torch")
         elif self.module is None:
@@ -169,30 +179,34 @@ class Source:
 
         given = self.config if self.module is None else self.module
         ledger, sample = count_media(given, self.name, workload, media)
-        self.counted_media = counted = sample.media
+        self.counted_media = sample.media
         if sample.tower_gap is None:
             self.sample = {SEQUENCES: 1}
             return ledger
         if not tower_gaps(self.config):
             ledger = replace(ledger, findings=(*ledger.findings, DEFAULT_TOWER))
-        text = self._ledger(workload, None, False)
-        if self.config["model_type"] == "gemma3" and counted.images and counted.tokens:
-            text = with_two_way_images(text, counted.images, counted.tokens // counted.images)
+        text = self._count_or_trace(workload)
+        images, image_tokens = sample.media.images, sample.media.tokens
+        if self.config["model_type"] == "gemma3" and images and image_tokens:
+            text = with_two_way_images(text, images, image_tokens // images)
         return with_tower(text, ledger, sample.tower_gap)
 
-    def _ledger(self, workload: Workload, call: "Call | None", partial: bool) -> Ledger:
+    def _count_or_trace(
+        self, workload: Workload, call: "Call | None" = None, partial: bool = False
+    ) -> Ledger:
+        """The config reader's count, unless there is no reader or the module differs from it."""
         if self.model is None:
             return self.traced(workload, call)
         if self.module is None:
             return count(self.model, workload)
-        from flopsight.counting import matches_config
+        from flopsight.counting.matches_config import is_as_described, is_plain_call
 
-        as_read = workload
+        config_workload = workload
         if workload.recompute == "none" and workload.phase == "train":
-            as_read = replace(workload, recompute=self._own_recompute(self.module))
-        plain = call is None or matches_config.is_plain_call(call.kwargs)
-        if partial or (plain and matches_config.is_as_read(self.module, self.model, as_read)):
-            return count(self.model, as_read)
+            config_workload = replace(workload, recompute=self._module_recompute())
+        is_plain = call is None or is_plain_call(call.kwargs)
+        if partial or (is_plain and is_as_described(self.module, self.model, config_workload)):
+            return count(self.model, config_workload)
         try:
             return self.traced(workload, call)
         except InputError as error:
@@ -202,24 +216,27 @@ class Source:
                 "how the module differs from its config, which is counted instead and may give "
                 f"more or less: its trace failed with {brief(error.__cause__)}"
             )
-            ledger = count(self.model, as_read)
+            ledger = count(self.model, config_workload)
             return replace(ledger, gaps=(*ledger.gaps, gap))
 
-    def _own_recompute(self, module: Any) -> str:
+    def _module_recompute(self) -> str:
+        """The recompute that the module itself is set up for."""
         from flopsight.counting import matches_config, megatron
         from flopsight.pytorch.wrappers import unwrap
 
+        assert self.module is not None
         if self.is_megatron:
-            return megatron.recompute(unwrap(module))
-        return "full" if matches_config.checkpoints_every_layer(module) else "none"
+            return megatron.recompute(unwrap(self.module))
+        return "full" if matches_config.checkpoints_every_layer(self.module) else "none"
 
     def _may_fall_back(self, workload: Workload) -> bool:
-        """A config's count is of a full fine-tune, which is far off where weights are frozen."""
+        """Whether the config's count may replace a failed trace. Frozen weights put it far off."""
         assert self.module is not None
         weights = self.module.parameters()
         return workload.phase != "train" or all(weight.requires_grad for weight in weights)
 
     def traced(self, workload: Workload, call: "Call | None" = None) -> Ledger:
+        """The tracer's count, even where a config reader covers the model."""
         if self.module is None and not (find_spec("torch") and find_spec("transformers")):
             raise InputError(
                 f"{self.name} must be traced, which needs torch and transformers. Install the "
@@ -227,12 +244,12 @@ class Source:
             )
         from flopsight.counting.tracer import trace
 
-        length = workload.longest or min(self.max_len or _ANY_LENGTH, _ANY_LENGTH)
+        length = workload.longest or min(self.max_len or _TRACE_LENGTH, _TRACE_LENGTH)
         target = max((span.other for span in workload.spans), default=0) or length
         if self.has_decoder and workload.phase == "decode":
             length, target = target, length
         if self.module is None:
-            ledger, call = self._from_config(workload, length, target)
+            ledger, call = self._trace_config(workload, length, target)
         else:
             ledger, call = trace.trace_module(
                 self.module, self.name, workload, call, length, target
@@ -240,7 +257,7 @@ class Source:
         self.sample = None if call.width else {SEQUENCES: call.rows, ELEMENTS: call.elements}
         return ledger
 
-    def _from_config(self, workload: Workload, length: int, target: int) -> tuple[Ledger, "Call"]:
+    def _trace_config(self, workload: Workload, length: int, target: int) -> tuple[Ledger, "Call"]:
         """A multimodal model that will not run on text alone is counted by its text model."""
         from flopsight.counting.tracer.trace import trace_config
 
@@ -258,10 +275,20 @@ class Source:
         return replace(ledger, gaps=tuple(gaps)), call
 
 
+def _declared_max_len(config: dict[str, Any]) -> int | None:
+    text_config = config.get("text_config")
+    if isinstance(text_config, dict):
+        config = {**config, **text_config}
+    limits = (config.get(key) for key in _LENGTH_KEYS)
+    return next((limit for limit in limits if type(limit) is int and limit > 1), None)
+
+
 def serving_workloads(source: Source | None) -> tuple[Workload, Workload]:
-    """Prefill and decode, for ledgers that then serve any length."""
-    length = min((source and source.max_len) or _SERVED_LENGTH, _SERVED_LENGTH)
-    other = length * bool(source and source.has_decoder)
+    """A prefill and a decode workload, whose ledgers then apply to any length."""
+    length = _SERVING_LENGTH
+    if source and source.max_len:
+        length = min(source.max_len, length)
+    other = length if source and source.has_decoder else 0
     return (
         Workload(phase="prefill", spans={Span(length, 0, other): 1}),
         Workload(phase="decode", spans={Span(1, length - 1, other): 1}),

@@ -1,4 +1,4 @@
-"""Config readers, chosen by `model_type` and by nothing else."""
+"""A reader for each model family, which turns its config into a model. `model_type` picks it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -48,7 +48,8 @@ MULTIMODAL = {
     "mistral3": "mistral",
 }
 
-_SIZES = frozenset(
+# The sizes that deserve a warning if a config leaves them to the defaults.
+_MAJOR_SIZES = frozenset(
     "hidden_size n_embd d_model dim num_hidden_layers n_layer n_layers num_layers vocab_size "
     "intermediate_size moe_intermediate_size d_ff hidden_dim num_local_experts num_experts "
     "n_routed_experts num_experts_per_tok".split()
@@ -66,19 +67,19 @@ def read(data: Mapping[str, Any], name: str) -> Model | None:
         text = data.get("text_config") or {}
         if not isinstance(text, dict):
             raise config.error("text_config must be an object")
-        config, gaps = Config({**text, "architectures": None}, name), (VISION_GAP,)
+        config = Config({**text, "architectures": None}, name)
+        gaps = (VISION_GAP,)
         model_type = config.text("model_type", MULTIMODAL[model_type])
     # With this switch, transformers lifts a decoder's causal mask. A trace sees what is left.
     if model_type not in READERS or config.data.get("is_causal") is False:
         return None
     model = READERS[model_type](config)
-    return replace(
-        model, family=model_type, gaps=(*model.gaps, *gaps), findings=_defaults(config, model_type)
-    )
+    findings = _default_size_findings(config, model_type)
+    return replace(model, gaps=(*model.gaps, *gaps), findings=findings)
 
 
 def as_transformers(data: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a reader reads of a config, spelled so that transformers builds the same model."""
+    """The config, adjusted so that transformers builds the same model as its reader describes."""
     if data["model_type"] in MULTIMODAL:
         text = {"model_type": MULTIMODAL[data["model_type"]], **(data.get("text_config") or {})}
         if text["model_type"] in READERS:
@@ -91,8 +92,8 @@ def as_transformers(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return data
 
 
-def _defaults(config: Config, model_type: str) -> tuple[Finding, ...]:
-    if _SIZES.isdisjoint(config.defaulted):
+def _default_size_findings(config: Config, model_type: str) -> tuple[Finding, ...]:
+    if _MAJOR_SIZES.isdisjoint(config.defaulted):
         return ()
     taken = ", ".join(f"{key}={value}" for key, value in config.defaulted.items())
     return (

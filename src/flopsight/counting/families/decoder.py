@@ -1,22 +1,23 @@
 """What decoder-only families share: the usual keys, the embedding and the head."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 from flopsight.core.measures import CAUSAL
-from flopsight.core.model import INPUT, Block, Lookup, Model, Part
+from flopsight.core.model import INPUT, Block, BlockPart, Model
 from flopsight.counting import layers
 from flopsight.counting.config import Config
-from flopsight.counting.layers import Branch, linear, vector
-
-Kind = TypeVar("Kind", bound=Hashable)
+from flopsight.counting.layers import Branch, elementwise, embedding, linear
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+# The parts of a head, and the gap that stands for it if it is unknown.
+HeadAndGaps = tuple[list[BlockPart], tuple[str, ...]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shape:
+@dataclass(frozen=True)
+class DecoderShape:
     """The sizes that Llama-style configs spell alike."""
 
     depth: int
@@ -31,17 +32,19 @@ class Shape:
         )
 
     def layer(self, *branches: Branch, norms: int = 2) -> Block:
-        return layers.layer(*branches, norms=norms * self.hidden)
+        """A layer with `norms` vectors of normalisation weights."""
+        return layers.layer(*branches, norm_params=norms * self.hidden)
 
 
-def shape(
+def read_shape(
     config: Config,
+    *,
     depth: int,
     hidden: int,
     heads: int,
     kv_heads: int | None = None,
     head_dim: int | None = None,
-) -> Shape:
+) -> DecoderShape:
     """Read the sizes; the arguments are the family's defaults."""
     hidden = config.size("hidden_size", hidden)
     heads = config.size("num_attention_heads", heads)
@@ -52,19 +55,18 @@ def shape(
     if not head_dim:
         raise config.error(f"it has more heads ({heads}) than hidden_size ({hidden})")
     depth = config.layers("num_hidden_layers", depth)
-    return Shape(depth=depth, hidden=hidden, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    return DecoderShape(depth, hidden, heads, kv_heads, head_dim)
 
 
-def stack(kinds: Iterable[Kind], build: Callable[[Kind], Block]) -> list[Block]:
-    """One block for each layer, built once for each kind."""
-    kinds = list(kinds)
-    built = {kind: build(kind) for kind in dict.fromkeys(kinds)}
-    return [built[kind] for kind in kinds]
+def stack(build: Callable[..., Block], *per_layer: Iterable[object]) -> list[Block]:
+    """`build` mapped over each layer's arguments. Layers with equal arguments share one block."""
+    return list(map(cache(build), *per_layer))
 
 
 def window_masks(config: Config, window: int | None, sliding: Iterable[bool]) -> list[str]:
     """Each layer's mask, from `layer_types` or else the family's rule for which layers slide."""
-    types = config.layer_types([SLIDING if s else FULL for s in sliding], (SLIDING, FULL))
+    default = [SLIDING if slides else FULL for slides in sliding]
+    types = config.layer_types(default, (SLIDING, FULL))
     return [layers.window_mask(window if kind == SLIDING else None) for kind in types]
 
 
@@ -80,52 +82,56 @@ def language_model(
     mtp: list[Block] | None = None,
     mtp_depth: int = 0,
 ) -> Model:
-    """Wrap the layers in an embedding and the head that `architectures` names."""
+    """Wrap the layers in an embedding and the head that `architectures` names.
+
+    `vocab` and `tied` are the family's defaults. `positions` counts learned position embeddings.
+    """
     vocab = config.size("vocab_size", vocab)
     tied = config.flag("tie_word_embeddings", tied)
-    lookup = Lookup(name="embedding", group="embedding", rows=vocab + positions, width=hidden)
     lm_head = replace(linear("head", "lm_head", hidden, vocab), tied=tied)
     head, gaps = _head(config, hidden, lm_head)
-    norm = vector(hidden if final_norm is None else final_norm, "norm", INPUT)
+    norm = elementwise(hidden if final_norm is None else final_norm, reads=(INPUT,))
 
     # One depth of multi-token prediction joins the hidden state to the next token's embedding,
     # runs a layer of its own, and applies the shared head again.
-    join = (vector(3 * hidden, "norm", INPUT), linear("other", "eh_proj", 2 * hidden, hidden))
-    extra = [Block(parts=join, layer=False), *(mtp or blocks[-1:])]
-    extra.append(Block(parts=(replace(lm_head, tied=True, reads=(INPUT,)),), layer=False))
+    join = (elementwise(3 * hidden, reads=(INPUT,)), linear("other", "eh_proj", 2 * hidden, hidden))
+    shared_head = replace(lm_head, tied=True, reads=(INPUT,))
+    mtp_blocks = (
+        Block(parts=join, layer=False),
+        *(mtp or blocks[-1:]),
+        Block(parts=(shared_head,), layer=False),
+    )
     return Model(
         name=config.name,
-        family="",
         blocks=(
-            Block(parts=(lookup,), layer=False),
+            Block(parts=(embedding(vocab + positions, hidden),), layer=False),
             *blocks,
             Block(parts=(norm, *head), layer=False),
         ),
         hidden=hidden,
         vocab=vocab,
         max_len=positions or config.optional("max_position_embeddings"),
-        mtp=tuple(extra),
+        mtp=mtp_blocks,
         mtp_depth=mtp_depth,
         gaps=gaps,
     )
 
 
-def _head(config: Config, hidden: int, lm_head: Part) -> tuple[list[Part], tuple[str, ...]]:
+def _head(config: Config, hidden: int, lm_head: BlockPart) -> HeadAndGaps:
     name = config.architecture
     if not name or name.endswith(("ForCausalLM", "LMHeadModel")):
         return [lm_head], ()
     if name.endswith("ForSequenceClassification"):
         return [linear("head", "score", hidden, config.labels)], ()
     if name.endswith("ForTokenClassification"):
-        return [linear("head", "score", hidden, config.labels, True)], ()
+        return [linear("head", "score", hidden, config.labels, bias=True)], ()
     if name.endswith("ForQuestionAnswering"):
-        return [linear("head", "qa_outputs", hidden, 2, True)], ()
-    return [], unknown_head(name)
+        return [linear("head", "qa_outputs", hidden, 2, bias=True)], ()
+    return [], unknown_head_gap(name)
 
 
-def unknown_head(architecture: str) -> tuple[str, ...]:
+def unknown_head_gap(architecture: str) -> tuple[str, ...]:
     """The gap for a head that no reader knows. A bare `...Model` has none to miss."""
-    bare = architecture.endswith("Model") and not any(
-        word in architecture for word in ("Head", "For")
-    )
-    return () if bare else (f"the head of {architecture}: only the layers below it are counted",)
+    if architecture.endswith("Model") and "Head" not in architecture and "For" not in architecture:
+        return ()
+    return (f"the head of {architecture}: only the layers below it are counted",)

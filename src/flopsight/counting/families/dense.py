@@ -1,49 +1,57 @@
 """Dense decoders. Each default is that of the family's config class in transformers."""
 
 from dataclasses import replace
+from functools import partial
 
 from flopsight.core import measures
 from flopsight.core.model import Model
 from flopsight.counting import layers
 from flopsight.counting.config import Config
-from flopsight.counting.families.decoder import Shape, language_model, shape, stack, window_masks
+from flopsight.counting.families.decoder import (
+    DecoderShape,
+    language_model,
+    read_shape,
+    stack,
+    window_masks,
+)
 from flopsight.counting.layers import Branch, mlp, window_mask
 
 
-def _uniform(config: Config, s: Shape, attention: Branch, ffn: Branch, vocab: int) -> Model:
-    return language_model(config, s.hidden, [s.layer(attention, ffn)] * s.depth, vocab=vocab)
+def _uniform(config: Config, shape: DecoderShape, *branches: Branch, vocab: int) -> Model:
+    blocks = [shape.layer(*branches)] * shape.depth
+    return language_model(config, shape.hidden, blocks, vocab=vocab)
 
 
 def llama(config: Config) -> Model:
-    s = shape(config, 32, 4096, 32)
-    ffn = mlp(
-        s.hidden, config.size("intermediate_size", 11008), bias=config.flag("mlp_bias", False)
-    )
-    return _uniform(config, s, s.attention(bias=config.flag("attention_bias", False)), ffn, 32000)
+    shape = read_shape(config, depth=32, hidden=4096, heads=32)
+    width = config.size("intermediate_size", 11008)
+    ffn = mlp(shape.hidden, width, bias=config.flag("mlp_bias", False))
+    attention = shape.attention(bias=config.flag("attention_bias", False))
+    return _uniform(config, shape, attention, ffn, vocab=32000)
 
 
 def mistral(config: Config) -> Model:
-    s = shape(config, 32, 4096, 32, 8)
-    ffn = mlp(s.hidden, config.size("intermediate_size", 14336))
-    masks = window_masks(config, config.optional("sliding_window", 4096), [True] * s.depth)
-    blocks = stack(masks, lambda mask: s.layer(s.attention(mask), ffn))
-    return language_model(config, s.hidden, blocks, vocab=32000)
+    shape = read_shape(config, depth=32, hidden=4096, heads=32, kv_heads=8)
+    ffn = mlp(shape.hidden, config.size("intermediate_size", 14336))
+    masks = window_masks(config, config.optional("sliding_window", 4096), [True] * shape.depth)
+    blocks = stack(lambda mask: shape.layer(shape.attention(mask), ffn), masks)
+    return language_model(config, shape.hidden, blocks, vocab=32000)
 
 
 def phi3(config: Config) -> Model:
-    s = shape(config, 32, 3072, 32)
+    shape = read_shape(config, depth=32, hidden=3072, heads=32)
     mask = window_mask(config.optional("sliding_window"))
-    ffn = mlp(s.hidden, config.size("intermediate_size", 8192), ("gate_up_proj", "down_proj"))
-    return _uniform(config, s, s.attention(mask, names=("qkv_proj", "o_proj")), ffn, 32064)
+    ffn = mlp(shape.hidden, config.size("intermediate_size", 8192), ("gate_up_proj", "down_proj"))
+    attention = shape.attention(mask, names=("qkv_proj", "o_proj"))
+    return _uniform(config, shape, attention, ffn, vocab=32064)
 
 
 def olmo2(config: Config) -> Model:
-    s = shape(config, 32, 4096, 32)
-    attention = s.attention(
-        bias=config.flag("attention_bias", False), vectors=(s.heads + s.kv_heads) * s.head_dim
-    )
-    ffn = mlp(s.hidden, config.size("intermediate_size", 11008))
-    return _uniform(config, s, attention, ffn, 50304)
+    shape = read_shape(config, depth=32, hidden=4096, heads=32)
+    qk_norms = (shape.heads + shape.kv_heads) * shape.head_dim
+    attention = shape.attention(bias=config.flag("attention_bias", False), extra_params=qk_norms)
+    ffn = mlp(shape.hidden, config.size("intermediate_size", 11008))
+    return _uniform(config, shape, attention, ffn, vocab=50304)
 
 
 def qwen_window(config: Config) -> int | None:
@@ -52,41 +60,43 @@ def qwen_window(config: Config) -> int | None:
     return config.optional("sliding_window", 4096) if on else None
 
 
-def _qwen(config: Config, s: Shape, *, bias: bool, out_bias: bool, vectors: int) -> Model:
-    first = config.optional("max_window_layers", 28, least=0) or 0
-    masks = window_masks(config, qwen_window(config), (i >= first for i in range(s.depth)))
-    ffn = mlp(s.hidden, config.size("intermediate_size", 22016))
-    blocks = stack(
-        masks,
-        lambda mask: s.layer(s.attention(mask, bias=bias, out_bias=out_bias, vectors=vectors), ffn),
-    )
-    return language_model(config, s.hidden, blocks, vocab=151936)
+def _qwen(config: Config, shape: DecoderShape, **attention_options: int) -> Model:
+    first_sliding = config.size_or_zero("max_window_layers", 28)
+    sliding = (i >= first_sliding for i in range(shape.depth))
+    masks = window_masks(config, qwen_window(config), sliding)
+    ffn = mlp(shape.hidden, config.size("intermediate_size", 22016))
+    blocks = stack(lambda mask: shape.layer(shape.attention(mask, **attention_options), ffn), masks)
+    return language_model(config, shape.hidden, blocks, vocab=151936)
 
 
 def qwen2(config: Config) -> Model:
-    return _qwen(config, shape(config, 32, 4096, 32, 32), bias=True, out_bias=False, vectors=0)
+    shape = read_shape(config, depth=32, hidden=4096, heads=32, kv_heads=32)
+    return _qwen(config, shape, bias=True, out_bias=False)
 
 
 def qwen3(config: Config) -> Model:
-    s = shape(config, 32, 4096, 32, 32, 128)
+    shape = read_shape(config, depth=32, hidden=4096, heads=32, kv_heads=32, head_dim=128)
     bias = config.flag("attention_bias", False)
-    return _qwen(config, s, bias=bias, out_bias=bias, vectors=2 * s.head_dim)
+    return _qwen(config, shape, bias=bias, extra_params=2 * shape.head_dim)
 
 
 def _gemma(config: Config, *, period: int, head_norms: int, vocab: int) -> Model:
-    s = shape(config, 26, 2304, 8, 4, 256)
+    """The last of every `period` layers has full attention, and the others have a window."""
+    shape = read_shape(config, depth=26, hidden=2304, heads=8, kv_heads=4, head_dim=256)
     window = config.optional("sliding_window", 4096)
-    masks = window_masks(config, window, ((i + 1) % period != 0 for i in range(s.depth)))
+    masks = window_masks(config, window, ((i + 1) % period != 0 for i in range(shape.depth)))
     bidirectional = config.flag("use_bidirectional_attention", False)
     if bidirectional:
         band = f"pairs.band.{(window or 0) // 2}"
         masks = [measures.FULL if mask == measures.CAUSAL else band for mask in masks]
-    bias, vectors = config.flag("attention_bias", False), head_norms * s.head_dim
-    ffn = mlp(s.hidden, config.size("intermediate_size", 9216))
-    blocks = stack(
-        masks, lambda mask: s.layer(s.attention(mask, bias=bias, vectors=vectors), ffn, norms=4)
+    attention = partial(
+        shape.attention,
+        bias=config.flag("attention_bias", False),
+        extra_params=head_norms * shape.head_dim,
     )
-    model = language_model(config, s.hidden, blocks, vocab=vocab, tied=True)
+    ffn = mlp(shape.hidden, config.size("intermediate_size", 9216))
+    blocks = stack(lambda mask: shape.layer(attention(mask), ffn, norms=4), masks)
+    model = language_model(config, shape.hidden, blocks, vocab=vocab, tied=True)
     return replace(model, generates=not bidirectional)
 
 
@@ -107,7 +117,7 @@ def cross_attention_gap(config: Config) -> tuple[str, ...]:
 
 
 def gpt2(config: Config) -> Model:
-    config.rename(
+    config.accept_aliases(
         hidden_size="n_embd",
         num_attention_heads="n_head",
         num_hidden_layers="n_layer",
@@ -120,7 +130,7 @@ def gpt2(config: Config) -> Model:
             hidden, heads, heads, width, measures.CAUSAL, names=("c_attn", "c_proj"), bias=True
         ),
         mlp(hidden, config.optional("n_inner") or 4 * hidden, ("c_fc", "c_proj"), bias=True),
-        norms=4 * hidden,
+        norm_params=4 * hidden,
     )
     model = language_model(
         config,
@@ -149,7 +159,7 @@ def gpt_neox(config: Config) -> Model:
     block = layers.layer(
         attention,
         mlp(hidden, width, ("dense_h_to_4h", "dense_4h_to_h"), bias=True),
-        norms=4 * hidden,
+        norm_params=4 * hidden,
         parallel=config.flag("use_parallel_residual", True),
     )
     blocks = [block] * config.layers("num_hidden_layers", 44)

@@ -3,8 +3,8 @@
 from flopsight.core.model import Block, Model
 from flopsight.counting import layers
 from flopsight.counting.config import MAX_LAYERS, Config
-from flopsight.counting.families.decoder import FULL, language_model, shape, stack
-from flopsight.counting.families.moe import mtp_depth, qwen_mlps, routing
+from flopsight.counting.families.decoder import FULL, language_model, read_shape, stack
+from flopsight.counting.families.moe import MoeDefaults, qwen_mlps, read_mtp_depth, read_routing
 from flopsight.counting.layers import PLAIN_MLP, Branch, mlp, moe
 
 LINEAR = "linear_attention"
@@ -34,21 +34,22 @@ def mamba2(config: Config) -> Model:
         bias=config.flag("use_bias", False),
         conv_bias=config.flag("use_conv_bias", True),
     )
-    blocks = [layers.layer(mixer, norms=hidden)] * config.layers("num_hidden_layers", 64)
+    blocks = [layers.layer(mixer, norm_params=hidden)] * config.layers("num_hidden_layers", 64)
     return language_model(config, hidden, blocks, vocab=32768)
 
 
-def _nemotron_kinds(config: Config, words: str, letters: str, default: str) -> list[str]:
-    spelled = config.items(words, str) or list(config.text(letters, default))
-    if len(spelled) > MAX_LAYERS:
-        raise config.error(f"{letters} is over the limit of {MAX_LAYERS:,} layers")
-    if unknown := set(spelled).difference(_NEMOTRON_KINDS):
+def _nemotron_kinds(config: Config, list_key: str, pattern_key: str, default: str) -> list[str]:
+    """Each layer's kind, from a list of words or else from a pattern of letters."""
+    kinds = config.items(list_key, str) or list(config.text(pattern_key, default))
+    if len(kinds) > MAX_LAYERS:
+        raise config.error(f"{pattern_key} is over the limit of {MAX_LAYERS:,} layers")
+    if unknown := set(kinds).difference(_NEMOTRON_KINDS):
         raise config.error(f"it has a layer of the unknown kind {min(unknown)!r}")
-    return [_NEMOTRON_KINDS[kind] for kind in spelled]
+    return [_NEMOTRON_KINDS[kind] for kind in kinds]
 
 
 def nemotron_h(config: Config) -> Model:
-    config.rename(
+    config.accept_aliases(
         attention_head_dim="head_dim",
         layer_types="layers_block_type",
         num_local_experts="n_routed_experts",
@@ -58,27 +59,27 @@ def nemotron_h(config: Config) -> Model:
     )
     kinds = _nemotron_kinds(config, "layers_block_type", "hybrid_override_pattern", "ME*-")
     config.data["num_hidden_layers"] = len(kinds)
-    s = shape(config, len(kinds), 4096, 32, 8, 128)
+    shape = read_shape(config, depth=len(kinds), hidden=4096, heads=32, kv_heads=8, head_dim=128)
     bias = config.flag("mlp_bias", False)
 
     def branch(kind: str) -> Branch:
         if kind == "attention":
-            return s.attention()
+            return shape.attention()
         if kind == "mlp":
-            return mlp(s.hidden, config.size("intermediate_size", 21504), PLAIN_MLP, bias=bias)
+            return mlp(shape.hidden, config.size("intermediate_size", 21504), PLAIN_MLP, bias=bias)
         if kind == "moe":
             shared = config.size("moe_shared_expert_intermediate_size", 7688, least=0)
             return moe(
-                s.hidden,
+                shape.hidden,
                 config.size("moe_intermediate_size", 7688),
-                *routing(config, "n_routed_experts", 8, 2),
-                shared=mlp(s.hidden, shared, PLAIN_MLP, bias=bias, prefix="shared_experts."),
+                *read_routing(config, "n_routed_experts", 8, 2),
+                shared=mlp(shape.hidden, shared, PLAIN_MLP, bias=bias, prefix="shared_experts."),
                 gated=False,
                 latent=config.optional("moe_latent_size"),
                 latent_bias=bias,
             )
         return layers.mamba2(
-            s.hidden,
+            shape.hidden,
             heads=config.size("mamba_num_heads", 128),
             head_dim=config.size("mamba_head_dim", 64),
             state=config.size("ssm_state_size", 128),
@@ -89,31 +90,32 @@ def nemotron_h(config: Config) -> Model:
         )
 
     def build(kind: str) -> Block:
-        return s.layer(branch(kind), norms=1)
+        return shape.layer(branch(kind), norms=1)
 
-    depth = mtp_depth(config, 0)
-    extra = _nemotron_kinds(config, "mtp_layers_block_type", "mtp_hybrid_override_pattern", "*E")
+    mtp_depth = read_mtp_depth(config, 0)
+    mtp = _nemotron_kinds(config, "mtp_layers_block_type", "mtp_hybrid_override_pattern", "*E")
     return language_model(
         config,
-        s.hidden,
-        stack(kinds, build),
+        shape.hidden,
+        stack(build, kinds),
         vocab=131072,
-        mtp=stack(extra, build) if depth else None,
-        mtp_depth=depth,
+        mtp=stack(build, mtp) if mtp_depth else None,
+        mtp_depth=mtp_depth,
     )
 
 
 def qwen3_next(config: Config) -> Model:
-    s = shape(config, 48, 2048, 16, 2, 256)
-    sparse, mlps = qwen_mlps(config, s, dense=5632, width=512, shared=512, experts=512, top_k=10)
+    shape = read_shape(config, depth=48, hidden=2048, heads=16, kv_heads=2, head_dim=256)
+    defaults = MoeDefaults(dense_width=5632, expert_width=512, experts=512, top_k=10)
+    sparse, mlps = qwen_mlps(config, shape, defaults, shared_width=512)
     interval = config.size("full_attention_interval", 4)
-    usual = [LINEAR if (i + 1) % interval else FULL for i in range(s.depth)]
+    default_kinds = [LINEAR if (i + 1) % interval else FULL for i in range(shape.depth)]
     mixers = {
-        FULL: s.attention(
-            bias=config.flag("attention_bias", False), vectors=2 * s.head_dim, gated=True
+        FULL: shape.attention(
+            bias=config.flag("attention_bias", False), extra_params=2 * shape.head_dim, gated=True
         ),
         LINEAR: layers.gated_delta_net(
-            s.hidden,
+            shape.hidden,
             key_heads=config.size("linear_num_key_heads", 16),
             value_heads=config.size("linear_num_value_heads", 32),
             key_dim=config.size("linear_key_head_dim", 128),
@@ -121,8 +123,9 @@ def qwen3_next(config: Config) -> Model:
             kernel=config.size("linear_conv_kernel_dim", 4),
         ),
     }
+    kinds = config.layer_types(default_kinds, (LINEAR, FULL))
     blocks = stack(
-        zip(config.layer_types(usual, (LINEAR, FULL)), sparse, strict=True),
-        lambda kind: s.layer(mixers[kind[0]], mlps[kind[1]]),
+        lambda kind, is_sparse: shape.layer(mixers[kind], mlps[is_sparse]), kinds, sparse
     )
-    return language_model(config, s.hidden, blocks, vocab=151936, mtp_depth=mtp_depth(config, 0))
+    mtp_depth = read_mtp_depth(config, 0)
+    return language_model(config, shape.hidden, blocks, vocab=151936, mtp_depth=mtp_depth)

@@ -1,21 +1,34 @@
 """Mixtures of experts. Each default is that of the family's config class in transformers."""
 
+from typing import NamedTuple
+
 from flopsight.core.measures import CAUSAL
 from flopsight.core.model import INPUT, Block, Model
 from flopsight.counting.config import Config
 from flopsight.counting.families.decoder import (
     FULL,
-    Shape,
+    DecoderShape,
     language_model,
-    shape,
+    read_shape,
     stack,
     window_masks,
 )
 from flopsight.counting.families.dense import qwen_window
 from flopsight.counting.layers import Branch, latent_attention, linear, mlp, moe, window_mask
 
+CHUNKED = "chunked_attention"
 
-def routing(config: Config, key: str, experts: int, top_k: int | None) -> tuple[int, int]:
+
+class MoeDefaults(NamedTuple):
+    """A family's default sizes for its dense MLPs and its experts."""
+
+    dense_width: int
+    expert_width: int
+    experts: int
+    top_k: int | None
+
+
+def read_routing(config: Config, key: str, experts: int, top_k: int | None) -> tuple[int, int]:
     """The number of experts, and how many of them a token visits."""
     experts, top_k = config.size(key, experts), config.size("num_experts_per_tok", top_k)
     if top_k > experts:
@@ -23,106 +36,110 @@ def routing(config: Config, key: str, experts: int, top_k: int | None) -> tuple[
     return experts, top_k
 
 
-def mtp_depth(config: Config, default: int) -> int:
-    config.rename(num_mtp_layers="num_nextn_predict_layers")
-    depth = config.optional("num_nextn_predict_layers", default, least=0) or 0
-    return depth and config.layers("num_nextn_predict_layers", depth)
+def read_mtp_depth(config: Config, default: int) -> int:
+    config.accept_aliases(num_mtp_layers="num_nextn_predict_layers")
+    depth = config.size_or_zero("num_nextn_predict_layers", default)
+    return config.layers("num_nextn_predict_layers", depth) if depth else 0
 
 
 def mixtral(config: Config) -> Model:
-    config.rename(num_experts="num_local_experts")
-    s = shape(config, 32, 4096, 32, 8)
+    config.accept_aliases(num_experts="num_local_experts")
+    shape = read_shape(config, depth=32, hidden=4096, heads=32, kv_heads=8)
     width = config.size("intermediate_size", 14336)
-    block = s.layer(
-        s.attention(window_mask(config.optional("sliding_window"))),
-        moe(s.hidden, width, *routing(config, "num_local_experts", 8, 2)),
+    block = shape.layer(
+        shape.attention(window_mask(config.optional("sliding_window"))),
+        moe(shape.hidden, width, *read_routing(config, "num_local_experts", 8, 2)),
     )
-    return language_model(config, s.hidden, [block] * s.depth, vocab=32000)
+    return language_model(config, shape.hidden, [block] * shape.depth, vocab=32000)
 
 
 def qwen_mlps(
-    config: Config, s: Shape, *, dense: int, width: int, shared: int, experts: int, top_k: int
+    config: Config, shape: DecoderShape, defaults: MoeDefaults, *, shared_width: int = 0
 ) -> tuple[list[bool], dict[bool, Branch]]:
-    """Which layers are sparse, and the MLP of each kind. The arguments are the defaults."""
-    config.rename(num_local_experts="num_experts")
+    """Whether each layer is sparse, and the MLP by whether it is sparse.
+
+    `shared_width` is the default for the shared expert, in a family that has one.
+    """
+    config.accept_aliases(num_local_experts="num_experts")
     step = config.size("decoder_sparse_step", 1)
-    only_dense = set(config.items("mlp_only_layers") or ())
-    has_experts = config.size("num_experts", experts, least=0) > 0
-    sparse = [has_experts and i not in only_dense and (i + 1) % step == 0 for i in range(s.depth)]
-    mlps = {False: mlp(s.hidden, config.size("intermediate_size", dense))}
+    dense_layers = set(config.items("mlp_only_layers") or ())
+    has_experts = config.size("num_experts", defaults.experts, least=0) > 0
+    sparse = [
+        has_experts and i not in dense_layers and (i + 1) % step == 0 for i in range(shape.depth)
+    ]
+    mlps = {False: mlp(shape.hidden, config.size("intermediate_size", defaults.dense_width))}
     if any(sparse):
-        always: Branch = []
-        if shared:
-            shared = config.size("shared_expert_intermediate_size", shared, least=0)
-            always = mlp(s.hidden, shared, prefix="shared_expert.")
-            always.append(linear("mlp", "shared_expert_gate", s.hidden, 1, False, INPUT))
-        width = config.size("moe_intermediate_size", width)
-        chosen = routing(config, "num_experts", experts, top_k)
-        mlps[True] = moe(s.hidden, width, *chosen, shared=always)
+        shared: Branch = []
+        if shared_width:
+            shared_width = config.size("shared_expert_intermediate_size", shared_width, least=0)
+            shared = mlp(shape.hidden, shared_width, prefix="shared_expert.")
+            shared.append(linear("mlp", "shared_expert_gate", shape.hidden, 1, reads=(INPUT,)))
+        width = config.size("moe_intermediate_size", defaults.expert_width)
+        routing = read_routing(config, "num_experts", defaults.experts, defaults.top_k)
+        mlps[True] = moe(shape.hidden, width, *routing, shared=shared)
     return sparse, mlps
 
 
 def qwen2_moe(config: Config) -> Model:
-    s = shape(config, 24, 2048, 16, 16)
-    sparse, mlps = qwen_mlps(config, s, dense=5632, width=1408, shared=5632, experts=60, top_k=4)
-    last = config.optional("max_window_layers", 28, least=0) or 0
-    sliding = (i % 2 == 0 and i < last for i in range(s.depth))
+    shape = read_shape(config, depth=24, hidden=2048, heads=16, kv_heads=16)
+    defaults = MoeDefaults(dense_width=5632, expert_width=1408, experts=60, top_k=4)
+    sparse, mlps = qwen_mlps(config, shape, defaults, shared_width=5632)
+    window_layers = config.size_or_zero("max_window_layers", 28)
+    sliding = (i % 2 == 0 and i < window_layers for i in range(shape.depth))
     bias = config.flag("qkv_bias", True)
-    blocks = stack(
-        zip(window_masks(config, qwen_window(config), sliding), sparse, strict=True),
-        lambda kind: s.layer(s.attention(kind[0], bias=bias, out_bias=False), mlps[kind[1]]),
-    )
-    return language_model(config, s.hidden, blocks, vocab=151936)
+
+    def build(mask: str, is_sparse: bool) -> Block:
+        return shape.layer(shape.attention(mask, bias=bias, out_bias=False), mlps[is_sparse])
+
+    blocks = stack(build, window_masks(config, qwen_window(config), sliding), sparse)
+    return language_model(config, shape.hidden, blocks, vocab=151936)
 
 
 def qwen3_moe(config: Config) -> Model:
-    s = shape(config, 24, 2048, 32, 4)
-    sparse, mlps = qwen_mlps(config, s, dense=6144, width=768, shared=0, experts=128, top_k=8)
-    attention = s.attention(
+    shape = read_shape(config, depth=24, hidden=2048, heads=32, kv_heads=4)
+    defaults = MoeDefaults(dense_width=6144, expert_width=768, experts=128, top_k=8)
+    sparse, mlps = qwen_mlps(config, shape, defaults)
+    attention = shape.attention(
         window_mask(qwen_window(config)),
         bias=config.flag("attention_bias", False),
-        vectors=2 * s.head_dim,
+        extra_params=2 * shape.head_dim,
     )
-    blocks = stack(sparse, lambda kind: s.layer(attention, mlps[kind]))
-    return language_model(config, s.hidden, blocks, vocab=151936)
+    blocks = stack(lambda is_sparse: shape.layer(attention, mlps[is_sparse]), sparse)
+    return language_model(config, shape.hidden, blocks, vocab=151936)
 
 
-def _dense_then_sparse(
+def _deepseek_layers(
     config: Config,
-    s: Shape,
+    shape: DecoderShape,
     attention: Branch,
+    defaults: MoeDefaults,
     *,
-    dense: int,
-    first: int,
-    width: int,
-    shared: int,
-    experts: int,
-    top_k: int | None,
+    dense_layers: int,
+    shared_experts: int = 1,
     bias: bool = False,
 ) -> list[Block]:
-    """DeepSeek's pattern: `first` dense layers, then experts beside `shared` ones."""
-    config.rename(num_local_experts="n_routed_experts", num_experts="n_routed_experts")
-    first = config.optional("first_k_dense_replace", first, least=0) or 0
-    every = config.optional("moe_layer_freq") or 1
+    """Some dense layers, and then layers with routed and shared experts. Counts are defaults."""
+    config.accept_aliases(num_local_experts="n_routed_experts", num_experts="n_routed_experts")
+    dense_layers = config.size_or_zero("first_k_dense_replace", dense_layers)
+    step = config.optional("moe_layer_freq") or 1
 
-    def build(sparse: bool) -> Block:
-        if not sparse:
-            return s.layer(
-                attention, mlp(s.hidden, config.size("intermediate_size", dense), bias=bias)
-            )
-        each = config.size("moe_intermediate_size", width)
-        count = config.optional("n_shared_experts", shared, least=0) or 0
-        always = mlp(s.hidden, each * count, bias=bias, prefix="shared_experts.")
-        chosen = routing(config, "n_routed_experts", experts, top_k)
-        return s.layer(attention, moe(s.hidden, each, *chosen, shared=always))
+    def build(is_sparse: bool) -> Block:
+        if not is_sparse:
+            width = config.size("intermediate_size", defaults.dense_width)
+            return shape.layer(attention, mlp(shape.hidden, width, bias=bias))
+        width = config.size("moe_intermediate_size", defaults.expert_width)
+        shared_width = width * config.size_or_zero("n_shared_experts", shared_experts)
+        shared = mlp(shape.hidden, shared_width, bias=bias, prefix="shared_experts.")
+        routing = read_routing(config, "n_routed_experts", defaults.experts, defaults.top_k)
+        return shape.layer(attention, moe(shape.hidden, width, *routing, shared=shared))
 
-    return stack((i >= first and i % every == 0 for i in range(s.depth)), build)
+    return stack(build, (i >= dense_layers and i % step == 0 for i in range(shape.depth)))
 
 
-def _mla(config: Config, s: Shape) -> Branch:
+def _mla(config: Config, shape: DecoderShape) -> Branch:
     return latent_attention(
-        s.hidden,
-        s.heads,
+        shape.hidden,
+        shape.heads,
         q_rank=config.optional("q_lora_rank", 1536, least=0),
         kv_rank=config.size("kv_lora_rank", 512),
         plain_dim=config.size("qk_nope_head_dim", 128, least=0),
@@ -133,70 +150,79 @@ def _mla(config: Config, s: Shape) -> Branch:
 
 
 def deepseek_v2(config: Config) -> Model:
-    s = shape(config, 32, 4096, 32)
-    blocks = _dense_then_sparse(
-        config, s, _mla(config, s), dense=11008, first=0, width=1407, shared=2, experts=64,
-        top_k=None, bias=config.flag("mlp_bias", False),
-    )  # fmt: skip
-    return language_model(config, s.hidden, blocks, vocab=102400)
+    shape = read_shape(config, depth=32, hidden=4096, heads=32)
+    defaults = MoeDefaults(dense_width=11008, expert_width=1407, experts=64, top_k=None)
+    attention = _mla(config, shape)
+    bias = config.flag("mlp_bias", False)
+    blocks = _deepseek_layers(
+        config, shape, attention, defaults, dense_layers=0, shared_experts=2, bias=bias
+    )
+    return language_model(config, shape.hidden, blocks, vocab=102400)
 
 
 def deepseek_v3(config: Config) -> Model:
-    s = shape(config, 61, 7168, 128)
-    blocks = _dense_then_sparse(
-        config, s, _mla(config, s), dense=18432, first=3, width=2048, shared=1, experts=256, top_k=8
-    )
-    return language_model(config, s.hidden, blocks, vocab=129280, mtp_depth=mtp_depth(config, 1))
+    shape = read_shape(config, depth=61, hidden=7168, heads=128)
+    defaults = MoeDefaults(dense_width=18432, expert_width=2048, experts=256, top_k=8)
+    blocks = _deepseek_layers(config, shape, _mla(config, shape), defaults, dense_layers=3)
+    mtp_depth = read_mtp_depth(config, 1)
+    return language_model(config, shape.hidden, blocks, vocab=129280, mtp_depth=mtp_depth)
 
 
 def glm4_moe(config: Config) -> Model:
-    s = shape(config, 46, 4096, 96, 8)
-    attention = s.attention(
+    shape = read_shape(config, depth=46, hidden=4096, heads=96, kv_heads=8)
+    attention = shape.attention(
         bias=config.flag("attention_bias", False),
         out_bias=False,
-        vectors=2 * s.head_dim * config.flag("use_qk_norm", False),
+        extra_params=2 * shape.head_dim if config.flag("use_qk_norm", False) else 0,
     )
-    blocks = _dense_then_sparse(
-        config, s, attention, dense=10944, first=1, width=1408, shared=1, experts=128, top_k=8
-    )
-    return language_model(config, s.hidden, blocks, vocab=151552, mtp_depth=mtp_depth(config, 1))
+    defaults = MoeDefaults(dense_width=10944, expert_width=1408, experts=128, top_k=8)
+    blocks = _deepseek_layers(config, shape, attention, defaults, dense_layers=1)
+    mtp_depth = read_mtp_depth(config, 1)
+    return language_model(config, shape.hidden, blocks, vocab=151552, mtp_depth=mtp_depth)
 
 
 def gpt_oss(config: Config) -> Model:
-    config.rename(num_experts="num_local_experts")
-    s = shape(config, 36, 2880, 64, 8, 64)
-    chosen = routing(config, "num_local_experts", 128, 4)
-    experts = moe(s.hidden, config.size("intermediate_size", 2880), *chosen, bias=True)
-    window, bias = config.optional("sliding_window", 128), config.flag("attention_bias", True)
+    config.accept_aliases(num_experts="num_local_experts")
+    shape = read_shape(config, depth=36, hidden=2880, heads=64, kv_heads=8, head_dim=64)
+    routing = read_routing(config, "num_local_experts", 128, 4)
+    experts = moe(shape.hidden, config.size("intermediate_size", 2880), *routing, bias=True)
+    window = config.optional("sliding_window", 128)
+    bias = config.flag("attention_bias", True)
+    sinks = shape.heads
     blocks = stack(
-        window_masks(config, window, (i % 2 == 0 for i in range(s.depth))),
-        lambda mask: s.layer(s.attention(mask, bias=bias, vectors=s.heads), experts),
+        lambda mask: shape.layer(shape.attention(mask, bias=bias, extra_params=sinks), experts),
+        window_masks(config, window, (i % 2 == 0 for i in range(shape.depth))),
     )
-    return language_model(config, s.hidden, blocks, vocab=201088)
+    return language_model(config, shape.hidden, blocks, vocab=201088)
 
 
 def llama4(config: Config) -> Model:
-    s = shape(config, 48, 5120, 40, 8, 128)
+    shape = read_shape(config, depth=48, hidden=5120, heads=40, kv_heads=8, head_dim=128)
     width = config.size("intermediate_size", 8192)
-    shared = mlp(s.hidden, width, prefix="shared_expert.")
-    mlps = {
-        True: moe(s.hidden, width, *routing(config, "num_local_experts", 16, 1), shared=shared),
-        False: mlp(s.hidden, config.size("intermediate_size_mlp", 16384)),
-    }
-    step, listed = config.size("interleave_moe_layer_step", 1), config.items("moe_layers")
-    sparse = set(range(step - 1, s.depth, step) if listed is None else listed)
+    shared = mlp(shape.hidden, width, prefix="shared_expert.")
+    routing = read_routing(config, "num_local_experts", 16, 1)
+    experts = moe(shape.hidden, width, *routing, shared=shared)
+    dense = mlp(shape.hidden, config.size("intermediate_size_mlp", 16384))
+    step = config.size("interleave_moe_layer_step", 1)
+    listed = config.items("moe_layers")
+    sparse_layers = set(range(step - 1, shape.depth, step) if listed is None else listed)
+    masks = _llama4_masks(config, shape.depth)
+    bias = config.flag("attention_bias", False)
 
+    def build(mask: str, is_sparse: bool) -> Block:
+        return shape.layer(shape.attention(mask, bias=bias), experts if is_sparse else dense)
+
+    blocks = stack(build, masks, (i in sparse_layers for i in range(shape.depth)))
+    return language_model(config, shape.hidden, blocks, vocab=202048)
+
+
+def _llama4_masks(config: Config, depth: int) -> list[str]:
     # Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE, and those are chunked.
     interval = config.size("no_rope_layer_interval", 4)
-    rope = config.items("no_rope_layers") or [(i + 1) % interval for i in range(s.depth)]
-    if len(rope) < s.depth:
-        raise config.error(f"no_rope_layers has {len(rope)} entries for {s.depth} layers")
-    chunk, chunked = config.optional("attention_chunk_size", 8192), "chunked_attention"
-    types = config.layer_types([chunked if r else FULL for r in rope[: s.depth]], (chunked, FULL))
-    masks = [f"pairs.chunk.{chunk}" if chunk and kind == chunked else CAUSAL for kind in types]
-    bias = config.flag("attention_bias", False)
-    blocks = stack(
-        ((mask, i in sparse) for i, mask in enumerate(masks)),
-        lambda kind: s.layer(s.attention(kind[0], bias=bias), mlps[kind[1]]),
-    )
-    return language_model(config, s.hidden, blocks, vocab=202048)
+    has_rope = config.items("no_rope_layers") or [(i + 1) % interval for i in range(depth)]
+    if len(has_rope) < depth:
+        raise config.error(f"no_rope_layers has {len(has_rope)} entries for {depth} layers")
+    chunk = config.optional("attention_chunk_size", 8192)
+    default = [CHUNKED if rope else FULL for rope in has_rope[:depth]]
+    types = config.layer_types(default, (CHUNKED, FULL))
+    return [f"pairs.chunk.{chunk}" if chunk and kind == CHUNKED else CAUSAL for kind in types]
