@@ -1,4 +1,4 @@
-"""What devices said of themselves, as sums over time."""
+"""Hardware counters' readings, such as utilisation, clock and power, as sums over time."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,13 +6,21 @@ from typing import NamedTuple
 
 from flopsight.core.finding import Finding
 
-# Shares are fractions, and `tensor_hz` is tensor activity times the clock, sample by sample.
-UTIL, ENGINE, SM, TENSOR, DRAM = "gpu_util", "engine", "sm_active", "tensor_active", "dram_active"
-CLOCK, POWER, TENSOR_HZ, REASONS = "sm_clock_hz", "power_w", "tensor_hz", "reasons"
-THROTTLED = "throttled."
+# The names of readings. Utilisation and activities are fractions.
+UTIL = "gpu_util"
+ENGINE = "engine"
+SM = "sm_active"
+TENSOR = "tensor_active"
+DRAM = "dram_active"
+CLOCK = "sm_clock_hz"
+POWER = "power_w"
+TENSOR_HZ = "tensor_hz"  # Tensor activity times the clock, sample by sample.
+STUCK = "stuck"  # Whether, in a sample, kernels always ran and the tensor cores stood still.
+REASONS = "reasons"  # A mask of `REASON_BITS`.
+THROTTLED = "throttled."  # With a reason after it, the share of time throttled for that reason.
+
+# The Prometheus metric in which a metered job exports its MFU.
 OWN_METRIC = "flopsight_mfu"
-# Whether, in a sample, kernels always ran and the tensor cores stood still.
-STUCK = "stuck"
 # The bits of NVML's and DCGM's reasons for a lower clock.
 REASON_BITS = {"power_cap": 0x4, "hardware_slowdown": 0x8, "thermal": 0x60, "power_brake": 0x80}
 
@@ -29,10 +37,12 @@ class Gpu(NamedTuple):
 
 @dataclass(kw_only=True)
 class Use:
-    """One GPU's time in one job. Each sum is of a reading times its seconds, with those seconds.
+    """One GPU's readings while one job used it.
 
-    Of the `span_s` from its first sample to its last, samples cover `held_s`, and `seconds` are its
-    share of that, if jobs share the GPU. In a file, every sample weighs one second.
+    `span_s` runs from the first sample to the last, and samples cover `held_s` of it. `seconds` is
+    the job's share of that, if jobs share the GPU. In a file, every sample weighs one second.
+    `sums` holds a pair for each reading: the sum of value × seconds, and those seconds. `busy_sums`
+    holds the same for the time that was not idle.
     """
 
     gpu: Gpu
@@ -46,11 +56,13 @@ class Use:
 
 
 def mean(uses: Iterable[Use], name: str, *, busy: bool = False) -> float | None:
-    """Over time and cards, so a partition weighs its share."""
+    """A reading's mean over time and cards, in which a partition weighs its share of a card."""
     total = seconds = 0.0
     for use in uses:
-        own, own_s = (use.busy_sums if busy else use.sums).get(name, (0, 0))
-        total, seconds = total + own * use.gpu.share, seconds + own_s * use.gpu.share
+        sums = use.busy_sums if busy else use.sums
+        use_total, use_s = sums.get(name, (0, 0))
+        total += use_total * use.gpu.share
+        seconds += use_s * use.gpu.share
     return total / seconds if seconds else None
 
 
@@ -59,8 +71,11 @@ Points = Sequence[tuple[float, float]]
 
 @dataclass(frozen=True, kw_only=True)
 class Counters:
-    """`tool` wrote them. `watts` are pairs of `tensor_hz` and power, and `measured` pairs of MFU
-    and power, each by the device's name. If the user has `chosen` the uses, they are one job's."""
+    """The counters that were read from some files, which `tool` wrote.
+
+    `watts` holds pairs of `tensor_hz` and power, and `measured` pairs of MFU and power, each by the
+    device's name. If the user has `chosen` the uses, they are all one job's.
+    """
 
     sources: tuple[str, ...]
     tool: str
@@ -75,8 +90,8 @@ class Counters:
 class Survey:
     """A cluster's counters. A use's `job` is its group, its Slurm job or pod, and its cluster.
 
-    `exported` is the mean MFU that each job gave. The server gave nothing for
-    `failed_s` of the range, and `errors` are what it said.
+    `exported` is the mean MFU that each job exported. Queries failed for `failed_s` of the range,
+    with the server's messages in `errors`.
     """
 
     uses: tuple[Use, ...]

@@ -17,7 +17,8 @@ class InputError(ValueError):
         return self._original or str(self)
 
     def reword_for_python(self, message: str) -> None:
-        self._original, self.args = self.with_flags, (message,)
+        self._original = self.with_flags
+        self.args = (message,)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -35,7 +36,7 @@ def brief(error: BaseException) -> str:
 
 
 def choice(word: str, known: Sequence[str], what: str) -> str:
-    """`word` in any letter case, if it is one of `known`."""
+    """`word` in lower case, which must be one of `known`. `what` names the option in the error."""
     name = str(word).strip().lower()
     if name not in known:
         raise InputError(f"{what} cannot be {str(word)[:40]!r}. Choose from {', '.join(known)}.")
@@ -43,7 +44,7 @@ def choice(word: str, known: Sequence[str], what: str) -> str:
 
 
 def needs_extra(what: str, *modules: str) -> None:
-    """The `torch` extra has torch and transformers."""
+    """Refuse `what` unless `modules`, which the `torch` extra provides, are installed."""
     from importlib.util import find_spec
 
     if absent := [name for name in modules if not find_spec(name)]:

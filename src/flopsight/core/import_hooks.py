@@ -11,26 +11,31 @@ _waiting: dict[str, list[Callable[[Any], object]]] = {}
 
 
 def when_imported(name: str, action: Callable[[Any], object]) -> None:
-    """A fault in a later `action` must not break the job's import, so it is dropped."""
+    """Call `action` with the module `name`: now if it is loaded, and else once it is.
+
+    An error in a deferred `action` is dropped, since it must not break the job's import.
+    """
     if name in sys.modules:
         action(sys.modules[name])
         return
     _waiting.setdefault(name, []).append(action)
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    if _HookFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _HookFinder)
 
 
-class _Finder:
+class _HookFinder:
+    """An import finder that lets the others find a module, and then wraps its loader."""
+
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in _waiting:
             return None
-        later = sys.meta_path[sys.meta_path.index(_Finder) + 1 :]
-        found = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
-        spec = next(filter(None, found), None)
-        loader: Any = spec and spec.loader
+        finders = sys.meta_path[sys.meta_path.index(_HookFinder) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in finders if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        loader: Any = spec.loader if spec else None
         if not hasattr(loader, "exec_module") or isinstance(loader, type):
             return spec
         execute = loader.exec_module

@@ -1,6 +1,8 @@
-"""The classes of kernels."""
+"""The classes into which a profile's kernels are sorted."""
 
-MATMUL, ATTENTION = ARITHMETIC = ("matmul", "attention")
+MATMUL = "matmul"
+ATTENTION = "attention"
+ARITHMETIC = (MATMUL, ATTENTION)
 MEMORY_BOUND = ("norm", "softmax", "elementwise", "optimizer", "memory")
 SEND_RECV = "send-recv"
 COLLECTIVES = (

@@ -15,12 +15,13 @@ PASSES = (FORWARD, INPUT_GRAD, WEIGHT_GRAD, RECOMPUTE)
 
 # Conventions from the best informed to the least. `given` is the caller's own count.
 DEFAULT_ORDER = ("given", "exact", "palm", "6nd")
+# The conventions that a report lists first. All others are frameworks' own rules.
 SHOWN = ("given", "exact", "unmasked", "6nd", "palm")
 
 
 @dataclass(frozen=True)
 class Rate:
-    """`flops` for every `per` units of a measure."""
+    """A cost of `flops` for every `per` units of a measure."""
 
     measure: str
     flops: int
@@ -40,7 +41,10 @@ def total(rates: Iterable[Rate], counts: Counts) -> int | float | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Term:
-    """One pass of one component. `unmasked` is its rate with every pair, where that differs."""
+    """The cost of one pass, the `stage`, of one component.
+
+    `unmasked` is its rate if attention scores every pair, where that differs.
+    """
 
     component: str
     group: str
@@ -73,8 +77,9 @@ class Ledger:
     footprint: Footprint | None = None
 
     def conventions(self) -> list[str]:
-        itemised = self.terms or self.origin == "traced"
-        return [*(("exact", "unmasked") if itemised else ()), *self.formulas]
+        if self.terms or self.origin == "traced":
+            return ["exact", "unmasked", *self.formulas]
+        return list(self.formulas)
 
     def rates(self, convention: str) -> list[Rate]:
         if convention in self.formulas:
@@ -89,23 +94,25 @@ class Ledger:
         """The work done a second time, counted as `convention` counts the first."""
         if self.recompute == "none":
             return 0
-        itemised = convention if convention in ("exact", "unmasked") else "unmasked"
-        again = total((rate_of(t, itemised) for t in self.terms if t.stage == RECOMPUTE), counts)
+        itemised = "exact" if convention == "exact" else "unmasked"
+        rates = (rate_of(term, itemised) for term in self.terms if term.stage == RECOMPUTE)
+        itemised_flops = total(rates, counts) if self.terms else None
         if self.terms and convention == itemised:
-            return again
-        own = self.flops(convention, counts)
-        if own is None:
+            return itemised_flops
+        model_flops = self.flops(convention, counts)
+        if model_flops is None:
             return None
-        if self.terms and again is not None and self.recompute != "selective":
-            return own * again / (self.flops(itemised, counts) or 1)
+        if itemised_flops is not None and self.recompute != "selective":
+            # The same share of this convention's count as it is of the itemised one.
+            return model_flops * itemised_flops / (self.flops(itemised, counts) or 1)
         # A rule of thumb takes the forward pass as a third of the whole. Selective recompute
         # repeats attention alone, which `6nd` does not count.
         if self.recompute == "full":
-            return own / 3
+            return model_flops / 3
         attention = [rate for rate in self.rates(convention) if "pairs." in rate.measure]
         if attention:
             return (total(attention, counts) or 0) / 3
-        return again if self.terms else None
+        return itemised_flops
 
     def without_recompute(self) -> "Ledger":
         terms = tuple(term for term in self.terms if term.stage != RECOMPUTE)
@@ -123,27 +130,27 @@ class Ledger:
 
 
 def priced(ledger: Ledger | None) -> Ledger:
-    """With the convention `given`, for steps that state their own FLOPs."""
+    """The ledger with the convention `given` added, for steps that state their own FLOPs."""
     ledger = ledger or Ledger(origin="given")
     return replace(ledger, formulas={"given": (Rate(FLOPS, 1),), **ledger.formulas})
 
 
 def joined(parts: Sequence[Ledger]) -> Ledger:
-    """The parts of one model as the whole, by the conventions that they all have."""
+    """One ledger from those of a model's parts, with the conventions that they all have."""
 
-    def added(name: str) -> int | None:
+    def sum_if_known(name: str) -> int | None:
         sizes = [getattr(part, name) for part in parts]
         return None if None in sizes else sum(sizes)
 
-    itemised = all("exact" in part.conventions() for part in parts)
+    is_itemised = all("exact" in part.conventions() for part in parts)
     return replace(
         parts[0],
-        origin=parts[0].origin if itemised else "params",
-        params=added("params"),
-        active_params=added("active_params"),
-        trainable_params=added("trainable_params"),
+        origin=parts[0].origin if is_itemised else "params",
+        params=sum_if_known("params"),
+        active_params=sum_if_known("active_params"),
+        trainable_params=sum_if_known("trainable_params"),
         recompute=next((part.recompute for part in parts if part.recompute != "none"), "none"),
-        terms=tuple(term for part in parts for term in part.terms if itemised),
+        terms=tuple(term for part in parts for term in part.terms) if is_itemised else (),
         formulas={
             name: tuple(rate for part in parts for rate in part.formulas[name])
             for name in parts[0].formulas

@@ -82,8 +82,8 @@ def measure_of(measure: str, span: Span) -> int:
 
 def without_mask(measure: str) -> str:
     """The measure that counts the same attention with every pair allowed."""
-    prefix, found, _ = measure.partition("pairs.")
-    return prefix + FULL if found else measure
+    prefix, is_attention, _ = measure.partition("pairs.")
+    return prefix + FULL if is_attention else measure
 
 
 def tally(
@@ -103,8 +103,8 @@ def uniform(measures: Iterable[str], tokens: int | float, span: Span | None) -> 
     """The measures of `tokens` tokens in sequences like `span`; only their number without one."""
     if span is None:
         return {TOKENS: tokens, PADDED + TOKENS: tokens}
-    one = tally({TOKENS, *measures}, {span: 1}, {span: 1})
-    return {name: divide(value * tokens, span.new) for name, value in one.items()}
+    per_sequence = tally({TOKENS, *measures}, {span: 1}, {span: 1})
+    return {name: divide(value * tokens, span.new) for name, value in per_sequence.items()}
 
 
 def divide(total: int | float, parts: int) -> int | float:

@@ -9,10 +9,10 @@ _OPTIONS = ("image_size", "images", "frames", "audio_seconds", "vae_factor")
 
 @dataclass(frozen=True, kw_only=True)
 class Media:
-    """Sizes as they were asked for, or as they were counted. Field names are the JSON keys.
+    """The sizes of non-text inputs, as asked for or as counted. Field names are the JSON keys.
 
-    `image_size` is height and width in pixels. `text_len` is the text of a model that is counted by
-    the sample. `tokens` is how many of a sequence's tokens a tower makes.
+    `image_size` is height and width in pixels. `text_len` is the text's length, for a model that is
+    counted by the sample. `tokens` is how many of a sequence's tokens a tower makes.
     """
 
     image_size: tuple[int, int] | None = None
@@ -28,11 +28,11 @@ class Media:
         """The options that have a value."""
         return [name for name in _OPTIONS if getattr(self, name) is not None]
 
-    def allow_only(self, model: str, *usable: str) -> None:
-        """Refuse any size that is not `usable`. `model` says what the model is or lacks."""
+    def allow_only(self, reason: str, *usable: str) -> None:
+        """Refuse any size that is not `usable`. The message starts with `reason`."""
         for name in self.given:
             if name not in usable:
-                raise InputError(f"{model}. Leave out --{name.replace('_', '-')}.")
+                raise InputError(f"{reason}. Leave out --{name.replace('_', '-')}.")
 
     def refuse_text(self, name: str) -> None:
         if self.text_len is not None:

@@ -27,7 +27,7 @@ class Peak:
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """One device's. `basis` is that of the bandwidth: datasheet, measured or user."""
+    """One device's memory bandwidth and size. The bandwidth's `basis` is as for a peak."""
 
     bytes_per_s: float
     basis: str

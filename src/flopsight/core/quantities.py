@@ -1,4 +1,7 @@
-"""Quantities as people type them, and as people like to read them."""
+"""Parsing quantities as people type them, and formatting them for people to read.
+
+Each parser takes the value and `what`, the name of the option for its error messages.
+"""
 
 import math
 import re
@@ -9,7 +12,7 @@ from typing import TypeVar
 from flopsight.core.errors import InputError
 
 Quantity = str | int | float
-_Read = TypeVar("_Read")
+_Parsed = TypeVar("_Parsed")
 
 _NUMBER = re.compile(r"([+-]?[0-9.][0-9.,_ ']*(?:[eE][+-]?[0-9]{1,3})?)\s*([^0-9]*)")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,_ '])[0-9]{3}(\1[0-9]{3})*(\.[0-9]*)?")
@@ -27,10 +30,12 @@ _SECONDS: dict[str, int | Decimal] = {
     "min": 60,
     "h": 3600,
 }
-_TERA = {"": 1, "t": 1, "tflops": 1, "tflop/s": 1, "pflops": 1000, "pflop/s": 1000}
+_BYTES = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, **_BINARY}
+_BYTES |= {f"{prefix}b": factor for prefix, factor in _BYTES.items()} | {"": 10**9}
+_TFLOPS = {"": 1, "t": 1, "tflops": 1, "tflop/s": 1, "pflops": 1000, "pflop/s": 1000}
 
 
-def _read(value: Quantity, what: str, units: Mapping[str, int | Decimal], example: str) -> Decimal:
+def _parse(value: Quantity, what: str, units: Mapping[str, int | Decimal], example: str) -> Decimal:
     text = " ".join(str(value).split())
     match = _NUMBER.fullmatch(text) if len(text) <= 64 else None
     if match is None or match[2].lower() not in units:
@@ -68,17 +73,17 @@ def _whole(number: Decimal, value: Quantity, what: str, zero: bool) -> int:
 
 def count(value: Quantity, what: str, *, zero: bool = False) -> int:
     """A whole number: `70.6B`, `7.06e10`, `4M` (10^6), `4Mi` (2^20), `778,240`."""
-    return _whole(_read(value, what, _COUNT, "512, 4M or 70.6B"), value, what, zero)
+    return _whole(_parse(value, what, _COUNT, "512, 4M or 70.6B"), value, what, zero)
 
 
 def length(value: Quantity, what: str, *, zero: bool = False) -> int:
     """A sequence length, in which `8k` is 8192."""
-    return _whole(_read(value, what, _LENGTH, "2048 or 8k"), value, what, zero)
+    return _whole(_parse(value, what, _LENGTH, "2048 or 8k"), value, what, zero)
 
 
 def amount(value: Quantity, what: str) -> float:
     """A positive number that need not be whole, with the suffixes of `count`."""
-    return float(_positive(_read(value, what, _COUNT, "6785, 778,240 or 1.2M"), value, what))
+    return float(_positive(_parse(value, what, _COUNT, "6785, 778,240 or 1.2M"), value, what))
 
 
 def seconds(value: Quantity, what: str) -> float:
@@ -88,32 +93,26 @@ def seconds(value: Quantity, what: str) -> float:
             f"{what}: {value!r} is ambiguous, since the comma could be a decimal mark or a "
             "thousands separator. Use a point for decimals, and no comma."
         )
-    return float(_positive(_read(value, what, _SECONDS, "6.2 or 6200ms"), value, what))
+    return float(_positive(_parse(value, what, _SECONDS, "6.2 or 6200ms"), value, what))
 
 
 def size(value: Quantity, what: str) -> int:
     """Bytes: `80GB`, `512MiB`. A bare number is gigabytes."""
-    units = {
-        name + end: n
-        for name, n in _COUNT.items()
-        if name in (*"kmgt", *_BINARY)
-        for end in ("", "b")
-    }
-    number = _read(value, what, units | {"": 10**9}, "80GB or 512MiB")
-    return max(1, int(_positive(number, value, what)))
+    return max(1, int(_positive(_parse(value, what, _BYTES, "80GB or 512MiB"), value, what)))
 
 
 def bandwidth(value: Quantity, what: str) -> float:
     """A rate typed in GB/s, or with its unit, returned in bytes a second."""
     units = {"": 1, "gb": 1, "gb/s": 1, "tb": 1000, "tb/s": 1000}
-    if not 0.1 <= (number := _read(value, what, units, "3350 or 3.35TB/s")) <= 10**6:
+    number = _parse(value, what, units, "3350 or 3.35TB/s")
+    if not 0.1 <= number <= 10**6:
         raise InputError(f"{what} is in GB/s for one device (3350 for an H100), not {value}.")
     return float(number * 10**9)
 
 
 def tflops(value: Quantity, what: str) -> float:
     """A rate typed in TFLOP/s, returned in FLOP/s."""
-    number = _positive(_read(value, what, _TERA, "989.4"), value, what)
+    number = _positive(_parse(value, what, _TFLOPS, "989.4"), value, what)
     if number > 10**6:
         raise InputError(f"{what} is in TFLOP/s for one device (989.4 for an H100), not {value}.")
     return float(number * 10**12)
@@ -122,7 +121,7 @@ def tflops(value: Quantity, what: str) -> float:
 def megahertz(value: Quantity, what: str) -> float:
     """A clock typed in MHz, or with its unit, returned in Hz."""
     units = {"": 1, "mhz": 1, "ghz": 1000}
-    number = _read(value, what, units, "1410 or 1.41GHz")
+    number = _parse(value, what, units, "1410 or 1.41GHz")
     if not 50 <= number <= 10_000:
         raise InputError(f"{what} is in MHz (1410, or 1.41GHz), not {value}.")
     return float(number * 10**6)
@@ -130,7 +129,7 @@ def megahertz(value: Quantity, what: str) -> float:
 
 def ratio(value: Quantity, what: str) -> float:
     """A share: `40%`, `0.4` or `40`. A bare number just above 1 could be either, so is refused."""
-    number = _positive(_read(value, what, {"": 1, "%": 1}, "40% or 0.4"), value, what)
+    number = _positive(_parse(value, what, {"": 1, "%": 1}, "40% or 0.4"), value, what)
     if "%" in str(value) or number >= 2:
         return float(number / 100)
     if number > 1:
@@ -141,19 +140,20 @@ def ratio(value: Quantity, what: str) -> float:
 
 
 def margin(value: Quantity, what: str) -> float:
-    """A small share, which may be none: `2%`, `0.02` or `2`. `1` and `0.5` could be either."""
-    number = _read(value, what, {"": 1, "%": 1}, "2% or 0.02")
+    """A small share, or zero: `2%`, `0.02` or `2`. A bare `1` or `0.5` is refused as ambiguous."""
+    number = _parse(value, what, {"": 1, "%": 1}, "2% or 0.02")
     if "%" not in str(value) and 0.5 <= number < 2:
         raise InputError(f"{what}: {value} is ambiguous. Write {number}%, if that is meant.")
-    if (share := ratio(value, what) if number else 0.0) >= 1:
+    share = ratio(value, what) if number else 0.0
+    if share >= 1:
         raise InputError(f"{what} must be under 100%, not {value}.")
     return share
 
 
 def optional(
-    read: Callable[[Quantity, str], _Read], value: Quantity | None, what: str
-) -> _Read | None:
-    """An option that may be left out."""
+    read: Callable[[Quantity, str], _Parsed], value: Quantity | None, what: str
+) -> _Parsed | None:
+    """The value as `read` parses it, or None if the option was left out."""
     return None if value is None else read(value, what)
 
 
@@ -184,9 +184,11 @@ def figures(number: float) -> str:
 
 
 def points(share: float) -> str:
+    """A difference in MFU, in percentage points."""
     if share < 0.0001:
         return "under 0.01 points of MFU"
-    return f"{share * 100:.{1 if share >= 0.01 else 2}f} points of MFU"
+    decimals = 1 if share >= 0.01 else 2
+    return f"{share * 100:.{decimals}f} points of MFU"
 
 
 def percent(share: float) -> str:
@@ -196,9 +198,11 @@ def percent(share: float) -> str:
 
 def duration(time_s: float) -> str:
     """A time in the unit that suits its size."""
-    for size, unit in ((2 * 86400, "days"), (2 * 3600, "h"), (120, "min"), (1, "s")):
-        if time_s >= size:
-            return f"{figures(time_s / (size // 2 or 1))} {unit}"
+    for unit_s, unit in ((86400, "days"), (3600, "h"), (60, "min")):
+        if time_s >= 2 * unit_s:
+            return f"{figures(time_s / unit_s)} {unit}"
+    if time_s >= 1:
+        return f"{figures(time_s)} s"
     return f"{figures(time_s * 1e6)} us" if 0 < time_s < 1e-4 else f"{figures(time_s * 1000)} ms"
 
 
@@ -208,6 +212,7 @@ def shapes(sizes: Sequence[Sequence[int]]) -> str:
 
 
 def clipped(kernel: str, most: int) -> str:
+    """A kernel's name without its `void`, cut to `most` characters."""
     name = kernel.removeprefix("void ")
     return name if len(name) <= most else f"{name[: most - 3]}..."
 

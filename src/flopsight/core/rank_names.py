@@ -1,4 +1,4 @@
-"""A list of ranks as a message gives it."""
+"""Naming a list of ranks in a message."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,13 @@ _MOST_NAMED = 8
 
 def named(ranks: Sequence[int]) -> str:
     """`Rank 3`, or `Ranks 1, 4-7`."""
-    runs: list[list[int]] = []
+    ranges: list[list[int]] = []
     for rank in sorted(ranks):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1][1:] = [rank]
+        if ranges and ranges[-1][-1] == rank - 1:
+            ranges[-1] = [ranges[-1][0], rank]
         else:
-            runs.append([rank])
-    listed = ", ".join("-".join(map(str, run)) for run in runs[:_MOST_NAMED])
-    return f"Rank{'s' * (len(ranks) > 1)} {listed}{' and more' * (len(runs) > _MOST_NAMED)}"
+            ranges.append([rank])
+    listed = ", ".join("-".join(map(str, ends)) for ends in ranges[:_MOST_NAMED])
+    if len(ranges) > _MOST_NAMED:
+        listed += " and more"
+    return f"Ranks {listed}" if len(ranks) > 1 else f"Rank {listed}"

@@ -21,22 +21,23 @@ from flopsight.core.ledger import Ledger, Rate
 from flopsight.core.peak import Memory, Peak
 from flopsight.core.work import Audit, Role, Work, component_key, summed_work, total_audit
 
-# Of a server that gives no hint of its own.
+# The context length that is assumed for a server that gives no hint of its own.
 USUAL_CONTEXT = 1024
 
 
-class _Line(Struct, tag_field="kind", tag=str.lower, kw_only=True, omit_defaults=True, gc=False):
-    pass
+class _Line(Struct, tag_field="kind", kw_only=True, omit_defaults=True, gc=False):
+    """One line of a record. Its class's `tag` is stored as its `kind`."""
 
 
-class Basis(_Line, kw_only=True):
-    """What one rank's intervals are scored with.
+class Basis(_Line, tag="basis", kw_only=True):
+    """The model, peak and parallel layout that one rank's intervals are scored with.
 
-    `dtype` is what the matmuls ran in, and `devices` are those that the rank drives. A `stage`
-    marks a ledger that covers one pipeline stage alone. `repeated` is work that tensor-parallel
-    ranks all do, beyond the first. `batch_id` is a checksum of the rank's first batch. If
-    the trained model was `observed`, its FLOPs are in each interval's work, not in the ledger.
-    Unless the `dtype_is_given` by the user, the peak follows the dtypes of that work.
+    dtype: what the matmuls ran in. Unless `dtype_is_given`, the peak follows the observed work's.
+    devices: how many the rank drives.
+    stage: the pipeline stage, if the ledger covers that one alone.
+    repeated: work that all tensor-parallel ranks do, beyond the first rank's.
+    batch_id: a checksum of the rank's first batch.
+    observed: whether the trained model's FLOPs are in each interval's work, not in the ledger.
     """
 
     ledger: Ledger | None = None
@@ -57,7 +58,7 @@ class Basis(_Line, kw_only=True):
         return structs.replace(self, **changes)
 
 
-class Component(_Line, kw_only=True):
+class Component(_Line, tag="component", kw_only=True):
     """One model in one role. A later line with the same name and role replaces this one."""
 
     name: str
@@ -72,10 +73,13 @@ class Component(_Line, kw_only=True):
 class Interval(_Line, tag="window", kw_only=True):
     """Consecutive steps, up to `end_s` after the attempt began.
 
-    `step_s` is their time back to back, and holds `data_s`, the wait for data, and `blocked_s`,
-    the wait for other ranks. `phases` is time outside any step. `counts` are measures. `device`
-    holds the means of the device's own readings, and the share of time `throttled.` for a reason.
-    `work` is by component. On a device, the meter's overhead is inside `observed` steps' time.
+    step_s: their time back to back, which includes the next two.
+    data_s, blocked_s: the waits for data and for other ranks.
+    counts: the totals of measures.
+    phases: the seconds outside any step, by phase.
+    device: the means of the device's readings, and the share of time `throttled.` for each reason.
+    work: the FLOPs of each component.
+    observed: whether the steps were observed. On a device, the meter's overhead is in their time.
     """
 
     end_s: float
@@ -98,12 +102,14 @@ class Interval(_Line, tag="window", kw_only=True):
         return max(0.0, self.step_s - sum([part.seconds for part in self.work.values()]))
 
 
-class Serving(_Line, kw_only=True):
-    """What `Served` lines are scored with. `engine` is vllm, sglang, llamacpp or generate.
+class Serving(_Line, tag="serving", kw_only=True):
+    """The model, peak and server that intervals of inference are scored with.
 
-    `devices` are those of all engines, and `context` and `weight_dtype` are the user's own.
-    `assumptions` say what the server does not expose. A `lumpy` one counts tokens only as requests
-    end.
+    engine: vllm, sglang, llamacpp or generate.
+    devices: the total over all engines.
+    context, weight_dtype: as the user gave them.
+    lumpy: whether the server counts tokens only as requests end.
+    assumptions: what the server does not expose.
     """
 
     engine: str
@@ -126,13 +132,14 @@ class Serving(_Line, kw_only=True):
         return structs.replace(self, **changes)
 
 
-class Served(_Line, kw_only=True):
-    """`seconds` of inference, up to `end_s`. Totals are of all engines, and unknown is None.
+class Served(_Line, tag="served", kw_only=True):
+    """An interval of inference, up to `end_s`. Totals are of all engines, and unknown is None.
 
-    `prompt_tokens` were computed, for so many `prompts`, and `cached_tokens` were not. `running` is
-    the mean of the sequences in work, which a `loaded` stretch had at both ends. `context` is their
-    mean length, unless `guessed`. A meter knows its `sequences`: each is prompt tokens, cached
-    ones, decoded ones, an encoder's, and how often it came.
+    prompt_tokens, cached_tokens: the tokens of the `prompts` that were computed, and that were not.
+    running: the mean number of sequences in progress.
+    loaded: whether sequences were in progress at both ends of the interval.
+    context: their mean length, which may be `guessed`.
+    sequences: known only to a meter, as (prompt, cached, decoded, encoder tokens, how often).
     """
 
     end_s: float
@@ -153,11 +160,13 @@ class Served(_Line, kw_only=True):
     sequences: tuple[tuple[int, int, int, int, int], ...] = ()
 
 
-class Note(_Line, kw_only=True):
+class Note(_Line, tag="note", kw_only=True):
+    """A finding that the meter made while the job ran."""
+
     finding: Finding
 
 
-class End(_Line, kw_only=True):
+class End(_Line, tag="end", kw_only=True):
     """The meter was closed. A record without one is still being written, or was cut short."""
 
     end_s: float
@@ -204,7 +213,10 @@ class RankLog:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """Each attempt is one start of the job. Calling it reads its ranks, one at a time."""
+    """Everything that the meters of one job recorded.
+
+    Each attempt is one start of the job. Calling it reads its ranks, one at a time.
+    """
 
     source: str | None
     attempts: Sequence[Callable[[], Iterator[RankLog]]]
@@ -219,15 +231,16 @@ class Record:
     def inference(self) -> RankLog | None:
         """The latest attempt's first rank, if it served or generated and never trained."""
         first = next(self.attempts[-1](), None) if self.attempts else None
-        trained = first and any(interval.steps for interval in first.intervals)
-        return first if first and (first.serving or first.served) and not trained else None
+        if first is None or any(interval.steps for interval in first.intervals):
+            return None
+        return first if first.serving or first.served else None
 
-    def with_log(self, own: RankLog) -> "Record":
-        """The run with a process's log from its memory, which is fresher than its file."""
+    def with_log(self, live: RankLog) -> "Record":
+        """The record with one rank's log taken from memory, which is fresher than its file."""
 
         def read(attempt: Callable[[], Iterator[RankLog]]) -> Iterator[RankLog]:
             for log in attempt():
-                yield own if (log.rank, log.started) == (own.rank, own.started) else log
+                yield live if (log.rank, log.started) == (live.rank, live.started) else log
 
         return replace(self, attempts=[partial(read, attempt) for attempt in self.attempts])
 
@@ -241,12 +254,7 @@ def check_layout(world_size: int, tp: int, pp: int, cp: int) -> None:
 
 
 def merged(intervals: Sequence[Interval]) -> Interval:
-    """Intervals as one. A measure survives only if every interval with work has it."""
-    counted = [interval.counts for interval in intervals if interval.counts]
-    sums = {}
-    for name in sorted(counted[0]) if counted else ():
-        with suppress(KeyError):
-            sums[name] = sum(map(itemgetter(name), counted))
+    """One interval that sums the given ones."""
     phases: dict[str, float] = {}
     for interval in intervals:
         if interval.phases:
@@ -259,7 +267,7 @@ def merged(intervals: Sequence[Interval]) -> Interval:
         data_s=sum([interval.data_s for interval in intervals]),
         blocked_s=sum([interval.blocked_s for interval in intervals]),
         micro_batches=sum([interval.micro_batches for interval in intervals]),
-        counts=sums,
+        counts=_shared_counts([interval.counts for interval in intervals if interval.counts]),
         phases=phases,
         profiled=any(map(attrgetter("profiled"), intervals)),
         work=summed_work([interval.work for interval in intervals if interval.work]),
@@ -270,8 +278,19 @@ def merged(intervals: Sequence[Interval]) -> Interval:
     )
 
 
+def _shared_counts(counts: Sequence[dict[str, int | float]]) -> dict[str, int | float]:
+    """The totals of the measures that all of `counts` have."""
+    if not counts:
+        return {}
+    totals = {}
+    for name in sorted(counts[0]):
+        with suppress(KeyError):
+            totals[name] = sum(map(itemgetter(name), counts))
+    return totals
+
+
 def _mean_readings(intervals: Sequence[Interval]) -> dict[str, float] | None:
-    """Means over time. A reason for throttling that is absent had a share of none."""
+    """Each reading's mean over the time that has it. An absent throttling share counts as zero."""
     readings: list[Any] = [interval.device for interval in intervals]
     times = [interval.step_s for interval in intervals]
     means = {}
@@ -279,7 +298,8 @@ def _mean_readings(intervals: Sequence[Interval]) -> dict[str, float] | None:
         values = [reading.get(name) for reading in readings]
         weights = times
         if None in values:
-            known = [value is not None or name.startswith(THROTTLED) for value in values]
-            weights, values = list(map(mul, times, known)), [value or 0 for value in values]
+            if not name.startswith(THROTTLED):
+                weights = [0 if v is None else s for v, s in zip(values, times, strict=True)]
+            values = [value or 0 for value in values]
         means[name] = sum(map(mul, values, weights)) / (sum(weights) or 1)
     return means or None

@@ -13,10 +13,11 @@ Role = Literal["trained", "frozen", "generation"]
 class Work(Struct, kw_only=True, omit_defaults=True, gc=False):
     """What one component did on one rank.
 
-    `flops` are its model FLOPs by group, and `masked_flops` what `unmasked` adds to them. The three
-    after it are in HFU alone. The true model FLOPs lie within `margin_flops` of the count, unless
-    some calls had gaps. `seconds` are those of a frozen model's or of generation's own calls.
-    `dtype_flops` are the model FLOPs by the precision that they ran in, as far as that is known.
+    `flops` are its model FLOPs by group, and `dtype_flops` the same by the precision that they ran
+    in, as far as that is known. `masked_flops` are what the `unmasked` convention adds to them.
+    Recompute, repeated and optimizer FLOPs count in HFU alone. The true model FLOPs lie within
+    `margin_flops` of the count, unless some calls had gaps. `seconds` is the time in the calls of
+    a frozen model or of generation.
     """
 
     flops: dict[str, int | float] = {}
@@ -35,16 +36,16 @@ class Work(Struct, kw_only=True, omit_defaults=True, gc=False):
 
 
 class Audit(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """Observed `steps`, their model FLOPs, and how far the count had been from those."""
+    """A check of the count: observed `steps` did `flops`, which it missed by `error_flops`."""
 
     steps: int = 0
     flops: int = 0
     error_flops: int = 0
 
 
-# By the component's key.
+# Each component's work, under its `component_key`.
 ComponentWork = Mapping[str, Work]
-_AMOUNTS = [name for name in Work.__struct_fields__ if name not in ("flops", "dtype_flops")]
+_SCALAR_FIELDS = [name for name in Work.__struct_fields__ if name not in ("flops", "dtype_flops")]
 
 
 def component_key(role: Role, name: str) -> str:
@@ -62,26 +63,29 @@ def name_of(key: str) -> str:
 def total_work(parts: Iterable[Work]) -> Work:
     parts = list(parts)
     return Work(
-        flops=_summed([part.flops for part in parts]),
-        dtype_flops=_summed([part.dtype_flops for part in parts]),
-        **{name: sum([getattr(part, name) for part in parts]) for name in _AMOUNTS},
+        flops=_sum_by_key([part.flops for part in parts]),
+        dtype_flops=_sum_by_key([part.dtype_flops for part in parts]),
+        **{name: sum([getattr(part, name) for part in parts]) for name in _SCALAR_FIELDS},
     )
 
 
-def _summed(each: Iterable[Mapping[str, int | float]]) -> dict[str, int | float]:
+def _sum_by_key(mappings: Iterable[Mapping[str, int | float]]) -> dict[str, int | float]:
     totals: dict[str, int | float] = {}
-    for amounts in each:
+    for amounts in mappings:
         for name, amount in amounts.items():
             totals[name] = totals.get(name, 0) + amount
     return totals
 
 
-def summed_work(each: Iterable[ComponentWork]) -> dict[str, Work]:
-    parts: dict[str, list[Work]] = {}
-    for work in each:
+def summed_work(works: Iterable[ComponentWork]) -> dict[str, Work]:
+    """Each component's total over several steps or ranks."""
+    by_key: dict[str, list[Work]] = {}
+    for work in works:
         for key, part in work.items():
-            parts.setdefault(key, []).append(part)
-    return {key: own[0] if len(own) == 1 else total_work(own) for key, own in parts.items()}
+            by_key.setdefault(key, []).append(part)
+    return {
+        key: parts[0] if len(parts) == 1 else total_work(parts) for key, parts in by_key.items()
+    }
 
 
 def scaled_work(work: ComponentWork, times: int | float, over: int = 1) -> dict[str, Work]:
@@ -90,18 +94,18 @@ def scaled_work(work: ComponentWork, times: int | float, over: int = 1) -> dict[
         key: Work(
             flops={group: divide(amount * times, over) for group, amount in part.flops.items()},
             dtype_flops={name: divide(n * times, over) for name, n in part.dtype_flops.items()},
-            **{name: divide(getattr(part, name) * times, over) for name in _AMOUNTS},
+            **{name: divide(getattr(part, name) * times, over) for name in _SCALAR_FIELDS},
         )
         for key, part in work.items()
     }
 
 
 def total_audit(audits: Iterable[Audit | None]) -> Audit | None:
-    found = [audit for audit in audits if audit]
-    if not found:
+    present = [audit for audit in audits if audit]
+    if not present:
         return None
     return Audit(
-        steps=sum([audit.steps for audit in found]),
-        flops=sum([audit.flops for audit in found]),
-        error_flops=sum([audit.error_flops for audit in found]),
+        steps=sum([audit.steps for audit in present]),
+        flops=sum([audit.flops for audit in present]),
+        error_flops=sum([audit.error_flops for audit in present]),
     )

@@ -1,4 +1,4 @@
-"""What is done with a model, and to which sequences."""
+"""A workload: the phase, the sequences and the training options that a model is counted for."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
