@@ -43,8 +43,8 @@ def analyze(run: Run) -> Report:
 
 
 def _attach_evidence(report: Report, run: Run, evidence: "AttachedEvidence") -> Report:
+    from flopsight.analysis.breakdown.attach import attach_waterfall
     from flopsight.analysis.counters.cross_check import attach_counters
-    from flopsight.analysis.explain import attach_waterfall
     from flopsight.analysis.log_audit import attach_log_audit
 
     if run.totals:

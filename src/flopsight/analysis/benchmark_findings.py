@@ -10,111 +10,140 @@ from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, si, speed
 from flopsight.reports.report import Report
-from flopsight.reports.results.benchmark import Benchmark, Held
+from flopsight.reports.results.benchmark import Benchmark
 
 # Sound cards of one kind differ by about 3%, and machines by their cooling and their libraries.
-_FAR_BELOW, _SLOW_MEMORY, _SLOW_RANK, _DRIFT = 0.85, 0.6, 0.95, 0.03
-_WIDE = 1.1
-_CHECK = "Check that nothing else uses it, then its power limit, cooling and clocks."
-_STOPS = {
+_LEAST_SHARE_OF_PUBLISHED = 0.85
+_LEAST_SHARE_OF_BANDWIDTH = 0.6
+_LEAST_SHARE_OF_MEDIAN_RANK = 0.95
+_MOST_DRIFT = 0.03
+_MARGIN = 1.1
+_CHECK_DEVICE = "Check that nothing else uses it, then its power limit, cooling and clocks."
+_EARLY_STOPS = {
     "time": ("a step became too long for the window", "Give a longer --duration."),
     "max-batch": ("it reached --max-batch", "Raise --max-batch."),
 }
 
 
-def findings(found: Benchmark) -> Iterator[Finding]:
-    if not found.complete:
+def findings(benchmark: Benchmark) -> Iterator[Finding]:
+    """All that a benchmark shows to be wrong, with the device or with the measurement."""
+    if not benchmark.complete:
         yield Code.INTERRUPTED.warning(
             "It stopped early. What had finished is kept.", "Run it again."
         )
-    yield from _of_matmuls(found)
-    own, rated = found.bandwidth_bytes_per_s, found.peak_bytes_per_s
-    if own and rated and own < _SLOW_MEMORY * rated:
-        share = f"{percent(own / rated)} of the datasheet's {si(rated, 'B/s')}"
-        yield Code.BELOW_PUBLISHED.warning(f"Its memory moves {si(own, 'B/s')}, {share}.", _CHECK)
-    for each in found.workloads:
-        if each.batch is None:
-            action = "Raise --max-memory if you gave it, or take a device with more memory."
-            yield Code.DOES_NOT_FIT.warning(f"{each.name} does not fit even at batch 1.", action)
-        elif (each.mfu or 0) > 1:
-            message = f"{each.name} is over the peak, which was probably measured under load."
-            yield Code.ABOVE_PEAK.error(message, "Measure again on an idle machine.")
-    for stop, (cause, action) in _STOPS.items():
-        if names := [each.name for each in found.workloads if each.stopped == stop]:
-            message = f"{', '.join(names)}: the batch stopped growing because {cause}, so "
-            yield Code.NOT_SATURATED.info(f"{message}a larger one may be faster.", action)
-    windows = {each.dtype: each.window for each in found.matmuls}
-    windows |= {each.name: each.window for each in found.workloads}
-    windows |= {each.kernel: each.window for each in found.kernels}
-    if moved := [f"{n} by {w.drift:+.1%}" for n, w in windows.items() if w and _drifts(w)]:
-        yield Code.DRIFT.warning(
-            f"The rate moved during its window: {', '.join(moved)}. The device was still heating "
-            "up, or is shared.",
-            "Give a longer --duration, on a machine that does nothing else.",
-        )
-    if wide := [
-        n for n, w in windows.items() if w and w.interval and w.interval[1] > _WIDE * w.rate
-    ]:
-        message = f"The 95% interval is wider than ±10% for {', '.join(wide)}."
-        yield Code.NOISY.warning(message, "Give a longer --duration, on a machine that is idle.")
-    slow = [s for s in found.spreads if min(s.values) < _SLOW_RANK * median(s.values)]
-    for worst in sorted(slow, key=lambda each: -each.cost)[:1]:
-        share = percent(min(worst.values) / median(worst.values))
-        yield Code.STRAGGLER.warning(
-            f"Rank {worst.slowest} ({found.ranks[worst.slowest]}) holds {share} of the median in "
-            f"{worst.name}. A synchronous job loses {percent(worst.cost)} by waiting for it.",
-            _CHECK,
-        )
+    yield from _matmul_findings(benchmark)
+    yield from _alignment_findings(benchmark)
+    measured, rated = benchmark.bandwidth_bytes_per_s, benchmark.peak_bytes_per_s
+    if measured and rated and measured < _LEAST_SHARE_OF_BANDWIDTH * rated:
+        share = f"{percent(measured / rated)} of the datasheet's {si(rated, 'B/s')}"
+        message = f"Its memory moves {si(measured, 'B/s')}, {share}."
+        yield Code.BELOW_PUBLISHED.warning(message, _CHECK_DEVICE)
+    yield from _workload_findings(benchmark)
+    yield from _timing_findings(benchmark)
+    yield from _straggler_findings(benchmark)
 
 
-def _drifts(held: Held) -> bool:
-    return abs(held.drift or 0) > _DRIFT and held.iterations >= 9
-
-
-def _of_matmuls(found: Benchmark) -> Iterator[Finding]:
-    for each in found.matmuls:
-        own, published = each.sustained_flops_per_s, each.published_flops_per_s
-        if each.status == "wrong":
+def _matmul_findings(benchmark: Benchmark) -> Iterator[Finding]:
+    for matmul in benchmark.matmuls:
+        measured, published = matmul.sustained_flops_per_s, matmul.published_flops_per_s
+        if matmul.status == "wrong":
             yield Code.WRONG_PRODUCT.error(
-                f"{each.dtype}: {each.reason}, so there is no rate.",
+                f"{matmul.dtype}: {matmul.reason}, so there is no rate.",
                 "Check for a setting that lowers precision, such as NVIDIA_TF32_OVERRIDE. If there "
                 "is none, the device or its library is faulty.",
             )
-        elif own and published and own < _FAR_BELOW * published:
+        elif measured and published and measured < _LEAST_SHARE_OF_PUBLISHED * published:
             yield Code.BELOW_PUBLISHED.warning(
-                f"It sustains {speed(own)} in {each.dtype}, {percent(own / published)} of the "
-                f"{speed(published)} that is published for {found.device}.",
-                _CHECK,
+                f"It sustains {speed(measured)} in {matmul.dtype}, {percent(measured / published)} "
+                f"of the {speed(published)} that is published for {benchmark.device}.",
+                _CHECK_DEVICE,
             )
-    for size in dict.fromkeys(each.misaligned for each in found.shapes if each.misaligned):
-        alike = [each for each in found.shapes if each.misaligned == size]
-        before = sum(each.share / each.flops_per_s for each in alike)
-        after = sum(each.share / each.flops_per_s / (each.padded_speedup or 1) for each in alike)
-        names = dict.fromkeys(name for each in alike for name in each.components)
+
+
+def _alignment_findings(benchmark: Benchmark) -> Iterator[Finding]:
+    for size in dict.fromkeys(shape.misaligned for shape in benchmark.shapes if shape.misaligned):
+        shapes = [shape for shape in benchmark.shapes if shape.misaligned == size]
+        time = sum(each.share / each.flops_per_s for each in shapes)
+        padded_time = sum(s.share / s.flops_per_s / (s.padded_speedup or 1) for s in shapes)
+        names = dict.fromkeys(name for shape in shapes for name in shape.components)
         yield Code.BADLY_ALIGNED.finding(
-            "warning" if before > 1.1 * after else "info",
+            "warning" if time > 1.1 * padded_time else "info",
             f"{', '.join(names)}: rows of {size:,} are no multiple of 16 bytes, which the fastest "
-            f"kernels of a GPU need. At {alike[0].padded:,}, these products ran "
-            f"{before / after:.2f} times as fast here.",
-            f"Pad that size to {alike[0].padded:,}.",
+            f"kernels of a GPU need. At {shapes[0].padded:,}, these products ran "
+            f"{time / padded_time:.2f} times as fast here.",
+            f"Pad that size to {shapes[0].padded:,}.",
+        )
+
+
+def _workload_findings(benchmark: Benchmark) -> Iterator[Finding]:
+    for workload in benchmark.workloads:
+        if workload.batch is None:
+            message = f"{workload.name} does not fit even at batch 1."
+            action = "Raise --max-memory if you gave it, or take a device with more memory."
+            yield Code.DOES_NOT_FIT.warning(message, action)
+        elif (workload.mfu or 0) > 1:
+            message = f"{workload.name} is over the peak, which was probably measured under load."
+            yield Code.ABOVE_PEAK.error(message, "Measure again on an idle machine.")
+    for stop, (cause, action) in _EARLY_STOPS.items():
+        if names := [each.name for each in benchmark.workloads if each.stopped == stop]:
+            message = f"{', '.join(names)}: the batch stopped growing because {cause}, so "
+            yield Code.NOT_SATURATED.info(f"{message}a larger one may be faster.", action)
+
+
+def _timing_findings(benchmark: Benchmark) -> Iterator[Finding]:
+    windows = {each.dtype: each.window for each in benchmark.matmuls}
+    windows |= {each.name: each.window for each in benchmark.workloads}
+    windows |= {each.kernel: each.window for each in benchmark.kernels}
+    drifting, noisy = [], []
+    for name, window in windows.items():
+        if window and abs(window.drift or 0) > _MOST_DRIFT and window.iterations >= 9:
+            drifting.append(f"{name} by {window.drift:+.1%}")
+        if window and window.interval and window.interval[1] > _MARGIN * window.rate:
+            noisy.append(name)
+    if drifting:
+        yield Code.DRIFT.warning(
+            f"The rate moved during its window: {', '.join(drifting)}. The device was still "
+            "heating up, or is shared.",
+            "Give a longer --duration, on a machine that does nothing else.",
+        )
+    if noisy:
+        message = f"The 95% interval is wider than ±10% for {', '.join(noisy)}."
+        yield Code.NOISY.warning(message, "Give a longer --duration, on a machine that is idle.")
+
+
+def _straggler_findings(benchmark: Benchmark) -> Iterator[Finding]:
+    uneven = [
+        spread
+        for spread in benchmark.spreads
+        if min(spread.values) < _LEAST_SHARE_OF_MEDIAN_RANK * median(spread.values)
+    ]
+    if worst := max(uneven, key=lambda spread: spread.cost, default=None):
+        share = percent(min(worst.values) / median(worst.values))
+        yield Code.STRAGGLER.warning(
+            f"Rank {worst.slowest} ({benchmark.ranks[worst.slowest]}) holds {share} of the median "
+            f"in {worst.name}. A synchronous job loses {percent(worst.cost)} by waiting for it.",
+            _CHECK_DEVICE,
         )
 
 
 def check_device(benchmarks: Sequence[Benchmark], device: str | None) -> None:
-    for each in benchmarks:
-        if device and each.device != device:
+    """Refuse a benchmark of another kind of device."""
+    for benchmark in benchmarks:
+        if device and benchmark.device != device:
             raise InputError(
-                f"{each.saved or 'the benchmark'} is of {each.device or each.device_name}, and "
-                "the device here is "
-                f"{device}. Give a benchmark of the same kind of device."
+                f"{benchmark.saved or 'the benchmark'} is of "
+                f"{benchmark.device or benchmark.device_name}, and the device here is {device}. "
+                "Give a benchmark of the same kind of device."
             )
 
 
 def matmul_rates(benchmarks: Sequence[Benchmark], dtype: str | None) -> tuple[float, float] | None:
     """The burst and the sustained rate. Of several, the last that was given counts."""
-    own = (rate for each in reversed(benchmarks) for rate in each.matmuls if rate.dtype == dtype)
-    pairs = ((each.burst_flops_per_s, each.sustained_flops_per_s) for each in own)
-    return next(((burst, held) for burst, held in pairs if burst and held), None)
+    for benchmark in reversed(benchmarks):
+        for matmul in benchmark.matmuls:
+            if matmul.dtype == dtype and matmul.burst_flops_per_s and matmul.sustained_flops_per_s:
+                return matmul.burst_flops_per_s, matmul.sustained_flops_per_s
+    return None
 
 
 def bandwidth(benchmarks: Sequence[Benchmark]) -> float | None:
@@ -130,17 +159,18 @@ def attach_benchmarks(report: Report, run: Run) -> Report:
             f"the benchmark has no matmul rate for {report.dtype or 'this job'}. Measure one with "
             f"`flopsight bench matmul --dtype {report.dtype or 'bf16'}`, or correct --dtype."
         )
-    own = report.model_flops_per_s_per_device
-    far = [f for each in benchmarks for f in each.findings if f.code == Code.BELOW_PUBLISHED]
-    if own and own > _WIDE * rates[0]:
-        message = f"The job's {speed(own)} are over the benchmark's burst of {speed(rates[0])}."
-        far.append(
+    burst, sustained = rates
+    job_rate = report.model_flops_per_s_per_device
+    warnings = [f for each in benchmarks for f in each.findings if f.code == Code.BELOW_PUBLISHED]
+    if job_rate and job_rate > _MARGIN * burst:
+        message = f"The job's {speed(job_rate)} are over the benchmark's burst of {speed(burst)}."
+        warnings.append(
             Code.CEILING_EXCEEDED.warning(message, "Check that both are of the same device.")
         )
     return replace(
         report,
-        sustained_peak_flops_per_s=rates[1],
+        sustained_peak_flops_per_s=sustained,
         sustained_peak_basis="measured",
-        mfu_vs_sustained_peak=run.mfu_against(rates[1]),
-        findings=by_severity([*report.findings, *far]),
+        mfu_vs_sustained_peak=run.mfu_against(sustained),
+        findings=by_severity([*report.findings, *warnings]),
     )

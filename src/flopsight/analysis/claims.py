@@ -1,5 +1,9 @@
-"""Which way of counting turns the same run into someone else's figure."""
+"""Which way of counting turns the same run into someone else's figure.
 
+A claim is tried against every convention, alone and with up to two common accounting errors.
+"""
+
+from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
@@ -11,31 +15,36 @@ from flopsight.core.ledger import SHOWN
 from flopsight.core.measures import TOKENS
 from flopsight.core.quantities import percent, short
 
+_MOST_CHANGES = 2
 
-class _Reading(NamedTuple):
+
+class _ClaimExplanation(NamedTuple):
+    """The MFU that the run would have by this convention and with these accounting errors."""
+
     convention: str
-    slips: tuple[Code, ...]
+    errors: tuple[Code, ...]
     mfu: float
 
 
 def explain(claim: float, run: Run) -> list[Finding]:
-    """The simplest readings that give `claim`: none, one change, or two."""
+    """The simplest ways to get `claim`: with no change to the counting, with one, or with two."""
     mfu, convention = run.mfu, run.flops.convention
     assert mfu is not None
     # A claim in whole points stands for anything that rounds to it.
-    whole = abs(claim * 100 - round(claim * 100)) < 1e-9
-    tolerance = max(0.006 * claim, min(0.005, 0.05 * claim) if whole else 0.0005)
+    is_in_whole_points = abs(claim * 100 - round(claim * 100)) < 1e-9
+    rounding = min(0.005, 0.05 * claim) if is_in_whole_points else 0.0005
+    tolerance = max(0.006 * claim, rounding)
     if abs(mfu - claim) <= tolerance:
         message = f"The claimed {percent(claim)} agrees with {percent(mfu)}."
         action = f"Quote it with its convention, {convention}."
         return [Code.CLAIM_MATCHES.info(message=message, action=action)]
 
-    def changes(reading: _Reading) -> int:
-        return len(reading.slips) + (reading.convention != convention)
+    def changes(explanation: _ClaimExplanation) -> int:
+        return len(explanation.errors) + int(explanation.convention != convention)
 
-    fits = [r for r in _readings(run, mfu) if abs(r.mfu - claim) <= tolerance]
-    fits.sort(key=lambda r: (changes(r), r.convention not in SHOWN, "@" in r.convention))
-    if not fits or changes(fits[0]) > 2:
+    fits = [each for each in _explanations(run, mfu) if abs(each.mfu - claim) <= tolerance]
+    fits.sort(key=lambda fit: (changes(fit), fit.convention not in SHOWN, "@" in fit.convention))
+    if not fits or changes(fits[0]) > _MOST_CHANGES:
         return [
             Code.CLAIM_UNEXPLAINED.warning(
                 message=f"The claimed {percent(claim)} is {claim / mfu:.2f}x this figure, "
@@ -44,10 +53,10 @@ def explain(claim: float, run: Run) -> list[Finding]:
                 "the loader both raise a claim. --model lets more conventions be tried.",
             )
         ]
-    best = [r for r in fits if changes(r) == 1] or fits[:1]
-    findings = [_slip(slip, r, claim, run) for r in best for slip in r.slips]
-    if others := [r for r in best if r.convention != convention]:
-        names = ", ".join(f"{r.convention} ({percent(r.mfu)})" for r in others[:4])
+    best = [fit for fit in fits if changes(fit) == 1] or fits[:1]
+    findings = [_error_finding(error, fit.mfu, claim, run) for fit in best for error in fit.errors]
+    if others := [fit for fit in best if fit.convention != convention]:
+        names = ", ".join(f"{fit.convention} ({percent(fit.mfu)})" for fit in others[:4])
         findings.append(
             Code.CLAIM_CONVENTION.info(
                 message=f"The claimed {percent(claim)} fits another convention than "
@@ -58,41 +67,43 @@ def explain(claim: float, run: Run) -> list[Finding]:
     return findings
 
 
-def _readings(run: Run, own_mfu: float) -> list[_Reading]:
-    ledger, counts, by_convention = run.model, run.flops.counts, run.flops.by_convention
+def _explanations(run: Run, true_mfu: float) -> Iterator[_ClaimExplanation]:
+    model, counts, by_convention = run.model, run.flops.counts, run.flops.by_convention
     peak = run.hardware.peak
+    is_sparse_peak = peak and any(finding.code == Code.SPARSE_PEAK for finding in peak.findings)
     mfu_vs_16bit_peak = run.mfu_against(run.hardware.peak_16bit_flops_per_s)
-    idle = max(0, (ledger.params or 0) - (ledger.active_params or 0))
-    sparse_given = peak and any(finding.code == Code.SPARSE_PEAK for finding in peak.findings)
-    slips = [Code.SPARSE_PEAK]
-    if ledger.phase == "train":
-        slips.append(Code.HFU_AS_MFU)
-    if idle > 0:
-        slips.append(Code.TOTAL_VS_ACTIVE)
+    inactive_params = max(0, (model.params or 0) - (model.active_params or 0))
+    flops_per_param = 6 if model.phase == "train" else 2
+    possible = [Code.SPARSE_PEAK]
+    if model.phase == "train":
+        possible.append(Code.HFU_AS_MFU)
+    if inactive_params:
+        possible.append(Code.TOTAL_VS_ACTIVE)
     if mfu_vs_16bit_peak is not None:
-        slips.append(Code.CLAIM_16BIT_PEAK)
+        possible.append(Code.CLAIM_16BIT_PEAK)
 
-    readings = []
-    for chosen in (combo for n in range(3) for combo in combinations(slips, n)):
-        # With so many dated rules, one of them would fit almost any slip by chance.
-        for name in shown_conventions(by_convention) if chosen else by_convention:
-            own = flops = by_convention[name]
-            if Code.TOTAL_VS_ACTIVE in chosen:
-                flops += (6 if ledger.phase == "train" else 2) * idle * counts.get(TOKENS, 0)
+    for errors in (each for n in range(_MOST_CHANGES + 1) for each in combinations(possible, n)):
+        # With so many dated rules, one of them would fit almost any error by chance.
+        names = shown_conventions(by_convention) if errors else list(by_convention)
+        for name in names:
+            flops = by_convention[name]
+            if Code.TOTAL_VS_ACTIVE in errors:
+                flops += flops_per_param * inactive_params * counts.get(TOKENS, 0)
             mfu = run.share_of_peak(flops) or 0
-            if Code.SPARSE_PEAK in chosen:
-                mfu *= 2 if sparse_given else 0.5
-            if Code.CLAIM_16BIT_PEAK in chosen:
-                mfu *= (mfu_vs_16bit_peak or 0) / own_mfu
-            factors = [1.0]
-            if Code.HFU_AS_MFU in chosen:
-                stated = ledger.recompute_flops(name, counts) or 0
-                factors = [1 + stated / own, 4 / 3] if stated else [4 / 3]
-            readings += [_Reading(name, chosen, mfu * factor) for factor in factors]
-    return readings
+            if Code.SPARSE_PEAK in errors:
+                mfu *= 2 if is_sparse_peak else 0.5
+            if Code.CLAIM_16BIT_PEAK in errors:
+                mfu *= (mfu_vs_16bit_peak or 0) / true_mfu
+            if Code.HFU_AS_MFU in errors:
+                # The recompute that was stated is tried first, and then full recompute.
+                if recomputed := model.recompute_flops(name, counts):
+                    hfu = mfu * (1 + recomputed / by_convention[name])
+                    yield _ClaimExplanation(name, errors, hfu)
+                mfu *= 4 / 3
+            yield _ClaimExplanation(name, errors, mfu)
 
 
-def _slip(code: Code, reading: _Reading, claim: float, run: Run) -> Finding:
+def _error_finding(code: Code, mfu_with_error: float, claim: float, run: Run) -> Finding:
     cause, action = {
         Code.SPARSE_PEAK: (
             "one of the two figures is divided by the 2:4-sparse peak, twice the dense one",
@@ -112,5 +123,5 @@ def _slip(code: Code, reading: _Reading, claim: float, run: Run) -> Finding:
             "State the peak's precision beside the figure.",
         ),
     }[code]
-    message = f"The claimed {percent(claim)} comes out, as {percent(reading.mfu)}, if {cause}."
+    message = f"The claimed {percent(claim)} comes out, as {percent(mfu_with_error)}, if {cause}."
     return code.warning(message, action)

@@ -1,4 +1,4 @@
-"""The rate that no kernel could pass, for a device that is held below its rated clock."""
+"""The rate that no kernel could pass, for a device that runs below its rated clock."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,8 @@ class Limits:
     rated_clock_hz: float | None = None
     devices: tuple[Device, ...] | None = None
 
-    def parts(self, usual: str | None) -> Parts:
+    def device_lookup(self, usual: str | None) -> Parts:
+        """A lookup in which a GPU of no known model is the device called `usual`."""
         return Parts(
             catalogue=self.devices or catalogue(),
             usual=self.device(usual),
@@ -29,12 +30,13 @@ class Limits:
         )
 
     def device(self, name: str | None) -> Device | None:
-        known = (self.devices or catalogue()) if name and name != "cpu" else ()
-        return next((device for device in known if device.id == name), None)
+        if not name or name == "cpu":
+            return None
+        return next((device for device in self.devices or catalogue() if device.id == name), None)
 
 
-def ceiling(report: Report, limits: Limits, seen_clock_hz: float | None) -> Ceiling | None:
-    """What the user gave or measured comes first, then the job's clock, then the catalogue."""
+def find_ceiling(report: Report, limits: Limits, seen_clock_hz: float | None) -> Ceiling | None:
+    """The ceiling by what the user gave or measured, else by the job's clock or the catalogue."""
     peak = report.peak_flops_per_s
     if peak is None:
         return None
@@ -44,24 +46,27 @@ def ceiling(report: Report, limits: Limits, seen_clock_hz: float | None) -> Ceil
                 f"--sustained-tflops is over the peak of {speed(peak)}. Correct it, or --dtype."
             )
         return Ceiling(flops_per_s=given, basis="user")
-    rated = limits.rated_clock_hz
-    if not rated and (device := limits.device(report.device)):
+    rated_hz = limits.rated_clock_hz
+    if not rated_hz and (device := limits.device(report.device)):
         # Only the tensor cores are rated below the boost clock.
-        rated = (report.dtype != "fp32" and device.rated_clock_hz) or device.boost_clock_hz
-    held = report.sustained_peak_flops_per_s
-    if held and report.sustained_peak_basis == "measured" and not limits.clock_hz:
-        return Ceiling(flops_per_s=min(held, peak), basis="measured")
-    clock = limits.clock_hz or seen_clock_hz
-    if limits.clock_hz and not rated:
+        tensor_core_hz = None if report.dtype == "fp32" else device.rated_clock_hz
+        rated_hz = tensor_core_hz or device.boost_clock_hz
+    sustained = report.sustained_peak_flops_per_s
+    if sustained and report.sustained_peak_basis == "measured" and not limits.clock_hz:
+        return Ceiling(flops_per_s=min(sustained, peak), basis="measured")
+    clock_hz = limits.clock_hz or seen_clock_hz
+    if limits.clock_hz and not rated_hz:
         raise InputError(
             "--clock-mhz needs the clock that the peak is rated at, and the catalogue has none "
             "for this device. Give --rated-clock-mhz."
         )
-    if clock and rated:
+    if clock_hz and rated_hz:
         return Ceiling(
-            flops_per_s=peak * min(1, clock / rated),
+            flops_per_s=peak * min(1, clock_hz / rated_hz),
             basis="clock" if limits.clock_hz else "telemetry",
-            clock_hz=clock,
-            rated_clock_hz=rated,
+            clock_hz=clock_hz,
+            rated_clock_hz=rated_hz,
         )
-    return Ceiling(flops_per_s=held, basis="catalogue") if held and held < peak else None
+    if sustained and sustained < peak:
+        return Ceiling(flops_per_s=sustained, basis="catalogue")
+    return None

@@ -91,8 +91,8 @@ def count_flops(
 
 def flops_by_convention(ledger: Ledger, counts: Counts) -> dict[str, int | float]:
     """The model FLOPs under every convention that `counts` suffice for."""
-    found = ((name, ledger.flops(name, counts)) for name in ledger.conventions())
-    return {name: flops for name, flops in found if flops is not None}
+    by_convention = {name: ledger.flops(name, counts) for name in ledger.conventions()}
+    return {name: flops for name, flops in by_convention.items() if flops is not None}
 
 
 def choose_convention(ledger: Ledger, counts: Counts, asked: str | None) -> str | None:

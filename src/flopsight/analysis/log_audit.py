@@ -4,7 +4,7 @@ A printed rate, times the step's time, is the work that the framework charged. T
 since it does not change with the pace.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,17 +20,22 @@ from flopsight.sources.logs.runs import LoggedRun
 
 _TOLERANCE = 0.0025
 # Half of the last digit that frameworks print: of an MFU, and of a rate in FLOP/s.
-_MFU_DIGIT, _RATE_DIGIT = 0.00005, 0.05e12
-_SAME_PEAK = 0.01
-_A100 = 312e12
-_WITH_RECOMPUTE = "megatron@2021-04-09"
+_MFU_ROUNDING = 0.00005
+_RATE_ROUNDING = 0.05e12
+_PEAK_TOLERANCE = 0.01
+_A100_PEAK = 312e12
+_RULE_WITH_RECOMPUTE = "megatron@2021-04-09"
 # NeMo 1 takes the vocabulary of the model that the run is named after.
-_VOCABULARIES = (32000, 51200, 128256)
+_NEMO_VOCABULARIES = (32000, 51200, 128256)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrintedFigures:
-    """`flops` is charged for a token. `flops_per_peak` is that over the framework's peak."""
+    """What a framework printed of its own speed.
+
+    `flops` is the work that it charged for a token. If it printed an MFU and no FLOP rate,
+    only `flops_per_peak` is known: that work divided by the peak that it assumed.
+    """
 
     run: LoggedRun
     mfu: float | None
@@ -39,181 +44,238 @@ class PrintedFigures:
     flops_per_peak: float | None
 
 
-def printed(run: LoggedRun, tokens: float | None, step_tokens: float | None) -> PrintedFigures:
-    """`tokens` are one device's in one of the log's amounts."""
+def printed_figures(
+    run: LoggedRun, device_tokens: float | None, step_tokens: float | None
+) -> PrintedFigures:
+    """`device_tokens` are one device's tokens in one unit of the log's amounts."""
     facts, steady = run.facts, run.steady
-    rate, work, share = (run.median(name) for name in ("tflops", "tflops_s", "mfu_s"))
-    work = work * 1e12 if work else (facts.flops_per_s or 0) * steady.seconds / steady.amount
-    flops = work / tokens if work and tokens else None
+    tflops, unit_tflop, unit_s_at_peak = map(run.median, ("tflops", "tflops_s", "mfu_s"))
+    if unit_tflop:
+        unit_flops = unit_tflop * 1e12
+    else:
+        unit_flops = (facts.flops_per_s or 0) * steady.seconds / steady.amount
+    token_flops = unit_flops / device_tokens if unit_flops and device_tokens else None
     if facts.step_flops and step_tokens:
-        flops = facts.step_flops / step_tokens
+        token_flops = facts.step_flops / step_tokens
     return PrintedFigures(
         run=run,
         mfu=run.median("mfu"),
-        flops_per_s=rate * 1e12 if rate else facts.flops_per_s,
-        flops=flops,
-        flops_per_peak=share / tokens if share and tokens else None,
+        flops_per_s=tflops * 1e12 if tflops else facts.flops_per_s,
+        flops=token_flops,
+        flops_per_peak=unit_s_at_peak / device_tokens if unit_s_at_peak and device_tokens else None,
     )
 
 
-class _Reading(NamedTuple):
-    rank: tuple[int, int]
+class _LogExplanation(NamedTuple):
+    """One way in which the framework may have come to its figure.
+
+    `ratio` is the work that it charged over this way's count. `guesses` counts an accounting
+    `error` and a peak other than the likeliest. `remoteness` ranks the convention, from 0.
+    """
+
     convention: str
-    slip: Code | None
+    error: Code | None
     peak: float | None
     ratio: float
+    guesses: int
+    remoteness: int
 
 
-def attach_log_audit(report: Report, flops: FlopTotals, said: PrintedFigures | None) -> Report:
+def attach_log_audit(report: Report, flops: FlopTotals, printed: PrintedFigures | None) -> Report:
     """The report with the framework's own figure, if it has a log, and what explains it."""
-    if said is None:
+    if printed is None:
         return replace(report, logged=LoggedFigures())
-    positions = flops.counts.get(PADDED + TOKENS) or flops.counts.get(TOKENS)
-    per_token = {}
-    if positions and not flops.is_too_uncertain:
-        per_token = {name: work / positions for name, work in flops.by_convention.items()}
-    figures, findings = _audit(said, report, per_token)
+    peak = _stated_peak(printed, report)
+    explanations = list(_explanations(printed, report, flops, peak))
+    best = _best_fit(explanations, printed)
+    if best and best.peak:
+        peak = best.peak
+    if not printed.mfu:
+        peak = None
+
+    findings = list(_peak_findings(peak, report))
+    if best:
+        findings.append(_explained_finding(printed, best, peak, report))
+    elif explanations:
+        findings.append(_unexplained_finding(printed, explanations, report))
+    figures = LoggedFigures(
+        log=printed.run.log.source,
+        framework=printed.run.log.framework,
+        reported_mfu=printed.mfu,
+        reported_flops_per_s_per_device=printed.flops_per_s,
+        reported_convention=best.convention if best else None,
+        reported_peak_flops_per_s=peak,
+    )
     return replace(report, logged=figures, findings=by_severity([*report.findings, *findings]))
 
 
-def _audit(
-    said: PrintedFigures, report: Report, per_token: Mapping[str, float]
-) -> tuple[LoggedFigures, list[Finding]]:
-    """`per_token` has each convention's FLOPs for a position of the batch."""
-    run, log = said.run, said.run.log
-    peak = run.facts.peak
-    if said.mfu and said.flops_per_s and not peak:
-        peak = said.flops_per_s / said.mfu
-        peak = next((each for each in _peaks(report) if abs(peak / each - 1) < 0.003), peak)
-    readings = list(_readings(run, said, report, per_token, peak))
-    digit = _RATE_DIGIT / said.flops_per_s if said.flops_per_s else _MFU_DIGIT / (said.mfu or 1)
-    fits = [each for each in readings if abs(each.ratio - 1) <= _TOLERANCE + min(digit, 0.02)]
-    # Of a framework's older rules that agree, the latest is named.
-    fits.sort(key=lambda each: each.convention, reverse=True)
-    best = min(fits, key=lambda r: (r.rank, round(abs(r.ratio - 1), 4)), default=None)
-    if best and said.mfu:
-        peak = best.peak or peak
-    found = LoggedFigures(
-        log=log.source,
-        framework=log.framework,
-        reported_mfu=said.mfu,
-        reported_flops_per_s_per_device=said.flops_per_s,
-        reported_convention=best and best.convention,
-        reported_peak_flops_per_s=peak if said.mfu else None,
+def _stated_peak(printed: PrintedFigures, report: Report) -> float | None:
+    """The peak that the log names, or else the one that its rate and its MFU imply."""
+    if printed.run.facts.peak or not (printed.mfu and printed.flops_per_s):
+        return printed.run.facts.peak
+    implied = printed.flops_per_s / printed.mfu
+    return next(
+        (peak for peak in _likely_peaks(report) if abs(implied / peak - 1) < 0.003), implied
     )
-    figure = f"an MFU of {percent(said.mfu)}" if said.mfu else "its total FLOPs"
-    if said.flops_per_s and not said.mfu:
-        figure = f"{speed(said.flops_per_s)} per device"
-    findings = list(_of_peak(found, report))
-    if best:
-        findings += _explained(figure, best, found, report)
-    elif readings:
-        findings.append(_unexplained(figure, readings, report))
-    return found, findings
 
 
-def _peaks(report: Report) -> list[float]:
-    """This device's, then those that are taken by mistake."""
-    own = report.peak_flops_per_s
-    wide = (
-        own
-        and report.mfu
-        and report.mfu_vs_16bit_peak
-        and own * report.mfu / report.mfu_vs_16bit_peak
-    )
-    return [each for each in (own, wide, _A100, 2 * (wide or own or 0)) if each]
+def _16bit_peak(report: Report) -> float | None:
+    """The device's 16-bit peak, if the job runs in fewer bits."""
+    if not (report.peak_flops_per_s and report.mfu and report.mfu_vs_16bit_peak):
+        return None
+    return report.peak_flops_per_s * report.mfu / report.mfu_vs_16bit_peak
 
 
-def _readings(
-    run: LoggedRun,
-    said: PrintedFigures,
-    report: Report,
-    per_token: Mapping[str, float],
-    stated: float | None,
-) -> Iterator[_Reading]:
-    charged: list[tuple[int, float | None, float]] = [(0, None, said.flops)] if said.flops else []
-    if said.flops_per_peak and not charged:
-        # A stated peak is sure, unless it is only the framework's default.
-        peaks = [stated] * bool(stated) + _peaks(report) * (stated in (None, _A100))
-        charged = [(min(n, 1), p, said.flops_per_peak * p) for n, p in enumerate(peaks) if p]
-    idle = max(0, (report.params or 0) - (report.active_params or 0))
-    model, rule = run.facts.model, run.log.rule
-    for name, flops in per_token.items():
-        own = name.partition("@")[0] == rule
-        if "@" in name and rule and not own:
+def _likely_peaks(report: Report) -> list[float]:
+    """The job's peak, then those that are taken by mistake: 16-bit, an A100's, and 2:4-sparse."""
+    job_peak, peak_16bit = report.peak_flops_per_s, _16bit_peak(report)
+    sparse_peak = 2 * (peak_16bit or job_peak or 0)
+    return [peak for peak in (job_peak, peak_16bit, _A100_PEAK, sparse_peak) if peak]
+
+
+def _charged_by_peak(
+    printed: PrintedFigures, report: Report, stated_peak: float | None
+) -> list[tuple[float | None, float]]:
+    """Each peak that the framework may have used, the likeliest first, with a token's FLOPs."""
+    if printed.flops:
+        return [(None, printed.flops)]
+    if not printed.flops_per_peak:
+        return []
+    peaks = [stated_peak] if stated_peak else []
+    # A stated peak is sure, unless it is only the framework's default.
+    if stated_peak in (None, _A100_PEAK):
+        peaks += _likely_peaks(report)
+    return [(peak, printed.flops_per_peak * peak) for peak in peaks]
+
+
+def _explanations(
+    printed: PrintedFigures, report: Report, flops: FlopTotals, stated_peak: float | None
+) -> Iterator[_LogExplanation]:
+    """Every convention, with and without each accounting error, over every possible peak."""
+    positions = flops.counts.get(PADDED + TOKENS) or flops.counts.get(TOKENS)
+    if not positions or flops.is_too_uncertain:
+        return
+    charged = _charged_by_peak(printed, report, stated_peak)
+    for name, total_flops in flops.by_convention.items():
+        remoteness = _remoteness(name, printed.run.log.rule)
+        if remoteness is None:
             continue
-        tier = (
-            (name != rule)
-            + (not own)
-            + (not own and name not in SHOWN)
-            + 2 * (not own and "@" in name)
-        )
-        slips: dict[Code | None, list[float]] = {None: [flops]}
-        # With so many rules, one of them would fit almost any slip by chance.
-        if name == rule or name in SHOWN:
-            slips[Code.HFU_AS_MFU] = [flops * 4 / 3]
-            slips[Code.TOTAL_VS_ACTIVE] = [flops + 6 * idle] * bool(idle)
-        if own and model and run.log.framework == "NeMo":
-            slips[Code.REPORTED_VOCABULARY] = [
-                flops + 6 * model.hidden * (v - model.vocab) for v in _VOCABULARIES
-            ]
-        for slip, counts in slips.items():
-            for count in counts:
-                for doubt, peak, work in charged:
-                    yield _Reading((bool(slip) + doubt, tier), name, slip, peak, work / count)
+        for error, count in _counts_by_error(name, total_flops / positions, printed.run, report):
+            for place, (peak, token_flops) in enumerate(charged):
+                guesses = int(error is not None) + int(place > 0)
+                yield _LogExplanation(name, error, peak, token_flops / count, guesses, remoteness)
 
 
-def _explained(
-    figure: str, best: _Reading, found: LoggedFigures, report: Report
-) -> Iterator[Finding]:
-    peak = found.reported_peak_flops_per_s
-    how = f"the rule {best.convention}" + (f", over a peak of {speed(peak)}" if peak else "")
-    slip = Code.HFU_AS_MFU if best.convention == _WITH_RECOMPUTE else best.slip
-    cause = {
-        Code.HFU_AS_MFU: "That counts recomputed work too, which makes it HFU.",
-        Code.TOTAL_VS_ACTIVE: f"That charges all {short(report.params or 0)} parameters, though a "
-        f"token visits {short(report.active_params or 0)}.",
-        Code.REPORTED_VOCABULARY: "That is with another model's vocabulary: NeMo picks its "
-        "formula by the run's name.",
-    }
-    ours = f" By {report.convention} MFU is {percent(report.mfu)}." if report.mfu else ""
-    yield (slip or Code.REPORTED_EXPLAINED).finding(
-        severity="warning" if slip else "info",
-        message=f"The log gives {figure}, which comes from {how}."
-        + (f" {cause[slip]}" if slip else "")
-        + ours,
-        action="Compare figures only under one convention and one peak; --convention chooses it.",
+def _remoteness(convention: str, rule: str | None) -> int | None:
+    """How unlikely a framework with this `rule` is to use a convention. None if it cannot."""
+    if convention == rule:
+        return 0
+    if convention.partition("@")[0] == rule:
+        return 1
+    if "@" in convention:
+        return None if rule else 4
+    return 2 if convention in SHOWN else 3
+
+
+def _counts_by_error(
+    convention: str, token_flops: float, run: LoggedRun, report: Report
+) -> Iterator[tuple[Code | None, float]]:
+    """A token's FLOPs as they are, and with each accounting error that is worth trying."""
+    yield None, token_flops
+    # With so many rules, one of them would fit almost any error by chance.
+    if convention == run.log.rule or convention in SHOWN:
+        yield Code.HFU_AS_MFU, token_flops * 4 / 3
+        if (inactive_params := (report.params or 0) - (report.active_params or 0)) > 0:
+            yield Code.TOTAL_VS_ACTIVE, token_flops + 6 * inactive_params
+    model = run.facts.model
+    if model and run.log.framework == "NeMo" and convention.partition("@")[0] == run.log.rule:
+        for vocab in _NEMO_VOCABULARIES:
+            yield Code.REPORTED_VOCABULARY, token_flops + 6 * model.hidden * (vocab - model.vocab)
+
+
+def _best_fit(
+    explanations: list[_LogExplanation], printed: PrintedFigures
+) -> _LogExplanation | None:
+    """The simplest explanation that gives the figure, to the digits that were printed."""
+    if printed.flops_per_s:
+        rounding = _RATE_ROUNDING / printed.flops_per_s
+    else:
+        rounding = _MFU_ROUNDING / (printed.mfu or 1)
+    tolerance = _TOLERANCE + min(rounding, 0.02)
+    fits = [each for each in explanations if abs(each.ratio - 1) <= tolerance]
+    # Of a framework's older rules that agree, the latest is named.
+    fits.sort(key=lambda fit: fit.convention, reverse=True)
+    return min(
+        fits,
+        key=lambda fit: (fit.guesses, fit.remoteness, round(abs(fit.ratio - 1), 4)),
+        default=None,
     )
 
 
-def _unexplained(figure: str, readings: list[_Reading], report: Report) -> Finding:
-    nearest = min((r for r in readings if not r.rank[0]), key=lambda r: abs(r.ratio - 1))
+def _describe(printed: PrintedFigures) -> str:
+    if printed.mfu:
+        return f"an MFU of {percent(printed.mfu)}"
+    return f"{speed(printed.flops_per_s)} per device" if printed.flops_per_s else "its total FLOPs"
+
+
+def _explained_finding(
+    printed: PrintedFigures, best: _LogExplanation, peak: float | None, report: Report
+) -> Finding:
+    message = f"The log gives {_describe(printed)}, which comes from the rule {best.convention}"
+    message += f", over a peak of {speed(peak)}." if peak else "."
+    error = Code.HFU_AS_MFU if best.convention == _RULE_WITH_RECOMPUTE else best.error
+    if error is Code.HFU_AS_MFU:
+        message += " That counts recomputed work too, which makes it HFU."
+    elif error is Code.TOTAL_VS_ACTIVE:
+        message += (
+            f" That charges all {short(report.params or 0)} parameters, though a token visits "
+            f"{short(report.active_params or 0)}."
+        )
+    elif error is Code.REPORTED_VOCABULARY:
+        message += (
+            " That is with another model's vocabulary: NeMo picks its formula by the run's name."
+        )
+    if report.mfu:
+        message += f" By {report.convention} MFU is {percent(report.mfu)}."
+    action = "Compare figures only under one convention and one peak; --convention chooses it."
+    if error:
+        return error.warning(message, action)
+    return Code.REPORTED_EXPLAINED.info(message, action)
+
+
+def _unexplained_finding(
+    printed: PrintedFigures, explanations: list[_LogExplanation], report: Report
+) -> Finding:
+    plain = [each for each in explanations if not each.guesses]
+    nearest = min(plain, key=lambda each: abs(each.ratio - 1))
     action = (
         "Check the model, --seq-len, --num-devices and the batch. A fork may have its own rule."
     )
     if report.origin == "params":
         action = "Give --model: a framework's rule needs the architecture."
     return Code.REPORTED_UNEXPLAINED.warning(
-        message=f"The log gives {figure}, and no known convention or peak explains that. The "
-        f"nearest is {nearest.convention}, of whose count it is {nearest.ratio:.3f} times.",
+        message=f"The log gives {_describe(printed)}, and no known convention or peak explains "
+        f"that. The nearest is {nearest.convention}, of whose count it is {nearest.ratio:.3f} "
+        "times.",
         action=action,
     )
 
 
-def _of_peak(found: LoggedFigures, report: Report) -> Iterator[Finding]:
-    theirs, ours = found.reported_peak_flops_per_s, report.peak_flops_per_s
-    if not (theirs and ours) or abs(theirs / ours - 1) < _SAME_PEAK:
+def _peak_findings(log_peak: float | None, report: Report) -> Iterator[Finding]:
+    """A warning if the log's MFU is over another peak than the job's."""
+    job_peak, peak_16bit = report.peak_flops_per_s, _16bit_peak(report)
+    if not (log_peak and job_peak) or abs(log_peak / job_peak - 1) < _PEAK_TOLERANCE:
         return
     code, cause = Code.REPORTED_PEAK, "another device's"
-    if abs(theirs / ours / 2 - 1) < _SAME_PEAK:
+    if abs(log_peak / job_peak / 2 - 1) < _PEAK_TOLERANCE:
         code, cause = Code.SPARSE_PEAK, "the 2:4-sparse one"
-    elif report.mfu_vs_16bit_peak and abs(theirs / _peaks(report)[1] - 1) < _SAME_PEAK:
+    elif peak_16bit and abs(log_peak / peak_16bit - 1) < _PEAK_TOLERANCE:
         cause = "the 16-bit one"
-    elif theirs == _A100:
+    elif log_peak == _A100_PEAK:
         cause = "an A100's, which frameworks take by default"
     yield code.warning(
-        message=f"The log's MFU is over a peak of {speed(theirs)}, which is {cause}. This job's "
-        f"{report.dtype} peak is {speed(ours)}, so that alone makes the log's figure "
-        f"{ours / theirs:.2f} times what it would be.",
+        message=f"The log's MFU is over a peak of {speed(log_peak)}, which is {cause}. This job's "
+        f"{report.dtype} peak is {speed(job_peak)}, so that alone makes the log's figure "
+        f"{job_peak / log_peak:.2f} times what it would be.",
         action="Quote the figure of this report.",
     )

@@ -10,27 +10,33 @@ from flopsight.reports.report import Noise
 
 _MOST_STRETCHES = 10
 # Student's t at 97.5%, from 1 degree of freedom on.
-_T = (
+_STUDENT_T = (
     *(12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262),
     *(2.228, 2.201, 2.179, 2.160, 2.145, 2.131, 2.120, 2.110, 2.101),
 )
 
 
 def of(pieces: Sequence[tuple[float, float]]) -> Noise | None:
-    """`pieces` are consecutive, each with its work and its time. The speed is a ratio of sums."""
-    work, time_s = sum(each for each, _ in pieces), sum(each for _, each in pieces)
-    if len(pieces) < 2 or not (work and time_s):
+    """The standard error of a speed, given the work and the seconds of its consecutive pieces.
+
+    The pieces are grouped into stretches of equal work. The speed is a ratio of sums, so a
+    stretch's residual is its share of the time less its share of the work.
+    """
+    total_work = sum(work for work, _ in pieces)
+    total_s = sum(seconds for _, seconds in pieces)
+    if len(pieces) < 2 or not (total_work and total_s):
         return None
-    n, done = min(_MOST_STRETCHES, len(pieces)), 0.0
-    excess: dict[int, float] = {}
-    for own, own_s in pieces:
-        place = min(n - 1, int((done + own / 2) / work * n))
-        excess[place] = excess.get(place, 0) + own_s / time_s - own / work
-        done += own
-    if (n := len(excess)) < 2:
+    wanted = min(_MOST_STRETCHES, len(pieces))
+    residuals: dict[int, float] = {}
+    work_before = 0.0
+    for work, seconds in pieces:
+        stretch = min(wanted - 1, int((work_before + work / 2) / total_work * wanted))
+        residuals[stretch] = residuals.get(stretch, 0) + seconds / total_s - work / total_work
+        work_before += work
+    if (count := len(residuals)) < 2:
         return None
-    error = sqrt(sum(each**2 for each in excess.values()) * n / (n - 1))
-    return Noise(relative_error=error, stretches=n)
+    error = sqrt(sum(residual**2 for residual in residuals.values()) * count / (count - 1))
+    return Noise(relative_error=error, stretches=count)
 
 
 def around(speed: float, noise: Noise | None) -> tuple[float, float] | None:
@@ -44,6 +50,6 @@ def interval(ratio: float, before: Noise | None, after: Noise | None) -> tuple[f
         return None
     error = hypot(before.relative_error, after.relative_error)
     spread = sum(each.relative_error**4 / max(1, each.stretches - 1) for each in (before, after))
-    freedom = int(error**4 / spread + 1e-9) if spread else len(_T)
-    reach = exp(min(50, _T[max(1, min(freedom, len(_T))) - 1] * error))
-    return ratio / reach, ratio * reach
+    freedom = int(error**4 / spread + 1e-9) if spread else len(_STUDENT_T)
+    factor = exp(min(50, _STUDENT_T[max(1, min(freedom, len(_STUDENT_T))) - 1] * error))
+    return ratio / factor, ratio * factor

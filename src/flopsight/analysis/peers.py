@@ -1,12 +1,13 @@
 """The published runs that are nearest to a report's, counted as it is counted."""
 
 import csv
+from collections import Counter
 from dataclasses import replace
 from functools import cache
-from math import log2
+from math import inf, log2
 from pathlib import Path
 
-from flopsight.analysis.verdict import LONGEST_SEQUENCE
+from flopsight.analysis.verdict import LONGEST_BAND_SEQUENCE
 from flopsight.core.dtypes import BITS
 from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
@@ -24,50 +25,61 @@ from flopsight.reports.report import Peer, Report, Verdict
 Row = dict[str, str]
 
 DATA = Path(__file__).with_name("published.csv")
-# Parts with one chip and one peak.
+# Devices with one chip and one peak.
 _SAME_CHIP = ({"h100-sxm", "h800-sxm"}, {"a100-sxm-40", "a100-sxm-80", "a800-sxm-80"})
-_SIZE_FACTOR, _CONTEXT_FACTOR = 4, 2
+# A peer is within these factors of the run's active parameters and of its context.
+_SIZE_FACTOR = 4
+_CONTEXT_FACTOR = 2
 _USUAL_CONTEXT = 4096
-_MOST_PEERS, _MOST_ALIKE = 6, 2
+_MOST_PEERS = 6
+_MOST_OF_ONE_STUDY = 2
 _MARGIN = 0.05
-_SHAPE = "layers hidden heads kv_heads head_dim ffn vocab gated tied positions".split()
+_SHAPE_COLUMNS = "layers hidden heads kv_heads head_dim ffn vocab gated tied positions".split()
+_ADVICE = {
+    "below-peers": (
+        Code.BELOW_PEERS,
+        "Published runs are the best of their tuning. Profile to see where yours loses: "
+        "`flopsight run --profile 3`.",
+    ),
+    "above-peers": (
+        Code.ABOVE_PEERS,
+        "Check that the step time includes the data loader and the optimizer, and that padding is "
+        "not counted as tokens.",
+    ),
+}
 
 
 def attach_peers(report: Report) -> Report:
-    """For an MoE or a long context, which have no band, the peers also give the verdict."""
-    size, trainable = report.active_params, report.trainable_params
-    trains = report.phase == "train" and (trainable or 1e99) >= 0.99 * (report.params or 0)
-    if not (report.mfu and size and trains and report.device not in (None, "cpu")):
+    """The report with its peers. They give the verdict on an MoE or a long context too."""
+    active_params = report.active_params
+    is_partly_frozen = (report.trainable_params or inf) < 0.99 * (report.params or 0)
+    is_full_training = report.phase == "train" and not is_partly_frozen
+    if not (report.mfu and active_params and is_full_training) or report.device in (None, "cpu"):
         return report
-    chips = next((each for each in _SAME_CHIP if report.device in each), {report.device})
-    rows = [row for row in published(frozenset(chips)) if _distance(row, report) is not None]
+    devices = next((chip for chip in _SAME_CHIP if report.device in chip), {report.device})
+    near = [row for row in published(frozenset(devices)) if _distance(row, report) is not None]
     bits = BITS[(report.dtype or "bf16").partition("+")[0]]
-    peers = _nearest([row for row in rows if BITS.get(row["dtype"], 16) == bits], report)
-    standing = _standing(report, peers, rows)
-    report = replace(report, peers=peers, peer_verdict=standing)
-    unbanded = size < (report.params or 1e99) or (report.seq_len or 0) > LONGEST_SEQUENCE
-    if report.verdict.status != "not-judged" or not unbanded:
+    peers = _nearest([row for row in near if BITS.get(row["dtype"], 16) == bits], report)
+    peer_verdict = _peer_verdict(report, peers, near)
+    report = replace(report, peers=peers, peer_verdict=peer_verdict)
+
+    is_moe = active_params < (report.params or inf)
+    is_long_context = (report.seq_len or 0) > LONGEST_BAND_SEQUENCE
+    if report.verdict.status != "not-judged" or not (is_moe or is_long_context):
         return report
-    verdict = replace(standing, message=f"{report.verdict.message} {standing.message}")
-    findings = [*report.findings]
-    for code, action in _ACTIONS.items():
-        if code == standing.status:
-            findings.append(code.warning(verdict.message, action))
+    verdict = replace(peer_verdict, message=f"{report.verdict.message} {peer_verdict.message}")
+    findings = list(report.findings)
+    if verdict.status in _ADVICE:
+        code, action = _ADVICE[verdict.status]
+        findings.append(code.warning(verdict.message, action))
     return replace(report, verdict=verdict, findings=by_severity(findings))
-
-
-_ACTIONS = {
-    Code.BELOW_PEERS: "Published runs are the best of their tuning. Profile to see where yours "
-    "loses: `flopsight run --profile 3`.",
-    Code.ABOVE_PEERS: "Check that the step time includes the data loader and the optimizer, and "
-    "that padding is not counted as tokens.",
-}
 
 
 @cache
 def published(devices: frozenset[str | None]) -> tuple[Row, ...]:
     """The runs on these devices that are evidence: they reproduce, and can be counted again."""
     header, *lines = DATA.read_text(encoding="utf-8").splitlines()
+    # Parsing only the lines that are wanted keeps `calc` fast.
     marks = [f",{device},usable," for device in devices]
     return tuple(
         csv.DictReader([header, *(line for mark in marks for line in lines if mark in line)])
@@ -75,20 +87,24 @@ def published(devices: frozenset[str | None]) -> tuple[Row, ...]:
 
 
 def _distance(row: Row, report: Report) -> float | None:
-    """In doublings, or None if the run is not near."""
-    active = float(row["active_params"])
-    own, whole = report.active_params or 1, report.params or float("inf")
-    size = abs(log2(active / own))
+    """How unlike the report a published run is, in doublings. None if it is no peer."""
+    row_active, report_active = float(row["active_params"]), report.active_params or 1
+    if (row_active < float(row["params"])) != (report_active < (report.params or inf)):
+        return None  # One is an MoE, and the other is dense.
+    size = abs(log2(row_active / report_active))
     context = abs(log2(int(row["seq_len"]) / (report.seq_len or _USUAL_CONTEXT)))
-    sparse = active < float(row["params"])
-    if sparse != (own < whole) or size > log2(_SIZE_FACTOR) or context > log2(_CONTEXT_FACTOR):
+    if size > log2(_SIZE_FACTOR) or context > log2(_CONTEXT_FACTOR):
         return None
     scale = abs(log2(int(row["devices"]) / report.num_devices)) if report.num_devices else 0
-    return size + context + scale / 8 + (row["device"] != report.device) / 8
+    device = 0 if row["device"] == report.device else 1
+    return size + context + scale / 8 + device / 8
 
 
 def _nearest(rows: list[Row], report: Report) -> tuple[Peer, ...]:
-    """A study's sweep of layouts is one run, its best. A study's model takes two places at most."""
+    """The nearest runs, the highest MFU first.
+
+    A study's sweep of layouts counts as one run, its best. A study's model takes few places.
+    """
 
     def study(row: Row) -> tuple[str, ...]:
         return row["id"].rpartition("-")[0], row["model"], row["seq_len"]
@@ -96,20 +112,20 @@ def _nearest(rows: list[Row], report: Report) -> tuple[Peer, ...]:
     rows = sorted(rows, key=lambda row: float(row["tokens_per_s"]))
     best = {(study(row), row["device"], row["devices"]): row for row in rows}
     peers: list[Peer] = []
-    taken: list[tuple[str, ...]] = []
+    places = Counter[tuple[str, ...]]()
     for row in sorted(best.values(), key=lambda row: (_distance(row, report), row["id"])):
-        if len(peers) < _MOST_PEERS and taken.count(study(row)) < _MOST_ALIKE:
+        if len(peers) < _MOST_PEERS and places[study(row)] < _MOST_OF_ONE_STUDY:
             token_flops = flops_per_token(row, report.convention or "")
             token_device_s = int(row["devices"]) / float(row["tokens_per_s"])
             if mfu := utilization(token_flops, token_device_s, report.peak_flops_per_s):
-                taken.append(study(row))
+                places[study(row)] += 1
                 peers.append(_peer(row, mfu))
     return tuple(sorted(peers, key=lambda peer: -peer.mfu))
 
 
 def flops_per_token(row: Row, convention: str) -> float | None:
     """The run's model FLOPs for a token, if the convention has a rule for its model."""
-    ledger = _ledger(row["built_in"], bool(row["mtp"]), tuple(row[key] for key in _SHAPE))
+    ledger = _ledger(row["built_in"], bool(row["mtp"]), tuple(row[key] for key in _SHAPE_COLUMNS))
     length = int(row["seq_len"])
     flops = ledger.flops(convention, Workload(spans={Span(length): 1}).counts(ledger.measures()))
     return flops and flops / length
@@ -154,31 +170,33 @@ def _peer(row: Row, mfu: float) -> Peer:
     )
 
 
-def _standing(report: Report, peers: tuple[Peer, ...], others: list[Row]) -> Verdict:
+def _peer_verdict(report: Report, peers: tuple[Peer, ...], near: list[Row]) -> Verdict:
+    """Where the MFU lies among the `peers`. `near` are the similar runs in any precision."""
     assert report.mfu
     if not peers:
         message = (
             f"No published run is near: on this chip, at this precision, within {_SIZE_FACTOR}x of "
             f"this size and {_CONTEXT_FACTOR}x of this context."
         )
-        if dtypes := sorted({row["dtype"] for row in others} - {report.dtype, "16-bit"}):
+        if dtypes := sorted({row["dtype"] for row in near} - {report.dtype, "16-bit"}):
             message += f" There are some in {' and '.join(dtypes)}."
         return Verdict(status="not-judged", message=message)
     low, high = peers[-1].mfu, peers[0].mfu
     side = "within"
     if not (1 - _MARGIN) * low <= report.mfu <= (1 + _MARGIN) * high:
         side = "below" if report.mfu < low else "above"
-    reach = f"{percent(low)} to {percent(high)}" if len(peers) > 1 else percent(low)
-    ahead = sum(peer.mfu > report.mfu for peer in peers)
-    doubted = sum(bool(peer.unverified) for peer in peers)
-    message = (
-        f"{percent(report.mfu)} by {report.convention} is "
-        f"{'in line with' if side == 'within' else side} the {reach} of the nearest "
-        + (plural(len(peers), "published run") if len(peers) > 1 else "published run")
-        + f"; {ahead} of them {'is' if ahead == 1 else 'are'} higher" * (0 < ahead < len(peers))
-        + ". Those marked * have an unverified input" * bool(doubted)
-        + "."
-    )
+    relation = "in line with" if side == "within" else side
+    message = f"{percent(report.mfu)} by {report.convention} is {relation} the {percent(low)}"
+    if len(peers) > 1:
+        message += f" to {percent(high)} of the nearest {plural(len(peers), 'published run')}"
+    else:
+        message += " of the nearest published run"
+    higher = sum(peer.mfu > report.mfu for peer in peers)
+    if 0 < higher < len(peers):
+        message += f"; {higher} of them {'is' if higher == 1 else 'are'} higher"
+    message += "."
+    if any(peer.unverified for peer in peers):
+        message += " Those marked * have an unverified input."
     return Verdict(
         status=f"{side}-peers", message=message, convention=report.convention, band=(low, high)
     )

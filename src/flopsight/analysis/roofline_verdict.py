@@ -10,9 +10,10 @@ from flopsight.reports.results.inference import Point
 
 # Shares of the ceiling at which a job is near it, and under which it is far below. Kernels come
 # closer to the bandwidth than a whole forward pass does to the peak.
-_SHARES = {"memory": (0.65, 0.45), "compute": (0.40, 0.30)}
-_LEAST_BATCH, _ROUNDING = 1.5, 1.02
-_CAUSES = {
+_NEAR_AND_FAR = {"memory": (0.65, 0.45), "compute": (0.40, 0.30)}
+_LEAST_BATCH = 1.5
+_CEILING_MARGIN = 1.02
+_FAR_BELOW_ADVICE = {
     "decode": (
         "That points to batching or cache fragmentation: passes run with fewer sequences than "
         "they could, or wait for the host.",
@@ -64,16 +65,17 @@ class RooflinePosition:
 def judge(
     phase: str, bound: str, mfu: float, mfu_ceiling: float, batch: float, on_cpu: bool
 ) -> tuple[Verdict, list[Finding]]:
-    """`batch` is the sequences in one pass of one copy of the model."""
-    share, (near, far) = mfu / mfu_ceiling, _SHARES[bound]
-    said = (
+    """The verdict on a phase. `batch` is the sequences in one pass of one copy of the model."""
+    share = mfu / mfu_ceiling
+    near, far = _NEAR_AND_FAR[bound]
+    summary = (
         f"{phase.capitalize()} at {percent(mfu)} MFU reaches {share:.0%} of the "
         f"{percent(mfu_ceiling)} that {bound} allows."
     )
-    if share > _ROUNDING:
+    if share > _CEILING_MARGIN:
         message = (
-            f"{said} So fewer bytes move than were counted: a larger batch, a shorter context, "
-            "quantised weights, shared prefixes or speculative decoding."
+            f"{summary} So fewer bytes move than were counted: a larger batch, a shorter "
+            "context, quantised weights, shared prefixes or speculative decoding."
         )
         if on_cpu:
             message += " A small model may also stay in a CPU's cache."
@@ -82,8 +84,8 @@ def judge(
         return Verdict(status="above-ceiling", message=message), [finding]
     if batch < _LEAST_BATCH and bound == "memory":
         message = (
-            f"{said} Batch 1 is too small to say anything about the device: every pass reads all "
-            "the weights for one sequence."
+            f"{summary} Batch 1 is too small to say anything about the device: every pass reads "
+            "all the weights for one sequence."
         )
         action = (
             "Measure with many sequences at once. For one, judge by MBU and the time of a token."
@@ -91,15 +93,16 @@ def judge(
         finding = Code.BATCH_TOO_SMALL.info(message, action)
         return Verdict(status="not-judged", message=message), [finding]
     if share >= near:
-        return Verdict(status="near-ceiling", message=f"{said} That is well optimised."), []
+        return Verdict(status="near-ceiling", message=f"{summary} That is well optimised."), []
     if share >= far or on_cpu:
-        return Verdict(status="under-ceiling", message=f"{said} There is room to gain."), []
-    cause, action = _CAUSES[phase]
-    finding = Code.BELOW_CEILING.warning(f"{said} {cause}", action)
+        return Verdict(status="under-ceiling", message=f"{summary} There is room to gain."), []
+    cause, action = _FAR_BELOW_ADVICE[phase]
+    finding = Code.BELOW_CEILING.warning(f"{summary} {cause}", action)
     return Verdict(status="below-ceiling", message=finding.message), [finding]
 
 
 def too_large(point: Point) -> list[Finding]:
+    """A warning if the weights and the cache are known not to fit in a device's memory."""
     if point.fits is not False:
         return []
     finding = Code.DOES_NOT_FIT.warning(

@@ -133,6 +133,7 @@ class Run:
         return utilization(flops, self.device_s, self.hardware.peak_flops_per_s)
 
     def mfu_against(self, peak_flops_per_s: float | None) -> float | None:
+        """The MFU against any peak. None if the work is so uncertain that only a range is given."""
         if self.flops.is_too_uncertain:
             return None
         return utilization(self.flops.model_flops, self.device_s, peak_flops_per_s)
@@ -147,6 +148,7 @@ class Run:
 
     @property
     def mfu_range(self) -> tuple[float, float | None] | None:
+        """The least and the most that the MFU can be, if the work is an estimate."""
         estimate = self.share_of_peak(self.flops.model_flops)
         if estimate is None or self.flops.bounds is None:
             return None

@@ -10,15 +10,15 @@ from flopsight.reports.report import Verdict
 # What well-tuned large dense training reaches, by the first word of a catalogue id. The 800s are
 # the same chips with slower links.
 _BANDS = {"h100": (0.35, 0.45), "h800": (0.35, 0.45), "a100": (0.50, 0.60), "a800": (0.50, 0.60)}
-_LEAST_PARAMS = 6e9
-_NODE = 8
-LONGEST_SEQUENCE = 8192
+_LEAST_BAND_PARAMS = 6e9
+_DEVICES_PER_NODE = 8
+LONGEST_BAND_SEQUENCE = 8192
 _LEAST_TOKENS_PER_DEVICE = 2048
 _LEAST_PLAUSIBLE_MFU = 0.001
 
 
 def judge(run: Run) -> tuple[Verdict, list[Finding]]:
-    """Training is judged by the published bands, and inference by its own ceiling."""
+    """The run's verdict: by the published bands for training, and by its ceiling for inference."""
     counted_mfu = run.share_of_peak(run.flops.model_flops)
     counted_hfu = run.share_of_peak(run.flops.hardware_flops)
     if counted_mfu and counted_mfu > 1:
@@ -63,7 +63,7 @@ def _wrong_unit_findings(run: Run, mfu: float) -> list[Finding]:
 
 def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Finding]]:
     family = (peak.device or "").partition("-")[0]
-    if reasons := _outside_the_band(run, family):
+    if reasons := _reasons_for_no_band(run, family):
         message = (
             "The published bands are for large dense 16-bit training on H100 and A100. They do "
             f"not apply to {' or '.join(reasons)}."
@@ -93,33 +93,36 @@ def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Find
         status=f"{side}-band", message=message, convention=convention, band=(low, high)
     )
     if side == "above":
-        cause, action = _ABOVE
+        cause, action = _ABOVE_BAND_ADVICE
         return verdict, [Code.ABOVE_BAND.warning(f"{message} {cause}", action)]
     if side == "below":
-        cause, action = _below(mfu / low, run.hardware.num_devices or 1)
+        cause, action = _below_band_advice(mfu / low, run.hardware.num_devices or 1)
         return verdict, [Code.BELOW_BAND.warning(f"{message} {cause}", action)]
     return verdict, []
 
 
-_ABOVE = (
+_ABOVE_BAND_ADVICE = (
     "That is more often a short timer or a generous token count than a faster job.",
     "Check that the step time includes the data loader and the optimizer, and that padding is "
     "not counted as tokens.",
 )
 
 
-def _below(of_band: float, devices: int) -> tuple[str, str]:
-    """On H100, 30% means one fault and 20% several. The cuts lie between, in proportion."""
-    if of_band < 25 / 35 and devices > _NODE:
+def _below_band_advice(share_of_band: float, devices: int) -> tuple[str, str]:
+    """The likely cause and the action, by the MFU's share of the band's lower end.
+
+    On H100, whose band begins at 35%, 30% means one fault and 20% several. The cuts lie between.
+    """
+    if share_of_band < 25 / 35 and devices > _DEVICES_PER_NODE:
         return (
             "A gap this wide usually means several faults at once. On several nodes, it points "
             "first to the parallel layout and the topology.",
             "Keep tensor parallelism inside a node, check the links between nodes, and set one "
             "node's MFU beside this. Then profile, before adding GPUs.",
         )
-    if of_band < 25 / 35:
+    if share_of_band < 25 / 35:
         cause = "A gap this wide usually means several faults at once."
-    elif of_band < 32.5 / 35:
+    elif share_of_band < 32.5 / 35:
         cause = "A gap like this usually means one findable fault."
     else:
         cause = "Something small is probably holding it back."
@@ -129,7 +132,7 @@ def _below(of_band: float, devices: int) -> tuple[str, str]:
     )
 
 
-def _outside_the_band(run: Run, family: str) -> list[str]:
+def _reasons_for_no_band(run: Run, family: str) -> list[str]:
     """The ways in which the run is unlike those that the bands come from."""
     model, hardware = run.model, run.hardware
     if hardware.device == "cpu":
@@ -141,8 +144,8 @@ def _outside_the_band(run: Run, family: str) -> list[str]:
         model.phase: model.phase not in ("train", "unknown"),
         "a model of unknown size": model.origin == "trace" and not params,
         "a mixture of experts (MoE)": 0 < active < (params or float("inf")),
-        "long context (over 8,192 tokens)": (run.seq_len or 0) > LONGEST_SEQUENCE,
-        "a small model (under 6B parameters)": 0 < params < _LEAST_PARAMS,
+        "long context (over 8,192 tokens)": (run.seq_len or 0) > LONGEST_BAND_SEQUENCE,
+        "a small model (under 6B parameters)": 0 < params < _LEAST_BAND_PARAMS,
         "a small batch (under 2,048 tokens a device)": _has_small_batch(run),
         f"{hardware.dtype} matmuls": hardware.dtype not in ("bf16", "fp16"),
         "a partly frozen model": trainable is not None and trainable < 0.99 * params,

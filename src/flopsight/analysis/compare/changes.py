@@ -1,23 +1,41 @@
 """What changed between two reports, by how much, and whether that is more than noise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from flopsight.analysis import noise
-from flopsight.analysis.compare import checks
-from flopsight.analysis.compare.checks import DIFFERS, SAME, Basis
+from flopsight.analysis.compare.checks import DIFFERS, SAME, CommonBasis, common_basis
+from flopsight.analysis.compare.differences import difference_findings
 from flopsight.analysis.compare.side import Side
 from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
+from flopsight.core.kernel_classes import ATTENTION, MATMUL
 from flopsight.hardware.device import Device
-from flopsight.reports import waterfall_parts
+from flopsight.reports.report import Noise
 from flopsight.reports.results.comparison import Change, Compared, Move
+from flopsight.reports.waterfall_parts import (
+    BELOW_PEAK,
+    MODEL,
+    OUTSIDE,
+    UNEXPLAINED,
+    UNREACHABLE,
+    WORDS,
+)
 
-MFU, RATE, STEP_TIME = "mfu", "model_flops_per_s_per_device", "step_time_s"
-TOKENS, DEVICE_TOKENS, SEQUENCES = "tokens_per_s", "tokens_per_s_per_device", "sequences_per_s"
+_MFU = "mfu"
+_SUSTAINED_MFU = "sustained_mfu"
+_FLOP_RATE = "model_flops_per_s_per_device"
+_STEP_TIME = "step_time_s"
+_TOKEN_RATE = "tokens_per_s"
+_DEVICE_TOKEN_RATE = "tokens_per_s_per_device"
+_SEQUENCE_RATE = "sequences_per_s"
+
 _LEAST_CHANGE = 1e-6
 _LEAST_MOVE = 0.001
-_SAME_LENGTH = 0.05
+_LENGTH_TOLERANCE = 0.05
+# An interval whose ends differ by more than this factor says nothing.
+_WIDEST_INTERVAL = 2
 # Findings of a side that put its figure in doubt.
 _DOUBTS = (
     Code.ABOVE_PEAK,
@@ -35,8 +53,6 @@ _DOUBTS = (
     Code.STALL,
     Code.LINES_LEFT_OUT,
 )
-# An interval whose ends are this far apart says nothing.
-_UNCLEAR = 2
 _NO_INTERVAL = Code.NO_INTERVAL.warning(
     message="One side is a single measurement, so the change cannot be told from noise.",
     action="Compare records or logs with ten steady steps or lines, or traces of several steps.",
@@ -46,35 +62,31 @@ _NO_INTERVAL = Code.NO_INTERVAL.warning(
 def compare(
     a: Side, b: Side, names: tuple[str, str], convention: str | None, devices: Sequence[Device]
 ) -> Compared:
-    basis = checks.basis(a, b, convention)
-    before, after = (_figures(side, basis) for side in (a, b))
-    leads = [name for name in _leads(a, b, basis) if before.get(name) and after.get(name)]
+    """The change from `a` to `b`, led by the figure that best means the same for both."""
+    basis = common_basis(a, b, convention)
+    before, after = _figures(a, basis), _figures(b, basis)
+    metrics = [name for name in _fair_metrics(a, b, basis) if name in before and name in after]
     changes = []
-    for name in dict.fromkeys([*leads, *before]):
-        if (old := before.get(name)) and (new := after.get(name)):
-            reach = noise.interval(new / old, a.noise, b.noise) if name != "sustained_mfu" else None
-            changes.append(
-                Change(
-                    name=name,
-                    before=old,
-                    after=new,
-                    change=new / old - 1,
-                    interval=reach and (reach[0] - 1, reach[1] - 1),
-                )
-            )
-    lead = changes[0] if leads else None
-    findings = list(checks.findings(a, b, basis, devices))
-    findings += [_NO_INTERVAL] * bool(lead and not lead.interval)
+    for name in dict.fromkeys([*metrics, *before]):
+        if name in after:
+            # The noise is that of steady steps, and says nothing of pauses.
+            noises = (None, None) if name == _SUSTAINED_MFU else (a.noise, b.noise)
+            changes.append(change_of(name, before[name], after[name], *noises))
+    lead = changes[0] if metrics else None
+
+    findings = list(difference_findings(a, b, basis, devices))
+    if lead and not lead.interval:
+        findings.append(_NO_INTERVAL)
     for word, side in (("Before", a), ("After", b)):
         findings += (
             replace(f, message=f"{word}: {f.message}") for f in side.findings if f.code in _DOUBTS
         )
-    same = all(basis.status(name) != DIFFERS for name in ("counting", "window", "model"))
+    is_alike = all(basis.status(name) != DIFFERS for name in ("counting", "window", "model"))
     return Compared(
         findings=by_severity(findings),
         before=names[0],
         after=names[1],
-        comparable=bool(same and basis.peak and before.get(MFU) and after.get(MFU)),
+        comparable=bool(is_alike and basis.peak and _MFU in before and _MFU in after),
         convention=basis.convention,
         checks=basis.checks,
         metric=lead.name if lead else None,
@@ -82,117 +94,144 @@ def compare(
         interval=lead.interval if lead else None,
         outcome=outcome(lead),
         changes=tuple(changes),
-        waterfall=tuple(_moves(a, b, basis)),
+        waterfall=tuple(_waterfall_moves(a, b, basis)),
     )
 
 
-def _factor(side: Side, basis: Basis) -> float:
-    """From a side's own MFU to that on the common basis."""
-    peak = side.peak_flops_per_s / basis.peak if basis.peak and side.peak_flops_per_s else 1
-    return (side.scale(basis.convention) if basis.convention else 1) * peak
+def change_of(
+    name: str, before: float, after: float, before_noise: Noise | None, after_noise: Noise | None
+) -> Change:
+    """The relative change in one figure, with its 95% interval if both noises are known."""
+    ratios = noise.interval(after / before, before_noise, after_noise)
+    interval = (ratios[0] - 1, ratios[1] - 1) if ratios else None
+    return Change(
+        name=name, before=before, after=after, change=after / before - 1, interval=interval
+    )
 
 
-def _figures(side: Side, basis: Basis) -> dict[str, float | None]:
-    rate, devices = side.tokens_per_s, side.num_devices
-    found = {
-        TOKENS: rate,
-        STEP_TIME: side.step_time_s,
-        DEVICE_TOKENS: side.tokens_per_s_per_device or (rate and devices and rate / devices),
-    }
-    found |= {} if rate else {SEQUENCES: side.sequences_per_s}
-    if basis.convention:
-        scale, factor = side.scale(basis.convention), _factor(side, basis)
-        found[RATE] = (side.model_flops_per_s_per_device or 0) * scale
-        found[MFU] = (side.mfu or 0) * factor
-        if basis.status("precision") == DIFFERS and side.dtype != "fp32":
-            found["mfu_vs_16bit_peak"] = (side.mfu_vs_16bit_peak or side.mfu or 0) * scale
-        found["sustained_mfu"] = (side.sustained_mfu or 0) * factor
-    return found
-
-
-def _leads(a: Side, b: Side, basis: Basis) -> list[str]:
-    """The figures that mean the same on both sides, the most telling first."""
-    lengths = a.seq_len and b.seq_len and abs(a.seq_len / b.seq_len - 1) > _SAME_LENGTH
-    same_work = basis.status("model") != DIFFERS and not lengths
-    batch, scaled = basis.status("batch"), a.num_devices != b.num_devices
-    steps = [STEP_TIME] * (same_work and batch != DIFFERS)
-    rates = [TOKENS, *steps * (batch == SAME), DEVICE_TOKENS, SEQUENCES, *steps] * same_work
-    if basis.peak:
-        return [MFU, RATE, *rates] if scaled else [MFU, *rates, RATE]
-    # More of the same devices are judged as MFU would judge them.
-    alike = a.device == b.device and basis.status("precision") != DIFFERS
-    return [*[DEVICE_TOKENS] * (scaled and alike and same_work), *rates, RATE]
-
-
-def outcome(lead: Change | None) -> str:
-    if lead is None:
+def outcome(change: Change | None) -> Literal["better", "worse", "noise", "unknown"]:
+    if change is None:
         return "unknown"
-    low, high = lead.interval or (lead.change, lead.change)
+    low, high = change.interval or (change.change, change.change)
     if low <= _LEAST_CHANGE and high >= -_LEAST_CHANGE:
-        return "unknown" if 1 + high > _UNCLEAR * (1 + low) else "noise"
-    return "better" if (lead.change > 0) != (lead.name == STEP_TIME) else "worse"
+        return "unknown" if 1 + high > _WIDEST_INTERVAL * (1 + low) else "noise"
+    higher_is_better = change.name != _STEP_TIME
+    return "better" if (change.change > 0) == higher_is_better else "worse"
 
 
-def _moves(a: Side, b: Side, basis: Basis) -> Iterator[Move]:
-    """Only a side with traces can see inside a step, so both must have them, or neither."""
-    priced = [any(part.name == waterfall_parts.MODEL for part in side.waterfall) for side in (a, b)]
+def _mfu_factor(side: Side, basis: CommonBasis) -> float:
+    """The factor from a side's own MFU to its MFU on the common basis."""
+    factor = side.convention_factor(basis.convention) if basis.convention else 1
+    if basis.peak and side.peak_flops_per_s:
+        factor *= side.peak_flops_per_s / basis.peak
+    return factor
+
+
+def _figures(side: Side, basis: CommonBasis) -> dict[str, float]:
+    """The figures that a side has, on the common basis, by their JSON keys."""
+    device_token_rate = side.tokens_per_s_per_device
+    if not device_token_rate and side.tokens_per_s and side.num_devices:
+        device_token_rate = side.tokens_per_s / side.num_devices
+    figures = {
+        _TOKEN_RATE: side.tokens_per_s,
+        _STEP_TIME: side.step_time_s,
+        _DEVICE_TOKEN_RATE: device_token_rate,
+        _SEQUENCE_RATE: None if side.tokens_per_s else side.sequences_per_s,
+    }
+    if basis.convention:
+        flops_factor = side.convention_factor(basis.convention)
+        figures[_FLOP_RATE] = (side.model_flops_per_s_per_device or 0) * flops_factor
+        figures[_MFU] = (side.mfu or 0) * _mfu_factor(side, basis)
+        if basis.status("precision") == DIFFERS and side.dtype != "fp32":
+            figures["mfu_vs_16bit_peak"] = (side.mfu_vs_16bit_peak or side.mfu or 0) * flops_factor
+        figures[_SUSTAINED_MFU] = (side.sustained_mfu or 0) * _mfu_factor(side, basis)
+    return {name: value for name, value in figures.items() if value}
+
+
+def _fair_metrics(a: Side, b: Side, basis: CommonBasis) -> list[str]:
+    """The figures that mean the same on both sides, the most telling first."""
+    lengths_differ = a.seq_len and b.seq_len and abs(a.seq_len / b.seq_len - 1) > _LENGTH_TOLERANCE
+    if basis.status("model") == DIFFERS or lengths_differ:
+        speeds = []
+    elif basis.status("batch") == SAME:
+        speeds = [_TOKEN_RATE, _STEP_TIME, _DEVICE_TOKEN_RATE, _SEQUENCE_RATE]
+    elif basis.status("batch") == DIFFERS:
+        speeds = [_TOKEN_RATE, _DEVICE_TOKEN_RATE, _SEQUENCE_RATE]
+    else:
+        speeds = [_TOKEN_RATE, _DEVICE_TOKEN_RATE, _SEQUENCE_RATE, _STEP_TIME]
+
+    is_scaled = a.num_devices != b.num_devices
+    if basis.peak:
+        return [_MFU, _FLOP_RATE, *speeds] if is_scaled else [_MFU, *speeds, _FLOP_RATE]
+    if speeds and is_scaled and a.device == b.device and basis.status("precision") != DIFFERS:
+        # More of the same devices are judged as MFU would judge them.
+        return [_DEVICE_TOKEN_RATE, *speeds, _FLOP_RATE]
+    return [*speeds, _FLOP_RATE]
+
+
+def _waterfall_moves(a: Side, b: Side, basis: CommonBasis) -> list[Move]:
+    """The parts whose share changed, the most first, and the model's arithmetic last.
+
+    Only a side with traces can see inside a step, so both must have them, or neither.
+    """
     if not (a.waterfall and b.waterfall) or bool(a.traces) != bool(b.traces):
-        return
-    inside = a.window != b.window
-    shares = [_shares(side, _factor(side, basis), inside, all(priced)) for side in (a, b)]
-    if not all(waterfall_parts.UNREACHABLE in each for each in shares):
+        return []
+    steps_only = a.window != b.window
+    both_have_mfu = all(any(part.name == MODEL for part in side.waterfall) for side in (a, b))
+    before = _shares(a, _mfu_factor(a, basis), steps_only, both_have_mfu)
+    after = _shares(b, _mfu_factor(b, basis), steps_only, both_have_mfu)
+    if UNREACHABLE not in before or UNREACHABLE not in after:
         # A ceiling that is known for one side alone is no change.
-        for side, each in zip((a, b), shares, strict=True):
-            rest = (
-                waterfall_parts.BELOW_PEAK["matmul"] if side.traces else waterfall_parts.UNEXPLAINED
-            )
-            each[rest] = each.get(rest, 0) + each.pop(waterfall_parts.UNREACHABLE, 0)
+        _merge_into(before, _remainder_part(a), UNREACHABLE)
+        _merge_into(after, _remainder_part(b), UNREACHABLE)
     moves = []
-    for name in waterfall_parts.WORDS:
-        old, new = (each.get(name, 0.0) for each in shares)
+    for name in WORDS:
+        old, new = before.get(name, 0.0), after.get(name, 0.0)
         if abs(new - old) >= _LEAST_MOVE:
-            old_s, new_s = (_step_s(s, each, name) for s, each in zip((a, b), shares, strict=True))
             moves.append(
                 Move(
                     name=name,
                     before=old,
                     after=new,
                     change=new - old,
-                    before_step_s=old_s,
-                    after_step_s=new_s,
+                    before_step_s=_seconds_per_step(a, before, name),
+                    after_step_s=_seconds_per_step(b, after, name),
                 )
             )
-    yield from sorted(
-        moves, key=lambda move: (move.name == waterfall_parts.MODEL, -abs(move.change))
-    )
+    return sorted(moves, key=lambda move: (move.name == MODEL, -abs(move.change)))
 
 
-def _outside(name: str) -> bool:
-    return name in waterfall_parts.OUTSIDE and name != "data"
-
-
-def _shares(side: Side, factor: float, inside: bool, priced: bool) -> dict[str, float]:
-    shares = {
-        part.name: part.share for part in side.waterfall if not (inside and _outside(part.name))
-    }
-    rest = waterfall_parts.BELOW_PEAK["matmul"] if side.traces else waterfall_parts.UNEXPLAINED
-    if not priced:
+def _shares(
+    side: Side, mfu_factor: float, steps_only: bool, both_have_mfu: bool
+) -> dict[str, float]:
+    """A side's waterfall on the common basis, as shares that add up to one."""
+    shares = {p.name: p.share for p in side.waterfall if not steps_only or _is_in_a_step(p.name)}
+    if not both_have_mfu:
         # What is known of the arithmetic on one side alone is left out.
-        for name in (
-            waterfall_parts.MODEL,
-            waterfall_parts.UNREACHABLE,
-            *waterfall_parts.BELOW_PEAK.values(),
-            "attention",
-        ):
-            target = "matmul" if side.traces else rest
-            shares[target] = shares.get(target, 0) + shares.pop(name, 0)
-    elif moved := shares[waterfall_parts.MODEL] * (factor - 1):
-        shares[waterfall_parts.MODEL] += moved
-        shares[rest] = shares.get(rest, 0) - moved
-    whole = sum(shares.values()) or 1
-    return {name: share / whole for name, share in shares.items()}
+        for name in (MODEL, UNREACHABLE, *BELOW_PEAK.values(), ATTENTION):
+            _merge_into(shares, MATMUL if side.traces else UNEXPLAINED, name)
+    elif added := shares[MODEL] * (mfu_factor - 1):
+        shares[MODEL] += added
+        shares[_remainder_part(side)] = shares.get(_remainder_part(side), 0) - added
+    total = sum(shares.values()) or 1
+    return {name: share / total for name, share in shares.items()}
 
 
-def _step_s(side: Side, shares: dict[str, float], name: str) -> float | None:
-    steps = sum(share for each, share in shares.items() if not _outside(each))
-    return side.step_time_s * shares.get(name, 0) / steps if side.step_time_s and steps else None
+def _remainder_part(side: Side) -> str:
+    """The part that holds the kernels' time beyond the model's arithmetic."""
+    return BELOW_PEAK[MATMUL] if side.traces else UNEXPLAINED
+
+
+def _merge_into(shares: dict[str, float], target: str, source: str) -> None:
+    shares[target] = shares.get(target, 0) + shares.pop(source, 0)
+
+
+def _is_in_a_step(part: str) -> bool:
+    return part not in OUTSIDE or part == "data"
+
+
+def _seconds_per_step(side: Side, shares: dict[str, float], part: str) -> float | None:
+    steps_share = sum(share for name, share in shares.items() if _is_in_a_step(name))
+    if not (side.step_time_s and steps_share):
+        return None
+    return side.step_time_s * shares.get(part, 0) / steps_share

@@ -15,6 +15,8 @@ Size = Annotated[float, msgspec.Meta(ge=0, le=1e40)]
 
 
 class Side(msgspec.Struct, kw_only=True):
+    """One side of a comparison. Each field is the JSON key of that name in a report."""
+
     mfu: Size | None
     convention: str | None
     findings: list[Finding] = []
@@ -63,19 +65,27 @@ class Side(msgspec.Struct, kw_only=True):
 
     @property
     def step_flops(self) -> float | None:
-        """One device's. Where no model is known, it alone tells that two jobs differ."""
+        """A device's FLOPs in a step, if no model is known. They alone then tell two jobs apart."""
         rate = self.model_flops_per_s_per_device
         return rate * self.step_time_s if rate and self.step_time_s and not self.params else None
 
-    def scale(self, convention: str) -> float:
-        """From the report's own convention to another."""
+    @property
+    def rate_dtype(self) -> str | None:
+        """The dtype as far as the peak goes: fp16 and bf16 run at one rate."""
+        return "bf16" if self.dtype == "fp16" else self.dtype
+
+    def convention_factor(self, convention: str) -> float:
+        """The factor from the FLOPs by the report's own convention to those by another."""
         return self.mfu_by_convention[convention] / self.mfu if self.mfu else 1.0
 
     def conventions(self) -> list[str]:
-        return [*self.mfu_by_convention] if self.mfu else [*filter(None, [self.convention])]
+        if self.mfu:
+            return list(self.mfu_by_convention)
+        return [self.convention] if self.convention else []
 
 
 def side_of(data: Any, source: str) -> Side:
+    """A report's JSON as a side. `source` names it in errors."""
     if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise InputError(f"{source} is from a newer flopsight. Upgrade this one to read it.")
     try:

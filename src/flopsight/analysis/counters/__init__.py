@@ -1,1 +1,1 @@
-"""Hardware counters as a witness to a count."""
+"""Hardware counters, as an independent check of a FLOP count."""

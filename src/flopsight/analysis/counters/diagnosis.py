@@ -22,18 +22,29 @@ from flopsight.core.finding import Finding, Severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, points, speed
 
-# The counters' mean error on real jobs is 6 points.
-MISMATCH_FACTOR, MISMATCH_POINTS = 1.3, 0.05
+# Two figures disagree if they differ by both of these. The counters' mean error on real jobs is 6
+# points.
+_MISMATCH_FACTOR = 1.3
+_MISMATCH_POINTS = 0.05
 _FULL_RECOMPUTE = 4 / 3
-_ALWAYS_BUSY, _LITTLE_TENSOR = 0.9, 0.1
+# Shares of the time.
+_ALWAYS_BUSY = 0.9
+_MOSTLY_ACTIVE = 0.5
+_BARELY_ACTIVE = 0.1
 _OFTEN_STUCK = 0.25
-_MANY_SMS, _TENSOR_OF_SM = 0.5, 0.25
-_THROTTLED_SHARE = 0.1
-# A busy GPU sits at its power cap by design. Only a clock well under the rated one is a fault.
-_CAPPED, _HELD_DOWN, _AT_THE_CAP = 0.98, 0.9, 0.93
-_SLOW_CLOCK, _LESS_WORK, _FEWEST_PEERS = 0.93, 0.75, 3
+_OFTEN_THROTTLED = 0.1
+_LEAST_TENSOR_SHARE_OF_SM = 0.25
+# Shares of the rated clock and power. A busy GPU sits at its power cap by design, so only a clock
+# well under the rated one is a fault.
+_LOWERED_CLOCK = 0.98
+_FAULTY_CLOCK = 0.9
+_CAPPED_POWER = 0.93
+# Shares of what a GPU's peers do.
+_SLOW_CLOCK = 0.93
+_LESS_WORK = 0.75
+_FEWEST_PEERS = 3
 _MOST_NAMED = 4
-_CAUSES = {
+_THROTTLE_CAUSES = {
     "thermal": "heat",
     "power_brake": "the power supply's brake",
     "hardware_slowdown": "its hardware slowdown",
@@ -41,17 +52,24 @@ _CAUSES = {
 
 
 class Slow(NamedTuple):
+    """A GPU that is slower than its peers, the `share` by which it is, and the evidence."""
+
     use: Use
     share: float
     why: str
 
 
-def disagrees(figure: float, witness: float) -> bool:
-    return figure > MISMATCH_FACTOR * witness and figure - witness >= MISMATCH_POINTS - 1e-9
+def _is_far_above(high: float, low: float) -> bool:
+    return high > _MISMATCH_FACTOR * low and high - low >= _MISMATCH_POINTS - 1e-9
+
+
+def _busy_mean(use: Use, name: str) -> float:
+    return mean([use], name, busy=True) or 0
 
 
 def mismatch(what: str, figure: float, busy_ofu: float) -> Iterator[Finding]:
-    if disagrees(figure, busy_ofu):
+    """A warning if an MFU, which `what` names, is more than the tensor cores can have done."""
+    if _is_far_above(figure, busy_ofu):
         yield Code.COUNTER_MISMATCH.warning(
             message=f"{what} is {percent(figure)}, and the counters give an OFU of "
             f"{percent(busy_ofu)} while the GPUs are busy. The tensor cores cannot have done that "
@@ -63,9 +81,11 @@ def mismatch(what: str, figure: float, busy_ofu: float) -> Iterator[Finding]:
         )
 
 
-def uncounted(mfu: float, hfu: float | None, real: float, busy_ofu: float) -> Iterator[Finding]:
+def uncounted_work_findings(
+    mfu: float, hfu: float | None, real_token_share: float, busy_ofu: float
+) -> Iterator[Finding]:
     """Counters see recompute and padding too, so a higher OFU is judged with room for both."""
-    if disagrees(busy_ofu, max(hfu or 0, mfu * _FULL_RECOMPUTE) / real):
+    if _is_far_above(busy_ofu, max(hfu or 0, mfu * _FULL_RECOMPUTE) / real_token_share):
         yield Code.COUNTERS_HIGHER.info(
             message=f"The counters give an OFU of {percent(busy_ofu)} while the GPUs are busy, "
             f"which recompute cannot explain from an MFU of {percent(mfu)}. The GPUs do work that "
@@ -76,10 +96,11 @@ def uncounted(mfu: float, hfu: float | None, real: float, busy_ofu: float) -> It
 
 
 def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
+    """Warnings for GPUs that are busy while their tensor cores do little."""
     util, sms, tensor, dram = (mean(uses, name, busy=True) for name in (UTIL, SM, TENSOR, DRAM))
     if tensor is None:
         return
-    if util and util >= _ALWAYS_BUSY and tensor < _LITTLE_TENSOR:
+    if util and util >= _ALWAYS_BUSY and tensor < _BARELY_ACTIVE:
         cause = "That figure counts any kernel, even one that waits for a collective on a few SMs."
         yield Code.BUSY_NOT_COMPUTING.warning(
             message=f"GPU utilisation is {percent(util)}, and the tensor cores work "
@@ -92,7 +113,7 @@ def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
             "cores stand still, as when a job hangs.",
             action="Look for a hung or waiting collective, and set a timeout on it.",
         )
-    if sms and sms >= _MANY_SMS and tensor < _TENSOR_OF_SM * sms:
+    if sms and sms >= _MOSTLY_ACTIVE and tensor < _LEAST_TENSOR_SHARE_OF_SM * sms:
         memory = f", with memory active {percent(dram)}" if dram else ""
         yield Code.MEMORY_BOUND.warning(
             message=f"The SMs are active {percent(sms)} of the time and the tensor cores "
@@ -102,103 +123,104 @@ def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
         )
 
 
-def _named(uses: Sequence[Use]) -> str:
-    more = len(uses) - _MOST_NAMED
-    return ", ".join(use.gpu.name for use in uses[:_MOST_NAMED]) + f" and {more:,} more" * (
-        more > 0
-    )
+def _gpu_names(uses: Sequence[Use]) -> str:
+    names = ", ".join(use.gpu.name for use in uses[:_MOST_NAMED])
+    return f"{names} and {len(uses) - _MOST_NAMED:,} more" if len(uses) > _MOST_NAMED else names
 
 
-def _held_by(use: Use, parts: Parts) -> tuple[str, Severity] | None:
-    def share(reason: str) -> float:
-        return mean([use], THROTTLED + reason, busy=True) or 0
-
-    if cause := next((c for why, c in _CAUSES.items() if share(why) > _THROTTLED_SHARE), None):
-        return cause, "warning"
-    clock, rated = mean([use], CLOCK, busy=True), parts.rated(use.gpu.model)
-    worked = (mean([use], UTIL, busy=True) or mean([use], TENSOR, busy=True) or 0) > _LITTLE_TENSOR
-    if not (clock and rated and worked):
+def _throttle_cause(use: Use, lookup: Parts) -> tuple[str, Severity] | None:
+    """What holds a GPU's clock down, if anything does, and how grave that is."""
+    for reason, cause in _THROTTLE_CAUSES.items():
+        if _busy_mean(use, THROTTLED + reason) > _OFTEN_THROTTLED:
+            return cause, "warning"
+    clock_hz, rated_hz = _busy_mean(use, CLOCK), lookup.rated(use.gpu.model)
+    util = _busy_mean(use, UTIL)
+    if not (clock_hz and rated_hz and (util or _busy_mean(use, TENSOR)) > _BARELY_ACTIVE):
         return None
-    severity: Severity = "warning" if clock < _HELD_DOWN * rated else "info"
-    if share("power_cap") > _THROTTLED_SHARE and clock < _CAPPED * rated:
-        return "its power cap", severity
-    device = parts.named(use.gpu.model)
-    capped = device and (mean([use], POWER, busy=True) or 0) > _AT_THE_CAP * (device.power_w or 1e9)
-    if severity == "warning" and (mean([use], UTIL, busy=True) or 1) > _MANY_SMS:
-        return (
-            "its power cap, to judge by its watts"
-            if capped
-            else "heat, a power limit or a set clock",
-            severity,
-        )
-    return None
+    is_faulty = clock_hz < _FAULTY_CLOCK * rated_hz
+    reports_cap = _busy_mean(use, THROTTLED + "power_cap") > _OFTEN_THROTTLED
+    if reports_cap and clock_hz < _LOWERED_CLOCK * rated_hz:
+        return "its power cap", "warning" if is_faulty else "info"
+    if not is_faulty or (util or 1) <= _MOSTLY_ACTIVE:
+        return None
+    device = lookup.named(use.gpu.model)
+    if device and device.power_w and _busy_mean(use, POWER) > _CAPPED_POWER * device.power_w:
+        return "its power cap, to judge by its watts", "warning"
+    return "heat, a power limit or a set clock", "warning"
 
 
-def throttling(uses: Sequence[Use], parts: Parts, peak: float | None = None) -> Iterator[Finding]:
-    """`peak` is the job's, if its precision is known."""
-    held: dict[tuple[str, Severity], list[Use]] = defaultdict(list)
+def throttling(uses: Sequence[Use], lookup: Parts, peak: float | None = None) -> Iterator[Finding]:
+    """A finding for each cause of a lowered clock. `peak` is the job's, if its dtype is known."""
+    by_cause: dict[tuple[str, Severity], list[Use]] = defaultdict(list)
     for use in uses:
-        if cause := _held_by(use, parts):
-            held[cause].append(use)
-    for (why, severity), alike in held.items():
-        model = alike[0].gpu.model
-        clock, rated, device = mean(alike, CLOCK, busy=True), parts.rated(model), parts.named(model)
-        ceiling = ""
-        if clock and rated:
-            share = min(1, clock / rated)
-            rates = device.peak_flops_per_s if device else {}
-            rate = peak or rates.get("bf16") or rates.get("fp16")
-            ceiling = (
-                f" At {clock / 1e6:,.0f} MHz of the rated {rated / 1e6:,.0f}, the ceiling is "
-                f"{percent(share)} of the peak" + (f": {speed(share * rate)}." if rate else ".")
+        if cause := _throttle_cause(use, lookup):
+            by_cause[cause].append(use)
+    for (why, severity), throttled in by_cause.items():
+        message = f"{_gpu_names(throttled)}: the clock is held down by {why}."
+        model = throttled[0].gpu.model
+        clock_hz, rated_hz = mean(throttled, CLOCK, busy=True), lookup.rated(model)
+        if clock_hz and rated_hz:
+            share = min(1, clock_hz / rated_hz)
+            message += (
+                f" At {clock_hz / 1e6:,.0f} MHz of the rated {rated_hz / 1e6:,.0f}, the ceiling is "
+                f"{percent(share)} of the peak"
             )
+            device = lookup.named(model)
+            peaks = device.peak_flops_per_s if device else {}
+            rate = peak or peaks.get("bf16") or peaks.get("fp16")
+            message += f": {speed(share * rate)}." if rate else "."
         yield Code.THROTTLED.finding(
             severity=severity,
-            message=f"{_named(alike)}: the clock is held down by {why}.{ceiling}",
+            message=message,
             action="Check that machine's cooling and its power limit. `nvidia-smi -q -d "
             "PERFORMANCE` shows the reasons.",
         )
 
 
-def slow_ones(uses: Sequence[Use], parts: Parts) -> list[Slow]:
-    """In step with the others, a slow GPU does as much work as they do, so its clock gives it
-    away. One that is not in step does less."""
-    alike: dict[tuple[object, ...], list[Use]] = defaultdict(list)
+def slow_ones(uses: Sequence[Use], lookup: Parts) -> list[Slow]:
+    """The GPUs that are slower than the others of their job and model, the slowest first.
+
+    One that runs in step with the others does as much work as they do, so its clock gives it away.
+    One that does not run in step does less work.
+    """
+    groups: dict[tuple[object, ...], list[Use]] = defaultdict(list)
     for use in uses:
         if use.idle_s < use.seconds / 2 and not use.gpu.instance:
-            alike[use.job, use.gpu.model].append(use)
-    found = []
-    for peers in alike.values():
-        clocks = [mean([use], CLOCK, busy=True) or 0 for use in peers]
-        work = [ofu([use], parts, busy=True) or mean([use], TENSOR, busy=True) for use in peers]
-        usual_clock, usual = median_high(clocks), median_high([each or 0 for each in work])
-        for use, clock, own in zip(peers, clocks, work, strict=True):
-            if 0 < clock < _SLOW_CLOCK * usual_clock:
-                why = f"{clock / 1e6:,.0f} MHz against their {usual_clock / 1e6:,.0f}"
-                found.append(Slow(use, 1 - clock / usual_clock, why))
-            elif (
-                own is not None
-                and len(peers) >= _FEWEST_PEERS
-                and _LITTLE_TENSOR < usual > own / _LESS_WORK
-            ):
-                why = f"tensor work of {percent(own)} against their {percent(usual)}"
-                found.append(Slow(use, 1 - own / usual, why))
-    return sorted(found, key=lambda each: -each.share)
+            groups[use.job, use.gpu.model].append(use)
+    slow = []
+    for peers in groups.values():
+        clocks_hz = [_busy_mean(use, CLOCK) for use in peers]
+        works = [ofu([use], lookup, busy=True) or mean([use], TENSOR, busy=True) for use in peers]
+        usual_hz = median_high(clocks_hz)
+        usual_work = median_high([work or 0 for work in works])
+        can_compare_work = len(peers) >= _FEWEST_PEERS and usual_work > _BARELY_ACTIVE
+        for use, clock_hz, work in zip(peers, clocks_hz, works, strict=True):
+            if 0 < clock_hz < _SLOW_CLOCK * usual_hz:
+                why = f"{clock_hz / 1e6:,.0f} MHz against their {usual_hz / 1e6:,.0f}"
+                slow.append(Slow(use, 1 - clock_hz / usual_hz, why))
+            elif can_compare_work and work is not None and work / _LESS_WORK < usual_work:
+                why = f"tensor work of {percent(work)} against their {percent(usual_work)}"
+                slow.append(Slow(use, 1 - work / usual_work, why))
+    return sorted(slow, key=lambda gpu: -gpu.share)
 
 
 def straggling(
     slow: Sequence[Slow], figure: float | None, hours: float | None
 ) -> Iterator[Finding]:
-    """`figure` is the job's MFU or OFU, and `hours` its GPU-hours."""
-    for worst in slow[:1]:
-        cost = f"up to {percent(worst.share)} of its time"
-        if hours:
-            cost += f", or {hours * worst.share:,.1f} GPU-hours"
-        elif figure and worst.share < min(0.5, 1 - figure):
-            cost += f", or {points(figure * worst.share / (1 - worst.share))}"
-        others = f" Slow too: {_named([each.use for each in slow[1:]])}." * (len(slow) > 1)
-        yield Code.STRAGGLER.warning(
-            message=f"{worst.use.gpu.name} is slower than its peers, with {worst.why}. A job whose "
-            f"GPUs wait for each other loses {cost}.{others}",
-            action="Check that GPU's cooling, power and links, or move the job off it.",
-        )
+    """A warning for the slowest GPU. `figure` is the job's MFU or OFU, `hours` its GPU-hours."""
+    if not slow:
+        return
+    worst, *others = slow
+    cost = f"up to {percent(worst.share)} of its time"
+    if hours:
+        cost += f", or {hours * worst.share:,.1f} GPU-hours"
+    elif figure and worst.share < min(0.5, 1 - figure):
+        cost += f", or {points(figure * worst.share / (1 - worst.share))}"
+    message = (
+        f"{worst.use.gpu.name} is slower than its peers, with {worst.why}. A job whose GPUs wait "
+        f"for each other loses {cost}."
+    )
+    if others:
+        message += f" Slow too: {_gpu_names([other.use for other in others])}."
+    action = "Check that GPU's cooling, power and links, or move the job off it."
+    yield Code.STRAGGLER.warning(message, action)

@@ -11,37 +11,37 @@ _FEWEST_POINTS = 5
 _LEAST_RANGE = 0.05
 
 
-def fit(device: str | None, against: str, pairs: Points) -> PowerFit | None:
-    """By least squares. `pairs` are a share of the peak, and watts."""
-    shares, watts = [100 * share for share, w in pairs if w > 0], [w for _, w in pairs if w > 0]
-    if len(shares) < _FEWEST_POINTS or max(shares) - min(shares) < 100 * _LEAST_RANGE:
+def fit_power(device: str | None, against: str, pairs: Points) -> PowerFit | None:
+    """The least-squares line, if there is one. Each of `pairs` is a share of the peak and watts."""
+    percents = [100 * share for share, w in pairs if w > 0]
+    watts = [w for _, w in pairs if w > 0]
+    if len(percents) < _FEWEST_POINTS or max(percents) - min(percents) < 100 * _LEAST_RANGE:
         return None
     if min(watts) == max(watts):
         return None
-    slope, intercept = linear_regression(shares, watts)
+    slope, intercept = linear_regression(percents, watts)
     errors = (
-        abs(intercept + slope * share - w) / w for share, w in zip(shares, watts, strict=True)
+        abs(intercept + slope * share - w) / w for share, w in zip(percents, watts, strict=True)
     )
     return PowerFit(
         device=device,
         against=against,
         intercept_w=float(intercept),
         slope_w=float(slope),
-        r_squared=float(correlation(shares, watts) ** 2),
+        r_squared=float(correlation(percents, watts) ** 2),
         mean_error=fmean(errors),
-        points=len(shares),
+        points=len(percents),
     )
 
 
-def estimate(fits: Sequence[PowerFit], device: str | None, power_w: float | None) -> float | None:
-    """Slopes differ fourfold between devices, so a fit serves its own kind alone."""
-    for each in fits:
-        if (
-            device
-            and power_w
-            and (each.device, each.against) == (device, "mfu")
-            and each.slope_w > 0
-        ):
-            share = (power_w - each.intercept_w) / each.slope_w / 100
-            return share if 0 <= share <= 1 else None
+def mfu_from_power(
+    fits: Sequence[PowerFit], device: str | None, power_w: float | None
+) -> float | None:
+    """The MFU that this power suggests. Slopes differ fourfold, so only the device's fit serves."""
+    if not (device and power_w):
+        return None
+    for fit in fits:
+        if fit.device == device and fit.against == "mfu" and fit.slope_w > 0:
+            mfu = (power_w - fit.intercept_w) / fit.slope_w / 100
+            return mfu if 0 <= mfu <= 1 else None
     return None

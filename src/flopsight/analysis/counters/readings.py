@@ -1,4 +1,8 @@
-"""The means of some GPUs' counters, with OFU: tensor activity × clock ÷ the peak's rated clock."""
+"""The means of some GPUs' counters, and their OFU.
+
+OFU is the counters' estimate of the share of the peak in use: tensor activity × clock ÷ the clock
+that the peak is rated at.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +16,10 @@ from flopsight.reports.results.counters import Readings
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """`usual` is the part of a GPU that does not name its own. The clocks are the user's."""
+    """Finds the catalogue's device, and its rated clock, for a model name in the counters.
+
+    `usual` is the device to assume if the name is missing or unknown. The clocks are the user's.
+    """
 
     catalogue: tuple[Device, ...]
     usual: Device | None = None
@@ -25,26 +32,35 @@ class Parts:
             self._known[model] = printed(model, self.catalogue) or self.usual
         return self._known[model]
 
-    def rated(self, model: str) -> float | None:
+    def device_id(self, model: str) -> str | None:
         device = self.named(model)
-        own = device.rated_clock_hz or device.boost_clock_hz if device else None
-        return self.rated_clock_hz or own
+        return device.id if device else None
+
+    def rated(self, model: str) -> float | None:
+        if self.rated_clock_hz:
+            return self.rated_clock_hz
+        device = self.named(model)
+        return (device.rated_clock_hz or device.boost_clock_hz) if device else None
 
 
-def ofu(uses: Sequence[Use], parts: Parts, *, busy: bool = False) -> float | None:
-    total = seconds = 0.0
+def ofu(uses: Sequence[Use], lookup: Parts, *, busy: bool = False) -> float | None:
+    """The mean OFU over time and cards. If `busy`, only over the samples in which a GPU worked."""
+    total = total_s = 0.0
     for use in uses:
         sums = use.busy_sums if busy else use.sums
-        own, own_s = sums.get(TENSOR_HZ, (0, 0))
-        if not own_s and parts.clock_hz and TENSOR in sums:
-            own, own_s = sums[TENSOR][0] * parts.clock_hz, sums[TENSOR][1]
-        if rated := parts.rated(use.gpu.model):
-            total, seconds = total + own / rated * use.gpu.share, seconds + own_s * use.gpu.share
-    return total / seconds if seconds else None
+        tensor_cycles, seconds = sums.get(TENSOR_HZ, (0, 0))
+        if not seconds and lookup.clock_hz and TENSOR in sums:
+            active_s, seconds = sums[TENSOR]
+            tensor_cycles = active_s * lookup.clock_hz
+        if rated_hz := lookup.rated(use.gpu.model):
+            total += tensor_cycles / rated_hz * use.gpu.share
+            total_s += seconds * use.gpu.share
+    return total / total_s if total_s else None
 
 
-def readings(uses: Sequence[Use], parts: Parts) -> Readings:
-    rated = {parts.rated(use.gpu.model) for use in uses}
+def summarize_counters(uses: Sequence[Use], lookup: Parts) -> Readings:
+    """The mean of each counter, over time and cards."""
+    rated = {lookup.rated(use.gpu.model) for use in uses}
     reasons = {name: mean(uses, THROTTLED + name, busy=True) for name in counters.REASON_BITS}
     seconds = sum(use.seconds * use.gpu.share for use in uses)
     return Readings(
@@ -56,8 +72,8 @@ def readings(uses: Sequence[Use], parts: Parts) -> Readings:
         held_clock_hz=mean(uses, CLOCK, busy=True),
         rated_clock_hz=rated.pop() if len(rated) == 1 else None,
         power_w=mean(uses, counters.POWER),
-        ofu=ofu(uses, parts),
-        busy_ofu=ofu(uses, parts, busy=True),
+        ofu=ofu(uses, lookup),
+        busy_ofu=ofu(uses, lookup, busy=True),
         idle_share=sum(use.idle_s * use.gpu.share for use in uses) / (seconds or 1),
         throttled={name: share for name, share in reasons.items() if share},
     )

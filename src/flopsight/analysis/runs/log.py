@@ -1,14 +1,16 @@
 """A training log as a `Run`: its steady steps, and by its timestamps its totals and lost time."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from flopsight.analysis import log_audit, noise, timeline
+from flopsight.analysis import log_audit, noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
-from flopsight.analysis.coverage import low_coverage
+from flopsight.analysis.breakdown.waterfall import lost_time
 from flopsight.analysis.flop_totals import count_flops, peak_for_ledger
 from flopsight.analysis.run import Hardware, Run, Speed
-from flopsight.analysis.waterfall import lost_time
+from flopsight.analysis.runs.timeline import log_timeline
+from flopsight.analysis.runs.trace_coverage import low_coverage_findings
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
@@ -16,13 +18,14 @@ from flopsight.core.measures import PADDED, TOKENS, Counts
 from flopsight.core.peak import Peak, utilization
 from flopsight.core.quantities import duration, percent, plural
 from flopsight.reports.results.training import RunTotals
-from flopsight.sources.logs.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP, Sums
+from flopsight.sources.logs.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP
 from flopsight.sources.logs.runs import LoggedRun, Totals, totals
 
 _FEW_STEPS = 5
-_FITS_THE_CLOCK = 0.9
-_MOSTLY_COUNTED = 0.95
-_CHANGED = 1.25
+# The timestamps must span this share of the time that the log's own figures add up to.
+_LEAST_CLOCK_SHARE = 0.9
+_LEAST_LOSS_TOKEN_SHARE = 0.95
+_MOST_WORK_VARIATION = 1.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +43,11 @@ class LogUnits:
     inferred: bool = False
 
     def printed(self, run: LoggedRun) -> log_audit.PrintedFigures:
-        each = self.tokens and self.tokens / (self.devices or 1)
-        known = self.devices or run.log.unit == DEVICE_TOKENS
-        return log_audit.printed(run, each if known else None, self.step_tokens)
+        """The MFU and the FLOPs that the framework itself printed."""
+        device_tokens = None
+        if self.tokens and (self.devices or run.log.unit == DEVICE_TOKENS):
+            device_tokens = self.tokens / (self.devices or 1)
+        return log_audit.printed_figures(run, device_tokens, self.step_tokens)
 
 
 def run_from_log(
@@ -56,20 +61,20 @@ def run_from_log(
     findings: Sequence[Finding],
     evidence: AttachedEvidence,
 ) -> Run:
-    """`sample` has the measures of some sequences like the job's."""
+    """The log's run. `sample` has the measures of some sequences like the job's."""
     run = _steady_run(logged, units, ledger, sample, peak, convention)
     whole = totals(logged, units.scale or 1)
     has_clock = bool(logged.log.clocked and units.scale and whole.wall_s)
     steady = logged.steady
-    own_s = (steady.seconds - steady.unclocked) * (units.scale or 0)
-    clock_agrees = steady.wall_s >= _FITS_THE_CLOCK * own_s
+    logged_s = (steady.seconds - steady.unclocked) * (units.scale or 0)
+    clock_agrees = steady.wall_s >= _LEAST_CLOCK_SHARE * logged_s
     real_share = sample[TOKENS] / sample[PADDED + TOKENS]
     run_totals = _totals(logged, units, run, whole, real_share, has_clock and clock_agrees)
 
     findings = [*findings, *logged.log.findings]
     findings += _findings(logged, units, whole, has_clock, clock_agrees)
     if run.mfu and evidence.profile:
-        findings += low_coverage(evidence.profile, has_model=True)
+        findings += low_coverage_findings(evidence.profile, has_model=True)
     steps_s = whole.useful_s if run_totals.wall_time_s else run_totals.steady_time_s or 0
     return replace(
         run,
@@ -129,7 +134,10 @@ def _pace(logged: LoggedRun, units: LogUnits) -> tuple[float | None, float | Non
 
 
 def _amount_scale(logged: LoggedRun, units: LogUnits) -> float | None:
-    """A log of rates alone has amounts of rate times time, so they need the time's scale too."""
+    """The true amount in one of the log's.
+
+    If it prints only rates, its amounts are rate times time, and so need the time's scale too.
+    """
     if logged.log.timed or logged.log.unit == STEPS:
         return 1
     return units.scale
@@ -169,7 +177,7 @@ def _speed(logged: LoggedRun, units: LogUnits, counts: Counts, step_s: float | N
 def _totals(
     logged: LoggedRun, units: LogUnits, run: Run, whole: Totals, real_share: float, is_timed: bool
 ) -> RunTotals:
-    """`is_timed` says that the log has timestamps, and that they agree with its own times."""
+    """The whole run's figures. `is_timed` says that timestamps agree with the log's own times."""
     log, steady = logged.log, logged.steady
     sustained_mfu = None
     if is_timed and run.mfu and run.model_flops_per_s_per_device:
@@ -185,7 +193,7 @@ def _totals(
         if abs(in_whole_steps - tokens) < 0.002 * tokens:
             tokens = in_whole_steps
     token_flops = run.flops.model_flops_per_token
-    points, pauses = timeline.of_log(logged, run.mfu, units.scale)
+    points, pauses = log_timeline(logged, run.mfu, units.scale)
     return RunTotals(
         sustained_mfu=sustained_mfu,
         total_steps=round(whole.steps) if log.numbered else None,
@@ -217,10 +225,7 @@ def _findings(
             "longer. So there is no sustained MFU.",
             "Check the batch and --num-devices. A launcher may also stamp lines when it gets them.",
         )
-    charged = [
-        n for start in logged.starts for k in ("least", "most") for n in start.medians.get(k, ())
-    ]
-    if charged and (change := max(charged) / min(charged)) > _CHANGED:
+    if (change := _charged_work_variation(logged)) > _MOST_WORK_VARIATION:
         yield Code.JOB_CHANGED.warning(
             f"The work that the log charges a device for a token varies {change:.1f}-fold. So the "
             "devices, the model or the length changed midway, and this MFU is of neither part.",
@@ -232,35 +237,53 @@ def _findings(
             "is lost in every step does not show in sustained MFU.",
             "Give --global-batch or --tokens.",
         )
-    paused = [s for start in logged.starts for kind, s in start.steady.items() if kind != BETWEEN]
-    own_timer = sum(each.wall_s - each.seconds * (units.scale or 1) for each in paused)
-    if sum(each.lines for each in paused) > steady.lines / 2 and own_timer < 0.005 * whole.wall_s:
+    if _steps_may_hold_pauses(logged, units, whole):
         yield Code.PAUSES_IN_STEPS.warning(
             "Most lines follow a checkpoint or an evaluation, whose time may be inside their "
             "steps'.",
             "Log more often than you save or evaluate.",
         )
-    left: dict[str, Sums] = {}
+    if not (has_clock and clock_agrees):
+        yield from _slow_line_findings(logged, whole)
+    loss_tokens = logged.median("loss_tokens")
+    if loss_tokens and units.devices and units.tokens:
+        loss_share = loss_tokens / units.tokens
+        if loss_share < _LEAST_LOSS_TOKEN_SHARE:
+            yield Code.PADDING.warning(
+                f"{percent(1 - loss_share)} of the positions have no loss: they are padding, or "
+                "prompts. The log's rate counts them, and so does this MFU.",
+                "Pack sequences, or batch them by length.",
+            )
+
+
+def _charged_work_variation(logged: LoggedRun) -> float:
+    """The most work that the framework charged a device for a token, over the least."""
+    charged: list[float] = []
     for start in logged.starts:
-        left |= {kind: left.get(kind, Sums()) + sums for kind, sums in start.left_out.items()}
-    slow = [kind for kind in left if kind != WARM_UP and whole.lost.get(kind)]
-    if slow and not (has_clock and clock_agrees):
-        share = sum(whole.lost[kind] for kind in slow) / whole.wall_s
-        kinds = ", ".join(f"{left[kind].lines} for {kind}" for kind in slow)
-        message = f"Slow lines are left out of the steady steps: {kinds}."
-        if logged.log.rule != "nanogpt":
-            message += f" They add {percent(share)} to the logged time."
-        action = "With timestamps on its lines, a log gives sustained MFU too."
-        yield Code.LINES_LEFT_OUT.info(message, action)
-    weights = logged.median("loss_tokens")
-    if (
-        weights
-        and units.devices
-        and units.tokens
-        and (real := weights / units.tokens) < _MOSTLY_COUNTED
-    ):
-        yield Code.PADDING.warning(
-            f"{percent(1 - real)} of the positions have no loss: they are padding, or prompts. "
-            "The log's rate counts them, and so does this MFU.",
-            "Pack sequences, or batch them by length.",
-        )
+        charged += [*start.medians.get("least", ()), *start.medians.get("most", ())]
+    return max(charged) / min(charged) if charged else 1
+
+
+def _steps_may_hold_pauses(logged: LoggedRun, units: LogUnits, whole: Totals) -> bool:
+    """Whether most lines follow a pause, and the timestamps show no time outside their steps."""
+    paused = [s for start in logged.starts for kind, s in start.steady.items() if kind != BETWEEN]
+    outside_steps_s = sum(sums.wall_s - sums.seconds * (units.scale or 1) for sums in paused)
+    paused_lines = sum(sums.lines for sums in paused)
+    return paused_lines > logged.steady.lines / 2 and outside_steps_s < 0.005 * whole.wall_s
+
+
+def _slow_line_findings(logged: LoggedRun, whole: Totals) -> Iterator[Finding]:
+    lines_by_kind = Counter[str]()
+    for start in logged.starts:
+        for kind, sums in start.left_out.items():
+            if kind != WARM_UP and whole.lost.get(kind):
+                lines_by_kind[kind] += sums.lines
+    if not lines_by_kind:
+        return
+    kinds = ", ".join(f"{lines} for {kind}" for kind, lines in lines_by_kind.items())
+    message = f"Slow lines are left out of the steady steps: {kinds}."
+    if logged.log.rule != "nanogpt":
+        share = sum(whole.lost[kind] for kind in lines_by_kind) / whole.wall_s
+        message += f" They add {percent(share)} to the logged time."
+    action = "With timestamps on its lines, a log gives sustained MFU too."
+    yield Code.LINES_LEFT_OUT.info(message, action)

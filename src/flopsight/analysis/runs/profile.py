@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from flopsight.analysis import noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
-from flopsight.analysis.coverage import Expected, low_coverage, mismatch, uncounted
 from flopsight.analysis.flop_totals import (
     FlopTotals,
     count_findings,
@@ -14,6 +13,12 @@ from flopsight.analysis.flop_totals import (
     peak_for_ledger,
 )
 from flopsight.analysis.run import Hardware, Run, Speed
+from flopsight.analysis.runs.trace_coverage import (
+    ExpectedFlops,
+    low_coverage_findings,
+    mismatch_findings,
+    uncounted_calls,
+)
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
@@ -38,7 +43,10 @@ def run_from_profile(
     evidence: AttachedEvidence,
     findings: Sequence[Finding],
 ) -> Run:
-    """`counts` are the work of all devices in the window, as far as the user has said."""
+    """The traced window, counted by its operators if they suffice, and else by the `model`.
+
+    `counts` are the work of all devices in the window, as far as the user has said.
+    """
     operators_suffice = convention is None or convention in _OPERATOR_CONVENTIONS
     if model is None and not operators_suffice:
         raise InputError(f"the {convention} convention needs to know the model. Give --model.")
@@ -52,7 +60,7 @@ def run_from_profile(
         peak = peak and peak_for_ledger(peak, ledger, counts)
         flops = count_flops(ledger, counts, convention if model else None)
 
-    expected = _expected(model, counts, num_devices) if model else None
+    expected = _expected_flops(model, counts, num_devices) if model else None
     speed = Speed.of(counts, profile.window_s, profile.steps, num_devices)
     return Run(
         model=ledger,
@@ -63,8 +71,8 @@ def run_from_profile(
         speed_source="profile",
         findings=(
             *findings,
-            *low_coverage(profile, has_model=model is not None),
-            *mismatch(profile, expected, "trace" if by_operators else "model"),
+            *low_coverage_findings(profile, has_model=model is not None),
+            *mismatch_findings(profile, expected, "trace" if by_operators else "model"),
         ),
         evidence=replace(evidence, profile=profile),
         world=World(world_size=profile.world_size, missing_ranks=profile.missing_ranks),
@@ -75,7 +83,7 @@ def _as_traced(model: Ledger, profile: Profile) -> Ledger:
     """The model, with the origin, the recompute and the gaps of the trace's own count."""
     gaps: dict[str, None] = {}
     if (profile.coverage or 0) < _FULL_COVERAGE:
-        gaps = dict.fromkeys(call.name[:_LONGEST_NAME] for call in uncounted(profile))
+        gaps = dict.fromkeys(call.name[:_LONGEST_NAME] for call in uncounted_calls(profile))
     recompute = "traced" if profile.recomputed_flops else "none"
     return replace(model, origin="trace", recompute=recompute, gaps=tuple(gaps))
 
@@ -99,8 +107,8 @@ def _operator_flops(
     )
 
 
-def _expected(model: Ledger, counts: Counts, num_devices: int) -> Expected | None:
+def _expected_flops(model: Ledger, counts: Counts, num_devices: int) -> ExpectedFlops | None:
     """One device's FLOPs by the two best informed conventions that can count the model."""
     flops = (model.flops(name, counts) for name in (*_OPERATOR_CONVENTIONS, "palm", "6nd"))
     known = [each / num_devices for each in flops if each]
-    return Expected(known[0], max(known[:2])) if known else None
+    return ExpectedFlops(known[0], max(known[:2])) if known else None

@@ -1,24 +1,33 @@
 """A meter's record as a `Run`: its steady steps, its totals, and the time between the two."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from flopsight.analysis import noise, pace, stragglers, telemetry, timeline, warmup
+from flopsight.analysis import noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
-from flopsight.analysis.components import (
+from flopsight.analysis.breakdown.waterfall import lost_time
+from flopsight.analysis.flop_totals import count_flops, peak_for_ledger
+from flopsight.analysis.records import pace, telemetry
+from flopsight.analysis.records.components import (
     component_shares,
     count_check,
     counted_work,
     estimate_finding,
 )
-from flopsight.analysis.coverage import Expected, low_coverage, mismatch
-from flopsight.analysis.flop_totals import count_flops, peak_for_ledger
-from flopsight.analysis.observed_peak import observed_peak
-from flopsight.analysis.ranks import Attempt, gather, summed
+from flopsight.analysis.records.findings import record_findings
+from flopsight.analysis.records.observed_peak import observed_peak
+from flopsight.analysis.records.ranks import JobAttempt, combine_ranks, sum_counts
+from flopsight.analysis.records.stragglers import find_stragglers, rank_findings
+from flopsight.analysis.records.warmup import classify_intervals, work_size
 from flopsight.analysis.run import Hardware, Run, Speed
-from flopsight.analysis.runs.record_findings import record_findings
-from flopsight.analysis.waterfall import lost_time
+from flopsight.analysis.runs.timeline import record_timeline
+from flopsight.analysis.runs.trace_coverage import (
+    ExpectedFlops,
+    low_coverage_findings,
+    mismatch_findings,
+)
 from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
@@ -27,55 +36,59 @@ from flopsight.core.ledger import priced
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
 from flopsight.core.peak import utilization
 from flopsight.core.quantities import plural
-from flopsight.core.record import Basis, Interval, Record, merged
+from flopsight.core.record import Basis, Record, merged
 from flopsight.core.work import summed_work, total_audit, total_work
 from flopsight.reports.results.training import (
     ComponentShare,
     LostTime,
+    RankStep,
     RecordDetails,
     RunTotals,
     World,
 )
 from flopsight.sources.profiler.profile import Profile
 
-_OWN_LENGTHS = Code.SEQ_LEN_UNUSED.info(
+_SEQ_LEN_UNUSED = Code.SEQ_LEN_UNUSED.info(
     message="The record has the lengths of its sequences, and they are counted, not --seq-len.",
     action="If the meter was given a wrong seq_len, use `flopsight calc` with the rate above.",
 )
 
 
-class _Attempts:
+class _RecordAttempts:
     """The starts of one job. The steady figures are of those that are `alike` the `last` one.
 
     `seq_len` gives a length to the tokens that were recorded without one.
     """
 
-    def __init__(self, attempts: list[Attempt], seq_len: int | None) -> None:
+    def __init__(self, attempts: list[JobAttempt], seq_len: int | None) -> None:
         self.all = attempts
-        self.stepped = [each for each in attempts if each.own.whole.steps]
+        self.stepped = [each for each in attempts if each.lead.whole.steps]
         self.last = (self.stepped or attempts)[-1]
         self.alike = [each for each in self.stepped if _same_job(each, self.last)]
-        self.steady = merged([_steady_interval(each) for each in self.alike])
+        self.steady = merged([each.steady_interval() for each in self.alike])
         self._seq_len = seq_len
         self.counts = [self.with_lengths(each.total_counts()) for each in attempts]
         self.works = [each.total_work() for each in attempts]
-        self.all_counts = summed(self.counts)
+        self.all_counts = sum_counts(self.counts)
         self.has_work = bool(self.all_counts) or any(self.works)
 
     def with_lengths(self, counts: Counts) -> Counts:
+        """`counts`, with the measures that follow from `seq_len` if they have no lengths."""
         if not self._seq_len or TOKENS not in counts or SEQUENCES in counts:
             return counts
         measures = priced(self.last.basis.ledger).measures()
         return {**counts, **uniform(measures, counts[TOKENS], Span(self._seq_len))}
 
-    def stretches(self, kind: Literal["steady", "stalls"]) -> list[pace.Stretch]:
-        stretches, steps_before = [], 0
+    def intervals(self, kind: Literal["steady", "stalls"]) -> list[pace.NumberedInterval]:
+        """The lead's intervals of one kind, in the attempts that are like the last."""
+        numbered = []
+        steps_before = 0
         for attempt in self.all:
             if any(attempt is other for other in self.alike):
-                chosen = getattr(warmup.split(attempt.lead.intervals), kind)
-                stretches += pace.numbered(chosen, attempt.lead.intervals, steps_before)
-            steps_before += attempt.own.whole.steps
-        return stretches
+                chosen = getattr(classify_intervals(attempt.lead_log.intervals), kind)
+                numbered += pace.number_intervals(chosen, attempt.lead_log.intervals, steps_before)
+            steps_before += attempt.lead.whole.steps
+        return numbered
 
     def total_flops(self, convention: str | None) -> float | None:
         """Each attempt is priced as it was recorded, since the model may have changed."""
@@ -100,13 +113,14 @@ def run_from_record(
     rebase: Callable[[Basis, int], Basis] | None = None,
     evidence: AttachedEvidence | None = None,
 ) -> Run:
-    """`rebase` replaces what was recorded about the model, the peak or the layout."""
-    attempts = _Attempts(_read_attempts(record, rebase), seq_len)
-    last, stretches = attempts.last, attempts.stretches("steady")
-    run = _steady_run(attempts, stretches, convention)
-    check = count_check(total_audit(attempt.own.whole.audit for attempt in attempts.all))
-    slow_ranks = stragglers.find(last, run.mfu)
-    slowdown = pace.slowdown(stretches)
+    """The record's run. `rebase` replaces what it says of the model, the peak or the layout."""
+    attempts = _RecordAttempts(_read_attempts(record, rebase), seq_len)
+    last = attempts.last
+    steady_intervals = attempts.intervals("steady")
+    run = _steady_run(attempts, steady_intervals, convention)
+    check = count_check(total_audit(attempt.lead.whole.audit for attempt in attempts.all))
+    slow_ranks = find_stragglers(last, run.mfu)
+    slowdown = pace.find_slowdown(steady_intervals)
 
     findings: list[Finding] = []
     if run.mfu_range and run.flops.bounds and run.flops.bounds[1]:
@@ -115,12 +129,13 @@ def run_from_record(
     for attempt in attempts.all:
         findings += attempt.findings
     if seq_len and all(SEQUENCES in attempt.total_counts() for attempt in attempts.stepped):
-        findings.append(_OWN_LENGTHS)
+        findings.append(_SEQ_LEN_UNUSED)
     unlike_attempts = len(attempts.stepped) - len(attempts.alike)
     findings += record_findings(run, attempts.steady, last, attempts.has_work, unlike_attempts)
-    findings += stragglers.findings(last, slow_ranks)
-    findings += pace.findings(stretches, slowdown, run.mfu)
-    findings += pace.stall_findings(attempts.stretches("stalls"), attempts.steady)
+    findings += rank_findings(last, slow_ranks)
+    if slowdown:
+        findings.append(pace.slowdown_finding(slowdown, steady_intervals, run.mfu))
+    findings += pace.stall_findings(attempts.intervals("stalls"), attempts.steady)
 
     run = replace(
         run,
@@ -128,33 +143,37 @@ def run_from_record(
         stragglers=slow_ranks,
         equivalent_steps=_equivalent_steps(attempts.all),
         totals=_totals(attempts, run),
-        world=World(world_size=last.lead.world_size, missing_ranks=tuple(last.missing)),
+        world=World(world_size=last.world_size, missing_ranks=tuple(last.missing_ranks)),
         recorded=RecordDetails(
             record=record.source,
             slowdown_step=slowdown.step if slowdown else None,
             layout=_layout(last),
-            telemetry=telemetry.summary(last.ranks),
+            telemetry=telemetry.mean_telemetry(last.ranks),
             profiles=record.profiles,
-            rank_steps=tuple(timeline.rank_steps(last)),
+            rank_steps=tuple(_rank_steps(last)),
             components=_components(attempts.all, attempts.counts),
             count_check=check,
         ),
     )
-    return _with_evidence(run, evidence or AttachedEvidence(), last, stretches)
+    return _with_evidence(run, evidence or AttachedEvidence(), last, steady_intervals)
 
 
-def _read_attempts(record: Record, rebase: Callable[[Basis, int], Basis] | None) -> list[Attempt]:
-    attempts = [attempt for read in record.attempts if (attempt := gather(read()))]
+def _read_attempts(
+    record: Record, rebase: Callable[[Basis, int], Basis] | None
+) -> list[JobAttempt]:
+    attempts = [attempt for read in record.attempts if (attempt := combine_ranks(read()))]
     if not attempts:
         raise InputError(f"{record.source} holds no complete record yet. Try again after a step.")
     if rebase:
         for attempt in attempts:
-            attempt.basis = rebase(attempt.basis, attempt.lead.world_size)
+            attempt.basis = rebase(attempt.basis, attempt.world_size)
     return attempts
 
 
 def _steady_run(
-    attempts: _Attempts, stretches: Sequence[pace.Stretch], convention: str | None
+    attempts: _RecordAttempts,
+    steady_intervals: Sequence[pace.NumberedInterval],
+    convention: str | None,
 ) -> Run:
     """The work, time and hardware of the steady steps."""
     last, steady = attempts.last, attempts.steady
@@ -178,18 +197,18 @@ def _steady_run(
         flops = replace(flops, bounds=counted.bounds(flops.model_flops or 0))
 
     speed = Speed.of(counted.counts, steady.step_s, steady.steps, last.num_devices)
-    pieces = [(warmup.size(each) or each.steps, each.step_s) for _, each in stretches]
+    pieces = [(work_size(each) or each.steps, each.step_s) for _, each in steady_intervals]
     return Run(
         model=counted.ledger,
         flops=flops,
         device_s=steady.step_s * last.num_devices,
         hardware=Hardware.with_peak(peak, last.num_devices),
-        speed=replace(speed, micro_batch=_micro_batch(last), noise=noise.of(pieces)),
+        speed=replace(speed, micro_batch=_micro_batch_size(last), noise=noise.of(pieces)),
         speed_source="record",
     )
 
 
-def _totals(attempts: _Attempts, run: Run) -> RunTotals:
+def _totals(attempts: _RecordAttempts, run: Run) -> RunTotals:
     flops = attempts.total_flops(run.flops.convention)
     gaps_s = _gaps_before(attempts.all)
     wall_s = sum(attempt.wall_s for attempt in attempts.all) + sum(gaps_s)
@@ -201,11 +220,11 @@ def _totals(attempts: _Attempts, run: Run) -> RunTotals:
             for attempt, gap_s in zip(attempts.all, gaps_s, strict=True)
         )
         sustained_mfu = utilization(flops, device_s, peak_flops_per_s)
-    points, pauses = timeline.of_record(attempts.all, run.mfu)
+    points, pauses = record_timeline(attempts.all, run.mfu)
     tokens = attempts.all_counts.get(TOKENS)
     return RunTotals(
         sustained_mfu=sustained_mfu,
-        total_steps=sum(attempt.own.whole.steps for attempt in attempts.all),
+        total_steps=sum(attempt.lead.whole.steps for attempt in attempts.all),
         total_tokens=None if tokens is None else round(tokens),
         total_model_flops=None if flops is None else round(flops),
         wall_time_s=wall_s,
@@ -219,20 +238,27 @@ def _totals(attempts: _Attempts, run: Run) -> RunTotals:
 
 
 def _with_evidence(
-    run: Run, evidence: AttachedEvidence, last: Attempt, stretches: Sequence[pace.Stretch]
+    run: Run,
+    evidence: AttachedEvidence,
+    last: JobAttempt,
+    steady_intervals: Sequence[pace.NumberedInterval],
 ) -> Run:
     """The record fills in what the profile and the counters lack, and is checked against them."""
-    recorded = telemetry.counters(last, [interval for _, interval in stretches], run.mfu)
+    recorded = telemetry.recorded_counters(
+        last, [interval for _, interval in steady_intervals], run.mfu
+    )
     evidence = replace(evidence, counters=_either_counters(evidence.counters, recorded))
     findings = list(run.findings)
     if profile := evidence.profile:
         _check_same_job(profile, last, run.hardware.device)
         total_flops = run.totals.total_model_flops if run.totals else None
         if total_flops:
-            findings += low_coverage(profile, has_model=True)
+            findings += low_coverage_findings(profile, has_model=True)
         step_flops = (total_flops or 0) / last.num_devices / (run.equivalent_steps or 1)
-        findings += mismatch(profile, _expected(run, step_flops * (profile.steps or 0)), "record")
-        micro_batches = profile.micro_batches or _micro_batches(last)
+        findings += mismatch_findings(
+            profile, _expected_flops(run, step_flops * (profile.steps or 0)), "record"
+        )
+        micro_batches = profile.micro_batches or _micro_batches_per_step(last)
         evidence = replace(evidence, profile=replace(profile, micro_batches=micro_batches))
     return replace(run, evidence=evidence, findings=tuple(findings))
 
@@ -246,10 +272,10 @@ def _either_counters(dumped: Counters | None, recorded: Counters | None) -> Coun
     return replace(recorded, measured={**recorded.measured, **dumped.measured})
 
 
-def _check_same_job(profile: Profile, attempt: Attempt, device: str | None) -> None:
-    if profile.world_size not in (1, attempt.lead.world_size):
+def _check_same_job(profile: Profile, attempt: JobAttempt, device: str | None) -> None:
+    if profile.world_size not in (1, attempt.world_size):
         raise InputError(
-            f"the record has {plural(attempt.lead.world_size, 'rank')}, and the traces' job "
+            f"the record has {plural(attempt.world_size, 'rank')}, and the traces' job "
             f"{profile.world_size}. Give the record and the traces of one job."
         )
     if profile.on_device and device == "cpu":
@@ -258,13 +284,13 @@ def _check_same_job(profile: Profile, attempt: Attempt, device: str | None) -> N
         )
 
 
-def _components(attempts: list[Attempt], totals: list[Counts]) -> tuple[ComponentShare, ...]:
-    """Over all attempts. Their seconds are the lead's."""
+def _components(attempts: list[JobAttempt], totals: list[Counts]) -> tuple[ComponentShare, ...]:
+    """Each component's FLOPs over all attempts, with its seconds on the lead."""
     shares: dict[tuple[str, str], ComponentShare] = {}
     for attempt, counts in zip(attempts, totals, strict=True):
-        own = attempt.own.whole
-        seconds = {key: part.seconds for key, part in own.work.items()}
-        steps_s = own.step_s - own.data_s
+        whole = attempt.lead.whole
+        seconds = {key: part.seconds for key, part in whole.work.items()}
+        steps_s = whole.step_s - whole.data_s
         for share in component_shares(
             attempt.basis, counts, attempt.total_work(), seconds, steps_s
         ):
@@ -275,48 +301,52 @@ def _components(attempts: list[Attempt], totals: list[Counts]) -> tuple[Componen
     return tuple(shares.values())
 
 
-def _equivalent_steps(attempts: list[Attempt]) -> float:
+def _equivalent_steps(attempts: list[JobAttempt]) -> float:
     """The run's work, in steps of the size of those that were profiled."""
-    whole = merged([attempt.own.whole for attempt in attempts])
+    whole = merged([attempt.lead.whole for attempt in attempts])
     profiled = merged(
-        [each for attempt in attempts for each in attempt.lead.intervals if each.profiled]
+        [each for attempt in attempts for each in attempt.lead_log.intervals if each.profiled]
     )
-    if warmup.size(whole) and warmup.size(profiled):
-        return warmup.size(whole) / warmup.size(profiled) * profiled.steps
+    if work_size(whole) and work_size(profiled):
+        return work_size(whole) / work_size(profiled) * profiled.steps
     return whole.steps
 
 
-def _expected(run: Run, flops: float) -> Expected:
-    """Padding adds to the weights' work in proportion, and to attention's by the square."""
+def _expected_flops(run: Run, flops: float) -> ExpectedFlops:
+    """What a trace should show for `flops` of model FLOPs.
+
+    Padding adds to the weights' work in proportion, and to attention's by the square.
+    """
     real_share = 1 - (run.speed.padding_share or 0) or 1
     least = most = flops
     if run.mfu:
         least = flops * run.mfu_by_convention.get("exact", run.mfu) / run.mfu
         most = flops * run.mfu_by_convention.get("unmasked", run.mfu) / run.mfu
     padded_attention = 2 * (most - least) * (1 / real_share**2 - 1 / real_share)
-    return Expected(least, most / real_share + padded_attention)
+    return ExpectedFlops(least, most / real_share + padded_attention)
 
 
-def _micro_batches(attempt: Attempt) -> int | None:
-    steady = attempt.own.steady
+def _micro_batches_per_step(attempt: JobAttempt) -> int | None:
+    steady = attempt.lead.steady
     return round(steady.micro_batches / (steady.steps or 1)) or None
 
 
-def _layout(attempt: Attempt) -> dict[str, int]:
+def _layout(attempt: JobAttempt) -> dict[str, int]:
     basis = attempt.basis
-    dp = attempt.lead.world_size // (basis.tp * basis.pp * basis.cp)
+    dp = attempt.world_size // (basis.tp * basis.pp * basis.cp)
     return {"dp": dp, "tp": basis.tp, "pp": basis.pp, "cp": basis.cp, "ep": basis.ep}
 
 
-def _same_job(attempt: Attempt, last: Attempt) -> bool:
-    def key(of: Attempt) -> object:
-        ledger, peak = priced(of.basis.ledger), of.basis.peak
-        return of.num_devices, ledger.terms, ledger.params, peak and (peak.device, peak.dtype)
-
-    return key(attempt) == key(last)
+def _same_job(attempt: JobAttempt, last: JobAttempt) -> bool:
+    return _job_identity(attempt) == _job_identity(last)
 
 
-def _devices_like_last(attempt: Attempt, last: Attempt, last_flops_per_s: float) -> float:
+def _job_identity(attempt: JobAttempt) -> object:
+    ledger, peak = priced(attempt.basis.ledger), attempt.basis.peak
+    return attempt.num_devices, ledger.terms, ledger.params, peak and (peak.device, peak.dtype)
+
+
+def _devices_like_last(attempt: JobAttempt, last: JobAttempt, last_flops_per_s: float) -> float:
     """How many of the last attempt's devices have the peak of all of this attempt's.
 
     An attempt that died before its first step never learned its own peak.
@@ -327,48 +357,47 @@ def _devices_like_last(attempt: Attempt, last: Attempt, last_flops_per_s: float)
     return attempt.num_devices * peak.flops_per_s / last_flops_per_s
 
 
-def _steady_interval(attempt: Attempt) -> Interval:
-    """The lead's steady steps, with the work of all ranks."""
-    own = attempt.own.steady
-    return Interval(
-        end_s=own.end_s,
-        steps=own.steps,
-        step_s=own.step_s,
-        data_s=own.data_s,
-        counts=dict(attempt.steady_counts(own.steps)) if own.steps else {},
-        work=dict(attempt.steady_work(own.steps)) if own.steps else {},
-    )
+def _rank_steps(attempt: JobAttempt) -> Iterator[RankStep]:
+    """How each rank spends a steady step, if there are several ranks."""
+    for rank in attempt.ranks:
+        steady = rank.steady
+        if steady.steps and len(attempt.ranks) > 1:
+            yield RankStep(
+                rank=rank.number,
+                work_s=max(0.0, steady.step_s - steady.blocked_s - steady.data_s) / steady.steps,
+                data_s=steady.data_s / steady.steps,
+                wait_s=steady.blocked_s / steady.steps,
+            )
 
 
-def _micro_batch(attempt: Attempt) -> float | None:
-    own = merged(attempt.lead.intervals)
-    sequences = own.counts.get(SEQUENCES)
-    return sequences / own.micro_batches if sequences and own.micro_batches else None
+def _micro_batch_size(attempt: JobAttempt) -> float | None:
+    whole = merged(attempt.lead_log.intervals)
+    sequences = whole.counts.get(SEQUENCES)
+    return sequences / whole.micro_batches if sequences and whole.micro_batches else None
 
 
-def _gaps_before(attempts: list[Attempt]) -> list[float]:
+def _gaps_before(attempts: list[JobAttempt]) -> list[float]:
     """The time before each attempt in which none was running."""
-    ends = [attempts[0].lead.started, *(a.lead.started + a.wall_s for a in attempts)]
-    return [max(0.0, a.lead.started - end) for a, end in zip(attempts, ends, strict=False)]
+    ends = [attempts[0].lead_log.started, *(a.lead_log.started + a.wall_s for a in attempts)]
+    return [max(0.0, a.lead_log.started - end) for a, end in zip(attempts, ends, strict=False)]
 
 
 def _lost_time(
-    attempts: list[Attempt], restarts_s: float, wall_s: float, sustained: float | None
+    attempts: list[JobAttempt], restarts_s: float, wall_s: float, sustained: float | None
 ) -> tuple[LostTime, ...]:
-    seconds: dict[str, float] = {"restart": restarts_s}
-
-    def add(name: str, time_s: float) -> None:
-        seconds[name] = seconds.get(name, 0.0) + time_s
-
+    """The wall time that went to something other than steps at the steady pace."""
+    seconds = defaultdict(float, restart=restarts_s)
     for attempt in attempts:
-        warm_up, steady, stalls, other, observed = map(merged, warmup.split(attempt.lead.intervals))
-        add("data", steady.data_s)
+        warm_up, steady, stalls, other, observed = map(
+            merged, classify_intervals(attempt.lead_log.intervals)
+        )
+        seconds["data"] += steady.data_s
         slow_parts = {"warm-up": warm_up, "stall": stalls, "profiler": other, "meter": observed}
         if steady.steps:
             for name, part in slow_parts.items():
-                add(name, pace.excess_s(part, steady))
+                seconds[name] += pace.excess_s(part, steady)
         whole = merged([steady, *slow_parts.values()])
         for name, time_s in whole.phases.items():
-            add(name, time_s)
-        add("shutdown", max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values())))
+            seconds[name] += time_s
+        seconds["shutdown"] += max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values()))
     return lost_time(seconds, wall_s, sustained)

@@ -8,7 +8,13 @@ from flopsight.analysis import noise, roofline_verdict
 from flopsight.analysis.flop_totals import FlopTotals, choose_among, count_findings
 from flopsight.analysis.roofline_verdict import RooflinePosition
 from flopsight.analysis.run import Hardware, Run, Speed
-from flopsight.analysis.serving_work import InferenceWork, added, context_of, phases
+from flopsight.analysis.runs.serving_work import (
+    InferenceWork,
+    context_of,
+    prefill_and_decode_work,
+    sum_work,
+)
+from flopsight.analysis.runs.timeline import chunks
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.footprint import Bytes
@@ -21,7 +27,8 @@ from flopsight.reports.report import Verdict
 from flopsight.reports.results.serving import PhaseFigures, ServingFigures, ServingPoint
 
 GENERATE = "generate"
-_MOST_POINTS, _MOSTLY_BUSY = 400, 0.8
+_MOST_POINTS = 400
+_MOSTLY_BUSY = 0.8
 _RESCORE = "to `flopsight report` or `watch`"
 _NO_CEILING = Verdict(status="not-judged", message="There is no ceiling to judge by.")
 
@@ -34,15 +41,15 @@ class ServedStretch(NamedTuple):
     decode: InferenceWork
 
 
-class _Load:
+class _ServedLoad:
     """The time and the work of some stretches together."""
 
     def __init__(self, stretches: Sequence[ServedStretch]) -> None:
         self.stretches = stretches
         self.seconds = sum(each.line.seconds for each in stretches)
-        self.prefill = added(each.prefill for each in stretches)
-        self.decode = added(each.decode for each in stretches)
-        self.both = added([self.prefill, self.decode])
+        self.prefill = sum_work(each.prefill for each in stretches)
+        self.decode = sum_work(each.decode for each in stretches)
+        self.both = sum_work([self.prefill, self.decode])
         self.batch = self.decode.tokens / self.decode.passes if self.decode.passes else None
 
     def mean_context(self, basis: Serving) -> float | None:
@@ -54,23 +61,25 @@ class _Load:
 
 
 class _Utilization(NamedTuple):
+    """The shares of the peak FLOP rate and of the memory bandwidth that some work uses."""
+
     mfu: float | None
     mbu: float | None
 
     @property
-    def reached(self) -> float | None:
-        """Of the ceiling, which is where either one would be 100%."""
+    def ceiling_share(self) -> float | None:
+        """The share of the ceiling, which is where either MFU or MBU would be 100%."""
         return max(self.mfu, self.mbu) if self.mfu and self.mbu else None
 
     @property
-    def ceiling(self) -> float | None:
-        return self.mfu / self.reached if self.mfu and self.reached else None
+    def mfu_ceiling(self) -> float | None:
+        return self.mfu / self.ceiling_share if self.mfu and self.ceiling_share else None
 
     @property
     def bound(self) -> str | None:
-        if not self.reached:
+        if not self.ceiling_share:
             return None
-        return "compute" if self.reached == self.mfu else "memory"
+        return "compute" if self.ceiling_share == self.mfu else "memory"
 
 
 def _utilization(
@@ -87,14 +96,14 @@ def _utilization(
 
 
 def read_stretch(basis: Serving, line: Served) -> ServedStretch:
-    return ServedStretch(line, *phases(basis, line))
+    return ServedStretch(line, *prefill_and_decode_work(basis, line))
 
 
 def timeline_point(
     basis: Serving, stretches: Sequence[ServedStretch], convention: str | None = None
 ) -> ServingPoint:
     """Consecutive stretches as one point of the timeline."""
-    load, last = _Load(stretches), stretches[-1].line
+    load, last = _ServedLoad(stretches), stretches[-1].line
     shares = _utilization(basis, load.both, load.seconds, convention)
     return ServingPoint(
         end_s=last.end_s,
@@ -104,12 +113,16 @@ def timeline_point(
         waiting=last.waiting,
         mfu=shares.mfu,
         mbu=shares.mbu,
-        mfu_ceiling=shares.ceiling,
+        mfu_ceiling=shares.mfu_ceiling,
     )
 
 
-def _steady(basis: Serving, stretches: list[ServedStretch]) -> list[ServedStretch]:
-    """A first call warms up. A stretch that a server began or ended idle was idle in part."""
+def _steady_stretches(basis: Serving, stretches: list[ServedStretch]) -> list[ServedStretch]:
+    """The stretches that were busy throughout, if there are any.
+
+    A first call of `generate` warms up. A server that began or ended a stretch idle was idle for
+    an unknown part of it.
+    """
     busy = [each for each in stretches if each.prefill.tokens or each.decode.tokens]
     if basis.engine == GENERATE:
         return busy[1:] or busy
@@ -120,10 +133,12 @@ def _steady(basis: Serving, stretches: list[ServedStretch]) -> list[ServedStretc
 def _judge(
     basis: Serving, phase: str, shares: _Utilization, batch: float
 ) -> tuple[Verdict | None, list[Finding]]:
-    if not (shares.mfu and shares.ceiling and shares.bound and basis.peak):
+    if not (shares.mfu and shares.mfu_ceiling and shares.bound and basis.peak):
         return None, []
     on_cpu = basis.peak.device == "cpu"
-    return roofline_verdict.judge(phase, shares.bound, shares.mfu, shares.ceiling, batch, on_cpu)
+    return roofline_verdict.judge(
+        phase, shares.bound, shares.mfu, shares.mfu_ceiling, batch, on_cpu
+    )
 
 
 class _JudgedPhase(NamedTuple):
@@ -131,7 +146,7 @@ class _JudgedPhase(NamedTuple):
     findings: list[Finding]
 
 
-def _phase(
+def _judge_phase(
     basis: Serving,
     name: str,
     work: InferenceWork,
@@ -152,8 +167,8 @@ def _phase(
     figures = replace(
         figures,
         seconds=seconds,
-        mfu_ceiling=shares.ceiling,
-        ceiling_share=shares.reached,
+        mfu_ceiling=shares.mfu_ceiling,
+        ceiling_share=shares.ceiling_share,
         bound=shares.bound,
         verdict=verdict,
     )
@@ -163,16 +178,16 @@ def _phase(
 def run_from_serving(
     log: RankLog, basis: Serving, source: str | None, asked: str | None = None
 ) -> Run:
-    """`source` is the record's folder, and `asked` the convention that the user chose."""
+    """The busy stretches as a run. `source` is the record's folder, and `asked` a convention."""
     stretches = [read_stretch(basis, line) for line in log.served if line.seconds > 0]
-    load = _Load(_steady(basis, stretches))
+    load = _ServedLoad(_steady_stretches(basis, stretches))
     model = replace(basis.decode or Ledger(origin="given"), phase="inference")
     flops = _flop_totals(model, load.both, asked)
     convention = flops.convention
 
     prompts = max((each.line.running for each in load.stretches), default=0)
-    prefill = _phase(basis, "prefill", load.prefill, load.seconds, prompts, convention)
-    decode = _phase(basis, "decode", load.decode, load.seconds, load.batch or 1, convention)
+    prefill = _judge_phase(basis, "prefill", load.prefill, load.seconds, prompts, convention)
+    decode = _judge_phase(basis, "decode", load.decode, load.seconds, load.batch or 1, convention)
     speed = Speed.of(flops.counts, load.seconds, None, basis.devices)
     pieces = [(s.prefill.tokens + s.decode.tokens, s.line.seconds) for s in load.stretches]
     return Run(
@@ -182,7 +197,7 @@ def run_from_serving(
         hardware=Hardware.with_peak(basis.peak, basis.devices),
         speed=replace(speed, noise=noise.of(pieces)),
         speed_source="server",
-        findings=(*log.findings, *_lacking(basis, load.both)),
+        findings=(*log.findings, *_input_findings(basis, load.both)),
         roofline=_roofline_position(basis, load, prefill, decode, convention),
         serving=_serving_figures(
             log, basis, source, stretches, load, prefill.figures, decode.figures, convention
@@ -203,25 +218,31 @@ def _flop_totals(model: Ledger, work: InferenceWork, asked: str | None) -> FlopT
 
 
 def _roofline_position(
-    basis: Serving, load: _Load, prefill: _JudgedPhase, decode: _JudgedPhase, convention: str | None
+    basis: Serving,
+    load: _ServedLoad,
+    prefill: _JudgedPhase,
+    decode: _JudgedPhase,
+    convention: str | None,
 ) -> RooflinePosition:
     shares = _utilization(basis, load.both, load.seconds, convention)
     if basis.engine == GENERATE:
         # The phases take turns, so their least times add up. The longer one gives the verdict.
         phases = prefill.figures, decode.figures
         least_s = sum((each.ceiling_share or 0) * (each.seconds or 0) for each in phases)
-        reached = least_s / load.seconds if least_s else None
+        ceiling_share = least_s / load.seconds if least_s else None
         longer = max(prefill, decode, key=lambda each: each.figures.seconds or 0)
         bound, verdict, findings = longer.figures.bound, longer.figures.verdict, longer.findings
     else:
-        reached, bound = shares.reached, shares.bound
+        ceiling_share, bound = shares.ceiling_share, shares.bound
         verdict, findings = _judge_server(basis, load, shares, prefill.figures, decode.figures)
     tokens = load.both.tokens
     return RooflinePosition(
         mbu=shares.mbu,
-        mfu_ceiling=shares.mfu / reached if shares.mfu and reached else None,
-        ceiling_share=reached,
-        tokens_per_s_ceiling=tokens / load.seconds / reached if tokens and reached else None,
+        mfu_ceiling=shares.mfu / ceiling_share if shares.mfu and ceiling_share else None,
+        ceiling_share=ceiling_share,
+        tokens_per_s_ceiling=tokens / load.seconds / ceiling_share
+        if tokens and ceiling_share
+        else None,
         bound=bound,
         bandwidth_bytes_per_s=basis.memory.bytes_per_s if basis.memory else None,
         assumptions=tuple(_assumptions(basis, load.stretches, load.mean_context(basis))),
@@ -231,7 +252,11 @@ def _roofline_position(
 
 
 def _judge_server(
-    basis: Serving, load: _Load, shares: _Utilization, prefill: PhaseFigures, decode: PhaseFigures
+    basis: Serving,
+    load: _ServedLoad,
+    shares: _Utilization,
+    prefill: PhaseFigures,
+    decode: PhaseFigures,
 ) -> tuple[Verdict | None, list[Finding]]:
     """A server mixes the phases, so it is judged as the one that uses more of the device."""
     if idle := _idle_engines(basis, load.stretches):
@@ -245,12 +270,12 @@ def _serving_figures(
     basis: Serving,
     source: str | None,
     stretches: list[ServedStretch],
-    load: _Load,
+    load: _ServedLoad,
     prefill: PhaseFigures,
     decode: PhaseFigures,
     convention: str | None,
 ) -> ServingFigures:
-    whole = _Load(stretches)
+    whole = _ServedLoad(stretches)
     wall_s, unseen_s = whole.seconds, 0.0
     if basis.engine != GENERATE:
         ended_s = max([log.end_s or 0, *(each.line.end_s for each in stretches)])
@@ -259,9 +284,9 @@ def _serving_figures(
         first, last = stretches[0].line, stretches[-1].line
         wall_s = last.end_s - (first.end_s - first.seconds)
     sustained = _utilization(basis, whole.both, wall_s, convention)
-    points = (
-        [] if basis.lumpy else [timeline_point(basis, [each], convention) for each in stretches]
-    )
+    points = []
+    if not basis.lumpy:
+        points = [timeline_point(basis, [each], convention) for each in stretches]
     group_size = len(stretches) // _MOST_POINTS + 1
     return ServingFigures(
         server=basis.server,
@@ -288,8 +313,7 @@ def _serving_figures(
         steady_time_s=load.seconds,
         unseen_s=unseen_s,
         timeline=tuple(
-            timeline_point(basis, stretches[start : start + group_size], convention)
-            for start in range(0, len(stretches), group_size)
+            timeline_point(basis, group, convention) for group in chunks(stretches, group_size)
         ),
     )
 
@@ -319,7 +343,7 @@ def _assumptions(
         yield from basis.decode.footprint.assumptions
 
 
-def _lacking(basis: Serving, work: InferenceWork) -> Iterator[Finding]:
+def _input_findings(basis: Serving, work: InferenceWork) -> Iterator[Finding]:
     if not work.tokens:
         yield Code.IDLE_SERVER.warning(
             "No token was computed in this time.", "Watch it under load."
@@ -328,9 +352,10 @@ def _lacking(basis: Serving, work: InferenceWork) -> Iterator[Finding]:
         name = f" The server calls it {basis.served_name[:100]}." if basis.served_name else ""
         yield Code.NO_MODEL.warning(f"The model is not known.{name}", f"Give --model {_RESCORE}.")
     elif basis.decode.footprint and basis.storage and basis.memory and basis.memory.size_bytes:
-        held = Bytes(basis.decode.footprint, basis.storage, basis.tp).weights_held()
-        if held > basis.memory.size_bytes:
-            message = f"Weights of {si(held, 'B')} on each device cannot be, so MBU is wrong."
+        weight_bytes = Bytes(basis.decode.footprint, basis.storage, basis.tp).weights_held()
+        if weight_bytes > basis.memory.size_bytes:
+            size = si(weight_bytes, "B")
+            message = f"Weights of {size} on each device cannot be, so MBU is wrong."
             yield Code.DOES_NOT_FIT.warning(message, f"Give --tp or --weight-dtype {_RESCORE}.")
     if basis.peak is None:
         yield Code.NO_PEAK.warning("The device is not known.", f"Give --device {_RESCORE}.")

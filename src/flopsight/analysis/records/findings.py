@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flopsight.analysis.ranks import Attempt
+from flopsight.analysis.records.ranks import JobAttempt
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
@@ -15,7 +15,7 @@ _PADDING_SHARE = 0.10
 
 
 def record_findings(
-    run: Run, steady: Interval, last: Attempt, has_work: bool, unlike_attempts: int
+    run: Run, steady: Interval, last: JobAttempt, has_work: bool, unlike_attempts: int
 ) -> Iterator[Finding]:
     """`unlike_attempts` is how many attempts had another model or other devices than the `last`."""
     if steady.steps < _FEW_STEPS:
@@ -64,7 +64,7 @@ def record_findings(
             "do not.",
             "Start a new run, without resuming, to measure a changed job.",
         )
-    if last.lead.end_s is None:
+    if not last.lead.ended:
         yield Code.UNFINISHED.info(
             "The record has no end: the job is still running, or it was killed.",
             "Report again later, if it is running. Steps after the last interval are not included.",

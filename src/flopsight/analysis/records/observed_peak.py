@@ -7,7 +7,7 @@ from flopsight.core.record import Basis
 from flopsight.core.work import ComponentWork, total_work
 
 # A dtype whose work would take less than this share of the time at the peaks is left out.
-_NEGLIGIBLE = 0.001
+_NEGLIGIBLE_SHARE = 0.001
 
 
 def observed_peak(basis: Basis, work: ComponentWork) -> Peak | None:
@@ -22,14 +22,14 @@ def observed_peak(basis: Basis, work: ComponentWork) -> Peak | None:
         return peak
     flops: dict[str, float] = defaultdict(float)
     for dtype, amount in total_work(work.values()).dtype_flops.items():
-        flops[_with_a_peak(dtype, peak)] += amount
+        flops[_dtype_with_peak(dtype, peak)] += amount
     seconds = {dtype: amount / peak.by_dtype[dtype] for dtype, amount in flops.items()}
-    least_s = _NEGLIGIBLE * sum(seconds.values())
+    least_s = _NEGLIGIBLE_SHARE * sum(seconds.values())
     flops = {dtype: amount for dtype, amount in flops.items() if seconds[dtype] > least_s}
     return peak if flops.keys() <= {peak.dtype} else blend(peak, flops, peak.by_dtype)
 
 
-def _with_a_peak(dtype: str, peak: Peak) -> str:
+def _dtype_with_peak(dtype: str, peak: Peak) -> str:
     if dtype == "tf32" and dtype not in peak.by_dtype:
         dtype = "fp32"
     return dtype if dtype in peak.by_dtype else peak.dtype

@@ -17,7 +17,11 @@ _HOST_JITTER_S = 1e-3
 
 
 class IntervalKinds(NamedTuple):
-    """The intervals of each kind. `other` are those that were profiled, or that hold no step."""
+    """The intervals of each kind.
+
+    `other` are those that were profiled, or that hold no step. In the `observed` ones the meter
+    counted every operator, which slows a step on a device.
+    """
 
     warm_up: list[Interval]
     steady: list[Interval]
@@ -26,7 +30,7 @@ class IntervalKinds(NamedTuple):
     observed: list[Interval]
 
 
-def size(interval: Interval) -> float:
+def work_size(interval: Interval) -> float:
     """The work that an interval's time should be in proportion to."""
     counts = interval.counts
     flops = sum([part.model_flops for part in interval.work.values()])
@@ -35,8 +39,8 @@ def size(interval: Interval) -> float:
     return flops or counts.get(FLOPS) or counts.get(PADDED + TOKENS) or counts.get(ELEMENTS) or 0
 
 
-def split(intervals: Sequence[Interval]) -> IntervalKinds:
-    """On a device, the steps that the meter observed are not steady, if enough others are."""
+def classify_intervals(intervals: Sequence[Interval]) -> IntervalKinds:
+    """Sort a rank's intervals. Observed steps count as steady if there are too few others."""
     stepped = [interval for interval in intervals if interval.steps and not interval.profiled]
     other = [interval for interval in intervals if not interval.steps or interval.profiled]
     if len(stepped) < 3:
@@ -60,9 +64,9 @@ def split(intervals: Sequence[Interval]) -> IntervalKinds:
 
 
 def _pace(intervals: Sequence[Interval], usable: Flags) -> Pace:
-    """A wait for data is steady, and generation comes in bursts. Neither is a stall."""
+    """The intervals' pace, without waits for data or bursts of generation, which are no stalls."""
     steps = np.array([interval.steps for interval in intervals], float)
-    work = np.array([size(interval) for interval in intervals], float)
+    work = np.array([work_size(interval) for interval in intervals], float)
     data_s = np.array([interval.data_s for interval in intervals])
     step_s = np.array([interval.step_s for interval in intervals]) - data_s
     training_s = np.array([interval.training_s for interval in intervals]) - data_s

@@ -1,4 +1,8 @@
-"""The waterfall in seconds. Time only ever moves from one part to another, so the sum holds."""
+"""The waterfall: a window of time divided into the model's arithmetic and each kind of loss.
+
+It begins as the time that was measured. Time then only moves from one part to another, so the
+parts always add up to the window.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,9 +12,11 @@ from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import Part
 from flopsight.reports.results.training import ComponentShare, LostTime, RunTotals
+from flopsight.reports.waterfall_parts import MODEL, UNEXPLAINED
 from flopsight.sources.profiler.profile import Profile
 
-_PADDED = (
+# The parts whose time grows with the positions of a batch, and so with its padding.
+_PADDED_PARTS = (
     *ARITHMETIC,
     "memory-norm",
     "memory-softmax",
@@ -21,6 +27,8 @@ _ROUNDING = 1e-9
 
 
 class Waterfall:
+    """The seconds of each part. Those that are `modelled` are estimates, and not measurements."""
+
     def __init__(self, seconds: Mapping[str, float]) -> None:
         self.seconds = defaultdict(float, seconds)
         self.window_s = sum(seconds.values())
@@ -33,7 +41,7 @@ class Waterfall:
         }
 
     def move(self, seconds: float, target: str, sources: Iterable[str]) -> float:
-        """As much as the sources have, from each in its turn. Returns what they lacked."""
+        """Move time to `target` from each source in turn, and return how much they lacked."""
         for source in sources:
             taken = max(0.0, min(seconds, self.seconds[source]))
             self.seconds[source] -= taken
@@ -50,29 +58,27 @@ class Waterfall:
                 measured=name not in self.modelled,
             )
             for name in waterfall_parts.WORDS
-            if self.seconds[name] > _ROUNDING * self.window_s or name == waterfall_parts.UNEXPLAINED
+            if self.seconds[name] > _ROUNDING * self.window_s or name == UNEXPLAINED
         )
 
-    def price(self, ideal_s: Mapping[str, float], reach: float) -> bool:
-        """Split the arithmetic kernels' time, given what each group's work needs at the peak.
+    def split_arithmetic(self, at_peak_s: Mapping[str, float], reachable_share: float) -> bool:
+        """Split the kernels' time into the model's work, the unreachable, and the below peak.
 
-        `reach` is the ceiling's share of the peak. False if the work cannot fit, so is miscounted.
+        `at_peak_s` is the time that each group's work needs at the peak, and `reachable_share` the
+        ceiling's share of the peak. If the work cannot fit, and so is miscounted, return False.
         """
-        pool = (*ARITHMETIC, waterfall_parts.UNEXPLAINED)
-        if sum(ideal_s.values()) > sum(self.seconds[name] for name in pool) * (1 + _ROUNDING):
+        pool = (*ARITHMETIC, UNEXPLAINED)
+        if sum(at_peak_s.values()) > sum(self.seconds[name] for name in pool) * (1 + _ROUNDING):
             return False
-        for target, scale in (
-            (waterfall_parts.MODEL, 1),
-            (waterfall_parts.UNREACHABLE, 1 / reach - 1),
-        ):
+
+        def take(target: str, scale: float, fallback: Sequence[str]) -> None:
             # Attention that is written out runs as matmuls, and an unknown kernel may be either.
-            short = [self.move(s * scale, target, [group]) for group, s in ideal_s.items()]
-            spare = (
-                pool
-                if target == waterfall_parts.MODEL or waterfall_parts.UNEXPLAINED in ideal_s
-                else ARITHMETIC
-            )
-            self.move(sum(short), target, spare)
+            lacking_s = [self.move(s * scale, target, [group]) for group, s in at_peak_s.items()]
+            self.move(sum(lacking_s), target, fallback)
+
+        take(MODEL, 1, pool)
+        fallback = pool if UNEXPLAINED in at_peak_s else ARITHMETIC
+        take(waterfall_parts.UNREACHABLE, 1 / reachable_share - 1, fallback)
         for group, name in waterfall_parts.BELOW_PEAK.items():
             self.move(self.seconds[group], name, [group])
         return True
@@ -81,7 +87,10 @@ class Waterfall:
 def lost_time(
     seconds: Mapping[str, float], wall_s: float, sustained: float | None
 ) -> tuple[LostTime, ...]:
-    """Each cost is the MFU that its time would have earned at the pace of steps that never wait."""
+    """Each kind of lost time, the longest first.
+
+    Its cost is the MFU that it would have earned at the pace of steps that never wait.
+    """
     useful_s = wall_s - sum(seconds.values())
     return tuple(
         LostTime(
@@ -95,30 +104,32 @@ def lost_time(
     )
 
 
-def of_run(run: Run, totals: RunTotals, profile: Profile | None) -> Waterfall:
-    """Over all wall time, or over the steady steps where that is not known."""
+def run_waterfall(run: Run, totals: RunTotals, profile: Profile | None) -> Waterfall:
+    """The waterfall of all the wall time, or of the steady steps if that is not known."""
     wall_s, mfu = totals.wall_time_s, totals.sustained_mfu
     if wall_s is None:
         wall_s, mfu = totals.steady_time_s or run.speed.step_time_s or 0, run.mfu
     outside = _outside_the_steps(totals.lost_time, wall_s)
     steps_s = max(0.0, wall_s - sum(outside.values()))
-    inside = _spread(profile, steps_s, run.equivalent_steps, "data" in outside) if profile else {}
-    fall = Waterfall(outside | (inside or {waterfall_parts.UNEXPLAINED: steps_s}))
-    fall.modelled |= {"warm-up", "profiler", *inside} - {waterfall_parts.UNEXPLAINED}
+    inside = {}
+    if profile:
+        inside = _inside_the_steps(profile, steps_s, run.equivalent_steps, "data" in outside)
+    waterfall = Waterfall(outside | (inside or {UNEXPLAINED: steps_s}))
+    waterfall.modelled |= {"warm-up", "profiler", *inside} - {UNEXPLAINED}
     arithmetic_s = min(steps_s, (mfu or 0) * wall_s)
     if run.recorded:
-        sources = list(inside or [waterfall_parts.UNEXPLAINED])
+        sources = list(inside or [UNEXPLAINED])
         _take_out_other_components(
-            fall, run.recorded.components, run.hardware, sources, arithmetic_s
+            waterfall, run.recorded.components, run.hardware, sources, arithmetic_s
         )
     if profile:
-        fall.modelled |= set(waterfall_parts.BELOW_PEAK.values())
-        for name in _PADDED:
-            padding_s = fall.seconds[name] * (run.speed.padding_share or 0)
-            fall.move(padding_s, waterfall_parts.PADDING, [name])
+        waterfall.modelled |= set(waterfall_parts.BELOW_PEAK.values())
+        for name in _PADDED_PARTS:
+            padding_s = waterfall.seconds[name] * (run.speed.padding_share or 0)
+            waterfall.move(padding_s, waterfall_parts.PADDING, [name])
     else:
-        _estimate_without_a_profile(fall, run, arithmetic_s)
-    return fall
+        _estimate_without_a_profile(waterfall, run, arithmetic_s)
+    return waterfall
 
 
 def _outside_the_steps(lost_time: Iterable[LostTime], wall_s: float) -> dict[str, float]:
@@ -127,12 +138,12 @@ def _outside_the_steps(lost_time: Iterable[LostTime], wall_s: float) -> dict[str
         name = lost.name if lost.name in waterfall_parts.OUTSIDE else waterfall_parts.OTHER_PHASES
         outside[name] += lost.seconds
     # The meter's clocks for data and phases may overlap by a little.
-    fit = min(1.0, wall_s / (sum(outside.values()) or 1))
-    return {name: seconds * fit for name, seconds in outside.items()}
+    scale = min(1.0, wall_s / (sum(outside.values()) or 1))
+    return {name: seconds * scale for name, seconds in outside.items()}
 
 
-def _estimate_without_a_profile(fall: Waterfall, run: Run, arithmetic_s: float) -> None:
-    """Time is taken to be in proportion to the work that the device does."""
+def _estimate_without_a_profile(waterfall: Waterfall, run: Run, arithmetic_s: float) -> None:
+    """Divide the steps' time by taking it to be in proportion to the work that the device does."""
     optimizer_share = recompute_share = 0.0
     model_flops, hardware_flops = run.flops.model_flops, run.flops.hardware_flops
     if run.mfu and model_flops and hardware_flops:
@@ -145,13 +156,13 @@ def _estimate_without_a_profile(fall: Waterfall, run: Run, arithmetic_s: float) 
         waterfall_parts.PADDING: run.speed.padding_share or 0,
     }
     for name, share in shares.items():
-        left_s = fall.seconds[waterfall_parts.UNEXPLAINED]
-        fall.move(min(left_s * share, left_s - arithmetic_s), name, [waterfall_parts.UNEXPLAINED])
-    fall.modelled |= {waterfall_parts.RECOMPUTE, waterfall_parts.OPTIMIZER}
+        left_s = waterfall.seconds[UNEXPLAINED]
+        waterfall.move(min(left_s * share, left_s - arithmetic_s), name, [UNEXPLAINED])
+    waterfall.modelled |= {waterfall_parts.RECOMPUTE, waterfall_parts.OPTIMIZER}
 
 
 def _take_out_other_components(
-    fall: Waterfall,
+    waterfall: Waterfall,
     components: Sequence[ComponentShare],
     hardware: Hardware,
     sources: list[str],
@@ -166,34 +177,39 @@ def _take_out_other_components(
         ("generation", waterfall_parts.GENERATION),
         ("frozen", waterfall_parts.FROZEN),
     ):
-        own = [component for component in components if component.role == role]
-        lost_s = sum(component.seconds for component in own)
+        lost_s = sum(each.seconds for each in components if each.role == role)
         if flops_per_s and arithmetic_s:
-            lost_s -= sum(component.model_flops for component in own) / flops_per_s
+            lost_s -= (
+                sum(each.model_flops for each in components if each.role == role) / flops_per_s
+            )
         pool = [part for part in sources if part not in ARITHMETIC]
-        spare_s = sum(fall.seconds[part] for part in sources) - arithmetic_s
+        spare_s = sum(waterfall.seconds[part] for part in sources) - arithmetic_s
         lost_s = min(lost_s, spare_s)
-        pool_s = sum(fall.seconds[part] for part in pool)
-        for part in pool if lost_s > 0 and pool_s else ():
-            fall.move(fall.seconds[part] * min(1.0, lost_s / pool_s), name, [part])
+        pool_s = sum(waterfall.seconds[part] for part in pool)
+        if lost_s > 0 and pool_s:
+            for part in pool:
+                waterfall.move(waterfall.seconds[part] * min(1.0, lost_s / pool_s), name, [part])
 
 
-def _spread(
-    profile: Profile, steps_s: float, equivalent_steps: float, data: bool
+def _inside_the_steps(
+    profile: Profile, steps_s: float, equivalent_steps: float, data_is_outside: bool
 ) -> dict[str, float]:
     """The profiled steps, repeated to fill the time of all steps.
 
     The profiler slows the host, so what does not fit comes off the time that the host was behind.
     """
-    own = {n: s for n, s in profile.seconds.items() if not (data and n == waterfall_parts.DATA)}
-    times = (
-        equivalent_steps / profile.steps if profile.steps else steps_s / (sum(own.values()) or 1)
-    )
-    seconds = defaultdict(float, {name: time_s * times for name, time_s in own.items()})
-    excess = sum(seconds.values()) - steps_s
-    if excess <= 0:
-        seconds[waterfall_parts.UNEXPLAINED] -= excess
+    profiled = dict(profile.seconds)
+    if data_is_outside:
+        profiled.pop(waterfall_parts.DATA, None)
+    if profile.steps:
+        repeats = equivalent_steps / profile.steps
+    else:
+        repeats = steps_s / (sum(profiled.values()) or 1)
+    seconds = defaultdict(float, {name: time_s * repeats for name, time_s in profiled.items()})
+    excess_s = sum(seconds.values()) - steps_s
+    if excess_s <= 0:
+        seconds[UNEXPLAINED] -= excess_s
         return seconds
-    seconds[waterfall_parts.LAUNCH] = max(0.0, seconds[waterfall_parts.LAUNCH] - excess)
-    fit = steps_s / (sum(seconds.values()) or 1)
-    return {name: time_s * fit for name, time_s in seconds.items()}
+    seconds[waterfall_parts.LAUNCH] = max(0.0, seconds[waterfall_parts.LAUNCH] - excess_s)
+    scale = steps_s / (sum(seconds.values()) or 1)
+    return {name: time_s * scale for name, time_s in seconds.items()}

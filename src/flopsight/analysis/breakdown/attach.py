@@ -1,11 +1,12 @@
-"""A report with its waterfall, its costliest operators and its ranked fixes."""
+"""Adds to a report its waterfall, its costliest operators and its ranked fixes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from flopsight.analysis import fixes, waterfall
 from flopsight.analysis.attached_evidence import AttachedEvidence
-from flopsight.analysis.clock_ceiling import Limits, ceiling
+from flopsight.analysis.breakdown.fixes import rank_fixes
+from flopsight.analysis.breakdown.waterfall import Waterfall, run_waterfall
+from flopsight.analysis.clock_ceiling import Limits, find_ceiling
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
@@ -17,7 +18,9 @@ from flopsight.reports.results.breakdown import Breakdown, Bubble, Operator, Str
 from flopsight.sources.profiler.profile import Profile
 
 _MOST_OPERATORS = 15
-_TELLING_SHARE, _OVER = 0.01, 1.05
+# An operator contradicts a ceiling if it takes this share of the time, and is this much faster.
+_LEAST_OPERATOR_SHARE = 0.01
+_CEILING_MARGIN = 1.05
 _TOO_FAST = Code.KERNELS_ABOVE_PEAK.error(
     message="The counted work does not fit in its kernels' time even at the peak, so the count or "
     "the peak is wrong. The waterfall is of time alone.",
@@ -26,65 +29,70 @@ _TOO_FAST = Code.KERNELS_ABOVE_PEAK.error(
 
 
 def attach_waterfall(report: Report, run: Run, evidence: AttachedEvidence) -> Report:
-    """The waterfall is of the wall time if that is known, and else of the steps or the trace."""
+    """The report with a waterfall: of the wall time if known, else of the steps or the trace."""
     profile, limits = evidence.profile, evidence.limits
     if run.totals:
-        fall = waterfall.of_run(run, run.totals, profile)
+        waterfall = run_waterfall(run, run.totals, profile)
         mfu, window = run.totals.sustained_mfu, "wall"
         if run.totals.wall_time_s is None:
             mfu, window = run.mfu, "steps"
     elif profile:
-        fall, mfu, window = waterfall.Waterfall(profile.seconds), run.mfu, profile.window
+        waterfall = Waterfall(profile.seconds)
+        mfu, window = run.mfu, profile.window
     else:
         return replace(report, breakdown=Breakdown())
-    if not fall.window_s:
+    if not waterfall.window_s:
         return replace(report, breakdown=Breakdown(stragglers=run.stragglers))
 
     readings = report.hardware_counters.counters if report.hardware_counters else None
-    top = ceiling(report, limits, readings.held_clock_hz if readings else None)
+    ceiling = find_ceiling(report, limits, readings.held_clock_hz if readings else None)
     findings = list(report.findings)
     if mfu and report.peak_flops_per_s:
-        reachable_share = top.flops_per_s / report.peak_flops_per_s if top else 1
-        fits = _take_out_arithmetic(fall, mfu, reachable_share, profile, report.origin == "trace")
+        reachable_share = ceiling.flops_per_s / report.peak_flops_per_s if ceiling else 1
+        fits = _take_out_arithmetic(
+            waterfall, mfu, reachable_share, profile, report.origin == "trace"
+        )
         if profile and not fits:
             findings.append(_TOO_FAST)
-    if profile and top and top.basis in ("user", "clock"):
-        findings += _over_the_ceiling(profile, top.flops_per_s)
+    if profile and ceiling and ceiling.basis in ("user", "clock"):
+        findings += _over_the_ceiling(profile, ceiling.flops_per_s)
 
     bubble = _bubble(profile) if profile else None
     slow_ranks = run.stragglers or _profiled_stragglers(profile, run.mfu)
-    ranking = fixes.ranked(fall, profile, slow_ranks, bubble, findings, window == "wall")
+    fixes, findings = rank_fixes(waterfall, profile, slow_ranks, bubble, findings, window == "wall")
     breakdown = Breakdown(
-        waterfall=fall.parts(),
+        waterfall=waterfall.parts(),
         window=window,
-        window_s=fall.window_s,
-        fixes=ranking.fixes,
-        ceiling=top,
+        window_s=waterfall.window_s,
+        fixes=fixes,
+        ceiling=ceiling,
         stragglers=slow_ranks,
         bubble=bubble,
     )
-    report = replace(report, breakdown=breakdown, findings=by_severity([*ranking.findings]))
+    report = replace(report, breakdown=breakdown, findings=by_severity(findings))
     return _attach_profile(report, breakdown, profile, limits) if profile else report
 
 
 def _take_out_arithmetic(
-    fall: waterfall.Waterfall,
+    waterfall: Waterfall,
     mfu: float,
     reachable_share: float,
     profile: Profile | None,
     is_counted_by_trace: bool,
 ) -> bool:
     """Give the model's arithmetic its part of the time. If it does not fit, nothing moves."""
-    before = fall.seconds.copy()
+    before = waterfall.seconds.copy()
     if not is_counted_by_trace:
-        fall.modelled |= {waterfall_parts.MODEL, *waterfall_parts.BELOW_PEAK.values()}
+        waterfall.modelled |= {waterfall_parts.MODEL, *waterfall_parts.BELOW_PEAK.values()}
     elif profile:
         for group, time_s in profile.uncounted.items():
-            fall.move(time_s, waterfall_parts.UNEXPLAINED, [group])
-    ideal_s = {group: mfu * fall.window_s * share for group, share in _groups(profile).items()}
-    fits = fall.price(ideal_s, reachable_share)
+            waterfall.move(time_s, waterfall_parts.UNEXPLAINED, [group])
+    at_peak_s = {
+        group: mfu * waterfall.window_s * share for group, share in _group_shares(profile).items()
+    }
+    fits = waterfall.split_arithmetic(at_peak_s, reachable_share)
     if not fits:
-        fall.seconds = before
+        waterfall.seconds = before
     return fits
 
 
@@ -98,21 +106,21 @@ def _profiled_stragglers(profile: Profile | None, mfu: float | None) -> tuple[St
     )
 
 
-def _over_the_ceiling(profile: Profile, ceiling_per_s: float) -> Iterator[Finding]:
+def _over_the_ceiling(profile: Profile, ceiling_flops_per_s: float) -> Iterator[Finding]:
     rates = (
         call.flops * spent.calls / spent.seconds
         for call, spent in profile.operators.items()
-        if spent.seconds > _TELLING_SHARE * profile.window_s
+        if spent.seconds > _LEAST_OPERATOR_SHARE * profile.window_s
     )
-    if (fastest := max(rates, default=0)) > _OVER * ceiling_per_s:
+    if (fastest := max(rates, default=0)) > _CEILING_MARGIN * ceiling_flops_per_s:
         yield Code.CEILING_EXCEEDED.warning(
             message=f"Kernels here run at {speed(fastest)}, over the ceiling of "
-            f"{speed(ceiling_per_s)} that was given. So less is out of reach than is shown.",
+            f"{speed(ceiling_flops_per_s)} that was given. So less is out of reach than is shown.",
             action="Correct --sustained-tflops or --clock-mhz.",
         )
 
 
-def _groups(profile: Profile | None) -> Mapping[str, float]:
+def _group_shares(profile: Profile | None) -> Mapping[str, float]:
     """Each group's share of the model's work, or of the kernels' time if the work is not known."""
     if profile is None:
         return {waterfall_parts.UNEXPLAINED: 1}
@@ -125,7 +133,10 @@ def _groups(profile: Profile | None) -> Mapping[str, float]:
 
 
 def _bubble(profile: Profile) -> Bubble | None:
-    """A step takes m + p − 1 turns of a stage, and each stage works in m of them."""
+    """The pipeline's bubble, measured and in theory.
+
+    With p stages and m micro-batches a step takes m + p − 1 turns, and each stage works in m.
+    """
     if not (time_s := profile.seconds.get(waterfall_parts.BUBBLE)):
         return None
     p, m = profile.stages, profile.micro_batches
@@ -161,8 +172,10 @@ def _attach_profile(
 
 
 def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Operator]:
-    """On the roofline, a call takes the longer of its FLOPs at the peak and its bytes at the
-    memory's bandwidth."""
+    """The costliest operators, each against its roofline.
+
+    On that, a call takes the longer of its FLOPs at the peak and its bytes at the bandwidth.
+    """
     device = limits.device(report.device)
     bandwidth = device.bandwidth_bytes_per_s if device else None
     rates = device.peak_flops_per_s if device and report.peak_basis != "user" else {}
@@ -170,12 +183,14 @@ def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Ope
     for call, (calls, time_s, kernel) in costliest[:_MOST_OPERATORS]:
         peak = rates.get(call.dtype or "") or report.peak_flops_per_s
         # An operator whose FLOPs are unknown may be bound by them.
-        moved = call.bytes if call.flops or call.part in waterfall_parts.MEMORY.values() else 0
-        least = {
+        moved_bytes = (
+            call.bytes if call.flops or call.part in waterfall_parts.MEMORY.values() else 0
+        )
+        least_s = {
             "compute": call.flops / peak if peak else 0,
-            "memory": moved / bandwidth if bandwidth else 0,
+            "memory": moved_bytes / bandwidth if bandwidth else 0,
         }
-        bound = max(least, key=least.__getitem__)
+        bound = max(least_s, key=least_s.__getitem__)
         yield Operator(
             name=call.name,
             shapes=call.shapes,
@@ -184,8 +199,8 @@ def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Ope
             calls=round(calls, 3),
             seconds=time_s,
             flops_per_s=call.flops * calls / time_s or None,
-            bytes_per_s=moved * calls / time_s or None,
-            intensity=call.flops / moved if call.flops and moved else None,
-            bound=bound if least[bound] and bandwidth else None,
-            roofline_share=least[bound] * calls / time_s or None,
+            bytes_per_s=moved_bytes * calls / time_s or None,
+            intensity=call.flops / moved_bytes if call.flops and moved_bytes else None,
+            bound=bound if least_s[bound] and bandwidth else None,
+            roofline_share=least_s[bound] * calls / time_s or None,
         )

@@ -17,7 +17,7 @@ _LEAST_STATED_UNCERTAINTY = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
-class CountedWork:
+class WorkLedger:
     """A ledger and counts that price all of some work. `repeated` is in HFU alone.
 
     The true model FLOPs lie within `margin_flops` of the count, and with gaps may be any higher.
@@ -39,36 +39,35 @@ class CountedWork:
 
 def counted_work(
     basis: Basis, counts: Counts, work: ComponentWork, components: Sequence[Component] = ()
-) -> CountedWork:
-    """The trained model is priced by its observed work or by its ledger, as the basis says."""
-    ledger = priced(basis.ledger)
-    used = [part for key, part in work.items() if basis.observed or role_of(key) != "trained"]
-    optimizer_flops = sum(part.optimizer_flops for part in work.values())
-    if not basis.observed and not ((used or optimizer_flops) and ledger.terms):
-        return CountedWork(ledger=ledger, counts=counts, repeated=basis.repeated)
+) -> WorkLedger:
+    """One ledger for all of a record's work.
 
-    observed = total_work(used)
+    The trained model is counted by its observed work or by its ledger, as the basis says. Frozen
+    models, generation and the optimizer are always counted as they were observed.
+    """
+    ledger = priced(basis.ledger)
+    if not basis.observed:
+        components = [component for component in components if component.role != "trained"]
+    parts = [part for key, part in work.items() if basis.observed or role_of(key) != "trained"]
+    optimizer_flops = sum(part.optimizer_flops for part in work.values())
+    if not basis.observed and not ((parts or optimizer_flops) and ledger.terms):
+        return WorkLedger(ledger=ledger, counts=counts, repeated=basis.repeated)
+
+    observed = total_work(parts)
     terms, amounts = _as_terms(observed)
     amounts["observed.repeated"] = observed.repeated_flops + optimizer_flops
-    counted = [each for each in components if basis.observed or each.role != "trained"]
-    gaps = dict.fromkeys((*ledger.gaps, *(gap for each in counted for gap in each.ledger.gaps)))
+    component_gaps = (gap for component in components for gap in component.ledger.gaps)
+    ledger = replace(ledger, gaps=tuple(dict.fromkeys((*ledger.gaps, *component_gaps))))
     if not basis.observed:
-        ledger = replace(ledger, terms=(*ledger.terms, *terms), gaps=tuple(gaps))
+        ledger = replace(ledger, terms=(*ledger.terms, *terms))
     elif observed.model_flops:
-        by_config = all(
-            each.ledger.origin == "config" for each in counted if each.role == "trained"
-        )
-        ledger = replace(
-            ledger,
-            origin=ledger.origin if by_config else "traced",
-            terms=tuple(terms),
-            recompute=_recompute(observed),
-            gaps=tuple(gaps),
-        )
+        ledger = replace(ledger, terms=tuple(terms), recompute=_recompute_kind(observed))
+        if any(each.role == "trained" and each.ledger.origin != "config" for each in components):
+            ledger = replace(ledger, origin="traced")
     else:
-        # A count of nothing is no count, and a rule of thumb is no stand-in for it.
-        ledger = replace(ledger, origin="given", terms=(), formulas={}, gaps=tuple(gaps))
-    return CountedWork(
+        # No work was seen, so there is no MFU. A rule of thumb must not stand in for it.
+        ledger = replace(ledger, origin="given", terms=(), formulas={})
+    return WorkLedger(
         ledger=ledger,
         counts={**counts, **amounts},
         repeated=(*basis.repeated, Rate("observed.repeated", 1)),
@@ -78,15 +77,15 @@ def counted_work(
 
 
 def _as_terms(work: Work) -> tuple[list[Term], dict[str, int | float]]:
-    """Each amount becomes a measure of its own, at one FLOP a unit."""
+    """Observed FLOPs as ledger terms and their counts: each is a measure, at one FLOP a unit."""
     terms, amounts = [], {}
     for group, flops in work.flops.items():
-        measure, unmasked = f"observed.{group}", None
-        amounts[measure] = flops
+        rate = Rate(f"observed.{group}", 1)
+        amounts[rate.measure] = flops
+        unmasked = None
         if group == "attention_core":
             unmasked = Rate("observed.unmasked_attention", 1)
             amounts[unmasked.measure] = flops + work.masked_flops
-        rate = Rate(measure, 1)
         terms.append(
             Term(component=group, group=group, stage=FORWARD, rate=rate, unmasked=unmasked)
         )
@@ -97,7 +96,7 @@ def _as_terms(work: Work) -> tuple[list[Term], dict[str, int | float]]:
     return terms, amounts
 
 
-def _recompute(work: Work) -> str:
+def _recompute_kind(work: Work) -> str:
     if not work.recompute_flops:
         return "none"
     # Attention's forward pass is a third of its whole.
@@ -108,23 +107,26 @@ def _recompute(work: Work) -> str:
 def component_shares(
     basis: Basis, counts: Counts, work: ComponentWork, seconds: Mapping[str, float], steps_s: float
 ) -> tuple[ComponentShare, ...]:
-    """`seconds` are those of the frozen models and of generation. The trained have the rest."""
+    """Each component's FLOPs and time, the trained models first.
+
+    `seconds` are those of the frozen models and of generation. The trained models have the rest.
+    """
     flops = {key: part.model_flops for key, part in work.items()}
     if not basis.observed and basis.ledger:
         flops = {key: amount for key, amount in flops.items() if role_of(key) != "trained"}
-        own = total(basis.ledger.rates("exact"), counts) if basis.ledger.terms else None
-        if own:
-            flops = {f"trained:{basis.ledger.name or 'model'}": own, **flops}
+        exact = total(basis.ledger.rates("exact"), counts) if basis.ledger.terms else None
+        if exact:
+            flops = {f"trained:{basis.ledger.name or 'model'}": exact, **flops}
     trained_flops = sum(amount for key, amount in flops.items() if role_of(key) == "trained")
     trained_s = max(0.0, steps_s - sum(seconds.values()))
     shares = []
     for key, amount in sorted(flops.items(), key=lambda item: -item[1]):
-        own_s = seconds.get(key, 0.0)
+        time_s = seconds.get(key, 0.0)
         if role_of(key) == "trained":
-            own_s = trained_s * (amount / trained_flops if trained_flops else 1)
+            time_s = trained_s * (amount / trained_flops if trained_flops else 1)
         shares.append(
             ComponentShare(
-                name=name_of(key), role=role_of(key), model_flops=round(amount), seconds=own_s
+                name=name_of(key), role=role_of(key), model_flops=round(amount), seconds=time_s
             )
         )
     return tuple(sorted(shares, key=lambda share: share.role != "trained"))
@@ -137,6 +139,7 @@ def count_check(audit: Audit | None) -> CountCheck | None:
 
 
 def estimate_finding(margin: float, check: CountCheck | None) -> Finding:
+    """The finding for work that is only known to within `margin`, a fraction."""
     is_withheld = margin > MOST_UNCERTAINTY
     observed = f" from {check.steps:,} observed steps" if check else ""
     return Code.COUNT_ESTIMATED.finding(

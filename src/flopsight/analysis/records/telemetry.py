@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from flopsight.analysis import warmup
 from flopsight.analysis.counters.cross_check import METER
-from flopsight.analysis.ranks import Attempt, Rank
+from flopsight.analysis.records.ranks import JobAttempt, RankSummary
+from flopsight.analysis.records.warmup import work_size
 from flopsight.core.counters import (
     CLOCK,
     POWER,
@@ -20,7 +20,7 @@ from flopsight.core.record import Interval, merged
 from flopsight.reports.results.training import Telemetry
 
 
-def summary(ranks: Sequence[Rank]) -> Telemetry | None:
+def mean_telemetry(ranks: Sequence[RankSummary]) -> Telemetry | None:
     means = merged([rank.steady for rank in ranks]).device
     if not means:
         return None
@@ -37,30 +37,37 @@ def summary(ranks: Sequence[Rank]) -> Telemetry | None:
     )
 
 
-def counters(attempt: Attempt, steady: Sequence[Interval], mfu: float | None) -> Counters | None:
-    """`steady` are the lead's intervals, each of which is a point for the fit of power."""
-    uses = tuple(_use(rank) for rank in attempt.ranks if rank.steady.device)
+def recorded_counters(
+    attempt: JobAttempt, steady: Sequence[Interval], mfu: float | None
+) -> Counters | None:
+    """The meter's readings, in the form of a dump of hardware counters.
+
+    `steady` are the lead's intervals, each of which is a point for the fit of power against MFU.
+    """
+    uses = tuple(_gpu_use(rank) for rank in attempt.ranks if rank.steady.device)
+    if not uses:
+        return None
     whole = merged(steady)
-    each = (mfu or 0) * whole.step_s / (warmup.size(whole) or 1)
-    points = [
-        (each * warmup.size(interval) / interval.step_s, interval.device[POWER])
+    unit_at_peak_s = (mfu or 0) * whole.step_s / (work_size(whole) or 1)
+    mfu_and_watts = [
+        (unit_at_peak_s * work_size(interval) / interval.step_s, interval.device[POWER])
         for interval in steady
         if interval.device and POWER in interval.device and interval.step_s
     ]
-    return (
-        Counters(sources=(METER,), tool=METER, uses=uses, measured={"": points}) if uses else None
-    )
+    return Counters(sources=(METER,), tool=METER, uses=uses, measured={"": mfu_and_watts})
 
 
-def _use(rank: Rank) -> Use:
-    means, seconds, peak = dict(rank.steady.device or {}), rank.steady.step_s, rank.basis.peak
+def _gpu_use(rank: RankSummary) -> Use:
+    means = dict(rank.steady.device or {})
     if TENSOR in means and CLOCK in means:
         means.setdefault(TENSOR_HZ, means[TENSOR] * means[CLOCK])
+    seconds = rank.steady.step_s
     sums = {name: (value * seconds, seconds) for name, value in means.items()}
-    name, stage = f"rank {rank.number}", rank.basis.stage
+    name = f"rank {rank.number}"
+    device = rank.basis.peak.device if rank.basis.peak else None
     return Use(
-        gpu=Gpu(name, name, (peak and peak.device) or ""),
-        job=() if stage is None else (f"stage {stage}",),
+        gpu=Gpu(name, name, device or ""),
+        job=() if rank.basis.stage is None else (f"stage {rank.basis.stage}",),
         seconds=seconds,
         sums=sums,
         busy_sums=sums,

@@ -1,0 +1,110 @@
+"""What follows from each way in which two compared reports differ."""
+
+from collections.abc import Iterator, Sequence
+
+from flopsight.analysis.compare.checks import DIFFERS, RESCORED, CommonBasis
+from flopsight.analysis.compare.side import Side
+from flopsight.core.dtypes import BITS
+from flopsight.core.finding import Finding
+from flopsight.core.finding_codes import Code
+from flopsight.core.quantities import speed
+from flopsight.hardware.device import Device
+from flopsight.reports.results.comparison import Check
+
+# It is worth saying that a peak outgrew the bandwidth if it grew this many times as much.
+_LEAST_IMBALANCE = 1.2
+_CODE_OF_CHECK = {
+    "counting": Code.COUNTING_DIFFERS,
+    "window": Code.WINDOW_DIFFERS,
+    "peak": Code.PEAK_DIFFERS,
+    "precision": Code.PRECISION_DIFFERS,
+    "device": Code.DEVICE_DIFFERS,
+    "model": Code.MODEL_DIFFERS,
+    "batch": Code.BATCH_DIFFERS,
+}
+# The checks whose consequence and action are always the same.
+_ADVICE = {
+    "window": (
+        "A profiler slows the steps, and a whole run has warm-up and pauses in it. So a part of "
+        "the change may be the way of timing.",
+        "Measure both in one way.",
+    ),
+    "model": (
+        "A token is not the same work in both, and larger matmuls reach a higher MFU.",
+        "Read the change as one between models, and not between versions of one job.",
+    ),
+    "batch": (
+        "A step is not the same work in both, and a larger one raises MFU by itself.",
+        "To judge a change of code, keep the model and the batch.",
+    ),
+}
+
+
+def difference_findings(
+    a: Side, b: Side, basis: CommonBasis, devices: Sequence[Device]
+) -> Iterator[Finding]:
+    for check in basis.checks:
+        if advice := _consequence_and_action(check, a, b, basis, devices):
+            consequence, action = advice
+            yield _CODE_OF_CHECK[check.name].finding(
+                severity="warning" if check.status == DIFFERS else "info",
+                message=f"From {check.before or '?'} to {check.after or '?'}. {consequence}",
+                action=action,
+            )
+
+
+def _consequence_and_action(
+    check: Check, a: Side, b: Side, basis: CommonBasis, devices: Sequence[Device]
+) -> tuple[str, str] | None:
+    if check.status == RESCORED:
+        how = f"on {speed(basis.peak or 0)}" if check.name == "peak" else f"by {basis.convention}"
+        return f"Both are scored {how} here.", "Quote these figures."
+    if check.status != DIFFERS:
+        return None
+    if check.name == "counting":
+        cause = "No convention counts both, so MFU is not compared."
+        if basis.convention:
+            cause = "One counts real tokens, and the other cannot see its padding."
+        return cause, "Measure both in one way, and give --model for each."
+    if check.name == "precision":
+        narrow, wide = sorted((a, b), key=lambda s: BITS.get((s.dtype or "").partition("+")[0], 16))
+        return (
+            f"Each has its own peak, so a switch from {narrow.dtype} to {wide.dtype} raises MFU at "
+            "equal speed, and the higher MFU can be the slower job.",
+            "Judge by tokens per second.",
+        )
+    if check.name == "device" and basis.peak is None and a.device != b.device:
+        return (
+            "Each has its own peak, so the higher MFU can be the slower job."
+            + _bandwidth_note(a, b, devices),
+            "Judge by tokens per second, and by what the devices cost.",
+        )
+    if check.name == "device":
+        return (
+            "MFU is for one device, so it shows how the job scales.",
+            "See both MFU and tokens per second.",
+        )
+    return _ADVICE.get(check.name)
+
+
+def _bandwidth_note(a: Side, b: Side, devices: Sequence[Device]) -> str:
+    """Why the same code reads lower on a device whose peak outgrew its memory bandwidth."""
+    by_id = {device.id: device for device in devices}
+    if a.device not in by_id or b.device not in by_id:
+        return ""
+    old, new = sorted((by_id[a.device], by_id[b.device]), key=_peak_16bit)
+    if not (_peak_16bit(old) and old.bandwidth_bytes_per_s and new.bandwidth_bytes_per_s):
+        return ""
+    peak_growth = _peak_16bit(new) / _peak_16bit(old)
+    bandwidth_growth = new.bandwidth_bytes_per_s / old.bandwidth_bytes_per_s
+    if peak_growth < _LEAST_IMBALANCE * bandwidth_growth:
+        return ""
+    return (
+        f" From {old.id} to {new.id} the peak grew {peak_growth:.1f}x and memory bandwidth only "
+        f"{bandwidth_growth:.1f}x. So memory-bound kernels take a larger share of a step, and the "
+        f"same code reads a lower MFU on {new.id}."
+    )
+
+
+def _peak_16bit(device: Device) -> float:
+    return device.peak_flops_per_s.get("bf16") or device.peak_flops_per_s.get("fp16") or 0

@@ -1,0 +1,112 @@
+"""The FLOPs and bytes of one stretch of inference, which is one line of a record."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from flopsight.core.footprint import Bytes, Storage
+from flopsight.core.ledger import Ledger
+from flopsight.core.measures import TOKENS, Span, tally
+from flopsight.core.record import USUAL_CONTEXT, Served, Serving
+
+SpanCounts = Mapping[Span, float]
+
+
+@dataclass
+class InferenceWork:
+    """The work of all devices in one phase, or in both. `flops` are by convention."""
+
+    tokens: float = 0
+    passes: float = 0
+    seconds: float = 0
+    bytes: float = 0
+    flops: dict[str, float] = field(default_factory=dict)
+
+
+def sum_work(works: Iterable[InferenceWork]) -> InferenceWork:
+    total = InferenceWork()
+    for work in works:
+        total.tokens += work.tokens
+        total.passes += work.passes
+        total.seconds += work.seconds
+        total.bytes += work.bytes
+        for name, flops in work.flops.items():
+            total.flops[name] = total.flops.get(name, 0) + flops
+    return total
+
+
+def context_of(basis: Serving, line: Served) -> float:
+    return basis.context or line.context or USUAL_CONTEXT
+
+
+def prefill_and_decode_work(basis: Serving, line: Served) -> tuple[InferenceWork, InferenceWork]:
+    """The line's work in each phase. A server's prompts share its decode passes, if it has any."""
+    prompts, decoded = _known_spans(line) if line.sequences else _mean_spans(basis, line)
+    prefill = _flops_and_cache_bytes(basis, basis.prefill, prompts)
+    decode = _flops_and_cache_bytes(basis, basis.decode, decoded)
+    prefill.tokens, decode.tokens = line.prompt_tokens, line.decoded_tokens
+
+    batch = max(1, line.running / (line.busy_engines or basis.engines))
+    passes = line.passes or line.decoded_tokens / batch
+    if line.prefill_s is not None:
+        prefill.seconds, decode.seconds = line.prefill_s, line.seconds - line.prefill_s
+        prefill.passes, decode.passes = line.prefill_passes, passes - line.prefill_passes
+    elif decode.tokens:
+        decode.passes = min(passes, decode.tokens)
+        prefill.passes = passes - decode.passes
+    else:
+        prefill.passes = passes or sum(prompts.values())
+
+    tokens_in_decode_passes = decode.tokens
+    if line.prefill_s is None and not prefill.passes:
+        tokens_in_decode_passes += prefill.tokens
+    prefill.bytes += _weight_bytes(basis, basis.prefill, prefill.tokens, prefill.passes)
+    decode.bytes += _weight_bytes(basis, basis.decode, tokens_in_decode_passes, decode.passes)
+    return prefill, decode
+
+
+def _known_spans(line: Served) -> tuple[SpanCounts, SpanCounts]:
+    """The spans of prefill and of decode, from the sequences that a meter saw.
+
+    Tokens that are decoded one by one see the same keys as they would in one span.
+    """
+    prompts, decoded = Counter[Span](), Counter[Span]()
+    for new, cached, generated, encoded, times in line.sequences:
+        prompts[Span(encoded, 0, new) if encoded else Span(new, cached)] += times
+        if generated and times > 0:
+            decoded[Span(generated, cached + new, encoded)] += times
+    return prompts, decoded
+
+
+def _mean_spans(basis: Serving, line: Served) -> tuple[SpanCounts, SpanCounts]:
+    """The spans of prefill and of decode, from a server's totals: one of mean length for each."""
+    context = context_of(basis, line)
+    all_prompt_tokens = line.prompt_tokens + line.cached_tokens
+    # A prompt's tokens and its count may fall in different stretches, so the length has a cap.
+    length = min(all_prompt_tokens / line.prompts, 4 * context) if line.prompts else context
+    new = max(1, round(length * line.prompt_tokens / (all_prompt_tokens or 1)))
+    prompt = Span(new, max(0, round(length) - new))
+    decoded_token = Span(1, max(0, round(context) - 1))
+    return {prompt: line.prompt_tokens / new}, {decoded_token: line.decoded_tokens}
+
+
+def _flops_and_cache_bytes(
+    basis: Serving, ledger: Ledger | None, spans: SpanCounts
+) -> InferenceWork:
+    work = InferenceWork()
+    if not (ledger and ledger.footprint):
+        return work
+    device_bytes = Bytes(ledger.footprint, basis.storage or Storage(), basis.tp)
+    for span, times in spans.items():
+        counts = tally({TOKENS, *ledger.measures()}, {span: 1}, {span: 1})
+        for name in ledger.conventions():
+            work.flops[name] = work.flops.get(name, 0) + (ledger.flops(name, counts) or 0) * times
+        work.bytes += device_bytes.cache_moved(span, ledger.phase == "decode") * times * basis.tp
+    return work
+
+
+def _weight_bytes(basis: Serving, ledger: Ledger | None, tokens: float, passes: float) -> float:
+    if not (ledger and ledger.footprint and tokens and passes):
+        return 0
+    device_bytes = Bytes(ledger.footprint, basis.storage or Storage(), basis.tp)
+    return device_bytes.weights_read(max(1, tokens / passes)) * passes * basis.tp
