@@ -32,7 +32,7 @@ def one_day(folder):
     now, draw = [0.0], np.random.default_rng(0)
     clocks = [patch.object(home, "perf_counter", lambda: now[0]) for home in (meter, recorder)]
     with clocks[0], clocks[1], flopsight.Meter("llama-3-8b", folder, device="h100") as own:
-        own._setting.clock = lambda device: None
+        own._detector.clock = lambda device: None
         for _ in range(int(DAY_S / STEP_S)):
             now[0] += STEP_S * draw.uniform(0.99, 1.01)
             mask = np.arange(4096) < draw.integers(3000, 4096, (4, 1))

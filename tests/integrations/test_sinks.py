@@ -28,8 +28,8 @@ def measure(fake_time, tmp_path, monkeypatch):
                 fake_time.sleep(1)
                 meter.step(tokens=10, flops=250e9)
                 each()
-        assert not wait or meter._outputs._drained(60)
-        exit_hooks.cancel(meter._outputs._drain)
+        assert not wait or meter._outputs._wait_for_sinks(60)
+        exit_hooks.cancel(meter._outputs._wait_at_exit)
         return meter.report()
 
     return measure

@@ -19,6 +19,6 @@ for case in sys.argv[1:]:
     for _ in range(5):
         meter.step(tokens=10, flops=1e9)
     meter.close()
-    assert meter._outputs._drained(60)
+    assert meter._outputs._wait_for_sinks(60)
     mlflow.end_run()
 dist.destroy_process_group()

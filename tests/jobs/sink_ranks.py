@@ -39,7 +39,7 @@ for number, case in enumerate(map(json.loads, sys.argv[1:])):
         meter.step(tokens=10, flops=1e9)
         dist.barrier()
     meter.close()
-    assert meter._outputs._drained(30)
+    assert meter._outputs._wait_for_sinks(30)
     assert not meter._faults.findings
     steps.append(sink.steps)
     dist.barrier()

@@ -9,7 +9,7 @@ from flopsight.core.measures import CAUSAL, TOKENS, Span
 from flopsight.meter import batches
 from flopsight.meter.batches import PADDING
 from flopsight.meter.distributed.slices import spans_of_positions
-from flopsight.meter.tally import Recipe, Tally
+from flopsight.meter.tally import BatchTally, CountingRecipe
 
 
 def causal_pairs(lengths):
@@ -43,8 +43,8 @@ def test_a_packed_row_on_four_ranks(positions_are_sliced):
     for start in range(0, 4096, 1024):
         positions = row[start : start + 1024] if positions_are_sliced else row
         batch = batches.read({"input_ids": [[1] * 1024], "position_ids": [positions]}, False)
-        tally = Tally()
+        tally = BatchTally()
         tally.add(batch, None, None)
         tally.send()
-        totals.update(tally.counts(Recipe(cp=4)))
+        totals.update(tally.counts(CountingRecipe(cp=4)))
     assert (totals[TOKENS] / 4, totals[CAUSAL] / 4) == (4096, causal_pairs(lengths))

@@ -8,7 +8,7 @@ from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Counts
 from flopsight.counting.source import Source
 from flopsight.meter import batch_inputs, batches
-from flopsight.meter.tally import Recipe, Tally
+from flopsight.meter.tally import BatchTally, CountingRecipe
 
 if TYPE_CHECKING:
     from flopsight.counting.tracer.inputs import Call
@@ -20,7 +20,7 @@ class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def by_name(self, module: Any) -> batch_inputs.Parts:
+    def by_name(self, module: Any) -> batch_inputs.BatchParts:
         from flopsight.pytorch.wrappers import argument_names
 
         return batch_inputs.arguments_by_name(argument_names(module), self.args, self.kwargs)
@@ -46,9 +46,9 @@ def exact_call(source: Source, inputs: Any) -> "Call":
 def counts(source: Source, call: "Call", ledger: Ledger) -> Counts:
     """The measures of a call's own batch, with its padding and packing."""
     named = Arguments(call.args, call.kwargs).by_name(source.module)
-    tally = Tally()
+    tally = BatchTally()
     tally.add(batches.read(named, source.has_decoder), None, None)
     tally.send()
     tally.arrived(wait=True)
     patch = source.model.patch if source.model else None
-    return tally.counts(Recipe(measures=frozenset(ledger.measures()), patch=patch))
+    return tally.counts(CountingRecipe(measures=frozenset(ledger.measures()), patch=patch))

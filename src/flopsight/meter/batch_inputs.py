@@ -7,7 +7,8 @@ from typing import Any
 
 from flopsight.core.errors import InputError
 
-Parts = Mapping[str, Any]
+# The tensors and other values of one batch, by name.
+BatchParts = Mapping[str, Any]
 
 _SURE_INPUTS = ("input_ids", "inputs_embeds")
 _LIKELY_INPUTS = ("tokens", "input", "inputs", "ids", "idx", "x", "src", "pixel_values")
@@ -21,6 +22,7 @@ def is_tensor(value: object) -> bool:
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
+    """The shape of an array, or of a list of token ids. Ragged lists are taken as padded."""
     if hasattr(value, "shape"):
         return tuple(value.shape)
     if isinstance(value, list | tuple) and value:
@@ -31,11 +33,12 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
     return None
 
 
-def first(parts: Parts, keys: tuple[str, ...]) -> Any:
+def first_present(parts: BatchParts, keys: tuple[str, ...]) -> Any:
+    """The value of the first of `keys` that the batch has."""
     return next((value for key in keys if (value := parts.get(key)) is not None), None)
 
 
-def named(batch: Any) -> Parts:
+def parts_by_name(batch: Any) -> BatchParts:
     """The batch's parts by name. Those of a tuple are numbered."""
     if isinstance(batch, Mapping):
         return batch
@@ -50,11 +53,13 @@ def named(batch: Any) -> Parts:
         if not any(len(shape_of(part) or ()) > 1 for part in before):
             return mapping
     if isinstance(batch[0], list | tuple) and batch[0] and not shape_of(batch[0]):
-        return named(batch[0])
+        return parts_by_name(batch[0])
     return {f"{POSITIONAL}{index}": part for index, part in enumerate(batch)}
 
 
-def arguments_by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts:
+def arguments_by_name(
+    names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> BatchParts:
     """A call's arguments, given the `names` of its positional ones."""
     if not args and "input_ids" in kwargs:
         return kwargs
@@ -67,7 +72,7 @@ def arguments_by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str,
     holds_parts = isinstance(first_argument, Mapping | list | tuple) or is_dataclass(first_argument)
     if holds_parts and not shape_of(first_argument) and not isinstance(first_argument, type):
         del given[next(iter(given))]
-        return {**named(first_argument), **given}
+        return {**parts_by_name(first_argument), **given}
     return given
 
 
@@ -75,12 +80,12 @@ def _is_list_of_ids(batch: Any) -> bool:
     return bool(shape_of(batch)) and not any(hasattr(part, "shape") for part in batch[:2])
 
 
-def passes(batch: Any) -> list[Parts]:
+def split_passes(batch: Any) -> list[BatchParts]:
     """One set of parts for each pass: micro-batches in a list, or chosen and rejected answers."""
     listed = isinstance(batch, list | tuple) and len(batch) > 1
     if listed and all(isinstance(m, Mapping) and m.keys() == batch[0].keys() for m in batch):
-        return [parts for micro_batch in batch for parts in passes(micro_batch)]
-    parts = named(batch)
+        return [parts for micro_batch in batch for parts in split_passes(micro_batch)]
+    parts = parts_by_name(batch)
     if "input_ids" in parts:
         return [parts]
     keys = [key for key in map(str, parts) if "input_ids" in key and "decoder" not in key]
@@ -89,28 +94,36 @@ def passes(batch: Any) -> list[Parts]:
             f"the batch holds {', '.join(keys)}, and how they are joined is not known. Pass what "
             "the model is called with."
         )
+    if not keys:
+        return [parts]
     return [
-        {name: parts.get(key.replace("input_ids", name)) for name in ("input_ids", _MASKS[0])}
+        {
+            "input_ids": parts.get(key),
+            "attention_mask": parts.get(key.replace("input_ids", "attention_mask")),
+        }
         for key in keys
-    ] or [parts]
+    ]
 
 
-def main_input(parts: Parts) -> Any:
-    """An array of one dimension is an index or a label, where there is a larger one."""
-    if (sure := first(parts, _SURE_INPUTS)) is not None:
+def main_input(parts: BatchParts) -> Any:
+    """The array that gives the batch its size. One of a single dimension may be only a label."""
+    if (sure := first_present(parts, _SURE_INPUTS)) is not None:
         return sure
     others = (part for key, part in parts.items() if key != "labels" and "mask" not in str(key))
     arrays = [
         part for part in (*map(parts.get, _LIKELY_INPUTS), *others, mask(parts)) if shape_of(part)
     ]
-    return next((part for part in arrays if len(shape_of(part) or ()) > 1), [*arrays, None][0])
+    for part in arrays:
+        if len(shape_of(part) or ()) > 1:
+            return part
+    return arrays[0] if arrays else None
 
 
-def mask(parts: Parts) -> Any:
-    return first(parts, _MASKS)
+def mask(parts: BatchParts) -> Any:
+    return first_present(parts, _MASKS)
 
 
-def possible_masks(parts: Parts, ids: Any) -> list[Any]:
+def possible_masks(parts: BatchParts, ids: Any) -> list[Any]:
     """Parts that may mark padding, or may be labels or a loss mask."""
     return [
         part

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from flopsight.core.errors import InputError
-from flopsight.meter import batch_inputs as finding
-from flopsight.meter.batch_inputs import Parts, first, is_tensor, shape_of
+from flopsight.meter import batch_inputs
+from flopsight.meter.batch_inputs import BatchParts, first_present, is_tensor, shape_of
 
 _OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
 _POSITION_KEYS = ("position_ids", "positions")
@@ -17,7 +17,7 @@ PADDING = -1
 
 
 class Batch(NamedTuple):
-    """`rows` of `width` positions, or without a width, samples of the given `shape`.
+    """The size of a batch: `rows` of `width` positions, or without a width, samples of `shape`.
 
     `lengths` are the real sequences, with zeros among them; None if every row is one full
     sequence. `targets` are the same for an encoder-decoder's other side. Either may be a tensor
@@ -51,7 +51,7 @@ def _holds_ids(value: Any) -> bool:
     return "int" in dtype and ("int8" not in dtype or len(value.shape) <= 2)
 
 
-def _padded_on_host(parts: Parts) -> Batch | None:
+def _padded_on_host(parts: BatchParts) -> Batch | None:
     """The commonest batch, by the shortest way: a step leaves every cache cold for the meter."""
     mask: Any = parts.get("attention_mask")
     if type(mask).__module__ != "torch" or not _PLAIN_KEYS.issuperset(parts):
@@ -64,36 +64,39 @@ def _padded_on_host(parts: Parts) -> Batch | None:
 
 
 def read_all(batch: Any, has_decoder: bool) -> list[Batch]:
+    """One `Batch` for each pass that the model makes over what the loader gave."""
     if type(batch) is dict and "input_ids" in batch:
         return [read(batch, has_decoder)]
-    return [read(parts, has_decoder) for parts in finding.passes(batch)]
+    return [read(parts, has_decoder) for parts in batch_inputs.split_passes(batch)]
 
 
-def read(parts: Parts, has_decoder: bool) -> Batch:
+def read(parts: BatchParts, has_decoder: bool) -> Batch:
+    """The size of one pass. `has_decoder` says that the model is an encoder-decoder."""
     if not has_decoder and (plain := _padded_on_host(parts)):
         return plain
-    main = finding.main_input(parts)
+    main = batch_inputs.main_input(parts)
     shape = shape_of(main)
     if not shape:
         raise InputError(
             "the batch holds no array. Give a mapping with input_ids, a tensor, or tokens=."
         )
-    mask = finding.mask(parts)
+    mask = batch_inputs.mask(parts)
     if main is parts.get("inputs_embeds"):
         shape = shape[:-1]
     elif main is not mask and not _holds_ids(main):
-        return (has_decoder and _decoder_tokens(parts)) or Batch(shape[0], shape=shape[1:])
+        decoder_side = _decoder_tokens(parts) if has_decoder else None
+        return decoder_side or Batch(shape[0], shape=shape[1:])
 
     rows, width = math.prod(shape[:-1]), shape[-1]
     unread = mask is not None and math.prod(shape_of(mask) or ()) != rows * width
     mask = token_mask(parts, main, rows * width)
-    positions = first(parts, _POSITION_KEYS)
+    positions = first_present(parts, _POSITION_KEYS)
     if has_decoder or not shape_of(positions) or not _holds_ids(positions):
         positions = None
     kept_positions = _copy_of_positions(positions, mask, rows, width)
     if math.prod(shape_of(positions) or (0,)) not in (width, rows * width):
         positions = None
-    if (offsets := first(parts, _OFFSET_KEYS)) is not None:
+    if (offsets := first_present(parts, _OFFSET_KEYS)) is not None:
         if (slices := parts.get("context_slices", 1)) > 1:
             offsets = offsets // slices  # They are those of the whole row, and the ids are not.
         lengths = _differences(offsets)
@@ -102,17 +105,17 @@ def read(parts: Parts, has_decoder: bool) -> Batch:
     else:
         lengths = _lengths(mask, positions, rows, width)
     unread = unread and lengths is None
-    read = Batch(rows, width, lengths=lengths, unread_mask=unread, positions=kept_positions)
-    return _with_targets(read, parts) if has_decoder else read
+    batch = Batch(rows, width, lengths=lengths, unread_mask=unread, positions=kept_positions)
+    return _with_targets(batch, parts) if has_decoder else batch
 
 
-def token_mask(parts: Parts, ids: Any, positions: int) -> Any:
+def token_mask(parts: BatchParts, ids: Any, positions: int) -> Any:
     """One value for each of the batch's `positions`, which is 0 for padding. None without one."""
     if (is_padding := parts.get("is_padding")) is not None:
         return is_padding == 0
-    mask = finding.mask(parts)
+    mask = batch_inputs.mask(parts)
     if mask is None or math.prod(shape_of(mask) or ()) != positions:
-        return _proven_mask(ids, finding.possible_masks(parts, ids))
+        return _proven_mask(ids, batch_inputs.possible_masks(parts, ids))
     if "float" in str(getattr(mask, "dtype", "")):
         # An additive mask has 0 for a real token, and no positive value.
         return mask.clip(min=0) + ((mask == 0) & (mask.max() <= 0))
@@ -120,7 +123,7 @@ def token_mask(parts: Parts, ids: Any, positions: int) -> Any:
 
 
 def _copy_of_positions(positions: Any, mask: Any, rows: int, width: int) -> Any:
-    """Those of the batch, or those of the longer rows that it is a slice of. Else None."""
+    """A flat copy of the batch's position ids, or of the longer rows that it is a slice of."""
     *leading, length = shape_of(positions) or (0,)
     if not length or not width or length % width or math.prod(leading) not in (1, rows):
         return None
@@ -138,9 +141,9 @@ def _copy_of_positions(positions: Any, mask: Any, rows: int, width: int) -> Any:
     return places.ravel()
 
 
-def _decoder_tokens(parts: Parts) -> Batch | None:
+def _decoder_tokens(parts: BatchParts) -> Batch | None:
     """Where the encoder takes sound or an image, the tokens are the decoder's."""
-    target = shape_of(first(parts, ("decoder_input_ids", "labels")))
+    target = shape_of(first_present(parts, ("decoder_input_ids", "labels")))
     if not target or len(target) != 2:
         return None
     batch = _with_targets(Batch(*target), parts)
@@ -171,8 +174,8 @@ def _proven_mask(ids: Any, candidates: list[Any]) -> Any:
     return real
 
 
-def _with_targets(batch: Batch, parts: Parts) -> Batch:
-    target = shape_of(first(parts, ("decoder_input_ids", "labels")))
+def _with_targets(batch: Batch, parts: BatchParts) -> Batch:
+    target = shape_of(first_present(parts, ("decoder_input_ids", "labels")))
     width = target[-1] if target else batch.width or 0
     mask, labels = parts.get("decoder_attention_mask"), parts.get("labels")
     if mask is None and shape_of(labels) == (batch.rows, width):
@@ -202,7 +205,7 @@ def _on_host(array: Any, width: int | None) -> Any:
 
 
 def _lengths(mask: Any, positions: Any, rows: int, width: int) -> Any:
-    """A row's sequences part where the mask's segment number changes, or the positions restart."""
+    """The sequences' lengths. One ends where the mask's number changes or positions restart."""
     if mask is None and positions is None:
         return None
     if is_remote(mask) or is_remote(positions):

@@ -1,4 +1,4 @@
-"""Moments. On an accelerator the host runs ahead, so a moment also has an event in its queue."""
+"""The meter's clock. The host runs ahead of an accelerator, so there a time has an event too."""
 
 import sys
 from collections.abc import Callable
@@ -39,11 +39,13 @@ def is_capturing() -> bool:
 
 
 def reached(mark: float, wait: bool) -> bool:
+    """Whether the device has come as far as `mark`."""
     if not isinstance(mark, DeviceMark):
         return True
     if wait:
         mark.event.synchronize()
-    return wait or mark.event.query()
+        return True
+    return mark.event.query()
 
 
 def between(start: float, end: float) -> float:

@@ -24,8 +24,8 @@ from flopsight.meter import batches, clock
 from flopsight.meter.batches import Batch
 from flopsight.meter.distributed import rank_share
 from flopsight.meter.faults import Faults
-from flopsight.meter.options import Options
-from flopsight.meter.tally import Recipe
+from flopsight.meter.options import MeterOptions
+from flopsight.meter.tally import CountingRecipe
 
 if TYPE_CHECKING:
     from flopsight.meter.live.count import ObservedModel
@@ -44,13 +44,14 @@ class FirstBatch:
     checksum: int | None = None
 
 
-class Setting:
-    """Most of it is learned at the first step, when the model has reached its device.
+class JobDetector:
+    """Detects the job's model, device, dtype and layout.
 
-    A part that cannot be learned is left out with a warning, and the rest goes on.
+    Most of that is learned at the first step, when the model has reached its device. A part that
+    cannot be learned is left out with a warning, and the rest goes on.
     """
 
-    def __init__(self, model: object, options: Options, faults: Faults) -> None:
+    def __init__(self, model: object, options: MeterOptions, faults: Faults) -> None:
         self._options, self._faults = options, faults
         self.source: Source | None = None
         self._autocast: str | None = None
@@ -105,15 +106,14 @@ class Setting:
         return job_device(self._options.device, self.module, first.device)
 
     def clock(self, device: Any) -> clock.Clock | None:
+        """A clock that records events on `device`, if that has any."""
         if device is None:
             return None
         from flopsight.meter import device_events
 
-        return (
-            clock.device_clock(partial(device_events.record, device))
-            if device_events.has_events(device)
-            else None
-        )
+        if not device_events.has_events(device):
+            return None
+        return clock.device_clock(partial(device_events.record, device))
 
     def learn(
         self,
@@ -122,7 +122,7 @@ class Setting:
         flops_given: bool,
         log: RankLog,
         observe: Callable[[rank_share.Share], "ObservedModel | None"] | None,
-    ) -> tuple[Basis, Recipe]:
+    ) -> tuple[Basis, CountingRecipe]:
         """Describe the run after its first step. `observe` counts that step, if it ran any work."""
         share = rank_share.Share(self.module, self._options, log)
         degrees: dict[str, Any] = share.degrees
@@ -148,13 +148,13 @@ class Setting:
             else:
                 basis.ledger = self._described_ledger(size, basis.cp, flops_given)
         if size and observed and observed.has_length_first:
-            size, self.recast = _turned(size), _turned
+            size, self.recast = _transposed(size), _transposed
         if share.stage:
             self.recast = _tokens_alone if basis.stage is None else batches.as_tokens
         model = self.source and self.source.model
         # The job may want the model's memory back before it closes the meter.
         self.source = self.module = None
-        return basis, Recipe(
+        return basis, CountingRecipe(
             measures=frozenset(basis.ledger.measures() if basis.ledger else ()),
             seq_len=self._options.seq_len,
             has_decoder=self.has_decoder,
@@ -176,8 +176,11 @@ class Setting:
             return resolve(*given)
 
     def _prefers_config(self, share: rank_share.Share, observed: "ObservedModel | None") -> bool:
-        """A rank's operators do not show what slices repeat, attention across ranks, or the work
-        in Transformer Engine's kernels."""
+        """Whether to count the model by its config, and not by its observed operators.
+
+        A rank's operators do not show what slices repeat, attention across ranks, or the work in
+        Transformer Engine's kernels.
+        """
         if self._is_named:
             return True
         if self.source is None or self.source.model is None:
@@ -268,7 +271,7 @@ class Setting:
         return describe(device)
 
 
-def _turned(batch: Batch) -> Batch:
+def _transposed(batch: Batch) -> Batch:
     return Batch(batch.width, batch.rows) if batch.width else batch
 
 

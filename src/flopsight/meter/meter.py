@@ -21,7 +21,7 @@ from flopsight.core.quantities import Quantity
 from flopsight.core.record import RankLog, Record, merged
 from flopsight.meter import batch_inputs, batches, clock, notes
 from flopsight.meter.batches import Batch
-from flopsight.meter.detect import FirstBatch, Setting
+from flopsight.meter.detect import FirstBatch, JobDetector
 from flopsight.meter.distributed import rank_share, ranks
 from flopsight.meter.faults import Faults
 from flopsight.meter.generate_calls import Generating
@@ -102,14 +102,14 @@ class Meter:
                 "ep": ep,
             }
             self._options = options = read_options(given, self._bad_option)
-            self._setting = Setting(model, options, self._faults)
+            self._detector = JobDetector(model, options, self._faults)
             self._recorder = recorder = Recorder(self._since_s)
             self._outputs = Outputs(recorder.log, self._faults, place, resume, sinks, self._on_open)
             recorder.listeners.append(self._outputs.write)
             self._hooks.start(recorder)
             self._generating = Generating(recorder)
-            if self._follows_calls and self._setting.module is not None:
-                self._follow_calls(self._setting.module)
+            if self._follows_calls and self._detector.module is not None:
+                self._follow_calls(self._detector.module)
             self._on = True
             exit_hooks.at_exit(self.close)
         except Exception as error:
@@ -165,7 +165,7 @@ class Meter:
             self._left_out()
             return
         try:
-            reads = [None] if batch is None else batches.read_all(batch, self._setting.has_decoder)
+            reads = [None] if batch is None else batches.read_all(batch, self._detector.has_decoder)
             if tokens is not None:
                 # A copy, since the job may reset its counter in place before this one is read.
                 remote = batches.is_remote(tokens) and tokens.numel() == 1
@@ -182,7 +182,7 @@ class Meter:
             self._faults.warn(Code.WORK_UNREAD, "A step's work is not counted", error, action)
 
     def _take(self, read: Batch | None, tokens: Any, flops: int | float | None) -> None:
-        setting = self._setting
+        setting = self._detector
         if read and setting.recast:
             read = setting.recast(read)
         if read and read.positions is not None and not setting.may_slice_rows:
@@ -280,9 +280,9 @@ class Meter:
         """What happens in a phase says nothing of the steps: not its work, nor its precision."""
         if self._on and not self._begun and aside != self._in_phase:
             if aside:
-                self._setting.close()
+                self._detector.close()
             else:
-                self._setting.watch()
+                self._detector.watch()
         self._in_phase = aside
         if self._live and self._live.tracker.is_paused != aside:
             self._live_patches.run(self._live.tracker.pause, aside)
@@ -302,7 +302,7 @@ class Meter:
         self._generating.cut()
         log = self._recorder.log
         if log.served and not (self._begun or log.serving):
-            self._recorder.emit(self._setting.serving())
+            self._recorder.emit(self._detector.serving())
 
     def report(self) -> Report:
         """The run so far. On an accelerator this waits for the steps that are queued there."""
@@ -310,8 +310,10 @@ class Meter:
             if self._on:
                 self._end_generation()
                 self._recorder.cut(wait=True)
-            if run := self._outputs and self._outputs.run(self._recorder.so_far(), self._closed):
-                return self._report(run)
+            if record := self._outputs and self._outputs.record(
+                self._recorder.so_far(), self._closed
+            ):
+                return self._report(record)
         except Exception as error:
             action = "Run `flopsight report` on the record when the disk is well again."
             self._faults.warn(
@@ -356,7 +358,7 @@ class Meter:
 
     def _begin(self, step: "EndedStep | None") -> float:
         """Learn the setting, which takes time that is no step's. Returns when the step ended."""
-        recorder, setting, live = self._recorder, self._setting, self._live
+        recorder, setting, live = self._recorder, self._detector, self._live
         first = self._first = self._first or FirstBatch()
         device = setting.torch_device(first)
         if device_clock := setting.clock(device):
@@ -401,13 +403,13 @@ class Meter:
 
     def _stop(self) -> None:
         if self._on:
-            self._setting.close()
+            self._detector.close()
         self._hooks.close()
         self._on = self._takes_tokens_shortcut = False
 
 
 def _first_batch(batch: Any, size: Batch | None) -> FirstBatch:
-    named = batch_inputs.named(batch)
+    named = batch_inputs.parts_by_name(batch)
     devices = [part.device for part in named.values() if batch_inputs.is_tensor(part)]
     accelerators = [device for device in devices if device.type != "cpu"]
     return FirstBatch(

@@ -11,7 +11,7 @@ from flopsight.core.workload import RECOMPUTE
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class MeterOptions:
     """`device`, `dtype` and `peak_tflops` stay as typed: with a wrong one there is no peak."""
 
     device: Any = None
@@ -40,7 +40,7 @@ def read_options(
     given: Mapping[str, Any],
     on_fault: Callable[[InputError], None],
     label: Callable[[str], str] = str,
-) -> Options:
+) -> MeterOptions:
     read = {}
     for name, value in given.items():
         try:
@@ -49,4 +49,4 @@ def read_options(
         except InputError as error:
             on_fault(error)
             read[name] = value if name in _OF_THE_PEAK else None
-    return Options(**read)
+    return MeterOptions(**read)

@@ -16,7 +16,7 @@ from flopsight.core.record import Interval, Line, Note, RankLog, Record
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.distributed import ranks
 from flopsight.meter.faults import Faults
-from flopsight.meter.sink_feed import Election, Feed, Sink
+from flopsight.meter.sink_feed import Sink, SinkElection, SinkFeed
 from flopsight.sources.record import folder
 from flopsight.sources.record.format import ProvisionalEnd
 from flopsight.sources.record.own_run import OwnRun, own_run
@@ -48,7 +48,7 @@ class Outputs:
         if ranks.restarts() > 0:
             self._own_run.resume = True
         self._sinks = [sinks] if callable(sinks) or isinstance(sinks, str) else list(sinks or ())
-        self._feeds: list[Feed] = []
+        self._feeds: list[SinkFeed] = []
         self._live: Live | None = None
         self._writer: Writer | None = None
         self._opened = self._waited = False
@@ -77,18 +77,18 @@ class Outputs:
         That is every rank for a sink that sets `every_rank`, and otherwise one. It is rank 0,
         unless the sink joins the job's own run and another rank has that, as Megatron's last does.
         """
-        who, election = ranks.identity(), None
+        identity, election = ranks.identity(), None
         if getattr(sink, "every_rank", False):
             may_feed = True
-        elif who.store is not None and hasattr(sink, "sees_job_run"):
-            election = Election(who, type(sink).__name__, sink.sees_job_run())
+        elif identity.store is not None and hasattr(sink, "sees_job_run"):
+            election = SinkElection(identity, type(sink).__name__, sink.sees_job_run())
             may_feed = election.can_win
         else:
             may_feed = self._log.rank == 0
         if may_feed:
             with standard_descriptors_reserved():
                 getattr(sink, "attach", lambda: None)()
-            self._feeds.append(Feed(sink, partial(self._sink_failed, sink), election))
+            self._feeds.append(SinkFeed(sink, partial(self._sink_failed, sink), election))
         elif election:
             election.abstain()
 
@@ -106,14 +106,14 @@ class Outputs:
             self._writer.write(ProvisionalEnd(end_s=end_s, provisional=True))
             self._writer.flush(_PROVISIONAL_END_S)
 
-    def run(self, own: RankLog, closed: bool) -> Record | None:
+    def record(self, own_log: RankLog, closed: bool) -> Record | None:
         """The record with every rank's file. After the close, the others get a moment to end."""
         if not (path := self.path):
             return None
-        if closed and own.world_size > 1 and not self._waited:
+        if closed and own_log.world_size > 1 and not self._waited:
             self._waited = True
             folder.await_ends(path, _OTHER_RANKS_S)
-        return folder.open_record([path.parent]).with_log(own)
+        return folder.open_record([path.parent]).with_log(own_log)
 
     def open_at_last(self) -> None:
         """A job that never stepped still leaves a record."""
@@ -126,19 +126,19 @@ class Outputs:
         if self._writer:
             self._writer.close()
         self._own_run.release()
-        if not self._drained(_SINKS_AT_CLOSE_S):
-            exit_hooks.at_exit(self._drain)
+        if not self._wait_for_sinks(_SINKS_AT_CLOSE_S):
+            exit_hooks.at_exit(self._wait_at_exit)
 
-    def _drain(self) -> None:
-        self._drained(_SINKS_AT_EXIT_S)
+    def _wait_at_exit(self) -> None:
+        self._wait_for_sinks(_SINKS_AT_EXIT_S)
 
-    def _drained(self, within_s: float) -> bool:
+    def _wait_for_sinks(self, within_s: float) -> bool:
         deadline = time.monotonic() + within_s
         return all(feed.ended(deadline - time.monotonic()) for feed in self._feeds)
 
     def _open(self) -> None:
-        who, log = ranks.identity(), self._log
-        if self._opened and who.world_size in (1, log.world_size):
+        identity, log = ranks.identity(), self._log
+        if self._opened and identity.world_size in (1, log.world_size):
             return
         quorum = 1
         if self._writer:
@@ -146,11 +146,11 @@ class Outputs:
             self._discard(self._writer)
             if self._own_run.resume:
                 # Until they have discarded their own files, the other ranks look like other jobs.
-                quorum = who.world_size
-        self._opened, log.rank, log.world_size = True, who.rank, who.world_size
+                quorum = identity.world_size
+        self._opened, log.rank, log.world_size = True, identity.rank, identity.world_size
         if (out := self._out) is None:
             return
-        agree = ranks.agreement(who.store, "record", quorum)
+        agree = ranks.agreement(identity.store, "record", quorum)
 
         def decide() -> str:
             place = self._own_run.choose(out)
@@ -160,7 +160,7 @@ class Outputs:
 
         def find_place() -> folder.Place:
             attempt_id, attempt, name = agree(decide).split(" ", 2)
-            log.attempt_id = attempt_id if who.store else None
+            log.attempt_id = attempt_id if identity.store else None
             return folder.Place(folder.named(out, name), int(attempt))
 
         self._writer = writer = Writer(find_place, log, self._record_failed, self._record_opened)

@@ -12,7 +12,7 @@ from flopsight.core.record import End, Interval, Line, RankLog, merged
 from flopsight.core.steady_state import MOST_WARM_UP_INTERVALS
 from flopsight.meter import clock
 from flopsight.meter.batches import Batch
-from flopsight.meter.tally import Recipe, Tally
+from flopsight.meter.tally import BatchTally, CountingRecipe
 from flopsight.meter.work_tally import WorkTally
 
 DATA = "data"
@@ -49,7 +49,7 @@ class _Open:
     start: float
     end: float = 0.0
     steps: int = 0
-    tally: Tally = field(default_factory=Tally)
+    tally: BatchTally = field(default_factory=BatchTally)
     seconds: dict[str, float] = field(default_factory=dict)
     on_device: list[Stretch] = field(default_factory=list)
     work: WorkTally = field(default_factory=WorkTally)
@@ -70,7 +70,7 @@ class Recorder:
     def __init__(self, since_s: float = 0.0) -> None:
         self.log = RankLog(started=time.time() - since_s)
         self.listeners: list[Callable[[Line], None]] = []
-        self.recipe = Recipe()
+        self.recipe = CountingRecipe()
         self.now: clock.Clock = perf_counter
         self.origin = self.last = perf_counter() - since_s
         self.added: list[StatedWork] = []

@@ -23,7 +23,7 @@ _PATIENCE_AFTER_CLOSE_S = 3.0
 _elections_held: Counter[str] = Counter()
 
 
-class Election:
+class SinkElection:
     """Picks the one rank that feeds a sink which joins the job's own W&B or MLflow run.
 
     The winner is rank 0 if it has the job's run, else the first other rank that has one, else
@@ -70,7 +70,7 @@ class Election:
         return int(self._who.store.add(f"{self._key}/{counter}", amount))
 
 
-class Feed:
+class SinkFeed:
     """A sink that falls behind loses its oldest figures. One that fails is tried again.
 
     With an `election`, figures are kept until it is decided. If it is lost, the sink gets none.
@@ -80,7 +80,7 @@ class Feed:
         self,
         sink: Sink,
         on_fault: Callable[[Exception], None],
-        election: Election | None = None,
+        election: SinkElection | None = None,
     ) -> None:
         self.sink, self._on_fault, self._election = sink, on_fault, election
         self._waiting: deque[Figures] = deque(maxlen=_MOST_WAITING)
@@ -116,7 +116,7 @@ class Feed:
         if close := getattr(self.sink, "close", None):
             self._try(close)
 
-    def _wins(self, election: Election) -> bool:
+    def _wins(self, election: SinkElection) -> bool:
         election.vote()
         began = time.monotonic()
         while not (election.can_be_decided() or self._has_waited_enough(time.monotonic() - began)):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
 
 # Always stored, so that a record can be scored later for a model that the meter did not know.
 _USUAL = (TOKENS, SEQUENCES, CAUSAL, FULL, PADDED + TOKENS, PADDED + FULL)
-_MOST_HELD_BATCHES = 64
-_MOST_HELD_ELEMENTS = 2**20
+_MOST_PENDING_BATCHES = 64
+_MOST_PENDING_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class CountingRecipe:
     """How batches become measures. Under context parallelism a rank sees 1/`cp` of a sequence.
 
     With `flops_given`, a run is counted by what its steps state. `usual_len` is the first batch's.
@@ -35,6 +36,10 @@ class Recipe:
     flops_given: bool = False
     usual_len: int = 0
 
+    def shards(self, width: int) -> int:
+        """How many ranks share a row of `width`. One of the full `seq_len` has not been cut."""
+        return 1 if width == self.seq_len else self.cp
+
 
 class _Sequence(NamedTuple):
     """A sequence of `length` tokens, and `target` more on a decoder's side, in a row of `width`."""
@@ -45,7 +50,7 @@ class _Sequence(NamedTuple):
     has_positions: bool
 
 
-class Tally:
+class BatchTally:
     """The micro-batches of one interval. `calls` counts them, and `tokens` came with no batch."""
 
     def __init__(self) -> None:
@@ -58,8 +63,8 @@ class Tally:
         self._rows: Counter[tuple[int, int]] = Counter()
         self._samples: Counter[tuple[int, ...]] = Counter()
         self._stated: Counter[int] = Counter()
-        self._held: list[tuple[Batch | None, Any]] = []
-        self._held_elements = 0
+        self._pending: list[tuple[Batch | None, Any]] = []
+        self._pending_elements = 0
         self._in_flight: list[tuple[list[tuple[Batch | None, Any]], Transfer]] = []
 
     def add(self, batch: Batch | None, tokens: Any, flops: int | float | None) -> None:
@@ -67,10 +72,13 @@ class Tally:
         self.flops += flops or 0
         if batch is None and tokens is None:
             return
-        self._held.append((batch, tokens))
+        self._pending.append((batch, tokens))
         if batch and type(batch.lengths) is not list and is_tensor(batch.lengths):
-            self._held_elements += batch.lengths.numel()
-        if len(self._held) >= _MOST_HELD_BATCHES or self._held_elements >= _MOST_HELD_ELEMENTS:
+            self._pending_elements += batch.lengths.numel()
+        if (
+            len(self._pending) >= _MOST_PENDING_BATCHES
+            or self._pending_elements >= _MOST_PENDING_ELEMENTS
+        ):
             self.send()
             self.arrived(wait=False)
 
@@ -81,15 +89,15 @@ class Tally:
         return batch.lengths, batch.targets, batch.positions, tokens
 
     def send(self) -> None:
-        """Take in what is held, or if some of it is on a device, start to copy that."""
-        items, self._held, self._held_elements = self._held, [], 0
+        """Count the pending batches, or if parts of them are on a device, start to copy those."""
+        items, self._pending, self._pending_elements = self._pending, [], 0
         if remote := [part for item in items for part in self._parts(*item) if is_tensor(part)]:
             from flopsight.meter.device_lengths import Transfer
 
             self._in_flight.append((items, Transfer(remote)))
         else:
             for item in items:
-                self._fold(*item)
+                self._count_batch(*item)
 
     def arrived(self, wait: bool) -> bool:
         """Take in the copies that have ended. Returns whether that is all of them."""
@@ -104,11 +112,11 @@ class Tally:
                 )
                 if batch:
                     batch = batch._replace(lengths=lengths, targets=targets, positions=positions)
-                self._fold(batch, tokens)
+                self._count_batch(batch, tokens)
             del self._in_flight[0]
         return True
 
-    def _fold(self, batch: Batch | None, tokens: Any) -> None:
+    def _count_batch(self, batch: Batch | None, tokens: Any) -> None:
         if tokens is not None:
             if batch and batch.width:
                 self._stated[batch.width] += int(tokens)
@@ -127,12 +135,10 @@ class Tally:
             for span, n in share_of_sequences(batch.positions, batch.rows * width).items():
                 shares[span] = shares.get(span, 0) + n
         if batch.lengths is None and batch.targets is None:
-            self._sequences[_Sequence(width, batch.target_width, width, has_positions)] += (
-                batch.rows
-            )
+            full_row = _Sequence(width, batch.target_width, width, has_positions)
+            self._sequences[full_row] += batch.rows
             return
-        lengths = _listed(batch.lengths, paired) if batch.lengths is not None else None
-        lengths = [width] * batch.rows if lengths is None else lengths
+        lengths = [width] * batch.rows if batch.lengths is None else _listed(batch.lengths, paired)
         targets = [batch.target_width] * len(lengths)
         if batch.targets is not None:
             targets = _listed(batch.targets, paired)
@@ -142,13 +148,30 @@ class Tally:
             if length
         )
 
-    def counts(self, recipe: Recipe) -> dict[str, int | float]:
-        """A measure is left out unless it is known for all of the work."""
+    def counts(self, recipe: CountingRecipe) -> dict[str, int | float]:
+        """The interval's measures. One is left out unless it is known for all of the work."""
         wanted = {*_USUAL, *recipe.measures}
+        spans, rows = self._whole_sequences(recipe)
+        parts: list[measures.Counts] = []
+        if self._samples and not recipe.patch:
+            elements = sum(math.prod(shape) * n for shape, n in self._samples.items())
+            stated = {TOKENS: self.tokens} if self.tokens else {}
+            parts.append({SEQUENCES: self._samples.total(), ELEMENTS: elements, **stated})
+        if rows:
+            parts.append(measures.tally(wanted, spans, rows))
+        for tokens, length in self._stated_tokens(recipe):
+            span = Span(length, 0, length if recipe.has_decoder else 0) if length else None
+            parts.append(measures.uniform(wanted, tokens, span))
 
-        def shards(width: int) -> int:
-            return 1 if width == recipe.seq_len else recipe.cp
+        shared = set(parts[0]).intersection(*parts) if parts else set()
+        counts = {name: sum(part[name] for part in parts) for name in sorted(shared)}
+        if recipe.flops_given and self.calls:
+            counts[FLOPS] = self.flops
+        return counts
 
+    def _whole_sequences(self, recipe: CountingRecipe) -> tuple[Counter[Span], Counter[Span]]:
+        """The real sequences and the padded rows, as they are before any rank takes its slice."""
+        shards = recipe.shards
         spans: Counter[Span] = Counter()
         rows: Counter[Span] = Counter()
         for (length, target, width, has_positions), n in self._sequences.items():
@@ -159,29 +182,19 @@ class Tally:
                 spans.update({span: round(n * shards(width)) for span, n in shares.items()})
         for (width, target), n in self._rows.items():
             rows[Span(width * shards(width), 0, target)] += n
-
-        parts: list[measures.Counts] = []
-        if self._samples and recipe.patch:
+        if recipe.patch:
             for shape, n in self._samples.items():
                 patches = (shape[-2] // recipe.patch[0]) * (shape[-1] // recipe.patch[1])
                 spans[Span(patches + 1)] += n
                 rows[Span(patches + 1)] += n
-        elif self._samples:
-            elements = sum(math.prod(shape) * n for shape, n in self._samples.items())
-            stated = {TOKENS: self.tokens} if self.tokens else {}
-            parts.append({SEQUENCES: self._samples.total(), ELEMENTS: elements, **stated})
-        if rows:
-            parts.append(measures.tally(wanted, spans, rows))
-        loose = [(n * shards(width), width * shards(width)) for width, n in self._stated.items()]
-        if self.tokens and not self._samples:
-            loose.append((self.tokens * recipe.cp, recipe.seq_len or recipe.usual_len * recipe.cp))
-        for tokens, length in loose:
-            span = Span(length, 0, length if recipe.has_decoder else 0) if length else None
-            parts.append(measures.uniform(wanted, tokens, span))
+        return spans, rows
 
-        shared = set(parts[0]).intersection(*parts) if parts else set()
-        counts = {name: sum(part[name] for part in parts) for name in sorted(shared)}
-        return counts | ({FLOPS: self.flops} if recipe.flops_given and self.calls else {})
+    def _stated_tokens(self, recipe: CountingRecipe) -> Iterator[tuple[int, int]]:
+        """The amounts that were given as `tokens=`, each with the length of its sequences."""
+        for width, tokens in self._stated.items():
+            yield tokens * recipe.shards(width), width * recipe.shards(width)
+        if self.tokens and not self._samples:
+            yield self.tokens * recipe.cp, recipe.seq_len or recipe.usual_len * recipe.cp
 
 
 def _listed(lengths: Any, by_row: bool) -> list[int]:

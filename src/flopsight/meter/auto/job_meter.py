@@ -92,7 +92,7 @@ class DrivenMeter(Meter):
         if main:
             whole = main if main.holds(main.owner) else main.owner
             wrapped = whole.wrapped()
-            self._setting.set_trained_module(whole.module() if wrapped is None else wrapped)
+            self._detector.set_trained_module(whole.module() if wrapped is None else wrapped)
         for call in step.main_calls[:1]:
             sample = call.data_sample
             among_ranks = ranks.identity().store is not None

@@ -9,7 +9,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.record import RankLog, check_layout
 from flopsight.meter import batch_inputs
-from flopsight.meter.options import Options
+from flopsight.meter.options import MeterOptions
 
 _KINDS = ("tp", "pp", "cp", "ep")
 _CHECKED_TOKENS = 4096
@@ -26,7 +26,7 @@ class Share:
     Weights that `is_sliced_by_hand` or that sharding `has_flattened` have lost their whole shapes.
     """
 
-    def __init__(self, module: Any, options: Options, log: RankLog) -> None:
+    def __init__(self, module: Any, options: MeterOptions, log: RankLog) -> None:
         self.degrees = dict.fromkeys(_KINDS, 1)
         self.stage: int | None = None
         self.findings: list[Finding] = []

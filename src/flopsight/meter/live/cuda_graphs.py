@@ -31,7 +31,7 @@ class Capture:
     calls: dict[ModelCall, dict[str, Callable[[], Any]]] = field(default_factory=dict)
     ends_step: bool = False
 
-    def add(self, call: ModelCall, arguments: batch_inputs.Parts) -> None:
+    def add(self, call: ModelCall, arguments: batch_inputs.BatchParts) -> None:
         getters = self.calls[call] = {}
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor):
@@ -65,7 +65,7 @@ def _weak_getter(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
     return view
 
 
-def _read_batch(call: ModelCall, arguments: batch_inputs.Parts) -> None:
+def _read_batch(call: ModelCall, arguments: batch_inputs.BatchParts) -> None:
     """The call keeps the captured batch's shape, if the `arguments` that are left show another."""
     model = call.kind.model
     if model is None or call.batch is None:

@@ -17,7 +17,7 @@ class DataSamples:
     def __init__(self) -> None:
         self.taken = self._values = 0
 
-    def take(self, call: ModelCall, arguments: batch_inputs.Parts) -> None:
+    def take(self, call: ModelCall, arguments: batch_inputs.BatchParts) -> None:
         """A trained call's sample is always kept, since the others are compared with it."""
         has_room = self.taken < _MOST_SAMPLES and self._values < _MOST_SAMPLED_VALUES
         is_training = call.kind.makes_graph and call.kind.train_mode
@@ -28,7 +28,7 @@ class DataSamples:
 
 
 def notice_generation_loop(
-    call: ModelCall, arguments: batch_inputs.Parts, earlier_calls: Sequence[ModelCall]
+    call: ModelCall, arguments: batch_inputs.BatchParts, earlier_calls: Sequence[ModelCall]
 ) -> None:
     """A loop of the job's own passes a cache, or ids that are one longer each time."""
     earlier: list[ModelCall] = []
@@ -36,7 +36,7 @@ def notice_generation_loop(
         if other.kind.model is not call.kind.model or other.kind.makes_graph:
             break
         earlier.insert(0, other)
-    if batch_inputs.first(arguments, _CACHE_ARGUMENTS) is not None:
+    if batch_inputs.first_present(arguments, _CACHE_ARGUMENTS) is not None:
         loop = [*earlier[-1:], call]
     elif earlier and earlier[-1].generates and _added_tokens(earlier[-1], call) in {0, 1}:
         loop = [call]  # Past the model's longest context, a loop crops its ids.

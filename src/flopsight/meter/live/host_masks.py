@@ -28,7 +28,7 @@ def index_of_mask(argument_names: Sequence[str], has_decoder: bool) -> int | Non
     return argument_names.index("attention_mask") if has_both else None
 
 
-def copy_of_mask(arguments: batch_inputs.Parts) -> bytes | None:
+def copy_of_mask(arguments: batch_inputs.BatchParts) -> bytes | None:
     """None for a mask that is on a device, large, or not one integer for each token."""
     mask = arguments["attention_mask"]
     if type(mask) is not torch.Tensor or not mask.is_cpu or mask.dtype not in _DTYPES:

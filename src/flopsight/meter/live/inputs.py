@@ -84,7 +84,7 @@ def is_plain(value: Any) -> bool:
 
 
 def is_one_token(arguments: Mapping[str, Any]) -> bool:
-    ids = batch_inputs.first(arguments, ("decoder_input_ids", "input_ids"))
+    ids = batch_inputs.first_present(arguments, ("decoder_input_ids", "input_ids"))
     return getattr(ids, "shape", (0,))[-1] == 1
 
 
@@ -99,19 +99,25 @@ def read_batch(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
 
 def batch_by_shape(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
     """The batch as if it had no padding, without any operation on a tensor."""
-    name = "inputs_embeds" if batch_inputs.first(arguments, ("input_ids",)) is None else "input_ids"
+    name = (
+        "inputs_embeds"
+        if batch_inputs.first_present(arguments, ("input_ids",)) is None
+        else "input_ids"
+    )
     shapes = {
         name if arguments.get(name) is not None else "input": batch_inputs.main_input(arguments)
     }
     if has_decoder:
-        shapes["decoder_input_ids"] = batch_inputs.first(arguments, ("decoder_input_ids", "labels"))
+        shapes["decoder_input_ids"] = batch_inputs.first_present(
+            arguments, ("decoder_input_ids", "labels")
+        )
     return read_batch(shapes, has_decoder)
 
 
 @reads_unrecorded
 def labelled_positions(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     """How many positions have a label: of all, and of all but each row's first."""
-    labels = batch_inputs.first(arguments, ("shift_labels", "labels", "targets"))
+    labels = batch_inputs.first_present(arguments, ("shift_labels", "labels", "targets"))
     if not is_plain(labels) or labels.dtype != torch.long or not labels.ndim:
         return None
     labelled = labels != IGNORED_LABEL

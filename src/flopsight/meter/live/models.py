@@ -81,7 +81,7 @@ class LiveModel:
         self.name = name if module is None else class_name(module)
         self.argument_names = [] if module is None else argument_names(module)
         self._framework_arguments: (
-            Callable[[Any, batch_inputs.Parts], batch_inputs.Parts] | None
+            Callable[[Any, batch_inputs.BatchParts], batch_inputs.BatchParts] | None
         ) = None
         if is_causal_model(module):
             self._framework_arguments = megatron.batch_arguments
@@ -103,7 +103,7 @@ class LiveModel:
 
     def arguments_by_name(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> batch_inputs.Parts:
+    ) -> batch_inputs.BatchParts:
         """Those of a call of the module."""
         arguments = batch_inputs.arguments_by_name(self.argument_names, args, kwargs)
         if self._framework_arguments:

@@ -363,7 +363,7 @@ class CallTracker:
         return partial(self._call_ends, call)
 
     def _new_call(
-        self, model: LiveModel, arguments: batch_inputs.Parts, flags: bytes, makes_graph: bool
+        self, model: LiveModel, arguments: batch_inputs.BatchParts, flags: bytes, makes_graph: bool
     ) -> ModelCall:
         names, sizes = inputs.describe(arguments)
         follows_prefill = bool(self._generation and self._generation.calls)
@@ -375,7 +375,7 @@ class CallTracker:
             first_node -= 1  # A reentrant checkpoint has made its node before it calls the model.
         return ModelCall(kind, sizes, first_node, perf_counter())
 
-    def _add_captured(self, call: ModelCall, arguments: batch_inputs.Parts) -> None:
+    def _add_captured(self, call: ModelCall, arguments: batch_inputs.BatchParts) -> None:
         """No value may be read during the capture of a CUDA graph, and the call does not run."""
         assert call.kind.model is not None
         call.batch = inputs.batch_by_shape(arguments, call.kind.model.has_decoder)
@@ -383,7 +383,9 @@ class CallTracker:
         self.cuda_graphs.open_capture.add(call, arguments)
         self._add(call)
 
-    def _add_running(self, call: ModelCall, subject: Any, arguments: batch_inputs.Parts) -> None:
+    def _add_running(
+        self, call: ModelCall, subject: Any, arguments: batch_inputs.BatchParts
+    ) -> None:
         kind, model = call.kind, call.kind.model
         assert model is not None
         if not kind.decodes:
@@ -444,7 +446,9 @@ class CallTracker:
         first = model and next((call for call in self.calls if call.kind.model is model), None)
         return bool(first and not first.kind.makes_graph and autograd.in_gradient_hook())
 
-    def _note_possible_evaluation(self, call: ModelCall, arguments: batch_inputs.Parts) -> None:
+    def _note_possible_evaluation(
+        self, call: ModelCall, arguments: batch_inputs.BatchParts
+    ) -> None:
         if generation := self._generation:
             call.generates, call.in_training_step = True, generation.in_training_step
             if not generation.calls:
@@ -461,7 +465,7 @@ class CallTracker:
             self._data_samples.take(call, arguments)
 
     def _begin_observing(
-        self, call: ModelCall, subject: Any, arguments: batch_inputs.Parts
+        self, call: ModelCall, subject: Any, arguments: batch_inputs.BatchParts
     ) -> None:
         started = perf_counter()
         call.observation = Observation()
