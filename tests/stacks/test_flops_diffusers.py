@@ -159,12 +159,12 @@ def test_only_known_denoisers_are_built(name):
     ("family", "options", "cause"),
     [
         (flux, {"image_size": 1000}, "multiple of 16"),
-        (flux, {"frames": 5}, "Leave out --frames"),
-        (flux, {"images": 2}, "Leave out --images"),
+        (flux, {"frames": 5}, "Leave out frames="),
+        (flux, {"images": 2}, "Leave out images="),
         (flux, {"phase": "decode"}, "counted by the sample"),
         (wan, {"frames": 80}, "such as 81"),
         (dit, {"seq_len": 9}, "takes no text"),
-        (sdxl, {}, "Give --image-size"),
+        (sdxl, {}, "Give image_size="),
     ],
 )
 def test_a_size_that_the_denoiser_cannot_use_is_refused(family, options, cause):

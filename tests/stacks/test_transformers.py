@@ -150,7 +150,9 @@ def test_job_is_undisturbed(job):
 
 @each_job(*JOBS)
 def test_report_is_sound(job):
-    conformance.assert_sound(job)
+    # The shapes show how many patches a batch has, and not how they are divided among its images.
+    has_law = job.case not in ("vision_language_long", "late_images_long")
+    conformance.assert_sound(job, has_law=has_law)
 
 
 @each_job("window_long-plain", "one_full_batch_long-plain")
