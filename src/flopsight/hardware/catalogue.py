@@ -23,9 +23,9 @@ def _built_in() -> tuple[Device, ...]:
 def catalogue(devices_file: str | os.PathLike[str] | None = None) -> tuple[Device, ...]:
     """The user's devices, then the built-in ones whose ids they leave free."""
     path = devices_file or os.environ.get(FILE_VARIABLE)
-    own = read_devices(Path(path).expanduser(), "user") if path else []
-    taken = {device.id for device in own}
-    return (*own, *(device for device in _built_in() if device.id not in taken))
+    user_devices = read_devices(Path(path).expanduser(), "user") if path else []
+    taken = {device.id for device in user_devices}
+    return (*user_devices, *(device for device in _built_in() if device.id not in taken))
 
 
 def _key(name: str) -> str:
@@ -38,49 +38,59 @@ def by_driver_name(
 ) -> list[Device]:
     """The entries that list this driver name; of several, those with this many SMs."""
     wanted = name.strip().casefold()
-    found = [d for d in devices if wanted in map(str.casefold, d.driver_names or (d.name,))]
-    own = [device for device in found if device.basis == "user"]
-    return own or [device for device in found if device.sm_count == sm_count] or found
+    matches = [d for d in devices if wanted in map(str.casefold, d.driver_names or (d.name,))]
+    from_user = [device for device in matches if device.basis == "user"]
+    return from_user or [device for device in matches if device.sm_count == sm_count] or matches
 
 
 def find(name: str, devices: tuple[Device, ...]) -> Device:
     """The entry that a typed id, alias, product name or driver name stands for."""
     key = _key(name)
-    found = by_driver_name(name, devices)
-    found = found or [d for d in devices if key in map(_key, (d.id, d.name, *d.aliases))][:1]
-    found = found or [d for d in devices if key in map(_key, d.driver_names)]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        options = " or ".join(f"{device.id} ({device.sm_count} units)" for device in found)
+    matches = (
+        by_driver_name(name, devices)
+        or [d for d in devices if key in map(_key, (d.id, d.name, *d.aliases))][:1]
+        or [d for d in devices if key in map(_key, d.driver_names)]
+    )
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        options = " or ".join(f"{device.id} ({device.sm_count} units)" for device in matches)
         raise InputError(f"the driver gives the name {name!r} to several parts. Choose {options}.")
-    if part := mig.named(name):
-        return mig.slice_of(find(part.card, devices), part)
-    raise unknown(name, devices)
+    if mig_slice := mig.parse_name(name):
+        return mig.slice_of(find(mig_slice.card, devices), mig_slice)
+    raise unknown_device_error(name, devices)
 
 
 def printed(name: str | None, devices: tuple[Device, ...]) -> Device | None:
-    """The entry for a name that a tool printed. nvidia-smi cuts long names short, which is enough
-    if all parts that begin so have the same peaks."""
-    if name and name.endswith("..."):
-        like = [d for d in devices if any(n.startswith(name[:-3]) for n in d.driver_names)]
-        same = like and all(each.peak_flops_per_s == like[0].peak_flops_per_s for each in like)
-        return like[-1] if same else None
+    """The entry for a name that a tool printed, if there is one.
+
+    nvidia-smi cuts long names short. The start is enough if all its devices have the same peaks.
+    """
+    if not name:
+        return None
+    if name.endswith("..."):
+        matches = [d for d in devices if any(n.startswith(name[:-3]) for n in d.driver_names)]
+        return matches[-1] if have_same_peaks(matches) else None
     with suppress(InputError):
-        return find(name, devices) if name else None
+        return find(name, devices)
     return None
 
 
-def unknown(name: str, devices: tuple[Device, ...]) -> InputError:
+def have_same_peaks(devices: list[Device]) -> bool:
+    """Whether there are any devices, and any one of them can stand for the rest."""
+    return bool(devices) and all(d.peak_flops_per_s == devices[0].peak_flops_per_s for d in devices)
+
+
+def unknown_device_error(name: str, devices: tuple[Device, ...]) -> InputError:
     from difflib import get_close_matches
 
     ids = {_key(label): d.id for d in devices for label in (d.id, *d.aliases, *d.driver_names)}
     key = _key(name[:100])
     close = [label for label in ids if len(key) > 2 and label.startswith(key)]
     close += get_close_matches(key, ids, n=6, cutoff=0.55)
-    near = list(dict.fromkeys(ids[label] for label in close))[:4]
+    nearest = list(dict.fromkeys(ids[label] for label in close))[:4]
+    hint = f" The nearest names are {', '.join(nearest)}." if nearest else ""
     return InputError(
-        f"unknown device {name[:100]!r}."
-        + (f" The nearest names are {', '.join(near)}." if near else "")
-        + " Run `flopsight devices` for the list, or give the dense peak with --peak-tflops."
+        f"unknown device {name[:100]!r}.{hint} Run `flopsight devices` for the list, or give the "
+        "dense peak with --peak-tflops."
     )

@@ -19,8 +19,8 @@ _USUAL_SLICES = 7, 8
 _CARDS_WITH_FOUR_SLICES = ("a30", "rtx-pro-6000")
 
 
-class Slice(NamedTuple):
-    """So many compute `slices` and `memory_gb` of the `card` of that name."""
+class MigSlice(NamedTuple):
+    """What a slice's name says: its card, its profile, and its compute `slices` and memory."""
 
     card: str
     profile: str
@@ -29,35 +29,38 @@ class Slice(NamedTuple):
     sm_count: int | None
 
 
-def named(name: str) -> Slice | None:
-    found = _NAME.fullmatch(name.strip())
-    if found is None:
+def parse_name(name: str) -> MigSlice | None:
+    match = _NAME.fullmatch(name.strip())
+    if match is None:
         return None
-    profile = f"{found['slices']}g.{found['gb']}gb"
-    return Slice(
-        card=found["card"],
-        profile=f"{found['compute']}c.{profile}" if found["compute"] else profile,
-        slices=int(found["compute"] or found["slices"]),
-        memory_gb=int(found["gb"]),
-        sm_count=int(found["sms"]) if found["sms"] else None,
+    profile = f"{match['slices']}g.{match['gb']}gb"
+    return MigSlice(
+        card=match["card"],
+        profile=f"{match['compute']}c.{profile}" if match["compute"] else profile,
+        slices=int(match["compute"] or match["slices"]),
+        memory_gb=int(match["gb"]),
+        sm_count=int(match["sms"]) if match["sms"] else None,
     )
 
 
-def slice_of(card: Device, part: Slice) -> Device:
-    """Its share is that of its SMs. Where only the profile is known, it is that of the slices."""
+def slice_of(card: Device, spec: MigSlice) -> Device:
+    """A catalogue entry for a slice, with the card's peaks scaled by its share of the SMs.
+
+    Where only the profile is known, its share of the compute slices stands in.
+    """
     compute_slices, memory_slices = _USUAL_SLICES
     if card.id.startswith(_CARDS_WITH_FOUR_SLICES):
         compute_slices = memory_slices = 4
-    name = f"{card.name} MIG {part.profile}"
-    slice_id = f"{card.id}-mig-{part.profile}"
-    if part.sm_count and card.sm_count:
-        share = part.sm_count / card.sm_count
-        slice_id += f"-{part.sm_count}sm"
-        note = f"Its peak is that of {part.sm_count} of the card's {card.sm_count} SMs."
+    name = f"{card.name} MIG {spec.profile}"
+    slice_id = f"{card.id}-mig-{spec.profile}"
+    if spec.sm_count and card.sm_count:
+        share = spec.sm_count / card.sm_count
+        slice_id += f"-{spec.sm_count}sm"
+        note = f"Its peak is that of {spec.sm_count} of the card's {card.sm_count} SMs."
     else:
-        share = part.slices / compute_slices
+        share = spec.slices / compute_slices
         note = (
-            f"Its peak is taken as {part.slices}/{compute_slices} of the card's. If you know that "
+            f"Its peak is taken as {spec.slices}/{compute_slices} of the card's. If you know that "
             f"it has N SMs, give {slice_id}-Nsm."
         )
     if not 0 < share <= 1:
@@ -65,8 +68,8 @@ def slice_of(card: Device, part: Slice) -> Device:
 
     bandwidth = None
     if card.bandwidth_bytes_per_s and card.memory_bytes:
-        own = max(1, round(memory_slices * part.memory_gb * 1e9 / card.memory_bytes))
-        bandwidth = card.bandwidth_bytes_per_s * min(own, memory_slices) / memory_slices
+        slices = max(1, round(memory_slices * spec.memory_gb * 1e9 / card.memory_bytes))
+        bandwidth = card.bandwidth_bytes_per_s * min(slices, memory_slices) / memory_slices
     return replace(
         card,
         id=slice_id,
@@ -74,8 +77,8 @@ def slice_of(card: Device, part: Slice) -> Device:
         peak_flops_per_s={dtype: rate * share for dtype, rate in card.peak_flops_per_s.items()},
         burst_flops_per_s={},
         sustained_flops_per_s={},
-        sm_count=part.sm_count,
-        memory_bytes=part.memory_gb * 10**9,
+        sm_count=spec.sm_count,
+        memory_bytes=spec.memory_gb * 10**9,
         bandwidth_bytes_per_s=bandwidth,
         note=note,
     )

@@ -10,18 +10,18 @@ from flopsight.hardware.device import Device, LocalDevice
 
 # Parts whose datasheets lead with a 2:4-sparse figure, for a peak that comes with no device.
 _SPARSE_HEADLINES = ("h100-sxm", "h100-pcie", "h100-nvl", "a100-sxm-80", "b200", "gb200", "mi300x")
-_SAME = 0.012
+_PEAK_TOLERANCE = 0.012
 
 
 def identify(local: LocalDevice, devices: tuple[Device, ...]) -> tuple[Device, list[Finding]]:
     """The catalogue entry for a detected card. Aliases play no part: they are for people."""
-    found = catalogue.by_driver_name(local.name, devices, local.sm_count)
-    if not found and (part := mig.named(local.name)):
-        card, _ = identify(LocalDevice(name=part.card), devices)
-        return mig.slice_of(card, part._replace(sm_count=local.sm_count)), []
-    if not found:
-        raise catalogue.unknown(local.name, devices)
-    device = found[0] if len(found) == 1 else catalogue.find(local.name, devices)
+    matches = catalogue.by_driver_name(local.name, devices, local.sm_count)
+    if not matches and (mig_slice := mig.parse_name(local.name)):
+        card, _ = identify(LocalDevice(name=mig_slice.card), devices)
+        return mig.slice_of(card, mig_slice._replace(sm_count=local.sm_count)), []
+    if not matches:
+        raise catalogue.unknown_device_error(local.name, devices)
+    device = matches[0] if len(matches) == 1 else catalogue.find(local.name, devices)
     if not (local.sm_count and device.sm_count) or local.sm_count == device.sm_count:
         return device, []
     return device, [
@@ -44,35 +44,33 @@ def default_dtype(device: Device | None) -> str:
 
 
 def rate(device: Device, dtype: str) -> float:
+    """The dense peak in FLOP/s. It is an error if the device has none for this dtype."""
     if dtype in device.peak_flops_per_s:
         return device.peak_flops_per_s[dtype]
-    lack = "no published peak for" if dtype in device.unpublished else "no native"
-    own = ", or give a peak with --peak-tflops" * (dtype in device.unpublished)
-    raise InputError(
-        f"{device.name} has {lack} {dtype}. Choose --dtype from "
-        f"{', '.join(device.peak_flops_per_s)}{own}."
-    )
+    choose = f"Choose --dtype from {', '.join(device.peak_flops_per_s)}"
+    if dtype in device.unpublished:
+        raise InputError(
+            f"{device.name} has no published peak for {dtype}. {choose}, or give a peak with "
+            "--peak-tflops."
+        )
+    raise InputError(f"{device.name} has no native {dtype}. {choose}.")
 
 
 def datasheet_peak(device: Device, dtype: str | None, findings: list[Finding]) -> Peak:
     dtype = dtype or default_dtype(device)
     flops_per_s = rate(device, dtype)
+    findings = list(findings)
     if dtype in device.unverified:
-        findings = [
-            *findings,
+        findings.append(
             Code.UNVERIFIED_PEAK.warning(
                 message=f"No source confirms the {dtype} peak of {device.name}.",
                 action="Check it against the vendor's datasheet; --peak-tflops overrides it.",
-            ),
-        ]
+            )
+        )
     if device.note:
-        findings = [
-            *findings,
-            Code.DEVICE_NOTE.info(
-                message=f"One device here is {device.name}.",
-                action=device.note,
-            ),
-        ]
+        findings.append(
+            Code.DEVICE_NOTE.info(message=f"One device here is {device.name}.", action=device.note)
+        )
     return Peak(
         device=device.id,
         device_name=device.name,
@@ -92,7 +90,7 @@ def user_peak(
     """The user's own figure. It is used as given, with a finding if it looks sparse."""
     dtype = dtype or default_dtype(device)
     if device and dtype not in device.unpublished:
-        rate(device, dtype)
+        rate(device, dtype)  # Raises if the device cannot run this dtype.
     return Peak(
         device=device.id if device else None,
         device_name=device.name if device else label,
@@ -102,23 +100,24 @@ def user_peak(
         source="given by the user",
         sustained_flops_per_s=device.sustained_flops_per_s.get(dtype) if device else None,
         by_dtype=dict(device.peak_flops_per_s) if device else {},
-        findings=tuple(_sparse(flops_per_s, device, label, dtype)),
+        findings=tuple(_sparse_findings(flops_per_s, device, label, dtype)),
     )
 
 
-def _sparse(
+def _sparse_findings(
     flops_per_s: float, device: Device | None, label: str | None, dtype: str
 ) -> list[Finding]:
+    """A warning if a user's peak is twice a dense one, as a datasheet's sparse figure is."""
+
     def near(candidate: Device, factor: int) -> bool:
         dense = candidate.peak_flops_per_s.get(dtype)
-        return dense is not None and abs(flops_per_s / (factor * dense) - 1) < _SAME
+        return dense is not None and abs(flops_per_s / (factor * dense) - 1) < _PEAK_TOLERANCE
 
+    candidates = [device] if device else []
     if device is None and label is None:
         known = catalogue.catalogue()
-        suspects = [] if any(near(other, 1) for other in known) else _SPARSE_HEADLINES
-        candidates = [catalogue.find(name, known) for name in suspects]
-    else:
-        candidates = [device] if device else []
+        if not any(near(other, 1) for other in known):
+            candidates = [catalogue.find(name, known) for name in _SPARSE_HEADLINES]
     for candidate in candidates:
         if near(candidate, 2):
             dense = figures(candidate.peak_flops_per_s[dtype] / 1e12)

@@ -7,13 +7,15 @@ import pty
 import random
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import pytest
 from support.fake_traces import ALL_REDUCE, H100, PEAK, Trace, finding, micros, simple
 
 import flopsight
-from flopsight.sources.profiler import stream
+from flopsight.core.errors import InputError
+from flopsight.sources.profiler import stream, workers
 
 CLEAN = {"matmul-below-peak": 500, "model-arithmetic": 500}
 
@@ -220,3 +222,27 @@ def test_a_terminal_shows_progress(job):
     os.close(ours)
     assert b"reading traces" in shown
     assert b"4/4" in shown
+
+
+def test_workers_do_not_run_the_callers_script_again(job, tmp_path_factory):
+    script = tmp_path_factory.mktemp("caller") / "unguarded.py"
+    script.write_text(f"import flopsight\nprint(flopsight.report({str(job)!r}, jobs=2).world_size)")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("4\n", "")
+
+
+def test_a_worker_that_dies_while_it_answers_is_an_error():
+    half_an_answer = "import os, pickle; os.write(1, pickle.dumps(bytes(999))[:500]); os._exit(9)"
+    with workers.WorkerPool(1) as pool, pytest.raises(InputError, match="has died"):
+        pool.submit(exec, half_an_answer).result()
+
+
+def test_an_interrupt_ends_busy_workers_at_once():
+    with suppress(KeyboardInterrupt), workers.WorkerPool(1) as pool:
+        pid = pool.submit(os.getpid).result()
+        pool.submit(time.sleep, 120)
+        start = time.monotonic()
+        raise KeyboardInterrupt
+    assert time.monotonic() - start < 30
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)

@@ -5,68 +5,80 @@ import re
 import numpy as np
 
 from flopsight.core.arrays import Flags, Ints
-from flopsight.sources.profiler.intervals import holder, innermost
-from flopsight.sources.profiler.trace import BACKWARD, WITH_GRAD, Events, Trace
+from flopsight.sources.profiler.intervals import NEVER, innermost, outermost, take
+from flopsight.sources.profiler.trace import EventTable, Tag, Trace
 
 STEP = r"ProfilerStep#"
 LOADER = r"enumerate\(DataLoader\)"
 OPTIMIZER = r"Optimizer\.(step|zero_grad)#"
-_NODE = r"autograd::engine::evaluate_function"
+LAUNCH = r"\w*Launch"
+_BACKWARD_NODE = r"autograd::engine::evaluate_function"
 
 
-class Host:
-    """Threads lie end to end on one axis, so that one search serves them all."""
+class HostTimeline:
+    """The host's operators, searchable by position.
+
+    A position is a moment on a thread. The threads lie end to end on one axis, so that one search
+    serves them all. `chosen` is a mask of operators, and a search gives their rows, or -1.
+    """
 
     def __init__(self, trace: Trace) -> None:
-        self.names, self.ops = trace.names, trace.operators
-        self._span = 1 + max(int(each.end.max(initial=0)) for each in (self.ops, trace.calls))
-        self._start = self.place(self.ops)
-        self._end = self._start + np.maximum(1, self.ops.end - self.ops.start)
-        self.nodes = (self.ops.tag == BACKWARD) | self.named(_NODE)
+        self.names = trace.names
+        self.ops = trace.operators
+        last_end = max(int(table.end.max(initial=0)) for table in (self.ops, trace.runtime_calls))
+        self._thread_length = last_end + 1
+        self._start = self.positions(self.ops)
+        self._end = self._start + np.maximum(1, self.ops.duration)
+        self.is_backward_node = (self.ops.tag == Tag.BACKWARD) | self.matches(_BACKWARD_NODE)
 
-    def place(self, events: Events) -> Ints:
-        return events.start + events.lane.astype(np.int64) * self._span
+    def positions(self, events: EventTable) -> Ints:
+        return events.start + events.lane.astype(np.int64) * self._thread_length
 
-    def named(self, pattern: str, events: Events | None = None) -> Flags:
+    def matches(self, pattern: str, events: EventTable | None = None) -> Flags:
+        """Which operators, or which of the `events`, have a name that starts with this pattern."""
         match = re.compile(pattern).match
-        known = np.array([bool(match(name)) for name in self.names])
-        return known[(self.ops if events is None else events).name]
+        by_name = np.array([bool(match(name)) for name in self.names])
+        return by_name[(self.ops if events is None else events).name]
 
-    def outermost(self, chosen: Flags, places: Ints) -> Ints:
+    def outermost(self, chosen: Flags, positions: Ints) -> Ints:
         rows = np.flatnonzero(chosen)
-        return np.append(rows, -1)[holder(self._start[rows], self._end[rows], places)]
+        return take(rows, outermost(self._start[rows], self._end[rows], positions))
 
-    def innermost(self, chosen: Flags, places: Ints) -> Ints:
+    def innermost(self, chosen: Flags, positions: Ints) -> Ints:
         rows = np.flatnonzero(chosen)
-        return np.append(rows, -1)[innermost(self._start[rows], self._end[rows], places)]
+        return take(rows, innermost(self._start[rows], self._end[rows], positions))
 
-    def tops(self, chosen: Flags) -> Ints:
+    def is_inside(self, pattern: str, positions: Ints) -> Flags:
+        return self.outermost(self.matches(pattern), positions) >= 0
+
+    def top_level(self, chosen: Flags) -> Ints:
         """The chosen operators that lie inside no other of them."""
         rows = np.flatnonzero(chosen)
         return np.compress(self.outermost(chosen, self._start[rows]) == rows, rows)
 
-    def hollow(self, rows: Ints) -> Flags:
-        """These operators call no other that does any work."""
-        starts = np.sort(self._start[self.named("aten::(?!detach)")])
+    def is_leaf(self, rows: Ints) -> Flags:
+        """Which of these operators call no other that does any work."""
+        starts = np.sort(self._start[self.matches("aten::(?!detach)")])
         first, end = np.searchsorted(starts, [self._start[rows] + 1, self._end[rows]])
         return np.asarray(first >= end)
 
-    def recomputing(self, places: Ints) -> Flags:
-        """Gradients are off in a backward pass, but for a forward pass that it runs again.
+    def is_recompute(self, positions: Ints) -> Flags:
+        """Which positions are in a forward pass that activation checkpointing runs again.
 
-        A node goes on to its own work after that. Under `create_graph` it has no other.
+        Those are the only operators with gradients on inside a backward node, which then goes on
+        to its own work. Under `create_graph` gradients stay on to the end, which is no recompute.
         """
-        aten = np.flatnonzero(self.named("aten::"))
-        node = self.outermost(self.nodes, self._start[aten])
+        aten = np.flatnonzero(self.matches("aten::"))
+        node = self.outermost(self.is_backward_node, self._start[aten])
         aten, node = aten[node >= 0], node[node >= 0]
-        again = self.ops.tag[aten] == WITH_GRAD
-        if not again.any():
-            return np.zeros(len(places), bool)
+        with_grad = self.ops.tag[aten] == Tag.WITH_GRAD
+        if not with_grad.any():
+            return np.zeros(len(positions), bool)
         nodes, node = np.unique(node, return_inverse=True)
-        first = np.full(len(nodes), np.iinfo(np.int64).max)
-        last, latest = np.zeros((2, len(nodes)), np.int64)
-        np.minimum.at(first, node[again], self._start[aten[again]])
-        np.maximum.at(last, node[again], self._end[aten[again]])
-        np.maximum.at(latest, node, self._start[aten])
-        real = (last > 0) & (latest >= last)
-        return holder(first[real], last[real], places) >= 0
+        grad_start = np.full(len(nodes), NEVER)
+        grad_end, last_op_start = np.zeros((2, len(nodes)), np.int64)
+        np.minimum.at(grad_start, node[with_grad], self._start[aten[with_grad]])
+        np.maximum.at(grad_end, node[with_grad], self._end[aten[with_grad]])
+        np.maximum.at(last_op_start, node, self._start[aten])
+        recomputes = (grad_end > 0) & (last_op_start >= grad_end)
+        return outermost(grad_start[recomputes], grad_end[recomputes], positions) >= 0

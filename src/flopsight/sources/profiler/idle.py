@@ -1,81 +1,83 @@
-"""Why no kernel was running."""
+"""Why no kernel was running: the data loader, a host sync, slow launches or a collective."""
 
 from collections import Counter
 
 import numpy as np
 
-from flopsight.core.arrays import Flags, Ints
+from flopsight.core.arrays import Flags
 from flopsight.reports import waterfall_parts
-from flopsight.sources.profiler.host import LOADER, STEP, Host
-from flopsight.sources.profiler.intervals import Grid
-from flopsight.sources.profiler.kernel_launches import Work
-from flopsight.sources.profiler.trace import Events, Trace
+from flopsight.sources.profiler.host import LAUNCH, LOADER, STEP, HostTimeline
+from flopsight.sources.profiler.intervals import NEVER, TimeGrid, take
+from flopsight.sources.profiler.kernel_launches import KernelTable
+from flopsight.sources.profiler.trace import EventTable, Trace
 
 _BLOCKING = r"(cuda|hip|cu)(\w+Synchronize|Memcpy(WithStream|DtoH)?|Free)(_\w+)?$"
 # However it is asked for, a copy to pageable memory blocks until it is done.
 _READ_BACK = r"Memcpy DtoH.*Pageable"
 
 
-def loading(host: Host) -> Events:
-    """A loader that another thread drains keeps no step waiting."""
-    chosen, steps = host.named(LOADER), host.named(STEP)
-    if steps.any():
-        chosen &= np.isin(host.ops.lane, np.unique(host.ops.lane[steps]))
-    return host.ops[chosen]
+def loader_calls(host: HostTimeline) -> EventTable:
+    """The waits for a batch. A loader that another thread drains keeps no step waiting."""
+    is_load, is_step = host.matches(LOADER), host.matches(STEP)
+    if is_step.any():
+        is_load &= np.isin(host.ops.lane, np.unique(host.ops.lane[is_step]))
+    return host.ops[is_load]
 
 
-def blocked(grid: Grid, free: Flags, collectives: Events) -> Flags:
-    """A CPU trace does not mark a wait. It is a pause between operators that a collective ends.
+def waiting_for_collective(grid: TimeGrid, paused: Flags, collectives: EventTable) -> Flags:
+    """The cells of a CPU trace in which the training thread waits for a collective.
 
-    The collective's own thread notes the end, and may come to that after the waiter has woken.
+    Nothing marks such a wait: it is a pause between operators that a collective ends. The
+    collective's own thread may note its end after the waiter woke, by up to the pause's length.
     """
-    edges = np.diff(np.concatenate([[False], free, [False]]).astype(np.int8))
-    first, after = np.flatnonzero(edges > 0), np.flatnonzero(edges < 0)
-    begins, ends = grid.starts[first], grid.starts[after - 1] + grid.lengths[after - 1]
-    finishes = np.append(np.sort(collectives.end), np.iinfo(np.int64).max)
-    ended = finishes[np.searchsorted(finishes, begins, "right")] <= 2 * ends - begins
-    waits = np.zeros(len(free), bool)
-    waits[free] = np.repeat(ended, after - first)
-    return waits & grid.covered(collectives.start, collectives.end)
+    edges = np.diff(np.concatenate([[False], paused, [False]]).astype(np.int8))
+    first_cell, last_cell = np.flatnonzero(edges > 0), np.flatnonzero(edges < 0) - 1
+    start, end = grid.starts[first_cell], grid.starts[last_cell] + grid.lengths[last_cell]
+    finishes = np.sort(collectives.end)
+    next_finish = take(finishes, np.searchsorted(finishes, start, "right"), NEVER)
+    waiting = np.zeros(len(paused), bool)
+    waiting[paused] = np.repeat(next_finish <= end + (end - start), last_cell - first_cell + 1)
+    return waiting & grid.covered(collectives.start, collectives.end)
 
 
-def on_device(
-    trace: Trace, host: Host, work: Work, grid: Grid, idle: Flags, busy: Flags
+def device_idle_causes(
+    trace: Trace, host: HostTimeline, kernels: KernelTable, grid: TimeGrid, idle: Flags, busy: Flags
 ) -> tuple[dict[str, float], Counter[str]]:
-    """The idle time by cause, and the operators that synchronised, by the time that they cost."""
-    order = np.argsort(work.events.start)
+    """A GPU's idle seconds by cause, and the nanoseconds that each operator waited for the GPU."""
+    # The host is late for as long as it has not finished launching the next kernel.
+    order = np.argsort(kernels.events.start)
     starts, lengths = grid.starts[idle], grid.lengths[idle]
-    following = np.searchsorted(work.events.start[order], starts, "right")
-    queued = np.append(work.queued[order], np.iinfo(np.int64).max)[following]
-    late = np.clip(queued - starts, 0, lengths)
+    next_kernel = np.searchsorted(kernels.events.start[order], starts, "right")
+    late = np.clip(take(kernels.launch_end[order], next_kernel, NEVER) - starts, 0, lengths)
 
-    calls = trace.calls
-    read_back = np.isin(calls.link, work.events.link[host.named(_READ_BACK, work.events)])
-    launching = np.unique(calls.lane[host.named(r"\w*Launch", calls)])
-    syncs = calls[(host.named(_BLOCKING, calls) | read_back) & np.isin(calls.lane, launching)]
-    syncs = syncs[np.argsort(syncs.start)]
-    caller = host.outermost(host.named("aten::"), host.place(syncs))
-    names = np.where(caller >= 0, np.append(host.ops.name, 0)[caller], syncs.name)
-    held = _before(grid, busy, syncs.end) - _before(grid, busy, syncs.start)
-    behind = np.append(0, np.cumsum(late))
-    after = np.diff(behind[np.append(np.searchsorted(starts, syncs.start), len(starts))])
+    syncs = _sync_calls(trace, host)
+    caller = host.outermost(host.matches("aten::"), host.positions(syncs))
+    names = np.where(caller >= 0, take(host.ops.name, caller), syncs.name)
+    waits = grid.time_before(busy, syncs.end) - grid.time_before(busy, syncs.start)
+    late_so_far = np.append(0, np.cumsum(late))
+    first_cells = np.append(np.searchsorted(starts, syncs.start), len(starts))
+    late_until_next = np.diff(late_so_far[first_cells])
 
     # Had the host not waited, it would have been that far ahead, with kernels queued.
-    lead, cost, blamed = 0, 0, Counter[str]()
-    for name, waited, gap in zip(names.tolist(), held.tolist(), after.tolist(), strict=True):
-        lead += waited
-        spent = min(lead, gap)
-        lead, cost = lead - spent, cost + spent
-        blamed[host.names[name]] += waited
+    lead = sync_cost = 0
+    wait_by_operator = Counter[str]()
+    for name, wait, gap in np.column_stack([names, waits, late_until_next]).tolist():
+        lead += wait
+        avoidable = min(lead, gap)
+        lead -= avoidable
+        sync_cost += avoidable
+        wait_by_operator[host.names[name]] += wait
     return {
-        waterfall_parts.SYNC: cost / 1e9,
-        waterfall_parts.LAUNCH: (int(late.sum()) - cost) / 1e9,
+        waterfall_parts.SYNC: sync_cost / 1e9,
+        waterfall_parts.LAUNCH: (int(late.sum()) - sync_cost) / 1e9,
         waterfall_parts.OTHER_IDLE: int((lengths - late).sum()) / 1e9,
-    }, blamed
+    }, wait_by_operator
 
 
-def _before(grid: Grid, cells: Flags, moments: Ints) -> Ints:
-    """The time in `cells` up to each moment."""
-    edges = np.append(grid.starts, grid.starts[-1] + grid.lengths[-1])
-    totals = np.append(0, np.cumsum(grid.lengths * cells))
-    return np.asarray(np.interp(moments, edges, totals), np.int64)
+def _sync_calls(trace: Trace, host: HostTimeline) -> EventTable:
+    """The runtime calls that block a thread that launches kernels, in order."""
+    calls, device = trace.runtime_calls, trace.device_events
+    reads_back = np.isin(calls.correlation, device.correlation[host.matches(_READ_BACK, device)])
+    on_launch_thread = np.isin(calls.lane, np.unique(calls.lane[host.matches(LAUNCH, calls)]))
+    syncs = calls[(host.matches(_BLOCKING, calls) | reads_back) & on_launch_thread]
+    return syncs[np.argsort(syncs.start)]

@@ -1,10 +1,11 @@
-"""What a kernel does, by its name. The first row that matches decides. The user's come first."""
+"""Classifying a kernel by its name, with the rules in `kernels.csv` and in the user's file."""
 
 import os
 import re
 from fnmatch import translate
 from glob import escape
 from pathlib import Path
+from typing import NamedTuple
 
 from flopsight.core.errors import InputError, choice
 from flopsight.core.files import read_table
@@ -14,25 +15,33 @@ FILE_VARIABLE = "FLOPSIGHT_KERNELS"
 _LONGEST_NAME = 2000
 
 
+class _NameRule(NamedTuple):
+    """A class for names that hold `text` and, if the rule has wildcards, match `pattern` too."""
+
+    kind: str
+    text: str
+    pattern: re.Pattern[str] | None
+
+
 class Classes:
-    def __init__(self, own: str | os.PathLike[str] | None = None) -> None:
-        own = own or os.environ.get(FILE_VARIABLE)
-        paths = [Path(own).expanduser()] if own else []
-        self._rows = [
-            row for path in (*paths, Path(__file__).with_name("kernels.csv")) for row in _read(path)
-        ]
+    """Gives a kernel's class from the first rule that matches. The user's rules come first."""
+
+    def __init__(self, user_file: str | os.PathLike[str] | None = None) -> None:
+        user_file = user_file or os.environ.get(FILE_VARIABLE)
+        self._rules = _read_rules(Path(user_file).expanduser()) if user_file else []
+        self._rules += _read_rules(Path(__file__).with_name("kernels.csv"))
 
     def __call__(self, name: str) -> str:
         name = name[:_LONGEST_NAME].lower()
-        for kind, first, pattern in self._rows:
-            if first in name and (pattern is None or pattern.match(name)):
+        for kind, text, pattern in self._rules:
+            if text in name and (pattern is None or pattern.match(name)):
                 return kind
         return UNKNOWN
 
 
-def _read(path: Path) -> list[tuple[str, str, re.Pattern[str] | None]]:
-    """A pattern is text that a name holds, in which `*` stands for anything."""
-    rows = []
+def _read_rules(path: Path) -> list[_NameRule]:
+    """Read a table of patterns. One may match anywhere in a name, and `*` stands for anything."""
+    rules = []
     for line, row in read_table(path, ("class", "pattern")):
         where = f"{path}, line {line}"
         kind = choice(re.sub("[ _]", "-", row.get("class", "")), CLASSES, f"{where}: the class")
@@ -40,6 +49,6 @@ def _read(path: Path) -> list[tuple[str, str, re.Pattern[str] | None]]:
         if not any(patterns):
             raise InputError(f"{where}: there is no pattern. Give a part of the kernel's name.")
         for first, *rest in (pattern.split("*") for pattern in patterns if pattern):
-            whole = "*".join(("", *map(escape, (first, *rest)), ""))
-            rows.append((kind, first, re.compile(translate(whole)) if rest else None))
-    return rows
+            wildcard = "*".join(("", *map(escape, (first, *rest)), ""))
+            rules.append(_NameRule(kind, first, re.compile(translate(wildcard)) if rest else None))
+    return rules

@@ -1,8 +1,9 @@
-"""A Kineto trace, from the 2021 format to today's, as columns."""
+"""Reading a Kineto (torch.profiler) trace into columns, in any format since 2021."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from enum import Enum, auto
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
@@ -18,30 +19,30 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, plural, si
 from flopsight.sources.profiler.profile import Card
 from flopsight.sources.profiler.stream import Stream
-from flopsight.sources.profiler.trace import (
-    BACKWARD,
-    COPY,
-    KERNEL,
-    WITH_GRAD,
-    Detail,
-    Events,
-    Trace,
-)
+from flopsight.sources.profiler.trace import EventArgs, EventTable, Tag, Trace
 
-_OPERATORS, _CALLS, _DEVICE = range(3)
-_CATEGORIES = {
-    **dict.fromkeys(("cpu_op", "user_annotation", "operator"), (_OPERATORS, 0)),
-    **dict.fromkeys(("runtime", "cuda_runtime", "cuda_driver", "xpu_runtime"), (_CALLS, 0)),
-    "kernel": (_DEVICE, KERNEL),
-    **dict.fromkeys(("memcpy", "memset", "gpu_memcpy", "gpu_memset"), (_DEVICE, COPY)),
+
+class _TableKind(Enum):
+    OPERATORS = auto()
+    RUNTIME_CALLS = auto()
+    DEVICE = auto()
+
+
+_COPY_CATEGORIES = ("memcpy", "memset", "gpu_memcpy", "gpu_memset")
+_RUNTIME_CATEGORIES = ("runtime", "cuda_runtime", "cuda_driver", "xpu_runtime")
+_TABLE_OF_CATEGORY = {
+    **dict.fromkeys(("cpu_op", "user_annotation", "operator"), _TableKind.OPERATORS),
+    **dict.fromkeys(_RUNTIME_CATEGORIES, _TableKind.RUNTIME_CALLS),
+    **dict.fromkeys(("kernel", *_COPY_CATEGORIES), _TableKind.DEVICE),
 }
+_COLUMN_COUNT = 7
 # Only these operators' scalar arguments matter, and those of others differ in every call.
-_WITH_VALUES = re.compile("conv|att(entio)?n")
+_NEEDS_VALUES = re.compile("conv|att(entio)?n")
 _LONGEST_US = 86_400e6
 _RANK_IN_NAME = re.compile(r"rank[-_]?(\d{1,7})", re.IGNORECASE)
 
 
-class _Args(Struct, gc=False):
+class _RawArgs(Struct, gc=False):
     correlation: int = -1
     dims: Raw = field(default=Raw(), name="Input Dims")
     old_dims: Raw = field(default=Raw(), name="Input dims")
@@ -55,10 +56,10 @@ class _Args(Struct, gc=False):
     group_size: int = field(default=0, name="Group size")
 
 
-_NO_ARGS = _Args()
+_NO_ARGS = _RawArgs()
 
 
-class _Event(Struct, gc=False):
+class _RawEvent(Struct, gc=False):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -66,90 +67,102 @@ class _Event(Struct, gc=False):
     tid: int | str = 0
     ts: float = 0.0
     dur: float = 0.0
-    args: _Args | None = None
+    args: _RawArgs | None = None
 
 
-def _numbered() -> dict[Any, int]:
+def _numbering() -> dict[Any, int]:
+    """A dict that gives each new key the next number."""
     return defaultdict(count().__next__)
 
 
-def _column(values: Iterable[Any], kind: type = np.int32) -> Any:
-    return np.fromiter(values, kind)
+def _column(values: Iterable[Any], dtype: type = np.int32) -> Any:
+    return np.fromiter(values, dtype)
 
 
-class _Builder:
+class _TableBuilder:
+    """Turns each block of decoded events into columns, so that no event is kept as an object."""
+
     def __init__(self) -> None:
-        self.names, self.details, self.threads, self.devices = (_numbered() for _ in range(4))
-        self.details[()]
-        self.blocks: list[list[list[Any]]] = [[], [], []]
-        self._valued: dict[str, bool] = {}
+        self.names, self.args, self.threads, self.devices = (_numbering() for _ in range(4))
+        self.args[()]  # Number 0 stands for no arguments.
+        self.dropped = 0
+        self._blocks: dict[_TableKind, list[list[Any]]] = {table: [] for table in _TableKind}
+        self._needs_values: dict[str, bool] = {}
 
-    def add(self, events: list[_Event]) -> None:
-        by_category: dict[str, list[_Event]] = defaultdict(list)
+    def add(self, events: list[_RawEvent]) -> None:
+        by_category: dict[str, list[_RawEvent]] = defaultdict(list)
         for event in events:
             if event.ph == "X":
                 by_category[event.cat].append(event)
-        for category, found in by_category.items():
-            if place := _CATEGORIES.get(category.lower()):
-                self.blocks[place[0]].append(self._columns(found, *place))
+        for category, members in by_category.items():
+            if table := _TABLE_OF_CATEGORY.get(category.lower()):
+                tag = Tag.COPY if category.lower() in _COPY_CATEGORIES else Tag.NONE
+                self._blocks[table].append(self._columns(members, table, tag))
 
-    def _columns(self, events: list[_Event], table: int, tag: int) -> list[Any]:
+    def _columns(self, events: list[_RawEvent], table: _TableKind, tag: Tag) -> list[Any]:
+        """The columns of an `EventTable`, but with a start and a duration in microseconds."""
         args = [event.args or _NO_ARGS for event in events]
         names = list(map(attrgetter("name"), events))
-        on_device = table == _DEVICE
-        lanes = map(attrgetter("pid") if on_device else attrgetter("pid", "tid"), events)
-        links = details = np.zeros(len(events), np.int32)
+        correlations = arg_numbers = np.zeros(len(events), np.int32)
         tags = np.full(len(events), tag, np.int8)
-        if table == _OPERATORS:
-            details = _column(map(self._detail, args, names))
-            tags[_column(map(attrgetter("sequence"), args), np.int64) >= 0] = WITH_GRAD
-            tags[_column(map(attrgetter("forward_thread"), args), bool)] = BACKWARD
+        if table is _TableKind.OPERATORS:
+            arg_numbers = _column(map(self._number_args, args, names))
+            tags[_column(map(attrgetter("sequence"), args), np.int64) >= 0] = Tag.WITH_GRAD
+            tags[_column(map(attrgetter("forward_thread"), args), bool)] = Tag.BACKWARD
         else:
-            links = _column(map(attrgetter("correlation"), args), np.int64)
-        if on_device:
-            details = _column(self._detail(each, "") if each.collective else 0 for each in args)
+            correlations = _column(map(attrgetter("correlation"), args), np.int64)
+        if table is _TableKind.DEVICE:
+            arg_numbers = _column(self._number_args(a, "") if a.collective else 0 for a in args)
+            lanes = map(self.devices.__getitem__, map(attrgetter("pid"), events))
+        else:
+            lanes = map(self.threads.__getitem__, map(attrgetter("pid", "tid"), events))
         return [
             _column(map(attrgetter("ts"), events), float),
             _column(map(attrgetter("dur"), events), float),
             _column(map(self.names.__getitem__, names)),
-            _column(map((self.devices if on_device else self.threads).__getitem__, lanes)),
-            links,
-            details,
+            _column(lanes),
+            correlations,
+            arg_numbers,
             tags,
         ]
 
-    def _detail(self, args: _Args, name: str) -> int:
+    def _number_args(self, args: _RawArgs, name: str) -> int:
+        """The number of an event's `EventArgs`. The keys are plain tuples, for speed."""
         if args.collective:
-            about = args.collective, str(args.group), args.purpose, args.group_size
-            return self.details[(b"", b"", b"", *about)]
-        if (valued := self._valued.get(name)) is None:
-            valued = self._valued[name] = bool(_WITH_VALUES.search(name))
+            collective = args.collective, str(args.group), args.purpose, args.group_size
+            return self.args[(b"", b"", b"", *collective)]
+        if (needs_values := self._needs_values.get(name)) is None:
+            needs_values = self._needs_values[name] = bool(_NEEDS_VALUES.search(name))
         dims = bytes(args.dims) or bytes(args.old_dims)
-        return self.details[dims, bytes(args.types), bytes(args.values) if valued else b""]
+        return self.args[dims, bytes(args.types), bytes(args.values) if needs_values else b""]
 
-    def tables(self) -> tuple[list[Events], int]:
-        """With the number of events whose times are impossible."""
-        starts = [block[0][::64] for table in self.blocks for block in table]
-        origin = np.floor(np.nanmedian(np.concatenate(starts))) if starts else 0
-        tables, dropped = [], 0
-        for blocks in self.blocks:
-            parts = [list(part) for part in zip(*blocks, strict=True)] or [[np.zeros(0, int)]] * 7
-            blocks.clear()
-            ts, dur, *rest = (np.concatenate(parts.pop(0)) for _ in range(7))
-            sane = (abs(ts - origin) < _LONGEST_US) & (dur >= 0) & (dur < _LONGEST_US)
-            if not sane.all():
-                dropped += int((~sane).sum())
-                ts, dur, *rest = (column[sane] for column in (ts, dur, *rest))
-            start = np.rint((ts - origin) * 1000).astype(np.int64)
-            tables.append(Events(start, start + np.rint(dur * 1000).astype(np.int64), *rest))
+    def tables(self) -> list[EventTable]:
+        """One table of each kind. Events with impossible times are counted in `dropped`."""
+        starts = [block[0][::64] for blocks in self._blocks.values() for block in blocks]
+        origin_us = np.floor(np.nanmedian(np.concatenate(starts))) if starts else 0
+        tables = [self._join(blocks, origin_us) for blocks in self._blocks.values()]
         first = min((table.start.min() for table in tables if len(table)), default=0)
         for table in tables:
             for times in (table.start, table.end):
                 times -= first
-        return tables, dropped
+        return tables
+
+    def _join(self, blocks: list[list[Any]], origin_us: float) -> EventTable:
+        if not blocks:
+            blocks.append([np.zeros(0, int)] * _COLUMN_COUNT)
+        # Each column's pieces are freed as it is joined, which keeps the peak memory low.
+        pieces = list(zip(*blocks, strict=True))
+        blocks.clear()
+        ts, dur, *rest = (np.concatenate(pieces.pop(0)) for _ in range(_COLUMN_COUNT))
+        is_sane = (abs(ts - origin_us) < _LONGEST_US) & (dur >= 0) & (dur < _LONGEST_US)
+        if not is_sane.all():
+            self.dropped += int((~is_sane).sum())
+            ts, dur, *rest = (column[is_sane] for column in (ts, dur, *rest))
+        start = np.rint((ts - origin_us) * 1000).astype(np.int64)
+        return EventTable(start, start + np.rint(dur * 1000).astype(np.int64), *rest)
 
 
-class _Properties(Struct, rename="camel"):
+class _DeviceProperties(Struct, rename="camel"):
     id: int | None = None
     name: str = ""
     num_sms: int | None = None
@@ -158,68 +171,79 @@ class _Properties(Struct, rename="camel"):
     total_global_mem: int = 0
 
 
-class _Group(Struct):
+class _ProcessGroup(Struct):
     pg_desc: str = ""
     pg_size: int = 0
 
 
-class _Distributed(Struct):
+class _DistributedInfo(Struct):
     rank: int | None = None
     world_size: int | None = None
-    pg_config: list[_Group] = []
+    pg_config: list[_ProcessGroup] = []
 
 
-def _field(header: dict[str, Any], name: str, kind: Any, empty: Any) -> Any:
+def _header_field(header: dict[str, Any], name: str, kind: Any, default: Any) -> Any:
     try:
         return msgspec.convert(header.get(name), kind, strict=False)
     except msgspec.ValidationError:
-        return empty
+        return default
 
 
 def read_trace(path: Path) -> Trace:
-    stream, builder = Stream(path, _Event), _Builder()
+    """Read one trace. Of several devices, the busiest is kept."""
+    stream = Stream(path, _RawEvent)
+    builder = _TableBuilder()
     try:
         for events in stream:
             builder.add(events)
     except OverflowError:
         raise InputError(f"{path} has an id of over 64 bits, so it is no trace.") from None
-    (operators, calls, device), dropped = builder.tables()
+    operators, runtime_calls, device = builder.tables()
     if not (len(operators) or len(device)):
+        cut_note = ", and its end is missing" if stream.cut else ""
         raise InputError(
-            f"{path} has no PyTorch operator and no kernel"
-            + (", and its end is missing" if stream.cut else "")
-            + ". Give a trace in which torch.profiler was active for a step."
+            f"{path} has no PyTorch operator and no kernel{cut_note}. Give a trace in which "
+            "torch.profiler was active for a step."
         )
-    findings = _damage(stream, dropped, path)
-    number = None
+    findings = _damage_findings(stream, builder.dropped, path)
+    device_id = None
     if len(device):
-        lane = int(np.bincount(device.lane, device.end - device.start + 1).argmax())
-        number = list(builder.devices)[lane]
-        own = device.lane == lane
-        if (device.tag[~own] == KERNEL).any():
-            findings.append(_several_devices(path, number))
-        device = device if own.all() else device[own]
-    cards = _field(stream.header, "deviceProperties", list[_Properties], [])
-    card = next((card for card in cards if card.id == number), cards[0] if cards else None)
-    job = _field(stream.header, "distributedInfo", _Distributed, _Distributed())
-    named = _RANK_IN_NAME.search(path.name)
+        busiest = int(np.bincount(device.lane, device.duration + 1).argmax())
+        device_id = list(builder.devices)[busiest]
+        elsewhere = device.lane != busiest
+        if (device.tag[elsewhere] != Tag.COPY).any():
+            findings.append(_several_devices(path, device_id))
+        if elsewhere.any():
+            device = device[~elsewhere]
+    job = _header_field(stream.header, "distributedInfo", _DistributedInfo, _DistributedInfo())
     return Trace(
         source=str(path),
         operators=operators,
-        calls=calls,
-        device=device,
+        runtime_calls=runtime_calls,
+        device_events=device,
         names=list(builder.names),
-        details=[Detail(*key) for key in builder.details],
-        rank=job.rank if job.rank is not None else int(named[1]) if named else 0,
+        args=[EventArgs(*key) for key in builder.args],
+        rank=_rank_in_name(path) if job.rank is None else job.rank,
         world_size=job.world_size,
-        card=card
-        and Card(
-            card.name, card.num_sms, (card.compute_major, card.compute_minor), card.total_global_mem
-        ),
-        groups={group.pg_desc: group.pg_size for group in job.pg_config},
+        card=_card(stream.header, device_id),
+        group_sizes={group.pg_desc: group.pg_size for group in job.pg_config},
         cut=stream.cut,
         findings=tuple(findings),
     )
+
+
+def _rank_in_name(path: Path) -> int:
+    match = _RANK_IN_NAME.search(path.name)
+    return int(match[1]) if match else 0
+
+
+def _card(header: dict[str, Any], device_id: object) -> Card | None:
+    """The header's GPU with this id, or else its first."""
+    gpus = _header_field(header, "deviceProperties", list[_DeviceProperties], [])
+    if not gpus:
+        return None
+    gpu = next((gpu for gpu in gpus if gpu.id == device_id), gpus[0])
+    return Card(gpu.name, gpu.num_sms, (gpu.compute_major, gpu.compute_minor), gpu.total_global_mem)
 
 
 def _several_devices(path: Path, number: object) -> Finding:
@@ -229,27 +253,28 @@ def _several_devices(path: Path, number: object) -> Finding:
     )
 
 
-def _damage(stream: Stream[_Event], dropped: int, path: Path) -> list[Finding]:
+def _damage_findings(stream: Stream[_RawEvent], dropped: int, path: Path) -> list[Finding]:
     lost = stream.lost + dropped
-    said = []
+    notes = []
     if stream.cut:
-        said.append(
+        notes.append(
             f"it is cut off after {si(stream.size, 'B')} and {plural(stream.events, 'event')}, "
             "and all that followed is lost, so the window is what is left"
         )
-    if lost > stream.cut:
+    # The event that a cut went through is no further loss.
+    if lost > int(stream.cut):
         share = percent(lost / (stream.events + stream.lost))
-        said.append(f"{plural(lost, 'event')} ({share}) could not be read, and their time is lost")
+        notes.append(f"{plural(lost, 'event')} ({share}) could not be read, and their time is lost")
     if stream.mended:
-        said.append(f"{plural(stream.mended, 'event')} with bad characters could be mended")
-    if not said:
+        notes.append(f"{plural(stream.mended, 'event')} with bad characters could be mended")
+    if not notes:
         return []
     if not (lost or stream.cut):
-        said.append("none is lost")
+        notes.append("none is lost")
     return [
         Code.TRACE_DAMAGED.finding(
             severity="warning" if lost or stream.cut else "info",
-            message=f"{path.name} is damaged: {'; '.join(said)}.",
+            message=f"{path.name} is damaged: {'; '.join(notes)}.",
             action="If the job was killed or the copy broke off, export or copy the trace again.",
         )
     ]

@@ -1,20 +1,23 @@
-"""What an operator cost, from the arguments that the profiler recorded.
+"""The FLOPs and bytes of an operator, from the arguments that the profiler recorded.
 
-A trace has no results' shapes. They are derived here, and the tracer's formulas do the rest.
+A trace has no output shapes. They are derived here, and the tracer's formulas do the rest.
 """
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from itertools import compress
 from math import prod
 from typing import Any, NamedTuple
 
 from flopsight.core.dtypes import BITS, known_dtype
 from flopsight.core.kernel_classes import ATTENTION, MATMUL
 from flopsight.counting import operators
+from flopsight.sources.profiler.trace import EventArgs
 
 Shape = tuple[int, ...]
-Outputs = Mapping[tuple[Shape, Shape], Shape | None]
+# A convolution's output shape by its input and weight shapes, or None where calls disagree.
+ConvOutputs = Mapping[tuple[Shape, Shape], Shape | None]
 
 _OLD_BACKWARD = ("cudnn_convolution_backward", "miopen_convolution_backward")
 _IMAGE_CHANNELS = 4
@@ -27,12 +30,12 @@ CAUSAL_AT = {
     f"{_SDPA}cudnn_attention": (6, 14),
     f"{_SDPA}fused_attention_overrideable": (5, 13),
 }
-# The flash-attn package has the length before the heads, and a window after `causal`.
+# The same for the flash-attn package, whose next argument is the sliding window.
 _FLASH_ATTN = {"flash_attn::_flash_attn_forward": 5, "flash_attn::_flash_attn_backward": 11}
 # These call other operators, which are counted in their place.
 _COMPOSITE = ("matmul", "linear")
 # These multiply matrices inside, and have no formula here. Their time lowers the coverage.
-_UNPRICED = re.compile(
+_NO_FORMULA = re.compile(
     r"mkldnn_rnn_layer|_cudnn_rnn|miopen_rnn|_trilinear|fbgemm_linear|_native_multi_head_attention"
     r"|(quantized|onednn|mkldnn|mkl)::(_mkl)?_?q?(linear|conv)"
 )
@@ -41,165 +44,201 @@ _OTHER_BYTES = {"long int": 8, "long": 8, "int": 4, "short int": 2, "bool": 1, "
 _READS_A_PART = ("index", "embedding", "gather", "take", "scatter", "select", "slice", "narrow")
 
 
-class Cost(NamedTuple):
-    """`group` is None for an operator that has no formula, or lacks what its formula needs."""
+class OperatorCost(NamedTuple):
+    """The work of one call. `group` is None if there is no formula, or it lacks an argument."""
 
     shapes: tuple[Shape, ...] = ()
     dtype: str | None = None
     group: str | None = None
     flops: int = 0
-    unmasked: int = 0
+    unmasked_flops: int = 0
     bytes: int = 0
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
+    """An operator's name, with the shape, the C++ type and the scalar value of each argument."""
+
     name: str
     shapes: list[Shape]
     types: list[str]
     values: list[str]
 
 
-def _short(name: str) -> str:
+def _base_name(name: str) -> str:
     return name.removeprefix("aten::").removesuffix("_")
 
 
 def group_of(name: str) -> str | None:
-    """Whether an operator of this name is arithmetic, and of which group."""
-    name = _short(name)
+    """Whether an operator is a matmul or attention, or None if it is neither."""
+    name = _base_name(name)
     if name.removesuffix("_backward") in CAUSAL_AT or name in _FLASH_ATTN:
         return ATTENTION
-    product = name in operators.PRODUCTS and name not in _COMPOSITE
-    convolution = name in (*operators.CONVOLUTIONS, "convolution_backward", *_OLD_BACKWARD)
-    return MATMUL if product or convolution or _UNPRICED.match(name) else None
+    is_matmul = name in operators.PRODUCTS and name not in _COMPOSITE
+    is_convolution = name in (*operators.CONVOLUTIONS, "convolution_backward", *_OLD_BACKWARD)
+    return MATMUL if is_matmul or is_convolution or _NO_FORMULA.match(name) else None
 
 
-def decoded(name: str, dims: bytes, types: bytes, values: bytes) -> Call:
-    def listed(text: bytes) -> list[Any]:
-        found = json.loads(text.decode(errors="replace") or "[]", strict=False)
-        return found if isinstance(found, list) else []
-
-    def shape(dims: Any) -> Shape:
-        plain = isinstance(dims, list) and all(type(n) is int and 0 <= n < 2**48 for n in dims)
-        return tuple(dims[:16]) if plain else ()
-
-    kinds, scalars = (list(map(str, listed(text))) for text in (types, values))
-    return Call(_short(name), list(map(shape, listed(dims))), kinds, scalars)
+def decode_call(name: str, args: EventArgs) -> RecordedCall:
+    return RecordedCall(
+        name=_base_name(name),
+        shapes=list(map(_shape, _json_list(args.dims))),
+        types=list(map(str, _json_list(args.types))),
+        values=list(map(str, _json_list(args.values))),
+    )
 
 
-def convolution_outputs(calls: Sequence[Call]) -> Outputs:
-    """Before 2023 a trace had no strides, and a backward call shows what its forward one made."""
-    found: dict[tuple[Shape, Shape], Shape | None] = {}
+def _json_list(text: bytes) -> list[Any]:
+    value = json.loads(text.decode(errors="replace") or "[]", strict=False)
+    return value if isinstance(value, list) else []
+
+
+def _shape(dims: Any) -> Shape:
+    is_valid = isinstance(dims, list) and all(type(n) is int and 0 <= n < 2**48 for n in dims)
+    return tuple(dims[:16]) if is_valid else ()
+
+
+def convolution_outputs(calls: Iterable[RecordedCall]) -> ConvOutputs:
+    """The output shapes that backward calls reveal. Before 2023, a trace recorded no strides."""
+    outputs: dict[tuple[Shape, Shape], Shape | None] = {}
     for call in calls:
         if call.name.endswith("convolution_backward") and len(call.shapes) > 2:
             out, signal, weight = _backward_shapes(call)
-            found[signal, weight] = out if found.get((signal, weight), out) == out else None
-    return found
+            if outputs.setdefault((signal, weight), out) != out:
+                outputs[signal, weight] = None
+    return outputs
 
 
-def _backward_shapes(call: Call) -> tuple[Shape, Shape, Shape]:
+def _backward_shapes(call: RecordedCall) -> tuple[Shape, Shape, Shape]:
+    """The shapes of a convolution's output, input and weight, from its backward call."""
     first, second, weight = call.shapes[:3]
     return (second, first, weight) if call.name in _OLD_BACKWARD else (first, second, weight)
 
 
-def _dtype(name: str) -> str | None:
-    return _TYPES.get(name) or known_dtype(name.removeprefix("c10::"))
+def _dtype(type_name: str) -> str | None:
+    return _TYPES.get(type_name) or known_dtype(type_name.removeprefix("c10::"))
 
 
-def _size(name: str) -> float:
-    return BITS[dtype] / 8 if (dtype := _dtype(name)) else _OTHER_BYTES.get(name, 0)
+def _element_bytes(type_name: str) -> float:
+    dtype = _dtype(type_name)
+    return BITS[dtype] / 8 if dtype else _OTHER_BYTES.get(type_name, 0)
 
 
-def cost(call: Call, outputs: Outputs) -> Cost:
+def cost(call: RecordedCall, outputs: ConvOutputs) -> OperatorCost:
+    """The work of a call. Its dtype is a matmul's left operand's, or else the largest input's."""
     shapes = tuple(shape for shape in call.shapes if shape)
-    typed = zip(call.shapes, call.types, strict=False)
-    if formula := operators.PRODUCTS.get(call.name):
-        # What follows the operands is a scale, or the place for the result.
-        typed = zip(call.shapes[: formula.right + 1], call.types, strict=False)
-    tensors = [(prod(shape) * _size(kind), _dtype(kind)) for shape, kind in typed if shape]
-    read = sum(size for size, _ in tensors)
-    largest, dtype = max(tensors, key=lambda tensor: tensor[0], default=(0, None))
+    formula = operators.PRODUCTS.get(call.name)
+    # What follows a matmul's operands is a scale, or the place for the result.
+    operands = call.shapes[: formula.right + 1] if formula else call.shapes
+    inputs = [
+        (prod(shape) * _element_bytes(type_name), _dtype(type_name))
+        for shape, type_name in zip(operands, call.types, strict=False)
+        if shape
+    ]
+    read_bytes = sum(size for size, _ in inputs)
+    largest_bytes, dtype = max(inputs, key=lambda tensor: tensor[0], default=(0, None))
     group = group_of(call.name)
     if group is None:
-        # One pass over its inputs, and a result like the largest. Some are given theirs.
-        given = call.name in ("copy", "fill", "zero") or call.name.startswith("triton_")
-        moved = read + largest * (not given)
-        partial = any(word in call.name for word in _READS_A_PART)
-        return Cost(shapes, dtype, bytes=0 if partial else int(moved))
-    if _UNPRICED.match(call.name):
-        return Cost(shapes, dtype)
+        return OperatorCost(shapes, dtype, bytes=_traffic(call.name, read_bytes, largest_bytes))
+    if _NO_FORMULA.match(call.name):
+        return OperatorCost(shapes, dtype)
     try:
         if group == ATTENTION:
-            allowed, every, written = _attention(call)
+            multiply_adds, unmasked, written = _attention(call)
         else:
-            every, written = _product(call, formula) if formula else _convolution(call, outputs)
-            allowed = every
+            unmasked, written = _matmul(call, formula) if formula else _convolution(call, outputs)
+            multiply_adds = unmasked
             if formula and len(call.types) > formula.left:
                 dtype = _dtype(call.types[formula.left])
     except (IndexError, ValueError, TypeError, KeyError, ZeroDivisionError):
-        return Cost(shapes, dtype)
-    moved = read + written * BITS[dtype] / 8 if dtype else 0
-    return Cost(shapes, dtype, group, 2 * allowed, 2 * every, int(moved))
+        return OperatorCost(shapes, dtype)
+    moved_bytes = read_bytes + written * BITS[dtype] / 8 if dtype else 0
+    return OperatorCost(shapes, dtype, group, 2 * multiply_adds, 2 * unmasked, int(moved_bytes))
 
 
-def _product(call: Call, formula: operators.Product) -> tuple[int, int]:
+def _traffic(name: str, input_bytes: float, largest_bytes: float) -> int:
+    """A memory-bound operator's bytes: one pass over its inputs, and a result like the largest."""
+    if any(word in name for word in _READS_A_PART):
+        return 0
+    result_is_an_input = name in ("copy", "fill", "zero") or name.startswith("triton_")
+    return int(input_bytes if result_is_an_input else input_bytes + largest_bytes)
+
+
+def _matmul(call: RecordedCall, formula: operators.Product) -> tuple[int, int]:
+    """The multiply-adds, and the elements written."""
     left, right = call.shapes[formula.left], call.shapes[formula.right]
+    if not right:
+        raise ValueError("no shapes")
     columns = right[-1:] if len(right) > 1 else ()
     if "pack" in call.name or "linear" in call.name:
         columns = right[:1]
     out = (*left[:-1], *columns)
-    if not right:
-        raise ValueError("no shapes")
     return formula.multiply_adds(left, right, out), prod(out)
 
 
-def _convolution(call: Call, outputs: Outputs) -> tuple[int, int]:
+def _convolution(call: RecordedCall, outputs: ConvOutputs) -> tuple[int, int]:
+    """The multiply-adds, and the elements written, of a forward or a backward call."""
     if call.name in operators.CONVOLUTIONS:
         signal, weight = call.shapes[:2]
         transposed = call.values[6:7] == ["True"]
-        out = outputs[signal, weight] if not call.values else _convolved(call, transposed)
+        out = _output_shape(call, transposed) if call.values else outputs[signal, weight]
         if out is None:
             raise ValueError("no strides")
         return operators.convolution(signal, weight, out, transposed), prod(out)
     out, signal, weight = _backward_shapes(call)
     if call.values:
-        transposed, wanted = call.values[7] == "True", json.loads(call.values[10].lower())[:2]
+        transposed = call.values[7] == "True"
+        input_grad, weight_grad = json.loads(call.values[10].lower())[:2]
     else:
-        transposed, wanted = False, [signal[1] > _IMAGE_CHANNELS, True]
-    once = operators.convolution(signal, weight, out, transposed)
-    return once * sum(wanted), wanted[0] * prod(signal) + wanted[1] * prod(weight)
+        # An old trace does not say which gradients were made. An image needs none.
+        transposed = False
+        input_grad, weight_grad = signal[1] > _IMAGE_CHANNELS, True
+    gradients = list(compress((signal, weight), (input_grad, weight_grad)))
+    forward = operators.convolution(signal, weight, out, transposed)
+    return forward * len(gradients), sum(map(prod, gradients))
 
 
-def _convolved(call: Call, transposed: bool) -> Shape:
+def _output_shape(call: RecordedCall, transposed: bool) -> Shape:
+    """A convolution's output, from each axis's size n, kernel k, stride s, pad p and dilation d."""
     signal, weight = call.shapes[:2]
-    sides = len(signal) - 2
-    strides, pads, dilations = ((json.loads(text) * sides)[:sides] for text in call.values[3:6])
+    dims = len(signal) - 2
+    strides, pads, dilations = ((json.loads(text) * dims)[:dims] for text in call.values[3:6])
     if transposed:
         return signal[0], weight[1], *(n * s for n, s in zip(signal[2:], strides, strict=True))
     axes = zip(signal[2:], weight[2:], strides, pads, dilations, strict=True)
     return signal[0], weight[0], *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes)
 
 
-def _attention(call: Call) -> tuple[int, int, int]:
-    """Backward is twice forward. The scores that its kernel makes again are not needed work."""
-    backward = call.name.endswith("_backward")
-    query, key, value = call.shapes[backward : backward + 3]
+def _attention(call: RecordedCall) -> tuple[int, int, int]:
+    """The multiply-adds with the mask and without it, and the elements written.
+
+    Backward is twice forward. The scores that its kernel computes again are not needed work.
+    """
+    is_backward = call.name.endswith("_backward")
+    query, key, value = call.shapes[1:4] if is_backward else call.shapes[:3]
     if call.name in _FLASH_ATTN:
+        # It has the length before the heads, and aligns its mask with the last key.
         query, key, value = ((b, h, s, d) for b, s, h, d in (query, key, value))
-        place = _FLASH_ATTN[call.name]
-        reach, past = int(call.values[place + 1]), key[-2] - query[-2]
+        causal_at = _FLASH_ATTN[call.name]
+        window = int(call.values[causal_at + 1])
+        past = key[-2] - query[-2]
     else:
-        place, reach, past = CAUSAL_AT[call.name.removesuffix("_backward")][backward], -1, 0
-    causal = {"True": True, "False": False}[call.values[place]]
-    every = sum(operators.attention(query, key, value)) * (1 + backward)
+        causal_at = CAUSAL_AT[call.name.removesuffix("_backward")][is_backward]
+        window, past = -1, 0
+    is_causal = {"True": True, "False": False}[call.values[causal_at]]
+    unmasked = sum(operators.attention(query, key, value))
+    written = prod(query)
+    if is_backward:
+        unmasked *= 2
+        written += prod(key) + prod(value)
     queries, keys = query[-2], key[-2]
-    allowed = queries * keys
-    if causal:
-        most = keys if reach < 0 else min(keys, reach + 1)
-        allowed = _causal_pairs(past + queries, most) - _causal_pairs(max(0, past), most)
-    written = prod(query) + (prod(key) + prod(value)) * backward
-    return every * allowed // (queries * keys), every, written
+    pairs = queries * keys
+    if is_causal:
+        most_keys = keys if window < 0 else min(keys, window + 1)
+        pairs = _causal_pairs(past + queries, most_keys) - _causal_pairs(max(0, past), most_keys)
+    return unmasked * pairs // (queries * keys), unmasked, written
 
 
-def _causal_pairs(queries: int, most: int) -> int:
-    rising = min(queries, most)
-    return rising * (rising + 1) // 2 + (queries - rising) * most
+def _causal_pairs(queries: int, most_keys: int) -> int:
+    """The query-key pairs, where query i (from 1) sees min(i, most_keys) keys."""
+    rising = min(queries, most_keys)
+    return rising * (rising + 1) // 2 + (queries - rising) * most_keys

@@ -7,115 +7,142 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from flopsight.core.arrays import Flags, Ints
+from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.sources.profiler import operator_flops
-from flopsight.sources.profiler.host import Host
-from flopsight.sources.profiler.kernel_launches import Work
+from flopsight.sources.profiler.host import HostTimeline
+from flopsight.sources.profiler.intervals import NEVER, take
+from flopsight.sources.profiler.kernel_launches import KernelTable
 from flopsight.sources.profiler.profile import Call, Spent
 from flopsight.sources.profiler.trace import Trace
-from flopsight.sources.profiler.window import Window
+from flopsight.sources.profiler.window import TraceWindow
 
-KEPT_IN_EACH_PART = 20
+_MOST_OPERATORS_IN_A_PART = 20
 _TF32 = re.compile("tf32|xf32|tensorop_s1688gemm", re.IGNORECASE)
 _LONGEST_NAME = 300
-_STOPPED = 0.5
+# A recomputed call was aborted if it took less than this share of the fastest ordinary one.
+_ABORTED_SHARE = 0.5
 
 
 @dataclass(kw_only=True)
-class Totals:
-    """`flops` is by group and dtype."""
+class TraceFlops:
+    """The FLOPs in a window. `flops` is by group and dtype, and leaves out what is `recomputed`."""
 
     flops: dict[tuple[str, str | None], float] = field(default_factory=lambda: defaultdict(float))
     unmasked: float = 0.0
     recomputed: float = 0.0
 
 
-class Prices:
-    """Kernels that are alike share a price: those of one operator with one set of shapes."""
+class KernelCosts:
+    """The work of every kernel, worked out once for each signature.
 
-    def __init__(self, trace: Trace, work: Work, window: Window) -> None:
-        self._trace, self._work = trace, work
-        events, ops, op = work.events, trace.operators, work.operator
-        name = np.where(op >= 0, np.append(ops.name, 0)[op], events.name).astype(np.int64)
-        detail = np.where(op >= 0, np.append(ops.detail, 0)[op], 0)
-        keys, self._like = np.unique(name * len(trace.details) + detail, return_inverse=True)
-        self._keys = [divmod(key, len(trace.details)) for key in keys.tolist()]
-        self._arithmetic = work.of(*ARITHMETIC)
-        self.stopped = np.zeros(len(events), bool)
+    A signature is an operator's name with its arguments, or the name of a kernel that has no
+    operator. `is_counted` marks the kernels whose FLOPs are known.
+    """
 
+    def __init__(self, trace: Trace, kernels: KernelTable, window: TraceWindow) -> None:
+        self._trace, self._kernels = trace, kernels
+        events, ops, op = kernels.events, trace.operators, kernels.operator
+        name = np.where(op >= 0, take(ops.name, op), events.name).astype(np.int64)
+        packed = name * len(trace.args) + take(ops.args, op, 0)
+        distinct, self._signature = np.unique(packed, return_inverse=True)
+        self._names = [trace.names[index] for index in (distinct // len(trace.args)).tolist()]
+        self._args = distinct % len(trace.args)
+
+        is_arithmetic = kernels.is_kind(*ARITHMETIC)
         calls = {
-            index: self._decoded(index)
-            for index in np.unique(self._like[self._arithmetic]).tolist()
-            if operator_flops.group_of(trace.names[self._keys[index][0]])
+            signature: self._decode(signature)
+            for signature in np.unique(self._signature[is_arithmetic]).tolist()
+            if operator_flops.group_of(self._names[signature])
         }
-        outputs = operator_flops.convolution_outputs(list(calls.values()))
-        self._costs = {index: operator_flops.cost(call, outputs) for index, call in calls.items()}
-        priced = [index for index, cost in self._costs.items() if cost.group]
-        self.counted: Flags = self._arithmetic & np.isin(self._like, priced)
-        if (again := work.recomputed & work.hollow).any():
-            # A checkpoint stops its second pass inside the last operator, before the arithmetic.
-            first, times = ~work.recomputed, events.end - events.start
-            least = np.full(len(self._keys), np.iinfo(np.int64).max)
-            np.minimum.at(least, self._like[first], times[first])
-            known = np.bincount(self._like, first, len(self._keys))[self._like] > 0
-            self.stopped = again & known & (times < least[self._like] * _STOPPED)
-        self._tf32 = np.array([bool(_TF32.search(name)) for name in trace.names])[events.name]
+        outputs = operator_flops.convolution_outputs(calls.values())
+        self._costs = {key: operator_flops.cost(call, outputs) for key, call in calls.items()}
+        with_flops = [signature for signature, cost in self._costs.items() if cost.group]
+        self.is_counted: Flags = is_arithmetic & np.isin(self._signature, with_flops)
+        self._is_tf32 = np.array([bool(_TF32.search(name)) for name in trace.names])[events.name]
+        overlap = np.minimum(events.end, window.end) - np.maximum(events.start, window.start)
+        self.time_in_window: Ints = np.maximum(0, overlap)
+        self._call_share = self._call_shares(window)
 
-        # Each kernel is a share of its operator's call, and the window may hold a part of it.
-        whole = np.maximum(1, events.end - events.start)
-        self.inside = np.minimum(events.end, window.high) - np.maximum(events.start, window.low)
-        self.inside = np.maximum(0, self.inside)
-        held = np.where(window.own, whole, self.inside)
-        call = np.where(op >= 0, op, len(ops) + np.arange(len(op)))
+    def _decode(self, signature: int) -> operator_flops.RecordedCall:
+        args = self._trace.args[self._args[signature]]
+        return operator_flops.decode_call(self._names[signature], args)
+
+    def _sum_by_signature(self, values: NDArray[np.generic]) -> Floats:
+        return np.bincount(self._signature, values, len(self._names))  # type: ignore[return-value]
+
+    def _call_shares(self, window: TraceWindow) -> Floats:
+        """The share of its operator's call that each kernel does within the window, by time.
+
+        If some of a call's kernels are counted, they alone share it.
+        """
+        op = self._kernels.operator
+        duration = np.maximum(1, self._kernels.events.duration)
+        included = np.where(window.includes, duration, self.time_in_window)
+        call = np.where(op >= 0, op, len(self._trace.operators) + np.arange(len(op)))
         call = np.unique(call, return_inverse=True)[1]
-        weight = self.counted | (np.bincount(call, self.counted) == 0)[call]
-        self._calls = held * weight * ~self.stopped / np.bincount(call, whole * weight)[call]
+        has_share = self.is_counted | (np.bincount(call, self.is_counted) == 0)[call]
+        call_duration = np.bincount(call, duration * has_share)[call]
+        return np.where(has_share & ~self._is_aborted(), included / call_duration, 0)
 
-    def _decoded(self, index: int) -> operator_flops.Call:
-        name, detail = self._keys[index]
-        return operator_flops.decoded(self._trace.names[name], *self._trace.details[detail][:3])
+    def _is_aborted(self) -> Flags:
+        """Checkpointing stops its recompute inside the last operator, before the arithmetic."""
+        suspects = self._kernels.is_recompute & self._kernels.is_leaf
+        if not suspects.any():
+            return suspects
+        is_ordinary = ~self._kernels.is_recompute
+        duration = self._kernels.events.duration
+        fastest = np.full(len(self._names), NEVER)
+        np.minimum.at(fastest, self._signature[is_ordinary], duration[is_ordinary])
+        has_ordinary = self._sum_by_signature(is_ordinary)[self._signature] > 0
+        is_short: Flags = duration < fastest[self._signature] * _ABORTED_SHARE
+        return suspects & has_ordinary & is_short
 
-    def _sums(self, values: NDArray[np.generic]) -> NDArray[np.float64]:
-        return np.bincount(self._like, values, len(self._keys))  # type: ignore[return-value]
-
-    def totals(self) -> Totals:
-        totals, again = Totals(), self._work.recomputed
-        calls = self._calls * self.counted
-        first, second = (self._sums(calls * rows).round(6) for rows in (~again, again))
-        tf32 = self._sums(self._tf32) > 0
-        for index, cost in self._costs.items():
+    def totals(self) -> TraceFlops:
+        is_recompute = self._kernels.is_recompute
+        shares = self._call_share * self.is_counted
+        calls = self._sum_by_signature(shares * ~is_recompute).round(6)
+        recomputed_calls = self._sum_by_signature(shares * is_recompute).round(6)
+        is_tf32 = self._sum_by_signature(self._is_tf32) > 0
+        totals = TraceFlops()
+        for signature, cost in self._costs.items():
             if cost.group:
-                dtype = "tf32" if tf32[index] and cost.dtype == "fp32" else cost.dtype
-                totals.flops[cost.group, dtype] += cost.flops * float(first[index])
-                totals.unmasked += cost.unmasked * float(first[index])
-                totals.recomputed += cost.flops * float(second[index])
+                dtype = "tf32" if is_tf32[signature] and cost.dtype == "fp32" else cost.dtype
+                totals.flops[cost.group, dtype] += cost.flops * float(calls[signature])
+                totals.unmasked += cost.unmasked_flops * float(calls[signature])
+                totals.recomputed += cost.flops * float(recomputed_calls[signature])
         return totals
 
-    def operators(self, spent: Ints, part: Ints, names: list[str]) -> dict[Call, Spent]:
-        """The costliest of each part of the waterfall. An operator's is its longest kernel's."""
-        seconds, calls = self._sums(spent) / 1e9, self._sums(self._calls)
-        order = np.lexsort((spent, self.counted, self._like))
-        longest = order[np.searchsorted(self._like[order], np.arange(len(self._keys)), "right") - 1]
-        found: dict[Call, Spent] = {}
-        kept = Counter[int]()
-        for index in np.argsort(-seconds)[: np.count_nonzero(seconds)].tolist():
-            row = longest[index]
-            kept[part[row]] += 1
-            if kept[part[row]] > KEPT_IN_EACH_PART:
+    def top_operators(self, time_ns: Ints, part: Ints, part_names: list[str]) -> dict[Call, Spent]:
+        """The costliest operators in each part of the waterfall, given each kernel's time and part.
+
+        An operator is in the part of its longest kernel, where a counted kernel comes first.
+        """
+        seconds = self._sum_by_signature(time_ns) / 1e9
+        calls = self._sum_by_signature(self._call_share)
+        order = np.lexsort((time_ns, self.is_counted, self._signature))
+        ends = np.searchsorted(self._signature[order], np.arange(len(self._names)), "right")
+        longest_kernel = order[ends - 1]
+        operators: dict[Call, Spent] = {}
+        count_by_part = Counter[int]()
+        for signature in np.argsort(-seconds)[: np.count_nonzero(seconds)].tolist():
+            row = longest_kernel[signature]
+            count_by_part[part[row]] += 1
+            if count_by_part[part[row]] > _MOST_OPERATORS_IN_A_PART:
                 continue
-            cost = self._costs.get(index) or operator_flops.cost(self._decoded(index), {})
+            cost = self._costs.get(signature) or operator_flops.cost(self._decode(signature), {})
             call = Call(
-                self._trace.names[self._keys[index][0]][:_LONGEST_NAME],
-                cost.shapes,
-                "tf32" if self._tf32[row] and cost.dtype == "fp32" else cost.dtype,
-                cost.flops if self.counted[row] else 0,
-                cost.bytes,
-                names[part[row]],
+                name=self._names[signature][:_LONGEST_NAME],
+                shapes=cost.shapes,
+                dtype="tf32" if self._is_tf32[row] and cost.dtype == "fp32" else cost.dtype,
+                flops=cost.flops if self.is_counted[row] else 0,
+                bytes=cost.bytes,
+                part=part_names[part[row]],
             )
-            kernel = self._trace.names[self._work.events.name[row]][:_LONGEST_NAME]
-            add_spent(found, call, Spent(float(calls[index]), float(seconds[index]), kernel))
-        return found
+            kernel = self._trace.names[self._kernels.events.name[row]][:_LONGEST_NAME]
+            spent = Spent(float(calls[signature]), float(seconds[signature]), kernel)
+            add_spent(operators, call, spent)
+        return operators
 
 
 def add_spent(totals: dict[Call, Spent], call: Call, more: Spent) -> None:
@@ -123,16 +150,17 @@ def add_spent(totals: dict[Call, Spent], call: Call, more: Spent) -> None:
     totals[call] = Spent(old.calls + more.calls, old.seconds + more.seconds, old.kernel)
 
 
-def batches(trace: Trace, host: Host, work: Work, window: Window) -> Counter[int]:
-    """The sequences of each length that were looked up in the largest embedding."""
-    launched = work.launched[window.own & (work.launched >= 0)]
-    ops = host.ops[host.named("aten::embedding$")]
-    if len(launched):
-        ops = ops[(ops.end >= launched.min()) & (ops.start <= launched.max())]
-    found: dict[int, Counter[int]] = defaultdict(Counter)
-    for detail, calls in Counter(ops.detail.tolist()).items():
-        shapes = operator_flops.decoded("", *trace.details[detail][:3]).shapes
-        if len(shapes) > 1 and len(shapes[0]) == len(shapes[1]) == 2 and all(shapes[1]):
-            rows, length = shapes[1]
-            found[shapes[0][0]][length] += rows * calls
-    return found[max(found, default=0)]
+def embedded_sequences(
+    trace: Trace, host: HostTimeline, kernels: KernelTable, window: TraceWindow
+) -> Counter[int]:
+    """How many sequences of each length were looked up in the largest embedding."""
+    launches = kernels.launch_start[window.includes & (kernels.launch_start >= 0)]
+    lookups = host.ops[host.matches("aten::embedding$")]
+    if len(launches):
+        lookups = lookups[(lookups.end >= launches.min()) & (lookups.start <= launches.max())]
+    by_vocab_size: dict[int, Counter[int]] = defaultdict(Counter)
+    for args, calls in Counter(lookups.args.tolist()).items():
+        match operator_flops.decode_call("", trace.args[args]).shapes:
+            case [(vocab_size, _), (sequences, length), *_] if sequences and length:
+                by_vocab_size[vocab_size][length] += sequences * calls
+    return by_vocab_size[max(by_vocab_size, default=0)]

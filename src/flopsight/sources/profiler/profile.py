@@ -10,7 +10,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.reports.results.breakdown import Collective, RankTimes, Straggler
 
 WINDOWS = ("steps", "all")
-# With less of the arithmetic kernels' time explained by shapes, the trace's count is no count.
+# A trace's FLOP count is used only if recorded shapes explain this much of its arithmetic's time.
 LEAST_COVERAGE = 0.9
 NO_KERNELS = Code.NO_KERNELS.warning(
     message="The trace is from a machine with a GPU, and has no kernel. If the job ran on the GPU, "
@@ -21,6 +21,8 @@ NO_KERNELS = Code.NO_KERNELS.warning(
 
 
 class Card(NamedTuple):
+    """A GPU, as the header of a trace describes it."""
+
     name: str
     sm_count: int | None
     capability: tuple[int, int]
@@ -28,7 +30,10 @@ class Card(NamedTuple):
 
 
 class Call(NamedTuple):
-    """An operator with its shapes, or a kernel that has none. `flops` and `bytes` are of one."""
+    """An operator with its shapes, or a kernel that has none.
+
+    `flops` and `bytes` are those of one call, and `part` is its part of the waterfall.
+    """
 
     name: str
     shapes: tuple[tuple[int, ...], ...]
@@ -39,6 +44,8 @@ class Call(NamedTuple):
 
 
 class Spent(NamedTuple):
+    """How often and how long an operator ran, and the name of its longest kernel."""
+
     calls: float
     seconds: float
     kernel: str
@@ -46,15 +53,7 @@ class Spent(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Times and work are means over the ranks.
-
-    `seconds` are disjoint and sum to `window_s`. Of its matmul and attention, `uncounted` is the
-    time whose FLOPs are not known. `flops` is by group and dtype, and has no recompute. `batches`
-    counts the sequences of each length that a rank embedded. `slow_part` is where the worst
-    straggler's extra time goes. `backward` is None if the trace has no operators. `step_s`
-    are the times of the first rank's steps. A trace is `blind` if its job ran on a GPU, and it has
-    no kernel.
-    """
+    """The merged traces of one job. Times and work are means over the ranks."""
 
     traces: tuple[str, ...]
     ranks: tuple[RankTimes, ...]
@@ -63,27 +62,27 @@ class Profile:
     card: Card | None
     on_device: bool
     cut: bool
-    blind: bool
-    backward: bool | None
+    blind: bool  # The job ran on a GPU, but its trace has no kernel.
+    backward: bool | None  # Whether a backward pass ran. None if the trace has no operators.
     window: str
     window_s: float
     steps: float | None
-    step_s: tuple[float, ...]
+    step_s: tuple[float, ...]  # The times of the first rank's steps.
     kernels: float
 
-    seconds: Mapping[str, float]
-    uncounted: Mapping[str, float]
+    seconds: Mapping[str, float]  # By part of the waterfall. They sum to `window_s`.
+    uncounted: Mapping[str, float]  # The matmul and attention time whose FLOPs are not known.
     coverage: float | None
-    flops: Mapping[tuple[str, str | None], float]
+    flops: Mapping[tuple[str, str | None], float]  # By group and dtype, without recompute.
     unmasked_flops: float
     recomputed_flops: float
-    batches: Counter[int]
+    batches: Counter[int]  # How many sequences of each length a rank embedded.
 
     operators: Mapping[Call, Spent]
     collectives: tuple[Collective, ...]
-    synchroniser: str | None
+    synchroniser: str | None  # The operator in which the host waited longest for the device.
     stragglers: tuple[Straggler, ...]
-    slow_part: str | None
+    slow_part: str | None  # Where the worst straggler's extra time goes.
     tp: int
     stages: int | None
     micro_batches: int | None

@@ -1,4 +1,4 @@
-"""Reading many traces into one profile."""
+"""Reading many traces, in parallel where that pays, into one profile."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from flopsight.sources.profiler.kernel_names import Classes
 from flopsight.sources.profiler.kineto import read_trace
 from flopsight.sources.profiler.merge import merge
 from flopsight.sources.profiler.profile import Profile
-from flopsight.sources.profiler.summary import Summary, summarise
+from flopsight.sources.profiler.summary import TraceSummary, summarise
 
 # Less than this on disk is read before a process could start.
 _SMALL_BYTES = 2**20
@@ -27,6 +27,8 @@ _MOST_PROCESSES = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """The options for reading traces. `executor`, `dask` or `jobs` says where they are read."""
+
     window: str
     classes: Classes
     jobs: int | None = None
@@ -34,9 +36,10 @@ class Reading:
     executor: Executor | None = None
 
 
-def _summary(path: Path, shown: str, classes: Classes, window: str) -> Summary | InputError:
+def _read_one(path: Path, source: str, classes: Classes, window: str) -> TraceSummary | InputError:
+    """A worker's task. `source` is the path as the user gave it, for messages."""
     try:
-        return replace(summarise(read_trace(path), classes, window), source=shown)
+        return replace(summarise(read_trace(path), classes, window), source=source)
     except InputError as error:
         return error
 
@@ -44,38 +47,41 @@ def _summary(path: Path, shown: str, classes: Classes, window: str) -> Summary |
 def read_profile(
     paths: Sequence[Path], reading: Reading, pp: int | None, *, needed: bool
 ) -> tuple[Profile | None, list[Finding]]:
-    """A trace that cannot be read is a finding, unless traces are `needed` and none is left."""
-    refused: list[InputError] = []
+    """Read and merge the traces of one job, which has `pp` pipeline stages if that is known.
+
+    A trace that cannot be read gives a finding, unless traces are `needed` and none is left.
+    """
+    errors: list[InputError] = []
     tasks = [
-        partial(_summary, path.absolute(), str(path), reading.classes, reading.window)
+        partial(_read_one, path.absolute(), str(path), reading.classes, reading.window)
         for path in paths
     ]
 
-    def readable(executor: Executor | None) -> Iterator[Summary]:
+    def summaries(executor: Executor | None) -> Iterator[TraceSummary]:
         for result in counted(_results(tasks, executor), len(tasks), "reading traces"):
             if isinstance(result, InputError):
-                refused.append(result)
+                errors.append(result)
             else:
                 yield result
 
     with _executor(paths, reading) as executor:
-        profile = merge(readable(executor), pp)
-    if not refused:
+        profile = merge(summaries(executor), pp)
+    if not errors:
         return profile, []
-    first = min(refused, key=str)
+    first = min(errors, key=str)
     if profile is None and needed:
         raise first
     return profile, [
         Code.TRACE_UNREAD.warning(
-            message=f"{plural(len(refused), 'trace')} of {len(paths)} could not be read: {first}",
+            message=f"{plural(len(errors), 'trace')} of {len(paths)} could not be read: {first}",
             action="The report is of the rest. Export or copy the trace again.",
         )
     ]
 
 
 def _results(
-    tasks: Sequence[Callable[[], Summary | InputError]], executor: Executor | None
-) -> Iterator[Summary | InputError]:
+    tasks: Sequence[Callable[[], TraceSummary | InputError]], executor: Executor | None
+) -> Iterator[TraceSummary | InputError]:
     if executor is None:
         yield from (task() for task in tasks)
         return
@@ -93,8 +99,13 @@ def _executor(paths: Sequence[Path], reading: Reading) -> AbstractContextManager
     if reading.executor:
         return nullcontext(reading.executor)
     if reading.dask:
-        return workers.cluster(reading.dask)
+        return workers.dask_executor(reading.dask)
+    count = min(len(paths), reading.jobs or _default_jobs(paths))
+    return workers.WorkerPool(count) if count > 1 else nullcontext()
+
+
+def _default_jobs(paths: Sequence[Path]) -> int:
+    if sum(path.stat().st_size for path in paths) < _SMALL_BYTES:
+        return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    small = sum(path.stat().st_size for path in paths) < _SMALL_BYTES
-    count = min(len(paths), reading.jobs or (1 if small else min(cores or 1, _MOST_PROCESSES)))
-    return workers.Processes(count) if count > 1 else nullcontext()
+    return min(cores or 1, _MOST_PROCESSES)

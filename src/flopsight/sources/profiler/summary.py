@@ -1,62 +1,67 @@
-"""One trace in a few kilobytes. Every moment of its window goes to exactly one cause."""
+"""One trace reduced to a few kilobytes. Every moment of its window goes to exactly one cause."""
 
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from flopsight.core import kernel_classes
 from flopsight.core.arrays import Flags, Ints
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.kernel_classes import ARITHMETIC, COLLECTIVES, UNKNOWN
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import RankTimes
 from flopsight.sources.profiler import idle, pricing
-from flopsight.sources.profiler.host import Host
-from flopsight.sources.profiler.intervals import Grid
-from flopsight.sources.profiler.kernel_launches import KINDS, Work, on_device, on_host
+from flopsight.sources.profiler.host import LAUNCH, HostTimeline
+from flopsight.sources.profiler.intervals import TimeGrid
+from flopsight.sources.profiler.kernel_launches import (
+    KINDS,
+    Classify,
+    KernelTable,
+    device_kernels,
+    host_kernels,
+)
 from flopsight.sources.profiler.profile import NO_KERNELS, Call, Card, Spent
 from flopsight.sources.profiler.trace import Trace
-from flopsight.sources.profiler.window import Window, choose
+from flopsight.sources.profiler.window import TraceWindow, choose_window
 
-_PART_OF = {
-    **waterfall_parts.COMM,
-    **waterfall_parts.MEMORY,
-    kernel_classes.UNKNOWN: waterfall_parts.UNEXPLAINED,
-}
+_PART_OF = {**waterfall_parts.COMM, **waterfall_parts.MEMORY, UNKNOWN: waterfall_parts.UNEXPLAINED}
+# The waterfall's part for each of `KINDS`, and then recompute.
 _PARTS = [*(_PART_OF.get(kind, kind) for kind in KINDS), waterfall_parts.RECOMPUTE]
 # How torch.distributed.pipelining marks the passes of a micro-batch.
 _FORWARD = re.compile(r"(?:Forward |PP:\d+F)(\d{1,6})$")
 _WAIT = r"_c10d_functional::wait_tensor"
 
 
-class Exchanges(NamedTuple):
-    """A rank's calls of one collective in one group, in their order.
+class ExposedPieces(NamedTuple):
+    """The stretches of collective calls that no compute hides, each at an offset into its call."""
 
-    What is exposed of them is in pieces: `lengths` long, at `offsets` from the start of a `call`.
-    """
+    call: Ints
+    offset: Ints
+    length: Ints
+
+
+class CollectiveCalls(NamedTuple):
+    """A rank's calls of one collective in one process group, in order. Times are nanoseconds."""
 
     kind: str
     group: str
     purpose: str
     durations: Ints
     steps: Ints
-    call: Ints
-    offsets: Ints
-    lengths: Ints
+    exposed: ExposedPieces
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary:
-    """As a `Profile` has them, but of one trace. Waits for other ranks are not yet told apart."""
+class TraceSummary:
+    """The figures of a `Profile` for one trace, before waits for other ranks are told apart."""
 
     source: str
     world_size: int | None
     card: Card | None
-    groups: dict[str, int]
+    group_sizes: dict[str, int]
     on_device: bool
     cut: bool
     blind: bool
@@ -71,121 +76,162 @@ class Summary:
     uncounted: dict[str, float]
     counted_s: float
     countable_s: float
-    totals: pricing.Totals
+    totals: pricing.TraceFlops
     batches: Counter[int]
     operators: dict[Call, Spent]
-    exchanges: list[Exchanges]
+    collectives: list[CollectiveCalls]
     synchronisers: Counter[str]
     micro_batches: int | None
     findings: tuple[Finding, ...]
 
 
-def summarise(trace: Trace, classify: Callable[[str], str], window_name: str) -> Summary:
-    host, real = Host(trace), bool(len(trace.device))
-    work = (on_device if real else on_host)(trace, host, classify)
-    events = work.events
-    if not (events.end > events.start).any():
+class _Occupancy:
+    """What filled each cell of the window. `owned_ns` is the time that each kernel was given.
+
+    Where kernels overlap, a cell goes to arithmetic, then to other compute, then to a collective,
+    and last to a copy.
+    """
+
+    def __init__(
+        self, host: HostTimeline, kernels: KernelTable, window: TraceWindow, on_device: bool
+    ) -> None:
+        events, loads = kernels.events, idle.loader_calls(host)
+        waits = host.ops[:0] if on_device else host.ops[host.matches(_WAIT)]
+        moments = (times for table in (events, loads, waits) for times in (table.start, table.end))
+        self.grid = grid = TimeGrid(window.start, window.end, *moments)
+
+        def owner_among(chosen: Flags) -> Ints:
+            return grid.owner(events.start, events.end, chosen)
+
+        arithmetic = owner_among(kernels.is_kind(*ARITHMETIC))
+        other = owner_among(~kernels.is_kind(*ARITHMETIC, *COLLECTIVES, waterfall_parts.COPIES))
+        compute = np.where(arithmetic >= 0, arithmetic, other)
+        copy = owner_among(kernels.is_kind(waterfall_parts.COPIES))
+        is_collective = kernels.is_kind(*COLLECTIVES)
+        self.collective = owner_among(is_collective)
+
+        self.computing = (compute >= 0) & ~grid.covered(waits.start, waits.end)
+        self.loading = grid.covered(loads.start, loads.end)
+        self.exposed = ~self.computing & (self.collective >= 0)
+        if not on_device:
+            paused = ~self.computing & ~self.loading
+            self.exposed &= idle.waiting_for_collective(grid, paused, events[is_collective])
+        owner = np.select([self.computing, self.exposed], [compute, self.collective], copy)
+        self.busy = busy = owner >= 0
+        self.owned_ns = np.bincount(owner[busy], grid.lengths[busy], len(events)).astype(np.int64)
+
+
+def summarise(trace: Trace, classify: Classify, window_name: str) -> TraceSummary:
+    host = HostTimeline(trace)
+    on_device = len(trace.device_events) > 0
+    kernels = (device_kernels if on_device else host_kernels)(trace, host, classify)
+    if not (kernels.events.duration > 0).any():
         raise InputError(
             f"{trace.source} has no operator or kernel that took any time. Give a trace in which "
             "torch.profiler was active for a step."
         )
-    window = choose(work, host, "all" if trace.cut else window_name)
-    loads, waits = idle.loading(host), host.ops[host.named(_WAIT) & (not real)]
-    moments = (times for each in (events, loads, waits) for times in (each.start, each.end))
-    grid = Grid(window.low, window.high, *moments)
+    window = choose_window(kernels, host, "all" if trace.cut else window_name)
+    cells = _Occupancy(host, kernels, window, on_device)
+    is_collective = kernels.is_kind(*COLLECTIVES)
+    part = np.where(kernels.is_recompute & ~is_collective, len(KINDS), kernels.kind)
+    part_s = np.bincount(part, cells.owned_ns, len(_PARTS)) / 1e9
+    idle_s, synchronisers = _idle_causes(trace, host, kernels, cells)
 
-    # Where kernels overlap, a moment goes to the one that is nearest to the model's arithmetic.
-    arithmetic, talk = work.of(*kernel_classes.ARITHMETIC), work.of(*kernel_classes.COLLECTIVES)
-    copies = work.of(waterfall_parts.COPIES)
-    best, other, talker, copier = (
-        grid.owner(events.start, events.end, chosen)
-        for chosen in (arithmetic, ~(arithmetic | talk | copies), talk, copies)
-    )
-    owner = np.where(grid.covered(waits.start, waits.end), -1, np.where(best >= 0, best, other))
-    computing, loading = owner >= 0, grid.covered(loads.start, loads.end)
-    exposed = ~computing & (talker >= 0)
-    if not real:
-        exposed &= idle.blocked(grid, ~computing & ~loading, events[talk])
-    owner = np.where(computing, owner, np.where(exposed, talker, copier))
-    busy = owner >= 0
-    owned = np.bincount(owner[busy], grid.lengths[busy], len(events)).astype(np.int64)
+    costs = pricing.KernelCosts(trace, kernels, window)
+    kernel_ns = (costs.time_in_window if on_device else cells.owned_ns) * ~is_collective
+    uncounted_ns = cells.owned_ns * ~costs.is_counted * ~kernels.is_recompute
+    operator_part = np.where(costs.is_counted, kernels.kind, part)
 
-    part = np.where(work.recomputed & ~talk, len(KINDS), work.kind)
-    seconds = dict(zip(_PARTS, (np.bincount(part, owned, len(_PARTS)) / 1e9).tolist(), strict=True))
-    seconds[waterfall_parts.DATA] = grid.seconds(~busy & loading)
-    causes, synchronisers = {waterfall_parts.LAUNCH: grid.seconds(~busy & ~loading)}, Counter[str]()
-    if real:
-        causes, synchronisers = idle.on_device(trace, host, work, grid, ~busy & ~loading, busy)
-
-    prices = pricing.Prices(trace, work, window)
-    spent = (prices.inside if real else owned) * ~talk
-    unpriced = owned * ~prices.counted * ~work.recomputed
-    forwards = [int(found[1]) for name in trace.names if (found := _FORWARD.match(name))]
-    launched = bool(host.named(r"\w*Launch", trace.calls).any() or host.named("nccl:").any())
-    return Summary(
+    blind = not on_device and _launches_kernels(trace, host)
+    findings = trace.findings
+    if blind or (trace.card and not on_device):
+        findings += (NO_KERNELS,)
+    return TraceSummary(
         source=trace.source,
         world_size=trace.world_size,
-        card=trace.card if real else None,
-        groups=trace.groups,
-        on_device=real,
+        card=trace.card if on_device else None,
+        group_sizes=trace.group_sizes,
+        on_device=on_device,
         cut=trace.cut,
-        blind=launched and not real,
-        backward=bool(host.nodes.any()) if host.named("aten::").any() else None,
+        blind=blind,
+        backward=bool(host.is_backward_node.any()) if host.matches("aten::").any() else None,
         window=window.name,
         steps=None if trace.cut else window.steps,
-        step_s=_step_s(work, window),
+        step_s=_step_times(kernels, window) if window.name == "steps" else (),
         first_step=window.first_step,
-        kernels=int((window.own & ~copies).sum()),
+        kernels=int((window.includes & ~kernels.is_kind(waterfall_parts.COPIES)).sum()),
         times=RankTimes(
             rank=trace.rank,
-            window_s=(window.high - window.low) / 1e9,
-            idle_s=grid.seconds(~busy),
-            compute_s=grid.seconds(computing),
-            comm_s=grid.seconds(talker >= 0),
-            exposed_comm_s=grid.seconds(exposed),
+            window_s=(window.end - window.start) / 1e9,
+            idle_s=cells.grid.seconds(~cells.busy),
+            compute_s=cells.grid.seconds(cells.computing),
+            comm_s=cells.grid.seconds(cells.collective >= 0),
+            exposed_comm_s=cells.grid.seconds(cells.exposed),
         ),
-        seconds=seconds | causes,
-        uncounted={
-            kind: int(unpriced[work.of(kind)].sum()) / 1e9 for kind in kernel_classes.ARITHMETIC
-        },
-        counted_s=int(spent[prices.counted].sum()) / 1e9,
-        countable_s=int(spent[arithmetic | work.of(kernel_classes.UNKNOWN)].sum()) / 1e9,
-        totals=prices.totals(),
-        batches=pricing.batches(trace, host, work, window),
-        operators=prices.operators(spent, np.where(prices.counted, work.kind, part), _PARTS),
-        exchanges=_exchanges(trace, work, window, grid, np.where(exposed, talker, -1), talk),
+        seconds=dict(zip(_PARTS, part_s.tolist(), strict=True)) | idle_s,
+        uncounted={k: int(uncounted_ns[kernels.is_kind(k)].sum()) / 1e9 for k in ARITHMETIC},
+        counted_s=int(kernel_ns[costs.is_counted].sum()) / 1e9,
+        countable_s=int(kernel_ns[kernels.is_kind(*ARITHMETIC, UNKNOWN)].sum()) / 1e9,
+        totals=costs.totals(),
+        batches=pricing.embedded_sequences(trace, host, kernels, window),
+        operators=costs.top_operators(kernel_ns, operator_part, _PARTS),
+        collectives=_collective_calls(trace, kernels, window, cells),
         synchronisers=synchronisers,
-        micro_batches=max(forwards) + 1 if forwards else None,
-        findings=(*trace.findings, *[NO_KERNELS] * (not real and bool(launched or trace.card))),
+        micro_batches=_micro_batches(trace),
+        findings=findings,
     )
 
 
-def _step_s(work: Work, window: Window) -> tuple[float, ...]:
-    """A step lasts until the next one's first kernel."""
-    starts = np.full(int(window.step.max()) + 1, window.high)
-    np.minimum.at(starts, window.step[window.own], work.events.start[window.own])
-    edges = [window.low, *np.sort(starts)[1:].tolist(), window.high]
-    return tuple((np.diff(edges) / 1e9).tolist()) if window.name == "steps" else ()
+def _idle_causes(
+    trace: Trace, host: HostTimeline, kernels: KernelTable, cells: _Occupancy
+) -> tuple[dict[str, float], Counter[str]]:
+    """The idle seconds by cause, and the nanoseconds that each operator waited for the GPU."""
+    grid = cells.grid
+    data = {waterfall_parts.DATA: grid.seconds(~cells.busy & cells.loading)}
+    rest = ~cells.busy & ~cells.loading
+    if not len(trace.device_events):
+        return data | {waterfall_parts.LAUNCH: grid.seconds(rest)}, Counter()
+    causes, synchronisers = idle.device_idle_causes(trace, host, kernels, grid, rest, cells.busy)
+    return data | causes, synchronisers
 
 
-def _exchanges(
-    trace: Trace, work: Work, window: Window, grid: Grid, talker: Ints, talk: Flags
-) -> list[Exchanges]:
-    events = work.events
-    rows = np.flatnonzero(talk & window.own)
-    rows = rows[np.argsort(events.start[rows], kind="stable")]
-    series: dict[tuple[str, str, str], list[int]] = {}
-    for row in rows.tolist():
-        detail = trace.details[events.detail[row]]
-        series.setdefault((KINDS[work.kind[row]], detail.group, detail.purpose), []).append(row)
-    cells = np.flatnonzero(talker >= 0)
-    found = []
+def _launches_kernels(trace: Trace, host: HostTimeline) -> bool:
+    return bool(host.matches(LAUNCH, trace.runtime_calls).any() or host.matches("nccl:").any())
+
+
+def _micro_batches(trace: Trace) -> int | None:
+    numbers = [int(match[1]) for name in trace.names if (match := _FORWARD.match(name))]
+    return max(numbers) + 1 if numbers else None
+
+
+def _step_times(kernels: KernelTable, window: TraceWindow) -> tuple[float, ...]:
+    """The seconds of each step, which lasts until the next one's first kernel."""
+    starts = np.full(int(window.step.max()) + 1, window.end)
+    np.minimum.at(starts, window.step[window.includes], kernels.events.start[window.includes])
+    edges = [window.start, *np.sort(starts)[1:].tolist(), window.end]
+    return tuple((np.diff(edges) / 1e9).tolist())
+
+
+def _collective_calls(
+    trace: Trace, kernels: KernelTable, window: TraceWindow, cells: _Occupancy
+) -> list[CollectiveCalls]:
+    events = kernels.events
+    rows = np.flatnonzero(kernels.is_kind(*COLLECTIVES) & window.includes)
+    series: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for row in rows[np.argsort(events.start[rows], kind="stable")].tolist():
+        args = trace.args[events.args[row]]
+        series[KINDS[kernels.kind[row]], args.group, args.purpose].append(row)
+
+    # The kernel, offset and length of every exposed cell.
+    owner = cells.collective[cells.exposed]
+    offset = cells.grid.starts[cells.exposed] - events.start[owner]
+    length = cells.grid.lengths[cells.exposed]
+    collectives = []
     for key, members in series.items():
-        place = np.full(len(events), -1)
-        place[members] = np.arange(len(members))
-        own = cells[place[talker[cells]] >= 0]
-        durations = (events.end - events.start)[members]
-        offsets = grid.starts[own] - events.start[talker[own]]
-        pieces = place[talker[own]], offsets, grid.lengths[own]
-        found.append(Exchanges(*key, durations, window.step[members], *pieces))
-    return found
+        call_of_kernel = np.full(len(events), -1)
+        call_of_kernel[members] = np.arange(len(members))
+        call = call_of_kernel[owner]
+        exposed = ExposedPieces(call[call >= 0], offset[call >= 0], length[call >= 0])
+        durations = events.duration[members]
+        collectives.append(CollectiveCalls(*key, durations, window.step[members], exposed))
+    return collectives

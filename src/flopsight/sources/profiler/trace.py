@@ -1,42 +1,48 @@
 """One process's profiler trace, as columns. Times are nanoseconds from its first event."""
 
 from dataclasses import dataclass, fields
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from flopsight.core.arrays import Ints
 from flopsight.core.finding import Finding
 from flopsight.sources.profiler.profile import Card
 
-# An operator's `tag`: it ran with gradients enabled, or it is a node of a backward pass.
-WITH_GRAD, BACKWARD = 1, 2
-# A device event's `tag`.
-KERNEL, COPY = 0, 1
+
+class Tag(IntEnum):
+    """What is special about an event."""
+
+    NONE = 0
+    WITH_GRAD = 1  # An operator that ran with gradients enabled.
+    BACKWARD = 2  # An operator that is a node of a backward pass.
+    COPY = 3  # A device event that is a memcpy or a memset, and no kernel.
 
 
 @dataclass(frozen=True)
-class Events:
-    """`name` and `detail` index the trace's lists. `lane` is a host thread, or a device.
-
-    `link` is the correlation that a device event shares with the call that launched it.
-    """
+class EventTable:
+    """Events of one kind, with an array for each field."""
 
     start: Ints
     end: Ints
-    name: Ints
-    lane: Ints
-    link: Ints
-    detail: Ints
+    name: Ints  # An index into `Trace.names`.
+    lane: Ints  # A host thread, or a device.
+    correlation: Ints  # Shared by a device event and the runtime call that launched it.
+    args: Ints  # An index into `Trace.args`.
     tag: Ints
+
+    @property
+    def duration(self) -> Ints:
+        return self.end - self.start
 
     def __len__(self) -> int:
         return len(self.start)
 
-    def __getitem__(self, rows: Any) -> "Events":
-        return Events(*(getattr(self, column.name)[rows] for column in fields(self)))
+    def __getitem__(self, rows: Any) -> "EventTable":
+        return EventTable(*(getattr(self, column.name)[rows] for column in fields(self)))
 
 
-class Detail(NamedTuple):
-    """An event's arguments. The first three are JSON, which is decoded for few of them."""
+class EventArgs(NamedTuple):
+    """An event's arguments. The first three stay JSON, since few events need them decoded."""
 
     dims: bytes = b""
     types: bytes = b""
@@ -49,20 +55,17 @@ class Detail(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
-    """`calls` are those to the device's runtime. A trace that is `cut` has lost its end.
-
-    `groups` has the size of each process group, by its description.
-    """
+    """The host's operators, its calls to the GPU runtime, and one device's kernels and copies."""
 
     source: str
-    operators: Events
-    calls: Events
-    device: Events
+    operators: EventTable
+    runtime_calls: EventTable
+    device_events: EventTable
     names: list[str]
-    details: list[Detail]
+    args: list[EventArgs]
     rank: int = 0
     world_size: int | None = None
     card: Card | None = None
-    groups: dict[str, int]
-    cut: bool = False
+    group_sizes: dict[str, int]  # By the description of each process group.
+    cut: bool = False  # The file has lost its end.
     findings: tuple[Finding, ...] = ()

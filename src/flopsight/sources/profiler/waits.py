@@ -5,7 +5,7 @@ and what any other rank spends beyond that, it spends first, waiting.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from statistics import median_high, median_low
 from typing import NamedTuple
 
@@ -14,54 +14,64 @@ import numpy as np
 from flopsight.core.arrays import Ints
 from flopsight.core.kernel_classes import SEND_RECV
 from flopsight.reports.results.breakdown import Straggler
-from flopsight.sources.profiler.summary import Exchanges, Summary
+from flopsight.sources.profiler.summary import CollectiveCalls, TraceSummary
 
 PIPELINE = re.compile(r"(?:^|[^a-z])(pp|pipe(line)?)(?:$|[^a-z])", re.IGNORECASE)
-_LEAST_SHARE = 0.10
+_LEAST_STRAGGLER_SHARE = 0.10
 
 
-class Waits(NamedTuple):
-    """Exposed seconds by the kind of collective. `by_step` is empty if no other rank took part."""
+class RankWaits(NamedTuple):
+    """A rank's exposed waits in seconds, for `peers` and in the pipeline `bubble`, by collective.
+
+    `by_step` sums the waits for peers. It is empty if no other rank took part.
+    """
 
     peers: dict[str, float]
     bubble: dict[str, float]
     by_step: list[float]
 
 
-class Transfers:
-    """The shortest time of each call, over the ranks that have been added."""
+class TransferTimes:
+    """The shortest time of each collective call, over the ranks that have been added."""
 
     def __init__(self) -> None:
-        self._least: dict[object, tuple[Ints, int]] = {}
+        self._shortest: dict[object, Ints] = {}
+        self._rank_counts = Counter[object]()
 
-    def add(self, summary: Summary) -> None:
-        for calls in summary.exchanges:
+    def add(self, summary: TraceSummary) -> None:
+        for calls in summary.collectives:
             key = _key(summary, calls)
-            least, ranks = self._least.get(key, (calls.durations, 0))
-            self._least[key] = np.minimum(least, calls.durations), ranks + 1
+            shortest = self._shortest.get(key, calls.durations)
+            self._shortest[key] = np.minimum(shortest, calls.durations)
+            self._rank_counts[key] += 1
 
-    def waits(self, summary: Summary, pipelined: bool) -> Waits:
-        waits = Waits(defaultdict(float), defaultdict(float), [])
+    def waits(self, summary: TraceSummary, pipelined: bool) -> RankWaits:
+        peers: dict[str, float] = defaultdict(float)
+        bubble: dict[str, float] = defaultdict(float)
         by_step: dict[int, float] = defaultdict(float)
-        between_stages = {c.group for c in summary.exchanges if c.kind == SEND_RECV and c.group}
-        for calls in summary.exchanges:
-            least, ranks = self._least[_key(summary, calls)]
-            bubble = pipelined and (calls.kind == SEND_RECV or calls.group in between_stages)
-            if bubble and calls.kind == SEND_RECV:
+        between_stages = {c.group for c in summary.collectives if c.kind == SEND_RECV and c.group}
+        for calls in summary.collectives:
+            key = _key(summary, calls)
+            if pipelined and calls.kind == SEND_RECV:
                 # Stages do not call in step. Their messages are alike, and some find a peer ready.
-                least = np.full_like(least, calls.durations.min())
-            waited = (calls.durations - least)[calls.call] - calls.offsets
-            exposed = np.clip(waited, 0, calls.lengths) / 1e9
-            (waits.bubble if bubble else waits.peers)[calls.kind] += float(exposed.sum())
-            if ranks > 1 and not bubble:
-                sums = np.bincount(calls.steps[calls.call], exposed, calls.steps.max() + 1)
+                waits = calls.durations - calls.durations.min()
+            else:
+                waits = calls.durations - self._shortest[key]
+            exposed = calls.exposed
+            exposed_s = np.clip(waits[exposed.call] - exposed.offset, 0, exposed.length) / 1e9
+            if pipelined and (calls.kind == SEND_RECV or calls.group in between_stages):
+                bubble[calls.kind] += float(exposed_s.sum())
+                continue
+            peers[calls.kind] += float(exposed_s.sum())
+            if self._rank_counts[key] > 1:
+                sums = np.bincount(calls.steps[exposed.call], exposed_s, calls.steps.max() + 1)
                 for step, seconds in enumerate(sums.tolist()):
                     by_step[step] += seconds
-        waits.by_step.extend(by_step.values())
-        return waits
+        return RankWaits(peers, bubble, list(by_step.values()))
 
 
-def _key(summary: Summary, calls: Exchanges) -> object:
+def _key(summary: TraceSummary, calls: CollectiveCalls) -> object:
+    """Ranks with the same key took part in the same calls."""
     return summary.first_step, calls.group, calls.kind, len(calls.durations)
 
 
@@ -73,9 +83,11 @@ def stragglers(by_step: dict[int, list[float]], window_s: float) -> tuple[Stragg
     usual = {rank: median_low(waits) for rank, waits in by_step.items() if waits}
     if len(usual) < 2:
         return ()
-    most, step_s = median_high(usual.values()), window_s / max(map(len, by_step.values()))
+    typical_s = median_high(usual.values())
+    step_s = window_s / max(map(len, by_step.values()))
+    delays = {rank: typical_s - usual[rank] for rank in sorted(usual, key=usual.__getitem__)}
     return tuple(
-        Straggler(rank=rank, delay_s=most - wait, share=(most - wait) / step_s, mfu_cost=None)
-        for rank, wait in sorted(usual.items(), key=lambda item: item[1])
-        if most - wait >= _LEAST_SHARE * step_s
+        Straggler(rank=rank, delay_s=delay_s, share=delay_s / step_s, mfu_cost=None)
+        for rank, delay_s in delays.items()
+        if delay_s >= _LEAST_STRAGGLER_SHARE * step_s
     )

@@ -6,59 +6,64 @@ import numpy as np
 
 from flopsight.core.arrays import Flags, Ints
 from flopsight.core.kernel_classes import ARITHMETIC
-from flopsight.sources.profiler.host import STEP, Host
-from flopsight.sources.profiler.intervals import holder
-from flopsight.sources.profiler.kernel_launches import Work
+from flopsight.sources.profiler.host import STEP, HostTimeline
+from flopsight.sources.profiler.intervals import outermost
+from flopsight.sources.profiler.kernel_launches import KernelTable
 
 
-class Window(NamedTuple):
-    """`own` are the kernels that belong to it, and `step` is each kernel's, from 0."""
+class TraceWindow(NamedTuple):
+    """The profiler's marked steps or the whole trace, with the kernels that belong to it."""
 
-    name: str
-    low: int
-    high: int
-    own: Flags
-    step: Ints
+    name: str  # "steps" or "all".
+    start: int
+    end: int
+    includes: Flags  # For each kernel.
+    step: Ints  # For each kernel, from 0.
     steps: float | None = None
-    first_step: str = ""
+    first_step: str = ""  # The name of its mark, by which ranks are matched.
 
 
-def choose(work: Work, host: Host, name: str) -> Window:
-    """The profiler marks steps on the host, and the device may run far behind it.
+def choose_window(kernels: KernelTable, host: HostTimeline, name: str) -> TraceWindow:
+    """The window of this name, or the whole trace if no marked step launched a kernel.
 
-    So the window is that in which the device ran what those steps launched, and nothing older.
+    The profiler marks steps on the host, and the device may run far behind it. So the steps'
+    window is that in which the device ran what those steps launched, and nothing older.
     """
-    events = work.events
-    whole = Window(
-        "all",
-        int(events.start.min()),
-        int(events.end.max()),
-        np.ones(len(events), bool),
-        np.zeros(len(events), np.int64),
+    events = kernels.events
+    whole = TraceWindow(
+        name="all",
+        start=int(events.start.min()),
+        end=int(events.end.max()),
+        includes=np.ones(len(events), bool),
+        step=np.zeros(len(events), np.int64),
     )
-    marks = host.ops[host.named(STEP)]
+    marks = host.ops[host.matches(STEP)]
     marks = marks[np.argsort(marks.start)]
-    linked = work.launched >= 0
-    began = np.where(linked, work.launched, events.start)
-    step = holder(marks.start, marks.end, began)
-    known = linked if linked.any() else whole.own
-    used = step[known & (step >= 0)]
-    if not len(used):
+    has_launch = kernels.launch_start >= 0
+    launch = np.where(has_launch, kernels.launch_start, events.start)
+    # In a trace with no launches at all, a kernel's own start has to serve.
+    is_dated = has_launch if has_launch.any() else whole.includes
+    mark = outermost(marks.start, marks.end, launch)
+    used_marks = mark[is_dated & (mark >= 0)]
+    if not len(used_marks):
         return whole
+
     # A profiler that is stopped just after a step leaves an empty one.
-    first, last = int(used.min()), int(used.max())
-    opened, closed = int(marks.start[first]), int(marks.end[last])
-    own = known & (began >= opened) & (began < closed)
-    older = np.where(known, began < opened, events.link < events.link[own].min())
-    start = int(events.start[own].min())
-    low = min(start, max(opened, int(events.end[older].max(initial=0))))
-    high = max(closed, int(events.end[own].max()))
-    own |= ~known & ~older & (events.start >= low) & (events.start < high)
+    first, last = int(used_marks.min()), int(used_marks.max())
+    host_start, host_end = int(marks.start[first]), int(marks.end[last])
+    includes = is_dated & (launch >= host_start) & (launch < host_end)
+    has_older_id = events.correlation < events.correlation[includes].min()
+    is_older = np.where(is_dated, launch < host_start, has_older_id)
+    backlog_end = int(events.end[is_older].max(initial=0))
+    start = min(int(events.start[includes].min()), max(host_start, backlog_end))
+    end = max(host_end, int(events.end[includes].max()))
+    includes |= ~is_dated & ~is_older & (events.start >= start) & (events.start < end)
     steps = last - first + 1
-    step = np.clip(np.searchsorted(marks.start, began, "right") - 1 - first, 0, steps - 1)
+    step = np.clip(np.searchsorted(marks.start, launch, "right") - 1 - first, 0, steps - 1)
     if name == "steps":
-        return Window(name, low, high, own, step, steps, host.names[marks.name[first]])
-    # The kernels outside the steps are worth as much of a step as their arithmetic says.
-    spent = (events.end - events.start) * work.of(*ARITHMETIC)
-    scale = spent.sum() / spent[own].sum() if spent[own].any() else 1
+        return TraceWindow(name, start, end, includes, step, steps, host.names[marks.name[first]])
+
+    # Kernels outside the marks count as further steps, in proportion to their arithmetic's time.
+    arithmetic = events.duration * kernels.is_kind(*ARITHMETIC)
+    scale = arithmetic.sum() / arithmetic[includes].sum() if arithmetic[includes].any() else 1
     return whole._replace(step=step, steps=float(steps * scale))

@@ -12,37 +12,34 @@ from typing import Any
 
 from flopsight.core.errors import InputError, brief
 
-_SERVE = (
+_WORKER_PROGRAM = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "from flopsight.sources.profiler.workers import serve; serve()"
 )
-_CONNECT_S = 10
+_CONNECT_TIMEOUT_S = 10
 
 
-class Processes(Executor):
-    """`multiprocessing` would run the caller's script again, or fork a process that holds a GPU."""
+class WorkerPool(Executor):
+    """Fresh Python processes that take pickled tasks on stdin, and answer on stdout.
+
+    `multiprocessing` would run the caller's script again, or fork a process that holds a GPU.
+    loky (3.7) does neither, but its workers share one result pipe, so it hangs if one is killed
+    while it sends a result. It also leaves two resource trackers running after shutdown, and its
+    workers outlive a caller that is killed. Here, either side's death closes a worker's own pipes.
+    """
 
     def __init__(self, count: int) -> None:
         self._threads = ThreadPoolExecutor(count)
-        self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._all: list[Any] = []
-        for _ in range(count):
-            worker: Any = subprocess.Popen(
-                [sys.executable, "-I", "-c", _SERVE],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,
-            )
-            pickle.dump(sys.path, worker.stdin)
-            self._all.append(worker)
-            self._free.put(worker)
+        self._workers = [_start_worker() for _ in range(count)]
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         return self._threads.submit(self._call, (fn, args, kwargs))
 
     def _call(self, task: object) -> Any:
-        worker = self._free.get()
+        worker = self._idle.get()
         try:
             pickle.dump(task, worker.stdin)
             worker.stdin.flush()
@@ -52,18 +49,33 @@ class Processes(Executor):
                 "a process that read a trace has died, perhaps for lack of memory. Try --jobs 1."
             ) from None
         finally:
-            self._free.put(worker)
+            self._idle.put(worker)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for worker in self._all:
+        for worker in self._workers:
             worker.kill()
         self._threads.shutdown(cancel_futures=True)
-        for worker in self._all:
+        for worker in self._workers:
+            # Leaving a Popen's context closes its pipes and reaps it.
             with suppress(OSError), worker:
                 pass
 
 
+def _start_worker() -> Any:
+    # In a session of its own it gets no Ctrl-C, so it prints no traceback.
+    worker: Any = subprocess.Popen(
+        [sys.executable, "-I", "-c", _WORKER_PROGRAM],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,
+    )
+    pickle.dump(sys.path, worker.stdin)
+    return worker
+
+
 def serve() -> None:
+    """Run tasks in a worker, until the caller closes the pipes."""
     with suppress(EOFError, BrokenPipeError):
         while True:
             function, args, kwargs = pickle.load(sys.stdin.buffer)
@@ -72,13 +84,13 @@ def serve() -> None:
 
 
 @contextmanager
-def cluster(address: str) -> Iterator[Executor]:
+def dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
         raise InputError("--dask needs Dask. Install it: pip install 'flopsight[dask]'") from None
     try:
-        client = Client(address, timeout=_CONNECT_S, set_as_default=False)
+        client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(
             f"no Dask scheduler answers ({brief(error)}). Give one as tcp://HOST:8786."
