@@ -21,19 +21,24 @@ _FILE = re.compile(r"attempt-(\d+)\.rank-(\d+)\.jsonl")
 
 
 class Place(NamedTuple):
-    """One start of one run."""
+    """A run's folder, and the number of one attempt. Each restart of a job is a new attempt."""
 
     folder: Path
     attempt: int
 
 
 def _runs(out: Path) -> dict[int, Path]:
-    found = ((_RUN.fullmatch(path.name), path) for path in out.iterdir())
-    return dict(sorted((int(match[1]), path) for match, path in found if match))
+    """The run folders in `out`, by number and in order."""
+    runs = [(int(match[1]), p) for p in out.iterdir() if (match := _RUN.fullmatch(p.name))]
+    return dict(sorted(runs))
 
 
 def _files(folder: Path) -> list[Path]:
     return [p for p in folder.iterdir() if _FILE.fullmatch(p.name)] if folder.is_dir() else []
+
+
+def _is_run(folder: Path) -> bool:
+    return bool(_RUN.fullmatch(folder.name) and _files(folder))
 
 
 def holds_record(path: Path) -> bool:
@@ -53,24 +58,25 @@ def _record_of(profile: Path) -> Path:
     return profile.with_name(profile.name.removesuffix(PROFILE) + ".jsonl")
 
 
-def latest_profiles(run: Record) -> list[Path]:
-    attempts = {Path(path): _position(_record_of(Path(path)))[0] for path in run.profiles}
+def latest_profiles(record: Record) -> list[Path]:
+    """The traces of the last attempt that saved any."""
+    attempts = {path: place_of(_record_of(path)).attempt for path in map(Path, record.profiles)}
     last = max(attempts.values(), default=0)
     return [path for path, attempt in attempts.items() if attempt == last]
 
 
-def _position(path: Path) -> tuple[int, int]:
+def _attempt_and_rank(path: Path) -> tuple[int, int]:
     match = _FILE.fullmatch(path.name)
     return (int(match[1]), int(match[2])) if match else (1, 0)
 
 
 def place_of(record: Path) -> Place:
-    return Place(record.parent, _position(record)[0])
+    return Place(record.parent, _attempt_and_rank(record)[0])
 
 
 def new_run(out: Path) -> Place:
     """Make the folder of a new run. If `out` is itself a run, the new one goes beside it."""
-    if _RUN.fullmatch(out.name) and _files(out):
+    if _is_run(out):
         out = out.parent
     out.mkdir(parents=True, exist_ok=True)
     number = max(_runs(out), default=0)
@@ -85,7 +91,7 @@ def new_run(out: Path) -> Place:
 
 def next_attempt(run: Path) -> Place | None:
     """The attempt after the run's last, or None if it has no record."""
-    attempts = [_position(path)[0] for path in _files(run)]
+    attempts = [place_of(path).attempt for path in _files(run)]
     return Place(run, max(attempts) + 1) if attempts else None
 
 
@@ -103,7 +109,7 @@ def named(out: Path, name: str) -> Path:
     """The folder of the run that was chosen in `out`, here or on another machine."""
     if name == out.name and (_files(out) or _RUN.fullmatch(name)):
         return out
-    return (out.parent if _RUN.fullmatch(out.name) and _files(out) else out) / name
+    return (out.parent if _is_run(out) else out) / name
 
 
 def create(place: Place, rank: int) -> tuple[Path, int]:
@@ -129,36 +135,37 @@ def open_record(paths: Sequence[Path]) -> Record:
     findings: list[Finding] = []
     for given in paths:
         try:
-            files = _resolve(given, findings)
+            files = _files_to_report(given, findings)
         except OSError as error:
             raise InputError(f"cannot read {given}: {error.strerror}. Check the path.") from None
         for path in files:
-            attempt, rank = _position(path)
+            attempt, rank = _attempt_and_rank(path)
             other = attempts.setdefault(attempt, {}).setdefault(rank, path)
             if not other.samefile(path):
-                raise InputError(
-                    f"{other} and {path} are records of different runs. Report one at a time."
-                )
+                raise _different_runs(other, path)
     ordered = [[ranks[rank] for rank in sorted(ranks)] for _, ranks in sorted(attempts.items())]
     profiles = (path.with_suffix(PROFILE) for files in ordered for path in files)
     return Record(
         source=str(ordered[0][0].parent),
-        attempts=[partial(_read, files) for files in ordered],
+        attempts=[partial(_read_attempt, files) for files in ordered],
         findings=tuple(findings),
         profiles=tuple(str(path) for path in profiles if path.exists()),
     )
 
 
-def _read(files: list[Path]) -> Iterator[RankLog]:
-    first: tuple[Path, object] | None = None
+def _read_attempt(files: list[Path]) -> Iterator[RankLog]:
+    """Read the ranks' files one at a time, and check that they are of one job."""
+    file_of_job: dict[tuple[str | None, int], Path] = {}
     for path in files:
         if log := read_rank(path):
-            first = first or (path, (log.attempt_id, log.world_size))
-            if first[1] != (log.attempt_id, log.world_size):
-                raise InputError(
-                    f"{first[0]} and {path} are records of different runs. Report one at a time."
-                )
+            file_of_job.setdefault((log.attempt_id, log.world_size), path)
+            if len(file_of_job) > 1:
+                raise _different_runs(*file_of_job.values())
             yield log
+
+
+def _different_runs(one: Path, other: Path) -> InputError:
+    return InputError(f"{one} and {other} are records of different runs. Report one at a time.")
 
 
 def await_ends(file: Path, within_s: float, ignored: Sequence[Path] = ()) -> None:
@@ -172,7 +179,8 @@ def await_ends(file: Path, within_s: float, ignored: Sequence[Path] = ()) -> Non
         time.sleep(0.02)
 
 
-def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
+def _files_to_report(path: Path, findings: list[Finding]) -> list[Path]:
+    """The record files at a path. Choosing the latest of several runs adds to `findings`."""
     if not path.is_dir():
         path.stat()
         return [path]
@@ -181,11 +189,10 @@ def _resolve(path: Path, findings: list[Finding]) -> list[Path]:
     runs = [folder for folder in _runs(path).values() if _files(folder)]
     if not runs:
         inner = sorted({p.parent.parent.name for p in path.glob("*/run-*/attempt-*.jsonl")})
-        hint = f"Choose one of its folders: {', '.join(inner[:8])}." if inner else None
-        raise InputError(
-            f"{path} holds no record or trace. "
-            + (hint or "Give the `out` folder of a meter, a folder of traces, or a log's file.")
-        )
+        hint = "Give the `out` folder of a meter, a folder of traces, or a log's file."
+        if inner:
+            hint = f"Choose one of its folders: {', '.join(inner[:8])}."
+        raise InputError(f"{path} holds no record or trace. {hint}")
     if len(runs) > 1:
         findings.append(
             Code.LATEST_RUN.info(

@@ -16,14 +16,14 @@ MAX_RANKS = 2**20
 _MAX_HEADER_BYTES = 4096
 
 
-class _Stamp(msgspec.Struct):
+class _FormatStamp(msgspec.Struct):
     """The part of the header that every version keeps."""
 
     format: str
     version: int
 
 
-class _Header(_Stamp):
+class _RecordHeader(_FormatStamp):
     started: float
     rank: int = 0
     world_size: int = 1
@@ -41,16 +41,18 @@ class ProvisionalEnd(End, tag="end", kw_only=True):
 
 
 _PROVISIONAL = b'"provisional":true'
-_lines = msgspec.json.Decoder(Line)
+_line_decoder = msgspec.json.Decoder(Line)
 
 
 def header(log: RankLog) -> bytes:
     return encode(
-        _Header(FORMAT, VERSION, log.started, log.rank, log.world_size, __version__, log.attempt_id)
+        _RecordHeader(
+            FORMAT, VERSION, log.started, log.rank, log.world_size, __version__, log.attempt_id
+        )
     )
 
 
-def encode(line: Line | _Header) -> bytes:
+def encode(line: Line | _RecordHeader) -> bytes:
     return msgspec.json.encode(line) + b"\n"
 
 
@@ -66,7 +68,7 @@ def read_rank(path: Path) -> RankLog | None:
             first = file.readline(_MAX_HEADER_BYTES)
             if not first.endswith(b"\n") and b'{"format":"'.startswith(first[:11]):
                 return None
-            log = _start(first, path)
+            log = _read_header(first, path)
             if path.stat().st_size > MAX_BYTES:
                 raise InputError(f"{path} is over the limit of 1 GiB. Check that it is a record.")
             body = file.read()
@@ -74,7 +76,7 @@ def read_rank(path: Path) -> RankLog | None:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
     try:
-        lines, damaged = _lines.decode_lines(body), 0
+        lines, damaged = _line_decoder.decode_lines(body), 0
     except (msgspec.DecodeError, UnicodeError):
         lines, damaged = _salvage(body)
     for line in lines:
@@ -93,7 +95,7 @@ def read_rank(path: Path) -> RankLog | None:
 
 
 class Tail:
-    """A file that is being written. `log` has its header and basis, and keeps no intervals."""
+    """Follows a record as it is written. `log` has its header and basis, but no intervals."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -109,7 +111,7 @@ class Tail:
         self._offset += len(body)
         if body and self.log is None:
             first, _, body = body.partition(b"\n")
-            self.log = _start(first, self.path)
+            self.log = _read_header(first, self.path)
         lines, _ = _salvage(body)
         for line in lines:
             if self.log and isinstance(line, Basis):
@@ -134,36 +136,37 @@ def _has_steps(line: Line) -> bool:
     return isinstance(line, Interval) and line.steps > 0
 
 
-def _start(first: bytes, path: Path) -> RankLog:
-    foreign = InputError(
+def _read_header(first: bytes, path: Path) -> RankLog:
+    not_a_record = InputError(
         f"{path} is not a flopsight record or a profiler trace. Give the folder that a meter "
         "wrote, or what export_chrome_trace did."
     )
     try:
-        stamp = msgspec.json.decode(first, type=_Stamp)
+        stamp = msgspec.json.decode(first, type=_FormatStamp)
         if stamp.format != FORMAT:
-            raise foreign
+            raise not_a_record
         if stamp.version > VERSION:
             raise InputError(
                 f"{path} is a version {stamp.version} record, from a newer flopsight than this "
                 f"one ({__version__}), which reads up to version {VERSION}. Upgrade flopsight."
             )
-        head = msgspec.json.decode(first, type=_Header)
+        head = msgspec.json.decode(first, type=_RecordHeader)
     except (msgspec.DecodeError, UnicodeError):
-        raise foreign from None
+        raise not_a_record from None
     if not 0 <= head.rank < head.world_size <= MAX_RANKS:
-        raise foreign
+        raise not_a_record
     return RankLog(
         rank=head.rank, world_size=head.world_size, started=head.started, attempt_id=head.attempt_id
     )
 
 
 def _salvage(body: bytes) -> tuple[list[Line], int]:
-    """The lines that can be read. A last one with no line end is still being written."""
+    """The readable lines, and how many are damaged. One with no line end is still being written."""
     lines, damaged = [], 0
     for text in body.splitlines(keepends=True):
         try:
-            lines.append(_lines.decode(text))
+            lines.append(_line_decoder.decode(text))
         except (msgspec.DecodeError, UnicodeError):
-            damaged += text.endswith(b"\n") and not text.isspace()
+            if text.endswith(b"\n") and not text.isspace():
+                damaged += 1
     return lines, damaged

@@ -24,15 +24,15 @@ class OwnRun:
         # The run that was to be resumed, if another job had it.
         self.refused: Path | None = None
         self._run: Path | None = None
-        self._held: list[Path] = []
+        self._locked_runs: list[Path] = []
 
     def choose(self, out: Path) -> Place:
         """The place of the attempt that begins now. One rank chooses for all."""
         self.refused = None
-        if place := self._continued():
+        if place := self._next_attempt():
             return place
-        if place := self._to_resume(out):
-            if self._take(place):
+        if place := self._resume_place(out):
+            if self._claim(place):
                 return place
             self.refused = place.folder
         return folder.new_run(out)
@@ -41,12 +41,12 @@ class OwnRun:
         """This rank has created its file. The run is in use until `release`."""
         self._run = record.parent
         _attempts_written.add(folder.place_of(record))
-        self._hold(record.parent)
+        self._lock(record.parent)
 
     def release(self) -> None:
         """Let other jobs resume the run."""
-        while self._held:
-            locks.release(self._held.pop())
+        while self._locked_runs:
+            locks.release(self._locked_runs.pop())
 
     def discard(self, record: Path) -> None:
         """Remove a file that was opened too early, and its run if nothing else is in it."""
@@ -58,22 +58,22 @@ class OwnRun:
                 (record.parent / locks.LOCK_FILE).unlink(missing_ok=True)
                 record.parent.rmdir()
 
-    def _continued(self) -> Place | None:
+    def _next_attempt(self) -> Place | None:
         return folder.next_attempt(self._run) if self._run else None
 
-    def _to_resume(self, out: Path) -> Place | None:
+    def _resume_place(self, out: Path) -> Place | None:
         return folder.resume_place(out) if self.resume else None
 
-    def _take(self, place: Place) -> bool:
-        if Place(place.folder, place.attempt - 1) in _attempts_written:
-            return self._hold(place.folder)
-        return self._hold(place.folder, only_if_free=True)
+    def _claim(self, place: Place) -> bool:
+        """Lock a run in order to resume it. Returns False if another job is using it."""
+        is_ours = Place(place.folder, place.attempt - 1) in _attempts_written
+        return self._lock(place.folder, only_if_free=not is_ours)
 
-    def _hold(self, run: Path, only_if_free: bool = False) -> bool:
-        is_held = locks.hold(run, only_if_free=only_if_free)
-        if is_held:
-            self._held.append(run)
-        return is_held
+    def _lock(self, run: Path, only_if_free: bool = False) -> bool:
+        is_locked = locks.hold(run, only_if_free=only_if_free)
+        if is_locked:
+            self._locked_runs.append(run)
+        return is_locked
 
 
 class LaunchedRun(OwnRun):
@@ -97,8 +97,8 @@ class LaunchedRun(OwnRun):
         super().opened(record)
         self._index.add(record)
 
-    def _continued(self) -> Place | None:
-        if place := super()._continued():
+    def _next_attempt(self) -> Place | None:
+        if place := super()._next_attempt():
             return place
         # Processes that train side by side, as in a sweep, are not attempts of one run.
         for record in reversed(self._index.records()):
@@ -106,11 +106,11 @@ class LaunchedRun(OwnRun):
                 return folder.next_attempt(record.parent)
         return None
 
-    def _to_resume(self, out: Path) -> Place | None:
+    def _resume_place(self, out: Path) -> Place | None:
         return self._resume_at
 
-    def _take(self, place: Place) -> bool:
-        return folder.next_attempt(place.folder) == place and super()._take(place)
+    def _claim(self, place: Place) -> bool:
+        return folder.next_attempt(place.folder) == place and super()._claim(place)
 
 
 def own_run(resume: bool | OwnRun) -> OwnRun:

@@ -14,9 +14,9 @@ _CLOSE_TIMEOUT_S = 5.0
 
 
 class Writer:
-    """Each line reaches the kernel at once, so it outlives a killed process.
+    """Writes one rank's record. Each line reaches the kernel at once, so it outlives a kill.
 
-    After a fault, which goes to `on_fault`, lines are dropped: the file stays readable.
+    After an error, which goes to `on_fault`, lines are dropped, and the file stays readable.
     """
 
     def __init__(
