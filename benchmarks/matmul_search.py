@@ -51,7 +51,7 @@ def main(dtype, repeats):
 
     def rate(shape, seconds):
         """Both winners are judged afresh and alike, since the best of many readings is lucky."""
-        run = products.product(shape)
+        run = products.matmul(shape)
         run()
         return shape.flops / window.probe(run, rig.wait, seconds)
 
@@ -78,9 +78,9 @@ def main(dtype, repeats):
         search_s = statistics.median(times)
         print(f"time: {search_s:.1f} s against {grid_s:.0f} s, {search_s / grid_s:.3f}; target 0.1")
 
-        run = products.product(shape)
+        run = products.matmul(shape)
         both = {
-            "window": lambda: window.hold(run, rig.wait, shape.flops, 3)[0].rate,
+            "window": lambda: window.sustain(run, rig.wait, shape.flops, 3)[0].rate,
             "loop": lambda: plain(rig, kind, shape, 3),
         }
         samples = interleave(both, repeats)

@@ -32,7 +32,7 @@ class Card:
         tiles = -(-shape.m // 128) * -(-shape.n // 256)
         return 5e-6 + -(-tiles // self.units) * self.units * 128 * 256 * 2 * (shape.k + 200) / 8e14
 
-    def product(self, shape):
+    def matmul(self, shape):
         def run():
             self._queued += self.seconds(shape)
 
@@ -56,7 +56,7 @@ def test_the_search_fills_whole_waves(units, clock):
 def test_the_window_counts_completed_work_after_the_rate_has_settled(clock):
     """It starts at 200 calls a second, and is down to 100 after three seconds."""
     start = clock()
-    held, _ = window.hold(
+    held, _ = window.sustain(
         lambda: clock.sleep(min(0.01, 0.005 + (clock() - start) / 600)),
         tuple,
         work=7,
@@ -71,7 +71,7 @@ def test_the_window_counts_completed_work_after_the_rate_has_settled(clock):
 
 def test_a_rate_that_keeps_falling_is_drift(clock):
     start = clock()
-    held, best = window.hold(lambda: clock.sleep(0.01 * 1.05 ** (clock() - start)), tuple, 1, 10)
+    held, best = window.sustain(lambda: clock.sleep(0.01 * 1.05 ** (clock() - start)), tuple, 1, 10)
     # The thirds lie about 7 s apart.
     assert held.drift == approx(1.05**-7 - 1, abs=0.03)
     assert best > held.rate
@@ -81,7 +81,7 @@ def test_a_rate_that_keeps_falling_is_drift(clock):
 def test_the_interval_holds_the_true_rate_nineteen_times_in_twenty(clock):
     draw, hits = random.Random(0), 0
     for _ in range(200):
-        held, _ = window.hold(lambda: clock.sleep(draw.uniform(0.05, 0.15)), tuple, 1, 10)
+        held, _ = window.sustain(lambda: clock.sleep(draw.uniform(0.05, 0.15)), tuple, 1, 10)
         hits += held.interval[0] < 10 < held.interval[1]
     assert 180 <= hits <= 198
 
@@ -107,7 +107,7 @@ def test_the_best_rate_of_a_model_is_a_harmonic_mean():
 def test_a_smaller_shape_keeps_its_alignment(seed):
     draw = random.Random(seed)
     shape = Shape(*(draw.randrange(1, 200_000) for _ in range(3)))
-    small = shapes._shrunk(shape, 3e9, 2**26)
+    small = shapes._shrink(shape, 3e9, 2**26)
     assert small.flops <= 3e9
     assert [size % 256 for size in small[:3]] == [size % 256 for size in shape[:3]]
 

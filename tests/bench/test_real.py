@@ -85,7 +85,7 @@ def test_what_a_card_executes(card, hip, able, monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
     monkeypatch.setattr(torch.version, "hip", hip)
-    rig = device.Rig(torch.device("cuda", 0))
+    rig = device.BenchRig(torch.device("cuda", 0))
     every = ["fp32", "tf32", "fp16", "bf16", "fp8", "int8"]
     assert [dtype for dtype in every if not rig.lacks(dtype)] == able.split()
 

@@ -37,7 +37,7 @@ def test_70b_needs_one_card_and_the_trap(cli):
 
 def test_rounding_by_hand():
     """With a scale of 1, e4m3 has steps of 2 from 16 on, and of 32 from 256."""
-    values, scale = fp8_quality.quantised(
+    values, scale = fp8_quality.quantise(
         torch.tensor([[448, 17.2, 300], [-896, 34.4, 0]]), E4M3, True
     )
     assert (values.float() * scale).tolist() == [[448, 18, 288], [-896, 36, 0]]
@@ -50,7 +50,7 @@ def test_emulation_gives_what_torchs_fp8_matmul_does(by_row, device):
         pytest.skip("needs Hopper or newer")
     x, weight = torch.randn(2, 32, 64, generator=torch.Generator().manual_seed(0)).to(device)
     native, emulated = (
-        fp8_quality.product(x, weight, E4M3, by_row, own).float() for own in (True, False)
+        fp8_quality.fp8_matmul(x, weight, E4M3, by_row, own).float() for own in (True, False)
     )
     assert (native - emulated).norm() < 0.005 * emulated.norm()
     assert 0.02 < (emulated - x @ weight.T).norm() / emulated.norm() < 0.06

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from timeit import repeat
 
-from flopsight.bench.search import Multiplier, search
-from flopsight.bench.window import Run, timed
+from flopsight.bench.search import CPU_TILE, Multiplier, search
+from flopsight.bench.window import Operation
 from flopsight.core.errors import InputError
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import plural
@@ -18,8 +19,11 @@ from flopsight.reports.results.benchmark import Shape
 
 _BUDGET_S = 0.7
 _MOST_ELEMENTS = 2**23
-_OWN_CORES, _DOUBTFUL_S = 0.7, 1800
-_MOST_BUFFER, _ROW = 2**30, 4096
+# A rate that was measured with less of the cores' time is too low, and is cached only briefly.
+_LEAST_CPU_SHARE = 0.7
+_BUSY_CACHE_S = 1800
+_MOST_MATRIX_BYTES = 2**30
+_ROW_LENGTH = 4096
 
 
 def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
@@ -29,7 +33,7 @@ def cpu_peak(dtype: str | None, *, use_torch: bool = True) -> Peak:
     name = detect.cpu().name
     # Ranks on one host share its cores, so their number is part of what was measured.
     key = f"{name} {dtype} {library} {os.environ.get('LOCAL_WORLD_SIZE', 1)}"
-    flops_per_s = _once(
+    flops_per_s = _measure_once(
         key, lambda: search(multiplier, _BUDGET_S, _MOST_ELEMENTS).flops_per_s, multiplier.units
     )
     return Peak(
@@ -48,29 +52,32 @@ def cpu_bandwidth() -> float:
     def measure() -> float:
         import numpy as np
 
-        rows = min(_MOST_BUFFER, 6 * host.cache_bytes()) // 4 // _ROW
-        matrix, vector = np.ones((rows, _ROW), np.float32), np.ones(_ROW, np.float32)
-        return matrix.nbytes / min(timed(lambda: matrix @ vector, tuple, 1) for _ in range(20))
+        rows = min(_MOST_MATRIX_BYTES, 6 * host.cache_bytes()) // 4 // _ROW_LENGTH
+        matrix, vector = np.ones((rows, _ROW_LENGTH), np.float32), np.ones(_ROW_LENGTH, np.float32)
+        return matrix.nbytes / min(repeat(lambda: matrix @ vector, number=1, repeat=20))
 
-    return _once(f"{detect.cpu().name} bandwidth {os.cpu_count()}", measure, os.cpu_count() or 1)
+    return _measure_once(
+        f"{detect.cpu().name} bandwidth {os.cpu_count()}", measure, os.cpu_count() or 1
+    )
 
 
-def _once(key: str, measure: Callable[[], float], threads: int) -> float:
-    """What was measured while other work had the cores is too low, and is not kept for long."""
+def _measure_once(key: str, measure: Callable[[], float], threads: int) -> float:
+    """The rate that is cached on disk under `key`, or else a new measurement of it."""
     path = _cache_folder() / f"cpu-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
-    doubtful = path.with_suffix(".busy")
+    busy_path = path.with_suffix(".busy")
     with contextlib.suppress(OSError):
-        if time.time() - doubtful.stat().st_mtime > _DOUBTFUL_S:
-            doubtful.unlink()
-    if (rate := _cached(path) or _cached(doubtful)) is None:
-        start, used_s = time.perf_counter(), time.process_time()
-        rate = measure()
-        share = (time.process_time() - used_s) / (time.perf_counter() - start) / threads
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_text(repr(rate))
-            draft.replace(path if share > _OWN_CORES else doubtful)
+        if time.time() - busy_path.stat().st_mtime > _BUSY_CACHE_S:
+            busy_path.unlink()
+    if rate := _read_rate(path) or _read_rate(busy_path):
+        return rate
+    wall_start, cpu_start = time.perf_counter(), time.process_time()
+    rate = measure()
+    cpu_share = (time.process_time() - cpu_start) / (time.perf_counter() - wall_start) / threads
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(repr(rate))
+        draft.replace(path if cpu_share > _LEAST_CPU_SHARE else busy_path)
     return rate
 
 
@@ -78,7 +85,7 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flopsight"
 
 
-def _cached(path: Path) -> float | None:
+def _read_rate(path: Path) -> float | None:
     try:
         flops_per_s = float(path.read_text())
     except (OSError, ValueError):
@@ -87,6 +94,7 @@ def _cached(path: Path) -> float | None:
 
 
 def _library(dtype: str, use_torch: bool) -> tuple[str, Multiplier]:
+    """A description of the library to measure with, and its matmuls."""
     if dtype not in ("fp64", "fp32", "bf16", "fp16"):
         raise InputError(f"a CPU has no native {dtype} matmul. Use --dtype fp32, bf16 or fp16.")
     if use_torch and find_spec("torch"):
@@ -99,15 +107,19 @@ def _library(dtype: str, use_torch: bool) -> tuple[str, Multiplier]:
     if dtype in ("fp32", "fp64"):
         import numpy as np
 
-        return f"numpy {np.__version__} on {os.cpu_count()} cores", _Numpy(f"float{dtype[2:]}")
+        return f"numpy {np.__version__} on {os.cpu_count()} cores", _NumpyMatmuls(
+            f"float{dtype[2:]}"
+        )
     raise InputError(
         f"measuring this CPU's {dtype} peak needs torch. Install the `torch` extra, or give "
         "--peak-tflops."
     )
 
 
-class _Numpy:
-    tile, units, is_gpu = (192, 192), os.cpu_count() or 1, False
+class _NumpyMatmuls:
+    tile = CPU_TILE
+    units = os.cpu_count() or 1
+    is_gpu = False
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
@@ -115,10 +127,10 @@ class _Numpy:
     def wait(self) -> None:
         pass
 
-    def product(self, shape: Shape) -> Run:
+    def matmul(self, shape: Shape) -> Operation:
         import numpy as np
 
-        drawn = np.random.default_rng(0).random(4099).astype(self._dtype)
-        a, b = np.resize(drawn, (shape.m, shape.k)), np.resize(drawn, (shape.n, shape.k)).T
+        values = np.random.default_rng(0).random(4099).astype(self._dtype)
+        a, b = np.resize(values, (shape.m, shape.k)), np.resize(values, (shape.n, shape.k)).T
         result = np.ones((shape.m, shape.n), self._dtype)
         return lambda: np.matmul(a, b, out=result)

@@ -1,102 +1,115 @@
-"""A real model on the user's text, in its own precision and with FP8 weights and activations."""
+"""What FP8 weights and activations cost a real model in perplexity, on the user's text."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from flopsight.bench.device import Rig, out_of_memory
+from flopsight.bench.device import BenchRig, is_out_of_memory
 from flopsight.core.dtypes import known_dtype
 from flopsight.core.errors import InputError, brief
 from flopsight.counting.tracer.build import in_dtype, quiet
 from flopsight.reports.results.inference import Accuracy, LayerError
 
-_WINDOW, _FEWEST_TOKENS, _CHARACTERS = 512, 32, 40
-_WORST = 5
-_Z = 1.96
+_CONTEXT_TOKENS = 512
+_FEWEST_TOKENS = 32
+_MOST_CHARACTERS_IN_A_TOKEN = 40
+_WORST_LAYERS = 5
+_Z_95 = 1.96
 
 
-def quantised(
-    x: torch.Tensor, kind: torch.dtype, by_row: bool
+def quantise(
+    x: torch.Tensor, dtype: torch.dtype, by_row: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row, or the whole, is scaled so that its largest value is the format's."""
-    x, most = x.float(), torch.finfo(kind).max
+    """FP8 values and their scale, which maps the largest of a row or of all to the dtype's."""
+    x = x.float()
+    dtype_max = torch.finfo(dtype).max
     largest = x.abs().amax(1, keepdim=True) if by_row else x.abs().amax()
-    scale = largest.clamp(min=1e-12) / most
-    return (x / scale).clamp(-most, most).to(kind), scale
+    scale = largest.clamp(min=1e-12) / dtype_max
+    return (x / scale).clamp(-dtype_max, dtype_max).to(dtype), scale
 
 
-def product(
-    x: torch.Tensor, weight: torch.Tensor, kind: torch.dtype, by_row: bool, native: bool
+def fp8_matmul(
+    x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype, by_row: bool, native: bool
 ) -> torch.Tensor:
     """x times the transposed weight. Emulation rounds the same values, and sums them in fp32."""
-    (a, a_scale), (b, b_scale) = (
-        quantised(each.contiguous(), kind, by_row) for each in (x, weight)
-    )
+    a, a_scale = quantise(x.contiguous(), dtype, by_row)
+    b, b_scale = quantise(weight.contiguous(), dtype, by_row)
     if native:
         return torch._scaled_mm(a, b.t(), a_scale, b_scale.t(), out_dtype=torch.bfloat16)
     return (a.float() * a_scale) @ (b.float() * b_scale).t()
 
 
-class _Layers:
-    """Every linear layer but the head. Until `active`, FP8 is only measured beside the real."""
+class _Fp8Hooks:
+    """Hooks that run every linear layer but the head in FP8 too.
 
-    def __init__(self, model: Any, rig: Rig, by_row: bool) -> None:
-        self.active, self._by_row, self._kind = False, by_row, rig.type_of("fp8")
+    While `active`, the FP8 result replaces the layer's own. Otherwise only its error is recorded.
+    `coverage` is the hooked layers' share of the weight matrices outside the embeddings and head.
+    """
+
+    def __init__(self, model: Any, rig: BenchRig, by_row: bool) -> None:
+        self.active = False
+        self._by_row = by_row
+        self._dtype = rig.type_of("fp8")
         self._native = not rig.lacks("fp8")
         self.emulated = not self._native
-        self.sums: dict[str, list[float]] = {}
+        self._squared_errors: dict[str, float] = defaultdict(float)
+        self._squared_outputs: dict[str, float] = defaultdict(float)
         ends = (model.get_output_embeddings(), model.get_input_embeddings())
-        own = 0
-        for name, part in model.named_modules():
-            if (type(part) is nn.Linear or type(part).__name__ == "Conv1D") and part not in ends:
-                part.register_forward_hook(self._hook(name))
-                own += part.weight.numel()
-        tables = {id(p.weight) for p in model.modules() if p in ends or isinstance(p, nn.Embedding)}
+        hooked_params = 0
+        for name, layer in model.named_modules():
+            if (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D") and layer not in ends:
+                layer.register_forward_hook(partial(self._hook, name))
+                hooked_params += layer.weight.numel()
+        tables = {id(m.weight) for m in model.modules() if m in ends or isinstance(m, nn.Embedding)}
         matrices = (w.numel() for w in model.parameters() if w.ndim > 1 and id(w) not in tables)
-        self.coverage = own / (sum(matrices) or 1)
+        self.coverage = hooked_params / (sum(matrices) or 1)
 
-    def _hook(self, name: str) -> Callable[..., torch.Tensor | None]:
-        def hook(layer: Any, args: Any, real: torch.Tensor) -> torch.Tensor | None:
-            if not real.numel():
-                return None
-            weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
-            found = self._product(args[0].reshape(-1, weight.shape[1]), weight).view(real.shape)
-            found = (found if layer.bias is None else found + layer.bias).to(real.dtype)
-            if self.active:
-                return found
-            sums = self.sums.setdefault(name, [0, 0])
-            sums[0] += float((found.float() - real.float()).square().sum())
-            sums[1] += float(real.float().square().sum())
+    def worst_layers(self) -> tuple[LayerError, ...]:
+        errors = (
+            LayerError(name=name, error=math.sqrt(squares / (self._squared_outputs[name] or 1)))
+            for name, squares in self._squared_errors.items()
+        )
+        return tuple(sorted(errors, key=lambda layer: -layer.error)[:_WORST_LAYERS])
+
+    def _hook(self, name: str, layer: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:
+        if not output.numel():
             return None
+        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
+        fp8 = self._matmul(args[0].reshape(-1, weight.shape[1]), weight).view(output.shape)
+        fp8 = (fp8 if layer.bias is None else fp8 + layer.bias).to(output.dtype)
+        if self.active:
+            return fp8
+        self._squared_errors[name] += float((fp8.float() - output.float()).square().sum())
+        self._squared_outputs[name] += float(output.float().square().sum())
+        return None
 
-        return hook
-
-    def _product(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        try:
-            return product(x, weight, self._kind, self._by_row, self._native)
-        except RuntimeError:
-            if not self._native:
-                raise
-            self.emulated = True
-            return product(x, weight, self._kind, self._by_row, native=False)
+    def _matmul(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        if self._native:
+            try:
+                return fp8_matmul(x, weight, self._dtype, self._by_row, native=True)
+            except RuntimeError:
+                self.emulated = True
+        return fp8_matmul(x, weight, self._dtype, self._by_row, native=False)
 
 
-def _loaded(name: str, device: torch.device) -> tuple[Any, Any]:
+def _load(name: str, device: torch.device) -> tuple[Any, Any]:
+    """A causal language model and its tokenizer."""
     import transformers
 
-    shown = transformers.logging.is_progress_bar_enabled()
+    had_progress_bar = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise InputError(f"{name} is quantised already. Give the model that it was made from.")
-        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        if getattr(config, "is_encoder_decoder", False) or (
-            masked and not getattr(config, "is_decoder", False)
-        ):
+        is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_encoder = is_masked_lm and not getattr(config, "is_decoder", False)
+        if is_encoder or getattr(config, "is_encoder_decoder", False):
             raise InputError(f"{name} is no causal language model, so it has no perplexity.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -110,70 +123,73 @@ def _loaded(name: str, device: torch.device) -> tuple[Any, Any]:
             "--model as a Hub id with its owner, or as a folder."
         ) from None
     finally:
-        if shown:
+        if had_progress_bar:
             transformers.logging.enable_progress_bar()
     return model.to(device).eval(), tokenizer
 
 
 def evaluate(
-    name: str, text: str, most_tokens: int, recipe: str, rig: Rig, tell: Callable[[str], None]
+    name: str, text: str, most_tokens: int, recipe: str, rig: BenchRig, tell: Callable[[str], None]
 ) -> Accuracy:
+    """Score the text's first `most_tokens` with and without FP8. `tell` shows a status line."""
     try:
         with quiet(), torch.inference_mode():
             tell(f"loading {name}")
-            return _evaluate(*_loaded(name, rig.device), text, most_tokens, recipe, rig, tell)
+            model, tokenizer = _load(name, rig.device)
+            rows = _token_rows(model, tokenizer, text, most_tokens, tell)
+            return _compare(model, rows, recipe, rig)
     except (RuntimeError, MemoryError) as error:
-        if not out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise InputError(f"{name} does not fit on {rig.name}. Evaluate a smaller one.") from None
 
 
-def _evaluate(
-    model: Any,
-    tokenizer: Any,
-    text: str,
-    most_tokens: int,
-    recipe: str,
-    rig: Rig,
-    tell: Callable[[str], None],
-) -> Accuracy:
-    ids = tokenizer(text[: most_tokens * _CHARACTERS], add_special_tokens=False)["input_ids"]
-    if len(ids := ids[:most_tokens]) < _FEWEST_TOKENS:
+def _token_rows(
+    model: Any, tokenizer: Any, text: str, most_tokens: int, tell: Callable[[str], None]
+) -> Iterator[list[int]]:
+    """The text's token ids, in rows that fit the model's context."""
+    text = text[: most_tokens * _MOST_CHARACTERS_IN_A_TOKEN]
+    ids = tokenizer(text, add_special_tokens=False)["input_ids"][:most_tokens]
+    if len(ids) < _FEWEST_TOKENS:
         raise InputError(f"the text has {len(ids)} tokens. Give {_FEWEST_TOKENS} or more.")
-    # Some models go astray without the mark that their tokenizer puts first.
-    first = [each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]
-    width = min(_WINDOW, getattr(model.config, "max_position_embeddings", None) or _WINDOW) - len(
-        first
-    )
-    layers = _Layers(model, rig, recipe == "rowwise")
-    losses: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
-    same = 0
+    # Some models go astray without the BOS token that their tokenizer puts first.
+    bos = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    context = getattr(model.config, "max_position_embeddings", None) or _CONTEXT_TOKENS
+    width = min(_CONTEXT_TOKENS, context) - len(bos)
     for start in range(0, len(ids) - 1, width):
         tell(f"token {start:,} of {len(ids):,}")
-        row, tops = torch.tensor([*first, *ids[start : start + width]], device=rig.device), []
-        for layers.active in (False, True):
-            scores = model(input_ids=row[None], use_cache=False).logits[0, :-1].float()
-            loss = nn.functional.cross_entropy(scores, row[1:], reduction="none")
-            losses[layers.active].append(loss.cpu().double())
-            tops.append(scores.argmax(1))
-        same += int((tops[0] == tops[1]).sum())
-    own, fp8 = map(torch.cat, losses)
-    if not (own.isfinite().all() and fp8.isfinite().all()):
+        yield [*bos, *ids[start : start + width]]
+
+
+def _compare(model: Any, rows: Iterator[list[int]], recipe: str, rig: BenchRig) -> Accuracy:
+    hooks = _Fp8Hooks(model, rig, by_row=recipe == "rowwise")
+    losses: dict[bool, list[torch.Tensor]] = {False: [], True: []}
+    agreements = 0
+    for ids in rows:
+        row = torch.tensor(ids, device=rig.device)
+        top_tokens = []
+        for in_fp8 in (False, True):
+            hooks.active = in_fp8
+            logits = model(input_ids=row[None], use_cache=False).logits[0, :-1].float()
+            loss = nn.functional.cross_entropy(logits, row[1:], reduction="none")
+            losses[in_fp8].append(loss.cpu().double())
+            top_tokens.append(logits.argmax(1))
+        agreements += int((top_tokens[0] == top_tokens[1]).sum())
+    baseline, fp8 = torch.cat(losses[False]), torch.cat(losses[True])
+    if not (baseline.isfinite().all() and fp8.isfinite().all()):
         raise InputError("the model's scores are not finite on this text. Check its weights.")
-    change, reach = float((fp8 - own).mean()), _Z * float((fp8 - own).std()) / math.sqrt(len(own))
-    errors = (
-        LayerError(name=n, error=math.sqrt(a / (b or 1))) for n, (a, b) in layers.sums.items()
-    )
+    change = float((fp8 - baseline).mean())
+    margin = _Z_95 * float((fp8 - baseline).std()) / math.sqrt(len(baseline))
     return Accuracy(
-        tokens=len(own),
+        tokens=len(baseline),
         dtype=known_dtype(model.dtype) or str(model.dtype),
         recipe=recipe,
-        emulated=layers.emulated,
-        coverage=layers.coverage,
-        perplexity=math.exp(own.mean()),
+        emulated=hooks.emulated,
+        coverage=hooks.coverage,
+        perplexity=math.exp(baseline.mean()),
         fp8_perplexity=math.exp(fp8.mean()),
         perplexity_change=math.expm1(change),
-        interval=(math.expm1(change - reach), math.expm1(change + reach)),
-        top_token_agreement=same / len(own),
-        worst_layers=tuple(sorted(errors, key=lambda each: -each.error)[:_WORST]),
+        interval=(math.expm1(change - margin), math.expm1(change + margin)),
+        top_token_agreement=agreements / len(baseline),
+        worst_layers=hooks.worst_layers(),
     )

@@ -3,37 +3,50 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from math import ceil
 
 import torch
 
-from flopsight.bench.device import Rig
+from flopsight.bench.device import BenchRig
+from flopsight.bench.window import Operation
 from flopsight.reports.results.benchmark import Shape
 
-Run = Callable[[], object]
+_RESULT_DTYPES = {"fp8": torch.bfloat16, "int8": torch.int32}
+_RANDOM_BLOCK = 2**20 + 7
+_ALIGNMENT = 256
+_MOST_COPIES = 512
+_CHECKED_ROWS = 48
 
-_RESULTS = {"fp8": torch.bfloat16, "int8": torch.int32}
-_DRAWN = 2**20 + 7
-_ALIGNED, _MOST_COPIES, _CHECKED = 256, 512, 48
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
-def _random(elements: int, kind: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Zeros would draw less power, and so run faster."""
+def _random(elements: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """At least so many normal values, as one block repeated.
+
+    Zeros would draw less power, and so run faster.
+    """
     generator = torch.Generator().manual_seed(0)
-    drawn = torch.randn(_DRAWN, generator=generator, dtype=torch.float32, device="cpu")
-    drawn = (drawn * 32).clamp(-127, 127) if kind is torch.int8 else drawn
-    raw = drawn.to(kind).view(torch.uint8).to(device)
-    return raw.repeat(-(-elements // _DRAWN)).view(kind)
+    block = torch.randn(_RANDOM_BLOCK, generator=generator, dtype=torch.float32, device="cpu")
+    if dtype is torch.int8:
+        block = (block * 32).clamp(-127, 127)
+    raw = block.to(dtype).view(torch.uint8).to(device)
+    return raw.repeat(ceil(elements / _RANDOM_BLOCK)).view(dtype)
 
 
 class Products:
-    """Each call takes other operands, so that twice `cache_bytes` pass before any comes again."""
+    """Torch's matmuls in one dtype, for any shape.
 
-    def __init__(self, rig: Rig, dtype: str, cache_bytes: int) -> None:
+    Calls rotate through copies of the operands, so that twice `cache_bytes` are read before any
+    comes again.
+    """
+
+    def __init__(self, rig: BenchRig, dtype: str, cache_bytes: int) -> None:
         self.tile, self.units, self.wait, self.is_gpu = rig.tile, rig.units, rig.wait, rig.is_gpu
-        self._device, self._kind = rig.device, rig.type_of(dtype)
-        self._least = 2 * cache_bytes // self._kind.itemsize
-        self._inputs = torch.empty(0, dtype=self._kind, device=rig.device)
-        self._results = torch.empty(0, dtype=_RESULTS.get(dtype, self._kind), device=rig.device)
+        self._inputs = torch.empty(0, dtype=rig.type_of(dtype), device=rig.device)
+        self._results = self._inputs.new_empty(0, dtype=_RESULT_DTYPES.get(dtype))
+        self._rotation_size = 2 * cache_bytes // self._inputs.itemsize
         self._multiply: Callable[..., object] = torch._int_mm if dtype == "int8" else torch.mm
         if dtype == "fp8":
             one = torch.ones((), dtype=torch.float32, device=rig.device)
@@ -41,34 +54,41 @@ class Products:
                 torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16
             )
 
-    def _operands(self, shape: Shape) -> list[tuple[torch.Tensor, ...]]:
-        m, n, k, layout = shape
-        a, b, c = (-(-size // _ALIGNED) * _ALIGNED for size in (m * k, n * k, m * n))
-        copies = max(1, min(_MOST_COPIES, -(-self._least // (a + b))))
-        if len(self._inputs) < copies * (a + b):
-            # What is there is let go first, and the new has room to spare for other shapes.
+    def _reserve(self, input_size: int, result_size: int) -> None:
+        """Grow the buffers, with room to spare for other shapes. The old ones are freed first."""
+        if len(self._inputs) < input_size:
             self._inputs = self._inputs.new_empty(0)
-            size = max(copies * (a + b), 2 * self._least)
-            self._inputs = _random(size, self._kind, self._device)
-        if len(self._results) < max(c, self._least // 2):
+            size = max(input_size, 2 * self._rotation_size)
+            self._inputs = _random(size, self._inputs.dtype, self._inputs.device)
+        if len(self._results) < (size := max(result_size, self._rotation_size // 2)):
             self._results = self._results.new_empty(0)
-            self._results = self._results.new_zeros(max(c, self._least // 2))
+            self._results = self._results.new_zeros(size)
 
-        def matrix(start: int, rows: int, columns: int, turned: str) -> torch.Tensor:
+    def _operands(self, shape: Shape) -> list[tuple[torch.Tensor, ...]]:
+        """Each copy's a, b and result, as views of the buffers."""
+        m, n, k, layout = shape
+        a_size, b_size, result_size = (round_up(s, _ALIGNMENT) for s in (m * k, n * k, m * n))
+        pair_size = a_size + b_size
+        copies = max(1, min(_MOST_COPIES, ceil(self._rotation_size / pair_size)))
+        self._reserve(copies * pair_size, result_size)
+        result_slots = len(self._results) // result_size
+
+        def matrix(start: int, rows: int, columns: int, order: str) -> torch.Tensor:
             flat = self._inputs[start : start + rows * columns]
-            return flat.view(columns, rows).t() if turned == "t" else flat.view(rows, columns)
+            return flat.view(columns, rows).t() if order == "t" else flat.view(rows, columns)
 
         return [
             (
-                matrix(copy * (a + b), m, k, layout[0]),
-                matrix(copy * (a + b) + a, k, n, layout[1]),
-                self._results[copy % (len(self._results) // c) * c :][: m * n].view(m, n),
+                matrix(copy * pair_size, m, k, layout[0]),
+                matrix(copy * pair_size + a_size, k, n, layout[1]),
+                self._results[copy % result_slots * result_size :][: m * n].view(m, n),
             )
             for copy in range(copies)
         ]
 
-    def product(self, shape: Shape) -> Run:
-        operands, multiply = cycle(self._operands(shape)), self._multiply
+    def matmul(self, shape: Shape) -> Operation:
+        operands = cycle(self._operands(shape))
+        multiply = self._multiply
 
         def run() -> None:
             a, b, result = next(operands)
@@ -78,21 +98,19 @@ class Products:
         return run
 
     def error(self, shape: Shape) -> float:
-        """Of rows and columns from all over the product, against the CPU's in fp64."""
+        """The relative error of evenly spaced rows and columns, against fp64 on the CPU."""
         a, b, result = self._operands(shape)[0]
         self._multiply(a, b, out=result.zero_())
-        rows, columns = (slice(None, None, size // _CHECKED | 1) for size in shape[:2])
-        left, right, found = (
-            each.cpu().double() for each in (a[rows], b[:, columns], result[rows, columns])
-        )
-        expected = left @ right
-        return float((found - expected).norm() / expected.norm())
+        rows, columns = (slice(None, None, size // _CHECKED_ROWS | 1) for size in shape[:2])
+        expected = a[rows].cpu().double() @ b[:, columns].cpu().double()
+        return float((result[rows, columns].cpu().double() - expected).norm() / expected.norm())
 
 
-def memory_kernels(rig: Rig, buffer_bytes: int) -> dict[str, tuple[Run, int]]:
-    """Each with the bytes that it reads and writes."""
+def memory_kernels(rig: BenchRig, buffer_bytes: int) -> dict[str, tuple[Operation, int]]:
+    """Kernels that measure memory bandwidth, each with the bytes that it reads and writes."""
     source = _random(buffer_bytes // 4, torch.float32, rig.device)
-    target, size = source.clone(), source.numel() * 4
+    target = source.clone()
+    size = source.nbytes
     return {
         "read": (source.sum, size),
         "copy": (lambda: target.copy_(source), 2 * size),

@@ -3,7 +3,7 @@
 import time
 from statistics import median
 
-from flopsight.bench.device import Rig
+from flopsight.bench.device import BenchRig
 from flopsight.bench.kernels import Products
 from flopsight.bench.search import search
 from flopsight.bench.session import Session
@@ -14,75 +14,78 @@ from flopsight.reports.results.benchmark import MatmulRate, Shape
 # Several times what rounding the result, or tf32's operands, gives on normal data.
 _TOLERANCE = {"fp32": 5e-5, "tf32": 5e-3, "fp16": 5e-3, "bf16": 2e-2, "fp8": 3e-2, "int8": 0}
 _SMALL = Shape(256, 256, 256)
-_EMULATED = 0.5
+# On a CPU, a dtype that is this many times slower than fp32 is taken to be emulated.
+_EMULATED_SLOWDOWN = 2
 _BURST_S, _PAUSE_S = 0.02, 0.25
 _SEARCH_S, _QUICK_SEARCH_S = 8.0, 1.0
-# One element takes up to four bytes, and the operands up to half of the memory.
-_BYTES_EACH = 8
 
 
-def unsupported(rig: Rig, dtype: str) -> str | None:
-    """Why there is no figure: a call that succeeds may still be emulated, or run in fp32."""
+def unsupported(rig: BenchRig, dtype: str) -> str | None:
+    """Why a dtype cannot be measured. A call that succeeds may be emulated, or run in fp32."""
     if reason := rig.lacks(dtype):
         return reason
-    own = Products(rig, dtype, 0)
+    matmuls = Products(rig, dtype, cache_bytes=0)
     try:
         with rig.precision(dtype):
-            error = own.error(_SMALL)
+            error = matmuls.error(_SMALL)
     except (RuntimeError, TypeError) as refusal:
         return f"torch refuses it ({brief(refusal)})"
     if dtype == "tf32" and error < _TOLERANCE["fp32"]:
         return "torch runs it as fp32 here"
     if dtype != "fp32" and not rig.is_gpu:
-        runs = (each.product(_SMALL) for each in (own, Products(rig, "fp32", 0)))
-        own_s, plain_s = (min(probe(run, rig.wait, 0.002) for _ in range(5)) for run in runs)
-        if plain_s < _EMULATED * own_s:
+        runs = matmuls.matmul(_SMALL), Products(rig, "fp32", cache_bytes=0).matmul(_SMALL)
+        dtype_s, fp32_s = (min(probe(run, rig.wait, 0.002) for _ in range(5)) for run in runs)
+        if dtype_s > _EMULATED_SLOWDOWN * fp32_s:
             return "torch does not use this CPU's instructions for it"
     return None
 
 
 def measure(session: Session, dtype: str) -> MatmulRate:
+    """Find the fastest shape, check its result, and run it for one window."""
     rig, group = session.rig, session.group
     if reason := session.objection(unsupported(rig, dtype)):
         return MatmulRate(dtype=dtype, status="unsupported", reason=reason)
-    room = min(group.gather(rig.free_bytes())) // _BYTES_EACH
-    products = Products(rig, dtype, min(rig.cache_bytes, room // 2))
+    room = session.matmul_room()
+    matmuls = Products(rig, dtype, min(rig.cache_bytes, room // 2))
     with rig.precision(dtype):
         session.tell(f"{dtype}: searching shapes")
-        found = search(products, _QUICK_SEARCH_S if session.quick else _SEARCH_S, room)
-        # All ranks hold one shape, so that they differ by their devices alone.
-        shapes = group.gather(found.shapes)[0]
-        bursts = [_burst(session, products, shape) for shape in shapes[: 2 - session.quick]]
-        shape = group.gather(_steadiest(session, products, shapes))[0]
-        error = products.error(shape)
+        fastest = search(matmuls, _QUICK_SEARCH_S if session.quick else _SEARCH_S, room)
+        # All ranks run rank 0's shapes, so that they differ by their devices alone.
+        shapes = group.gather(fastest.shapes)[0]
+        burst_shapes = shapes[:1] if session.quick else shapes[:2]
+        burst = max(_burst_rate(session, matmuls, shape) for shape in burst_shapes)
+        shape = group.gather(_best_sustained_shape(session, matmuls, shapes))[0]
+        error = matmuls.error(shape)
         wrong = None if error <= _TOLERANCE[dtype] else f"the product is off by {error:.2g}"
         if reason := session.objection(wrong):
             return MatmulRate(dtype=dtype, status="wrong", reason=reason, shape=shape[:3])
         session.tell(f"{dtype}: holding {shape.m} × {shape.n} × {shape.k}")
-        held, best = session.hold(dtype, products.product(shape), shape.flops)
+        sustained, best_slice = session.hold(dtype, matmuls.matmul(shape), shape.flops)
     return MatmulRate(
         dtype=dtype,
         status="measured",
-        burst_flops_per_s=max(min(group.gather(max(bursts))), best),
-        sustained_flops_per_s=held.rate,
+        burst_flops_per_s=max(min(group.gather(burst)), best_slice),
+        sustained_flops_per_s=sustained.rate,
         shape=shape[:3],
-        shapes_tried=found.tried,
+        shapes_tried=fastest.tried,
         error=error,
-        window=held,
+        window=sustained,
     )
 
 
-def _burst(session: Session, products: Products, shape: Shape) -> float:
-    """After a pause, a GPU has not yet met its power limit."""
-    run, rates = products.product(shape), []
+def _burst_rate(session: Session, matmuls: Products, shape: Shape) -> float:
+    """The FLOP/s just after a pause, before a GPU has met its power limit."""
+    run = matmuls.matmul(shape)
+    rates = []
     for _ in range(3 if session.quick else 8):
-        time.sleep(_PAUSE_S * session.rig.is_gpu)
-        rates.append(shape.flops / probe(run, products.wait, _BURST_S))
+        if session.rig.is_gpu:
+            time.sleep(_PAUSE_S)
+        rates.append(shape.flops / probe(run, matmuls.wait, _BURST_S))
     return median(sorted(rates)[-3:])
 
 
-def _steadiest(session: Session, products: Products, shapes: list[Shape]) -> Shape:
-    """Under a power limit, the shape with the best burst need not hold the best rate."""
+def _best_sustained_shape(session: Session, matmuls: Products, shapes: list[Shape]) -> Shape:
+    """Under a power limit, the shape with the best burst need not sustain the best rate."""
     if session.quick or not session.rig.is_gpu:
         return shapes[0]
-    return max(shapes, key=lambda s: s.flops / probe(products.product(s), products.wait, 2))
+    return max(shapes, key=lambda s: s.flops / probe(matmuls.matmul(s), matmuls.wait, 2))

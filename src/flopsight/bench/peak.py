@@ -24,7 +24,7 @@ def resolve_peak(
     *,
     use_torch: bool = True,
 ) -> Peak:
-    """`device` is a typed name, `cpu`, `local`, or a device that was detected."""
+    """The peak of a device: a typed name, `cpu`, `local`, or one that was detected."""
     precision = None if dtype is None else dtype_name(dtype)
     given = None if peak_tflops is None else quantities.tflops(peak_tflops, "--peak-tflops")
     if not isinstance(device, str | LocalDevice | None):
@@ -40,7 +40,7 @@ def resolve_peak(
         from flopsight.hardware import detect
 
         device = (detect.gpus() or [detect.cpu()])[0]
-    if (device.lower() if isinstance(device, str) else device.id) == "cpu":
+    if _is_cpu(device):
         if given is None:
             from flopsight.bench.cpu import cpu_peak
 
@@ -65,6 +65,10 @@ def resolve_peak(
     return peaks.datasheet_peak(entry, precision, findings)
 
 
+def _is_cpu(device: str | LocalDevice) -> bool:
+    return (device.lower() if isinstance(device, str) else device.id) == "cpu"
+
+
 def resolve_observed_peak(
     device: str | LocalDevice | None,
     dtype: str | None,
@@ -73,9 +77,8 @@ def resolve_observed_peak(
     *,
     use_torch: bool = True,
 ) -> Peak:
-    """For a dtype that a meter saw. Torch allows TF32 on any device, and some run fp32 for it."""
-    is_cpu = device is None or (device.lower() if isinstance(device, str) else device.id) == "cpu"
-    if dtype == "tf32" and not is_cpu:
+    """The peak for a dtype that a meter saw. Torch allows TF32 anywhere, but it may run as fp32."""
+    if dtype == "tf32" and device is not None and not _is_cpu(device):
         with suppress(InputError):
             return resolve_peak(device, dtype, peak_tflops, devices_file, use_torch=use_torch)
     dtype = "fp32" if dtype == "tf32" else dtype
@@ -88,11 +91,11 @@ def resolve_memory(
     measured: float | None = None,
     devices_file: str | os.PathLike[str] | None = None,
 ) -> Memory | None:
-    """The bandwidth is the user's, the datasheet's, the one that was `measured`, or this CPU's."""
+    """A device's memory. Its bandwidth is the user's, the datasheet's, `measured` or this CPU's."""
     device = peak.device if peak else None
-    entry = (
-        None if device == "cpu" else catalogue.printed(device, catalogue.catalogue(devices_file))
-    )
+    entry = None
+    if device != "cpu":
+        entry = catalogue.printed(device, catalogue.catalogue(devices_file))
     size = entry.memory_bytes if entry else None
     if bandwidth_gbs is not None:
         given = quantities.bandwidth(bandwidth_gbs, "--bandwidth-gbs")

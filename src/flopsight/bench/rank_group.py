@@ -10,29 +10,32 @@ from torch import distributed
 Item = TypeVar("Item")
 
 
-class Group:
+class RankGroup:
+    """A process group, or a single process if it is given none."""
+
     def __init__(self, group: Any = None) -> None:
         self._group = group
         self.rank = distributed.get_rank(group) if group else 0
         self.size = distributed.get_world_size(group) if group else 1
 
-    def gather(self, own: Item) -> list[Item]:
-        """Every rank's, once all have come this far."""
-        everyones = [own] * self.size
+    def gather(self, value: Item) -> list[Item]:
+        """Every rank's value, once all have come this far."""
+        values = [value] * self.size
         if self._group:
-            distributed.all_gather_object(everyones, own, self._group)
-        return everyones
+            distributed.all_gather_object(values, value, self._group)
+        return values
 
 
 @contextmanager
-def joined() -> Iterator[Group]:
+def joined() -> Iterator[RankGroup]:
+    """The ranks of the caller's process group, or those that torchrun started, or this alone."""
     if distributed.is_available() and distributed.is_initialized():
-        yield Group(distributed.new_group(backend="gloo"))
+        yield RankGroup(distributed.new_group(backend="gloo"))
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
         distributed.init_process_group("gloo")
         try:
-            yield Group(distributed.group.WORLD)
+            yield RankGroup(distributed.group.WORLD)
         finally:
             distributed.destroy_process_group()
     else:
-        yield Group()
+        yield RankGroup()

@@ -7,19 +7,26 @@ from statistics import fmean
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
-from flopsight.bench.window import Run, probe
+from flopsight.bench.window import Operation, probe
 from flopsight.reports.results.benchmark import Shape
 
+GPU_TILE, CPU_TILE = (128, 256), (192, 192)
+# A wave is one tile of the result for each of the device's units.
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _GPU_DEPTHS, _CPU_DEPTHS = (2048, 4096, 8192, 16384), (384, 768, 1536, 3072)
-_LARGEST, _LEAST_FILL, _MOST_OBLONG = 20480, 0.97, 6
+_LONGEST_SIDE = 20480
+_LEAST_FILL = 0.97
+_MOST_ASPECT_RATIO = 6
 _SMALLEST = Shape(256, 256, 256)
-# Shares of the budget: for one call, for the candidates, and up to the end of their neighbours.
-_ONE_CALL, _SCOUTING, _REFINING = 0.03, 0.45, 0.6
+# Shares of the budget: the longest single call, and the time at which each stage ends.
+_LONGEST_CALL = 0.03
+_CANDIDATES_END, _NEIGHBOURS_END, _ROUND_ENDS = 0.45, 0.6, (0.75, 0.9, 1)
 _LEADERS, _FINALISTS = 3, 8
 
 
 class Multiplier(Protocol):
+    """A library's matmuls on one device. The properties are those of a `BenchRig`."""
+
     @property
     def tile(self) -> tuple[int, int]: ...
 
@@ -30,13 +37,13 @@ class Multiplier(Protocol):
     def is_gpu(self) -> bool: ...
 
     @property
-    def wait(self) -> Run: ...
+    def wait(self) -> Operation: ...
 
-    def product(self, shape: Shape) -> Run: ...
+    def matmul(self, shape: Shape) -> Operation: ...
 
 
-class Found(NamedTuple):
-    """`shapes` are the fastest, best first, and `flops_per_s` is the best of all probes."""
+class SearchResult(NamedTuple):
+    """The fastest shapes, best first, the best rate of any probe, and how many were tried."""
 
     shapes: list[Shape]
     flops_per_s: float
@@ -44,14 +51,17 @@ class Found(NamedTuple):
 
 
 def candidates(tile: tuple[int, int], units: int, is_gpu: bool) -> Iterator[Shape]:
-    """Results whose tiles fill whole waves of the device's units, and the powers of two."""
+    """Shapes whose result's tiles fill whole waves of the device's units, and the powers of two."""
     for waves in _WAVES:
-        tiles, fitting = waves * units, []
-        for rows in range(1, min(tiles, _LARGEST // tile[0]) + 1):
-            m, n = rows * tile[0], tiles // rows * tile[1]
-            fill, oblong = rows * (tiles // rows) / tiles, max(m / n, n / m)
-            if fill >= _LEAST_FILL and oblong <= _MOST_OBLONG and n <= _LARGEST:
-                fitting.append((-fill, oblong, m, n))
+        tiles = waves * units
+        fitting = []
+        for rows in range(1, min(tiles, _LONGEST_SIDE // tile[0]) + 1):
+            columns = tiles // rows
+            m, n = rows * tile[0], columns * tile[1]
+            fill = rows * columns / tiles
+            aspect_ratio = max(m / n, n / m)
+            if fill >= _LEAST_FILL and aspect_ratio <= _MOST_ASPECT_RATIO and n <= _LONGEST_SIDE:
+                fitting.append((-fill, aspect_ratio, m, n))
         for *_, m, n in sorted(fitting)[:2]:
             yield from (Shape(m, n, k) for k in (_GPU_DEPTHS if is_gpu else _CPU_DEPTHS))
     for size in (2**power for power in range(9, 15)):
@@ -67,53 +77,57 @@ def _neighbours(shape: Shape) -> Iterator[Shape]:
     )
 
 
-def search(multiplier: Multiplier, budget_s: float, most_elements: int = 2**31) -> Found:
-    """A look at many shapes, then at the leaders' neighbours, then rounds that halve the field."""
-    start = perf_counter()
+def _one_of_each_size(shapes: list[Shape]) -> list[Shape]:
+    """For each power of two in FLOPs, the shape that is nearest to a cube. The smallest first."""
+    by_size: dict[int, Shape] = {}
+    for shape in sorted(shapes, key=lambda s: abs(log(sqrt(s.m * s.n) / s.k))):
+        by_size.setdefault(shape.flops.bit_length(), shape)
+    return [by_size[size] for size in sorted(by_size)]
+
+
+def search(multiplier: Multiplier, budget_s: float, most_elements: int = 2**31) -> SearchResult:
+    """Probe many shapes, then the leaders' neighbours, then the finalists in knockout rounds."""
     rates: dict[Shape, list[float]] = defaultdict(list)
 
     def score(shape: Shape) -> float:
         # Other work only ever slows a probe, so the faster half is the truer.
-        own = sorted(rates[shape])
-        return fmean(own[len(own) // 2 :])
+        ordered = sorted(rates[shape])
+        return fmean(ordered[len(ordered) // 2 :])
 
     def leaders(most: int) -> list[Shape]:
         return sorted(rates, key=score, reverse=True)[:most]
 
     def measure(shape: Shape) -> None:
-        run = multiplier.product(shape)
+        run = multiplier.matmul(shape)
         if shape not in rates:
             # A library chooses its kernel at the first call.
             run()
             multiplier.wait()
         rates[shape].append(shape.flops / probe(run, multiplier.wait, budget_s / 1000))
 
-    def scout(shape: Shape, until: float) -> None:
-        quick = shape.flops / score(*leaders(1)) <= _ONE_CALL * budget_s
+    def measure_if_new(shape: Shape, until: float) -> None:
+        is_quick = shape.flops / score(*leaders(1)) <= _LONGEST_CALL * budget_s
         fits = shape.k > 0 and shape.elements <= most_elements
-        if quick and fits and shape not in rates and perf_counter() - start < until * budget_s:
+        if is_quick and fits and shape not in rates and perf_counter() - start < until * budget_s:
             measure(shape)
 
     measure(_SMALLEST)
     start = perf_counter()
     pool = [*dict.fromkeys(candidates(multiplier.tile, multiplier.units, multiplier.is_gpu))]
     # One shape of each size shows where the best lie. The rest are tried from there outwards.
-    ladder: dict[int, Shape] = {}
-    for shape in sorted(pool, key=lambda each: abs(log(sqrt(each.m * each.n) / each.k))):
-        ladder.setdefault(shape.flops.bit_length(), shape)
-    for _, shape in sorted(ladder.items()):
-        scout(shape, _SCOUTING)
-    centre = fmean(log(each.flops) for each in leaders(2))
-    for shape in sorted(pool, key=lambda each: abs(log(each.flops) - centre)):
-        scout(shape, _SCOUTING)
-    for shape in [each for leader in leaders(_LEADERS) for each in _neighbours(leader)]:
-        scout(shape, _REFINING)
+    for shape in _one_of_each_size(pool):
+        measure_if_new(shape, _CANDIDATES_END)
+    centre = fmean(log(leader.flops) for leader in leaders(2))
+    for shape in sorted(pool, key=lambda s: abs(log(s.flops) - centre)):
+        measure_if_new(shape, _CANDIDATES_END)
+    for leader in leaders(_LEADERS):
+        for shape in _neighbours(leader):
+            measure_if_new(shape, _NEIGHBOURS_END)
 
-    field = leaders(_FINALISTS)
-    for until in (0.75, 0.9, 1):
+    finalists = leaders(_FINALISTS)
+    for until in _ROUND_ENDS:
         while perf_counter() - start < until * budget_s:
-            for shape in field:
+            for shape in finalists:
                 measure(shape)
-        best = sorted(field, key=score, reverse=True)
-        field = best[: max(2, len(best) // 2)]
-    return Found(field, max(map(max, rates.values())), len(rates))
+        finalists = sorted(finalists, key=score, reverse=True)[: max(2, len(finalists) // 2)]
+    return SearchResult(finalists, max(map(max, rates.values())), len(rates))

@@ -5,27 +5,30 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from flopsight.bench import window
-from flopsight.bench.device import Rig
-from flopsight.bench.rank_group import Group
+from flopsight.bench.device import BenchRig
+from flopsight.bench.rank_group import RankGroup
 from flopsight.reports.results.benchmark import Held, Spread
 
 
 @dataclass(kw_only=True)
 class Session:
-    """`tell` is given what is being measured. `spreads` grow as figures are compared by rank."""
+    """The device, ranks and settings of a benchmark.
 
-    rig: Rig
-    group: Group
+    `tell` shows a status line. `spreads` collects how much the ranks differ in each figure.
+    """
+
+    rig: BenchRig
+    group: RankGroup
     duration_s: float
     quick: bool
     tell: Callable[[str], None]
     spreads: list[Spread] = field(default_factory=list)
 
     def hold(
-        self, name: str, run: window.Run, work: float, *, settle: bool = True
+        self, name: str, run: window.Operation, work: float, *, settle: bool = True
     ) -> tuple[Held, float]:
-        """The window of the slowest rank, which is the pace of a synchronous job."""
-        own = window.hold(
+        """`window.sustain` on all ranks. The slowest one's result is a synchronous job's pace."""
+        result = window.sustain(
             run,
             self.rig.wait,
             work,
@@ -34,18 +37,25 @@ class Session:
             gather=self.group.gather,
             settle=settle,
         )
-        everyones = self.group.gather(own)
-        if len(everyones) == 1:
-            return own
-        self.spreads.append(spread(name, [held.rate for held, _ in everyones]))
-        return everyones[self.spreads[-1].slowest]
+        results = self.group.gather(result)
+        if len(results) == 1:
+            return result
+        self.spreads.append(spread(name, [sustained.rate for sustained, _ in results]))
+        return results[self.spreads[-1].slowest]
 
-    def objection(self, own: str | None) -> str | None:
-        """The first that any rank has, so that all leave out the same things."""
-        found = [(rank, said) for rank, said in enumerate(self.group.gather(own)) if said]
-        if found and len(found) < self.group.size:
-            return f"on rank {found[0][0]}, {found[0][1]}"
-        return found[0][1] if found else None
+    def objection(self, reason: str | None) -> str | None:
+        """The first reason that any rank has to skip a measurement, so that all skip it."""
+        reasons = {rank: text for rank, text in enumerate(self.group.gather(reason)) if text}
+        if not reasons:
+            return None
+        rank = min(reasons)
+        if len(reasons) == self.group.size:
+            return reasons[rank]
+        return f"on rank {rank}, {reasons[rank]}"
+
+    def matmul_room(self) -> int:
+        """The most elements for a matmul on any rank: half the memory, at four bytes each."""
+        return min(self.group.gather(self.rig.free_bytes())) // 8
 
 
 def spread(name: str, values: Sequence[float]) -> Spread:

@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from math import ceil
 from typing import NamedTuple
 
-from flopsight.bench.kernels import Products
+from flopsight.bench.kernels import Products, round_up
 from flopsight.bench.session import Session
 from flopsight.bench.window import probe
 from flopsight.core.dtypes import BITS
@@ -14,18 +15,20 @@ from flopsight.core.model import Convolution, Matmul, Model
 from flopsight.reports.results.benchmark import ModelShape, Shape
 
 # Tensor cores load rows in units of 16 bytes.
-_ALIGNED_BITS, _PADDED = 128, 64
-_KEPT = 256
+_ALIGNED_BITS = 128
+_PADDING_UNIT = 64
+# A side that is shrunk keeps its remainder by this, and so its alignment.
+_SHRINK_UNIT = 256
 _MOST_SHAPES = 60
 _BUDGET_S, _QUICK_BUDGET_S = 30, 6
 _ROW_PARALLEL = re.compile(
     r"(o_proj|down_proj|out_proj|c_proj|dense|_to_h|wo|\bo|out_lin|lin2|fc2)$"
 )
-_WHOLE = re.compile(r"router|_a_proj|latent")
+_NOT_SHARDED = re.compile(r"router|_a_proj|latent")
 
 
 class Layer(NamedTuple):
-    """`calls` products in a pass, each of `rows` by a weight of `inputs` × `outputs`."""
+    """A linear layer: `calls` matmuls in a pass, of `rows` by an `inputs` × `outputs` weight."""
 
     name: str
     rows: int
@@ -35,20 +38,22 @@ class Layer(NamedTuple):
 
 
 def layers_of(model: Model, rows: Callable[[Matmul], int]) -> Iterator[Layer]:
-    """Tokens are taken to spread evenly over the experts."""
+    """A model's linear layers. Tokens are taken to spread evenly over the experts."""
     for part, repeats in model.parts():
         if not isinstance(part, Matmul) or isinstance(part, Convolution):
             continue
         if visits := rows(part) * part.visits:
-            each = max(1, visits // part.copies)
-            yield Layer(part.name, each, part.inputs, part.outputs, repeats * visits / each)
+            per_call = max(1, visits // part.copies)
+            yield Layer(part.name, per_call, part.inputs, part.outputs, repeats * visits / per_call)
 
 
-def _sliced(layer: Layer, tp: int) -> Layer:
-    if _WHOLE.search(layer.name):
+def _shard(layer: Layer, tp: int) -> Layer:
+    """The layer as tensor parallelism splits it, with the calls of all its shards."""
+    if _NOT_SHARDED.search(layer.name):
         return layer
-    side = "inputs" if _ROW_PARALLEL.search(layer.name) else "outputs"
-    return layer._replace(calls=layer.calls * tp, **{side: -(-getattr(layer, side) // tp)})
+    if _ROW_PARALLEL.search(layer.name):
+        return layer._replace(calls=layer.calls * tp, inputs=ceil(layer.inputs / tp))
+    return layer._replace(calls=layer.calls * tp, outputs=ceil(layer.outputs / tp))
 
 
 def _passes(layer: Layer, train: bool, bits: int) -> Iterator[tuple[str, Shape]]:
@@ -60,21 +65,28 @@ def _passes(layer: Layer, train: bool, bits: int) -> Iterator[tuple[str, Shape]]
         yield WEIGHT_GRAD, Shape(outputs, inputs, rows, "tn" if bits > 8 else "nt")
 
 
-def _shrunk(shape: Shape, most_flops: float, most_elements: int) -> Shape:
-    """The longest side is halved, and keeps its alignment."""
-    while (shape.flops > most_flops or shape.elements > most_elements) and (
-        longest := max(shape[:3])
-    ) >= 4 * _KEPT:
-        half = longest // 2 // _KEPT * _KEPT + longest % _KEPT
+def _shrink(shape: Shape, most_flops: float, most_elements: int) -> Shape:
+    """Halve the longest side until the shape is within the limits, or its sides are all short."""
+    while shape.flops > most_flops or shape.elements > most_elements:
         sizes = list(shape[:3])
-        sizes[sizes.index(longest)] = half
+        longest = max(sizes)
+        if longest < 4 * _SHRINK_UNIT:
+            break
+        units, remainder = divmod(longest, _SHRINK_UNIT)
+        sizes[sizes.index(longest)] = units // 2 * _SHRINK_UNIT + remainder
         shape = Shape(sizes[0], sizes[1], sizes[2], shape.layout)
     return shape
 
 
-def _padded(shape: Shape, unit: int, only: Iterable[int]) -> Shape:
-    m, n, k = (-(-size // unit) * unit if size in only else size for size in shape[:3])
+def _pad(shape: Shape, unit: int, sizes_to_pad: Iterable[int]) -> Shape:
+    m, n, k = (round_up(size, unit) if size in sizes_to_pad else size for size in shape[:3])
     return Shape(m, n, k, shape.layout)
+
+
+def _misaligned_axes(pass_: str, shape: Shape, bits: int) -> list[int]:
+    """Which of m, n and k are misaligned sizes of the weight. The tokens are the user's choice."""
+    weight_axes = (0, 1) if pass_ == WEIGHT_GRAD else (1, 2)
+    return [axis for axis in weight_axes if shape[:3][axis] * bits % _ALIGNED_BITS]
 
 
 def measure(
@@ -87,51 +99,57 @@ def measure(
     model_flops: float,
     best_per_s: float,
 ) -> Iterator[ModelShape]:
-    """The costliest first. Each is timed in a burst, with cold caches."""
-    rig, bits = session.rig, BITS[dtype]
-    work: dict[tuple[str, Shape], float] = defaultdict(float)
-    names: dict[tuple[str, Shape], dict[str, None]] = defaultdict(dict)
-    for layer in (_sliced(each, tp) for each in layers):
-        for key in _passes(layer, train, bits):
-            work[key] += key[1].flops * layer.calls
-            names[key][layer.name] = None
-    whole = max(model_flops, sum(work.values()))
-    costliest = sorted(work, key=lambda key: -work[key])[:_MOST_SHAPES]
-    each_s = (_QUICK_BUDGET_S if session.quick else _BUDGET_S) / max(1, len(costliest))
-    room = min(session.group.gather(rig.free_bytes())) // 8
-    products = Products(rig, dtype, min(rig.cache_bytes, room // 2))
+    """Time the layers' distinct matmuls, the costliest first, in bursts with cold caches."""
+    rig = session.rig
+    bits = BITS[dtype]
+    flops: dict[tuple[str, Shape], float] = defaultdict(float)
+    names: dict[tuple[str, Shape], list[str]] = defaultdict(list)
+    for layer in layers:
+        shard = _shard(layer, tp)
+        for pass_, shape in _passes(shard, train, bits):
+            flops[pass_, shape] += shape.flops * shard.calls
+            names[pass_, shape].append(layer.name)
+    total_flops = max(model_flops, sum(flops.values()))
+    costliest = sorted(flops, key=lambda key: -flops[key])[:_MOST_SHAPES]
+    shape_budget_s = (_QUICK_BUDGET_S if session.quick else _BUDGET_S) / max(1, len(costliest))
+    room = session.matmul_room()
+    matmuls = Products(rig, dtype, min(rig.cache_bytes, room // 2))
+    most_elements = min(room, 2**31 if rig.is_gpu else 2**26)
 
     def seconds(shape: Shape) -> float:
         # Eight-bit kernels refuse what is not aligned, so a job has to pad it.
-        run = products.product(_padded(shape, 32, shape[:3]) if bits == 8 else shape)
-        own_s = min(probe(run, rig.wait, min(0.02, each_s / 10)) for _ in range(3))
-        return max(session.group.gather(own_s))
-
-    for key in costliest:
-        stage, shape = key
-        session.tell(f"{next(iter(names[key]))}, {stage.replace('_', ' ')}")
-        small = _shrunk(shape, best_per_s * each_s / 8, min(room, 2**31 if rig.is_gpu else 2**26))
-        # The tokens are the user's to choose, and the weight's sizes the model's.
-        sides = (0, 1) if stage == WEIGHT_GRAD else (1, 2)
-        odd = [side for side in sides if int(shape[side]) * bits % _ALIGNED_BITS]
+        run = matmuls.matmul(_pad(shape, 32, shape[:3]) if bits == 8 else shape)
         with rig.precision(dtype):
-            time_s = seconds(small)
-            padded_s = odd and seconds(_padded(small, _PADDED, [small[:3][side] for side in odd]))
-        size = shape[:3][odd[0]] if odd else None
+            best_s = min(probe(run, rig.wait, min(0.02, shape_budget_s / 10)) for _ in range(3))
+        return max(session.group.gather(best_s))
+
+    for pass_, shape in costliest:
+        components = tuple(dict.fromkeys(names[pass_, shape]))
+        session.tell(f"{components[0]}, {pass_.replace('_', ' ')}")
+        small = _shrink(shape, best_per_s * shape_budget_s / 8, most_elements)
+        time_s = seconds(small)
+        misaligned = padded = speedup = None
+        if axes := _misaligned_axes(pass_, shape, bits):
+            misaligned = shape[:3][axes[0]]
+            padded = round_up(misaligned, _PADDING_UNIT)
+            speedup = time_s / seconds(_pad(small, _PADDING_UNIT, [small[:3][a] for a in axes]))
         yield ModelShape(
-            components=tuple(names[key]),
-            pass_=stage,
+            components=components,
+            pass_=pass_,
             shape=shape[:3],
             timed_shape=small[:3],
-            share=work[key] / whole,
+            share=flops[pass_, shape] / total_flops,
             flops_per_s=small.flops / time_s,
-            misaligned=size,
-            padded=size and -(-size // _PADDED) * _PADDED,
-            padded_speedup=time_s / padded_s if padded_s else None,
+            misaligned=misaligned,
+            padded=padded,
+            padded_speedup=speedup,
         )
 
 
 def best_rate(shapes: Iterable[ModelShape], sustained: float) -> float:
-    """No shape holds more than the best does, and the rest of the work is taken to hold as much."""
-    slower = (each.share * max(0, 1 / each.flops_per_s - 1 / sustained) for each in shapes)
-    return 1 / (1 / sustained + sum(slower))
+    """The most FLOP/s for a model: the harmonic mean of its shapes' rates, by their shares.
+
+    No shape is taken to beat the device's `sustained` rate, and untimed work is taken to reach it.
+    """
+    excess = (shape.share * max(0, 1 / shape.flops_per_s - 1 / sustained) for shape in shapes)
+    return 1 / (1 / sustained + sum(excess))

@@ -8,15 +8,17 @@ from typing import NamedTuple
 from flopsight.hardware.device import LocalDevice
 
 
-class _Driver(NamedTuple):
+class _DriverApi(NamedTuple):
+    """A vendor's driver API: the prefix of its functions, and the libraries that may hold it."""
+
     prefix: str
     libraries: tuple[str, ...]
     sm_count_attribute: int
 
 
 _DRIVERS = (
-    _Driver("cu", ("libcuda.so.1", "nvcuda.dll"), 16),
-    _Driver("hip", ("libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"), 63),
+    _DriverApi("cu", ("libcuda.so.1", "nvcuda.dll"), 16),
+    _DriverApi("hip", ("libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"), 63),
 )
 
 
@@ -25,30 +27,32 @@ def gpus() -> list[LocalDevice]:
     for driver in _DRIVERS:
         for name in driver.libraries:
             try:
-                found = _ask(ctypes.CDLL(name), driver)
+                devices = _list_gpus(ctypes.CDLL(name), driver)
             except (OSError, AttributeError):
                 continue
-            if found:
-                return found
+            if devices:
+                return devices
     return []
 
 
-def _ask(library: ctypes.CDLL, driver: _Driver) -> list[LocalDevice]:
+def _list_gpus(library: ctypes.CDLL, driver: _DriverApi) -> list[LocalDevice]:
     def call(function: str, *args: object) -> None:
         if status := getattr(library, driver.prefix + function)(*args):
             raise OSError(f"{function} returned {status}")
 
     call("Init", 0)
-    count, handle, units = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    count, handle, sm_count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     call("DeviceGetCount" if driver.prefix == "cu" else "GetDeviceCount", ctypes.byref(count))
-    found = []
+    devices = []
     for index in range(count.value):
         name = ctypes.create_string_buffer(256)
         call("DeviceGet", ctypes.byref(handle), index)
         call("DeviceGetName", name, len(name), handle)
-        call("DeviceGetAttribute", ctypes.byref(units), driver.sm_count_attribute, handle)
-        found.append(LocalDevice(name=name.value.decode(errors="replace"), sm_count=units.value))
-    return found
+        call("DeviceGetAttribute", ctypes.byref(sm_count), driver.sm_count_attribute, handle)
+        devices.append(
+            LocalDevice(name=name.value.decode(errors="replace"), sm_count=sm_count.value)
+        )
+    return devices
 
 
 def cpu() -> LocalDevice:

@@ -20,12 +20,12 @@ from flopsight.core.counters import (
 
 PERIOD_S = 1.0
 # NVML's ids of the GPM metrics, which come as percentages.
-_ACTIVITY = {SM: 2, TENSOR: 5, DRAM: 10}
+_GPM_METRICS = {SM: 2, TENSOR: 5, DRAM: 10}
 _MOST_KEPT = 3600
 
 
 class Sampler:
-    """The device is found by its UUID, since NVML and CUDA may number devices differently."""
+    """Samples one GPU, which is given by UUID since NVML and CUDA may number GPUs differently."""
 
     def __init__(self, uuid: str, on_fault: Callable[[Exception], None]) -> None:
         self._samples: deque[dict[str, float]] = deque(maxlen=_MOST_KEPT)
@@ -55,9 +55,9 @@ class Sampler:
                 pynvml.nvmlInit()
                 stack.callback(pynvml.nvmlShutdown)
                 handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-                activity = _Activity(pynvml, handle, stack)
+                activity = _GpmActivity(pynvml, handle, stack)
                 while not self._stopped.wait(PERIOD_S):
-                    sample = _state(pynvml, handle) | activity.since_last()
+                    sample = _read_state(pynvml, handle) | activity.since_last()
                     if TENSOR in sample and CLOCK in sample:
                         sample[TENSOR_HZ] = sample[TENSOR] * sample[CLOCK]
                     self._samples.append(sample)
@@ -65,8 +65,8 @@ class Sampler:
             on_fault(error)
 
 
-def _state(nvml: Any, handle: Any) -> dict[str, float]:
-    """What the device will say. A virtual or consumer one keeps some of it back."""
+def _read_state(nvml: Any, handle: Any) -> dict[str, float]:
+    """The clock, power, utilization and throttle reasons. A virtual or consumer GPU lacks some."""
     state: dict[str, float] = {}
     with suppress(nvml.NVMLError):
         state[CLOCK] = nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM) * 1e6
@@ -82,8 +82,8 @@ def _state(nvml: Any, handle: Any) -> dict[str, float]:
     return state
 
 
-class _Activity:
-    """Hopper and newer count their own activity between two snapshots."""
+class _GpmActivity:
+    """SM, tensor core and DRAM activity between two snapshots, which Hopper and newer measure."""
 
     def __init__(self, nvml: Any, handle: Any, stack: ExitStack) -> None:
         self._nvml, self._handle = nvml, handle
@@ -101,9 +101,10 @@ class _Activity:
         if not self._snapshots:
             return {}
         request = nvml.c_nvmlGpmMetricsGet_t()
-        request.version, request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(_ACTIVITY)
+        request.version = nvml.NVML_GPM_METRICS_GET_VERSION
+        request.numMetrics = len(_GPM_METRICS)
         request.sample1, request.sample2 = self._snapshots
-        for metric, number in zip(request.metrics, _ACTIVITY.values(), strict=False):
+        for metric, number in zip(request.metrics, _GPM_METRICS.values(), strict=False):
             metric.metricId = number
         try:
             nvml.nvmlGpmSampleGet(self._handle, self._snapshots[1])
@@ -113,6 +114,6 @@ class _Activity:
             return {}
         return {
             name: metric.value / 100
-            for name, metric in zip(_ACTIVITY, request.metrics, strict=False)
+            for name, metric in zip(_GPM_METRICS, request.metrics, strict=False)
             if metric.nvmlReturn == nvml.NVML_SUCCESS and 0 <= metric.value <= 100
         }

@@ -6,19 +6,19 @@ from flopsight.hardware.device import LocalDevice
 
 
 def job_device(
-    named: object, module: torch.nn.Module | None, batch_device: torch.device | None
+    given: object, module: torch.nn.Module | None, batch_device: torch.device | None
 ) -> torch.device | None:
-    """The accelerator that anything of the job is on; else the CPU, if anything is there."""
-    if isinstance(named, torch.device) or str(named).partition(":")[0] in ("cuda", "xpu", "mps"):
-        return torch.device(str(named))
+    """The device that the user named, or else the one that holds the weights or the batch."""
+    if isinstance(given, torch.device) or str(given).partition(":")[0] in ("cuda", "xpu", "mps"):
+        return torch.device(str(given))
     weights = list(module.parameters()) if module is not None else []
     for device in (*(weight.device for weight in weights), batch_device):
         if device is not None and device.type not in ("cpu", "meta"):
             return device
     # Batches come from a loader on the host, and offloaded shards rest there. Plain weights that
     # are there mean a job on the CPU, whatever else has touched the GPU.
-    plain = weights and all(type(weight) is torch.nn.Parameter for weight in weights)
-    if torch.cuda.is_initialized() and not plain:
+    has_plain_weights = weights and all(type(weight) is torch.nn.Parameter for weight in weights)
+    if torch.cuda.is_initialized() and not has_plain_weights:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if weights or batch_device else None
 
@@ -30,6 +30,7 @@ def nvidia_uuid(device: torch.device) -> str | None:
 
 
 def describe(device: torch.device) -> str | LocalDevice:
+    """A torch device in the form that `resolve_peak` takes."""
     if device.type == "cpu":
         return "cpu"
     if device.type == "cuda":
