@@ -1,7 +1,6 @@
 """One declaration of an option serves Python, its type checker and the command line."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from mypy import api as mypy
 import flopsight
 from flopsight.api.options.declaration import options_of
 from flopsight.api.options.shared import WorkloadKeywords
-from flopsight.api.workload import WorkloadOptions
+from flopsight.api.workload_options import WorkloadOptions
 
 OPERANDS = {
     "benchmark": ["matmul"],
@@ -64,9 +63,7 @@ def test_a_choice_after_a_flag_becomes_the_keywords_value():
 
 
 def test_the_workload_holds_every_keyword_that_is_declared_for_it():
-    assert {field.name for field in fields(WorkloadOptions)} == set(
-        WorkloadKeywords.__annotations__
-    )
+    assert set(WorkloadOptions._fields) == set(WorkloadKeywords.__annotations__)
 
 
 def test_mypy_accepts_right_use_and_rejects_wrong_use(tmp_path, monkeypatch):

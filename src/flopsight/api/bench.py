@@ -1,6 +1,5 @@
-"""What a device holds under load."""
+"""`benchmark`: the rates that this machine's device sustains under load."""
 
-import os
 import re
 import socket
 import time
@@ -8,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from flopsight.analysis import benchmark_findings
-from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.declaration import Option, Section, parse_option, with_options
 from flopsight.api.options.shared import (
     DEVICE,
     MODEL,
@@ -21,6 +20,7 @@ from flopsight.api.options.shared import (
     Number,
     Unpack,
 )
+from flopsight.api.options.unused import given_options, refuse_options
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, choice, needs_extra
@@ -33,12 +33,18 @@ from flopsight.hardware.catalogue import catalogue
 from flopsight.hardware.device import Device, LocalDevice
 from flopsight.reports.progress import status
 from flopsight.reports.results.benchmark import DTYPES, KINDS, Benchmark
-from flopsight.sources import benchmark_file as stored
+from flopsight.sources import benchmark_file
 
-_MATMUL, _SUITE = Section("bench matmul"), Section("bench model")
-_DURATION_S = {"matmul": 15.0, "memory": 5.0, "model": 10.0}
-_QUICK_S, _SHORTEST_S, _LONGEST_S = 1.0, 0.05, 86400
-_OPTIONS = {
+if TYPE_CHECKING:
+    from flopsight.bench.session import Session
+
+_MATMUL = Section("bench matmul")
+_SUITE = Section("bench model")
+_DEFAULT_DURATION_S = {"matmul": 15.0, "memory": 5.0, "model": 10.0}
+_QUICK_DURATION_S = 1.0
+_SHORTEST_DURATION_S = 0.05
+_LONGEST_DURATION_S = 86400
+_OPTIONS_BY_KIND = {
     "matmul": ("model", "seq_len", "micro_batch", "phase", "tp"),
     "memory": (),
     "model": ("model", "seq_len", "phase", "noise_band", "max_batch", "max_memory", "only"),
@@ -113,87 +119,126 @@ def benchmark(
     Bad input raises `InputError`.
     """
     kind = choice(kind, KINDS, "the benchmark")
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if stray := sorted(given.keys() - _OPTIONS[kind]):
-        raise InputError(f"`bench {kind}` has no option --{stray[0].replace('_', '-')}.")
-    words = re.findall(
-        r"[^\s,]+", " ".join(dtype) if isinstance(dtype, list | tuple) else str(dtype or "")
-    )
-    dtypes = [*dict.fromkeys(choice(dtype_name(word), DTYPES, "--dtype") for word in words)]
-    duration_s = optional(quantities.seconds, duration, "--duration")
-    duration_s = duration_s or (_QUICK_S if quick else _DURATION_S[kind])
-    if not _SHORTEST_S <= duration_s <= _LONGEST_S:
-        raise InputError("--duration must lie between 50 ms and 24 h.")
+    _refuse_unused(kind, options)
+    dtypes = _parse_dtypes(dtype)
     if len(dtypes) > 1 and kind != "matmul":
         raise InputError(f"`bench {kind}` runs in one precision. Give one --dtype.")
-    needs_extra("`bench`", "torch", *["transformers"] * (kind == "model"))
+    duration_s = optional(quantities.seconds, duration, "--duration")
+    if duration_s is None:
+        duration_s = _QUICK_DURATION_S if quick else _DEFAULT_DURATION_S[kind]
+    if not _SHORTEST_DURATION_S <= duration_s <= _LONGEST_DURATION_S:
+        raise InputError("--duration must lie between 50 ms and 24 h.")
+    packages = ["torch", "transformers"] if kind == "model" else ["torch"]
+    needs_extra("`bench`", *packages)
 
-    from flopsight.api import bench_plans as plans
+    from flopsight.api.bench_plans import PLANS, PlanOptions
     from flopsight.bench.device import chosen
-    from flopsight.bench.matmul import unsupported
     from flopsight.bench.rank_group import joined
     from flopsight.bench.session import Session
 
+    plan_options = PlanOptions(
+        dtypes=dtypes,
+        model=options.get("model"),
+        seq_len=parse_option(options, "seq_len", quantities.length),
+        phase=options.get("phase"),
+        micro_batch=parse_option(options, "micro_batch", quantities.count),
+        tp=parse_option(options, "tp", quantities.count),
+        only=options.get("only"),
+        noise_band=parse_option(options, "noise_band", quantities.margin),
+        max_batch=parse_option(options, "max_batch", quantities.count),
+        max_memory=parse_option(options, "max_memory", quantities.size),
+    )
     rig = chosen(device)
-    entry, noted = _entry(rig.described, devices_file)
+    entry, device_findings = _catalogue_entry(rig.described, devices_file)
     with joined() as group, status(quiet=group.rank > 0) as tell:
         session = Session(rig=rig, group=group, duration_s=duration_s, quick=quick, tell=tell)
-        saver = None if out is None or group.rank else stored.Saver(Path(out).expanduser(), kind)
-        usual = ("bf16", "fp16", "fp32") if rig.is_gpu else ("fp32",)
-        able = (each for each in usual if not session.objection(unsupported(rig, each)))
+        saver = None
+        if out is not None and group.rank == 0:
+            saver = benchmark_file.Saver(Path(out).expanduser(), kind)
         place = f"{socket.gethostname()} {rig.device}"
         ranks, names = zip(*group.gather((place, rig.name)), strict=True)
-        # Unlike cards have no one datasheet.
-        entry = entry if len(set(names)) == 1 else None
-        found = Benchmark(
+        if len(set(names)) > 1:
+            entry = None  # Unlike cards have no one datasheet.
+        unlisted_id = None if rig.is_gpu else "cpu"
+        empty = Benchmark(
             kind=kind,
             started=time.time(),
             duration_s=duration_s,
-            device=entry.id if entry else None if rig.is_gpu else "cpu",
+            device=entry.id if entry else unlisted_id,
             device_name=" and ".join(dict.fromkeys(names)),
             num_devices=group.size,
             ranks=ranks,
             software={"flopsight": __version__, **rig.software()},
-            dtype=dtypes[0] if dtypes else next(able, "fp32"),
+            dtype=dtypes[0] if dtypes else _default_dtype(session),
         )
-        steps = plans.PLANS[kind](session, found, entry, dtypes, **given)
-        return _kept(found, (replace(s, spreads=(*session.spreads,)) for s in steps), saver, noted)
+        plan = PLANS[kind](session, empty, entry, plan_options)
+        steps = (replace(step, spreads=tuple(session.spreads)) for step in plan)
+        return _run_and_save(empty, steps, saver, device_findings)
 
 
-def _entry(
-    described: str | LocalDevice, devices_file: str | os.PathLike[str] | None
+def _refuse_unused(kind: str, options: _BenchmarkKeywords) -> None:
+    given = given_options(options)
+    of_other_kinds = options.keys() - _OPTIONS_BY_KIND[kind]
+    refuse_options(given, of_other_kinds, f"`bench {kind}` has no option {{option}}. Leave it out.")
+    if kind == "matmul" and "model" not in given:
+        refuse_options(given, options, "{option} sizes a model's shapes. Give --model.")
+
+
+def _parse_dtypes(given: str | Sequence[str] | None) -> list[str]:
+    text = " ".join(given) if isinstance(given, list | tuple) else str(given or "")
+    dtypes = (choice(dtype_name(word), DTYPES, "--dtype") for word in re.findall(r"[^\s,]+", text))
+    return list(dict.fromkeys(dtypes))
+
+
+def _default_dtype(session: "Session") -> str:
+    """The first of the usual dtypes that every rank can run."""
+    from flopsight.bench.matmul import unsupported
+
+    usual = ("bf16", "fp16", "fp32") if session.rig.is_gpu else ("fp32",)
+    for dtype in usual:
+        if not session.objection(unsupported(session.rig, dtype)):
+            return dtype
+    return "fp32"
+
+
+def _catalogue_entry(
+    device: str | LocalDevice, devices_file: File
 ) -> tuple[Device | None, list[Finding]]:
-    """A partition of a card is not the card that the catalogue describes."""
+    """The device's datasheet. A partition of a card is not the card that it describes."""
     known = catalogue(devices_file)
-    with suppress(InputError):
-        if isinstance(described, LocalDevice):
-            entry, noted = peaks.identify(described, known)
-            return None if noted else entry, noted
+    if isinstance(device, LocalDevice):
+        with suppress(InputError):
+            entry, findings = peaks.identify(device, known)
+            return (None, findings) if findings else (entry, [])
     return None, []
 
 
-def _kept(
-    found: Benchmark, steps: Iterator[Benchmark], saver: stored.Saver | None, noted: list[Finding]
+def _run_and_save(
+    result: Benchmark,
+    steps: Iterator[Benchmark],
+    saver: benchmark_file.Saver | None,
+    device_findings: list[Finding],
 ) -> Benchmark:
     """Each step is saved as it ends, so even a job that is killed keeps it."""
-
-    def keep(result: Benchmark) -> Benchmark:
-        judged = replace(
-            result, findings=by_severity([*benchmark_findings.findings(result), *noted])
-        )
-        if saver is None or not (result.matmuls or result.kernels or result.workloads):
-            return judged
-        try:
-            return saver.save(judged)
-        except OSError as error:
-            unsaved = Code.NOT_SAVED.warning(
-                message=f"The result could not be saved: {error.strerror}.",
-                action="Keep this output, or free some space and measure again.",
-            )
-            return replace(judged, findings=(unsaved, *judged.findings))
-
     with suppress(KeyboardInterrupt):
-        for found in steps:
-            keep(found)
-        found = replace(found, complete=True)
-    return keep(found)
+        for result in steps:
+            _judge_and_save(result, saver, device_findings)
+        result = replace(result, complete=True)
+    return _judge_and_save(result, saver, device_findings)
+
+
+def _judge_and_save(
+    result: Benchmark, saver: benchmark_file.Saver | None, device_findings: list[Finding]
+) -> Benchmark:
+    findings = by_severity([*benchmark_findings.findings(result), *device_findings])
+    result = replace(result, findings=findings)
+    if saver is None or not (result.matmuls or result.kernels or result.workloads):
+        return result
+    try:
+        return saver.save(result)
+    except OSError as error:
+        not_saved = Code.NOT_SAVED.warning(
+            message=f"The result could not be saved: {error.strerror}.",
+            action="Keep this output, or free some space and measure again.",
+        )
+        return replace(result, findings=(not_saved, *findings))

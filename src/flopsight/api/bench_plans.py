@@ -2,262 +2,335 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
 from flopsight.api.flops import flops
-from flopsight.api.storage import ByteOptions
+from flopsight.api.memory_options import devices_per_copy
 from flopsight.bench import kernels, matmul, random_model, saturation, shapes
 from flopsight.bench.saturation import SUITE, Task
 from flopsight.bench.search import search
 from flopsight.bench.session import Session
-from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.ledger import FORWARD, Ledger
 from flopsight.core.measures import Span, measure_of
 from flopsight.core.peak import utilization
-from flopsight.core.quantities import Quantity, optional
 from flopsight.counting.families import as_transformers
 from flopsight.counting.source import Source
 from flopsight.hardware.device import Device
 from flopsight.reports.results.benchmark import DTYPES, Benchmark, MemoryRate, Saturation
+from flopsight.reports.results.flop_count import Count
 
-_USUAL_LENGTH, _SHORT_LENGTH = 4096, 512
-_CACHES, _LEAST_BUFFER = 8, 2**28
-_NOISE_BAND, _MAX_BATCH = 0.03, 2**16
+_MATMUL_SEQ_LEN = 4096
+_MODEL_SEQ_LEN = 512
+# The linear layers of a traced model must hold its forward FLOPs to within this share.
+_LINEAR_TOLERANCE = 0.05
+# A memory benchmark's buffer is this many times the cache, so that it cannot be served from there.
+_CACHES_PER_BUFFER = 8
+_LEAST_BUFFER_BYTES = 2**28
+_DEFAULT_NOISE_BAND = 0.03
+_DEFAULT_MAX_BATCH = 2**16
 
 
-def _with_rate(session: Session, found: Benchmark, entry: Device | None, dtype: str) -> Benchmark:
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    """The options of `benchmark` that say what is measured. Each plan reads those that it takes."""
+
+    dtypes: Sequence[str]
+    model: object
+    seq_len: int | None
+    phase: str | None
+    micro_batch: int | None
+    tp: int | None
+    only: str | Sequence[str] | None
+    noise_band: float | None
+    max_batch: int | None
+    max_memory: int | None
+
+
+def measure_matmuls(
+    session: Session, result: Benchmark, entry: Device | None, options: PlanOptions
+) -> Iterator[Benchmark]:
+    """The best matmul of each dtype, and then the matmuls of --model, if there is one."""
+    model = None
+    dtypes = options.dtypes or DTYPES
+    if options.model is not None:
+        model = _model_matmuls(options)
+        dtypes = options.dtypes
+        _require_dtype(session, result.dtype)
+    for dtype in dict.fromkeys([result.dtype, *dtypes]):
+        result = _with_matmul_rate(session, result, entry, dtype)
+        yield result
+    sustained, peak = result.sustained_flops_per_s, result.peak_flops_per_s
+    if not (model and sustained and peak):
+        return
+    result = replace(result, model=model.description)
+    for shape in shapes.measure(
+        session,
+        model.layers,
+        result.dtype,
+        train=model.is_training,
+        tp=model.tp,
+        model_flops=model.model_flops,
+        best_per_s=sustained,
+    ):
+        result = replace(result, shapes=(*result.shapes, shape))
+        yield result
+    yield replace(result, mfu_ceiling=shapes.best_rate(result.shapes, sustained) / peak)
+
+
+def _with_matmul_rate(
+    session: Session, result: Benchmark, entry: Device | None, dtype: str
+) -> Benchmark:
+    """Measure one dtype. The result's own dtype gives its headline figures too."""
     peak = entry.peak_flops_per_s.get(dtype) if entry else None
     published = entry.sustained_flops_per_s.get(dtype) if entry else None
-    rate = replace(
-        matmul.measure(session, dtype), peak_flops_per_s=peak, published_flops_per_s=published
-    )
-    if dtype == found.dtype:
-        found = replace(
-            found,
+    rate = matmul.measure(session, dtype)
+    rate = replace(rate, peak_flops_per_s=peak, published_flops_per_s=published)
+    if dtype == result.dtype:
+        peak_basis = None
+        if peak:
+            peak_basis = "datasheet"
+        elif rate.burst_flops_per_s:
+            peak_basis = "measured"
+        result = replace(
+            result,
             burst_flops_per_s=rate.burst_flops_per_s,
             sustained_flops_per_s=rate.sustained_flops_per_s,
             peak_flops_per_s=peak or rate.burst_flops_per_s,
-            peak_basis="datasheet" if peak else "measured" if rate.burst_flops_per_s else None,
+            peak_basis=peak_basis,
         )
-    rates = sorted([*found.matmuls, rate], key=lambda each: DTYPES.index(each.dtype))
-    return replace(found, matmuls=tuple(rates))
+    rates = sorted([*result.matmuls, rate], key=lambda each: DTYPES.index(each.dtype))
+    return replace(result, matmuls=tuple(rates))
 
 
-def _must_run(session: Session, dtype: str) -> None:
+def _require_dtype(session: Session, dtype: str) -> None:
     if reason := session.objection(matmul.unsupported(session.rig, dtype)):
         raise InputError(f"{dtype} is unsupported: {reason}. Choose another --dtype.")
 
 
-def _trains(phase: str | None) -> bool:
-    return (
-        choice(phase or "train", ("train", "inference", "prefill", "decode"), "--phase") == "train"
-    )
-
-
-def _source(model: object) -> Source:
+def _read_config(model: object) -> Source:
     source = Source(model)
     if not source.config.get("model_type"):
         raise InputError("a benchmark builds its model from a config. Give a transformers model.")
     return source
 
 
-def _length(source: Source, given: Quantity | None, usual: int) -> int:
+def _seq_len(source: Source, given: int | None, default: int) -> int:
+    """A vision transformer's length is fixed by its config's image size."""
     if source.model and source.model.patch and source.max_len:
+        if given not in (None, source.max_len):
+            raise InputError(f"{source.name} takes images of one size. Leave out --seq-len.")
         return source.max_len
-    length = optional(quantities.length, given, "--seq-len")
-    return length or min(source.max_len or usual, usual)
+    return given or min(source.max_len or default, default)
 
 
-def matmuls(
-    session: Session,
-    found: Benchmark,
-    entry: Device | None,
-    dtypes: Sequence[str],
-    model: object = None,
-    **sizes: Any,
-) -> Iterator[Benchmark]:
-    if sizes and model is None:
-        raise InputError(f"--{min(sizes).replace('_', '-')} sizes a model's shapes. Give --model.")
-    if model is not None:
-        name, layers, how = _layers(_source(model), **sizes)
-        _must_run(session, found.dtype)
-    for dtype in dict.fromkeys([found.dtype, *(dtypes or DTYPES * (model is None))]):
-        yield (found := _with_rate(session, found, entry, dtype))
-    held, peak = found.sustained_flops_per_s, found.peak_flops_per_s
-    if model is not None and held and peak:
-        found = replace(found, model=name)
-        for shape in shapes.measure(session, layers, found.dtype, best_per_s=held, **how):
-            yield (found := replace(found, shapes=(*found.shapes, shape)))
-        yield replace(found, mfu_ceiling=shapes.best_rate(found.shapes, held) / peak)
+@dataclass(frozen=True, kw_only=True)
+class _ModelMatmuls:
+    """The linear layers that one micro-batch of a model goes through."""
+
+    description: str
+    layers: list[shapes.Layer]
+    is_training: bool
+    tp: int
+    model_flops: int
 
 
-def _layers(
-    source: Source,
-    seq_len: Quantity | None = None,
-    micro_batch: Quantity | None = None,
-    phase: str | None = None,
-    tp: Quantity | None = None,
-) -> tuple[str, list[shapes.Layer], dict[str, Any]]:
-    batch = optional(quantities.count, micro_batch, "--micro-batch") or 1
-    length, train = _length(source, seq_len, _USUAL_LENGTH), _trains(phase)
-    decode = str(phase).strip().lower() == "decode"
-    span = Span(1, length - 1, 1) if decode else Span(length, 0, length)
-    own: dict[str, Any] = {"phase": "decode" if decode else "train" if train else "prefill"}
-    own |= {"context": length} if decode else {"all_logits": not train}
-    count = flops(source.config, seq_len=length, batch=batch, **own)
-    if source.model:
-        layers = [*shapes.layers_of(source.model, lambda p: batch * measure_of(p.measure, span))]
-    else:
-        needs_extra(f"tracing {source.name}", "transformers")
-        linear = random_model.linear_layers(
-            random_model.outline(as_transformers(source.config), source.name)
-        )
-        layers = [
-            shapes.Layer(re.sub(r".*\.\d+\.", "", name), batch * span.new, inputs, outputs, 1)
-            for name, inputs, outputs in linear
-        ]
-    listed = sum(2 * each.rows * each.inputs * each.outputs * each.calls for each in layers)
-    forward = (e for e in count.entries if e.pass_ == FORWARD and e.group != "attention_core")
-    if not (
-        layers and (source.model or abs(listed / (sum(e.flops for e in forward) or 1) - 1) < 0.05)
-    ):
+def _model_matmuls(options: PlanOptions) -> _ModelMatmuls:
+    source = _read_config(options.model)
+    batch = options.micro_batch or 1
+    length = _seq_len(source, options.seq_len, _MATMUL_SEQ_LEN)
+    phase = choice(options.phase or "train", ("train", "inference", "prefill", "decode"), "--phase")
+    if phase == "inference":
+        phase = "prefill"
+    is_decode = phase == "decode"
+    span = Span(1, length - 1, 1) if is_decode else Span(length, 0, length)
+    count = flops(
+        source.config,
+        seq_len=length,
+        batch=batch,
+        phase=phase,
+        context=length if is_decode else None,
+        all_logits=phase == "prefill",
+    )
+    layers = _linear_layers(source, span, batch)
+    if not (layers and (source.model or _holds_forward_flops(layers, count))):
         raise InputError(
             f"the work of {source.name} is not that of linear layers which each see every token, "
             "so its shapes are not known. Use `bench model`."
         )
-    sized = source.with_bytes(Ledger(origin="config")) if source.model else None
-    degree = ByteOptions(tp=tp).degree(None, sized)
-    name = f"{source.name}, {own['phase']}, {batch:,} × {length:,} tokens" + f", tp {degree}" * (
-        degree > 1
+    with_heads = source.with_bytes(Ledger(origin="config")) if source.model else None
+    tp = devices_per_copy(options.tp, None, with_heads)
+    description = f"{source.name}, {phase}, {batch:,} × {length:,} tokens"
+    if tp > 1:
+        description += f", tp {tp}"
+    return _ModelMatmuls(
+        description=description,
+        layers=layers,
+        is_training=phase == "train",
+        tp=tp,
+        model_flops=count.model_flops,
     )
-    return name, layers, {"train": train, "tp": degree, "model_flops": count.model_flops}
 
 
-def memory(
-    session: Session, found: Benchmark, entry: Device | None, dtypes: Sequence[str]
+def _linear_layers(source: Source, span: Span, batch: int) -> list[shapes.Layer]:
+    """From the config's reader, or else from a module that is built without weights."""
+    if source.model:
+        return [*shapes.layers_of(source.model, lambda p: batch * measure_of(p.measure, span))]
+    needs_extra(f"tracing {source.name}", "transformers")
+    module = random_model.outline(as_transformers(source.config), source.name)
+    return [
+        shapes.Layer(re.sub(r".*\.\d+\.", "", name), batch * span.new, inputs, outputs, 1)
+        for name, inputs, outputs in random_model.linear_layers(module)
+    ]
+
+
+def _holds_forward_flops(layers: list[shapes.Layer], count: Count) -> bool:
+    """Whether the layers do all of the forward pass but attention's core."""
+    layer_flops = sum(2 * each.rows * each.inputs * each.outputs * each.calls for each in layers)
+    forward = (entry for entry in count.entries if entry.pass_ == FORWARD)
+    forward_flops = sum(entry.flops for entry in forward if entry.group != "attention_core")
+    return abs(layer_flops / (forward_flops or 1) - 1) < _LINEAR_TOLERANCE
+
+
+def measure_memory(
+    session: Session, result: Benchmark, entry: Device | None, options: PlanOptions
 ) -> Iterator[Benchmark]:
+    """The bandwidth of each memory kernel, and then a matmul, for the roofline's ridge."""
     rig = session.rig
-    _must_run(session, found.dtype)
-    size = min(max(_CACHES * rig.cache_bytes, _LEAST_BUFFER), rig.free_bytes() // 3)
-    if (size := min(session.group.gather(size))) < 2 * rig.cache_bytes:
+    _require_dtype(session, result.dtype)
+    wanted_bytes = max(_CACHES_PER_BUFFER * rig.cache_bytes, _LEAST_BUFFER_BYTES)
+    buffer_bytes = min(session.group.gather(min(wanted_bytes, rig.free_bytes() // 3)))
+    if buffer_bytes < 2 * rig.cache_bytes:
         raise InputError("there is too little free memory for buffers larger than the cache.")
-    rated = entry.bandwidth_bytes_per_s if entry else None
-    found = replace(found, buffer_bytes=size, cache_bytes=rig.cache_bytes, peak_bytes_per_s=rated)
-    for name, (run, moved) in kernels.memory_kernels(rig, size).items():
-        session.tell(f"memory: {name}")
-        held, _ = session.hold(name, run, moved)
-        rates = (*found.kernels, MemoryRate(kernel=name, bytes_per_s=held.rate, window=held))
-        best = max(each.bytes_per_s for each in rates)
-        yield (found := replace(found, kernels=rates, bandwidth_bytes_per_s=best))
-    del run
-    found = _with_rate(session, found, entry, found.dtype)
-    rate = found.sustained_flops_per_s
-    yield replace(found, ridge_flops_per_byte=rate and rate / best)
-
-
-def suite(
-    session: Session,
-    found: Benchmark,
-    entry: Device | None,
-    dtypes: Sequence[str],
-    *,
-    noise_band: Quantity | None = None,
-    max_batch: Quantity | None = None,
-    max_memory: Quantity | None = None,
-    **which: Any,
-) -> Iterator[Benchmark]:
-    limits = saturation.Limits(
-        _NOISE_BAND if noise_band is None else quantities.margin(noise_band, "--noise-band"),
-        optional(quantities.count, max_batch, "--max-batch") or _MAX_BATCH,
-        optional(quantities.size, max_memory, "--max-memory"),
+    result = replace(
+        result,
+        buffer_bytes=buffer_bytes,
+        cache_bytes=rig.cache_bytes,
+        peak_bytes_per_s=entry.bandwidth_bytes_per_s if entry else None,
     )
-    dtype = choice(found.dtype, ("bf16", "fp16", "tf32", "fp32"), "a model's --dtype")
-    tasks = list(_tasks(**which))
-    _must_run(session, dtype)
+    for name, (kernel, moved_bytes) in kernels.memory_kernels(rig, buffer_bytes).items():
+        session.tell(f"memory: {name}")
+        window, _ = session.hold(name, kernel, moved_bytes)
+        rates = (*result.kernels, MemoryRate(kernel=name, bytes_per_s=window.rate, window=window))
+        bandwidth = max(rate.bytes_per_s for rate in rates)
+        result = replace(result, kernels=rates, bandwidth_bytes_per_s=bandwidth)
+        yield result
+    del kernel  # It holds the buffers, and the matmul needs their memory.
+    result = _with_matmul_rate(session, result, entry, result.dtype)
+    sustained = result.sustained_flops_per_s
+    yield replace(result, ridge_flops_per_byte=sustained and sustained / bandwidth)
+
+
+def measure_models(
+    session: Session, result: Benchmark, entry: Device | None, options: PlanOptions
+) -> Iterator[Benchmark]:
+    """The suite's workloads, or those of --model, each at the batch that saturates the device."""
+    limits = saturation.Limits(
+        _DEFAULT_NOISE_BAND if options.noise_band is None else options.noise_band,
+        options.max_batch or _DEFAULT_MAX_BATCH,
+        options.max_memory,
+    )
+    dtype = choice(result.dtype, ("bf16", "fp16", "tf32", "fp32"), "a model's --dtype")
+    tasks = _suite_tasks(options) if options.model is None else _model_tasks(options)
+    _require_dtype(session, dtype)
     rated = entry.peak_flops_per_s.get(dtype) if entry else None
-    peak = rated or _measured_peak(session, dtype)
-    found = replace(
-        found,
+    peak = rated or _measure_peak(session, dtype)
+    result = replace(
+        result,
         suite_version=saturation.SUITE_VERSION,
-        software=found.software | {"transformers": version("transformers")},
+        software=result.software | {"transformers": version("transformers")},
         peak_flops_per_s=peak,
         peak_basis="datasheet" if rated else "measured",
     )
     for task, config in tasks:
         session.tell(f"{task.name}: counting")
-        module = random_model.outline(config, task.name)
-        length = task.seq_len or _SHORT_LENGTH
-        sample = random_model.sample(module, length, task.target_len or length)
-        phase: dict[str, Any] = {"phase": "prefill", "all_logits": True}
-        try:
-            count = flops(module, inputs=sample, **{} if task.phase == "train" else phase)
-        except InputError as error:
-            raise InputError(f"{task.name} does not run on token ids or images alone.") from error
-        blank = Saturation(
+        sample, count = _count_sample(task, config)
+        has_tokens = "input_ids" in sample
+        if options.seq_len and not has_tokens:
+            raise InputError(f"{task.name} takes no tokens. Leave out --seq-len.")
+        unmeasured = Saturation(
             name=task.name,
             phase=task.phase,
             dtype=dtype,
-            seq_len=task.seq_len if "input_ids" in sample else None,
+            seq_len=task.seq_len if has_tokens else None,
             params=count.params,
             flops_per_sample=None if count.gaps else count.model_flops,
             noise_band=limits.noise_band,
             stopped="",
         )
-        done = saturation.saturate(session, blank, config, sample, limits)
-        if each := done.flops_per_sample:
-            curve = (
-                replace(point, mfu=utilization(each, 1 / point.samples_per_s, peak))
-                for point in done.curve
-            )
-            mfu = utilization(each, 1 / done.samples_per_s, peak) if done.samples_per_s else None
-            done = replace(done, curve=tuple(curve), mfu=mfu)
-        yield (found := replace(found, workloads=(*found.workloads, done)))
+        measured = saturation.saturate(session, unmeasured, config, sample, limits)
+        result = replace(result, workloads=(*result.workloads, _with_mfu(measured, peak)))
+        yield result
 
 
-def _measured_peak(session: Session, dtype: str) -> float:
+def _count_sample(task: Task, config: Mapping[str, Any]) -> tuple[dict[str, Any], Count]:
+    """One sample's inputs for the task's model, and their FLOPs."""
+    module = random_model.outline(config, task.name)
+    length = task.seq_len or _MODEL_SEQ_LEN
+    sample = random_model.sample(module, length, task.target_len or length)
+    try:
+        if task.phase == "train":
+            return sample, flops(module, inputs=sample)
+        return sample, flops(module, inputs=sample, phase="prefill", all_logits=True)
+    except InputError as error:
+        raise InputError(f"{task.name} does not run on token ids or images alone.") from error
+
+
+def _with_mfu(workload: Saturation, peak_flops_per_s: float) -> Saturation:
+    if not workload.flops_per_sample:
+        return workload
+
+    def mfu_at(samples_per_s: float | None) -> float | None:
+        if not samples_per_s:
+            return None
+        return utilization(workload.flops_per_sample, 1 / samples_per_s, peak_flops_per_s)
+
+    curve = tuple(replace(point, mfu=mfu_at(point.samples_per_s)) for point in workload.curve)
+    return replace(workload, curve=curve, mfu=mfu_at(workload.samples_per_s))
+
+
+def _measure_peak(session: Session, dtype: str) -> float:
+    """The best matmul rate of any rank in a short search, for a device with no datasheet."""
     rig = session.rig
     session.tell("measuring the peak")
+    search_s = 1 if session.quick else 4
     with rig.precision(dtype):
-        own = search(
-            kernels.Products(rig, dtype, 0), 1 if session.quick else 4, rig.free_bytes() // 8
-        ).flops_per_s
-    return max(session.group.gather(own))
+        best = search(kernels.Products(rig, dtype, 0), search_s, rig.free_bytes() // 8)
+    return max(session.group.gather(best.flops_per_s))
 
 
-def _tasks(
-    model: object = None,
-    seq_len: Quantity | None = None,
-    phase: str | None = None,
-    only: str | Sequence[str] | None = None,
-) -> Iterator[tuple[Task, Mapping[str, Any]]]:
-    if model is None:
-        if seq_len or phase:
-            raise InputError("the suite's lengths and phases are fixed. Give --model, or --only.")
-        names = [task.name for task in SUITE]
-        wanted = [
-            choice(n, names, "--only") for n in ([only] if isinstance(only, str) else only or names)
-        ]
-        yield from ((task, Source(task.model).config) for task in SUITE if task.name in wanted)
-        return
-    if only:
+def _suite_tasks(options: PlanOptions) -> list[tuple[Task, Mapping[str, Any]]]:
+    """The suite's tasks, or those of --only, each with its model's config."""
+    if options.seq_len or options.phase:
+        raise InputError("the suite's lengths and phases are fixed. Give --model, or --only.")
+    names = [task.name for task in SUITE]
+    only = [options.only] if isinstance(options.only, str) else options.only
+    wanted = [choice(name, names, "--only") for name in only or names]
+    return [(task, Source(task.model).config) for task in SUITE if task.name in wanted]
+
+
+def _model_tasks(options: PlanOptions) -> list[tuple[Task, Mapping[str, Any]]]:
+    """Training and inference of --model, or the one of them that --phase names."""
+    if options.only:
         raise InputError("--only chooses from the suite. Leave it out, or --model.")
-    source = _source(model)
-    length = _length(source, seq_len, _SHORT_LENGTH)
+    source = _read_config(options.model)
+    length = _seq_len(source, options.seq_len, _MODEL_SEQ_LEN)
     if source.max_len and length > source.max_len:
         raise InputError(f"{source.name} takes up to {source.max_len:,} tokens. Lower --seq-len.")
-    word = phase and choice(phase, ("train", "inference", "prefill"), "--phase")
-    for each in ["train" if word == "train" else "inference"] if word else ["train", "inference"]:
-        yield (
-            Task(f"{source.name}-{each}", source.name, each, length),
-            as_transformers(source.config),
-        )
+    phases = ["train", "inference"]
+    if options.phase:
+        phase = choice(options.phase, ("train", "inference", "prefill"), "--phase")
+        phases = ["train"] if phase == "train" else ["inference"]
+    return [
+        (Task(f"{source.name}-{phase}", source.name, phase, length), as_transformers(source.config))
+        for phase in phases
+    ]
 
 
 PLANS: dict[str, Callable[..., Iterator[Benchmark]]] = {
-    "matmul": matmuls,
-    "memory": memory,
-    "model": suite,
+    "matmul": measure_matmuls,
+    "memory": measure_memory,
+    "model": measure_models,
 }

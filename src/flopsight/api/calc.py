@@ -1,11 +1,13 @@
-"""MFU from numbers that the user has, or throughput from an MFU."""
+"""`calc`: MFU from numbers that the user has, or throughput from an MFU."""
 
 from dataclasses import replace
 from typing import Annotated
 
 from flopsight.analysis.analyze import analyze
-from flopsight.api.given_speed import GivenSpeed, run_from_speed
+from flopsight.api.given_model import GivenModel
+from flopsight.api.given_speed import GivenSpeed, has_roofline, run_from_speed
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
+from flopsight.api.memory_options import MemoryOptions
 from flopsight.api.options.declaration import Option, Section, with_options
 from flopsight.api.options.shared import (
     Benchmarks,
@@ -19,16 +21,18 @@ from flopsight.api.options.shared import (
     PeakTflops,
     Unpack,
 )
-from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject
-from flopsight.api.workload import WorkloadOptions
+from flopsight.api.options.unused import given_options, refuse_options
+from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import optional
 from flopsight.counting.framework_rules import convention_name
 from flopsight.reports.report import Report
 
-_SPEED, _QUESTIONS = Section("speed"), Section("questions")
+_SPEED = Section("speed")
+_QUESTIONS = Section("questions")
+# With --tflops and no model, the phase and the recompute still choose the verdict's band.
+_NEED_A_MODEL = {"tokens", *WorkloadOptions._fields} - {"phase", "recompute"}
 
 
 @with_options
@@ -77,9 +81,9 @@ def calc(
 
     Bad input raises `InputError`.
     """
-    devices = optional(quantities.count, num_devices, "--num-devices")
+    memory = MemoryOptions.read(options)
     speed = GivenSpeed(
-        num_devices=devices or optional(quantities.count, options.get("tp"), "--tp") or 1,
+        num_devices=optional(quantities.count, num_devices, "--num-devices") or memory.tp or 1,
         step_s=optional(quantities.seconds, step_time, "--step-time"),
         step_tokens=optional(quantities.amount, tokens, "--tokens"),
         tokens_per_s=optional(quantities.amount, tokens_per_s, "--tokens-per-s"),
@@ -94,17 +98,14 @@ def calc(
         )
     budget = optional(quantities.count, token_budget, "--token-budget")
     claim = optional(quantities.ratio, claimed_mfu, "--claimed-mfu")
-    asked = None if convention is None else convention_name(convention)
+    convention = None if convention is None else convention_name(convention)
+    given_model = GivenModel(model, options)
+    workload = WorkloadOptions.read(options)
+    hardware = HardwareOptions.read(device, dtype, peak_tflops, devices_file)
+    benchmarks = read_benchmarks(bench)
 
-    run = run_from_speed(
-        speed,
-        Subject(model, options),
-        WorkloadOptions.among(options),
-        ByteOptions.among(options),
-        HardwareOptions(device, dtype, peak_tflops, devices_file),
-        read_benchmarks(bench),
-        asked,
-    )
+    run = run_from_speed(speed, given_model, workload, memory, hardware, benchmarks, convention)
+    _refuse_unused(given_options({"tokens": tokens, **options}), given_model, workload)
     if budget and not run.speed.tokens_per_s:
         raise InputError("--token-budget needs the model. Give --model or --params.")
     if claim:
@@ -112,3 +113,22 @@ def calc(
 
         run = replace(run, findings=(*run.findings, *claims.explain(claim, run)))
     return analyze(replace(run, token_budget=budget, claimed_mfu=claim))
+
+
+def _refuse_unused(given: list[str], model: GivenModel, workload: WorkloadOptions) -> None:
+    """This comes after the count, which alone shows whether a model takes tokens."""
+    if not model.is_known:
+        message = "{option} needs the model. Give --model or --params, or leave it out."
+        refuse_options(given, _NEED_A_MODEL, message)
+    if model.tokenless_sample:
+        message = "the model takes no tokens, so it is counted by the sample. Leave out {option}."
+        refuse_options(given, {"seq_len", "lengths", "context", *MemoryOptions._fields}, message)
+    if not has_roofline(model, workload):
+        message = (
+            "{option} is for the bytes of inference. Give a model with --phase prefill or decode, "
+            "or leave it out."
+        )
+        refuse_options(given, MemoryOptions._fields, message)
+    if workload.phase != "decode" and not (workload.seq_len or workload.lengths):
+        message = "{option} needs the length of a sequence. Give --seq-len too."
+        refuse_options(given, ("context", "target_len"), message)

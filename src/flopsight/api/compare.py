@@ -1,24 +1,30 @@
-"""Before and after, from any evidence or from saved reports."""
+"""`compare`: what changed between two jobs, two saved reports or two benchmarks."""
 
+import codecs
 import json
 import os
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from flopsight.analysis import gates
 from flopsight.analysis.analyze import analyze
 from flopsight.analysis.compare import benchmarks, changes
 from flopsight.analysis.compare.side import Side, side_of
-from flopsight.api.options.declaration import Option, flag, with_options
+from flopsight.api.evidence_kinds import EvidenceKind, refuse_unused
+from flopsight.api.job_evidence import JobEvidence
+from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.evidence import EvidenceKeywords
 from flopsight.api.options.shared import Convention, Number, Unpack
-from flopsight.api.report import read_run
+from flopsight.api.options.unused import given_options, refuse_options
+from flopsight.api.report_options import read_report_options
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.files import read_json
+from flopsight.core.quantities import optional
 from flopsight.counting.framework_rules import convention_name
 from flopsight.hardware.catalogue import catalogue
 from flopsight.reports.report import Report
@@ -29,8 +35,13 @@ from flopsight.sources import benchmark_file
 
 Evidence = str | os.PathLike[str] | Report | Benchmark
 
-_KEY = re.compile(rb'"(schema|active_params|mfu_by_convention)"\s*:')
-_SNIFFED = 4096
+# A saved report has one of these keys near its start.
+_REPORT_KEY = re.compile(rb'"(schema|active_params|mfu_by_convention)"\s*:')
+_HEAD_BYTES = 4096
+_TAIL_BYTES = 2**20
+# The comparison itself uses these, whatever its sides are.
+_ALWAYS_USED = {"convention", "devices_file"}
+_NOTHING_TO_SCORE = "both sides are reports already, so {option} changes nothing. Leave it out."
 
 
 @with_options
@@ -49,43 +60,58 @@ def compare(
     Each side is a path, or a result of `report`, `calc` or `benchmark`. The options apply to each
     side that is not a report yet. Bad input raises `InputError`.
     """
-    most = None if max_regression is None else quantities.margin(max_regression, "--max-regression")
-    asked = None if convention is None else convention_name(convention)
-    sides = before, after
-    if [str(each) for each in sides if not isinstance(each, Result)] == ["-", "-"]:
+    most_loss = optional(quantities.margin, max_regression, "--max-regression")
+    convention = None if convention is None else convention_name(convention)
+    names = (_side_name(before, "before"), _side_name(after, "after"))
+    if names == ("-", "-"):
         raise InputError("only one side can be standard input. Give a path for the other.")
-    first, second = (
-        word if isinstance(each, Result) else str(each)
-        for word, each in (("before", before), ("after", after))
-    )
-    saved = [_saved(each) for each in sides]
-    stray = [name for name, value in options.items() if value and name != "devices_file"]
-    if stray and all(saved):
-        raise InputError(
-            f"both sides are reports already, so {flag(stray[0])} changes nothing. Leave it out."
-        )
-    if isinstance(saved[0], Benchmark) and isinstance(saved[1], Benchmark):
-        compared = benchmarks.compare(saved[0], saved[1], (first, second))
-        gate = None if most is None else benchmarks.gate(compared, saved[1], most)
+    keywords = {"convention": convention, **options}
+    first, second = _load_if_saved(before), _load_if_saved(after)
+
+    if isinstance(first, Benchmark) and isinstance(second, Benchmark):
+        refuse_options(given_options(keywords), keywords, _NOTHING_TO_SCORE)
+        compared = benchmarks.compare(first, second, names)
+        gate = None if most_loss is None else benchmarks.gate(compared, second, most_loss)
         return replace(compared, gate=gate)
-    if any(isinstance(each, Benchmark) for each in saved):
+    if isinstance(first, Benchmark) or isinstance(second, Benchmark):
         raise InputError("only one side is a benchmark. Give two, or pass it to --bench.")
-    a, b = (
-        found if isinstance(found, Side) else _read(each, convention, options)
-        for each, found in zip(sides, saved, strict=True)
-    )
-    compared = changes.compare(a, b, (first, second), asked, catalogue(options.get("devices_file")))
-    return (
-        compared if most is None else replace(compared, gate=gates.most_regression(compared, most))
-    )
+
+    if isinstance(first, Side) and isinstance(second, Side):
+        refuse_options(given_options(keywords), keywords.keys() - _ALWAYS_USED, _NOTHING_TO_SCORE)
+    else:
+        first, second = _score_sides([first, second], keywords)
+    devices = catalogue(options.get("devices_file"))
+    compared = changes.compare(first, second, names, convention, devices)
+    if most_loss is None:
+        return compared
+    return replace(compared, gate=gates.most_regression(compared, most_loss))
 
 
-def _read(path: Evidence, convention: str | None, options: EvidenceKeywords) -> Side:
-    report = analyze(read_run([path], lenient=True, convention=convention, **options))
-    return side_of(report.to_dict(), "")
+def _side_name(side: Evidence, role: str) -> str:
+    return role if isinstance(side, Result) else str(side)
 
 
-def _saved(given: Evidence) -> Side | Benchmark | None:
+def _score_sides(sides: Sequence[Side | Path], keywords: Mapping[str, Any]) -> list[Side]:
+    """Report on the sides that are not reports yet. An option needs a use on one side only."""
+    options = read_report_options(keywords)
+    kinds = EvidenceKind(0)
+    opened: list[Side | JobEvidence] = []
+    for side in sides:
+        if isinstance(side, Path):
+            evidence = JobEvidence([side], options, is_compared=True)
+            kinds |= evidence.kinds()
+            opened.append(evidence)
+        else:
+            opened.append(side)
+    refuse_unused([keyword for keyword in options.given if keyword not in _ALWAYS_USED], kinds)
+    return [
+        side if isinstance(side, Side) else side_of(analyze(side.run()).to_dict(), "")
+        for side in opened
+    ]
+
+
+def _load_if_saved(given: Evidence) -> Side | Benchmark | Path:
+    """A report or a benchmark that exists already, or else the path of a job's evidence."""
     if isinstance(given, Benchmark):
         return given
     if isinstance(given, Report):
@@ -94,16 +120,17 @@ def _saved(given: Evidence) -> Side | Benchmark | None:
         raise InputError(f"a {type(given).__name__} cannot be compared. Give a path, or a report.")
     path = Path(given).expanduser()
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return None
+        return path
     if benchmark_file.is_benchmark(path):
         return benchmark_file.read(path)
     with path.open("rb") as file:
-        head = file.read(_SNIFFED)
-        file.seek(max(0, path.stat().st_size - 2**20))
-        last = file.read().strip().rpartition(b"\n")[2]
+        head = file.read(_HEAD_BYTES)
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        last_line = file.read().strip().rpartition(b"\n")[2]
     # `run --json` ends the job's own output with its report.
-    if last.startswith(b'{"mfu":') and b'"mfu_by_convention":' in last:
+    if last_line.startswith(b'{"mfu":') and b'"mfu_by_convention":' in last_line:
         with suppress(json.JSONDecodeError):
-            return side_of(json.loads(last.decode(errors="replace")), str(path))
-    is_report = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and _KEY.search(head)
-    return side_of(read_json(path), str(path)) if is_report else None
+            return side_of(json.loads(last_line.decode(errors="replace")), str(path))
+    if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and _REPORT_KEY.search(head):
+        return side_of(read_json(path), str(path))
+    return path

@@ -1,4 +1,4 @@
-"""The catalogue, and what this machine has."""
+"""`list_devices`: the catalogue of devices, and those that this machine has."""
 
 from typing import Annotated
 
@@ -29,29 +29,35 @@ def list_devices(
     """
     known = catalogue.catalogue(devices_file)
     precision = None if dtype is None else dtype_name(dtype)
-    findings: list[Finding] = []
+    local, findings = _local_devices(known)
+    if name is None:
+        devices = [d for d in known if precision is None or precision in d.peak_flops_per_s]
+    else:
+        if name.lower() in LOCAL:
+            name = local[0].id or local[0].name
+        device = _measure_cpu(precision) if name.lower() == "cpu" else catalogue.find(name, known)
+        if precision:
+            peaks.rate(device, precision)  # It raises if the device has no such dtype.
+        devices = [device]
+    return Devices(devices=tuple(devices), local=tuple(local), findings=by_severity(findings))
+
+
+def _local_devices(known: tuple[Device, ...]) -> tuple[list[LocalDevice], list[Finding]]:
+    """This machine's GPUs, with their ids where the catalogue has them, or else its CPU."""
     local = []
+    findings = []
     for gpu in detect.gpus():
         try:
-            entry, noted = peaks.identify(gpu, known)
+            entry, gpu_findings = peaks.identify(gpu, known)
         except InputError:
             local.append(gpu)
         else:
             local.append(LocalDevice(name=gpu.name, sm_count=gpu.sm_count, id=entry.id))
-            findings += noted
-    local = local or [detect.cpu()]
-
-    if name is None:
-        chosen = [d for d in known if precision is None or precision in d.peak_flops_per_s]
-    else:
-        wanted = local[0].id or local[0].name if name.lower() in LOCAL else name
-        chosen = [_cpu(precision) if wanted.lower() == "cpu" else catalogue.find(wanted, known)]
-        if precision:
-            peaks.rate(chosen[0], precision)
-    return Devices(devices=tuple(chosen), local=tuple(local), findings=by_severity(findings))
+            findings += gpu_findings
+    return local or [detect.cpu()], findings
 
 
-def _cpu(dtype: str | None) -> Device:
+def _measure_cpu(dtype: str | None) -> Device:
     peak = cpu_peak(dtype)
     return Device(
         id="cpu",

@@ -1,8 +1,8 @@
-"""From the example inputs that `flopsight.flops` is given to the call that a trace makes."""
+"""The example inputs of `flopsight.flops`, as a call to trace and a batch to count."""
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Counts
@@ -14,41 +14,36 @@ if TYPE_CHECKING:
     from flopsight.counting.tracer.inputs import Call
 
 
-class Arguments(NamedTuple):
-    """What a model is called with."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def by_name(self, module: Any) -> batch_inputs.BatchParts:
-        from flopsight.pytorch.wrappers import argument_names
-
-        return batch_inputs.arguments_by_name(argument_names(module), self.args, self.kwargs)
-
-
-def _call(arguments: Arguments, batch: batches.Batch) -> "Call":
+def traced_call(source: Source, inputs: Any) -> "Call":
+    """The call of the module with `inputs`: a tensor, a tuple, or a mapping of keywords."""
     from flopsight.counting.tracer.inputs import Call
 
-    elements = batch.rows * math.prod(batch.shape)
-    return Call(
-        arguments.args, arguments.kwargs, batch.rows, batch.width, batch.target_width, elements
-    )
-
-
-def exact_call(source: Source, inputs: Any) -> "Call":
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
     if isinstance(inputs, Mapping):
-        arguments = Arguments((), dict(inputs))
+        kwargs = dict(inputs)
+    elif isinstance(inputs, tuple):
+        args = inputs
     else:
-        arguments = Arguments(inputs if isinstance(inputs, tuple) else (inputs,), {})
-    return _call(arguments, batches.read(arguments.by_name(source.module), source.has_decoder))
+        args = (inputs,)
+    batch = _read_batch(source, args, kwargs)
+    elements = batch.rows * math.prod(batch.shape)
+    return Call(args, kwargs, batch.rows, batch.width, batch.target_width, elements)
 
 
-def counts(source: Source, call: "Call", ledger: Ledger) -> Counts:
+def batch_counts(source: Source, call: "Call", ledger: Ledger) -> Counts:
     """The measures of a call's own batch, with its padding and packing."""
-    named = Arguments(call.args, call.kwargs).by_name(source.module)
     tally = BatchTally()
-    tally.add(batches.read(named, source.has_decoder), None, None)
+    tally.add(_read_batch(source, call.args, call.kwargs), None, None)
     tally.send()
     tally.arrived(wait=True)
     patch = source.model.patch if source.model else None
     return tally.counts(CountingRecipe(measures=frozenset(ledger.measures()), patch=patch))
+
+
+def _read_batch(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> batches.Batch:
+    from flopsight.pytorch.wrappers import argument_names
+
+    module: Any = source.module
+    by_name = batch_inputs.arguments_by_name(argument_names(module), args, kwargs)
+    return batches.read(by_name, source.has_decoder)

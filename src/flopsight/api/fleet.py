@@ -1,4 +1,4 @@
-"""Every job of a cluster, from Prometheus."""
+"""`fleet`: the utilisation of every job of a cluster, from Prometheus."""
 
 import os
 import re
@@ -26,11 +26,13 @@ from flopsight.reports.progress import fraction
 from flopsight.reports.results.fleet import Fleet
 from flopsight.sources.counters import jobs
 
-TOKEN, AUTH = "FLOPSIGHT_PROMETHEUS_TOKEN", "FLOPSIGHT_PROMETHEUS_AUTH"
-_LONGEST_S = 400 * 86400
-_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_UNITS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
-_PART = r"(\d{1,9}(?:\.\d{1,9})?)\s*([a-z]+?)(?:(?<=[a-z]{3})s)?(?![a-z])\s*"
+TOKEN = "FLOPSIGHT_PROMETHEUS_TOKEN"
+AUTH = "FLOPSIGHT_PROMETHEUS_AUTH"
+_LONGEST_RANGE_S = 400 * 86400
+_SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SECONDS_IN |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
+# An amount and its unit, such as `1.5h` or `2 days`. A unit of three letters or more may be plural.
+_DURATION_PART = r"(\d{1,9}(?:\.\d{1,9})?)\s*([a-z]+?)(?:(?<=[a-z]{3})s)?(?![a-z])\s*"
 _LONGEST_TOKEN = 2**16
 
 
@@ -76,16 +78,17 @@ def fleet(
 
     Bad input, or a server that gives no answer at all, raises `InputError`.
     """
-    end = time.time() if until is None else _moment(until, time.time(), "--until")
-    start = _moment(since, end, "--since")
-    if not 1 <= end - start <= _LONGEST_S:
+    end = time.time() if until is None else _parse_time(until, time.time(), "--until")
+    start = _parse_time(since, end, "--since")
+    if not 1 <= end - start <= _LONGEST_RANGE_S:
         raise InputError("--since must lie before --until, by up to 400 days. Write it like 24h.")
     if not re.fullmatch(r"[a-zA-Z_:][\w:]*", mfu_metric, re.ASCII):
         raise InputError(f"--mfu-metric cannot be {mfu_metric[:40]!r}. Give a metric's name.")
     target = optional(quantities.ratio, target_mfu, "--target-mfu") or 1
     if target > 1:
         raise InputError(f"--target-mfu is {target:.0%}, and no device exceeds its peak. Lower it.")
-    rate = None if price is None else quantities.amount(str(price).strip("$€£ "), "--price")
+    price_text = None if price is None else str(price).strip("$€£ ")
+    hourly_price = optional(quantities.amount, price_text, "--price")
     known = catalogue(devices_file)
     parts = Parts(
         catalogue=known,
@@ -97,16 +100,17 @@ def fleet(
         end_ms=round(end * 1000),
         by=jobs.grouping(by),
         mfu_metric=mfu_metric,
-        match=_labels(match or {}),
+        match=_parse_labels(match or {}),
     )
-    server = Server(str(prometheus), _token(token_file), os.environ.get(AUTH), tenant)
+    server = Server(str(prometheus), _read_token(token_file), os.environ.get(AUTH), tenant)
     with closing(server), fraction("reading the fleet") as progress:
-        found = survey(server, question, progress)
-    if not found.uses:
-        said = f" ({'; '.join(found.errors[:2])})" * bool(found.errors)
+        cluster = survey(server, question, progress)
+    if not cluster.uses:
+        errors = f" ({'; '.join(cluster.errors[:2])})" if cluster.errors else ""
+        suspects = "--since and --match" if match else "--since"
         raise InputError(
             f"{server.shown} has no samples of dcgm-exporter or AMD's exporter in that "
-            f"range{said}. Check --since{' and --match' * bool(match)}, and that it scrapes one."
+            f"range{errors}. Check {suspects}, and that it scrapes one."
         )
     terms = Terms(
         prometheus=server.shown,
@@ -114,20 +118,25 @@ def fleet(
         end=end,
         by=question.by,
         target=target,
-        price=rate,
+        price=hourly_price,
         metric=mfu_metric,
     )
-    return ranked(found, parts, terms)
+    return ranked(cluster, parts, terms)
 
 
-def _moment(given: Quantity | datetime, before: float, what: str) -> float:
-    """A time so long `before`, a date, which is local unless it has a zone, or a Unix time."""
+def _parse_time(given: Quantity | datetime, before: float, what: str) -> float:
+    """A Unix time, from a duration `before` another, a date, or a Unix time.
+
+    A date is local unless it has a zone.
+    """
     if isinstance(given, datetime):
         return given.timestamp()
     text = str(given).strip().lower()[:80]
-    parts = re.findall(_PART, text)
-    if re.fullmatch(f"(?:{_PART})+", text) and all(unit in _UNITS for _, unit in parts):
-        return before - sum(float(n) * _UNITS[unit] for n, unit in parts)
+    parts = re.findall(_DURATION_PART, text)
+    if re.fullmatch(f"(?:{_DURATION_PART})+", text) and all(
+        unit in _SECONDS_IN for _, unit in parts
+    ):
+        return before - sum(float(n) * _SECONDS_IN[unit] for n, unit in parts)
     if re.fullmatch(r"\d{10}(\.\d+)?", text):
         return float(text)
     with suppress(ValueError, OverflowError):
@@ -136,7 +145,7 @@ def _moment(given: Quantity | datetime, before: float, what: str) -> float:
     raise InputError(f"{what}: cannot read {text!r}. Write it like 24h, 7d or 2026-03-04T12:00Z.")
 
 
-def _labels(given: str | Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+def _parse_labels(given: str | Sequence[str] | Mapping[str, str]) -> dict[str, str]:
     if not isinstance(given, Mapping):
         pairs = [word.partition("=") for word in ([given] if isinstance(given, str) else given)]
         if not all(sign for _, sign, _ in pairs):
@@ -147,7 +156,8 @@ def _labels(given: str | Sequence[str] | Mapping[str, str]) -> dict[str, str]:
     return {jobs.label_name(name, "a label in --match"): value for name, value in given.items()}
 
 
-def _token(path: str | os.PathLike[str] | None) -> str | None:
+def _read_token(path: File) -> str | None:
+    """The bearer token of --token-file, or else of the environment."""
     if path is None:
         return os.environ.get(TOKEN, "").strip() or None
     try:

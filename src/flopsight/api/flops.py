@@ -1,7 +1,7 @@
-"""The itemised count of a model."""
+"""`flops`: the itemised FLOP count of a model."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from flopsight.analysis.flop_totals import (
     choose_convention,
@@ -10,12 +10,13 @@ from flopsight.analysis.flop_totals import (
     per_token,
     shown_conventions,
 )
-from flopsight.api import example_inputs, verification
-from flopsight.api.media import ImageSize, check_sample_options, read_media
+from flopsight.api import verification
+from flopsight.api.given_model import GivenModel
+from flopsight.api.media_options import ImageSize, check_sample_options, read_media
 from flopsight.api.options.declaration import Option, Section, with_options
 from flopsight.api.options.shared import Convention, CountKeywords, ModelSource, Number, Unpack
-from flopsight.api.subject import Subject
-from flopsight.api.workload import WorkloadOptions
+from flopsight.api.options.unused import given_options, refuse_options
+from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
@@ -29,7 +30,7 @@ from flopsight.counting.framework_rules import convention_name
 from flopsight.reports.results.flop_count import Count, Entry
 
 _MEDIA = Section("images, video and sound")
-_USUAL_SEQ_LEN = 4096
+_DEFAULT_SEQ_LEN = 4096
 
 
 @with_options
@@ -65,9 +66,10 @@ def flops(
     module: a tensor, a tuple, or a mapping of keywords. `image_size` may also be a pair.
     Bad input raises `InputError`.
     """
-    asked = None if convention is None else convention_name(convention)
-    size = optional(quantities.count, batch, "--batch") or 1
-    workload_options = WorkloadOptions.among(options)
+    convention = None if convention is None else convention_name(convention)
+    dtype = dtype_name(dtype) if dtype else None
+    batch_size = optional(quantities.count, batch, "--batch")
+    workload_options = WorkloadOptions.read(options)
     media = read_media(
         workload_options,
         image_size=image_size,
@@ -80,47 +82,79 @@ def flops(
         media.allow_only("inputs= has its own sizes")
     if verify:
         media.allow_only("--verify checks the config reader at the config's own sizes")
-    subject = Subject(model, options, media)
-    source = subject.source
-    workload = subject.workload(workload_options, size)
-    findings, call, counts = [], None, None
-    if inputs is not None:
-        sized = workload_options.seq_len or workload_options.lengths or workload_options.context
-        if source is None or source.module is None or sized or batch is not None:
-            raise InputError("inputs= goes with a torch module, in place of seq_len= and batch=.")
-        call = example_inputs.exact_call(source, inputs)
-        if call.width:
-            rows = {Span(call.width, 0, call.target_width): call.rows}
-            workload = replace(workload, spans=rows, rows=rows)
-    elif not workload.spans and (source or subject.model):
-        seq_len = min((source and source.max_len) or _USUAL_SEQ_LEN, _USUAL_SEQ_LEN)
-        workload = subject.workload(replace(workload_options, seq_len=seq_len), size)
-        findings.append(_assumed_length(seq_len, workload))
+    given_model = GivenModel(model, options, media)
+    if inputs is None:
+        counted = _count_by_lengths(given_model, workload_options, batch_size or 1)
+    else:
+        counted = _count_by_inputs(given_model, workload_options, batch_size, inputs)
+    if not (given_model.has_layers or counted.workload.spans):
+        message = "{option} needs the length of a sequence. Give --seq-len too."
+        refuse_options(given_options({"batch": batch, **options}), ("batch", "context"), message)
+    if workload_options.recompute == "none":
+        counted = counted._replace(ledger=counted.ledger.without_recompute())
 
-    ledger = subject.ledger(workload, call)
-    if workload_options.recompute and workload.recompute == "none":
-        ledger = ledger.without_recompute()
-    if source and call:
-        counts = example_inputs.counts(source, call, ledger)
-    elif source and source.sample:
-        if source.counted_media:
-            check_sample_options(source.name, workload_options)
-        counts, findings = {name: n * size for name, n in source.sample.items()}, []
-        workload = replace(workload, spans={}, rows={})
-    counts = counts or workload.counts(ledger.measures())
-    count = _count(ledger, counts, workload, asked, dtype and dtype_name(dtype))
+    count = _itemise(counted, convention, dtype)
+    findings = [*count.findings, *counted.findings]
+    source = given_model.source
     if source:
         count = replace(count, media=source.counted_media)
-        resized_vit = source.model and source.model.patch and media.image_size
-        if source.max_len and (workload.longest or 0) > source.max_len and not resized_vit:
+        is_resized_vit = source.model and source.model.patch and media.image_size
+        longest = counted.workload.longest or 0
+        if source.max_len and longest > source.max_len and not is_resized_vit:
             findings.append(_too_long(source.max_len))
     if verify:
         if source is None or source.model is None:
             raise InputError("--verify needs a model that a config reader covers. Leave it out.")
-        lines, noted = verification.compare(source, workload)
-        count = replace(count, verification=lines, verified=not noted)
-        findings += noted
-    return replace(count, findings=by_severity([*count.findings, *findings]))
+        comparisons, mismatches = verification.compare(source, counted.workload)
+        count = replace(count, verification=comparisons, verified=not mismatches)
+        findings += mismatches
+    return replace(count, findings=by_severity(findings))
+
+
+class _CountedBatch(NamedTuple):
+    """A model's FLOP rates, and the measures of the one batch that they are applied to."""
+
+    ledger: Ledger
+    counts: Counts
+    workload: Workload
+    findings: tuple[Finding, ...] = ()
+
+
+def _count_by_lengths(model: GivenModel, options: WorkloadOptions, batch: int) -> _CountedBatch:
+    workload = model.workload(options, batch)
+    findings: tuple[Finding, ...] = ()
+    if model.has_layers and not workload.spans:
+        seq_len = min(model.max_len or _DEFAULT_SEQ_LEN, _DEFAULT_SEQ_LEN)
+        workload = model.workload(options._replace(seq_len=seq_len), batch)
+        findings = (_assumed_length(seq_len, workload),)
+    ledger = model.ledger(workload)
+    if model.source and model.tokenless_sample:
+        if model.source.counted_media:
+            check_sample_options(model.source.name, options)
+        counts = {name: n * batch for name, n in model.tokenless_sample.items()}
+        return _CountedBatch(ledger, counts, replace(workload, spans={}, rows={}))
+    return _CountedBatch(ledger, workload.counts(ledger.measures()), workload, findings)
+
+
+def _count_by_inputs(
+    model: GivenModel, options: WorkloadOptions, batch: int | None, inputs: object
+) -> _CountedBatch:
+    from flopsight.api import example_inputs
+
+    workload = model.workload(options, batch or 1)
+    source = model.source
+    has_sizes = options.seq_len or options.lengths or options.context or batch
+    if source is None or source.module is None or has_sizes:
+        raise InputError("inputs= goes with a torch module, in place of seq_len= and batch=.")
+    if options.target_len:
+        raise InputError("inputs= has its own sizes. Leave out --target-len.")
+    call = example_inputs.traced_call(source, inputs)
+    if call.width:
+        rows = {Span(call.width, 0, call.target_width): call.rows}
+        workload = replace(workload, spans=rows, rows=rows)
+    ledger = model.ledger(workload, call)
+    counts = example_inputs.batch_counts(source, call, ledger)
+    return _CountedBatch(ledger, counts or workload.counts(ledger.measures()), workload)
 
 
 def _too_long(max_len: int) -> Finding:
@@ -138,34 +172,33 @@ def _assumed_length(seq_len: int, workload: Workload) -> Finding:
     )
 
 
-def _count(
-    ledger: Ledger, counts: Counts, workload: Workload, asked: str | None, dtype: str | None
-) -> Count:
-    convention = choose_convention(ledger, counts, asked)
+def _itemise(batch: _CountedBatch, asked_convention: str | None, dtype: str | None) -> Count:
+    """`dtype` labels the components that have none of their own."""
+    ledger, counts, workload = batch.ledger, batch.counts, batch.workload
+    convention = choose_convention(ledger, counts, asked_convention)
     assert convention is not None
     by_convention = flops_by_convention(ledger, counts)
-    own, tokens = by_convention[convention], int(counts.get(TOKENS, 0))
+    model_flops = by_convention[convention]
+    tokens = int(counts.get(TOKENS, 0))
     sequences = int(counts.get(SEQUENCES, 1))
-    again = ledger.recompute_flops(convention, counts)
-    each = tokens or sequences
+    # For a model without tokens, the figures "per token" are for one sample.
+    units = tokens or sequences
 
-    def entries() -> list[Entry]:
-        costs = ((term, total([rate_of(term, convention)], counts) or 0) for term in ledger.terms)
-        return [
-            Entry(
-                component=term.component,
-                group=term.group,
-                pass_=term.stage,
-                dtype=term.dtype or dtype,
-                flops=int(cost),
-                flops_per_token=per_token(cost, each),
-            )
-            for term, cost in costs
-            if cost
-        ]
-
-    cached = any(span.past for span in workload.spans)
-    decoding = workload.phase == "decode"
+    hardware_flops_per_token = None
+    if (recomputed_flops := ledger.recompute_flops(convention, counts)) is not None:
+        hardware_flops_per_token = per_token(model_flops + recomputed_flops, units)
+    entries = [
+        Entry(
+            component=term.component,
+            group=term.group,
+            pass_=term.stage,
+            dtype=term.dtype or dtype,
+            flops=int(term_flops),
+            flops_per_token=per_token(term_flops, units),
+        )
+        for term in ledger.terms
+        if (term_flops := total([rate_of(term, convention)], counts))
+    ]
     return Count(
         model=ledger.name,
         origin=ledger.origin,
@@ -175,23 +208,27 @@ def _count(
         trainable_params=ledger.trainable_params,
         convention=convention,
         seq_len=max((span.new for span in workload.rows or workload.spans), default=None),
-        context=(
-            max(span.past + decoding for span in workload.spans)
-            if cached or (decoding and workload.spans)
-            else None
-        ),
+        context=_longest_context(workload),
         sequences=sequences,
         tokens=tokens,
         padded_tokens=int(counts.get(PADDED + TOKENS, 0)),
-        model_flops=int(own),
-        model_flops_per_token=per_token(own, each),
+        model_flops=int(model_flops),
+        model_flops_per_token=per_token(model_flops, units),
         recompute=ledger.recompute,
-        hardware_flops_per_token=None if again is None else per_token(own + again, each),
+        hardware_flops_per_token=hardware_flops_per_token,
         flops_per_token_by_convention={
-            name: per_token(by_convention[name], each)
+            name: per_token(by_convention[name], units)
             for name in shown_conventions(by_convention, convention)
         },
-        entries=tuple(entries()),
+        entries=tuple(entries),
         gaps=ledger.gaps,
-        findings=tuple(count_findings(ledger, convention, asked)),
+        findings=tuple(count_findings(ledger, convention, asked_convention)),
     )
+
+
+def _longest_context(workload: Workload) -> int | None:
+    """The cached tokens. In decode, the context counts the new token too."""
+    cached = max((span.past for span in workload.spans), default=0)
+    if workload.phase == "decode" and workload.spans:
+        return cached + 1
+    return cached or None

@@ -1,4 +1,4 @@
-"""Whether FP8 is ready and worth it."""
+"""`fp8`: whether FP8 is ready and worth it, for one model on one device."""
 
 import json
 import os
@@ -6,8 +6,10 @@ from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+from flopsight.api.given_model import GivenModel
+from flopsight.api.memory_options import MemoryOptions
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.shared import (
     DEVICE,
@@ -18,22 +20,28 @@ from flopsight.api.options.shared import (
     Number,
     Unpack,
 )
-from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject
+from flopsight.api.options.unused import given_options, refuse_options
 from flopsight.bench.peak import LOCAL
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, choice, needs_extra
 from flopsight.core.files import read_text
-from flopsight.core.footprint import Bytes, Storage
+from flopsight.core.footprint import Bytes, Footprint, Storage
 from flopsight.core.measures import Span
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.workload import Workload
 from flopsight.hardware import catalogue, detect
+from flopsight.hardware.device import Device
 from flopsight.planner import fp8 as answers
 from flopsight.reports.progress import status
 from flopsight.reports.results.inference import Accuracy, Fp8Report
 
-_SPEEDUP, _TOKENS, _MOST_TOKENS, _LENGTH = 1.6, 8192, 2**20, 128
+_DEFAULT_SPEEDUP = 1.6
+# FP8's peak over the 16-bit one, on a device that has no figure for it.
+_DEFAULT_PEAK_RATIO = 2.0
+_DEFAULT_EVAL_TOKENS = 8192
+_MOST_EVAL_TOKENS = 2**20
+# The model is counted for its weights alone, so any length will do.
+_ANY_PREFILL = Workload(phase="prefill", spans={Span(128): 1})
 
 
 @with_options
@@ -62,81 +70,125 @@ def fp8(
 
     Bad input raises `InputError`.
     """
-    gain = None if speedup is None else str(speedup).strip().lower().removesuffix("x")
-    faster = optional(quantities.amount, gain, "--speedup") or _SPEEDUP
-    if eval is None and (eval_tokens or recipe):
-        raise InputError("--eval-tokens and --recipe are for an evaluation. Give --eval FILE.")
-    subject = Subject(model, options)
-    ledger = subject.ledger(Workload(phase="prefill", spans={Span(_LENGTH): 1}))
-    footprint = subject.with_bytes(ledger).footprint
+    speedup_text = None if speedup is None else str(speedup).strip().lower().removesuffix("x")
+    fp8_speedup = optional(quantities.amount, speedup_text, "--speedup") or _DEFAULT_SPEEDUP
+    if eval is None:
+        of_evaluation = {"eval_tokens": eval_tokens, "recipe": recipe}
+        message = "{option} is for an evaluation. Give --eval FILE."
+        refuse_options(given_options(of_evaluation), of_evaluation, message)
+    given_model = GivenModel(model, options)
+    ledger = given_model.ledger(_ANY_PREFILL)
+    footprint = given_model.with_bytes(ledger).footprint
     assert footprint
 
-    known, word = catalogue.catalogue(devices_file), (device or "local").strip().lower()
-    gpu = next(iter(detect.gpus()), None) if word != "cpu" else None
-    own = catalogue.printed(gpu.name, known) if gpu else None
-    entry = own if word in (*LOCAL, "cpu") else catalogue.find(word, known)
-    name = entry.name if entry else (gpu or detect.cpu()).name
-    tried = _tried() if gpu and entry is own else None
+    target = _find_device(device, devices_file)
+    obstacle = _try_fp8_matmul() if target.is_local_gpu else None
+    evaluation = None if eval is None else _evaluate(model, Path(eval), eval_tokens, recipe)
+    memory_bytes = target.entry.memory_bytes if target.entry else None
+    fits = (
+        answers.fit(footprint, *_storage_without_fp8(given_model, footprint), memory_bytes),
+        answers.fit(footprint, "fp8", Storage(matrix_bits=8), memory_bytes),
+    )
+    peak_ratio = _peak_ratio(target.entry)
+    return Fp8Report(
+        model=ledger.name,
+        device=target.id,
+        device_name=target.name,
+        hardware=answers.hardware(target.entry, target.name, obstacle),
+        software=answers.software(_installed_versions(), obstacle),
+        accuracy=answers.accuracy(evaluation),
+        memory=answers.memory(*fits, memory_bytes),
+        evaluation=evaluation,
+        fits=fits,
+        speedup=fp8_speedup,
+        peak_ratio=peak_ratio,
+        mfu_ratio=fp8_speedup / peak_ratio,
+    )
+
+
+class _TargetDevice(NamedTuple):
+    """The device that is asked about. `entry` is the catalogue's, if that has it."""
+
+    id: str | None
+    name: str
+    entry: Device | None
+    is_local_gpu: bool
+
+
+def _find_device(given: str | None, devices_file: File) -> _TargetDevice:
+    known = catalogue.catalogue(devices_file)
+    name = (given or "local").strip().lower()
+    gpu = None if name == "cpu" else next(iter(detect.gpus()), None)
+    local_entry = catalogue.printed(gpu.name, known) if gpu else None
+    entry = local_entry if name in (*LOCAL, "cpu") else catalogue.find(name, known)
+    if entry:
+        return _TargetDevice(entry.id, entry.name, entry, is_local_gpu=entry is local_entry)
+    if gpu:
+        return _TargetDevice(None, gpu.name, None, is_local_gpu=True)
+    return _TargetDevice("cpu", detect.cpu().name, None, is_local_gpu=False)
+
+
+def _peak_ratio(entry: Device | None) -> float:
+    rates = entry.peak_flops_per_s if entry else {}
+    rate_16bit = rates.get("bf16") or rates.get("fp16")
+    return rates["fp8"] / rate_16bit if rate_16bit and "fp8" in rates else _DEFAULT_PEAK_RATIO
+
+
+def _storage_without_fp8(model: GivenModel, footprint: Footprint) -> tuple[str, Storage]:
+    """bf16, with its label. A model that comes in fewer bits than FP8 has gains nothing."""
+    shipped = MemoryOptions().storage(model, "bf16")
+    bits = Bytes(footprint, shipped).mean_bits()
+    if bits < 8:
+        return f"its own {bits:.1f} bits", shipped
+    return "bf16", Storage()
+
+
+def _installed_versions() -> dict[str, str]:
     versions = {}
     for package in answers.PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-
-    found = None if eval is None else _evaluated(model, Path(eval), eval_tokens, recipe)
-    size, rates = (entry.memory_bytes, entry.peak_flops_per_s) if entry else (None, {})
-    # A model that comes in fewer bits than FP8 has gains nothing.
-    shipped, narrow = ByteOptions().storage(subject, "bf16"), Storage(matrix_bits=8)
-    bits = Bytes(footprint, shipped).mean_bits()
-    before = (f"its own {bits:.1f} bits", shipped) if bits < 8 else ("bf16", Storage())
-    fits = answers.fit(footprint, *before, size), answers.fit(footprint, "fp8", narrow, size)
-    wide = rates.get("bf16") or rates.get("fp16")
-    ratio = rates["fp8"] / wide if wide and "fp8" in rates else 2.0
-    return Fp8Report(
-        model=ledger.name,
-        device=entry.id if entry else None if gpu else "cpu",
-        device_name=name,
-        hardware=answers.hardware(entry, name, tried),
-        software=answers.software(versions, tried),
-        accuracy=answers.accuracy(found),
-        memory=answers.memory(*fits, size),
-        evaluation=found,
-        fits=fits,
-        speedup=faster,
-        peak_ratio=ratio,
-        mfu_ratio=faster / ratio,
-    )
+    return versions
 
 
-def _tried() -> str | None:
-    """Why an FP8 product does not run on this machine's GPU, or nothing if it does."""
+def _try_fp8_matmul() -> str:
+    """Why an FP8 matmul does not run on this machine's GPU, or an empty string if it does."""
     if not find_spec("torch"):
         return "torch is not installed"
     from flopsight.bench.device import chosen
     from flopsight.bench.matmul import unsupported
 
     rig = chosen(None)
-    return (unsupported(rig, "fp8") or "") if rig.is_gpu else "this torch was built without GPUs"
+    if not rig.is_gpu:
+        return "this torch was built without GPUs"
+    return unsupported(rig, "fp8") or ""
 
 
-def _evaluated(model: object, path: Path, tokens: Quantity | None, recipe: str | None) -> Accuracy:
-    most = optional(quantities.length, tokens, "--eval-tokens") or _TOKENS
-    if most > _MOST_TOKENS:
-        raise InputError(f"--eval-tokens is over the limit of {_MOST_TOKENS:,}. Lower it.")
+def _evaluate(model: object, path: Path, tokens: Quantity | None, recipe: str | None) -> Accuracy:
+    """Run the real model on the text at `path`, with FP8 and without."""
+    most_tokens = optional(quantities.length, tokens, "--eval-tokens") or _DEFAULT_EVAL_TOKENS
+    if most_tokens > _MOST_EVAL_TOKENS:
+        raise InputError(f"--eval-tokens is over the limit of {_MOST_EVAL_TOKENS:,}. Lower it.")
     if not isinstance(model, str | os.PathLike):
         raise InputError("--eval loads real weights. Give --model as a Hub id or a folder.")
-    how = choice(recipe or "rowwise", ("rowwise", "tensorwise"), "--recipe")
-    text = _text(path.expanduser())
+    recipe = choice(recipe or "rowwise", ("rowwise", "tensorwise"), "--recipe")
+    text = _read_eval_text(path.expanduser())
     needs_extra("--eval", "torch", "transformers")
     from flopsight.bench.device import chosen
     from flopsight.bench.fp8_quality import evaluate
 
-    place = Path(model).expanduser()
-    name = str(place.parent if place.is_file() else place) if place.exists() else os.fspath(model)
     with status() as tell:
-        return evaluate(name, text, most, how, chosen(None), tell)
+        return evaluate(_folder_or_hub_id(model), text, most_tokens, recipe, chosen(None), tell)
 
 
-def _text(path: Path) -> str:
+def _folder_or_hub_id(model: str | os.PathLike[str]) -> str:
+    path = Path(model).expanduser()
+    if not path.exists():
+        return os.fspath(model)
+    return str(path.parent if path.is_file() else path)
+
+
+def _read_eval_text(path: Path) -> str:
     text = read_text(path)
     if path.suffix.lower() != ".jsonl":
         return text

@@ -1,15 +1,15 @@
 """A speed that the user typed, as a `Run`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from flopsight.analysis.flop_totals import FlopTotals, count_flops, peak_for_ledger
 from flopsight.analysis.run import Hardware, Run, Speed
+from flopsight.api.given_model import GivenModel
 from flopsight.api.hardware_options import HardwareOptions
-from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject
-from flopsight.api.workload import WorkloadOptions
+from flopsight.api.memory_options import MemoryOptions
+from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger, priced
@@ -20,7 +20,8 @@ from flopsight.core.quantities import short
 if TYPE_CHECKING:
     from flopsight.reports.results.benchmark import Benchmark
 
-_AGREE = 0.01
+# Options that overlap must agree within this share.
+_TOLERANCE = 0.01
 _LEAST_LIKELY_MFU = 1e-4
 _IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
     message="MFU is under 0.01%. An input is probably in the wrong unit.",
@@ -29,8 +30,7 @@ _IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class GivenSpeed:
+class GivenSpeed(NamedTuple):
     """The options that say how fast a job goes, and how large its steps are. Any may be missing."""
 
     num_devices: int
@@ -45,37 +45,36 @@ class GivenSpeed:
 
 def run_from_speed(
     given: GivenSpeed,
-    subject: Subject,
+    model: GivenModel,
     workload_options: WorkloadOptions,
-    byte_options: ByteOptions,
+    memory_options: MemoryOptions,
     hardware_options: HardwareOptions,
     benchmarks: "Sequence[Benchmark]",
     convention: str | None,
 ) -> Run:
     """A run of one step. If the size of a step is not given, of one sequence."""
-    workload = subject.workload(workload_options)
-    if given.flops_per_s_per_device and not subject.known:
+    workload = model.workload(workload_options)
+    if given.flops_per_s_per_device and not model.is_known:
         ledger = priced(Ledger(origin="given", phase=workload.phase, recompute=workload.recompute))
     else:
-        ledger = subject.ledger(workload)
+        ledger = model.ledger(workload)
     sample = workload.counts(ledger.measures())
-    media_sample = subject.source.sample if subject.source else None
-    if media_sample:
+    if model.tokenless_sample:
         # A model without tokens is counted by the sample.
-        sample = {**media_sample, TOKENS: 1}
+        sample = {**model.tokenless_sample, TOKENS: 1}
     if workload_options.lengths and not (given.step_tokens or given.global_batch):
-        given = replace(given, step_tokens=sample[TOKENS])
-    given = _completed(given, 1 if workload.phase == "decode" else _tokens_per_sequence(sample))
+        given = given._replace(step_tokens=sample[TOKENS])
+    sequence_tokens = 1 if workload.phase == "decode" else _tokens_per_sequence(sample)
+    given = _fill_in_tokens(given, sequence_tokens)
     _check_one_speed(given)
 
-    counts = _scaled(sample, given.step_tokens) if subject.known else {FLOPS: 1}
+    counts = _scale_to_tokens(sample, given.step_tokens) if model.is_known else {FLOPS: 1}
     device_peak = hardware_options.peak(benchmarks)
     peak = peak_for_ledger(device_peak, ledger, counts)
     flops = count_flops(ledger, counts, convention)
     seconds = _seconds(given, flops, peak)
-    speed = Speed.of(
-        counts, seconds, 1 if given.step_tokens and subject.known else None, given.num_devices
-    )
+    steps = 1 if given.step_tokens and model.is_known else None
+    speed = Speed.of(counts, seconds, steps, given.num_devices)
     run = Run(
         model=ledger,
         flops=flops,
@@ -91,18 +90,28 @@ def run_from_speed(
         benchmarks=tuple(benchmarks),
     )
 
-    if workload.phase == "train" or not subject.known:
-        byte_options.refuse("Give a model with --phase prefill or decode, or leave it out.")
-    elif not media_sample:
-        from flopsight.api.inference import with_roofline
+    if has_roofline(model, workload_options):
+        from flopsight.api.given_speed_roofline import with_roofline
 
-        storage = byte_options.storage(subject, device_peak.dtype, workload)
-        memory = byte_options.memory(device_peak, benchmarks, hardware_options.devices_file)
-        sized = subject.with_bytes(ledger)
-        run = with_roofline(run, sized, workload, storage, memory, byte_options, given.global_batch)
-    if subject.known and not given.target_mfu and run.mfu and run.mfu < _LEAST_LIKELY_MFU:
+        devices_file = hardware_options.devices_file
+        run = with_roofline(
+            run,
+            workload,
+            storage=memory_options.storage(model, device_peak.dtype, workload),
+            memory=memory_options.device_memory(device_peak, benchmarks, devices_file),
+            ledger=model.with_bytes(ledger),
+            given_tp=memory_options.tp,
+            given_batch=given.global_batch,
+        )
+    if model.is_known and not given.target_mfu and run.mfu and run.mfu < _LEAST_LIKELY_MFU:
         run = replace(run, findings=(*run.findings, _IMPLAUSIBLE))
     return run
+
+
+def has_roofline(model: GivenModel, workload: WorkloadOptions) -> bool:
+    """Whether the speed is set against a roofline, as that of inference on tokens is."""
+    is_inference = workload.phase in ("prefill", "decode")
+    return is_inference and model.is_known and not model.tokenless_sample
 
 
 def _seconds(given: GivenSpeed, flops: FlopTotals, peak: Peak) -> float:
@@ -119,27 +128,28 @@ def _tokens_per_sequence(sample: Counts) -> float | None:
     return divide(sample[TOKENS], int(sample[SEQUENCES])) if SEQUENCES in sample else None
 
 
-def _scaled(sample: Counts, tokens: float | None) -> Counts:
+def _scale_to_tokens(sample: Counts, tokens: float | None) -> Counts:
     if tokens is None:
         return sample
-    whole = int(tokens) if tokens == int(tokens) else tokens
-    return {name: divide(n * whole, int(sample[TOKENS])) for name, n in sample.items()}
+    if tokens == int(tokens):
+        tokens = int(tokens)  # Counts stay exact integers where they can.
+    return {name: divide(n * tokens, int(sample[TOKENS])) for name, n in sample.items()}
 
 
-def _completed(given: GivenSpeed, sequence_tokens: float | None) -> GivenSpeed:
-    """With the tokens of a step and of a second, from any options that fix them and then agree."""
+def _fill_in_tokens(given: GivenSpeed, sequence_tokens: float | None) -> GivenSpeed:
+    """Derive the tokens of a step and of a second. Options that fix them twice must agree."""
     batch, step_s = given.global_batch, given.step_s
     tokens, rate = given.step_tokens, given.tokens_per_s
     if batch and sequence_tokens:
         batch_tokens = batch * sequence_tokens
-        if tokens and abs(tokens / batch_tokens - 1) > _AGREE:
+        if tokens and abs(tokens / batch_tokens - 1) > _TOLERANCE:
             raise InputError(
                 f"--tokens is {tokens:,.0f}, but {batch:,} sequences of {short(sequence_tokens)} "
                 f"make {batch_tokens:,.0f}. Leave out one. (4M is 4,000,000; 4Mi is 4,194,304.)"
             )
         tokens = tokens or batch_tokens
     if step_s and tokens:
-        if rate and abs(rate * step_s / tokens - 1) > _AGREE:
+        if rate and abs(rate * step_s / tokens - 1) > _TOLERANCE:
             raise InputError(
                 f"--tokens-per-s is {short(rate)}, but {short(tokens)} tokens in {step_s:g} s make "
                 f"{short(tokens / step_s)}. It is the rate of all devices together; leave out one."
@@ -147,10 +157,11 @@ def _completed(given: GivenSpeed, sequence_tokens: float | None) -> GivenSpeed:
         rate = tokens / step_s
     elif step_s and rate:
         tokens = rate * step_s
-    return replace(given, step_tokens=tokens, tokens_per_s=rate)
+    return given._replace(step_tokens=tokens, tokens_per_s=rate)
 
 
 def _check_one_speed(given: GivenSpeed) -> None:
+    """The options must give the speed in exactly one way."""
     is_timed = given.tokens_per_s or given.step_s
     if given.target_mfu and (is_timed or given.flops_per_s_per_device):
         raise InputError(

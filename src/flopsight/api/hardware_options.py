@@ -1,14 +1,16 @@
-"""From the options that name the device, and from `--bench`, to its peak."""
+"""The options that name the device, the benchmarks of `--bench`, and the peak that they give."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from flopsight.bench.peak import resolve_peak
+from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.peak import Peak
-from flopsight.core.quantities import Quantity
+from flopsight.core.quantities import Quantity, optional
+from flopsight.hardware.catalogue import catalogue
 
 # Imports are most of the time of `calc`, so those of benchmarks wait until there is one.
 if TYPE_CHECKING:
@@ -19,12 +21,27 @@ GivenBenchmarks: TypeAlias = "OneBenchmark | Sequence[OneBenchmark] | None"
 
 
 class HardwareOptions(NamedTuple):
-    """The options that name the device, as they were typed."""
+    """The options that name the device, in the order of `resolve_peak`'s arguments."""
 
     device: str | None
     dtype: str | None
     peak_tflops: Quantity | None
     devices_file: str | os.PathLike[str] | None
+
+    @classmethod
+    def read(
+        cls, device: Any, dtype: Any, peak_tflops: Any, devices_file: Any
+    ) -> "HardwareOptions":
+        """Bad values are refused now, since the peak may turn out not to need them."""
+        optional(quantities.tflops, peak_tflops, "--peak-tflops")
+        if devices_file:
+            catalogue(devices_file)
+        return cls(device, None if dtype is None else dtype_name(dtype), peak_tflops, devices_file)
+
+    @property
+    def names_device(self) -> bool:
+        """Whether the user gave the device, by its name or by its peak."""
+        return self.device is not None or self.peak_tflops is not None
 
     def peak(self, benchmarks: "Sequence[Benchmark]" = ()) -> Peak:
         """A benchmark names the device. If that has no datasheet, its burst rate is the peak."""
@@ -55,8 +72,8 @@ def read_benchmarks(given: GivenBenchmarks) -> "tuple[Benchmark, ...]":
     from flopsight.reports.results.benchmark import Benchmark
     from flopsight.sources import benchmark_file
 
-    many = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    items = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     return tuple(
-        each if isinstance(each, Benchmark) else benchmark_file.read(Path(each).expanduser())
-        for each in many
+        item if isinstance(item, Benchmark) else benchmark_file.read(Path(item).expanduser())
+        for item in items
     )

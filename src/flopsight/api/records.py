@@ -1,56 +1,90 @@
-"""From the options of `report` to what replaces a record's own basis."""
+"""A meter's record of training, scored again with the options of `report`."""
 
-import os
-from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import partial
 
+from flopsight.analysis.attached_evidence import AttachedEvidence
+from flopsight.analysis.run import Run
+from flopsight.analysis.runs.record import run_from_record
+from flopsight.api import logs
+from flopsight.api.hardware_options import HardwareOptions
+from flopsight.api.report_options import ReportOptions
 from flopsight.bench.peak import resolve_observed_peak, resolve_peak
 from flopsight.core.errors import InputError
+from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
 from flopsight.core.peak import Peak
-from flopsight.core.quantities import Quantity
-from flopsight.core.record import Basis, check_layout
+from flopsight.core.record import Basis, Record, check_layout
+from flopsight.sources.logs.runs import LoggedRun
 
 
-def rebaser(
-    ledger: Ledger | None,
-    split: dict[str, int],
-    devices: int | None,
-    device: str | None,
-    dtype: str | None,
-    peak_tflops: Quantity | None,
-    devices_file: str | os.PathLike[str] | None,
-) -> Callable[[Basis, int], Basis]:
-    @cache
-    def peak(name: str | None, recorded_dtype: str | None) -> Peak:
-        if dtype is None:
-            return resolve_observed_peak(device or name, recorded_dtype, peak_tflops, devices_file)
-        return resolve_peak(device or name, dtype, peak_tflops, devices_file)
+def score_record(
+    record: Record,
+    logged: LoggedRun | None,
+    evidence: AttachedEvidence,
+    options: ReportOptions,
+    findings: list[Finding],
+) -> Run:
+    """The record's run. A log beside it adds the figures that the framework printed."""
+    model = options.model
+    ledger = model.ledger(model.workload(options.workload)) if model.is_known else None
+    run = run_from_record(
+        replace(record, findings=(*record.findings, *findings)),
+        convention=options.convention,
+        seq_len=options.workload.seq_len,
+        rebase=partial(_apply_options, options, ledger),
+        evidence=evidence,
+    )
+    if logged is None or run.evidence is None:
+        return run
+    # A log counts every position of a batch, padding too.
+    real_share = 1 - (run.speed.padding_share or 0)
+    step_positions = round((run.speed.tokens_per_step or 0) / real_share) or None
+    padded_length = (run.seq_len or 0) / real_share or None
+    units = logs.log_units(logged, options, run.hardware.num_devices, padded_length, step_positions)
+    return replace(run, evidence=replace(run.evidence, printed=units.printed(logged)))
 
-    def rebase(basis: Basis, world_size: int) -> Basis:
-        if any(getattr(basis, name) != n for name, n in split.items()):
-            if ledger is None and (basis.ledger is None or basis.ledger.origin != "config"):
-                raise InputError(
-                    "the meter counted the part of the model that one rank holds. With --tp or "
-                    "--pp, give --model or --params too."
-                )
-            basis = basis.changed(**split, repeated=(), observed=False)
-            check_layout(world_size, basis.tp, basis.pp, basis.cp)
-        if devices:
-            if devices % world_size:
-                raise InputError(f"--num-devices must be a multiple of the {world_size} ranks.")
-            basis = basis.changed(devices=devices // world_size)
-        if device or dtype or peak_tflops is not None:
-            old = basis.peak
-            if old and old.basis != "datasheet" and not device and peak_tflops is None:
-                raise InputError(
-                    f"the record's peak was {'measured' if old.basis == 'measured' else 'given'} "
-                    f"for {old.dtype}. With --dtype, give --device or --peak-tflops too."
-                )
-            basis = basis.changed(
-                peak=peak(old and old.device, old.dtype if old else basis.dtype),
-                dtype_is_given=basis.dtype_is_given or dtype is not None,
+
+def _apply_options(
+    options: ReportOptions, ledger: Ledger | None, basis: Basis, world_size: int
+) -> Basis:
+    """What one attempt recorded of its layout, peak and model, with the user's in their place."""
+    tp, pp = options.tp or basis.tp, options.pp or basis.pp
+    if (tp, pp) != (basis.tp, basis.pp):
+        if ledger is None and (basis.ledger is None or basis.ledger.origin != "config"):
+            raise InputError(
+                "the meter counted the part of the model that one rank holds. With --tp or "
+                "--pp, give --model or --params too."
             )
-        return basis.changed(ledger=ledger, stage=None, observed=False) if ledger else basis
+        basis = basis.changed(tp=tp, pp=pp, repeated=(), observed=False)
+        check_layout(world_size, basis.tp, basis.pp, basis.cp)
+    if options.num_devices:
+        if options.num_devices % world_size:
+            raise InputError(f"--num-devices must be a multiple of the {world_size} ranks.")
+        basis = basis.changed(devices=options.num_devices // world_size)
+    hardware = options.hardware
+    if hardware.device or hardware.dtype or hardware.peak_tflops:
+        basis = basis.changed(
+            peak=_given_peak(hardware, basis),
+            dtype_is_given=basis.dtype_is_given or hardware.dtype is not None,
+        )
+    if ledger:
+        basis = basis.changed(ledger=ledger, stage=None, observed=False)
+    return basis
 
-    return rebase
+
+def _given_peak(hardware: HardwareOptions, basis: Basis) -> Peak:
+    """The record fills in the device or the dtype, whichever the user left out."""
+    recorded = basis.peak
+    if recorded and recorded.basis != "datasheet" and not hardware.names_device:
+        how = "measured" if recorded.basis == "measured" else "given"
+        raise InputError(
+            f"the record's peak was {how} for {recorded.dtype}. With --dtype, give --device or "
+            "--peak-tflops too."
+        )
+    if recorded and not hardware.device:
+        hardware = hardware._replace(device=recorded.device)
+    if hardware.dtype:
+        return resolve_peak(*hardware)
+    recorded_dtype = recorded.dtype if recorded else basis.dtype
+    return resolve_observed_peak(*hardware._replace(dtype=recorded_dtype))

@@ -1,11 +1,14 @@
-"""The ceiling of a workload."""
+"""`roofline`: the highest MFU that a workload could reach on a device."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
 from flopsight.analysis import benchmark_findings, roofline_verdict
 from flopsight.analysis.flop_totals import choose_convention, count_findings, peak_for_ledger
+from flopsight.api.given_model import GivenModel
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
+from flopsight.api.memory_options import MemoryOptions, devices_per_copy
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.shared import (
     Benchmarks,
@@ -19,22 +22,22 @@ from flopsight.api.options.shared import (
     PeakTflops,
     Unpack,
 )
-from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject
-from flopsight.api.workload import WorkloadOptions
+from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.footprint import Bytes
 from flopsight.core.measures import Span
 from flopsight.core.quantities import optional
+from flopsight.core.workload import Workload
 from flopsight.counting.framework_rules import convention_name
 from flopsight.planner.roofline import MOST_BATCH, Roof
-from flopsight.reports.results.inference import Roofline
+from flopsight.reports.results.benchmark import Benchmark
+from flopsight.reports.results.inference import Point, Roofline
 
-_USUAL_LENGTH = 2048
-_BATCHES = (1, 4, 16, 32, 64, 128, 256, 1024)
-_LENGTHS = (128, 2048, 8192, 32768)
+_DEFAULT_LENGTH = 2048
+_SWEPT_BATCHES = (1, 4, 16, 32, 64, 128, 256, 1024)
+_SWEPT_LENGTHS = (128, 2048, 8192, 32768)
 
 
 @with_options
@@ -57,79 +60,67 @@ def roofline(
 
     Bad input raises `InputError`.
     """
-    size = optional(quantities.count, batch, "--batch") or 1
-    if size > MOST_BATCH:
+    batch_size = optional(quantities.count, batch, "--batch") or 1
+    if batch_size > MOST_BATCH:
         raise InputError(f"--batch is over the limit of {MOST_BATCH:,}. Lower it.")
-    of_bytes = ByteOptions.among(options)
-    asked = WorkloadOptions.among({**options, "phase": options.get("phase") or "decode"})
-    subject, decode, said = Subject(model, options), asked.unsized().phase == "decode", []
-    if decode and str(asked.context).strip() == "0":
-        asked = replace(asked, context=1)
-    longest = subject.source.max_len if subject.source else None
-    if assumed := not subject.workload(asked).spans:
-        usual = min(longest or _USUAL_LENGTH, _USUAL_LENGTH)
-        asked = replace(asked, context=usual) if decode else replace(asked, seq_len=usual)
-    workload = subject.workload(asked, size)
-    ledger = subject.with_bytes(subject.ledger(workload))
+    memory_options = MemoryOptions.read(options)
+    given_model = GivenModel(model, options)
+    workload, assumed_len = _workload(given_model, WorkloadOptions.read(options), batch_size)
+    ledger = given_model.with_bytes(given_model.ledger(workload))
     assert ledger.footprint
-    if subject.source and subject.source.sample:
+    if given_model.tokenless_sample:
         raise InputError(f"{ledger.name} takes no tokens, so it has no roofline here.")
-    sized = bool(ledger.footprint.caches or not decode)
-    if assumed and sized:
-        said.append(
-            f"Sequences have {usual:,} tokens. Give --{'context' if decode else 'seq-len'}."
-        )
-    if workload.phase == "train":
-        said.append("Training holds AdamW's state, unsharded. Activations are not counted.")
+    # Without a cache, a step of decode costs the same at any context.
+    length_matters = bool(ledger.footprint.caches) or workload.phase != "decode"
 
-    held = read_benchmarks(bench)
-    peak = HardwareOptions(device, dtype, peak_tflops, devices_file).peak(held)
-    benchmark_findings.check_device(held, peak.device)
-    if not (memory := of_bytes.memory(peak, held, devices_file)):
-        raise InputError(
-            f"{roofline_verdict.NO_BANDWIDTH.message} {roofline_verdict.NO_BANDWIDTH.action}"
-        )
+    benchmarks = read_benchmarks(bench)
+    peak = HardwareOptions.read(device, dtype, peak_tflops, devices_file).peak(benchmarks)
+    benchmark_findings.check_device(benchmarks, peak.device)
+    memory = memory_options.device_memory(peak, benchmarks, devices_file)
+    if memory is None:
+        no_bandwidth = roofline_verdict.NO_BANDWIDTH
+        raise InputError(f"{no_bandwidth.message} {no_bandwidth.action}")
     devices = optional(quantities.count, num_devices, "--num-devices")
-    tp = replace(of_bytes, tp=of_bytes.tp or devices).degree(devices, ledger)
+    tp = devices_per_copy(memory_options.tp or devices, devices, ledger)
     if devices not in (None, tp):
         raise InputError("a roofline is of one copy of the model. Give --tp without --num-devices.")
-    storage = of_bytes.storage(subject, peak.dtype, workload)
+    storage = memory_options.storage(given_model, peak.dtype, workload)
     counts = workload.counts(ledger.measures())
     peak = peak_for_ledger(peak, ledger, counts)
-    chosen = choose_convention(ledger, counts, convention and convention_name(convention))
+    convention = choose_convention(ledger, counts, convention and convention_name(convention))
     roof = Roof(
         ledger=ledger,
         storage=storage,
         tp=tp,
         flops_per_s=peak.flops_per_s,
         memory=memory,
-        convention=chosen,
+        convention=convention,
     )
-    point, span = roof.point(workload.spans), max(workload.spans, key=sum)
-    rates, bandwidth = (
-        benchmark_findings.matmul_rates(held, peak.dtype),
-        benchmark_findings.bandwidth(held),
-    )
-    if held and not (rates or bandwidth):
-        raise InputError(f"the benchmark has no bandwidth, and no rate for {peak.dtype}.")
-    real = roof.at(rates and rates[1], bandwidth).point(workload.spans) if held else None
 
-    own = span.past + 1 if decode else span.new
-    lengths = sorted({own, *(n for n in _LENGTHS if sized and n <= (longest or n))})
-    spans = (Span(1, n - 1, span.other) if decode else span._replace(new=n) for n in lengths)
-    sweep = [roof.point({each: n}) for each in spans for n in sorted({size, *_BATCHES})]
+    point = roof.point(workload.spans)
+    measured = _measured_point(roof, workload, benchmarks, peak.dtype)
+    measured_mfu = measured.flops / measured.step_time_s / peak.flops_per_s if measured else None
+    longest_span = max(workload.spans, key=sum)
+    other_lengths = [n for n in _SWEPT_LENGTHS if n <= (given_model.max_len or n)]
+    if not length_matters:
+        other_lengths = []
+    sweep = _sweep(roof, longest_span, other_lengths, batch_size)
     findings = [
         *roofline_verdict.too_large(point),
-        *count_findings(ledger, chosen, chosen),
+        *count_findings(ledger, convention, convention),
         *peak.findings,
     ]
+    if not length_matters:
+        point = replace(point, context=None)
+        sweep = [replace(swept, context=None) for swept in sweep]
+    assumptions = _assumptions(workload, assumed_len if length_matters else None)
     return Roofline(
-        **vars(point if sized else replace(point, context=None)),
+        **vars(point),
         findings=by_severity(findings),
         model=ledger.name,
         params=ledger.params,
         phase=ledger.phase,
-        convention=chosen or "",
+        convention=convention or "",
         device=peak.device,
         device_name=peak.device_name,
         num_devices=tp,
@@ -141,12 +132,61 @@ def roofline(
         bandwidth_bytes_per_s=memory.bytes_per_s,
         bandwidth_basis=memory.basis,
         ridge_flops_per_byte=peak.flops_per_s / memory.bytes_per_s,
-        compute_bound_batch=roof.compute_bound_batch(span),
+        compute_bound_batch=roof.compute_bound_batch(longest_span),
         held_weight_bytes=roof.held_weights(),
         capacity_bytes=memory.size_bytes,
-        max_batch=roof.max_batch(span),
-        measured_mfu_ceiling=real.flops / real.step_time_s / peak.flops_per_s if real else None,
-        measured_tokens_per_s_ceiling=real.tokens_per_s_ceiling if real else None,
-        sweep=tuple(each if sized else replace(each, context=None) for each in sweep),
-        assumptions=(*said, *ledger.footprint.assumptions),
+        max_batch=roof.max_batch(longest_span),
+        measured_mfu_ceiling=measured_mfu,
+        measured_tokens_per_s_ceiling=measured.tokens_per_s_ceiling if measured else None,
+        sweep=tuple(sweep),
+        assumptions=(*assumptions, *ledger.footprint.assumptions),
     )
+
+
+def _workload(
+    model: GivenModel, options: WorkloadOptions, batch: int
+) -> tuple[Workload, int | None]:
+    """The workload, which is decode by default, and the length that was assumed, if one was."""
+    options = options._replace(phase=options.phase or "decode")
+    if options.phase == "decode" and options.context == 0:
+        options = options._replace(context=1)
+    workload = model.workload(options, batch)
+    if workload.spans:
+        return workload, None
+    length = min(model.max_len or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    if options.phase == "decode":
+        return model.workload(options._replace(context=length), batch), length
+    return model.workload(options._replace(seq_len=length), batch), length
+
+
+def _assumptions(workload: Workload, assumed_len: int | None) -> list[str]:
+    assumptions = []
+    if assumed_len:
+        option = "--context" if workload.phase == "decode" else "--seq-len"
+        assumptions.append(f"Sequences have {assumed_len:,} tokens. Give {option}.")
+    if workload.phase == "train":
+        assumptions.append("Training holds AdamW's state, unsharded. Activations are not counted.")
+    return assumptions
+
+
+def _measured_point(
+    roof: Roof, workload: Workload, benchmarks: Sequence[Benchmark], dtype: str
+) -> Point | None:
+    """The ceiling at the benchmarks' sustained rates, in place of the datasheet's."""
+    if not benchmarks:
+        return None
+    rates = benchmark_findings.matmul_rates(benchmarks, dtype)
+    bandwidth = benchmark_findings.bandwidth(benchmarks)
+    if not (rates or bandwidth):
+        raise InputError(f"the benchmark has no bandwidth, and no rate for {dtype}.")
+    return roof.at(rates[1] if rates else None, bandwidth).point(workload.spans)
+
+
+def _sweep(roof: Roof, span: Span, other_lengths: list[int], batch: int) -> list[Point]:
+    """The ceiling at the workload's own length and batch, and at others around them."""
+    if roof.ledger.phase == "decode":
+        spans = [Span(1, n - 1, span.other) for n in sorted({span.past + 1, *other_lengths})]
+    else:
+        spans = [span._replace(new=n) for n in sorted({span.new, *other_lengths})]
+    batches = sorted({batch, *_SWEPT_BATCHES})
+    return [roof.point({swept: size}) for swept in spans for size in batches]

@@ -1,85 +1,110 @@
-"""From options to what a server's or a meter's inference is scored with."""
+"""A record of a server or of `generate`, scored with the options of `report` or `watch`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from flopsight.analysis.benchmark_findings import matmul_rates
 from flopsight.analysis.run import Run
 from flopsight.analysis.runs.serving import GENERATE, run_from_serving
-from flopsight.api.hardware_options import HardwareOptions
-from flopsight.api.request import Request
-from flopsight.api.storage import ByteOptions
-from flopsight.api.subject import Subject
-from flopsight.core import quantities
+from flopsight.api.evidence_kinds import EvidenceKind
+from flopsight.api.given_model import GivenModel
+from flopsight.api.memory_options import devices_per_copy
+from flopsight.api.report_options import ReportOptions
 from flopsight.core.errors import InputError
-from flopsight.core.quantities import optional
 from flopsight.core.record import RankLog, Serving
 from flopsight.counting.load_config import built_in, plain_name
 from flopsight.counting.source import serving_workloads
-from flopsight.reports.results.benchmark import Benchmark
 
+# A record keeps these assumptions as text, until an option settles them.
 ONE_DEVICE = "Each engine has one device. Give --tp or --num-devices."
 AS_CONFIGURED = "Weights are as the model's config has them, or in 16 bits. Give --weight-dtype."
 
 
-def rebased(basis: Serving, request: Request, held: Sequence[Benchmark]) -> Serving:
-    """A server's own name for its model is taken if it is built in. Nothing is fetched for it."""
-    subject, of_bytes, (device, dtype, given, file) = (
-        request.subject,
-        request.bytes,
-        request.hardware,
-    )
-    name = plain_name((basis.served_name or "").lower().rstrip("/"))
-    if not (subject.known or basis.decode) and name in built_in():
-        subject = Subject(name, {})
-    if subject.known:
-        if subject.source and subject.source.has_decoder and basis.engine != GENERATE:
-            raise InputError("a server of an encoder-decoder cannot be scored. Use `calc`.")
-        prefill, decode = (
-            subject.with_bytes(subject.ledger(w)) for w in serving_workloads(subject.source)
-        )
-        basis = basis.changed(prefill=prefill, decode=decode)
-    old = basis.peak
-    if device or given is not None or (dtype and old) or (held and not old):
-        own = device or (old.device if old else None), dtype or (old.dtype if old else None)
-        basis = basis.changed(peak=HardwareOptions(*own, given, file).peak(held))
-    if basis.peak is not old or of_bytes.bandwidth_gbs is not None or held:
-        basis = basis.changed(memory=of_bytes.memory(basis.peak, held, file))
-    basis = _stored(basis, subject, of_bytes, bool(dtype))
-    devices, tp = request.sizes.get("num_devices"), request.sizes.get("tp")
-    if devices or tp:
-        if devices and devices % (basis.engines * (tp or 1)):
-            raise InputError(
-                f"--num-devices must be a multiple of the {basis.engines} engines × --tp {tp or 1}."
-            )
-        tp = replace(of_bytes, tp=tp).degree(devices and devices // basis.engines, basis.decode)
-        basis = basis.changed(tp=tp, devices=devices or tp * basis.engines)
-        basis = basis.changed(assumptions=tuple(a for a in basis.assumptions if a != ONE_DEVICE))
-    context = optional(quantities.length, request.workload.context, "--context")
-    return basis.changed(context=context or basis.context)
+def inference_kinds(basis: Serving | None, options: ReportOptions) -> EvidenceKind:
+    """What there is for options to apply to. `basis` is what was recorded, if anything was."""
+    if (basis and basis.peak) or options.hardware.names_device or options.benchmarks:
+        return EvidenceKind.INFERENCE_RECORD | EvidenceKind.INFERENCE_WITH_PEAK
+    return EvidenceKind.INFERENCE_RECORD
 
 
-def _stored(basis: Serving, subject: Subject, options: ByteOptions, new_dtype: bool) -> Serving:
-    """A precision that the user gave, or that a meter saw, stays until another is given."""
-    found = options.storage(subject, basis.peak.dtype if basis.peak else "bf16")
-    old, typed = basis.storage or found, options.weight_dtype is not None
-    guessed = basis.engine != GENERATE and not basis.weight_dtype
-    weights = found if typed or (guessed and (subject.known or new_dtype)) else old
-    cache = old if options.kv_dtype is None else found
-    said = (each for each in basis.assumptions if each != AS_CONFIGURED or not (typed or new_dtype))
-    return basis.changed(
-        storage=replace(weights, cache_bits=cache.cache_bits),
-        weight_dtype=str(options.weight_dtype) if typed else basis.weight_dtype,
-        assumptions=tuple(said),
-    )
-
-
-def run_from_inference(
-    log: RankLog, source: str | None, request: Request, benchmarks: Sequence[Benchmark]
-) -> Run:
-    """A record of a server or of `generate`, scored with the options of `request`."""
-    basis = rebased(log.serving or Serving(engine=GENERATE), request, benchmarks)
-    run = run_from_serving(log, basis, source, request.convention)
+def run_from_inference(log: RankLog, source: str | None, options: ReportOptions) -> Run:
+    """`source` is where the record is kept."""
+    basis = apply_options(log.serving or Serving(engine=GENERATE), options)
+    run = run_from_serving(log, basis, source, options.convention)
     # A benchmark of memory alone has given its bandwidth, and has no more to add.
-    with_matmuls = (each for each in benchmarks if matmul_rates([each], run.hardware.dtype))
+    with_matmuls = (each for each in options.benchmarks if matmul_rates([each], run.hardware.dtype))
     return replace(run, benchmarks=tuple(with_matmuls))
+
+
+def apply_options(basis: Serving, options: ReportOptions) -> Serving:
+    """What is known of the model, the device and the layout, with the user's in their place."""
+    model = _served_model(basis, options.model)
+    if model.is_known:
+        if model.source and model.source.has_decoder and basis.engine != GENERATE:
+            raise InputError("a server of an encoder-decoder cannot be scored. Use `calc`.")
+        workloads = serving_workloads(model.source)
+        prefill, decode = (model.with_bytes(model.ledger(workload)) for workload in workloads)
+        basis = basis.changed(prefill=prefill, decode=decode)
+    basis = _with_device(basis, options)
+    basis = _with_storage(basis, model, options)
+    basis = _with_layout(basis, options.num_devices, options.tp)
+    return basis.changed(context=options.workload.context or basis.context)
+
+
+def _served_model(basis: Serving, given: GivenModel) -> GivenModel:
+    """A server's own name for its model is taken if it is built in. Nothing is fetched for it."""
+    name = plain_name((basis.served_name or "").lower().rstrip("/"))
+    if not (given.is_known or basis.decode) and name in built_in():
+        return GivenModel(name, {})
+    return given
+
+
+def _with_device(basis: Serving, options: ReportOptions) -> Serving:
+    hardware, benchmarks = options.hardware, options.benchmarks
+    if basis.peak:
+        has_new_peak = hardware.names_device or bool(hardware.dtype)
+        hardware = hardware._replace(
+            device=hardware.device or basis.peak.device, dtype=hardware.dtype or basis.peak.dtype
+        )
+    else:
+        has_new_peak = hardware.names_device or bool(benchmarks)
+    if has_new_peak:
+        basis = basis.changed(peak=hardware.peak(benchmarks))
+    if has_new_peak or benchmarks or options.memory.bandwidth_gbs is not None:
+        memory = options.memory.device_memory(basis.peak, benchmarks, hardware.devices_file)
+        basis = basis.changed(memory=memory)
+    return basis
+
+
+def _with_storage(basis: Serving, model: GivenModel, options: ReportOptions) -> Serving:
+    """A precision that the user gave, or that a meter saw, stays until another is given."""
+    memory, dtype = options.memory, options.hardware.dtype
+    new = memory.storage(model, basis.peak.dtype if basis.peak else "bf16")
+    weights = cache = basis.storage or new
+    weights_were_guessed = basis.engine != GENERATE and not basis.weight_dtype
+    if memory.weight_dtype is not None:
+        weights = new
+        basis = basis.changed(weight_dtype=str(memory.weight_dtype))
+    elif weights_were_guessed and (model.is_known or dtype):
+        weights = new
+    if memory.kv_dtype is not None:
+        cache = new
+    if memory.weight_dtype is not None or dtype:
+        basis = _without_assumption(basis, AS_CONFIGURED)
+    return basis.changed(storage=replace(weights, cache_bits=cache.cache_bits))
+
+
+def _with_layout(basis: Serving, num_devices: int | None, tp: int | None) -> Serving:
+    if not (num_devices or tp):
+        return basis
+    if num_devices and num_devices % (basis.engines * (tp or 1)):
+        raise InputError(
+            f"--num-devices must be a multiple of the {basis.engines} engines × --tp {tp or 1}."
+        )
+    engine_devices = num_devices // basis.engines if num_devices else None
+    tp = devices_per_copy(tp, engine_devices, basis.decode)
+    basis = basis.changed(tp=tp, devices=num_devices or tp * basis.engines)
+    return _without_assumption(basis, ONE_DEVICE)
+
+
+def _without_assumption(basis: Serving, settled: str) -> Serving:
+    return basis.changed(assumptions=tuple(text for text in basis.assumptions if text != settled))

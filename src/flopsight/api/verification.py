@@ -13,7 +13,8 @@ from flopsight.counting.source import Source
 from flopsight.reports.results.flop_count import Comparison
 
 
-def _figures(ledger: Ledger, counts: Counts) -> Counter[str]:
+def _figures_by_name(ledger: Ledger, counts: Counts) -> Counter[str]:
+    """The FLOPs of each group of components, and the totals that are compared too."""
     figures: Counter[str] = Counter()
     for term in ledger.terms:
         name = RECOMPUTE if term.stage == RECOMPUTE else term.group
@@ -25,18 +26,18 @@ def _figures(ledger: Ledger, counts: Counts) -> Counter[str]:
 
 
 def compare(source: Source, workload: Workload) -> tuple[tuple[Comparison, ...], list[Finding]]:
-    """Each group of components, and a finding if any differs."""
+    """Both counts of each group of components, and a finding if any differs."""
     assert source.model is not None
     read, traced = count(source.model, workload), source.traced(workload)
     counts = dict(workload.counts(read.measures() | traced.measures()))
     if source.sample:
         counts[ELEMENTS] = source.sample[ELEMENTS] * sum(workload.spans.values())
-    ours, theirs = _figures(read, counts), _figures(traced, counts)
+    by_reader, by_tracer = _figures_by_name(read, counts), _figures_by_name(traced, counts)
     names = (*GROUPS, RECOMPUTE, "unmasked total", "parameters", "active parameters")
     lines = tuple(
-        Comparison(component=name, reader=ours[name], tracer=theirs[name])
+        Comparison(component=name, reader=by_reader[name], tracer=by_tracer[name])
         for name in names
-        if ours[name] or theirs[name]
+        if by_reader[name] or by_tracer[name]
     )
     differing = [line.component for line in lines if line.reader != line.tracer]
     if not differing:

@@ -1,15 +1,17 @@
-"""A live inference server, by its metrics."""
+"""`watch`: the MFU and MBU of a live inference server, from its metrics."""
 
 import os
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from flopsight.analysis.analyze import analyze
 from flopsight.analysis.runs.serving import read_stretch, timeline_point
-from flopsight.api.hardware_options import read_benchmarks
+from flopsight.api import served
+from flopsight.api.evidence_kinds import refuse_unused
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.shared import (
     INFERENCE,
@@ -23,8 +25,7 @@ from flopsight.api.options.shared import (
     Number,
     Unpack,
 )
-from flopsight.api.request import read_request
-from flopsight.api.served import AS_CONFIGURED, ONE_DEVICE, rebased, run_from_inference
+from flopsight.api.report_options import read_report_options
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
@@ -38,7 +39,10 @@ from flopsight.sources.serving import servers
 from flopsight.sources.serving.endpoint import Away, Endpoint
 
 TOKEN = "FLOPSIGHT_SERVER_TOKEN"
-_INTERVAL_S, _SHORTEST_S, _PATIENCE_S = 2.0, 0.05, 60.0
+_DEFAULT_INTERVAL_S = 2.0
+_SHORTEST_INTERVAL_S = 0.05
+_LONGEST_INTERVAL_S = 3600
+_DEFAULT_PATIENCE_S = 60.0
 
 
 class _ServerKeywords(HardwareKeywords, ModelKeywords, MemoryKeywords, total=False):
@@ -85,74 +89,58 @@ def watch(
     `on_poll` is given each stretch, or None if the server did not answer. A record is kept only if
     there is an `out`. Bad input, or no answer at the start, raises `InputError`.
     """
-    longest_s = optional(quantities.seconds, duration, "--duration") or float("inf")
-    every_s = optional(quantities.seconds, interval, "--interval") or min(_INTERVAL_S, longest_s)
-    patience_s = optional(quantities.seconds, patience, "--patience") or _PATIENCE_S
-    if not _SHORTEST_S <= every_s <= min(longest_s, 3600):
-        raise InputError("--interval must be 50 ms to an hour, and no longer than --duration.")
-    request = read_request(options)
-    held = read_benchmarks(request.bench)
+    schedule = _read_schedule(duration, interval, patience)
+    report_options = read_report_options(options)
+    refuse_unused(report_options.given, served.inference_kinds(None, report_options))
     with closing(Endpoint(url, os.environ.get(TOKEN))) as endpoint:
 
         def poll() -> servers.Reading:
             return servers.read(endpoint.text(), endpoint.shown, served_name)
 
         try:
-            basis = rebased(_basis(poll(), endpoint.shown), request, held)
-            # Counting the model took time, so the first stretch begins now.
-            differ, start = servers.Differ(poll()), time.monotonic()
+            basis = served.apply_options(_describe_server(poll(), endpoint.shown), report_options)
+            # Counting the model took time, so the first stretch begins at a reading of its own.
+            first_reading = poll()
         except Away as error:
             raise InputError(
                 f"{endpoint.shown} gives no metrics ({error}). {error.remedy}"
             ) from None
-        record = _Record(out)
-        record.add(basis)
-        last_s, away = 0.0, False
-        with suppress(KeyboardInterrupt):
-            while (now_s := time.monotonic() - start) < longest_s - every_s / 2:
-                time.sleep(every_s - (now_s + every_s / 4) % every_s + every_s / 4)
-                try:
-                    reading, now_s = poll(), time.monotonic() - start
-                except (Away, InputError) as error:
-                    record.note(
-                        Code.SERVER_AWAY, f"The server stopped answering: {error}".rstrip(".") + "."
-                    )
-                    away = True
-                    if on_poll:
-                        on_poll(None)
-                    if time.monotonic() - start - last_s > patience_s:
-                        break
-                    continue
-                if reading.engines > basis.engines or reading.model not in (
-                    None,
-                    basis.served_name,
-                ):
-                    changed = "The server has another model or more engines, so the watch ended."
-                    record.note(Code.SERVER_CHANGED, changed, "Watch it again.")
-                    break
-                if away:
-                    differ, away = servers.Differ(reading), False
-                elif line := differ.since(reading, now_s, now_s - last_s):
-                    record.add(line)
-                    if differ.restarts:
-                        record.note(Code.SERVER_RESTARTED, "The server's counters began again.")
-                    if on_poll:
-                        on_poll(
-                            timeline_point(basis, [read_stretch(basis, line)], request.convention)
-                        )
-                last_s = now_s
-        record.add(End(end_s=round(time.monotonic() - start if away else last_s, 6)))
+        watcher = _ServerWatcher(basis, first_reading, out, report_options.convention, on_poll)
+        watcher.follow(poll, schedule)
     # The other options are in the record's basis already.
-    request = read_request({"convention": request.convention})
-    return analyze(run_from_inference(record.log, record.close(), request, held))
+    remaining = {"convention": report_options.convention, "bench": report_options.benchmarks}
+    record = watcher.record
+    run = served.run_from_inference(record.log, record.close(), read_report_options(remaining))
+    return analyze(run)
 
 
-def _basis(first: servers.Reading, server: str) -> Serving:
-    said = [ONE_DEVICE, AS_CONFIGURED]
+@dataclass(frozen=True, kw_only=True)
+class _PollSchedule:
+    duration_s: float
+    interval_s: float
+    patience_s: float
+
+
+def _read_schedule(duration: Number, interval: Number, patience: Number) -> _PollSchedule:
+    duration_s = optional(quantities.seconds, duration, "--duration") or float("inf")
+    interval_s = optional(quantities.seconds, interval, "--interval")
+    interval_s = interval_s or min(_DEFAULT_INTERVAL_S, duration_s)
+    patience_s = optional(quantities.seconds, patience, "--patience") or _DEFAULT_PATIENCE_S
+    if not _SHORTEST_INTERVAL_S <= interval_s <= min(duration_s, _LONGEST_INTERVAL_S):
+        raise InputError("--interval must be 50 ms to an hour, and no longer than --duration.")
+    return _PollSchedule(duration_s=duration_s, interval_s=interval_s, patience_s=patience_s)
+
+
+def _describe_server(first: servers.Reading, server: str) -> Serving:
+    assumptions = [served.ONE_DEVICE, served.AS_CONFIGURED]
     if not first.sees_the_cache:
-        said.append("The server has shown no cache hits, so every prompt token counts as computed.")
+        assumptions.append(
+            "The server has shown no cache hits, so every prompt token counts as computed."
+        )
     if first.lumpy:
-        said.append("It counts tokens only as requests end, so watch it for many requests' time.")
+        assumptions.append(
+            "It counts tokens only as requests end, so watch it for many requests' time."
+        )
     return Serving(
         engine=first.engine,
         server=server,
@@ -160,37 +148,114 @@ def _basis(first: servers.Reading, server: str) -> Serving:
         engines=first.engines,
         devices=first.engines,
         lumpy=first.lumpy,
-        assumptions=tuple(said),
+        assumptions=tuple(assumptions),
     )
 
 
-class _Record:
-    def __init__(self, out: str | os.PathLike[str] | None) -> None:
-        self.log, self._writer = RankLog(started=time.time()), None
-        if out is not None:
-            try:
-                place = folder.new_run(Path(out).expanduser())
-            except OSError as error:
-                raise InputError(
-                    f"cannot write to {out}: {error.strerror}. Change --out."
-                ) from None
-            self._writer = Writer(lambda: place, self.log, self._failed)
+class _ServerWatcher:
+    """Polls a server, and records the work that it did between each two readings."""
 
-    def _failed(self, error: Exception) -> None:
+    def __init__(
+        self,
+        basis: Serving,
+        first_reading: servers.Reading,
+        out: File,
+        convention: str | None,
+        on_poll: Callable[[ServingPoint | None], object] | None,
+    ) -> None:
+        self._basis = basis
+        self._convention = convention
+        self._on_poll = on_poll
+        self._differ = servers.Differ(first_reading)
+        self._started = time.monotonic()
+        self._last_answer_s = 0.0
+        self._is_away = False
+        self.record = _WatchRecord(out)
+        self.record.add(basis)
+
+    def follow(self, poll: Callable[[], servers.Reading], schedule: _PollSchedule) -> None:
+        """Returns at the schedule's end, at Ctrl-C, or when the server has gone or changed."""
+        interval_s = schedule.interval_s
+        with suppress(KeyboardInterrupt):
+            while (now_s := self._elapsed_s()) < schedule.duration_s - interval_s / 2:
+                # Polls fall on multiples of the interval, and at least a quarter of it from now.
+                time.sleep(interval_s - (now_s + interval_s / 4) % interval_s + interval_s / 4)
+                try:
+                    reading = poll()
+                except (Away, InputError) as error:
+                    self._note_absence(error)
+                    if self._elapsed_s() - self._last_answer_s > schedule.patience_s:
+                        break
+                    continue
+                if self._is_another_server(reading):
+                    changed = "The server has another model or more engines, so the watch ended."
+                    self.record.warn_once(Code.SERVER_CHANGED, changed, "Watch it again.")
+                    break
+                self._add_reading(reading)
+        end_s = self._elapsed_s() if self._is_away else self._last_answer_s
+        self.record.add(End(end_s=round(end_s, 6)))
+
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    def _is_another_server(self, reading: servers.Reading) -> bool:
+        basis = self._basis
+        return reading.engines > basis.engines or reading.model not in (None, basis.served_name)
+
+    def _note_absence(self, error: Exception) -> None:
+        message = f"The server stopped answering: {error}".rstrip(".") + "."
+        self.record.warn_once(Code.SERVER_AWAY, message)
+        self._is_away = True
+        if self._on_poll:
+            self._on_poll(None)
+
+    def _add_reading(self, reading: servers.Reading) -> None:
+        now_s = self._elapsed_s()
+        if self._is_away:
+            # The time in which it gave no answer is left out.
+            self._differ = servers.Differ(reading)
+            self._is_away = False
+        elif line := self._differ.since(reading, now_s, now_s - self._last_answer_s):
+            self.record.add(line)
+            if self._differ.restarts:
+                self.record.warn_once(Code.SERVER_RESTARTED, "The server's counters began again.")
+            if self._on_poll:
+                stretch = read_stretch(self._basis, line)
+                self._on_poll(timeline_point(self._basis, [stretch], self._convention))
+        self._last_answer_s = now_s
+
+
+class _WatchRecord:
+    """The record of a watch. It is kept in memory, and also written if there is an `out`."""
+
+    def __init__(self, out: File) -> None:
+        self.log = RankLog(started=time.time())
+        self._writer: Writer | None = None
+        if out is None:
+            return
+        try:
+            place = folder.new_run(Path(out).expanduser())
+        except OSError as error:
+            raise InputError(f"cannot write to {out}: {error.strerror}. Change --out.") from None
+        self._writer = Writer(lambda: place, self.log, self._on_write_error)
+
+    def _on_write_error(self, error: Exception) -> None:
         action = "Free some space, or choose another --out. This report has the whole time."
-        self.note(Code.RECORD_FAILED, f"The record is cut short: {error}.", action)
+        self.warn_once(Code.RECORD_FAILED, f"The record is cut short: {error}.", action)
 
     def add(self, line: Line) -> None:
         self.log.add(line)
         if self._writer:
             self._writer.write(line)
 
-    def note(self, code: Code, message: str, action: str = "") -> None:
+    def warn_once(self, code: Code, message: str, action: str = "") -> None:
         action = action or "Look at the server's log. The figures are of the time that was seen."
-        if all(each.code != code for each in self.log.findings):
+        if all(finding.code != code for finding in self.log.findings):
             self.add(Note(finding=code.warning(message, action)))
 
     def close(self) -> str | None:
-        if self._writer:
-            self._writer.close()
-        return str(self._writer.path.parent) if self._writer and self._writer.path else None
+        """Returns the folder that it was written to, if there is one."""
+        if self._writer is None:
+            return None
+        self._writer.close()
+        return str(self._writer.path.parent) if self._writer.path else None

@@ -1,7 +1,7 @@
 """What an option is, and the decorator that makes a function a command."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, get_args
 
@@ -9,9 +9,10 @@ from flopsight.core.errors import InputError, suggest
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
+Parsed = TypeVar("Parsed")
 
 # Text in backticks is a command line, and keeps its flags.
-_COMMAND_OR_FLAG = re.compile(r"`[^`]*`|(?<![\w/-])--(?P<flag>[a-z][a-z0-9-]*)(?: (?P<word>\w+))?")
+_COMMAND_OR_FLAG = r"`[^`]*`|(?<![\w/-])--(?P<flag>[a-z][a-z0-9-]*)(?: (?P<word>\w+))?"
 
 
 class Section(NamedTuple):
@@ -38,6 +39,14 @@ def flag(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
+def parse_option(
+    options: Mapping[str, Any], keyword: str, parse: Callable[[Any, str], Parsed]
+) -> Parsed | None:
+    """An option's value by one of the parsers in `quantities`, or None if it was not given."""
+    value = options.get(keyword)
+    return None if value is None else parse(value, flag(keyword))
+
+
 def keywords_of(function: Callable[..., Any]) -> dict[str, Any]:
     """The annotation of each argument, with `**options: Unpack[...]` spelled out."""
     annotations = dict(function.__annotations__)
@@ -59,7 +68,8 @@ def options_of(function: Callable[..., Any]) -> dict[str, Option]:
 
 def with_options(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """Refuse unknown keywords, name keywords in errors, and list the options in the docstring."""
-    known, options = keywords_of(function).keys(), options_of(function)
+    known = keywords_of(function).keys()
+    options = options_of(function)
 
     @wraps(function)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
@@ -68,7 +78,7 @@ def with_options(function: Callable[Arguments, Returned]) -> Callable[Arguments,
         try:
             return function(*args, **kwargs)
         except InputError as error:
-            error.reword_for_python(_with_keywords(error.with_flags, options))
+            error.reword_for_python(_with_keywords(error.with_flags, known, options))
             raise
 
     lines = [f"        {keyword}: {option.help}." for keyword, option in options.items()]
@@ -76,18 +86,20 @@ def with_options(function: Callable[Arguments, Returned]) -> Callable[Arguments,
     return checked
 
 
-def _with_keywords(message: str, options: Mapping[str, Option]) -> str:
+def _with_keywords(message: str, known: Collection[str], options: Mapping[str, Option]) -> str:
     """`--seq-len` becomes `seq_len=`, and a value after a flag joins its keyword: `tp=4`."""
 
-    def reworded(found: re.Match[str]) -> str:
-        keyword = (found["flag"] or "").replace("-", "_")
-        if keyword not in options:
-            return found[0]
-        word, choices = found["word"], (options[keyword].metavar or "").split("|")
-        if word is None:
+    def reword(match: re.Match[str]) -> str:
+        keyword = (match["flag"] or "").replace("-", "_")
+        next_word = match["word"]
+        if keyword not in known:
+            return match[0]
+        if next_word is None:
             return f"{keyword}="
-        if word[0].isdigit():
-            return f"{keyword}={word}"
-        return f'{keyword}="{word}"' if word in choices else f"{keyword}= {word}"
+        if next_word[0].isdigit():
+            return f"{keyword}={next_word}"
+        if keyword in options and next_word in (options[keyword].metavar or "").split("|"):
+            return f'{keyword}="{next_word}"'
+        return f"{keyword}= {next_word}"
 
-    return _COMMAND_OR_FLAG.sub(reworded, message)
+    return re.sub(_COMMAND_OR_FLAG, reword, message)

@@ -1,10 +1,10 @@
-"""`calc`'s figure for inference, against its ceiling."""
+"""An inference speed that the user typed, set against its roofline."""
 
 from dataclasses import replace
 
 from flopsight.analysis import roofline_verdict
 from flopsight.analysis.run import Run
-from flopsight.api.storage import ByteOptions
+from flopsight.api.memory_options import devices_per_copy
 from flopsight.core.errors import InputError
 from flopsight.core.footprint import Storage
 from flopsight.core.ledger import Ledger
@@ -19,17 +19,19 @@ _LONG_PROMPT = 4096
 
 def with_roofline(
     run: Run,
-    ledger: Ledger,
     workload: Workload,
+    *,
     storage: Storage,
     memory: Memory | None,
-    options: ByteOptions,
+    ledger: Ledger,
+    given_tp: int | None,
     given_batch: int | None,
 ) -> Run:
-    """`ledger` is the run's model with its bytes."""
-    is_decode, devices = workload.phase == "decode", run.hardware.num_devices or 1
+    """The run with its MBU and its ceiling. `ledger` is the run's model, with its bytes."""
+    is_decode = workload.phase == "decode"
+    devices = run.hardware.num_devices or 1
     step_tokens = run.speed.tokens_per_step
-    tp = options.degree(devices, ledger)
+    tp = devices_per_copy(given_tp, devices, ledger)
     if memory is None:
         return replace(run, findings=(*run.findings, roofline_verdict.NO_BANDWIDTH))
     if is_decode and not step_tokens:
@@ -44,7 +46,7 @@ def with_roofline(
         convention=run.flops.convention,
     )
     assumptions = [*ledger.footprint.assumptions]
-    if devices > 1 and options.tp is None:
+    if devices > 1 and given_tp is None:
         assumptions.append(f"The {devices:,} devices share one copy of the model. Give --tp.")
     if not workload.spans and ledger.footprint.caches:
         assumptions.append(f"The cache is empty. Give {'--context' if is_decode else '--seq-len'}.")
@@ -56,10 +58,10 @@ def with_roofline(
     spans = workload.spans or {Span(1 if is_decode else int(step_tokens or _LONG_PROMPT)): 1}
     span_tokens = sum(span.new * n for span, n in spans.items())
     copies = devices / tp
-    times = step_tokens / span_tokens / copies if step_tokens else 1
-    if is_decode and times * span_tokens < 1:
+    batch_scale = step_tokens / span_tokens / copies if step_tokens else 1
+    if is_decode and batch_scale * span_tokens < 1:
         raise InputError(f"--batch is less than the {copies:g} copies of the model. Raise it.")
-    point = roof.point(spans, times)
+    point = roof.point(spans, batch_scale)
 
     batch = step_tokens if is_decode else run.speed.global_batch
     verdict, findings = roofline_verdict.judge(

@@ -1,9 +1,9 @@
-"""From the image, video and audio options of `flops`, as typed, to Media."""
+"""The image, video and audio options of `flops`, parsed into `Media`."""
 
 import re
 from collections.abc import Sequence
 
-from flopsight.api.workload import WorkloadOptions
+from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.media import Media
@@ -25,20 +25,19 @@ def read_media(
     audio_seconds: Quantity | None,
     vae_factor: Quantity | None,
 ) -> Media:
-    text_len = optional(quantities.length, workload.target_len, "--target-len")
     media = Media(
         image_size=None if image_size is None else _height_and_width(image_size),
         images=optional(quantities.count, images, "--images"),
         frames=optional(quantities.count, frames, "--frames"),
         audio_seconds=optional(quantities.seconds, audio_seconds, "--audio-seconds"),
         vae_factor=optional(quantities.count, vae_factor, "--vae-factor"),
-        text_len=text_len or optional(quantities.length, workload.seq_len, "--seq-len"),
+        text_len=workload.target_len or workload.seq_len,
     )
     if (media.frames or 0) > _MAX_FRAMES:
         raise InputError(f"--frames is over the limit of {_MAX_FRAMES:,}.")
     if (media.audio_seconds or 0) > _MAX_AUDIO_SECONDS:
         raise InputError("--audio-seconds is over the limit of a day. Give one clip's length.")
-    if media.given and workload.unsized().phase == "decode":
+    if media.given and workload.phase == "decode":
         raise InputError(
             "images, video and audio are encoded before decoding starts. Use --phase prefill, or "
             "leave out their sizes and count their tokens in --context."
@@ -48,7 +47,7 @@ def read_media(
 
 def check_sample_options(name: str, workload: WorkloadOptions) -> None:
     """Refuse the options for sequences, for a model that is counted by the sample."""
-    if workload.lengths or workload.context or workload.unsized().phase == "decode":
+    if workload.lengths or workload.context or workload.phase == "decode":
         raise InputError(
             f"{name} is counted by the sample, in one whole pass. Leave out --lengths, --context "
             "and --phase decode."

@@ -1,0 +1,147 @@
+"""Which options of `report`, `compare` and `watch` each kind of evidence has a use for."""
+
+from collections.abc import Collection
+from enum import Flag, auto
+from typing import NamedTuple
+
+from flopsight.api.options.shared import MemoryKeywords, WorkloadKeywords
+from flopsight.api.options.unused import refuse_options
+
+
+class EvidenceKind(Flag):
+    """What is known of a job. One job usually has several of these.
+
+    The evidence that gives the headline figure leads: a record, else a log, else traces, else
+    counters.
+    """
+
+    TRAINING_RECORD = auto()
+    INFERENCE_RECORD = auto()
+    INFERENCE_WITH_PEAK = auto()
+    LOG = auto()
+    TABLE = auto()
+    LEADING_LOG = auto()
+    TRACES = auto()
+    LEADING_TRACES = auto()
+    LEADING_TRACES_WITH_MODEL = auto()
+    COUNTERS = auto()
+    COUNTERS_WITH_SPEED = auto()
+    COUNTERS_WITH_INFERENCE_SPEED = auto()
+    # The user gave a model, beside anything but a record of inference.
+    GIVEN_MODEL = auto()
+    GIVEN_CLOCK = auto()
+
+
+class _OptionUse(NamedTuple):
+    """`options` are refused with `message`, unless the job has one of the kinds in `used_by`."""
+
+    options: Collection[str]
+    used_by: EvidenceKind
+    message: str
+
+
+_Kind = EvidenceKind
+_WORKLOAD = WorkloadKeywords.__annotations__.keys()
+_TIMED_STEPS = _Kind.TRAINING_RECORD | _Kind.LOG | _Kind.TRACES
+_NOT_INFERENCE = _TIMED_STEPS | _Kind.COUNTERS
+_COUNTED_MODEL = _Kind.GIVEN_MODEL | _Kind.LEADING_LOG
+_NEEDS_MODEL = "{option} counts the model again, so it needs --model too."
+
+# An option must pass every row that names it. One that no row names is used by all evidence.
+_USES = (
+    _OptionUse(
+        {*(_WORKLOAD - {"context"}), "tokens", "global_batch", "pp", "claimed_mfu"}
+        | {"sustained_tflops", "clock_mhz", "rated_clock_mhz"},
+        _NOT_INFERENCE,
+        "{option} does not apply to a record of inference. Leave it out, or use `flopsight calc`.",
+    ),
+    _OptionUse(_WORKLOAD - {"seq_len", "context"}, _COUNTED_MODEL, _NEEDS_MODEL),
+    _OptionUse({"seq_len"}, _COUNTED_MODEL | _Kind.TRAINING_RECORD, _NEEDS_MODEL),
+    _OptionUse({"context"}, _COUNTED_MODEL | _Kind.INFERENCE_RECORD, _NEEDS_MODEL),
+    _OptionUse(
+        MemoryKeywords.__annotations__.keys(),
+        _Kind.INFERENCE_RECORD | _Kind.COUNTERS_WITH_INFERENCE_SPEED,
+        "{option} is for the bytes of inference. Give a record of `watch`, or of a meter around "
+        "generate().",
+    ),
+    _OptionUse(
+        {"dtype"},
+        _NOT_INFERENCE | _Kind.INFERENCE_WITH_PEAK,
+        "{option} chooses among a device's peaks, and the device is not known. Give --device.",
+    ),
+    _OptionUse(
+        {"peak_tflops", "convention"},
+        _TIMED_STEPS | _Kind.INFERENCE_RECORD | _Kind.COUNTERS_WITH_SPEED,
+        "{option} is for an MFU, and counters alone give none. Give the model and its speed too, "
+        "or leave it out.",
+    ),
+    _OptionUse(
+        {"tokens", "global_batch"},
+        _Kind.LEADING_LOG | _Kind.LEADING_TRACES | _Kind.COUNTERS_WITH_SPEED,
+        "a record has the size of its steps, and counters need it only with a model and "
+        "--step-time. Leave out {option}.",
+    ),
+    _OptionUse(
+        {"tp"},
+        _Kind.TRAINING_RECORD
+        | _Kind.INFERENCE_RECORD
+        | _Kind.LEADING_TRACES_WITH_MODEL
+        | _Kind.COUNTERS_WITH_INFERENCE_SPEED,
+        "{option} is for a record, for inference, or for traces alone with --model. Leave it out.",
+    ),
+    _OptionUse(
+        {"pp"},
+        _Kind.TRAINING_RECORD | _Kind.TRACES,
+        "{option} is for a record or traces, and there are none. Leave it out.",
+    ),
+    _OptionUse(
+        {"window", "steps", "micro_batches", "kernels_file", "jobs", "dask", "executor"},
+        _Kind.TRACES,
+        "{option} is for traces, and there is none. Leave it out, or record one with "
+        "`flopsight run --profile 3`.",
+    ),
+    _OptionUse(
+        {"job_name", "gpus"},
+        _Kind.COUNTERS,
+        "{option} chooses from counters, and there are none. Give a dump of them, or leave it out.",
+    ),
+    _OptionUse(
+        {"tokens_per_s"},
+        _Kind.COUNTERS_WITH_SPEED,
+        "the job has a speed of its own. Leave out {option}.",
+    ),
+    _OptionUse(
+        {"claimed_mfu"},
+        _Kind.COUNTERS | _Kind.TRAINING_RECORD,
+        "{option} is set against counters, and there are none. Give a dump of them, or check the "
+        "claim with `flopsight calc`.",
+    ),
+    _OptionUse({"run"}, _Kind.LOG, "{option} is for logs, and there is none. Leave it out."),
+    _OptionUse(
+        {"columns"}, _Kind.TABLE, "{option} is for logs that are tables. Give one, or leave it out."
+    ),
+    _OptionUse(
+        {"step_time"},
+        _Kind.LEADING_LOG | _Kind.COUNTERS_WITH_SPEED,
+        "{option} is for logs and counters, and this job has times of its own. Leave it out.",
+    ),
+    _OptionUse(
+        {"sustained_tflops"},
+        _TIMED_STEPS,
+        "{option} is the ceiling of a waterfall, and counters alone give none. Give the job's "
+        "record, log or traces too, or leave it out.",
+    ),
+    _OptionUse(
+        {"rated_clock_mhz"},
+        _Kind.COUNTERS | _Kind.TRAINING_RECORD | _Kind.GIVEN_CLOCK,
+        "{option} is set against the job's own clock, which is not known. Give --clock-mhz too, "
+        "or leave it out.",
+    ),
+)
+
+
+def refuse_unused(given: Collection[str], kinds: EvidenceKind) -> None:
+    """Raise `InputError` if none of the `kinds` of evidence has a use for a `given` keyword."""
+    for use in _USES:
+        if not use.used_by & kinds:
+            refuse_options(given, use.options, use.message)
