@@ -11,7 +11,6 @@ from flopsight.api.hardware_options import HardwareOptions
 from flopsight.api.memory_options import MemoryOptions
 from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core.errors import InputError
-from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger, priced
 from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.peak import Peak
@@ -22,12 +21,6 @@ if TYPE_CHECKING:
 
 # Options that overlap must agree within this share.
 _TOLERANCE = 0.01
-_LEAST_LIKELY_MFU = 1e-4
-_IMPLAUSIBLE = Code.IMPLAUSIBLY_LOW.warning(
-    message="MFU is under 0.01%. An input is probably in the wrong unit.",
-    action="Check that --params has its suffix (70B, not 70), that --tokens is for all devices, "
-    "and that --step-time is in seconds.",
-)
 
 
 class GivenSpeed(NamedTuple):
@@ -103,8 +96,6 @@ def run_from_speed(
             given_tp=memory_options.tp,
             given_batch=given.global_batch,
         )
-    if model.is_known and not given.target_mfu and run.mfu and run.mfu < _LEAST_LIKELY_MFU:
-        run = replace(run, findings=(*run.findings, _IMPLAUSIBLE))
     return run
 
 
