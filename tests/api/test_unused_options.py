@@ -34,7 +34,9 @@ def evidence(tmp_path):
         "training": ([TRAINING], {}),
         "watch": ([WATCH], {}),
         "benchmark": ([BENCHMARK], {}),
+        "training and model": ([TRAINING], {"model": "gpt2"}),
         "table": ([table], LOG_JOB),
+        "table and batch": ([table], {**LOG_JOB, "tokens": 50_000}),
         "training and table": ([TRAINING, table], {}),
         "counters": ([counters], {}),
         "counters and speed": ([counters], COUNTERS_JOB),
@@ -61,6 +63,8 @@ def evidence(tmp_path):
         ("training and table", "step_time", 2),
         ("benchmark", "device", "h100"),
         ("benchmark", "convention", "6nd"),
+        ("training and model", "lengths", [5, 9]),
+        ("table and batch", "step_time", 2),
         ("table", "tp", 2),
         ("table", "pp", 2),
         ("table", "dask", "no-address"),
@@ -109,6 +113,15 @@ def test_compare_takes_an_option_that_one_side_uses(evidence):
     flopsight.compare(flopsight.report(TRAINING), table, tokens=50_000, convention="6nd", **LOG_JOB)
 
 
+def test_compare_gives_a_step_time_to_the_log_that_lacks_one(evidence, tmp_path):
+    (rates,), _ = evidence["table"]
+    timed = tmp_path / "timed.csv"
+    timed.write_text("step,step_time\n" + "".join(f"{n},1.5\n" for n in range(1, 21)))
+    flopsight.compare(timed, rates, step_time=2, **LOG_JOB)
+    with refusal_of("step_time"):
+        flopsight.compare(timed, timed, step_time=2, **LOG_JOB)
+
+
 @pytest.mark.parametrize("option", [{"tokens": 5}, {"steps": 3}, {"columns": "step=a"}])
 def test_compare_refuses_an_option_that_neither_side_uses(option):
     for before in (TRAINING, flopsight.report(TRAINING)):
@@ -130,6 +143,7 @@ def test_benchmarks_are_compared_by_no_convention():
         ("calc --params 8B --tflops 400 --device h100 --kv-dtype fp8", "--kv-dtype"),
         ("calc --model gpt2 --tflops 400 --device h100 --phase prefill --context 99", "--context"),
         ("flops --params 8B --batch 8", "--batch"),
+        ("flops --params 8B --dtype fp8", "--dtype"),
         ("flops --params 8B --phase prefill --context 99", "--context"),
         ("fp8 --model gpt2 --device h100 --eval-tokens 0", "--eval-tokens"),
         ("watch not-a-url:x --dtype fp8", "--dtype"),

@@ -21,6 +21,7 @@ class EvidenceKind(Flag):
     LOG = auto()
     TABLE = auto()
     LEADING_LOG = auto()
+    LEADING_LOG_WITHOUT_TIME = auto()
     TRACES = auto()
     LEADING_TRACES = auto()
     LEADING_TRACES_WITH_MODEL = auto()
@@ -58,6 +59,11 @@ _USES = (
     _OptionUse(_WORKLOAD - {"seq_len", "context"}, _COUNTED_MODEL, _NEEDS_MODEL),
     _OptionUse({"seq_len"}, _COUNTED_MODEL | _Kind.TRAINING_RECORD, _NEEDS_MODEL),
     _OptionUse({"context"}, _COUNTED_MODEL | _Kind.INFERENCE_RECORD, _NEEDS_MODEL),
+    _OptionUse(
+        {"lengths", "packed"},
+        _Kind.LEADING_LOG | _Kind.LEADING_TRACES | _Kind.COUNTERS_WITH_SPEED,
+        "a record has the lengths of its sequences, or takes --seq-len. Leave out {option}.",
+    ),
     _OptionUse(
         MemoryKeywords.__annotations__.keys(),
         _Kind.INFERENCE_RECORD | _Kind.COUNTERS_WITH_INFERENCE_SPEED,
@@ -122,8 +128,9 @@ _USES = (
     ),
     _OptionUse(
         {"step_time"},
-        _Kind.LEADING_LOG | _Kind.COUNTERS_WITH_SPEED,
-        "{option} is for logs and counters, and this job has times of its own. Leave it out.",
+        _Kind.LEADING_LOG_WITHOUT_TIME | _Kind.COUNTERS_WITH_SPEED,
+        "the job has the time of its steps, or a rate and a batch that give it. Leave out "
+        "{option}.",
     ),
     _OptionUse(
         {"sustained_tflops"},

@@ -94,6 +94,8 @@ def flops(
         counted = counted._replace(ledger=counted.ledger.without_recompute())
 
     count = _itemise(counted, convention, dtype)
+    if dtype and not count.entries:
+        raise InputError("--dtype labels components, and a size alone has none. Give --model.")
     findings = [*count.findings, *counted.findings]
     source = given_model.source
     if source:

@@ -80,6 +80,8 @@ class JobEvidence:
         options = self._options
         if self._record:
             return EvidenceKind.TRAINING_RECORD
+        if self._logged and logs.lacks_step_time(self._logged, options):
+            return EvidenceKind.LEADING_LOG | EvidenceKind.LEADING_LOG_WITHOUT_TIME
         if self._logged:
             return EvidenceKind.LEADING_LOG
         if self._trace_paths and options.model.is_known:

@@ -52,6 +52,18 @@ def read_run(
     return runs.choose(log, None if log.chosen else options.run_number)
 
 
+def lacks_step_time(logged: LoggedRun, options: ReportOptions) -> bool:
+    """Whether neither the log's own times nor its rate and batch say how long a step takes."""
+    devices = options.num_devices or logged.facts.devices
+    units = log_units(logged, replace(options, step_s=None), devices, _seq_len(logged, options))
+    return units.inferred or not units.scale
+
+
+def _seq_len(logged: LoggedRun, options: ReportOptions) -> int | None:
+    seq_len = options.workload.seq_len or logged.median("seq_len") or logged.facts.seq_len
+    return int(seq_len) if seq_len else None
+
+
 def score_log(
     logged: LoggedRun,
     evidence: AttachedEvidence,
@@ -61,9 +73,7 @@ def score_log(
 ) -> Run:
     """The log's run. If it lacks what an MFU needs, it is refused, or compared by its speed."""
     facts = logged.facts
-    seq_len = (
-        int(options.workload.seq_len or logged.median("seq_len") or facts.seq_len or 0) or None
-    )
+    seq_len = _seq_len(logged, options)
     devices = options.num_devices or facts.devices
     if not devices and evidence.profile and evidence.profile.world_size > 1:
         devices = evidence.profile.world_size
@@ -116,8 +126,6 @@ def log_units(
     A log counts its progress in one unit: tokens, one device's tokens, sequences or steps.
     """
     log, facts, steady = logged.log, logged.facts, logged.steady
-    if options.step_s and log.timed:
-        raise InputError(f"{log.source} has the time of its steps. Leave out --step-time.")
     sequences = options.global_batch or facts.sequences
     sequences = sequences or (facts.device_sequences or 0) * (devices or 0)
     given_tokens = options.tokens or (options.global_batch or 0) * (seq_len or 0)
