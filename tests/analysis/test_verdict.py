@@ -76,6 +76,7 @@ def test_some_low_figures_are_no_sign_of_a_wrong_unit(fields):
         ("--tflops 0.5", 0),
         ("--params 1B --target-mfu 0.05%", 0),
         ("--params 1B --phase decode --tokens 1 --step-time 4ms", 0),
+        ("--params 1B --phase decode --tokens 1 --step-time 1", 0),
     ],
 )
 def test_calc_warns_once(cli, options, warnings):

@@ -44,20 +44,18 @@ def _wrong_unit_findings(run: Run, mfu: float) -> list[Finding]:
     if not 0 < mfu < _LEAST_PLAUSIBLE_MFU or run.hardware.device == "cpu" or run.target_mfu:
         return []
     if run.speed_source == "log":
-        message = "MFU is under 0.1%. A figure is probably in the wrong unit."
         action = (
             "Check that the batch is that of all devices. If a table's step time is in "
             "milliseconds, say so with --columns step_time_ms=NAME."
         )
     elif run.speed_source == "typed" and run.model.origin != "given":
-        bound = "0.01%" if mfu < 1e-4 else "0.1%"
-        message = f"MFU is under {bound}. An input is probably in the wrong unit."
         action = (
             "Check that --params has its suffix (70B, not 70), that --tokens is for all devices, "
             "and that --step-time is in seconds."
         )
     else:
         return []
+    message = f"MFU is under {_LEAST_PLAUSIBLE_MFU:.1%}. An input is probably in the wrong unit."
     return [Code.IMPLAUSIBLY_LOW.warning(message, action)]
 
 
