@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 
 from flopsight.core.footprint import Bytes, Footprint, Storage
 from flopsight.core.measures import Span
@@ -17,103 +18,135 @@ PACKAGES = {
     "sglang": "serving, with --quantization fp8",
     "tensorrt_llm": "serving of FP8 checkpoints",
 }
-_HOLDS, _MARGINAL, _LEAST_COVERAGE = 0.01, 0.03, 0.8
-_DEGREES = (1, 2, 4, 8, 16, 32, 64, 128)
-_SEQUENCE = 4096
+# The most that perplexity may rise, as a share, for the answers "yes" and "marginal".
+_HARMLESS_RISE = 0.01
+_MARGINAL_RISE = 0.03
+_LEAST_COVERAGE = 0.8
+_TP_DEGREES = (1, 2, 4, 8, 16, 32, 64, 128)
+_SEQUENCE_LENGTH = 4096
 
 
-def hardware(device: Device | None, name: str, tried: str | None) -> Answer:
-    """`tried` is what came of a product on this machine's own GPU: empty if it ran."""
-    said, able = [], None
+def hardware(device: Device | None, name: str, matmul_error: str | None) -> Answer:
+    """Whether the device has FP8 arithmetic.
+
+    `matmul_error` is why an FP8 matmul failed on this machine's own GPU. It is empty if the matmul
+    ran, and None if none was tried.
+    """
+    evidence = []
+    has_fp8 = matmul_error == ""
     if device:
         rates = device.peak_flops_per_s
-        able = "fp8" in rates or "fp8" in device.unpublished
-        wide = rates.get("bf16") or rates.get("fp16")
-        if "fp8" in rates and wide:
-            said.append(
-                f"{name} is rated at {speed(rates['fp8'])} in FP8, and {speed(wide)} in 16 bits."
+        has_fp8 = "fp8" in rates or "fp8" in device.unpublished
+        rate_16 = rates.get("bf16") or rates.get("fp16")
+        if "fp8" in rates and rate_16:
+            evidence.append(
+                f"{name} is rated at {speed(rates['fp8'])} in FP8, and {speed(rate_16)} in 16 bits."
             )
-        elif not able:
-            said.append(f"{name} has no FP8 arithmetic. FP8 weights would save memory alone.")
-    if tried is not None:
-        able = not tried if able is None else able
-        said.append(
-            f"FP8 did not run here: {tried}." if tried else "An FP8 product ran on it here."
-        )
-    if device is None and tried is None:
-        said.append(
+        elif not has_fp8:
+            evidence.append(f"{name} has no FP8 arithmetic. FP8 weights would save memory alone.")
+    if matmul_error:
+        evidence.append(f"FP8 did not run here: {matmul_error}.")
+    elif matmul_error is not None:
+        evidence.append("An FP8 product ran on it here.")
+    elif device is None:
+        evidence.append(
             "This is a CPU. torch's FP8 calls succeed on one by emulation, which proves nothing."
         )
-        said.append("For another device, give --device.")
-    return Answer(answer="yes" if able else "no", evidence=tuple(said))
+        evidence.append("For another device, give --device.")
+    return Answer(answer="yes" if has_fp8 else "no", evidence=tuple(evidence))
 
 
-def software(versions: Mapping[str, str], tried: str | None) -> Answer:
-    said = [
+def software(versions: Mapping[str, str], matmul_error: str | None) -> Answer:
+    """Whether the installed packages, with these `versions`, can run a model in FP8."""
+    evidence = [
         f"{name} {versions[name]}: {use}." for name, use in PACKAGES.items() if name in versions
     ]
     if absent := [name for name in PACKAGES if name not in versions]:
-        said.append(f"Not installed here: {', '.join(absent)}.")
-    recipes = versions.keys() - {"torch"}
-    if tried is None:
-        said.append("Nothing was run, since this machine has no such GPU.")
-        return Answer(answer="unknown", evidence=tuple(said))
-    if not recipes and not tried:
-        said.append("torch alone multiplies. To convert a model, install torchao or an engine.")
-    answer = "no" if tried else "yes" if recipes else "marginal"
-    return Answer(answer=answer, evidence=tuple(said))
-
-
-def accuracy(found: Accuracy | None) -> Answer:
-    if found is None:
-        return Answer(answer="unknown", evidence=("Give --eval FILE, with text like your own.",))
-    change, (low, high) = found.perplexity_change, found.interval
-    how = "emulated: rounded to FP8, and multiplied in fp32" if found.emulated else "run in FP8"
-    worst = ", ".join(f"{each.name} {percent(each.error)}" for each in found.worst_layers)
-    said = [
-        f"Perplexity goes from {found.perplexity:.2f} in {found.dtype} to "
-        f"{found.fp8_perplexity:.2f}: {change:+.2%} (95%: {low:+.2%} to {high:+.2%}).",
-        f"The top token is the same for {percent(found.top_token_agreement)} of {found.tokens:,}.",
-        f"Weights and activations are e4m3 with {found.recipe} scales, {how}.",
-        *[f"The worst layers' errors: {worst}."] * bool(worst),
-    ]
-    answer = "yes" if change <= _HOLDS else "marginal" if change <= _MARGINAL else "no"
-    if low <= _HOLDS and high > _MARGINAL:
-        said.append("That interval is too wide to tell. Give more text.")
+        evidence.append(f"Not installed here: {', '.join(absent)}.")
+    if matmul_error is None:
         answer = "unknown"
-    if found.coverage < _LEAST_COVERAGE:
-        said.append(f"Only {percent(found.coverage)} of the matrices are plain linear layers.")
-        answer = "no" if answer == "no" else "unknown"
-    return Answer(answer=answer, evidence=tuple(said))
+        evidence.append("Nothing was run, since this machine has no such GPU.")
+    elif matmul_error:
+        answer = "no"
+    elif versions.keys() - {"torch"}:
+        answer = "yes"
+    else:
+        answer = "marginal"
+        evidence.append("torch alone multiplies. To convert a model, install torchao or an engine.")
+    return Answer(answer=answer, evidence=tuple(evidence))
 
 
-def fit(footprint: Footprint, dtype: str, storage: Storage, size: float | None) -> Fit:
+def accuracy(result: Accuracy | None) -> Answer:
+    """Whether the model keeps its perplexity in FP8, by the `result` of an evaluation."""
+    if result is None:
+        return Answer(answer="unknown", evidence=("Give --eval FILE, with text like your own.",))
+    change = result.perplexity_change
+    low, high = result.interval
+    how = "emulated: rounded to FP8, and multiplied in fp32" if result.emulated else "run in FP8"
+    agreement = percent(result.top_token_agreement)
+    evidence = [
+        f"Perplexity goes from {result.perplexity:.2f} in {result.dtype} to "
+        f"{result.fp8_perplexity:.2f}: {change:+.2%} (95%: {low:+.2%} to {high:+.2%}).",
+        f"The top token is the same for {agreement} of {result.tokens:,}.",
+        f"Weights and activations are e4m3 with {result.recipe} scales, {how}.",
+    ]
+    if result.worst_layers:
+        errors = ", ".join(f"{layer.name} {percent(layer.error)}" for layer in result.worst_layers)
+        evidence.append(f"The worst layers' errors: {errors}.")
+    if low <= _HARMLESS_RISE and high > _MARGINAL_RISE:
+        answer = "unknown"
+        evidence.append("That interval is too wide to tell. Give more text.")
+    elif change <= _HARMLESS_RISE:
+        answer = "yes"
+    else:
+        answer = "marginal" if change <= _MARGINAL_RISE else "no"
+    if result.coverage < _LEAST_COVERAGE:
+        evidence.append(f"Only {percent(result.coverage)} of the matrices are plain linear layers.")
+        if answer != "no":
+            answer = "unknown"
+    return Answer(answer=answer, evidence=tuple(evidence))
+
+
+def fit(footprint: Footprint, dtype: str, storage: Storage, device_bytes: float | None) -> Fit:
+    """The fewest devices that hold the weights, and the room that they leave for the cache."""
     whole = Bytes(footprint, storage)
-    shared = (replace(whole, tp=tp) for tp in _DEGREES)
-    own = next((each for each in shared if each.weights_held() < size), None) if size else None
-    room = size - own.weights_held() if own and size else None
-    each = own.cache_held(Span(_SEQUENCE)) / _SEQUENCE if own else None
+    devices = room_bytes = cache_tokens = None
+    for tp in _TP_DEGREES:
+        shard = replace(whole, tp=tp)
+        if device_bytes and shard.weights_held() < device_bytes:
+            room_on_each = device_bytes - shard.weights_held()
+            token_bytes = shard.cache_held(Span(_SEQUENCE_LENGTH)) / _SEQUENCE_LENGTH
+            devices = tp
+            room_bytes = room_on_each * tp
+            cache_tokens = int(room_on_each / token_bytes) if token_bytes else None
+            break
     return Fit(
         dtype=dtype,
         weight_bytes=whole.weights_held(),
-        devices=own.tp if own else None,
-        room_bytes=room * own.tp if room and own else None,
-        cache_tokens=int(room / each) if room and each else None,
+        devices=devices,
+        room_bytes=room_bytes,
+        cache_tokens=cache_tokens,
     )
 
 
-def memory(wide: Fit, narrow: Fit, size: float | None) -> Answer:
-    said = []
-    for each in (wide, narrow):
-        line = f"In {each.dtype}, the weights take {si(each.weight_bytes, 'B')}"
-        if each.devices and each.room_bytes and size:
-            line += f": {plural(each.devices, 'device')} of {si(size, 'B')}, with "
-            line += f"{si(each.room_bytes, 'B')} left for the cache and activations"
-            line += f", or {short(each.cache_tokens)} tokens" if each.cache_tokens else ""
-        said.append(f"{line}.")
-    if not size:
-        said.append("For the devices that they need, give --device.")
-        return Answer(answer="unknown", evidence=tuple(said))
-    fewer = (narrow.devices or _DEGREES[-1] + 1) < (wide.devices or _DEGREES[-1] + 1)
-    smaller = narrow.weight_bytes < wide.weight_bytes
-    return Answer(answer="yes" if fewer else "marginal" if smaller else "no", evidence=tuple(said))
+def memory(before: Fit, in_fp8: Fit, device_bytes: float | None) -> Answer:
+    """Whether FP8 weights need fewer devices. If they only take less room, that is marginal."""
+    evidence = [_describe_fit(before, device_bytes), _describe_fit(in_fp8, device_bytes)]
+    if not device_bytes:
+        answer = "unknown"
+        evidence.append("For the devices that they need, give --device.")
+    elif (in_fp8.devices or inf) < (before.devices or inf):
+        answer = "yes"
+    else:
+        answer = "marginal" if in_fp8.weight_bytes < before.weight_bytes else "no"
+    return Answer(answer=answer, evidence=tuple(evidence))
+
+
+def _describe_fit(fit: Fit, device_bytes: float | None) -> str:
+    line = f"In {fit.dtype}, the weights take {si(fit.weight_bytes, 'B')}"
+    if fit.devices and fit.room_bytes and device_bytes:
+        line += f": {plural(fit.devices, 'device')} of {si(device_bytes, 'B')}, with "
+        line += f"{si(fit.room_bytes, 'B')} left for the cache and activations"
+        if fit.cache_tokens:
+            line += f", or {short(fit.cache_tokens)} tokens"
+    return f"{line}."

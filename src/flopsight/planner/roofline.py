@@ -1,4 +1,4 @@
-"""A pass's least time: its arithmetic at the peak, or its bytes at the bandwidth."""
+"""The roofline: a pass takes at least its FLOPs at the peak, or its bytes at the bandwidth."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -7,19 +7,22 @@ from dataclasses import dataclass, replace
 from flopsight.analysis.flop_totals import choose_convention
 from flopsight.core.footprint import Bytes, Storage
 from flopsight.core.ledger import Ledger
-from flopsight.core.measures import TOKENS, Counts, Span, tally
+from flopsight.core.measures import TOKENS, Span, tally
 from flopsight.core.peak import Memory
 from flopsight.reports.results.inference import Point
 
 MOST_BATCH = 2**20
-# A step reads the weights twice and writes their gradients. AdamW then reads the gradient, and
-# reads and writes an fp32 weight and two moments. With the gradient, those are held too.
-_TRAINING_PASSES, _OPTIMIZER_MOVED, _OPTIMIZER_HELD = 3, 28, 14
+# A training step reads the weights twice and writes their gradients.
+_WEIGHT_PASSES_IN_TRAINING = 3
+# For each parameter, AdamW reads the gradient, and reads and writes an fp32 weight and two moments.
+_OPTIMIZER_BYTES_MOVED = 28
+# Those three are also held in memory, with the gradient.
+_OPTIMIZER_BYTES_HELD = 14
 
 
 @dataclass(frozen=True, kw_only=True)
 class Roof:
-    """One copy of a model, on `tp` devices. What they tell each other is taken to be free."""
+    """The roofline of one copy of a model on `tp` devices. Communication is taken to be free."""
 
     ledger: Ledger
     storage: Storage
@@ -34,59 +37,72 @@ class Roof:
         return Bytes(self.ledger.footprint, self.storage, self.tp)
 
     @property
-    def _trained(self) -> float:
-        ledger = self.ledger
-        return (ledger.trainable_params or ledger.params or 0) / self.tp * (ledger.phase == "train")
+    def _trained_params(self) -> float:
+        """On one device."""
+        if self.ledger.phase != "train":
+            return 0.0
+        return (self.ledger.trainable_params or self.ledger.params or 0) / self.tp
 
     def held_weights(self) -> float:
-        return self.bytes.weights_held() + _OPTIMIZER_HELD * self._trained
-
-    def counts(self, spans: Mapping[Span, int]) -> Counts:
-        return tally({TOKENS, *self.ledger.measures()}, spans, spans)
+        """The bytes of weights and optimizer state on one device."""
+        return self.bytes.weights_held() + _OPTIMIZER_BYTES_HELD * self._trained_params
 
     def point(self, spans: Mapping[Span, int], times: float = 1) -> Point:
-        """Of a batch that holds `spans` so many `times`."""
-        ledger, own, counts = self.ledger, self.bytes, self.counts(spans)
+        """Where a batch lies on the roofline, if it holds `spans` so many `times`."""
+        ledger, model_bytes = self.ledger, self.bytes
+        counts = tally({TOKENS, *ledger.measures()}, spans, spans)
         convention = choose_convention(ledger, counts, self.convention)
         flops = (ledger.flops(convention or "", counts) or 0) * times / self.tp
-        tokens, train = counts[TOKENS] * times, ledger.phase == "train"
-        weights = own.weights_read(tokens) * (_TRAINING_PASSES if train else 1)
-        weights += _OPTIMIZER_MOVED * self._trained
-        kept = {} if train else spans
-        cache = times * sum(
-            n * own.cache_moved(s, ledger.phase == "decode") for s, n in kept.items()
-        )
-        held = self.held_weights() + times * sum(n * own.cache_held(s) for s, n in kept.items())
-        compute_s, memory_s = flops / self.flops_per_s, (weights + cache) / self.memory.bytes_per_s
-        least_s, size = max(compute_s, memory_s), self.memory.size_bytes
+        tokens = counts[TOKENS] * times
+
+        weight_bytes = model_bytes.weights_read(tokens)
+        cache_bytes: float = 0
+        held_bytes = self.held_weights()
+        if ledger.phase == "train":
+            weight_bytes *= _WEIGHT_PASSES_IN_TRAINING
+            weight_bytes += _OPTIMIZER_BYTES_MOVED * self._trained_params
+        else:
+            is_decode = ledger.phase == "decode"
+            moved = sum(n * model_bytes.cache_moved(span, is_decode) for span, n in spans.items())
+            cache_bytes = times * moved
+            held_bytes += times * sum(n * model_bytes.cache_held(span) for span, n in spans.items())
+        moved_bytes = weight_bytes + cache_bytes
+
+        compute_s = flops / self.flops_per_s
+        memory_s = moved_bytes / self.memory.bytes_per_s
+        least_s = max(compute_s, memory_s)
+        capacity = self.memory.size_bytes
         return Point(
             batch=round(sum(spans.values()) * times),
             context=max(span.new + span.past for span in spans),
             flops=flops,
-            bytes=weights + cache,
-            weight_bytes=weights,
-            cache_bytes=cache,
-            intensity=flops / (weights + cache),
+            bytes=moved_bytes,
+            weight_bytes=weight_bytes,
+            cache_bytes=cache_bytes,
+            intensity=flops / moved_bytes,
             bound="compute" if compute_s >= memory_s else "memory",
             step_time_s=least_s,
             mfu_ceiling=compute_s / least_s,
             tokens_per_s_ceiling=tokens / least_s,
-            memory_bytes=held,
-            fits=None if size is None else held <= size,
+            memory_bytes=held_bytes,
+            fits=None if capacity is None else held_bytes <= capacity,
         )
 
     def compute_bound_batch(self, span: Span) -> int | None:
-        """None if the cache grows as fast as the work does."""
+        """The least batch that is compute-bound, or None if the cache grows as fast as the work."""
         batches = range(1, MOST_BATCH)
         at = bisect_left(batches, True, key=lambda n: self.point({span: n}).bound == "compute")
         return batches[at] if at < len(batches) else None
 
     def max_batch(self, span: Span) -> int | None:
-        each, size = self.bytes.cache_held(span), self.memory.size_bytes
-        if size is None or not each or self.ledger.phase == "train":
+        """The most such sequences whose cache fits in memory beside the weights."""
+        sequence_bytes = self.bytes.cache_held(span)
+        capacity = self.memory.size_bytes
+        if capacity is None or not sequence_bytes or self.ledger.phase == "train":
             return None
-        return max(0, int((size - self.held_weights()) // each))
+        return max(0, int((capacity - self.held_weights()) // sequence_bytes))
 
     def at(self, flops_per_s: float | None, bytes_per_s: float | None) -> "Roof":
+        """The same model at other rates, such as measured ones. None keeps a rate."""
         memory = replace(self.memory, bytes_per_s=bytes_per_s or self.memory.bytes_per_s)
         return replace(self, flops_per_s=flops_per_s or self.flops_per_s, memory=memory)
