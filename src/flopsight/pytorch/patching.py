@@ -1,8 +1,8 @@
-"""Listening to torch's functions without torch.compile noticing.
+"""Hooking torch's functions without torch.compile noticing.
 
-Dynamo meets a listener in two ways. It may trace into one from compiled code: there
-`in_compiled_code()` is true, and the listener steps aside. Or, after a graph break, it may take the
-listener's own frame for code to compile: it takes no `never_compiled` frame, and nothing under
+Dynamo meets a hook in two ways. It may trace into one from compiled code: there
+`in_compiled_code()` is true, and the hook does nothing. Or, after a graph break, it may take the
+hook's own frame for code to compile: it takes no `never_compiled` frame, and nothing under
 `call_uncompiled`.
 """
 
@@ -17,26 +17,30 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# What a hook returns before a call: a function that wants the call's result, or None.
 After = Callable[[Any], None] | None
 
 _frames: Any = torch._C._dynamo.eval_frame
 in_compiled_code = torch.compiler.is_compiling
-# Whatever a listener does to a tensor under torch.jit.trace ends up in the graph.
+# Whatever a hook does to a tensor under torch.jit.trace ends up in the graph.
 in_jit_trace = torch._C._is_tracing
 profiling = torch._C._autograd._profiler_enabled
 # Autograd numbers the nodes of its graph in the order that a thread makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
 
 
-class _State(threading.local):
+class _HookState(threading.local):
+    """Whether this thread is inside `aside()`, and inside `unrecorded()`."""
+
     aside = False
     is_unrecorded = False
 
 
-state = _State()
+state = _HookState()
 
 
 def never_compiled(function: Function) -> Function:
+    """Have Dynamo skip a function's own frame. What it calls may still be compiled."""
     if hasattr(_frames, "set_code_exec_strategy"):
         actions = _frames._FrameAction
         strategy = _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
@@ -48,6 +52,7 @@ def never_compiled(function: Function) -> Function:
 
 @never_compiled
 def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function with Dynamo switched off, for it and for all that it calls."""
     prior = _frames.set_eval_frame(None)
     try:
         return function(*args)
@@ -57,8 +62,9 @@ def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
 
 @contextmanager
 def aside() -> Iterator[None]:
-    """What the meter itself runs is not the job's, and is not under the job's autocast."""
-    before, state.aside = state.aside, True
+    """Switch off this thread's hooks and the job's autocast, for code that is flopsight's own."""
+    before = state.aside
+    state.aside = True
     try:
         with torch._C._DisableAutocast():
             yield
@@ -71,7 +77,8 @@ def in_backward() -> bool:
 
 
 def in_function_forward() -> bool:
-    """A custom autograd function's forward has both modes of autograd off. `no_grad` has one."""
+    """Whether a custom autograd function's forward is running: both modes of autograd are off."""
+    # `no_grad` switches off only the backward mode.
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -82,7 +89,7 @@ def capturing() -> bool:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """The meter's own operators stay out of the job's graph, profiler and dispatch modes."""
+    """Keep the meter's own operators out of the job's graph, profiler and dispatch modes."""
     if state.is_unrecorded:
         yield
         return
@@ -113,23 +120,24 @@ def reads_unrecorded(function: Function) -> Function:
 
 @contextmanager
 def hidden_from_the_job() -> Iterator[None]:
-    """For matmuls of the meter's own, which its hooks must not see either."""
+    """`unrecorded` for the meter's own matmuls, which its hooks must not see either."""
     with aside(), unrecorded():
         yield
 
 
 def compiles_autograd() -> bool:
-    """Reading Dynamo's config is slow, so it is read only once something has been compiled."""
+    """Whether compiled autograd is switched on."""
+    # Reading Dynamo's config is slow, so it is read only once something has been compiled.
     dynamo = vars(torch).get("_dynamo")
     return bool(dynamo and dynamo.utils.counters and dynamo.config.compiled_autograd)
 
 
 def no_result_needed(result: Any) -> None:
-    """What a listener returns to take a call whose end it need not be told of."""
+    """What a hook returns to take a call whose end it need not be told of."""
 
 
 class Patches:
-    """Replaced attributes, until `close`. A listener's fault goes to `on_fault`, not to the job."""
+    """Attributes that stay replaced until `close`. Hooks' errors go to `on_fault`, not the job."""
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         self.open = True
@@ -137,34 +145,39 @@ class Patches:
         self._undo = ExitStack()
 
     @never_compiled
-    def run(self, listener: Callable[..., Any], *args: Any) -> Any:
-        """Call a listener, unseen by Dynamo and with its faults caught."""
+    def run(self, hook: Callable[..., Any], *args: Any) -> Any:
+        """Call a hook, unseen by Dynamo and with its faults caught."""
         if not self.open:
             return None
         prior = _frames.set_eval_frame(None)
         try:
-            return listener(*args)
+            return hook(*args)
         except Exception as error:
             self._on_fault(error)
             return None
         finally:
             _frames.set_eval_frame(prior)
 
-    def guarded(self, listener: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(self.run, listener)
+    def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(self.run, hook)
 
     def listen(self, owner: Any, name: str, before: Callable[..., After]) -> None:
-        """`before(args, kwargs)` may return a function for the result (None on an error)."""
+        """Hook a function: call `before(args, kwargs)` ahead of each call of `owner.name`.
+
+        If that returns a function, it is then given the call's result, or None if the call raised.
+        """
         if not hasattr(owner, name):
             return
-        original, run = getattr(owner, name), self.run
+        original = getattr(owner, name)
+        run = self.run
 
         @wraps(original)
         @never_compiled
         def call(*args: Any, **kwargs: Any) -> Any:
             if in_compiled_code() or state.aside:
                 return original(*args, **kwargs)
-            after, result = run(before, args, kwargs), None
+            after = run(before, args, kwargs)
+            result = None
             try:
                 result = original(*args, **kwargs)
             finally:

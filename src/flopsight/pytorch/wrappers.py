@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+# By class name, the attribute in which each wrapper holds its model.
 _WRAPPED_IN = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",
@@ -21,18 +22,19 @@ _WRAPPED_IN = {
 
 
 @lru_cache(maxsize=64)
-def _holds_in(kind: type) -> str | None:
+def _wrapped_attribute(kind: type) -> str | None:
     return next(filter(None, (_WRAPPED_IN.get(base.__name__) for base in kind.__mro__)), None)
 
 
-def inner(module: nn.Module) -> nn.Module | None:
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """The module directly inside a wrapper, or None if this is no wrapper."""
     kind: type = type(module)
-    name = _holds_in(kind)
+    name = _wrapped_attribute(kind)
     return module._modules.get(name) if name else None
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while (wrapped := inner(module)) is not None:
+    while (wrapped := wrapped_module(module)) is not None:
         module = wrapped
     return module
 
@@ -55,7 +57,7 @@ def frozen_but_differentiated(module: nn.Module) -> list[nn.Module]:
 
 
 def has_base_class(module: object, name: str) -> bool:
-    """By name, so that the class's package need not be imported."""
+    """`isinstance` by the class's name, so that its package need not be imported."""
     return any(kind.__name__ == name for kind in type(module).__mro__)
 
 
@@ -68,22 +70,22 @@ def pretrained(module: nn.Module) -> nn.Module | None:
 
 
 def class_name(module: nn.Module) -> str:
-    """Sharding makes a subclass, and TorchScript a class of its own."""
+    """The name of the user's class, which FSDP 2 subclasses and TorchScript replaces."""
     names = [kind.__name__ for kind in type(module).__mro__]
-    own = names[0].removeprefix("FSDP") if "FSDPModule" in names else names[0]
-    return str(getattr(module, "original_name", own))
+    name = names[0].removeprefix("FSDP") if "FSDPModule" in names else names[0]
+    return str(getattr(module, "original_name", name))
 
 
 def argument_names(module: nn.Module) -> list[str]:
-    """Those that `forward` takes by position."""
+    """The names of the arguments that `forward` takes by position."""
     try:
-        found = signature(type(pretrained(module) or unwrap(module)).forward).parameters.values()
+        parameters = signature(type(pretrained(module) or unwrap(module)).forward).parameters
     except (AttributeError, TypeError, ValueError):
         return []  # TorchScript has its own kind of `forward`.
-    return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
+    return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
 
 
 def is_redirected(module: nn.Module) -> bool:
-    """Lightning runs a whole `training_step` as the `forward` of a module that DDP wraps."""
+    """Whether `forward` is a whole `training_step`, as Lightning makes it under DDP."""
     forward = vars(unwrap(module)).get("forward")
     return forward is not None and getattr(forward, "__name__", "") == "wrapped_forward"

@@ -146,7 +146,7 @@ def test_flash_attentions_mask_equals_its_matrix(queries, keys):
                         right < 0 or key <= query + right
                     )
             mask = window_mask(queries, keys, left, right)
-            assert mask.allowed * queries * keys == pairs * mask.of
+            assert mask.allowed * queries * keys == pairs * mask.total
 
 
 def flash_attn_func(q, k, v, **options):

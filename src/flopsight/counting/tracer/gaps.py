@@ -6,89 +6,91 @@ from collections.abc import Iterable, Iterator
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.counting import conventions
-from flopsight.counting.tracer import kernel_stubs
-from flopsight.counting.tracer.graph import Graph
+from flopsight.counting.tracer.graph import TraceGraph
 from flopsight.counting.tracer.inputs import Call
-from flopsight.counting.tracer.matmuls import Survey, Work
-from flopsight.counting.tracer.routing import Routing
+from flopsight.counting.tracer.matmuls import GraphSurvey, TracedMatmul
+from flopsight.counting.tracer.routing import ExpertRouting
 
-INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+LAYER_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _MOST_NAMES = 4
 
 
-def general(name: str) -> str:
-    """A name that stands for every layer's."""
-    return INDEX.sub("*", name)
+def for_any_layer(name: str) -> str:
+    """A name with `*` for each index, so that it stands for every layer's: `layers.*.mlp`."""
+    return LAYER_INDEX.sub("*", name)
 
 
-def _listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(map(general, names)))
-    more = f" and {len(distinct) - _MOST_NAMES} more" * (len(distinct) > _MOST_NAMES)
-    return ", ".join(distinct[:_MOST_NAMES]) + more
+def _name_list(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(map(for_any_layer, names)))
+    text = ", ".join(distinct[:_MOST_NAMES])
+    if len(distinct) > _MOST_NAMES:
+        text += f" and {len(distinct) - _MOST_NAMES} more"
+    return text
 
 
-def _places(works: Iterable[Work]) -> str:
-    return _listed(work.node.path or "the model" for work in works)
+def _module_list(paths: Iterable[str]) -> str:
+    return _name_list(path or "the model" for path in paths)
 
 
-def gaps(
-    survey: Survey,
-    graph: Graph,
-    routing: Routing,
+def list_gaps(
+    survey: GraphSurvey,
+    graph: TraceGraph,
+    routing: ExpertRouting,
     call: Call,
-    idle: list[str],
-    dangling: list[Work],
+    unused_paths: list[str],
+    dangling_paths: list[str],
 ) -> Iterator[str]:
-    """`dangling` products have trainable weights, and lead to none of the outputs."""
-    for operator in survey.unknown:
+    """What is missing from the count, each as a noun phrase.
+
+    The modules at `dangling_paths` multiply by trainable weights, and lead to none of the outputs.
+    """
+    for operator in survey.unknown_operators:
         yield f"the operator {operator}, which has no formula"
     if graph.skipped_kernels:
-        yield f"any matmul inside the Triton kernels {_listed(graph.skipped_kernels)}"
-    if survey.unfilled:
-        yield f"a kernel that bypasses PyTorch's dispatcher, in {_listed(survey.unfilled)}"
-    cores = [(work, work.mask) for work in survey.works if work.mask]
-    if empty := [work for work, mask in cores if not mask.allowed]:
-        yield f"attention in {_places(empty)}, whose mask allows no pair for these inputs"
-    if call.made_up and cores and all(work.keys == 1 for work, _ in cores):
+        yield f"any matmul inside the Triton kernels {_name_list(graph.skipped_kernels)}"
+    if paths := survey.hidden_kernel_paths:
+        yield f"a kernel that bypasses PyTorch's dispatcher, in {_module_list(paths)}"
+    attentions = [(each.node.path, each.attention) for each in survey.matmuls if each.attention]
+    if paths := [path for path, attention in attentions if not attention.mask.allowed]:
+        yield f"attention in {_module_list(paths)}, whose mask allows no pair for these inputs"
+    if call.is_made_up and attentions and all(attention.keys == 1 for _, attention in attentions):
         yield "attention, which met one key: for a model that takes (length, batch), give inputs="
-    square = (call.width, call.width)
-    if plain := [
-        work
-        for work in survey.works
-        if work.data == 2 and not work.mask and work.node.shape[-2:] == square
-        if work.node.name != kernel_stubs.SCAN and work.node.inputs[-1].shape[-2] != call.width
-    ]:
-        yield f"any mask on the scores in {_places(plain)}: every pair is counted"
-    if routing.unexplained:
+    if paths := [each.node.path for each in survey.matmuls if _makes_bare_scores(each, call.width)]:
+        yield f"any mask on the scores in {_module_list(paths)}: every pair is counted"
+    if paths := routing.unexplained_paths:
+        yield f"which weights the choice in {_module_list(paths)} spares: all that ran are counted"
+    if paths := dangling_paths:
+        yield f"the backward pass of {_module_list(paths)}, whose result is not among the outputs"
+    if paths := [path for path, attention in attentions if attention.mask.has_unseen_part]:
         yield (
-            f"which weights the choice in {_listed(routing.unexplained)} spares: all that ran are "
-            "counted"
-        )
-    if dangling:
-        yield f"the backward pass of {_places(dangling)}, whose result is not among the outputs"
-    if unseen := [work for work, mask in cores if mask.unseen]:
-        yield (
-            f"a mask that depends on the data, in {_places(unseen)}: every pair that the visible "
-            "masks allow is counted"
+            f"a mask that depends on the data, in {_module_list(paths)}: every pair that the "
+            "visible masks allow is counted"
         )
     yield from call.gaps
-    if call.expected_idle:
-        idle = [path for path in idle if not call.expected_idle(path)]
-    if idle:
-        yield f"weights that no visible operator used: {_listed(idle)}"
+    if paths := [path for path in unused_paths if not call.leaves_out(path)]:
+        yield f"weights that no visible operator used: {_name_list(paths)}"
 
 
-def findings(survey: Survey, graph: Graph, irregular: Iterable[str]) -> Iterator[Finding]:
-    if any(work.node.name == kernel_stubs.SCAN for work in survey.works):
+def _makes_bare_scores(matmul: TracedMatmul, width: int | None) -> bool:
+    """Whether a matmul scores every token against every other, with no softmax that was found."""
+    if matmul.activation_operands != 2 or matmul.attention or matmul.is_scan:
+        return False
+    return matmul.node.shape[-2:] == (width, width) and matmul.node.inputs[-1].shape[-2] != width
+
+
+def list_findings(
+    survey: GraphSurvey, graph: TraceGraph, one_size_components: list[str]
+) -> Iterator[Finding]:
+    if any(matmul.is_scan for matmul in survey.matmuls):
         yield conventions.SCAN_NOTE
-    if irregular:
+    if one_size_components:
         yield Code.COUNTED_AT_ONE_SIZE.info(
-            message=f"Products of activations in {_listed(irregular)} follow no pattern that is "
-            "known for every size. They are counted as they ran in the trace, and in proportion "
-            "for other batches.",
+            message=f"Products of activations in {_name_list(one_size_components)} follow no "
+            "pattern that is known for every size. They are counted as they ran in the trace, and "
+            "in proportion for other batches.",
             action="If your inputs vary much in size, count a typical one with flopsight.flops.",
         )
-    if graph.selective_checkpoints:
+    if graph.has_selective_checkpoints:
         yield Code.HFU_UPPER_BOUND.info(
             message="A checkpoint has a policy for what to keep, which a trace cannot follow. HFU "
             "counts all of it as recomputed.",

@@ -1,5 +1,11 @@
-"""Experts: the share of a bank that a token needs, whatever the implementation executes."""
+"""Mixtures of experts: the share of the experts that a token needs, whatever the code executes.
 
+A router shows as a top-k, a sort or an argmax over scores. Its experts are a bank of weights near
+it, with one entry for each of the options that it chooses among.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from math import prod
@@ -7,124 +13,155 @@ from typing import NamedTuple
 
 from torch import nn
 
-from flopsight.counting.tracer import shapes
-from flopsight.counting.tracer.matmuls import Work
-from flopsight.counting.tracer.values import Node
+from flopsight.counting.tracer.matmuls import TracedMatmul
+from flopsight.counting.tracer.meta_results import choice_size
+from flopsight.counting.tracer.values import TraceNode
 
-_LISTS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
+_CONTAINERS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
 
 
-class Routing(NamedTuple):
-    """The routers' products, and for each expert parameter, the share of tokens that visit it.
+class ExpertRouting(NamedTuple):
+    """The routers' matmuls, and for each expert parameter, the share of tokens that visit it.
 
-    `unexplained` are modules that choose among options, after which every weight meets every token.
+    `unexplained_paths` are modules that choose among options, after which every weight still meets
+    every token.
     """
 
-    routers: set[Work]
+    routers: set[TracedMatmul]
     shares: dict[str, Fraction]
-    unexplained: list[str]
+    unexplained_paths: list[str]
 
 
 @dataclass
-class _Choice:
-    """`taken` is 0 if only a sort was seen. A module that runs again chooses `after` new work."""
+class _RouterChoice:
+    """How the module at `path` chose `taken` of its `options` for `rows` tokens in all.
 
+    `taken` is 0 if only a sort was seen. `follows` holds the weight matmul before each round of
+    choices, by which a module that runs again is told from one that chooses again.
+    """
+
+    path: str
+    options: int
     taken: int = 0
     rows: int = 0
     by_top_k: bool = False
-    after: set[Work | None] = field(default_factory=set)
-    routers: set[Work] = field(default_factory=set)
+    follows: set[TracedMatmul | None] = field(default_factory=set)
+    routers: set[TracedMatmul] = field(default_factory=set)
+
+    @property
+    def parent(self) -> str:
+        return self.path.rpartition(".")[0]
 
 
-def _within(name: str, scope: str) -> bool:
+def apply_routing(
+    module: nn.Module, nodes: list[TraceNode], matmuls: list[TracedMatmul], tokens: int
+) -> ExpertRouting:
+    """Scale down, in place, the matmuls of experts that ran for tokens which chose others."""
+    choices = _router_choices(nodes, matmuls)
+    if not choices:
+        return ExpertRouting(set(), {}, [])
+    weights = dict(module.named_parameters())
+    matmuls_by_weight: dict[str, list[TracedMatmul]] = defaultdict(list)
+    for matmul in matmuls:
+        for name in matmul.weights:
+            matmuls_by_weight[name].append(matmul)
+
+    shares: dict[str, Fraction] = {}
+    for choice in choices:
+        if not choice.taken:
+            continue
+        for bank in _expert_banks(module, choice):
+            uses = {matmul for name in bank for matmul in matmuls_by_weight.get(name, ())}
+            size = _matrix_size([weights[name] for name in bank])
+            if uses and size:
+                shares.update(dict.fromkeys(bank, _scale_to_needed_share(uses, size, choice)))
+
+    # Banks in any other layout show themselves by being visited less than once a token.
+    for name, visits in matmuls_by_weight.items():
+        share = _multiply_adds(visits) / (tokens * weights[name].numel())
+        if share < 1 and any(choice.path and _is_within(name, choice.parent) for choice in choices):
+            shares.setdefault(name, share)
+
+    unexplained = [choice.path for choice in choices if _is_unexplained(choice, matmuls, shares)]
+    routers = {router for choice in choices for router in choice.routers} if shares else set()
+    return ExpertRouting(routers, shares, unexplained)
+
+
+def _is_within(name: str, scope: str) -> bool:
     return not scope or name == scope or name.startswith(f"{scope}.")
 
 
-def route(module: nn.Module, nodes: list[Node], works: list[Work], tokens: int) -> Routing:
-    """Scales down, in place, the work of experts that ran for tokens which did not choose them."""
-    weights = dict(module.named_parameters())
-    by_node = {work.node: work for work in works if work.weights}
-    by_weight: dict[str, list[Work]] = {}
-    for work in works:
-        for name in work.weights:
-            by_weight.setdefault(name, []).append(work)
-
-    routing = Routing(set(), {}, [])
-    choices = _choices(nodes, by_node)
-    for (path, options), choice in choices.items():
-        routing.routers.update(choice.routers)
-        for bank in _banks(module, path, options) if choice.taken else ():
-            uses = {work for name in bank for work in by_weight.get(name, ())}
-            stacked = any(weights[name].ndim == 3 for name in bank)
-            size = sum(weights[n].numel() for n in bank if weights[n].ndim > 1 + stacked)
-            if not (uses and size):
-                continue
-            executed = Fraction(sum(work.multiply_adds for work in uses)) / (choice.rows * size)
-            needed = min(Fraction(choice.taken, options), executed)
-            for work in uses:
-                work.multiply_adds *= needed / executed
-            routing.shares.update(dict.fromkeys(bank, needed))
-
-    # Banks in any other layout show themselves by being visited less than once a token.
-    for name, visits in by_weight.items() if choices else ():
-        share = Fraction(sum(work.multiply_adds for work in visits)) / (
-            tokens * weights[name].numel()
-        )
-        scoped = any(_within(name, path.rpartition(".")[0]) and path for path, _ in choices)
-        if share < 1 and scoped and name not in routing.shares:
-            routing.shares[name] = share
-    for (path, options), choice in choices.items():
-        near = path.rpartition(".")[0]
-        last = choice.routers and works[-1] in choice.routers
-        routed = any(_within(name, near) for name in routing.shares)
-        if choice.routers and choice.taken != options and not (last or routed):
-            routing.unexplained.append(path or "the model")
-    if not routing.shares:
-        routing.routers.clear()
-    return routing
+def _multiply_adds(matmuls: Iterable[TracedMatmul]) -> Fraction:
+    return Fraction(sum(matmul.multiply_adds for matmul in matmuls))
 
 
-def _choices(nodes: list[Node], by_node: dict[Node, Work]) -> dict[tuple[str, int], _Choice]:
-    """By module and number of options. A top-k says how many are taken; each argmax takes one."""
-    choices: dict[tuple[str, int], _Choice] = {}
-    recent = None
+def _matrix_size(bank: list[nn.Parameter]) -> int:
+    """A bank's parameters without its biases, which have two axes where experts are stacked."""
+    bias_axes = 2 if any(weight.ndim == 3 for weight in bank) else 1
+    return sum(weight.numel() for weight in bank if weight.ndim > bias_axes)
+
+
+def _scale_to_needed_share(uses: set[TracedMatmul], size: int, choice: _RouterChoice) -> Fraction:
+    executed = _multiply_adds(uses) / (choice.rows * size)
+    needed = min(Fraction(choice.taken, choice.options), executed)
+    for matmul in uses:
+        matmul.multiply_adds *= needed / executed
+    return needed
+
+
+def _is_unexplained(
+    choice: _RouterChoice, matmuls: list[TracedMatmul], shares: dict[str, Fraction]
+) -> bool:
+    """A choice after the model's last matmul is a prediction, and routes nothing."""
+    if not choice.routers or choice.taken == choice.options or matmuls[-1] in choice.routers:
+        return False
+    return not any(_is_within(name, choice.parent) for name in shares)
+
+
+def _router_choices(nodes: list[TraceNode], matmuls: list[TracedMatmul]) -> list[_RouterChoice]:
+    """One for each module and number of options. A top-k takes k, and each argmax takes one."""
+    weight_matmuls = {matmul.node: matmul for matmul in matmuls if matmul.weights}
+    choices: dict[tuple[str, int], _RouterChoice] = {}
+    last_matmul = None
     for node in nodes:
-        recent = by_node.get(node, recent)
-        single = node.name == "argmax" or (node.name == "max" and len(node.args) > 1)
-        if not (single or node.name in ("topk", "sort")) or len(node.inputs) != 1:
+        last_matmul = weight_matmuls.get(node, last_matmul)
+        is_argmax = node.name == "argmax" or (node.name == "max" and len(node.args) > 1)
+        if not (is_argmax or node.name in ("topk", "sort")) or len(node.inputs) != 1:
             continue
         scores = node.inputs[0]
-        if not (scores.state.data and scores.shape and scores.dtype.is_floating_point):
+        if not (scores.state.from_inputs and scores.shape and scores.dtype.is_floating_point):
             continue
-        _, options, taken = shapes.choice(node)
+        _, options, taken = choice_size(node)
         if not 0 < taken <= options:
             continue
-        choice = choices.setdefault((node.path, options), _Choice())
-        if recent not in choice.after:
-            choice.after.add(recent)
+        choice = choices.setdefault((node.path, options), _RouterChoice(node.path, options))
+        if last_matmul not in choice.follows:
+            choice.follows.add(last_matmul)
             choice.rows += prod(scores.shape) // options
-            choice.taken *= choice.by_top_k
-        if recent and recent.node.shape[-1:] == (options,):
-            choice.routers.add(recent)
+            if not choice.by_top_k:
+                choice.taken = 0
+        if last_matmul and last_matmul.node.shape[-1:] == (options,):
+            choice.routers.add(last_matmul)
         if node.name == "topk":
-            choice.taken, choice.by_top_k = taken, True
-        elif single and not choice.by_top_k:
+            choice.taken = taken
+            choice.by_top_k = True
+        elif is_argmax and not choice.by_top_k:
             choice.taken += 1
-    return choices
+    return list(choices.values())
 
 
-def _banks(module: nn.Module, path: str, options: int) -> list[list[str]]:
-    """Sets of `options` experts near the choice: stacked in one tensor, or listed as modules."""
-    for scope in dict.fromkeys((path, path.rpartition(".")[0])):
+def _expert_banks(module: nn.Module, choice: _RouterChoice) -> list[list[str]]:
+    """The parameter names of each bank near a choice: stacked in tensors, or listed as modules."""
+    for scope in dict.fromkeys((choice.path, choice.parent)):
         banks = []
-        for name, part in module.get_submodule(scope).named_modules(prefix=scope):
-            own = dict(part.named_parameters(prefix=name, recurse=False))
-            listed = isinstance(part, _LISTS) and len(part) == options
-            if any(weight.ndim == 3 and len(weight) == options for weight in own.values()):
+        for path, part in module.get_submodule(scope).named_modules(prefix=scope):
+            direct = dict(part.named_parameters(prefix=path, recurse=False))
+            is_listed = isinstance(part, _CONTAINERS) and len(part) == choice.options
+            if any(w.ndim == 3 and len(w) == choice.options for w in direct.values()):
                 if not isinstance(part, nn.Conv1d):
-                    banks.append([key for key, weight in own.items() if len(weight) == options])
-            elif listed and not _within(path, name):
-                banks.append([key for key, _ in part.named_parameters(prefix=name)])
+                    banks.append([name for name, w in direct.items() if len(w) == choice.options])
+            elif is_listed and not _is_within(choice.path, path):
+                banks.append([name for name, _ in part.named_parameters(prefix=path)])
         if banks:
             return banks
     return []

@@ -1,5 +1,6 @@
 """Telling the text model of a multimodal language model from its vision and audio towers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -16,18 +17,19 @@ def text_model_paths(module: nn.Module) -> tuple[str, ...]:
     if is_dual_encoder(model) or getattr(model.config, "is_encoder_decoder", False):
         return ()
     try:
-        parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+        decoder = model.get_decoder()
+        parts = (decoder, model.get_input_embeddings(), model.get_output_embeddings())
     except (AttributeError, NotImplementedError):
         return ()
-    if parts[0] is model or parts[0] is model.base_model:
+    if decoder is model or decoder is model.base_model:
         return ()
     return tuple(name for name, part in module.named_modules() if part in parts)
 
 
 def is_dual_encoder(model: nn.Module) -> bool:
-    """CLIP and its kin, which embed texts and images apart and compare them."""
+    """Whether a model embeds texts and images apart and compares them, as CLIP does."""
     return hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
 
 
-def is_within(name: str, paths: tuple[str, ...]) -> bool:
+def is_within(name: str, paths: Iterable[str]) -> bool:
     return any(name == path or name.startswith(f"{path}.") for path in paths)

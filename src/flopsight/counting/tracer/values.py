@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-_MOST_BYTES = 2**31
-_MOST_KEPT_BYTES = 2**21
+_MOST_REPLAYED_BYTES = 2**31
+_MOST_CACHED_BYTES = 2**21
 
 
 class Untraceable(Exception):
@@ -20,90 +20,90 @@ class Untraceable(Exception):
 
 
 @dataclass(eq=False, slots=True)
-class State:
-    """The contents of one storage, between two writes.
-
-    A `known` state can be replayed. It is `synthetic` if it stems from a routing choice that was
-    made up. `data` stems from the inputs, and `target` from a decoder's. `weights` names the
-    parameters behind a state that stems from nothing else. `shadow` needs a gradient that autograd
-    cannot show, inside a custom function.
-    """
+class StorageState:
+    """The contents of one tensor storage, between two writes."""
 
     nbytes: int
-    node: "Node | None" = None
-    place: "tuple[int, Ref] | None" = None
-    source: Callable[[], torch.Tensor] | None = None
-    known: bool = False
-    synthetic: bool = False
-    data: bool = False
-    target: bool = False
-    weights: frozenset[str] = frozenset()
-    shadow: bool = False
-    kept: torch.Tensor | None = None
+    producer: "TraceNode | None" = None
+    output: "tuple[int, TensorRef] | None" = None  # Which of the producer's results, and its layout
+    load: Callable[[], torch.Tensor] | None = None  # Gives the value without replaying the producer
+    is_known: bool = False  # Its value can be loaded or replayed
+    is_synthetic: bool = False  # Its value depends on a routing choice that the trace made up
+    from_inputs: bool = False  # It depends on the model's inputs, as an activation does
+    from_decoder: bool = False  # It depends on a decoder's inputs
+    weights: frozenset[str] = frozenset()  # The parameters behind it, if it depends on no input
+    has_hidden_grad: bool = False  # It needs a gradient, which a custom function's forward hides
+    cached_bytes: torch.Tensor | None = None
 
 
-class Ref(NamedTuple):
-    """A tensor, as a view of a state. `grad` is whether a gradient flows back into it."""
+class TensorRef(NamedTuple):
+    """A tensor, as a view of a storage's state."""
 
-    state: State
+    state: StorageState
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
     dtype: torch.dtype
-    grad: bool
+    needs_grad: bool
 
-    def view(self, raw: torch.Tensor) -> torch.Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=raw.device)
-        return tensor.set_(raw.untyped_storage(), self.offset, self.shape, self.stride)
+    def geometry(self) -> tuple[Any, ...]:
+        return self.shape, self.stride, self.offset, self.dtype
+
+    def view_of(self, raw_bytes: torch.Tensor) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=raw_bytes.device)
+        return tensor.set_(raw_bytes.untyped_storage(), self.offset, self.shape, self.stride)
+
+    def new_empty(self, device: torch.device | str) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    """One operator, with a Ref for each tensor. `region` numbers an activation checkpoint.
-
-    `custom` says that it ran in the forward pass of a custom autograd function.
-    """
+class TraceNode:
+    """One call of an operator, with a TensorRef in place of each tensor."""
 
     name: str
-    func: Any
+    func: Any  # None for a kernel stub
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    inputs: list[Ref]
-    path: str
-    written: list[Ref] = field(default_factory=list)
-    shape: tuple[int, ...] = ()
-    region: int = 0
-    custom: bool = False
+    inputs: list[TensorRef]
+    path: str  # Of the module that ran it
+    written: list[TensorRef] = field(default_factory=list)
+    shape: tuple[int, ...] = ()  # Of its first result
+    checkpoint: int = 0  # The number of the activation checkpoint around it, or 0
+    in_custom_function: bool = False  # It ran in the forward pass of a custom autograd function
 
     def argument(self, name: str) -> Any:
+        """An argument by its name in the operator's schema, however it was passed."""
         for index, argument in enumerate(self.func._schema.arguments):
             if argument.name == name:
-                given = index < len(self.args)
-                return self.args[index] if given else self.kwargs.get(name, argument.default_value)
+                if index < len(self.args):
+                    return self.args[index]
+                return self.kwargs.get(name, argument.default_value)
         return None
 
 
-def mapped(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """An operator's arguments, with `change` applied to each of one `kind`."""
+def map_tree(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Nested lists, tuples and dicts, with `change` applied to every leaf of one `kind`."""
     if isinstance(tree, kind):
         return change(tree)
     if type(tree) in (list, tuple):
-        return type(tree)([mapped(item, kind, change) for item in tree])
+        return type(tree)([map_tree(item, kind, change) for item in tree])
     if type(tree) is dict:
-        return {key: mapped(item, kind, change) for key, item in tree.items()}
-    if isinstance(tree, tuple) and hasattr(tree, "_make") and type(tree) is not Ref:
-        return tree._make([mapped(item, kind, change) for item in tree])
+        return {key: map_tree(item, kind, change) for key, item in tree.items()}
+    if isinstance(tree, tuple) and hasattr(tree, "_make") and type(tree) is not TensorRef:
+        return tree._make([map_tree(item, kind, change) for item in tree])
     return tree
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    mapped(list(tree) if isinstance(tree, tuple) else tree, torch.Tensor, found.append)
-    return found
+    """The tensors in nested lists, tuples and dicts, such as an operator's arguments."""
+    tensors: list[torch.Tensor] = []
+    map_tree(list(tree) if isinstance(tree, tuple) else tree, torch.Tensor, tensors.append)
+    return tensors
 
 
 def tensors_under(value: Any, depth: int = 6) -> list[torch.Tensor]:
-    """Every tensor in a model's output, whatever holds it."""
+    """Every tensor in a model's output, whatever kind of object holds it."""
     if isinstance(value, torch.Tensor):
         return [value]
     if not depth or isinstance(value, torch.nn.Module | type):
@@ -117,56 +117,59 @@ def tensors_under(value: Any, depth: int = 6) -> list[torch.Tensor]:
     return [tensor for item in value for tensor in tensors_under(item, depth - 1)]
 
 
-def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """All of the storage under a real tensor, on the CPU."""
-    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return whole.set_(tensor.untyped_storage()).cpu()
-
-
-def value(ref: Ref) -> torch.Tensor:
+def read_value(ref: TensorRef) -> torch.Tensor:
     """The tensor itself, on the CPU. It may be shared: do not write to it."""
-    if not ref.state.known:
+    if not ref.state.is_known:
         raise Untraceable("it reads the value of a tensor that depends on the weights")
-    done: dict[State, torch.Tensor] = {}
+    contents: dict[StorageState, torch.Tensor] = {}
     stack = [ref.state]
     while stack:
         state = stack[-1]
-        if state not in done:
-            replays = state.kept is None and state.source is None and state.node
-            waiting = [r.state for r in replays.inputs if r.state not in done] if replays else []
-            if waiting:
-                stack += waiting
-                continue
-            done[state] = _bytes(state, done)
-        stack.pop()
-    return ref.view(done[ref.state])
-
-
-def _bytes(state: State, done: dict[State, torch.Tensor]) -> torch.Tensor:
-    if state.kept is not None:
-        return state.kept
-    if state.nbytes > _MOST_BYTES:
-        raise Untraceable("it reads the value of a tensor of over 2 GiB")
-    if state.source:
-        raw = raw_bytes(state.source())
-    else:
-        assert state.node and state.place
-        index, layout = state.place
-        copies = {ref.state: done[ref.state].clone() for ref in state.node.written}
-        results = replay(state.node, lambda ref: ref.view(copies.get(ref.state, done[ref.state])))
-        if state.node.written:
-            raw = copies[state.node.written[index].state]
+        if state in contents:
+            stack.pop()
+        elif missing := [each for each in _prerequisites(state) if each not in contents]:
+            stack += missing
         else:
-            raw = torch.zeros(state.nbytes, dtype=torch.uint8, device="cpu")
-            if "empty" not in state.node.name:
-                layout.view(raw).copy_(tensors_in(results)[index])
-    if state.nbytes <= _MOST_KEPT_BYTES:
-        state.kept = raw
-    return raw
+            contents[state] = _storage_bytes(state, contents)
+    return ref.view_of(contents[ref.state])
 
 
-def replay(node: Node, materialise: Callable[[Ref], torch.Tensor] = value) -> Any:
-    args, kwargs = mapped((node.args, node.kwargs), Ref, materialise)
+def replay(node: TraceNode, materialise: Callable[[TensorRef], torch.Tensor] = read_value) -> Any:
+    """Run an operator again, on the CPU and with real values."""
+    args, kwargs = map_tree((node.args, node.kwargs), TensorRef, materialise)
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     return node.func(*args, **kwargs)
+
+
+def _prerequisites(state: StorageState) -> list[StorageState]:
+    if state.cached_bytes is not None or state.load or state.producer is None:
+        return []
+    return [ref.state for ref in state.producer.inputs]
+
+
+def _storage_bytes(state: StorageState, contents: dict[StorageState, torch.Tensor]) -> torch.Tensor:
+    """All of a storage as bytes on the CPU, given the `contents` of its prerequisites."""
+    if state.cached_bytes is not None:
+        return state.cached_bytes
+    if state.nbytes > _MOST_REPLAYED_BYTES:
+        raise Untraceable("it reads the value of a tensor of over 2 GiB")
+    if state.load:
+        tensor = state.load()
+        raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        raw = raw.set_(tensor.untyped_storage()).cpu()
+    else:
+        assert state.producer and state.output
+        node, (index, layout) = state.producer, state.output
+        # An in-place operator works on copies, since the earlier state may be read again.
+        copies = {ref.state: contents[ref.state].clone() for ref in node.written}
+        results = replay(node, lambda ref: ref.view_of(copies.get(ref.state, contents[ref.state])))
+        if node.written:
+            raw = copies[node.written[index].state]
+        else:
+            raw = torch.zeros(state.nbytes, dtype=torch.uint8, device="cpu")
+            if "empty" not in node.name:
+                layout.view_of(raw).copy_(tensors_in(results)[index])
+    if state.nbytes <= _MOST_CACHED_BYTES:
+        state.cached_bytes = raw
+    return raw

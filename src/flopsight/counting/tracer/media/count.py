@@ -1,7 +1,9 @@
 """Tracing a model on an image, a video or a sound of a given size."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -16,7 +18,8 @@ from flopsight.counting.media import is_diffusers, tower_gaps
 from flopsight.counting.tracer import towers, trace
 from flopsight.counting.tracer.inputs import Call
 from flopsight.counting.tracer.media import audio, denoisers, tower_inputs, vision
-from flopsight.counting.tracer.media.sample import Sample, in_dtype_of
+from flopsight.counting.tracer.media.denoisers import build_denoiser
+from flopsight.counting.tracer.media.sample import PASS_AN_EXAMPLE, MediaSample, in_dtype_of
 from flopsight.pytorch.wrappers import pretrained, unwrap
 
 _ONE_CALL = {SEQUENCES: 1, ELEMENTS: 1}
@@ -24,38 +27,39 @@ _ONE_CALL = {SEQUENCES: 1, ELEMENTS: 1}
 
 def count_media(
     given: nn.Module | Mapping[str, Any], name: str, workload: Workload, media: Media
-) -> tuple[Ledger, Sample]:
+) -> tuple[Ledger, MediaSample]:
     """The FLOPs of one sample, or of the tower's work for one sequence, as rates per sequence."""
-    samples: list[Sample] = []
-    dual_encoder = False
+    samples: list[MediaSample] = []
+    is_dual_encoder = False
 
-    def call_for(module: nn.Module) -> Call:
-        nonlocal dual_encoder
-        dual_encoder = towers.is_dual_encoder(module)
+    def make_call(module: nn.Module) -> Call:
+        nonlocal is_dual_encoder
+        is_dual_encoder = towers.is_dual_encoder(module)
         samples.append(_sample_for(module, media, name))
         return in_dtype_of(module, samples[-1].call)
 
-    if isinstance(given, nn.Module):
-        ledger = trace.trace_module_call(given, name, workload, call_for)
-    elif is_diffusers(given):
-        ledger = trace.trace_built(
-            lambda: denoisers.build_denoiser(given, name), name, workload, call_for
-        )
-    else:
-        ledger = trace.trace_config_call(given, name, workload, call_for)
-
-    sample = samples[-1]
+    with _model_factory(given, name) as make_model:
+        ledger, _ = trace.ModelTracer(make_model, name, workload).trace(make_call)
+    (sample,) = samples
     if isinstance(sample.call.entry, tower_inputs.TowerRun):
-        sample = _with_tokens(sample, sample.call.entry.tokens * sample.repeats, workload)
+        sample = _with_tower_tokens(sample, sample.call.entry.tokens * sample.repeats, workload)
     terms = [_per_sequence(term, sample.repeats) for term in ledger.terms]
-    if dual_encoder:
+    if is_dual_encoder:
         terms = [_against_batch(term, sum(workload.spans.values()) or 1) for term in terms]
     # The trace was at the very size that is asked for.
     findings = [finding for finding in ledger.findings if finding.code != Code.COUNTED_AT_ONE_SIZE]
     return replace(ledger, terms=tuple(terms), findings=(*findings, sample.finding)), sample
 
 
-def _sample_for(module: nn.Module, media: Media, name: str) -> Sample:
+def _model_factory(given: Any, name: str) -> AbstractContextManager[trace.ModelFactory]:
+    if isinstance(given, nn.Module):
+        return trace.clone_factory(given, name)
+    if is_diffusers(given):
+        return nullcontext(partial(trace.build_in_graph, lambda: build_denoiser(given, name)))
+    return trace.config_factory(given, name)
+
+
+def _sample_for(module: nn.Module, media: Media, name: str) -> MediaSample:
     if denoisers.denoiser_class(unwrap(module)):
         return denoisers.denoiser_sample(unwrap(module), media, name)
     model: Any = pretrained(module)
@@ -68,10 +72,7 @@ def _sample_for(module: nn.Module, media: Media, name: str) -> Sample:
             return tower_inputs.tower_sample(module, media, name)
         if _takes_only_text(model):
             media.allow_only(f"{name} takes only text")
-    raise InputError(
-        f"the inputs of {name} cannot be made from a size. Pass the module and an example to "
-        "flopsight.flops(module, inputs=...)."
-    )
+    raise InputError(f"the inputs of {name} cannot be made from a size. {PASS_AN_EXAMPLE}")
 
 
 def _takes_only_text(model: Any) -> bool:
@@ -79,8 +80,8 @@ def _takes_only_text(model: Any) -> bool:
     return modalities in ("text", ("text",)) and not tower_gaps(vars(model.config))
 
 
-def _with_tokens(sample: Sample, tokens: int, workload: Workload) -> Sample:
-    """A tower's tokens take the places of some of the sequence's."""
+def _with_tower_tokens(sample: MediaSample, tokens: int, workload: Workload) -> MediaSample:
+    """The sample, told how many of its sequence's tokens the tower makes."""
     shortest = min(span.new for span in workload.spans)
     if tokens > shortest:
         raise InputError(
@@ -98,14 +99,15 @@ def _with_tokens(sample: Sample, tokens: int, workload: Workload) -> Sample:
 
 
 def _per_sequence(term: Term, repeats: int) -> Term:
-    def fixed(rate: Rate) -> Rate:
+    def per_sequence(rate: Rate) -> Rate:
         return Rate(SEQUENCES, int(total([rate], _ONE_CALL) or 0) * repeats)
 
-    return replace(term, rate=fixed(term.rate), unmasked=term.unmasked and fixed(term.unmasked))
+    unmasked = term.unmasked and per_sequence(term.unmasked)
+    return replace(term, rate=per_sequence(term.rate), unmasked=unmasked)
 
 
 def _against_batch(term: Term, batch: int) -> Term:
-    """A dual encoder's own product compares each text with every image of the batch."""
+    """Scale a dual encoder's last matmul, which compares a text with every image of the batch."""
     if term.component not in ("mm", "bmm"):
         return term
     return replace(term, component="similarity", rate=Rate(SEQUENCES, term.rate.flops * batch))

@@ -10,13 +10,16 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.media import Media
 from flopsight.counting.tracer.inputs import Call
-from flopsight.counting.tracer.values import mapped
+from flopsight.counting.tracer.values import map_tree
+
+PASS_AN_EXAMPLE = "Pass the module and an example to flopsight.flops(module, inputs=...)."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample:
-    """`call` runs `repeats` times for each sample or sequence. `media` are the sizes as counted.
+class MediaSample:
+    """A made-up input, whose `call` runs `repeats` times for each sample or sequence.
 
+    `media` are the sizes as counted, and `finding` tells the user of them.
     `tower_gap` is set where the call runs a language model's tower, and is the gap that it fills.
     """
 
@@ -27,13 +30,13 @@ class Sample:
     tower_gap: str | None = None
 
 
-def filled(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Ones that take no memory. Some models take an input of zeros for padding."""
     return torch.ones((), dtype=dtype).expand(shape)
 
 
-def call_with(**kwargs: Any) -> Call:
-    """One sample. Its count is never scaled to another size, so it is a single element."""
+def sample_call(**kwargs: Any) -> Call:
+    """A call on one sample. Its count is never scaled to another size, so it is one element."""
     return Call((), kwargs, rows=1, elements=1)
 
 
@@ -43,9 +46,9 @@ def in_dtype_of(module: nn.Module, call: Call) -> Call:
     dtype = next(dtypes, torch.float32)
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return filled(*tensor.shape, dtype=dtype) if tensor.is_floating_point() else tensor
+        return ones(*tensor.shape, dtype=dtype) if tensor.is_floating_point() else tensor
 
-    return call._replace(kwargs=mapped(call.kwargs, torch.Tensor, cast))
+    return call._replace(kwargs=map_tree(call.kwargs, torch.Tensor, cast))
 
 
 def as_pair(size: Any) -> tuple[int, int]:
@@ -59,4 +62,4 @@ def text_ids(media: Media, limit: int | None, name: str) -> torch.Tensor:
         raise InputError(f"{name} needs the length of its text. Give --seq-len.")
     if limit and length > limit:
         raise InputError(f"{name} takes up to {limit:,} tokens of text, not {length:,}.")
-    return filled(1, length, dtype=torch.long)
+    return ones(1, length, dtype=torch.long)

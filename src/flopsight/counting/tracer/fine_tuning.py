@@ -10,26 +10,34 @@ from flopsight.core.errors import InputError
 from flopsight.core.workload import ALL_LINEAR, Workload
 from flopsight.counting.tracer import towers
 
-_DEPTH = re.compile(r"(?<![^.])(\d+)\.")
+_LAYER_PREFIX = re.compile(r"(?<![^.])(\d+)\.")
 
 
-def apply(module: nn.Module, workload: Workload) -> None:
+def freeze_and_adapt(module: nn.Module, workload: Workload) -> None:
+    """Both options are about the text model. With either, towers and projectors are frozen."""
     if workload.mtp:
         raise InputError("a traced model runs as transformers builds it. Leave out --mtp.")
-    frozen: set[str] = set()
-    if workload.lora_rank or workload.frozen_layers:
-        frozen = _tower_weights(module)
-    text_weights = [name for name, _ in module.named_parameters() if name not in frozen]
-    frozen |= _frozen(text_weights, workload.frozen_layers)
+    if not (workload.lora_rank or workload.frozen_layers):
+        return
+    names = [name for name, _ in module.named_parameters()]
+    text_paths = towers.text_model_paths(module)
+    text_names = [name for name in names if not text_paths or towers.is_within(name, text_paths)]
+    frozen = set(names).difference(text_names)
+    if workload.frozen_layers:
+        frozen.update(_through_first_layers(text_names, workload.frozen_layers))
     for name, weight in module.named_parameters():
         if workload.lora_rank or name in frozen:
             weight.requires_grad_(False)
-    if not workload.lora_rank:
-        return
+    if workload.lora_rank:
+        _add_adapters(module, workload, frozen)
+
+
+def _add_adapters(module: nn.Module, workload: Workload, frozen: set[str]) -> None:
     linear = {
         name: part
         for name, part in module.named_modules()
-        if (isinstance(part, nn.Linear) or type(part).__name__ == "Conv1D") and _DEPTH.search(name)
+        if isinstance(part, nn.Linear) or type(part).__name__ == "Conv1D"
+        if _LAYER_PREFIX.search(name)
     }
     for target in workload.lora_targets:
         if not any(_matches(name, target) for name in linear):
@@ -40,36 +48,29 @@ def apply(module: nn.Module, workload: Workload) -> None:
             )
     for name, part in linear.items():
         if f"{name}.weight" not in frozen and any(_matches(name, t) for t in workload.lora_targets):
-            _adapt(part, workload.lora_rank)
+            _add_adapter(part, workload.lora_rank)
 
 
 def _matches(name: str, target: str) -> bool:
     return target == ALL_LINEAR or f".{name}".endswith(f".{target}")
 
 
-def _tower_weights(module: nn.Module) -> set[str]:
-    """Both options are about the text model. Its towers and their projectors are frozen."""
-    text_paths = towers.text_model_paths(module)
-    if not text_paths:
-        return set()
-    return {name for name, _ in module.named_parameters() if not towers.is_within(name, text_paths)}
+def _through_first_layers(names: list[str], layers: int) -> list[str]:
+    """The parameters that are listed up to the end of the first so many layers."""
+    seen_layers = set()
+    for index, name in enumerate(names):
+        prefix = _LAYER_PREFIX.search(name)
+        if prefix:
+            seen_layers.add(name[: prefix.end()])
+        if len(seen_layers) > layers or (len(seen_layers) == layers and not prefix):
+            return names[:index]
+    if len(seen_layers) < layers:
+        raise InputError(f"--frozen-layers is {layers}, but the model has {len(seen_layers)}.")
+    return names
 
 
-def _frozen(names: list[str], layers: int) -> set[str]:
-    """What comes before the first layer that trains, in the order that parameters are listed."""
-    seen = set()
-    for index, name in enumerate(names if layers else ()):
-        depth = _DEPTH.search(name)
-        if depth:
-            seen.add(name[: depth.end()])
-        if len(seen) > layers or (len(seen) == layers and not depth):
-            return set(names[:index])
-    if len(seen) < layers:
-        raise InputError(f"--frozen-layers is {layers}, but the model has {len(seen)}.")
-    return set(names if layers else ())
-
-
-def _adapt(layer: Any, rank: int) -> None:
+def _add_adapter(layer: Any, rank: int) -> None:
+    # transformers' Conv1D is a linear layer that stores its weight transposed.
     shape = layer.weight.shape
     outputs, inputs = shape if isinstance(layer, nn.Linear) else reversed(shape)
     layer.lora_A = nn.Parameter(layer.weight.new_zeros(inputs, rank))
