@@ -18,7 +18,6 @@ from flopsight.counting.media import is_diffusers, tower_gaps
 from flopsight.counting.tracer import towers, trace
 from flopsight.counting.tracer.inputs import Call
 from flopsight.counting.tracer.media import audio, denoisers, tower_inputs, vision
-from flopsight.counting.tracer.media.denoisers import build_denoiser
 from flopsight.counting.tracer.media.sample import PASS_AN_EXAMPLE, MediaSample, in_dtype_of
 from flopsight.pytorch.wrappers import pretrained, unwrap
 
@@ -55,7 +54,8 @@ def _model_factory(given: Any, name: str) -> AbstractContextManager[trace.ModelF
     if isinstance(given, nn.Module):
         return trace.clone_factory(given, name)
     if is_diffusers(given):
-        return nullcontext(partial(trace.build_in_graph, lambda: build_denoiser(given, name)))
+        construct = partial(denoisers.build_denoiser, given, name)
+        return nullcontext(partial(trace.build_in_graph, construct))
     return trace.config_factory(given, name)
 
 
@@ -81,7 +81,7 @@ def _takes_only_text(model: Any) -> bool:
 
 
 def _with_tower_tokens(sample: MediaSample, tokens: int, workload: Workload) -> MediaSample:
-    """The sample, told how many of its sequence's tokens the tower makes."""
+    """The sample with the number of tokens that its tower makes, which are in the sequence."""
     shortest = min(span.new for span in workload.spans)
     if tokens > shortest:
         raise InputError(

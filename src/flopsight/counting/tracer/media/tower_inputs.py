@@ -7,9 +7,9 @@ names of its arguments tell how the model lays an image out.
 import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from inspect import Parameter, signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -30,8 +30,7 @@ from flopsight.counting.tracer.values import tensors_under
 from flopsight.pytorch.wrappers import pretrained
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ImageInput:
+class _ImageInput(NamedTuple):
     """The arguments for one image, and its size once the processor has resized it."""
 
     kwargs: dict[str, Any]
@@ -70,11 +69,8 @@ def tower_sample(module: nn.Module, media: Media, name: str) -> MediaSample:
         raise InputError(f"{name} has no vision tower. Of the sizes, give only --audio-seconds.")
     else:
         media.allow_only(f"{name} takes images and text", "image_size", "images", "frames")
-        sample = (
-            _video_sample(model, media, name)
-            if media.frames
-            else _images_sample(model, media, name)
-        )
+        make_sample = _video_sample if media.frames else _images_sample
+        sample = make_sample(model, media, name)
 
     def leaves_out(path: str) -> bool:
         in_other_tower = ("audio" in path) != (sample.tower_gap == AUDIO_GAP)
@@ -231,7 +227,7 @@ def _fixed_size(model: Any, media: Media, name: str) -> _ImageInput:
 def _fixed_size_in_a_list(model: Any, media: Media, name: str) -> _ImageInput:
     """Idefics and SmolVLM, which have an axis for the images of a sequence."""
     image = _fixed_size(model, media, name)
-    return replace(image, kwargs={"pixel_values": image.kwargs["pixel_values"][None]})
+    return image._replace(kwargs={"pixel_values": image.kwargs["pixel_values"][None]})
 
 
 def _any_size(model: Any, media: Media, name: str) -> _ImageInput:
@@ -243,9 +239,7 @@ def _any_size(model: Any, media: Media, name: str) -> _ImageInput:
     step = vision.patch_size * getattr(model.config, "spatial_merge_size", 1)
     size = _round_size(fitted, step, math.ceil)
     values = ones(1, _channels(vision), *size)
-    return _ImageInput(
-        kwargs={"pixel_values": values, "image_sizes": torch.tensor([size])}, size=size
-    )
+    return _ImageInput({"pixel_values": values, "image_sizes": torch.tensor([size])}, size)
 
 
 def _tiles(model: Any, media: Media, name: str) -> _ImageInput:
@@ -256,9 +250,7 @@ def _tiles(model: Any, media: Media, name: str) -> _ImageInput:
     count_tiles = sys.modules[type(model.base_model).__module__].image_size_to_num_patches
     tiles = count_tiles(list(size), config.image_grid_pinpoints, side)
     values = ones(1, tiles, _channels(config.vision_config), side, side)
-    return _ImageInput(
-        kwargs={"pixel_values": values, "image_sizes": torch.tensor([size])}, size=size
-    )
+    return _ImageInput({"pixel_values": values, "image_sizes": torch.tensor([size])}, size)
 
 
 def _patch_grid(model: Any, media: Media, name: str) -> _ImageInput:
