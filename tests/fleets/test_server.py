@@ -41,7 +41,7 @@ def proxy(real, monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(prometheus, "_WAITS_S", (0, 0))
+    monkeypatch.setattr(prometheus, "_RETRY_WAITS_S", (0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         own.address = f"127.0.0.1:{server.server_port}"

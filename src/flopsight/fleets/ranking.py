@@ -1,8 +1,13 @@
-"""A cluster's jobs, ranked by the GPU-hours that they lose."""
+"""A cluster's jobs, ranked by the GPU-hours that they lose.
+
+GPUs are grouped as `--by` says. Each Slurm job or pod of a group is judged by itself, by its OFU:
+tensor-core activity times the clock, as a share of the clock that the peak is rated at.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, product
 
 from flopsight.analysis.counters import diagnosis
 from flopsight.analysis.counters.readings import Parts, ofu
@@ -13,12 +18,20 @@ from flopsight.core.quantities import clipped, duration, percent, plural
 from flopsight.reports.results.fleet import Fleet, FleetJob
 
 _IDLE_SHARE, _LEAST_IDLE_S = 0.3, 600
-_WHOLE, _LEAST_WORKING = 0.95, 0.05
+_NEARLY_ALL = 0.95
+_LEAST_WORKING_SHARE = 0.05
+
+# A group, a Slurm job or a pod within it, and a cluster. Empty for a GPU that no job is using.
+_JobKey = tuple[str, ...]
+_UsesByJob = dict[_JobKey, list[Use]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
-    """A GPU-hour is lost as far as OFU falls short of `target`, and costs `price`."""
+    """What was asked for, and how it is valued. `metric` is the one that jobs export MFU under.
+
+    A GPU-hour costs `price`, and is lost as far as OFU falls short of `target`.
+    """
 
     prometheus: str
     start: float
@@ -28,169 +41,226 @@ class Terms:
     price: float | None
     metric: str
 
-
-def _hours(uses: Sequence[Use], seconds: str = "seconds") -> float:
-    return float(sum(getattr(use, seconds) * use.gpu.share for use in uses)) / 3600
+    def cost(self, gpu_hours: float) -> float | None:
+        return None if self.price is None else self.price * gpu_hours
 
 
 def ranked(survey: Survey, parts: Parts, terms: Terms) -> Fleet:
-    groups: dict[str, dict[tuple[str, ...], list[Use]]] = defaultdict(lambda: defaultdict(list))
-    clusters = Counter(
-        job[0] for job in {use.job for use in survey.uses} if job and job[0] == job[1]
-    )
-    for use in (each for each in survey.uses if each.job):
-        # Two clusters may each have a job of one name.
-        group, unit, cluster = use.job
-        twice = group == unit and clusters[group] > 1 and terms.by in ("job", "slurm", "pod")
-        groups[f"{cluster}/{group}" if twice else group][use.job].append(use)
-    judged = [_job(name, units, survey.exported, parts, terms) for name, units in groups.items()]
-    judged.sort(key=lambda each: (-each[0].lost_gpu_hours, each[0].name))
-    jobs = [job for job, _ in judged]
-    allocated = [use for use in survey.uses if use.job]
+    judged = [
+        _judge_group(name, uses_by_job, survey.exported, parts, terms)
+        for name, uses_by_job in _group_uses(survey.uses, terms.by).items()
+    ]
+    judged.sort(key=lambda pair: (-pair[0].lost_gpu_hours, pair[0].name))
+    jobs = tuple(job for job, _ in judged)
 
-    cards: dict[str, float] = defaultdict(float)
-    for use in survey.uses:
-        cards[use.gpu.card] += use.seconds * use.gpu.share
-    shares: dict[str, float] = defaultdict(float)
-    for gpu in {use.gpu for use in survey.uses}:
-        shares[gpu.card] += gpu.share
-    whole = sum(min(1, share) for share in shares.values()) * (terms.end - terms.start)
-    coverage = min(1.0, sum(cards.values()) / whole) if whole else 0.0
-    partial = bool(survey.errors or coverage < _WHOLE)
-    hours, lost = _hours(allocated), sum(job.lost_gpu_hours for job in jobs)
-    findings = [*_of_the_data(survey, parts, terms, coverage, partial)]
+    coverage = _coverage(survey.uses, terms.end - terms.start)
+    is_partial = bool(survey.errors or coverage < _NEARLY_ALL)
+    findings = [_partial_data(survey, coverage)] if is_partial else []
+    findings += _missing_data(survey, parts, terms)
+    for _, job_findings in judged:
+        findings += job_findings
+
+    allocated = [use for use in survey.uses if use.job]
+    gpu_hours = _gpu_hours(allocated)
+    lost_gpu_hours = sum(job.lost_gpu_hours for job in jobs)
     return Fleet(
-        findings=(*findings, *(finding for _, own in judged for finding in own)),
+        findings=tuple(findings),
         prometheus=terms.prometheus,
         start=terms.start,
         end=terms.end,
         by=terms.by,
-        partial=partial,
+        partial=is_partial,
         coverage=coverage,
-        devices=len(cards),
+        devices=len({use.gpu.card for use in survey.uses}),
         ofu=ofu(allocated or survey.uses, parts),
         target_mfu=terms.target,
-        gpu_hours=hours,
-        lost_gpu_hours=lost,
-        unallocated_gpu_hours=_hours([use for use in survey.uses if not use.job]),
+        gpu_hours=gpu_hours,
+        lost_gpu_hours=lost_gpu_hours,
+        unallocated_gpu_hours=_gpu_hours([use for use in survey.uses if not use.job]),
         price=terms.price,
-        cost=terms.price and terms.price * hours,
-        lost_cost=terms.price and terms.price * lost,
-        jobs=tuple(jobs),
+        cost=terms.cost(gpu_hours),
+        lost_cost=terms.cost(lost_gpu_hours),
+        jobs=jobs,
     )
 
 
-def _job(
+def _gpu_hours(uses: Sequence[Use], seconds: str = "seconds") -> float:
+    """The sum of one of the uses' fields of seconds. A partition counts as its share of a card."""
+    return float(sum(getattr(use, seconds) * use.gpu.share for use in uses)) / 3600
+
+
+def _group_uses(uses: Sequence[Use], by: str) -> dict[str, _UsesByJob]:
+    """Where two clusters each have a job of one name, the groups' names include the cluster."""
+    jobs = {use.job for use in uses if use.job}
+    cluster_counts = Counter(group for group, job, _ in jobs if group == job)
+    groups: dict[str, _UsesByJob] = defaultdict(lambda: defaultdict(list))
+    for use in uses:
+        if use.job:
+            group, job, cluster = use.job
+            if group == job and cluster_counts[group] > 1 and by in ("job", "slurm", "pod"):
+                group = f"{cluster}/{group}"
+            groups[group][use.job].append(use)
+    return groups
+
+
+def _coverage(uses: Sequence[Use], range_s: float) -> float:
+    """The share of all cards' time in the range that samples cover."""
+    card_shares: dict[str, float] = defaultdict(float)
+    for gpu in {use.gpu for use in uses}:
+        card_shares[gpu.card] += gpu.share
+    available_s = sum(min(1, share) for share in card_shares.values()) * range_s
+    sampled_s = sum(use.seconds * use.gpu.share for use in uses)
+    return min(1.0, sampled_s / available_s) if available_s else 0.0
+
+
+def _judge_group(
     name: str,
-    units: dict[tuple[str, ...], list[Use]],
-    exported: Mapping[tuple[str, ...], float],
+    uses_by_job: _UsesByJob,
+    exported: Mapping[_JobKey, float],
     parts: Parts,
     terms: Terms,
 ) -> tuple[FleetJob, list[Finding]]:
-    """A group's Slurm jobs or pods are judged one by one, since each is a job of its own."""
-    uses = [use for own in units.values() for use in own]
     findings: list[Finding] = []
-    slow: list[diagnosis.Slow] = []
-    lost = mfu_hours = exporting_hours = 0.0
-    for job, own in units.items():
-        figure, hours = ofu(own, parts), _hours(own)
-        lost += (
-            _hours(own, "idle_s") if figure is None else hours * max(0, 1 - figure / terms.target)
-        )
-        found = [*_idle(own), *diagnosis.of_activity(own), *diagnosis.throttling(own, parts)]
-        slow += (late := diagnosis.slow_ones(own, parts))
-        found += diagnosis.straggling(late, None, hours)
-        if mfu := next(filter(None, map(exported.get, _keys(job))), None):
-            mfu_hours, exporting_hours = mfu_hours + mfu * hours, exporting_hours + hours
-            # While a job hangs, its gauge keeps the last figure.
-            working = 1 - (mean(own, STUCK, busy=True) or 0)
-            if (witness := ofu(own, parts, busy=True)) is not None:
-                witness /= working if working > _LEAST_WORKING else 1
-                found += diagnosis.mismatch("The MFU that it exports", mfu, witness)
-        about = clipped(name if job[1] == job[0] else f"{name} ({job[1]})", 120)
-        findings += (
-            replace(f, message=f"{about}: {f.message}") for f in found if f.severity != "info"
-        )
-    models = {use.gpu.model for use in uses}
-    devices = sorted(
-        {part.id if (part := parts.named(model)) else model for model in models} - {""}
-    )
-    hours, span = _hours(uses), _hours(uses, "span_s")
-    return FleetJob(
+    stragglers: list[str] = []
+    lost_hours = mfu_hours = exporting_hours = 0.0
+    for job, uses in uses_by_job.items():
+        hours = _gpu_hours(uses)
+        lost_hours += _lost_gpu_hours(uses, parts, terms.target)
+        slow_gpus = diagnosis.slow_ones(uses, parts)
+        stragglers += (slow.use.gpu.name for slow in slow_gpus)
+        job_findings = [
+            *_idle_allocation(uses),
+            *diagnosis.of_activity(uses),
+            *diagnosis.throttling(uses, parts),
+            *diagnosis.straggling(slow_gpus, None, hours),
+        ]
+        if mfu := _exported_mfu(job, exported):
+            mfu_hours += mfu * hours
+            exporting_hours += hours
+            job_findings += _check_exported_mfu(mfu, uses, parts)
+        subject = clipped(name if job[1] == job[0] else f"{name} ({job[1]})", 120)
+        for finding in job_findings:
+            if finding.severity != "info":
+                findings.append(replace(finding, message=f"{subject}: {finding.message}"))
+
+    uses = list(chain.from_iterable(uses_by_job.values()))
+    hours = _gpu_hours(uses)
+    span_hours = _gpu_hours(uses, "span_s")
+    row = FleetJob(
         name=name,
         devices=len({use.gpu for use in uses}),
-        device=" and ".join(devices) or None,
+        device=_device_names(uses, parts),
         gpu_hours=hours,
-        lost_gpu_hours=lost,
-        idle_gpu_hours=_hours(uses, "idle_s"),
+        lost_gpu_hours=lost_hours,
+        idle_gpu_hours=_gpu_hours(uses, "idle_s"),
         ofu=ofu(uses, parts),
         mfu=mfu_hours / exporting_hours if exporting_hours else None,
         gpu_util=mean(uses, UTIL),
         power_w=mean(uses, POWER),
-        coverage=min(1.0, _hours(uses, "held_s") / span) if span else 1.0,
-        cost=terms.price and terms.price * hours,
-        lost_cost=terms.price and terms.price * lost,
-        stragglers=tuple(dict.fromkeys(each.use.gpu.name for each in slow)),
+        coverage=min(1.0, _gpu_hours(uses, "held_s") / span_hours) if span_hours else 1.0,
+        cost=terms.cost(hours),
+        lost_cost=terms.cost(lost_hours),
+        stragglers=tuple(dict.fromkeys(stragglers)),
         codes=tuple(dict.fromkeys(finding.code for finding in findings)),
-    ), findings
+    )
+    return row, findings
 
 
-def _keys(job: tuple[str, ...]) -> list[tuple[str, ...]]:
+def _lost_gpu_hours(uses: Sequence[Use], parts: Parts, target: float) -> float:
+    job_ofu = ofu(uses, parts)
+    if job_ofu is None:
+        return _gpu_hours(uses, "idle_s")
+    return _gpu_hours(uses) * max(0, 1 - job_ofu / target)
+
+
+def _device_names(uses: Sequence[Use], parts: Parts) -> str | None:
+    names = set()
+    for model in {use.gpu.model for use in uses}:
+        device = parts.named(model)
+        names.add(device.id if device else model)
+    return " and ".join(sorted(names - {""})) or None
+
+
+def _exported_mfu(job: _JobKey, exported: Mapping[_JobKey, float]) -> float | None:
     """A job's own series may lack the label of its pod, or of its cluster."""
-    return [(job[0], unit, cluster) for unit in job[1::-1] for cluster in (job[2], "")]
+    group, unit, cluster = job
+    keys = product([group], [unit, group], [cluster, ""])
+    return next((exported[key] for key in keys if key in exported), None)
 
 
-def _idle(uses: Sequence[Use]) -> Iterator[Finding]:
-    hours, idle = _hours(uses), _hours(uses, "idle_s")
-    if idle >= _IDLE_SHARE * hours and max(use.idle_s for use in uses) >= _LEAST_IDLE_S:
-        unused = sum(use.idle_s > _WHOLE * use.seconds for use in uses)
-        yield Code.IDLE_ALLOCATION.warning(
-            message=f"Its GPUs are held and idle for {idle:,.1f} GPU-hours, "
-            f"{percent(idle / hours)} "
-            "of their time." + f" {unused:,} of {len(uses):,} did next to nothing." * bool(unused),
-            action="Ask its owner to give them back, or end idle jobs automatically.",
-        )
+def _check_exported_mfu(mfu: float, uses: Sequence[Use], parts: Parts) -> Iterator[Finding]:
+    busy_ofu = ofu(uses, parts, busy=True)
+    if busy_ofu is None:
+        return
+    # While a job hangs, its gauge keeps the last figure.
+    working_share = 1 - (mean(uses, STUCK, busy=True) or 0)
+    if working_share > _LEAST_WORKING_SHARE:
+        busy_ofu /= working_share
+    yield from diagnosis.mismatch("The MFU that it exports", mfu, busy_ofu)
 
 
-def _of_the_data(
-    survey: Survey, parts: Parts, terms: Terms, coverage: float, partial: bool
-) -> Iterator[Finding]:
+def _idle_allocation(uses: Sequence[Use]) -> Iterator[Finding]:
+    hours = _gpu_hours(uses)
+    idle_hours = _gpu_hours(uses, "idle_s")
+    if idle_hours < _IDLE_SHARE * hours or max(use.idle_s for use in uses) < _LEAST_IDLE_S:
+        return
+    message = (
+        f"Its GPUs are held and idle for {idle_hours:,.1f} GPU-hours, "
+        f"{percent(idle_hours / hours)} of their time."
+    )
+    if unused := sum(use.idle_s > _NEARLY_ALL * use.seconds for use in uses):
+        message += f" {unused:,} of {len(uses):,} did next to nothing."
+    action = "Ask its owner to give them back, or end idle jobs automatically."
+    yield Code.IDLE_ALLOCATION.warning(message, action)
 
-    if partial:
-        failed = f" The server gave nothing for {duration(survey.failed_s)} of it." * bool(
-            survey.failed_s
-        )
-        errors = f" It said: {'; '.join(survey.errors[:3])}." * bool(survey.errors)
-        yield Code.PARTIAL_DATA.warning(
-            f"Samples cover {percent(coverage)} of the range, and the figures are of those "
-            f"alone.{failed}{errors}",
-            "Try again." if survey.errors else "Check the retention, and exporters that were down.",
-        )
-    jobs = {use.job for use in survey.uses} - {()}
+
+def _partial_data(survey: Survey, coverage: float) -> Finding:
+    message = f"Samples cover {percent(coverage)} of the range, and the figures are of those alone."
+    action = "Check the retention, and exporters that were down."
+    if survey.failed_s:
+        message += f" The server gave nothing for {duration(survey.failed_s)} of it."
+    if survey.errors:
+        message += f" It said: {'; '.join(survey.errors[:3])}."
+        action = "Try again."
+    return Code.PARTIAL_DATA.warning(message, action)
+
+
+def _missing_data(survey: Survey, parts: Parts, terms: Terms) -> Iterator[Finding]:
+    """Findings about labels, counters and exported MFUs that the cluster lacks."""
+    jobs = {use.job for use in survey.uses if use.job}
     if not jobs:
         yield Code.NO_JOBS.warning(
             f"No GPU has a label for --by {terms.by}. Their labels are "
             f"{', '.join(survey.labels[:30])}.",
             "Give one of those to --by. For Slurm, start dcgm-exporter with --hpc-job-mapping-dir.",
         )
-    blind = [use for use in survey.uses if (use.job or not jobs) and ofu([use], parts) is None]
-    if blind:
-        models = sorted({use.gpu.model or "no name" for use in blind if TENSOR in use.sums})
-        action = "Export DCGM_FI_PROF_PIPE_TENSOR_ACTIVE and DCGM_FI_DEV_SM_CLOCK (on AMD, "
-        action += "gpu_prof_tensor_active_percent and gpu_clock)."
-        if any(parts.rated(use.gpu.model) is None for use in blind) and models:
-            action = f"Give --device or --rated-clock-mhz, for {clipped(', '.join(models), 200)}."
-        yield Code.NO_OFU.warning(
-            f"There is no OFU for {plural(len({use.gpu for use in blind}), 'GPU')}. A job that has "
-            "none loses only its idle hours here.",
-            action,
-        )
+    without_ofu = [
+        use for use in survey.uses if (use.job or not jobs) and ofu([use], parts) is None
+    ]
+    if without_ofu:
+        yield _no_ofu(without_ofu, parts)
     if terms.metric != OWN_METRIC and not survey.exported:
         yield Code.MFU_UNMATCHED.warning(
             f"No job exports {terms.metric} in that range.", "Check --mfu-metric."
         )
-    elif jobs and survey.exported and not any(k in survey.exported for j in jobs for k in _keys(j)):
+    elif jobs and survey.exported and not any(_exported_mfu(job, survey.exported) for job in jobs):
         yield Code.MFU_UNMATCHED.warning(
             f"Jobs export an MFU, and none of those series has a GPU's label for --by {terms.by}.",
             "Add that label to the jobs' targets in Prometheus' scrape config.",
         )
+
+
+def _no_ofu(uses: Sequence[Use], parts: Parts) -> Finding:
+    models = sorted({use.gpu.model or "no name" for use in uses if TENSOR in use.sums})
+    if models and any(parts.rated(use.gpu.model) is None for use in uses):
+        action = f"Give --device or --rated-clock-mhz, for {clipped(', '.join(models), 200)}."
+    else:
+        action = (
+            "Export DCGM_FI_PROF_PIPE_TENSOR_ACTIVE and DCGM_FI_DEV_SM_CLOCK (on AMD, "
+            "gpu_prof_tensor_active_percent and gpu_clock)."
+        )
+    return Code.NO_OFU.warning(
+        f"There is no OFU for {plural(len({use.gpu for use in uses}), 'GPU')}. A job that has "
+        "none loses only its idle hours here.",
+        action,
+    )

@@ -1,31 +1,34 @@
-"""A benchmark's file: the JSON that `bench --json` prints."""
+"""Reading and saving a benchmark's file, which holds the JSON that `bench --json` prints."""
 
 import json
 import os
-from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from flopsight.core.errors import InputError
+from flopsight.core.file_opening import STDIN, DamagedArchive, open_bytes
 from flopsight.core.files import read_json
 from flopsight.reports.results.benchmark import FORMAT, VERSION, Benchmark
 
-_SNIFFED = 4096
+_HEAD_BYTES = 4096
 
 
 def is_benchmark(path: Path) -> bool:
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+    """Whether a file begins as a benchmark does. A pipe is not read, since that would drain it."""
+    if path == STDIN or not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
-    with path.open("rb") as file:
-        return f'"format":"{FORMAT}"'.encode() in b"".join(file.read(_SNIFFED).split())
+    try:
+        with open_bytes(path) as file:
+            head = file.read(_HEAD_BYTES)
+    except DamagedArchive:
+        return False
+    return f'"format":"{FORMAT}"'.encode() in b"".join(head.split())
 
 
 def read(path: Path) -> Benchmark:
-    data: Any = read_json(path)
+    data = read_json(path)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError(f"{path} is no benchmark. Give a file that `flopsight bench` saved.")
     if isinstance(data.get("version"), int) and data["version"] > VERSION:
@@ -34,15 +37,17 @@ def read(path: Path) -> Benchmark:
             f"version {VERSION}. Upgrade flopsight."
         )
     try:
-        shapes = [{**each, "pass_": each["pass"]} for each in data.get("shapes", ())]
-        found = msgspec.convert({**data, "shapes": shapes, "saved": str(path)}, Benchmark)
+        shapes = [{**shape, "pass_": shape["pass"]} for shape in data.get("shapes", ())]
+        return msgspec.convert({**data, "shapes": shapes, "saved": str(path)}, Benchmark)
     except (msgspec.ValidationError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy it again, or measure.") from None
-    return found
 
 
 class Saver:
-    """Saves to `out` if it ends in .json, or else to a new file in it. It is tried at once."""
+    """Saves a benchmark as it grows: to `out` if that ends in .json, or else to a new file in it.
+
+    Whether the place can be written to is checked at once, before anything is measured.
+    """
 
     def __init__(self, out: Path, kind: str) -> None:
         self._path = out if out.suffix.lower() == ".json" else None
@@ -58,13 +63,19 @@ class Saver:
             raise InputError(f"cannot write to {out}: {error.strerror}. Change --out.") from None
 
     def save(self, benchmark: Benchmark) -> Benchmark:
-        numbers = count(1)
-        while self._path is None:
-            path = self._folder / f"{benchmark.kind}-{next(numbers):04}.json"
-            with suppress(FileExistsError):
-                path.touch(exist_ok=False)
-                self._path = path
+        """Replaces the file in one step, and returns the benchmark with the file's name in it."""
+        self._path = self._path or self._create_numbered_file(benchmark.kind)
         saved = replace(benchmark, saved=str(self._path))
         self._draft.write_text(json.dumps(saved.to_dict(), indent=2) + "\n")
         self._draft.replace(self._path)
         return saved
+
+    def _create_numbered_file(self, kind: str) -> Path:
+        number = 1
+        while True:
+            path = self._folder / f"{kind}-{number:04}.json"
+            try:
+                path.touch(exist_ok=False)
+                return path
+            except FileExistsError:
+                number += 1

@@ -1,4 +1,4 @@
-"""Which of the given paths are a record, traces, a log, counters and benchmarks."""
+"""Sorting the paths that a user gives into records, traces, logs, counters and benchmarks."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,72 +6,95 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flopsight.core.errors import InputError
+from flopsight.core.file_opening import STDIN, cannot_read
 from flopsight.sources.benchmark_file import is_benchmark
 from flopsight.sources.profiler.stream import is_trace
 from flopsight.sources.record import folder
 from flopsight.sources.record.format import is_record
-from flopsight.sources.text_blocks import Text
+from flopsight.sources.text_blocks import TextInput
 
 MOST_FILES = 100_000
-_SUFFIXES = (".json", ".gz", ".trace")
+_TRACE_SUFFIXES = (".json", ".gz", ".trace")
 _TRAINER_STATE = "trainer_state.json"
 
 
 class InputFiles(NamedTuple):
+    """The inputs by kind. Each of `counters` comes with the name of the tool that wrote it."""
+
     records: list[Path]
     traces: list[Path]
-    logs: list[Text]
-    counters: list[tuple[str, Text]]
+    logs: list[TextInput]
+    counters: list[tuple[str, TextInput]]
     benchmarks: list[Path]
 
 
 def sort_out(paths: Sequence[Path]) -> InputFiles:
-    """A folder with nothing in it is left to the reader of records, which says what is wrong."""
-    found, texts = InputFiles([], [], [], [], []), list[Path]()
+    files = InputFiles([], [], [], [], [])
+    text_paths: list[Path] = []
     for path in paths:
         try:
-            if str(path) == "-" or (path.exists() and not (path.is_file() or path.is_dir())):
-                # A pipe can be read only once.
-                texts.append(path)
+            if _is_pipe(path):
+                # A pipe can be read only once, so it is not probed for the other kinds.
+                text_paths.append(path)
             elif path.is_dir():
-                recorded = folder.holds_record(path)
-                traces = list(_traces_in(path, deep=not recorded))
-                found.traces.extend(traces)
-                if not recorded and (path / _TRAINER_STATE).is_file():
-                    texts.append(path / _TRAINER_STATE)
-                else:
-                    found.records.extend([path] * (recorded or not traces))
+                _add_folder(path, files, text_paths)
             elif is_benchmark(path):
-                found.benchmarks.append(path)
+                files.benchmarks.append(path)
             elif is_record(path) or folder.is_named_as_record(path):
-                found.records.append(path)
+                files.records.append(path)
+            elif is_trace(path):
+                files.traces.append(path)
             else:
-                (found.traces if is_trace(path) else texts).append(path)
+                text_paths.append(path)
         except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    for text in map(Text, _distinct(texts)):
+            raise cannot_read(path, error) from None
+    for text in map(TextInput, _distinct(text_paths)):
         # Only text and traces need numpy.
-        from flopsight.sources.counters.read import tool_of
+        from flopsight.sources.counters.read import detect_tool
 
-        found.counters.append((tool, text)) if (tool := tool_of(text)) else found.logs.append(text)
-    return found._replace(traces=_distinct(found.traces))
+        if tool := detect_tool(text):
+            files.counters.append((tool, text))
+        else:
+            files.logs.append(text)
+    return files._replace(traces=_distinct(files.traces))
+
+
+def _is_pipe(path: Path) -> bool:
+    return path == STDIN or (path.exists() and not (path.is_file() or path.is_dir()))
+
+
+def _add_folder(path: Path, files: InputFiles, text_paths: list[Path]) -> None:
+    has_record = folder.holds_record(path)
+    traces = list(_find_traces(path, recursive=not has_record))
+    files.traces.extend(traces)
+    if has_record:
+        files.records.append(path)
+    elif (path / _TRAINER_STATE).is_file():
+        text_paths.append(path / _TRAINER_STATE)
+    elif not traces:
+        # The reader of records says what is wrong with a folder that has nothing to read.
+        files.records.append(path)
 
 
 def _distinct(paths: Sequence[Path]) -> list[Path]:
     return list({path.resolve(): path for path in paths}.values())
 
 
-def _traces_in(top: Path, deep: bool) -> Iterator[Path]:
-    """A folder's own traces, or if it has none, those of its folders. A record's stay with it."""
-    seen = 0
-    for place, folders, names in os.walk(top):
-        if (seen := seen + len(names) + len(folders)) > MOST_FILES:
+def _find_traces(top: Path, recursive: bool) -> Iterator[Path]:
+    """A folder's traces, or if it has none, its subfolders'. A record's own are left out."""
+    entry_count = 0
+    for parent, subfolders, names in os.walk(top):
+        entry_count += len(names) + len(subfolders)
+        if entry_count > MOST_FILES:
             raise InputError(f"{top} has over {MOST_FILES:,} files. Give the traces' own folder.")
-        files = [Path(place, name) for name in sorted(names) if name.lower().endswith(_SUFFIXES)]
-        traces = [f for f in files if not folder.is_profile(f) and f.is_file()]
-        # An empty file beside traces is one that was never written, and is named as such.
-        whole = list(filter(is_trace, traces))
-        traces = [*whole, *(f for f in traces if whole and not f.stat().st_size)]
-        yield from traces
-        hidden = [name for name in folders if name.startswith(".")]
-        folders[:] = sorted(set(folders).difference(hidden)) if deep and not traces else []
+        paths = [Path(parent, n) for n in sorted(names) if n.lower().endswith(_TRACE_SUFFIXES)]
+        paths = [path for path in paths if not folder.is_profile(path) and path.is_file()]
+        traces = list(filter(is_trace, paths))
+        if traces:
+            yield from traces
+            # An empty file beside traces is one that was never written, and is named as such.
+            yield from (path for path in paths if not path.stat().st_size)
+        if traces or not recursive:
+            subfolders.clear()
+        else:
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))

@@ -14,135 +14,176 @@ from flopsight.core.arrays import Floats
 from flopsight.core.errors import InputError
 
 _BLANK = {"", "nan", "n/a", "na", "null", "none", "-", "#n/a", "#div/0!", "#value!"}
-_SPACES = re.compile(r"[\s'\u2019_]")
-_PARTS = re.compile(r"([+-]?[\d.,]+(?:e[+-]?\d+)?)(%|ms|s|k|m|b)?")
-_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9}
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DIGIT_GROUPING = re.compile(r"[\s'\u2019_]")
+_DIGITS_AND_SUFFIX = re.compile(r"([+-]?[\d.,]+(?:e[+-]?\d+)?)(%|ms|s|k|m|b)?")
+_MULTIPLIERS = {"k": 1e3, "m": 1e6, "b": 1e9}
+# In 1,234 the mark may be decimal, or may separate the thousands.
+_AMBIGUOUS_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DURATION = re.compile(r"(\d+):(\d\d):(\d\d(?:[.,]\d+)?)")
+_DOTTED_DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2,4}")
+_WRITTEN_DATE = re.compile(r"\d[-/:]\w|\d\.\d+\.\d{2}(\d\d)?\b|[A-Za-z]{3}")
 _DAY_S = 86400
 # Spreadsheets count days from 1899-12-30. These are the years 1995 to 2064.
-_SERIAL_DAYS, _DAYS_TO_1970 = (35_000, 60_000), 25569
+_FIRST_SERIAL_DAY, _LAST_SERIAL_DAY = 35_000, 60_000
+_SERIAL_DAY_OF_1970 = 25569
+
+_decode_floats = msgspec.json.Decoder(list[float]).decode
 
 
-_decode = msgspec.json.Decoder(list[float]).decode
+def convert_each(convert: Callable[[Any], Any], texts: Sequence[str], fallback: Any) -> list[Any]:
+    """Each text's value, or `fallback` where `convert` refuses it."""
+    values = []
+    for text in texts:
+        try:
+            values.append(convert(text))
+        except ValueError:
+            values.append(fallback)
+    return values
 
 
-def each_of(convert: Callable[[Any], Any], texts: Sequence[str], blank: Any) -> list[Any]:
-    def one(text: str) -> Any:
-        with suppress(ValueError):
-            return convert(text)
-        return blank
-
-    return list(map(one, texts))
-
-
-def numbers(texts: Sequence[str]) -> Floats:
-    """Read as one JSON array where they make one, which takes a third of the time."""
+def parse_floats(texts: Sequence[str]) -> Floats:
+    """Plain numbers, with NaN for any other text."""
+    # Decoding them as one JSON array, where they make one, takes a third of the time.
     with suppress(msgspec.DecodeError, UnicodeError):
-        if len(values := _decode(f"[{','.join(texts)}]")) == len(texts):
+        values = _decode_floats(f"[{','.join(texts)}]")
+        if len(values) == len(texts):
             return np.fromiter(values, float, len(values))
-    return np.array(each_of(float, texts, np.nan), float)
+    return np.array(convert_each(float, texts, np.nan), float)
 
 
-def _mark(digits: str) -> str | None:
-    """The decimal mark, if this number shows it."""
-    marks = re.findall("[.,]", digits)
-    if not marks or _EITHER.fullmatch(digits) or not re.fullmatch(r"[+-]?[\d.,e+-]+", digits):
+def _decimal_mark_of(digits: str) -> str | None:
+    """The decimal mark, if this number shows which it is."""
+    marks: list[str] = re.findall("[.,]", digits)
+    if not marks or _AMBIGUOUS_MARK.fullmatch(digits):
         return None
-    return {".": ",", ",": "."}[marks[0]] if len(marks) > 1 == len(set(marks)) else marks[-1]
+    if len(marks) > 1 and len(set(marks)) == 1:
+        # A mark that is repeated separates the thousands.
+        return "," if marks[0] == "." else "."
+    return marks[-1]
 
 
-class Cells:
-    """Reads the columns of one table. A decimal mark that one cell shows holds for them all."""
+class CellParser:
+    """Parses the columns of one table. A decimal mark that one cell shows holds for them all.
+
+    Its methods take a column's name, its cells and their line numbers, which errors cite.
+    """
 
     def __init__(self, source: str, delimiter: str) -> None:
-        self._source, self._delimiter = source, delimiter
-        self._decimal: str | None = None
+        self._source = source
+        self._delimiter = delimiter
+        self._decimal_mark: str | None = None
         self._day_first: bool | None = None
 
-    def learn(self, cells: Iterable[str]) -> None:
-        if self._decimal is None:
-            parts = (_PARTS.fullmatch(_SPACES.sub("", cell.lower())) for cell in cells if cell)
-            dated = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2,4}").fullmatch
-            marks = [_mark(part[1]) for part in parts if part and not dated(part[1])]
-            self._decimal = max(".,", key=marks.count) if any(marks) else None
+    def learn_decimal_mark(self, cells: Iterable[str]) -> None:
+        if self._decimal_mark:
+            return
+        marks = []
+        for cell in filter(None, cells):
+            number = _DIGITS_AND_SUFFIX.fullmatch(_DIGIT_GROUPING.sub("", cell.lower()))
+            if number and not _DOTTED_DATE.fullmatch(number[1]):
+                marks.append(_decimal_mark_of(number[1]))
+        if any(marks):
+            self._decimal_mark = max(".,", key=marks.count)
 
     def numbers(
-        self, name: str, cells: Sequence[str], lines: Sequence[int], unit_s: float
+        self, name: str, cells: Sequence[str], lines: Sequence[int], unit_s: float = 1
     ) -> Floats:
-        """`unit_s` is the column's unit of time, which a cell's own unit overrides."""
-        # Where semicolons part the cells, a point may well part the thousands.
-        plain = self._decimal == "." or (self._decimal is None and self._delimiter != ";")
-        values = numbers(cells) if plain else np.full(len(cells), np.nan)
+        """A column of numbers. A cell with a unit of time is converted to the column's `unit_s`."""
+        # Where semicolons separate the cells, a point may well separate the thousands.
+        if self._decimal_mark == "." or (self._decimal_mark is None and self._delimiter != ";"):
+            values = parse_floats(cells)
+        else:
+            values = np.full(len(cells), np.nan)
         for index in np.flatnonzero(np.isnan(values)).tolist():
             values[index] = self._number(name, cells[index], lines[index], unit_s)
         return values
 
     def _number(self, name: str, cell: str, line: int, unit_s: float) -> float:
-        text = _SPACES.sub("", cell.lower())
+        text = _DIGIT_GROUPING.sub("", cell.lower())
         if text in _BLANK:
             return np.nan
-        if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d(?:[.,]\d+)?)", text):
-            hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups())
+        if duration := _DURATION.fullmatch(text):
+            hours, minutes, seconds = (float(part.replace(",", ".")) for part in duration.groups())
             return (3600 * hours + 60 * minutes + seconds) / unit_s
-        where = f"{self._source}, line {line}: {cell[:40]!r} in the column {name!r}"
-        if (parts := _PARTS.fullmatch(text)) is None:
-            raise InputError(f"{where} is no number. Correct it, or empty the cell.")
-        digits, suffix = parts.groups()
-        decimal = _mark(digits) or self._decimal or ("." if self._delimiter == "," else None)
-        if decimal is None and ("," in digits or ("." in digits and self._delimiter == ";")):
-            raise InputError(
-                f"{where} is ambiguous, since its mark could be a decimal mark or a thousands "
-                "separator. Save it with commas between the cells, and a point for decimals."
+        number = _DIGITS_AND_SUFFIX.fullmatch(text)
+        if number is None:
+            raise self._error(name, cell, line, "is no number. Correct it, or empty the cell.")
+        digits, suffix = number.groups()
+        mark = _decimal_mark_of(digits) or self._decimal_mark
+        is_ambiguous = "," in digits or ("." in digits and self._delimiter == ";")
+        if mark is None and self._delimiter != "," and is_ambiguous:
+            problem = (
+                "is ambiguous, since its mark could be a decimal mark or a thousands separator. "
+                "Save it with commas between the cells, and a point for decimals."
             )
-        digits = digits.replace("." if decimal == "," else ",", "").replace(",", ".")
-        scale = {**_SUFFIXES, "s": 1 / unit_s, "ms": 1e-3 / unit_s}.get(suffix, 1)
-        return float(numbers([digits])[0] * scale)
+            raise self._error(name, cell, line, problem)
+        thousands_mark = "." if mark == "," else ","
+        digits = digits.replace(thousands_mark, "").replace(",", ".")
+        scale = {**_MULTIPLIERS, "s": 1 / unit_s, "ms": 1e-3 / unit_s}.get(suffix, 1)
+        return float(parse_floats([digits])[0] * scale)
 
-    def moments(self, name: str, cells: Sequence[str], lines: Sequence[int]) -> Floats | None:
-        """Seconds since 1970, or None if these are numbers that are too small to be dates."""
+    def timestamps(self, name: str, cells: Sequence[str], lines: Sequence[int]) -> Floats | None:
+        """A column as seconds since 1970, or None if it has numbers too small to be dates."""
         first = next((cell for cell in cells if cell.strip().lower() not in _BLANK), "0")
-        if not re.search(r"\d[-/:]\w|\d\.\d+\.\d{2}(\d\d)?\b|[A-Za-z]{3}", first):
-            values = self.numbers(name, cells, lines, 1)
-            size = float(np.nanmax(values, initial=0))
-            if _SERIAL_DAYS[0] < size < _SERIAL_DAYS[1] and name.strip().lower() != "time":
-                return (values - _DAYS_TO_1970) * _DAY_S
-            return values / 1000 ** ((len(f"{size:.0f}") - 9) // 3) if size > 1e8 else None
-        orders = (False, True) if self._day_first is None else (self._day_first,)
+        if not _WRITTEN_DATE.search(first):
+            return _numeric_timestamps(name, self.numbers(name, cells, lines))
         if re.match(r"\s*\d{4}", first):
-            orders = (False,)
-        read = {order: self._dates(name, cells, lines, order) for order in orders}
+            return self._dates(name, cells, lines, day_first=False)
+        if self._day_first is not None:
+            return self._dates(name, cells, lines, self._day_first)
+
         # Only the time between rows matters, and it must run one way.
-        gaps = {order: np.diff(dates[np.isfinite(dates)]) for order, dates in read.items()}
-        rising = [order for order in orders if (gaps[order] >= 0).all() or (gaps[order] <= 0).all()]
-        if len(rising) > 1 and not np.allclose(gaps[False], gaps[True]):
-            if min(abs(gap).max() for gap in gaps.values()) > _DAY_S:
-                raise InputError(
-                    f"{self._source}: the dates in the column {name!r}, such as {first!r}, could "
-                    "be day first or month first. Save them as 2025-03-04 12:00:00."
-                )
-            # Midnight passed between two rows, and not a month.
-            self._day_first = min(rising, key=lambda order: abs(gaps[order]).max())
-            return read[self._day_first]
-        return read[(rising or orders)[0]]
+        dates = {order: self._dates(name, cells, lines, order) for order in (False, True)}
+        gaps = {order: np.diff(times[np.isfinite(times)]) for order, times in dates.items()}
+        orders = [order for order, gap in gaps.items() if (gap >= 0).all() or (gap <= 0).all()]
+        if len(orders) < 2 or np.allclose(gaps[False], gaps[True]):
+            return dates[orders[0] if orders else False]
+        # The likely order is that in which midnight passed between two rows, and not a month.
+        day_first = min(orders, key=lambda order: abs(gaps[order]).max())
+        if abs(gaps[day_first]).max() > _DAY_S:
+            raise InputError(
+                f"{self._source}: the dates in the column {name!r}, such as {first!r}, could "
+                "be day first or month first. Save them as 2025-03-04 12:00:00."
+            )
+        self._day_first = day_first
+        return dates[day_first]
 
     def _dates(
         self, name: str, cells: Sequence[str], lines: Sequence[int], day_first: bool
     ) -> Floats:
-        moments = np.full(len(cells), np.nan)
+        timestamps = np.full(len(cells), np.nan)
         for index, cell in enumerate(cells):
             if cell.strip().lower() in _BLANK:
                 continue
             try:
-                try:
-                    moment = datetime.fromisoformat(cell)
-                except ValueError:
-                    moment = parser.parse(
-                        cell[:80], dayfirst=day_first, tzinfos=lambda _, at: at or 0
-                    )
-                moments[index] = moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+                timestamps[index] = _parse_date(cell, day_first)
             except (ValueError, OverflowError):
-                raise InputError(
-                    f"{self._source}, line {lines[index]}: {cell[:40]!r} in the column {name!r} is "
-                    "no date. Write it as 2025-03-04 12:00:00, or empty the cell."
-                ) from None
-        return moments
+                problem = "is no date. Write it as 2025-03-04 12:00:00, or empty the cell."
+                raise self._error(name, cell, lines[index], problem) from None
+        return timestamps
+
+    def _error(self, name: str, cell: str, line: int, problem: str) -> InputError:
+        return InputError(
+            f"{self._source}, line {line}: {cell[:40]!r} in the column {name!r} {problem}"
+        )
+
+
+def _parse_date(cell: str, day_first: bool) -> float:
+    """Seconds since 1970. A date with no time zone, or with an unknown one, is taken as UTC."""
+    try:
+        date = datetime.fromisoformat(cell)
+    except ValueError:
+        date = parser.parse(cell[:80], dayfirst=day_first, tzinfos=lambda _, offset: offset or 0)
+    return date.replace(tzinfo=date.tzinfo or timezone.utc).timestamp()
+
+
+def _numeric_timestamps(name: str, values: Floats) -> Floats | None:
+    """Seconds since 1970, from a spreadsheet's serial days or from Unix time in any unit."""
+    largest = float(np.nanmax(values, initial=0))
+    if _FIRST_SERIAL_DAY < largest < _LAST_SERIAL_DAY and name.strip().lower() != "time":
+        return (values - _SERIAL_DAY_OF_1970) * _DAY_S
+    if largest <= 1e8:
+        return None
+    # Seconds have 9 to 11 digits, milliseconds three more, and so on.
+    units_per_s: int = 1000 ** ((len(f"{largest:.0f}") - 9) // 3)
+    return values / units_per_s

@@ -1,153 +1,150 @@
-"""CSV, TSV and JSON Lines as chunks of text cells under their names."""
+"""Large tables in CSV, TSV or JSON Lines, read as chunks of columns of text."""
 
-import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from flopsight.core.errors import InputError
+from flopsight.core.csv_rows import CsvHeader, first_lines, header_candidates, read_rows
 from flopsight.core.files import column_name
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import plural
 
-_DELIMITERS = ",;\t|"
-_SEARCHED_LINES = 30
-_CHUNK_CELLS = 400_000
-_KEYS = ("key", "tag", "metric", "metric_name", "name")
+_CELLS_IN_A_CHUNK = 400_000
+_MAX_COLUMNS = 2000
+_METRIC_NAME_COLUMNS = ("key", "tag", "metric", "metric_name", "name")
+_NUMBER = re.compile(r"[\d\s.,]+")
+_TOTAL = re.compile(r"(grand )?(total|sum|mean|average|median)s?:?$")
+
+# A line number, and the cells by their column's name.
+_NumberedRow = tuple[int, dict[str, str]]
 
 
-class Chunk(NamedTuple):
+class TableChunk(NamedTuple):
+    """Consecutive rows: the line number of each, and the cells by column."""
+
     lines: list[int]
     columns: dict[str, list[str]]
 
 
-class Layout(NamedTuple):
-    """`header` is the index of the line that names the columns. JSON Lines has no `delimiter`."""
+class TableLayout(NamedTuple):
+    """How a table is written: as CSV under a `header`, or else as JSON Lines."""
 
-    delimiter: str | None
-    header: int = 0
+    header: CsvHeader | None
+
+    @property
+    def delimiter(self) -> str:
+        return self.header.delimiter if self.header else ","
 
     def fills(self, text: str) -> bool:
-        """A job may print a table before its steps."""
+        """Whether half of the lines are rows. A job may also print a table before its steps."""
+        sign_of_a_row = self.header.delimiter if self.header else "{"
         lines = [line for line in text.split("\n") if line.strip()]
-        return sum((self.delimiter or "{") in line for line in lines) >= len(lines) / 2
+        return sum(sign_of_a_row in line for line in lines) >= len(lines) / 2
 
 
-def layout_of(text: str, knows: Callable[[Sequence[str]], object]) -> Layout | None:
-    """Whether the text begins as a table does, under a header whose names one `knows`."""
-    lines = [line[: 2**16] for line in text.split("\n", 200)[:200]]
-    filled = [(index, line) for index, line in enumerate(lines) if line.strip(' \t,;"')]
-    filled = filled[:_SEARCHED_LINES]
-    objects = [found for _, line in filled if (found := _object(line))]
-    if len(objects) > len(filled) / 2:
-        return Layout(None)
-    for (index, line), (_, below) in pairwise(filled):
-        for delimiter in _DELIMITERS:
-            with suppress(csv.Error):
-                cells, under = (
-                    next(csv.reader([each], delimiter=delimiter)) for each in (line, below)
-                )
-                words = not any(re.fullmatch(r"[\d\s.,]+", cell) for cell in cells)
-                if words and min(len(cells), len(under)) > 1 and knows(cells):
-                    return Layout(delimiter, index)
+def find_layout(text: str, is_header: Callable[[Sequence[str]], object]) -> TableLayout | None:
+    """The layout of the table that `text` begins with. `is_header` judges a CSV's names."""
+    lines = first_lines(text).values()
+    if sum(bool(_json_object(line)) for line in lines) > len(lines) / 2:
+        return TableLayout(None)
+    for header in header_candidates(text):
+        has_columns = len(header.names) > 1 and header.next_width > 1
+        has_number = any(_NUMBER.fullmatch(name) for name in header.names)
+        if has_columns and not has_number and is_header(header.names):
+            return TableLayout(header)
     return None
 
 
-def _object(line: str) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
-        return found if isinstance(found := json.loads(line.strip("[], \t\n")), dict) else None
-    return None
-
-
-def chunks(
-    blocks: Iterable[str], layout: Layout, source: str, findings: list[Finding]
-) -> Iterator[Chunk]:
+def read_chunks(
+    blocks: Iterable[str], layout: TableLayout, source: str, findings: list[Finding]
+) -> Iterator[TableChunk]:
+    """The table's rows, of which the last chunk may have none. Damage is added to `findings`."""
     lines = chain.from_iterable(re.findall(r".*\n|.+", block) for block in blocks)
-    if layout.delimiter:
-        rows = _delimited(islice(lines, layout.header, None), layout, source)
+    if layout.header:
+        rows = _csv_rows(lines, layout.header, source)
     else:
-        rows = _objects(lines, source, findings)
-    held: list[tuple[int, dict[str, str]]] = []
-    cells = 0
+        rows = _json_rows(lines, source, findings)
+    pending: list[_NumberedRow] = []
+    cell_count = 0
     for line, row in rows:
-        held.append((line, _wide(row)))
-        if (cells := cells + len(row)) > _CHUNK_CELLS:
-            yield _chunk(held)
-            held, cells = [], 0
-    yield _chunk(held)
+        _pivot_metric(row)
+        pending.append((line, row))
+        cell_count += len(row)
+        if cell_count > _CELLS_IN_A_CHUNK:
+            yield _by_column(pending)
+            pending = []
+            cell_count = 0
+    yield _by_column(pending)
 
 
-def _objects(
+def _csv_rows(lines: Iterable[str], header: CsvHeader, source: str) -> Iterator[_NumberedRow]:
+    rows = read_rows(lines, header, source)
+    _, names = next(rows)
+    for line, cells in rows:
+        # A header may be repeated, and a total or a note may stand under the rows.
+        if cells != names and not _is_note_or_total(cells):
+            yield line, dict(zip(names, cells, strict=False))
+
+
+def _is_note_or_total(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return len(filled) < 2 or bool(_TOTAL.match(filled[0].lower()))
+
+
+def _json_rows(
     lines: Iterable[str], source: str, findings: list[Finding]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    first = broken = 0
+) -> Iterator[_NumberedRow]:
+    first_broken = broken_count = 0
     for number, line in enumerate(lines, 1):
-        if found := _object(line):
-            yield number, dict(_flat(found))
-        elif found is None and "{" in line:
-            first, broken = first or number, broken + 1
-    if broken:
+        entry = _json_object(line)
+        if entry:
+            yield number, dict(_flatten(entry))
+        elif entry is None and "{" in line:
+            first_broken = first_broken or number
+            broken_count += 1
+    if broken_count:
         findings.append(
             Code.LOG_DAMAGED.warning(
-                message=f"{source} has {plural(broken, 'line')} that cannot be read as JSON, "
-                f"the first at line {first}. The report is of the rest.",
+                message=f"{source} has {plural(broken_count, 'line')} that cannot be read as JSON, "
+                f"the first at line {first_broken}. The report is of the rest.",
                 action="Export it again, with one object on each line.",
             )
         )
 
 
-def _delimited(
-    lines: Iterable[str], layout: Layout, source: str
-) -> Iterator[tuple[int, dict[str, str]]]:
-    assert layout.delimiter
-    reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
+def _json_object(line: str) -> dict[str, Any] | None:
+    """The object on a line of JSON Lines, or on a line of a JSON array."""
     try:
-        header = [cell.strip() for cell in next(reader)]
-        for row in reader:
-            line, row = reader.line_num + layout.header, [cell.strip() for cell in row]
-            if any(row[len(header) :]):
-                raise InputError(
-                    f"{source}, line {line}: more cells than the header has columns. Put quotes "
-                    "round a cell that holds the separator."
-                )
-            # A header may be repeated, and a total or a note may stand under the rows.
-            if row != header and not _is_note(row):
-                yield line, dict(zip(header, row, strict=False))
-    except csv.Error as error:
-        where = f"{source}, line {reader.line_num + layout.header}"
-        raise InputError(f"{where}: {error}. Save it as CSV again.") from None
+        value = json.loads(line.strip("[], \t\n"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
-def _is_note(row: list[str]) -> bool:
-    filled = [cell for cell in row if cell]
-    summed = filled and re.match(
-        r"(grand )?(total|sum|mean|average|median)s?:?$", filled[0].lower()
-    )
-    return len(filled) < 2 or bool(summed)
-
-
-def _flat(found: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in found.items():
+def _flatten(entry: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """The scalars as text. Those of an object one level down are named `outer/inner`."""
+    for key, value in entry.items():
         if isinstance(value, dict) and not prefix:
-            yield from _flat(value, f"{key}/")
+            yield from _flatten(value, f"{key}/")
         elif isinstance(value, str | int | float):
             yield prefix + key, str(value)
 
 
-def _wide(row: dict[str, str]) -> dict[str, str]:
-    """MLflow and TensorBoard's readers give each metric a row of its own, with its name."""
-    value = next((name for name in ("value", "Value") if name in row), None)
-    key = next((name for name in row if column_name(name) in _KEYS), None) if value else None
-    if key and value:
-        row[row.pop(key)] = row.pop(value)
-    return row
+def _pivot_metric(row: dict[str, str]) -> None:
+    """Turns `key=loss, value=2` into `loss=2`. MLflow and TensorBoard's readers write the first."""
+    value_column = "value" if "value" in row else "Value"
+    if value_column not in row:
+        return
+    name_column = next((name for name in row if column_name(name) in _METRIC_NAME_COLUMNS), None)
+    if name_column:
+        value = row.pop(value_column)
+        row[row.pop(name_column)] = value
 
 
-def _chunk(held: list[tuple[int, dict[str, str]]]) -> Chunk:
-    found = dict.fromkeys(name for _, row in held for name in row if name)
-    columns = {name: [row.get(name, "") for _, row in held] for name in islice(found, 2000)}
-    return Chunk([line for line, _ in held], columns)
+def _by_column(rows: list[_NumberedRow]) -> TableChunk:
+    names = dict.fromkeys(name for _, row in rows for name in row if name)
+    columns = {name: [row.get(name, "") for _, row in rows] for name in islice(names, _MAX_COLUMNS)}
+    return TableChunk([line for line, _ in rows], columns)

@@ -1,9 +1,10 @@
-"""Counters as tools print them: exporters' text, and the columns of the monitors."""
+"""Counters as tools print them: scrapes of an exporter, and the aligned columns of a monitor."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,136 +21,181 @@ from flopsight.core.counters import (
     UTIL,
     Gpu,
 )
-from flopsight.sources.counters import metrics
 from flopsight.sources.counters.jobs import job_of
-from flopsight.sources.counters.tally import Series
+from flopsight.sources.counters.metrics import describe_series
+from flopsight.sources.counters.tally import CounterSeries
 
 EXPORTER, AMD_EXPORTER = "dcgm-exporter", "AMD's exporter"
 DCGMI, SMI_DMON, AMD_SMI = "dcgmi dmon", "nvidia-smi dmon", "amd-smi"
 
-_SAMPLE = re.compile(r"\s*([a-zA-Z_:][\w:]*)\s*(\{.*\})?\s+([-+\w.]+)(?:\s+([\d.e+]+))?\s*$")
-_OF_A_GPU = re.compile(r"^\s*(DCGM_FI_|(?:[a-z0-9]+_)?gpu_\w+\{)", re.MULTILINE)
-_HEADERS = {
+# An exporter's line: a metric, its labels, its value and perhaps a time.
+_SAMPLE_LINE = re.compile(r"\s*([a-zA-Z_:][\w:]*)\s*(\{.*\})?\s+([-+\w.]+)(?:\s+([\d.e+]+))?\s*$")
+_GPU_METRIC = re.compile(r"^\s*(DCGM_FI_|(?:[a-z0-9]+_)?gpu_\w+\{)", re.MULTILINE)
+_MONITOR_HEADERS = {
     DCGMI: re.compile(r"#\s*(Entity|GPU\s+[A-Z]{4,})\b"),
     SMI_DMON: re.compile(r"#(\s*(Date|Time))*\s*gpu\s"),
     AMD_SMI: re.compile(r"(TIMESTAMP\s+)?GPU\s+(XCP\s+)?[A-Z_%]{3,}\s"),
 }
-_COLUMNS = {
+_MONITOR_LINE = re.compile(r"\s*(#|ID\b|GPU|\d)")
+# Each column's field, and what turns its value into the field's unit.
+_MONITOR_COLUMNS: dict[str, dict[str, tuple[str, float]]] = {
     DCGMI: {
-        **{"GRACT": (ENGINE, 1), "SMACT": (SM, 1), "TENSO": (TENSOR, 1), "DRAMA": (DRAM, 1)},
-        **{
-            "SMCLK": (CLOCK, 1e6),
-            "POWER": (POWER, 1),
-            "GPUTL": (UTIL, 0.01),
-            "DVCCTR": (REASONS, 1),
-        },
+        "GRACT": (ENGINE, 1),
+        "SMACT": (SM, 1),
+        "TENSO": (TENSOR, 1),
+        "DRAMA": (DRAM, 1),
+        "SMCLK": (CLOCK, 1e6),
+        "POWER": (POWER, 1),
+        "GPUTL": (UTIL, 0.01),
+        "DVCCTR": (REASONS, 1),
     },
-    # Its `sm` is the share of time in which any kernel runs.
     SMI_DMON: {
-        **{"sm": (UTIL, 0.01), "pclk": (CLOCK, 1e6), "pwr": (POWER, 1), "gract": (ENGINE, 0.01)},
-        **{"smutil": (SM, 0.01), "mmaact": (TENSOR, 0.01), "dram": (DRAM, 0.01)},
+        # This is the share of time in which any kernel runs.
+        "sm": (UTIL, 0.01),
+        "pclk": (CLOCK, 1e6),
+        "pwr": (POWER, 1),
+        "gract": (ENGINE, 0.01),
+        "smutil": (SM, 0.01),
+        "mmaact": (TENSOR, 0.01),
+        "dram": (DRAM, 0.01),
     },
     AMD_SMI: {
-        **dict.fromkeys(("GFX_UTIL", "GFX%"), (UTIL, 0.01)),
-        **dict.fromkeys(("GFX_CLOCK", "GFX_CLK"), (CLOCK, 1e6)),
-        **dict.fromkeys(("MEM_UTIL", "MEM%"), (DRAM, 0.01)),
+        "GFX_UTIL": (UTIL, 0.01),
+        "GFX%": (UTIL, 0.01),
+        "GFX_CLOCK": (CLOCK, 1e6),
+        "GFX_CLK": (CLOCK, 1e6),
+        "MEM_UTIL": (DRAM, 0.01),
+        "MEM%": (DRAM, 0.01),
         "POWER": (POWER, 1),
     },
 }
-_VIOLATIONS = {"pviol": REASON_BITS["power_cap"], "tviol": REASON_BITS["thermal"]}
+_VIOLATION_BITS = {"pviol": REASON_BITS["power_cap"], "tviol": REASON_BITS["thermal"]}
 _UNIT = re.compile(r"(?<=[\dA]) (W|%|\S?C|[MG]Hz|[MG]i?B|Mb/s)(?=\s|$)")
 _ENTITY = re.compile(r"\s*(GPU(?:-C?I)?)\s+(?=\d)")
 _LONGEST_LINE = 2**14
 
 
-class Sample(NamedTuple):
-    """`copy` tells apart the series of one reading."""
+class CounterSample(NamedTuple):
+    """One value of a series. `variant` tells apart series that give one field of one GPU."""
 
-    series: Series
-    copy: object
+    series: CounterSeries
+    variant: object
     time_ms: int
     value: float
 
 
-def tool_of(lines: list[str]) -> str | None:
-    """By the first lines that are not empty. A training log may hold a few such lines too."""
-    for tool, header in _HEADERS.items():
+def detect_dump(lines: list[str]) -> str | None:
+    """The tool that printed these lines. Most must fit, since a training log may hold a few."""
+    for tool, header in _MONITOR_HEADERS.items():
         if any(header.match(line.strip()) for line in lines[:20]):
-            rows = sum(bool(re.match(r"\s*(#|ID\b|GPU|\d)", line)) for line in lines)
-            return tool if rows >= 0.8 * (len(lines) - 3) else None
-    samples = [line for line in lines if not line.lstrip().startswith("#")]
-    found = _OF_A_GPU.search("\n".join(samples))
-    if found and sum(bool(_SAMPLE.match(line[:_LONGEST_LINE])) for line in samples) >= 0.6 * len(
-        samples
-    ):
-        return EXPORTER if found[1] == "DCGM_FI_" else AMD_EXPORTER
-    return None
+            fitting = sum(bool(_MONITOR_LINE.match(line)) for line in lines)
+            return tool if fitting >= 0.8 * (len(lines) - 3) else None
+    lines = [line for line in lines if not line.lstrip().startswith("#")]
+    metric = _GPU_METRIC.search("\n".join(lines))
+    if not metric:
+        return None
+    fitting = sum(bool(_SAMPLE_LINE.match(line[:_LONGEST_LINE])) for line in lines)
+    if fitting < 0.6 * len(lines):
+        return None
+    return EXPORTER if metric[1] == "DCGM_FI_" else AMD_EXPORTER
 
 
-def exported(lines: Iterable[str]) -> Iterator[Sample]:
-    """Scrapes may follow each other with no times. Within one, a metric's series stand together,
-    so a card's next scrape begins where one of its metrics comes again."""
-    known: dict[tuple[str, str], Series | None] = {}
-    scrapes = Counter[str]()
-    seen: dict[str, dict[tuple[str, Gpu], tuple[int, set[str]]]] = defaultdict(dict)
-    block, name = 0, ""
+@dataclass
+class _CardScrapes:
+    """Counts the scrapes of one card, which may follow each other with no times.
+
+    Within a scrape, a metric's series stand together in one block of lines. So the next scrape
+    begins where a metric comes again in another block, or with the same labels.
+    """
+
+    count: int = 0
+    seen: dict[tuple[str, Gpu], tuple[int, set[str]]] = field(default_factory=dict)
+
+    def add(self, metric: str, gpu: Gpu, labels: str, block: int) -> None:
+        seen_block, seen_labels = self.seen.get((metric, gpu), (block, set()))
+        if seen_block != block or labels in seen_labels:
+            self.count += 1
+            self.seen.clear()
+            seen_labels = set()
+        self.seen[metric, gpu] = block, seen_labels | {labels}
+
+
+def read_scrapes(lines: Iterable[str]) -> Iterator[CounterSample]:
+    """The samples of an exporter's text. Scrapes with no times are put a second apart."""
+    known_series: dict[tuple[str, str], CounterSeries | None] = {}
+    scrapes: dict[str, _CardScrapes] = defaultdict(_CardScrapes)
+    block = 0
+    last_metric = ""
     for line in lines:
-        if len(line) > _LONGEST_LINE or not (match := _SAMPLE.match(line)):
-            block += line.startswith("#")
+        if len(line) > _LONGEST_LINE or not (match := _SAMPLE_LINE.match(line)):
+            if line.startswith("#"):
+                block += 1
             continue
-        block, name = block + (match[1] != name), match[1]
-        if (key := (match[1], match[2] or "")) not in known:
-            known[key] = _series(*key)
-        if series := known[key]:
-            card, own = series.gpu.card, (name, series.gpu)
-            began, labels = seen[card].get(own, (block, set()))
-            if began != block or key[1] in labels:
-                scrapes[card], labels = scrapes[card] + 1, set()
-                seen[card].clear()
-            seen[card][own] = block, labels | {key[1]}
-            with suppress(ValueError, OverflowError):
-                # OpenMetrics has seconds, and Prometheus' own text milliseconds.
-                stamp = float(match[4]) if match[4] else scrapes[card]
-                time_ms = round(stamp * (1000 if stamp < 1e11 else 1))
-                yield Sample(series, key, time_ms, float(match[3]))
+        metric, labels, value, timestamp = match.groups("")
+        if metric != last_metric:
+            block += 1
+            last_metric = metric
+        key = metric, labels
+        if key not in known_series:
+            known_series[key] = _parse_series(metric, labels)
+        if not (series := known_series[key]):
+            continue
+        card = scrapes[series.gpu.card]
+        card.add(metric, series.gpu, labels, block)
+        with suppress(ValueError, OverflowError):
+            time = float(timestamp) if timestamp else card.count
+            # OpenMetrics has seconds, and Prometheus' own text milliseconds.
+            time_ms = round(time * 1000 if time < 1e11 else time)
+            yield CounterSample(series, key, time_ms, float(value))
 
 
-def _series(name: str, labels: str) -> Series | None:
+def _parse_series(metric: str, labels: str) -> CounterSeries | None:
     with suppress(ValueError, IndexError, StopIteration):
-        parsed = next(iter(text_string_to_metric_families(f"{name}{labels} 0\n"))).samples[0].labels
-        if found := metrics.reading(name, parsed):
-            return Series(*found, metrics.gpu_of(parsed), job_of(parsed, "job"))
+        family = next(iter(text_string_to_metric_families(f"{metric}{labels} 0\n")))
+        parsed = family.samples[0].labels
+        return describe_series(metric, parsed, job_of(parsed, "job"))
     return None
 
 
-def monitored(lines: Iterable[str], tool: str, host: str) -> Iterator[Sample]:
-    """Rows of cells under a header that may come again. A row is one moment of one GPU."""
+def read_monitor(lines: Iterable[str], tool: str, host: str) -> Iterator[CounterSample]:
+    """The samples of a monitor's rows. Each GPU's rows are put a second apart."""
+    columns = _MONITOR_COLUMNS[tool]
+    row_counts = Counter[Gpu]()
+    for entity, row in _monitor_rows(lines, _MONITOR_HEADERS[tool]):
+        name = f"{host} {entity} {row['gpu']}".strip()
+        gpu = Gpu(name, name)
+        row_counts[gpu] += 1
+        time_ms = row_counts[gpu] * 1000
+        for column in row.keys() & columns:
+            series = CounterSeries(*columns[column], gpu, ())
+            yield CounterSample(series, column, time_ms, _parse_number(row[column]))
+        if violations := row.keys() & _VIOLATION_BITS:
+            bits = sum(_VIOLATION_BITS[v] for v in violations if _parse_number(row[v]) > 0)
+            yield CounterSample(CounterSeries(REASONS, 1, gpu, ()), REASONS, time_ms, bits)
+
+
+def _monitor_rows(
+    lines: Iterable[str], header: re.Pattern[str]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row's kind of entity, GPU or GPU-I, and its cells under the latest header."""
     names: list[str] = []
-    rows = Counter[Gpu]()
     for line in lines:
-        if _HEADERS[tool].match(line := line[:_LONGEST_LINE].strip()):
-            names = [
-                "gpu" if name in ("Entity", "GPU") else name for name in line.lstrip("#").split()
-            ]
+        line = line[:_LONGEST_LINE].strip()
+        if header.match(line):
+            names = ["gpu" if n in ("Entity", "GPU") else n for n in line.lstrip("#").split()]
             continue
-        entity = _ENTITY.match(line)
-        cells = _UNIT.sub("", line[entity.end() if entity else 0 :]).split()
+        entity = "GPU"
+        if prefix := _ENTITY.match(line):
+            entity = prefix[1]
+            line = line[prefix.end() :]
+        cells = _UNIT.sub("", line).split()
         row = dict(zip(names, cells, strict=False))
-        kind = entity[1] if entity else "GPU"
-        # A compute instance lies inside a GPU instance, and the last row may be cut off.
-        if len(cells) < len(names) or not row.get("gpu", "").isdigit() or kind == "GPU-CI":
-            continue
-        name = f"{host} {kind} {row['gpu']}".strip()
-        rows[gpu := Gpu(name, name)] += 1
-        values = {column: _number(row[column]) for column in row.keys() & _COLUMNS[tool]}
-        for column, value in values.items():
-            yield Sample(Series(*_COLUMNS[tool][column], gpu, ()), column, rows[gpu] * 1000, value)
-        if flags := {bit: _number(row[name]) for name, bit in _VIOLATIONS.items() if name in row}:
-            bits = sum(bit for bit, value in flags.items() if value > 0)
-            yield Sample(Series(REASONS, 1, gpu, ()), REASONS, rows[gpu] * 1000, bits)
+        # The last row may be cut off, and a compute instance lies inside a GPU instance.
+        if len(cells) >= len(names) and row.get("gpu", "").isdigit() and entity != "GPU-CI":
+            yield entity, row
 
 
-def _number(cell: str) -> float:
+def _parse_number(cell: str) -> float:
     with suppress(ValueError):
         return int(cell, 16) if cell.lower().startswith("0x") else float(cell)
     return float("nan")

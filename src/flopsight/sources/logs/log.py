@@ -1,12 +1,13 @@
-"""What a training log says, before the user's options fill in the rest."""
+"""The types that hold what a training log says, before the user's options fill in the rest."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, fields, replace
+from typing import NamedTuple
 
 from flopsight.core.finding import Finding
 from flopsight.core.model import Model
 
-# What a log counts its work in.
+# The units that a log may count its work in. An "amount" is a number of those.
 TOKENS, DEVICE_TOKENS, SEQUENCES, STEPS = "tokens", "device tokens", "sequences", "steps"
 # Why a line, or the time between two lines, is no part of the steady steps.
 WARM_UP, EVALUATION, CHECKPOINT = "warm-up", "evaluation", "checkpoint"
@@ -15,8 +16,9 @@ STALL, BETWEEN = "stall", "between-steps"
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What stands outside the step lines. `sequences` and `tokens` are of one global step.
+    """A job's settings, as far as the text outside its step lines shows them.
 
+    `sequences` and `tokens` are of one global step, and `device_sequences` of one device's part.
     `unread` says why a shape that is printed gives no `model`. `recompute` may be `unknown`.
     `peak`, `flops_per_s` (of one device) and `step_flops` (of all) are the framework's own figures.
     """
@@ -41,21 +43,29 @@ class Facts:
     flops_per_s: float | None = None
     step_flops: float | None = None
 
-    def filled(self, other: "Facts") -> "Facts":
-        lacking = (each.name for each in fields(self) if getattr(self, each.name) is None)
-        return replace(self, **{name: getattr(other, name) for name in lacking})
+    def with_fallback(self, other: "Facts") -> "Facts":
+        """These facts, with `other`'s where they have none."""
+        missing = (each.name for each in fields(self) if getattr(self, each.name) is None)
+        return replace(self, **{name: getattr(other, name) for name in missing})
 
-    @property
-    def job(self) -> tuple[object, ...]:
-        """What a restart of the same job leaves as it was."""
-        size = self.model.params if self.model else self.params
+    def could_be_same_job(self, other: "Facts") -> bool:
+        """Whether the two agree, where both are known, on all that a restart leaves as it was."""
+        pairs = zip(self._lasting_settings(), other._lasting_settings(), strict=True)
+        return all(a == b or None in (a, b) for a, b in pairs)
+
+    def _lasting_settings(self) -> tuple[object, ...]:
+        params = self.model.params if self.model else self.params
         batch = self.seq_len, self.sequences, self.tokens, self.micro_batch
-        return size, self.device, self.devices, self.dtype, self.recompute, *batch
+        return params, self.device, self.devices, self.dtype, self.recompute, *batch
 
 
 @dataclass(kw_only=True)
 class Sums:
-    """`seconds` are the log's own. `wall_s` is by timestamps, but for the `unclocked` seconds."""
+    """The totals of some step lines.
+
+    `seconds` are by the log's own figures, and `wall_s` by its timestamps. `unclocked` is the part
+    of `seconds` that has no timestamps, and so is missing from `wall_s`.
+    """
 
     lines: int = 0
     steps: float = 0.0
@@ -68,56 +78,74 @@ class Sums:
         return Sums(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
-@dataclass(kw_only=True)
-class Start:
-    """The step lines from one start of a job, summed by what else happened during them.
+class PacePoint(NamedTuple):
+    """The work and time of consecutive lines, with the step and the timestamp of the last."""
 
-    `batches` are the amounts and seconds of consecutive steady stretches, and `medians` those of
-    the lines' own figures. `lead_s` is the time from the header's first timestamp to the first
-    line, whose own seconds are `first_s`. Each of `series` is a step, its moment, and the amount
-    and seconds of the lines up to it. Each of `pauses` is a kind, a step, its moment, its length,
-    and whether that is by timestamps.
-    """
+    step: float
+    at: float
+    amount: float
+    seconds: float
+
+
+class LoggedPause(NamedTuple):
+    """A line that took `extra_s` longer than usual, by timestamps or by the log's own figures."""
+
+    kind: str
+    step: float
+    at: float
+    extra_s: float
+    by_clock: bool
+
+
+@dataclass(kw_only=True)
+class JobStart:
+    """A summary of the step lines from one start of a job, up to its end or its next restart."""
 
     facts: Facts
+    # Both are by what else happened during the lines, which for a plain line is `BETWEEN`.
     steady: dict[str, Sums] = field(default_factory=lambda: defaultdict(Sums))
     left_out: dict[str, Sums] = field(default_factory=lambda: defaultdict(Sums))
+    # The amounts and seconds of consecutive stretches of steady lines.
     batches: list[tuple[float, float]] = field(default_factory=list)
+    # The medians of the lines' own figures, one for each chunk of lines. See `steady.py`.
     medians: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    series: list[tuple[float, float, float, float]] = field(default_factory=list)
-    pauses: list[tuple[str, float, float, float, bool]] = field(default_factory=list)
+    series: list[PacePoint] = field(default_factory=list)
+    pauses: list[LoggedPause] = field(default_factory=list)
     first_step: float = 0.0
     steps_before: float = 0.0
     last_step: float = 0.0
+    # The timestamps of the first line and of the last.
     began: float | None = None
     ended: float | None = None
+    # The time from the header's first timestamp to the first line, and that line's own seconds.
     lead_s: float = 0.0
     first_s: float = 0.0
 
     @property
-    def usual(self) -> Sums:
+    def steady_total(self) -> Sums:
         return sum(self.steady.values(), Sums())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Log:
-    """Amounts are in `unit`. Where a log is not `timed`, it gives rates alone, and its seconds are
-    those of steps of one unit. Steps are true counts only if it is `numbered`.
-
-    Where it is `per_step`, a line's time and amount are those of whole steps. `rule` is the
-    convention that the framework counts by. `unused` are a table's other columns. If one run has
-    been `chosen` from a table of several, these are its lines alone.
-    """
+    """A whole log: how it counts, and a summary of each start of a job in it."""
 
     source: str
     framework: str
+    # The convention that the framework counts FLOPs by.
     rule: str | None
     unit: str
+    # If not, the log gives rates alone, and its seconds are those of steps of one unit.
     timed: bool
+    # Whether its lines have step numbers. Only then are the sums' steps true counts.
     numbered: bool
+    # Whether a line's time and amount are those of whole steps.
     per_step: bool
+    # Whether the work between two timestamps is known.
     clocked: bool
-    starts: tuple[Start, ...]
+    starts: tuple[JobStart, ...]
+    # A table's other columns.
     unused: tuple[str, ...] = ()
+    # Whether these are the lines of one run alone, chosen from a table of several.
     chosen: bool = False
     findings: tuple[Finding, ...] = ()

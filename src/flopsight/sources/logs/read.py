@@ -1,4 +1,4 @@
-"""From files to a log. Several files are read as one, in their order."""
+"""Recognising a log's format, and reading it. Several files are read as one, in their order."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -6,76 +6,92 @@ from functools import partial
 from itertools import chain
 
 from flopsight.core.errors import InputError
-from flopsight.sources.logs import column_names
+from flopsight.sources.logs.column_names import has_known_column
+from flopsight.sources.logs.console_output import FormatReader
 from flopsight.sources.logs.formats import FORMATS
 from flopsight.sources.logs.log import Log
-from flopsight.sources.logs.printed import Printed
-from flopsight.sources.logs.table import read_table
-from flopsight.sources.logs.trainer_state import is_state, read_state
-from flopsight.sources.table_chunks import layout_of
-from flopsight.sources.text_blocks import Text
+from flopsight.sources.logs.table import read_table_log
+from flopsight.sources.logs.trainer_state import is_trainer_state, read_trainer_state
+from flopsight.sources.table_chunks import find_layout
+from flopsight.sources.text_blocks import TextInput
 
-_UNDECIDED_BLOCKS = 4
-_FRAMEWORKS = ", ".join(dict.fromkeys(form.name for form in FORMATS))
+_BLOCKS_TO_DECIDE = 4
+_FRAMEWORKS = ", ".join(dict.fromkeys(log_format.name for log_format in FORMATS))
 
 
 def read_log(
-    texts: Sequence[Text], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
+    texts: Sequence[TextInput], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
 ) -> Log:
-    """With `stray_columns`, they may be meant for another file."""
-    source = texts[0].name + f" and {len(texts) - 1} more" * (len(texts) > 1)
+    """Reads console output, a table or a Trainer's state.
+
+    `columns` and `run` are for a table. With `stray_columns`, they may be meant for another file.
+    """
+    source = texts[0].name
+    if len(texts) > 1:
+        source += f" and {len(texts) - 1} more"
     rest = chain.from_iterable(text.blocks() for text in texts)
     first = next(rest, "")
     blocks = chain([first], rest)
-    layout = layout_of(first, partial(column_names.knows, given=columns))
-    as_table = layout and partial(read_table, blocks, layout, columns, run, source)
-    if is_state(first):
-        log = read_state(blocks, source)
-    elif columns and as_table:
-        log = as_table()
+    layout = find_layout(first, partial(has_known_column, given=columns))
+    if is_trainer_state(first):
+        log = read_trainer_state(blocks, source)
+    elif layout and (columns or (layout.fills(first) and not _has_step_lines(first, source))):
+        log = read_table_log(blocks, layout, columns, run, source)
     elif columns and not stray_columns:
         name = next(iter(columns.values()))
         raise InputError(f"--columns is for tables, and no header in {source} has {name!r}.")
-    elif as_table and layout and layout.fills(first) and not _followed([first], source).found:
-        log = as_table()
     else:
-        log = _printed(_followed(blocks, source), first, source)
-    return replace(log, findings=(*log.findings, *(f for text in texts for f in text.findings)))
+        log = _read_console_output(blocks, first, source)
+    damage = [finding for text in texts for finding in text.findings]
+    return replace(log, findings=(*log.findings, *damage))
 
 
-def _followed(blocks: Iterable[str], source: str) -> Printed:
-    """Each format is followed until an earlier one has step lines, or a later one has had many."""
-    followers = [Printed(form, source) for form in FORMATS]
-    with_steps = 0
+def _has_step_lines(block: str, source: str) -> bool:
+    return _try_formats([block], source).has_steps
+
+
+def _try_formats(blocks: Iterable[str], source: str) -> FormatReader:
+    """Reads the text in every format at once, and returns the reader of the best.
+
+    A format is dropped once an earlier one has step lines, or a later one has had them for long.
+    """
+    readers = [FormatReader(log_format, source) for log_format in FORMATS]
+    blocks_with_steps = 0
     for block in blocks:
         # No format needs more than ASCII, which is the fastest to search.
-        plain = block.replace("\xa0", " ").encode("ascii", "ignore").decode()
-        for index, follower in enumerate(followers):
-            follower.feed(plain)
-            if follower.found:
-                del followers[index + 1 :]
-        if (with_steps := with_steps + followers[-1].found) > _UNDECIDED_BLOCKS:
-            del followers[:-1]
-    return followers[-1]
+        ascii_block = block.replace("\xa0", " ").encode("ascii", "ignore").decode()
+        for index, reader in enumerate(readers):
+            reader.feed(ascii_block)
+            if reader.has_steps:
+                del readers[index + 1 :]
+                blocks_with_steps += 1
+                break
+        if blocks_with_steps > _BLOCKS_TO_DECIDE:
+            del readers[:-1]
+    return readers[-1]
 
 
-def _printed(follower: Printed, first: str, source: str) -> Log:
-    if follower.found and (log := follower.finish()):
-        return log
-    if follower.found:
+def _read_console_output(blocks: Iterable[str], first_block: str, source: str) -> Log:
+    reader = _try_formats(blocks, source)
+    if not reader.has_steps:
+        raise InputError(f"{source} {_why_no_log(first_block)}")
+    log = reader.finish()
+    if log is None:
         raise InputError(
-            f"{source} has too few step lines of {follower.form.name} to time a step. Give it "
+            f"{source} has too few step lines of {reader.format.name} to time a step. Give it "
             "again when the job has gone further."
         )
-    if not first.strip():
-        raise InputError(f"{source} is empty. Give a training log, a record or a trace.")
-    if "\0" in first[:1000]:
-        raise InputError(
-            f"{source} is not UTF-8 text. Give a trace, or a log or a table saved as UTF-8."
-        )
-    if '"schema"' in first[:100] and '"findings"' in first[:200]:
-        raise InputError(f"{source} is a saved report already. `flopsight compare` reads those.")
-    raise InputError(
-        f"{source} is no record, trace or dump of counters, and has no step line of {_FRAMEWORKS}. "
+    return log
+
+
+def _why_no_log(first_block: str) -> str:
+    if not first_block.strip():
+        return "is empty. Give a training log, a record or a trace."
+    if "\0" in first_block[:1000]:
+        return "is not UTF-8 text. Give a trace, or a log or a table saved as UTF-8."
+    if '"schema"' in first_block[:100] and '"findings"' in first_block[:200]:
+        return "is a saved report already. `flopsight compare` reads those."
+    return (
+        f"is no record, trace or dump of counters, and has no step line of {_FRAMEWORKS}. "
         "If it is a table, name its columns with --columns, as in step_time=NAME."
     )

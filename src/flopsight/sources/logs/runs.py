@@ -9,18 +9,21 @@ from typing import NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.sources.logs.log import Facts, Log, Start, Sums
+from flopsight.sources.logs.log import Facts, JobStart, Log, Sums
 
-_SAME_PACE, _ONE_JOB = 0.1, 0.005
-_SAME_MOMENT_S = 60
+# How much the pace may differ between a job and its retry, and between two of its ranks.
+_RETRY_PACE_TOLERANCE, _RANK_PACE_TOLERANCE = 0.1, 0.005
+_RANKS_BEGIN_WITHIN_S = 60
 # A job that begins from its first step again after this long is another run.
 _LONGEST_RETRY_S = 3600
 
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """One run of a log: a job's first start, and its restarts."""
+
     log: Log
-    starts: tuple[Start, ...]
+    starts: tuple[JobStart, ...]
 
     @property
     def facts(self) -> Facts:
@@ -28,61 +31,83 @@ class LoggedRun:
 
     @property
     def steady(self) -> Sums:
-        return sum((start.usual for start in self.starts), Sums())
+        return sum((start.steady_total for start in self.starts), Sums())
 
     def median(self, name: str) -> float | None:
-        found = [value for start in self.starts for value in start.medians.get(name, ())]
-        return median(found) if found else None
+        """The median of one of the figures that `steady.py` lists."""
+        values = [value for start in self.starts for value in start.medians.get(name, ())]
+        return median(values) if values else None
 
 
 def choose(log: Log, number: int | None) -> tuple[LoggedRun, list[Finding]]:
     """The run of that number, from 1, or the latest."""
-    runs = _runs(log.starts)
+    runs = _group_into_runs(log.starts)
     if number and number > len(runs):
         raise InputError(
             f"--run is {number}, and {log.source} holds {len(runs)}. Give a lower one."
         )
-    findings = [
-        Code.LATEST_RUN.warning(
-            message=f"{log.source} holds {len(runs)} runs that differ in their settings, their "
-            "speed or their time. This is the latest.",
-            action=f"For another, give --run. The first is 1, and this is {len(runs)}.",
+    findings = []
+    if not number and len(runs) > 1:
+        findings.append(
+            Code.LATEST_RUN.warning(
+                message=f"{log.source} holds {len(runs)} runs that differ in their settings, their "
+                "speed or their time. This is the latest.",
+                action=f"For another, give --run. The first is 1, and this is {len(runs)}.",
+            )
         )
-    ]
-    return LoggedRun(log, tuple(runs[(number or 0) - 1])), findings * (not number and len(runs) > 1)
+    starts = runs[number - 1] if number else runs[-1]
+    return LoggedRun(log, tuple(starts)), findings
 
 
-def _runs(starts: Sequence[Start]) -> list[list[Start]]:
+def _group_into_runs(starts: Sequence[JobStart]) -> list[list[JobStart]]:
     if all(start.began is not None for start in starts):
         starts = sorted(starts, key=lambda start: start.began or 0)
     runs = [[starts[0]]]
     for start in starts[1:]:
-        last = runs[-1][-1]
-        gap_s = _gap_s(last, start)
-        moved_s = abs(start.began - last.began) if start.began and last.began else _SAME_MOMENT_S
-        pace = start.usual.seconds / start.usual.amount * last.usual.amount / last.usual.seconds
-        same_pace = abs(pace - 1) < _SAME_PACE
-        pairs = zip(start.facts.job, last.facts.job, strict=True)
-        if not all(a == b or None in (a, b) for a, b in pairs):
-            runs.append([start])
-        elif moved_s < _SAME_MOMENT_S and gap_s <= 0 and abs(pace - 1) < _ONE_JOB:
-            # Another rank's copy of the same steps.
-            runs[-1][-1] = max(last, start, key=lambda each: each.last_step)
-        elif gap_s >= 0 and (
-            start.first_step > runs[-1][0].first_step or (same_pace and gap_s < _LONGEST_RETRY_S)
-        ):
-            runs[-1].append(start)
+        run = runs[-1]
+        is_same_job = start.facts.could_be_same_job(run[-1].facts)
+        if is_same_job and _is_another_rank(run[-1], start):
+            run[-1] = max(run[-1], start, key=lambda copy: copy.last_step)
+        elif is_same_job and _is_restart(run, start):
+            run.append(start)
         else:
             runs.append([start])
     return runs
 
 
-def _gap_s(earlier: Start, later: Start) -> float:
+def _is_another_rank(earlier: JobStart, later: JobStart) -> bool:
+    """Whether `later` is another rank's copy of the same steps."""
+    if not (earlier.began and later.began):
+        return False
+    return (
+        abs(later.began - earlier.began) < _RANKS_BEGIN_WITHIN_S
+        and _gap_s(earlier, later) <= 0
+        and _pace_difference(earlier, later) < _RANK_PACE_TOLERANCE
+    )
+
+
+def _is_restart(run: Sequence[JobStart], start: JobStart) -> bool:
+    """Whether `start` resumes the run from a checkpoint, or soon tries it again from the start."""
+    gap_s = _gap_s(run[-1], start)
+    is_resume = start.first_step > run[0].first_step
+    is_retry = gap_s < _LONGEST_RETRY_S and _pace_difference(run[-1], start) < _RETRY_PACE_TOLERANCE
+    return gap_s >= 0 and (is_resume or is_retry)
+
+
+def _pace_difference(earlier: JobStart, later: JobStart) -> float:
+    old, new = earlier.steady_total, later.steady_total
+    return abs(new.seconds / new.amount * old.amount / old.seconds - 1)
+
+
+def _gap_s(earlier: JobStart, later: JobStart) -> float:
     return later.began - earlier.ended if later.began and earlier.ended else 0.0
 
 
 class Totals(NamedTuple):
-    """`steps` and `amount` leave out what a restart did again. `lost` is the rest of `wall_s`."""
+    """A run's work and time. `steps` and `amount` leave out what a restart did again.
+
+    `useful_s` is what that work takes at the steady pace. `lost` is the rest of `wall_s`, by cause.
+    """
 
     steps: float
     amount: float
@@ -92,24 +117,39 @@ class Totals(NamedTuple):
 
 
 def totals(run: LoggedRun, scale: float) -> Totals:
-    """`scale` is the true seconds in one of the log's."""
+    """The totals of a run, where `scale` is the true seconds in one of the log's."""
     steady = run.steady
-    pace_s = steady.seconds * scale / steady.amount
+    unit_s = steady.seconds * scale / steady.amount
+    done = Sums()
+    wall_s = 0.0
     lost: dict[str, float] = defaultdict(float)
-    whole, wall_s = Sums(), 0.0
-    for last, start in zip((None, *run.starts), run.starts, strict=False):
-        for kinds, usual in ((start.steady, True), (start.left_out, False)):
-            for kind, sums in kinds.items():
-                spent_s = sums.wall_s + sums.unclocked * scale
-                lost[kind] += spent_s - (sums.seconds * scale if usual else sums.amount * pace_s)
-                whole, wall_s = whole + sums, wall_s + spent_s
-        before_s = max(0.0, (_gap_s(last, start) if last else start.lead_s) - start.first_s * scale)
-        lost["restart" if last else "start-up"] += before_s
-        wall_s += before_s
-        if last and (again := last.last_step - max(start.steps_before, last.steps_before)) > 0:
-            steps = again * run.log.numbered
-            amount = again * steady.amount / steady.steps if run.log.numbered else again
-            lost["restart"] += amount * pace_s
-            whole += Sums(steps=-steps, amount=-amount)
+    previous = None
+    for start in run.starts:
+        lines = [(kind, sums, sums.seconds * scale) for kind, sums in start.steady.items()]
+        lines += [(kind, sums, sums.amount * unit_s) for kind, sums in start.left_out.items()]
+        for kind, sums, useful_s in lines:
+            spent_s = sums.wall_s + sums.unclocked * scale
+            lost[kind] += spent_s - useful_s
+            wall_s += spent_s
+            done += sums
+
+        to_first_line_s = _gap_s(previous, start) if previous else start.lead_s
+        start_up_s = max(0.0, to_first_line_s - start.first_s * scale)
+        lost["restart" if previous else "start-up"] += start_up_s
+        wall_s += start_up_s
+        if previous:
+            steps, amount = _repeated_work(run, previous, start)
+            lost["restart"] += amount * unit_s
+            done += Sums(steps=-steps, amount=-amount)
+        previous = start
     lost = {kind: seconds for kind, seconds in lost.items() if seconds > 1e-9 * wall_s}
-    return Totals(whole.steps, whole.amount, min(wall_s, whole.amount * pace_s), wall_s, lost)
+    return Totals(done.steps, done.amount, min(wall_s, done.amount * unit_s), wall_s, lost)
+
+
+def _repeated_work(run: LoggedRun, previous: JobStart, restart: JobStart) -> tuple[float, float]:
+    """The steps and the amount that a restart does again."""
+    overlap = max(0, previous.last_step - max(restart.steps_before, previous.steps_before))
+    if not run.log.numbered:
+        # Such a log's lines are ordered by their running total of work.
+        return 0, overlap
+    return overlap, overlap * run.steady.amount / run.steady.steps

@@ -1,13 +1,13 @@
-"""Step lines in order: each step once, however many ranks print it, and each restart apart."""
+"""Splitting step lines at a job's restarts, and dropping the copies that other ranks print."""
 
 import numpy as np
 
-from flopsight.core.arrays import Floats
+from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.errors import InputError
-from flopsight.sources.logs import speed
-from flopsight.sources.logs.lines import Rows, length, taken
-from flopsight.sources.logs.log import Facts, Start
-from flopsight.sources.logs.steady import Fold
+from flopsight.sources.logs.intervals import SpeedColumns, choose_columns
+from flopsight.sources.logs.log import Facts, JobStart, Log
+from flopsight.sources.logs.steady import StartSummarizer
+from flopsight.sources.logs.step_lines import Rows, column_or_nan, row_count, select_rows
 
 MOST_STARTS = 2000
 # A late line of another rank has about the time of its step. A restart's is later.
@@ -15,69 +15,113 @@ _RESTART_S = 2
 _CLOCKS_DIFFER_S = 60
 # With no timestamps, a line may be this many lines late and still be another rank's.
 _LATE_LINES = 2.5
+_NO_FACTS = Facts()
+_NO_TIMESTAMPS = np.zeros(0)
 
 
-class Starts:
-    def __init__(self, source: str, warm_up: int = 1) -> None:
-        self.basis: speed.Basis | None = None
-        self._source, self._warm_up = source, warm_up
-        self._done: list[Start] = []
-        self._fold: Fold | None = None
-        self._began = np.nan
-        self._facts, self._stamps = Facts(), np.zeros(0)
-        self._top, self._top_at, self._interval = -1.0, np.nan, np.inf
+class StartSplitter:
+    """Takes a log's step lines in order, and summarises each start of a job by itself.
 
-    def begin(self, facts: Facts, stamps: Floats) -> None:
+    A start begins where `begin` is called, or where the steps go back. `columns` are chosen from
+    the first rows that show a speed.
+    """
+
+    def __init__(self, source: str, warm_up_steps: int = 1) -> None:
+        self.columns: SpeedColumns | None = None
+        self._source = source
+        self._warm_up_steps = warm_up_steps
+        self._starts: list[JobStart] = []
+        self._steps_per_line = np.inf
+        # The rest is of the current start.
+        self._summarizer: StartSummarizer | None = None
+        self._facts = _NO_FACTS
+        self._header_timestamps = _NO_TIMESTAMPS
+        self._began_at = np.nan
+        self._highest_step = -1.0
+        self._highest_step_at = np.nan
+
+    def begin(self, facts: Facts = _NO_FACTS, header_timestamps: Floats = _NO_TIMESTAMPS) -> None:
         """The next line is a start's first. What its header does not say is as it was."""
-        if self._fold:
-            self._done.append(self._fold.finish())
-        if len(self._done) >= MOST_STARTS:
+        if self._summarizer:
+            self._starts.append(self._summarizer.finish())
+        if len(self._starts) >= MOST_STARTS:
             raise InputError(
                 f"the steps in {self._source} begin again over {MOST_STARTS:,} times. If it mixes "
                 "several jobs' lines, give those of one."
             )
-        self._fold, self._facts, self._stamps = None, facts.filled(self._facts), stamps
-        self._top, self._top_at = -1.0, np.nan
+        self._summarizer = None
+        self._facts = facts.with_fallback(self._facts)
+        self._header_timestamps = header_timestamps
+        self._highest_step = -1.0
+        self._highest_step_at = np.nan
 
     def add(self, rows: Rows) -> None:
-        self.basis = basis = self.basis or speed.choose(rows)
-        if basis is None:
+        columns = self.columns = self.columns or choose_columns(rows)
+        if columns is None:
             return
-        rows = taken(rows, basis.usable(rows))
-        while count := length(rows):
-            count, new = self._continuing(rows) if basis.order else (count, slice(None))
+        rows = select_rows(rows, columns.usable_rows(rows))
+        while count := row_count(rows):
+            kept: slice | Ints = slice(None)
+            if columns.order:
+                count, kept = self._advance(rows[columns.order], column_or_nan(rows, "at"))
             if count:
-                self._fold = self._fold or Fold(self._facts, self._stamps, basis, self._warm_up)
-                self._fold.add(taken(rows, new))
-            if count < length(rows):
-                self.begin(Facts(), np.zeros(0))
-            rows = taken(rows, slice(count, None))
+                self._summarizer = self._summarizer or StartSummarizer(
+                    self._facts, self._header_timestamps, columns, self._warm_up_steps
+                )
+                self._summarizer.add(select_rows(rows, kept))
+            if count < row_count(rows):
+                self.begin()
+            rows = select_rows(rows, slice(count, None))
 
-    def _continuing(self, rows: Rows) -> tuple[int, object]:
-        """How many lines are of this start, and which of those are the first of their step."""
-        assert self.basis and self.basis.order
-        steps = np.append(self._top, rows[self.basis.order])
-        at = np.append(self._top_at, rows.get("at", np.full(length(rows), np.nan)))
-        self._began = float(at[1]) if self._top < 0 else self._began
-        tops = np.maximum.accumulate(steps)
-        new = np.append(True, steps[1:] > tops[:-1])
-        if len(gaps := np.diff(steps[new & (steps >= 0)])):
-            self._interval = float(np.median(gaps))
-        holder = np.maximum.accumulate(np.arange(len(steps)) * new)
-        behind, later_s = tops - steps, at - at[holder]
-        far = behind > _LATE_LINES * self._interval
-        by_clock = (abs(later_s) > _CLOCKS_DIFFER_S) & (behind == 0)
+    def finish(self, framework: str, late_facts: Facts = _NO_FACTS) -> Log | None:
+        """The log, if it has a steady step. `late_facts` fill in what no header said."""
+        self.begin()
+        if self._starts:
+            self._starts[-1].facts = self._starts[-1].facts.with_fallback(late_facts)
+        starts = tuple(start for start in self._starts if start.steady_total.seconds > 0)
+        if not (starts and self.columns):
+            return None
+        return Log(
+            source=self._source,
+            framework=framework,
+            rule=None,
+            unit=self.columns.unit,
+            timed=self.columns.timed,
+            numbered=self.columns.numbered,
+            per_step=self.columns.per_step,
+            clocked=self.columns.clocked,
+            starts=starts,
+        )
+
+    def _advance(self, steps: Floats, at: Floats) -> tuple[int, Ints]:
+        """How many lines come before a restart, and which of those are the first of their step."""
+        if self._highest_step < 0:
+            self._began_at = float(at[0])
+        # Entry 0 is the line with the highest step so far.
+        steps = np.append(self._highest_step, steps)
+        at = np.append(self._highest_step_at, at)
+        highest = np.maximum.accumulate(steps)
+        is_new = np.append(True, steps[1:] > highest[:-1])
+        highest_at = at[np.maximum.accumulate(np.where(is_new, np.arange(len(steps)), 0))]
+        strides = np.diff(steps[is_new & (steps >= 0)])
+        if len(strides):
+            self._steps_per_line = float(np.median(strides))
+
+        is_restart = ~is_new & self._is_no_late_copy(highest - steps, at, at - highest_at)
+        restarts = np.flatnonzero(is_restart[1:])
+        count = int(restarts[0]) if len(restarts) else len(steps) - 1
+        self._highest_step = highest[count]
+        self._highest_step_at = highest_at[count]
+        return count, np.flatnonzero(is_new[1 : count + 1])
+
+    def _is_no_late_copy(self, steps_behind: Floats, at: Floats, later_s: Floats) -> Flags:
+        """Whether a line of an old step cannot be another rank's.
+
+        `steps_behind` and `later_s` compare it with the line that has the highest step so far.
+        """
+        is_far_behind = steps_behind > _LATE_LINES * self._steps_per_line
+        by_clock = (steps_behind == 0) & (abs(later_s) > _CLOCKS_DIFFER_S)
+        by_clock |= (steps_behind > 0) & (later_s > _RESTART_S)
         # A rank's output may come in blocks, but none of it is older than the start.
-        by_clock |= far & (at < self._began - _CLOCKS_DIFFER_S)
-        by_clock |= (behind > 0) & (later_s > _RESTART_S)
-        restarts = np.flatnonzero((~new & np.where(np.isnan(later_s), far, by_clock))[1:])
-        count = int(restarts[0]) if len(restarts) else length(rows)
-        self._top, self._top_at = tops[count], at[holder[count]]
-        return count, np.flatnonzero(new[1 : count + 1])
-
-    def finish(self, facts: Facts) -> tuple[Start, ...]:
-        """`facts` were printed after the last line, and fill in what no header said."""
-        self.begin(Facts(), np.zeros(0))
-        for start in self._done[-1:]:
-            start.facts = start.facts.filled(facts)
-        return tuple(start for start in self._done if start.usual.seconds > 0)
+        by_clock |= is_far_behind & (at < self._began_at - _CLOCKS_DIFFER_S)
+        return np.where(np.isnan(later_s), is_far_behind, by_clock)

@@ -1,151 +1,202 @@
-"""The lines of one start, sorted into steady steps and the rest, and summed a chunk at a time."""
+"""Sorting the lines of one start into steady steps and the rest, and summing them in flat memory.
+
+The steady lines also give the medians of these figures:
+
+| name | is |
+|---|---|
+| `tflops`, `mfu`, `seq_len` | The framework's own figure |
+| `tflops_s`, `mfu_s` | The same, times the seconds for one unit of work |
+| `least`, `most` | The 5th and 95th percentiles of `tflops_s`, in place of a median |
+| `loss_tokens` | The tokens that have a loss, for one unit of work |
+| `wall` | The true seconds in one of the log's, if the log has rates alone |
+"""
 
 import numpy as np
 
 from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.steady_state import STALL_DEVIATION, Pace, Timing
-from flopsight.sources.logs import series, speed
-from flopsight.sources.logs.lines import MARKS, Rows, joined, length, taken
-from flopsight.sources.logs.log import STALL, WARM_UP, Facts, Start, Sums
-from flopsight.sources.logs.speed import Basis, Intervals
+from flopsight.sources.logs import timeline
+from flopsight.sources.logs.intervals import LineIntervals, SpeedColumns, measure_intervals
+from flopsight.sources.logs.log import STALL, WARM_UP, Facts, JobStart, Sums
+from flopsight.sources.logs.step_lines import (
+    LINE_KINDS,
+    Rows,
+    column_or_nan,
+    concatenate_rows,
+    row_count,
+    select_rows,
+)
 
+# Lines are judged against the pace of their chunk, which has at least this many.
 _CHUNK = 2**15
-_BATCHES = 32
-_MOST_KEPT = 256
-_KINDS = (*MARKS, WARM_UP, STALL)
+_BATCHES_IN_A_CHUNK, _MAX_BATCHES = 32, 256
 # A line after a printed checkpoint or evaluation holds it, if it is this much slower than usual.
 _PAUSE_DEVIATION = 0.02
 _LONGEST_START_UP_S = 3600
 
 
-class Fold:
-    """`stamps` are the header's timestamps. The first `warm_up` steps of a job never count."""
+class StartSummarizer:
+    """Builds a `JobStart` from its step lines. The job's first `warm_up_steps` never count."""
 
-    def __init__(self, facts: Facts, stamps: Floats, basis: Basis, warm_up: int) -> None:
-        self._start, self._stamps = Start(facts=facts), stamps
-        self._basis, self._warm_up = basis, warm_up
-        self._parts: list[Rows] = []
-        self._size, self._begun = 0, False
+    def __init__(
+        self, facts: Facts, header_timestamps: Floats, columns: SpeedColumns, warm_up_steps: int
+    ) -> None:
+        self._start = JobStart(facts=facts)
+        self._header_timestamps = header_timestamps
+        self._columns = columns
+        self._warm_up_steps = warm_up_steps
+        self._pending: list[Rows] = []
+        self._pending_count = 0
+        self._is_first_chunk = True
 
     def add(self, rows: Rows) -> None:
-        self._parts.append(rows)
-        self._size += length(rows)
-        if self._size >= 2 * _CHUNK:
-            rows = joined(self._parts)
-            self._sum(taken(rows, slice(None, -_CHUNK)))
+        self._pending.append(rows)
+        self._pending_count += row_count(rows)
+        if self._pending_count >= 2 * _CHUNK:
+            rows = concatenate_rows(self._pending)
+            self._add_chunk(select_rows(rows, slice(None, -_CHUNK)))
             # The last line that was summed stays, as the one that the next is measured from.
-            self._parts, self._size = [taken(rows, slice(-_CHUNK - 1, None))], _CHUNK + 1
+            self._pending = [select_rows(rows, slice(-_CHUNK - 1, None))]
+            self._pending_count = _CHUNK + 1
 
-    def finish(self) -> Start:
-        self._sum(joined(self._parts))
+    def finish(self) -> JobStart:
+        self._add_chunk(concatenate_rows(self._pending))
         return self._start
 
-    def _sum(self, rows: Rows) -> None:
-        start, basis, first = self._start, self._basis, not self._begun
-        each, self._begun = speed.intervals(rows, basis), True
-        if first:
-            self._open(rows, each)
+    def _add_chunk(self, rows: Rows) -> None:
+        intervals = measure_intervals(rows, self._columns)
+        if self._is_first_chunk:
+            self._note_first_line(rows, intervals)
         else:
-            rows = taken(rows, slice(1, None))
-            each = Intervals(
-                each.steps[1:], each.amount[1:], each.seconds[1:], each.wall_s[1:], False
-            )
-        start.last_step = float(rows[basis.order][-1]) if basis.order else 0
-        if "at" in rows and len(stamps := rows["at"][np.isfinite(rows["at"])]):
-            start.ended = float(stamps[-1])
+            rows = select_rows(rows, slice(1, None))
+            intervals = intervals.without_first()
+        self._note_last_line(rows)
+        kinds, is_steady = self._classify(rows, intervals)
+        self._is_first_chunk = False
 
-        kind, steady = self._sorted(rows, each, first)
-        known = np.isfinite(each.amount) & (np.isfinite(each.seconds) | (np.arange(len(kind)) > 0))
-        for totals, chosen in ((start.steady, steady), (start.left_out, ~steady & known)):
-            for index in np.unique(kind[chosen]).tolist():
-                totals[_KINDS[index]] += _sums(each, chosen & (kind == index))
-        if not steady.any():
-            return
-        blank = np.full(len(kind), np.nan)
-        places = np.nan_to_num(rows.get("step", blank)), rows.get("at", blank)
-        series.extend(start, each, places, steady, kind, _KINDS)
-        amount, seconds = each.amount[steady], each.seconds[steady]
-        cuts = np.unique(np.linspace(0, len(amount), _BATCHES, endpoint=False).astype(int))
-        sums = (np.add.reduceat(column, cuts).tolist() for column in (amount, seconds))
-        start.batches += zip(*sums, strict=True)
-        if len(start.batches) > _MOST_KEPT:
-            pairs = np.add.reduceat(start.batches, np.arange(0, len(start.batches), 2))
-            start.batches = [(a, b) for a, b in pairs.tolist()]
-        figures: Rows = {n: rows[n][steady] for n in ("tflops", "mfu", "seq_len") if n in rows}
-        # A rate's work for one unit does not change with the pace, so it is known more exactly.
-        figures |= {f"{n}_s": figures[n] * seconds / amount for n in figures.keys() - {"seq_len"}}
-        if "loss_tokens" in rows:
-            figures["loss_tokens"] = rows["loss_tokens"][steady] / (amount / each.steps[steady])
-        if not basis.timed:
-            plain = steady & (kind == 0) & np.isfinite(each.wall_s)
-            figures["wall"] = _true_seconds(
-                each.wall_s[plain], each.seconds[plain], rows.get(basis.wall or "")
-            )
-        for name, column in figures.items():
-            if len(column := column[np.isfinite(column) & (column > 0)]):
-                start.medians[name].append(float(np.median(column)))
-                if name == "tflops_s":
-                    start.medians["least"].append(float(np.quantile(column, 0.05)))
-                    start.medians["most"].append(float(np.quantile(column, 0.95)))
+        self._add_sums(intervals, kinds, is_steady)
+        if is_steady.any():
+            timeline.add_pace(self._start, rows, intervals)
+            timeline.add_pauses(self._start, rows, intervals, kinds, is_steady)
+            self._add_batches(intervals.amount[is_steady], intervals.seconds[is_steady])
+            self._add_medians(rows, intervals, kinds, is_steady)
 
-    def _open(self, rows: Rows, each: Intervals) -> None:
+    def _note_first_line(self, rows: Rows, intervals: LineIntervals) -> None:
         start = self._start
-        if self._basis.order:
-            start.first_step = float(rows[self._basis.order][0])
-            start.steps_before = start.first_step - float(each.steps[0])
-        start.first_s = float(np.nan_to_num(each.seconds[0]))
-        if "at" in rows and np.isfinite(at := float(rows["at"][0])):
+        if self._columns.order:
+            start.first_step = float(rows[self._columns.order][0])
+            start.steps_before = start.first_step - float(intervals.steps[0])
+        start.first_s = float(np.nan_to_num(intervals.seconds[0]))
+        if "at" in rows and np.isfinite(rows["at"][0]):
+            start.began = float(rows["at"][0])
             # What is older may be of another time zone, or no moment of this job.
-            longest = _LONGEST_START_UP_S + start.first_s * self._basis.timed
-            leads = [lead for lead in (at - self._stamps).tolist() if 0 <= lead <= longest]
-            start.began, start.lead_s = at, max(leads, default=0.0)
+            longest_s = _LONGEST_START_UP_S + (start.first_s if self._columns.timed else 0)
+            leads_s = (start.began - self._header_timestamps).tolist()
+            start.lead_s = max((lead for lead in leads_s if 0 <= lead <= longest_s), default=0.0)
 
-    def _sorted(self, rows: Rows, each: Intervals, first: bool) -> tuple[Ints, Flags]:
-        """Each line's index in `_KINDS`, and whether it is steady."""
-        kind = np.nan_to_num(rows.get("mark", np.zeros(length(rows)))).astype(np.int64)
-        timed = np.isfinite(each.seconds) & (each.amount > 0)
-        warm = np.zeros(len(kind), bool)
-        if first and each.fresh:
-            warm[0] = True
-            warm |= rows["step"] < self._warm_up if self._basis.numbered else False
-            warm &= (timed & ~warm).any()
-        pool = timed & ~warm
-        if not pool.any():
-            return kind, pool
-        tick = _tick(rows[self._basis.time]) if self._basis.time in ("at", "clock") else 0
-        pace = Pace(Timing(each.amount, each.seconds), Timing(each.steps, each.seconds), pool, tick)
-        if first:
-            warm[: pace.warm_up_length(known=warm | ~timed)] = True
-        paused = pool & (kind > 0) & (pace.off_by(_PAUSE_DEVIATION) > 0)
-        stalled = pace.stalls(pool & ~(warm | paused))
-        kind[stalled] = _KINDS.index(STALL)
-        kind[warm] = _KINDS.index(WARM_UP)
-        steady = timed & ~(warm | stalled | paused)
-        return kind, steady if steady.any() else pool
+    def _note_last_line(self, rows: Rows) -> None:
+        self._start.last_step = float(rows[self._columns.order][-1]) if self._columns.order else 0
+        at = column_or_nan(rows, "at")
+        if np.isfinite(at).any():
+            self._start.ended = float(at[np.isfinite(at)][-1])
+
+    def _classify(self, rows: Rows, intervals: LineIntervals) -> tuple[Ints, Flags]:
+        """Each line's index in `LINE_KINDS`, and whether it is steady."""
+        kinds = np.nan_to_num(column_or_nan(rows, "mark")).astype(np.int64)
+        is_timed = np.isfinite(intervals.seconds) & (intervals.amount > 0)
+        is_warm_up = self._certain_warm_up(rows, intervals, is_timed)
+        candidates = is_timed & ~is_warm_up
+        if not candidates.any():
+            return kinds, candidates
+        resolution_s = 0.0
+        if self._columns.time in ("at", "clock"):
+            resolution_s = _clock_resolution_s(rows[self._columns.time])
+        work = Timing(intervals.amount, intervals.seconds)
+        pace = Pace(work, Timing(intervals.steps, intervals.seconds), candidates, resolution_s)
+        if self._is_first_chunk:
+            is_warm_up[: pace.warm_up_length(known=is_warm_up | ~is_timed)] = True
+        is_paused = candidates & (kinds > 0) & (pace.off_by(_PAUSE_DEVIATION) > 0)
+        is_stalled = pace.stalls(candidates & ~(is_warm_up | is_paused))
+        kinds[is_stalled] = LINE_KINDS.index(STALL)
+        kinds[is_warm_up] = LINE_KINDS.index(WARM_UP)
+        is_steady = is_timed & ~(is_warm_up | is_stalled | is_paused)
+        return kinds, is_steady if is_steady.any() else candidates
+
+    def _certain_warm_up(self, rows: Rows, intervals: LineIntervals, is_timed: Flags) -> Flags:
+        """The lines of a job's first steps, unless no other line would be left."""
+        is_warm_up = np.zeros(len(is_timed), bool)
+        if intervals.is_from_step_zero:
+            is_warm_up[0] = True
+            if self._columns.numbered:
+                is_warm_up |= rows["step"] < self._warm_up_steps
+            if not (is_timed & ~is_warm_up).any():
+                is_warm_up[:] = False
+        return is_warm_up
+
+    def _add_sums(self, intervals: LineIntervals, kinds: Ints, is_steady: Flags) -> None:
+        is_left_out = ~is_steady & np.isfinite(intervals.amount)
+        # A first line with no time only marks where the next interval begins.
+        is_left_out[0] &= np.isfinite(intervals.seconds[0])
+        for sums, chosen in ((self._start.steady, is_steady), (self._start.left_out, is_left_out)):
+            for kind in np.unique(kinds[chosen]).tolist():
+                sums[LINE_KINDS[kind]] += _sum_lines(intervals, chosen & (kinds == kind))
+
+    def _add_batches(self, amount: Floats, seconds: Floats) -> None:
+        firsts = timeline.even_groups(len(amount), _BATCHES_IN_A_CHUNK)
+        sums = (np.add.reduceat(column, firsts).tolist() for column in (amount, seconds))
+        batches = [*self._start.batches, *zip(*sums, strict=True)]
+        if len(batches) > _MAX_BATCHES:
+            merged = np.add.reduceat(batches, np.arange(0, len(batches), 2))
+            batches = list(map(tuple, merged.tolist()))
+        self._start.batches = batches
+
+    def _add_medians(
+        self, rows: Rows, intervals: LineIntervals, kinds: Ints, is_steady: Flags
+    ) -> None:
+        amount, seconds = intervals.amount[is_steady], intervals.seconds[is_steady]
+        figures: Rows = {n: rows[n][is_steady] for n in ("tflops", "mfu", "seq_len") if n in rows}
+        # A rate's work for one unit does not change with the pace, so it is known more exactly.
+        for name in figures.keys() & {"tflops", "mfu"}:
+            figures[f"{name}_s"] = figures[name] * seconds / amount
+        if "loss_tokens" in rows:
+            step_amount = amount / intervals.steps[is_steady]
+            figures["loss_tokens"] = rows["loss_tokens"][is_steady] / step_amount
+        is_plain = is_steady & (kinds == 0) & np.isfinite(intervals.wall_s)
+        if not self._columns.timed and self._columns.wall in rows and is_plain.any():
+            scale = _time_scale(intervals, is_plain, _clock_resolution_s(rows[self._columns.wall]))
+            figures["wall"] = np.array([scale])
+
+        medians = self._start.medians
+        for name, values in figures.items():
+            values = values[np.isfinite(values) & (values > 0)]
+            if len(values):
+                medians[name].append(float(np.median(values)))
+                if name == "tflops_s":
+                    medians["least"].append(float(np.quantile(values, 0.05)))
+                    medians["most"].append(float(np.quantile(values, 0.95)))
 
 
-def _true_seconds(wall_s: Floats, seconds: Floats, moments: Floats | None) -> Floats:
-    """For one of the log's own, by the lines that hold no pause."""
-    if moments is None or not len(wall_s):
-        return np.zeros(0)
-    most = (1 + STALL_DEVIATION) * np.median(wall_s / seconds) * seconds + _tick(moments)
-    return np.array([wall_s[wall_s <= most].sum() / seconds[wall_s <= most].sum()])
+def _time_scale(intervals: LineIntervals, chosen: Flags, resolution_s: float) -> float:
+    """The true seconds in one of the log's, by those of the chosen lines that hold no pause."""
+    wall_s, seconds = intervals.wall_s[chosen], intervals.seconds[chosen]
+    longest_s = (1 + STALL_DEVIATION) * np.median(wall_s / seconds) * seconds + resolution_s
+    is_usual = wall_s <= longest_s
+    return float(wall_s[is_usual].sum() / seconds[is_usual].sum())
 
 
-def _tick(moments: Floats) -> float:
+def _clock_resolution_s(readings: Floats) -> float:
     """A clock's resolution, as far as its last readings show it."""
-    tick_s = (
-        np.gcd.reduce(np.rint(np.nan_to_num(moments[-20:]) % 3600 * 1000).astype(np.int64)) / 1000
-    )
-    return float(next((unit for unit in (60, 10, 1, 0.1) if round(tick_s / unit, 6) % 1 == 0), 0))
+    readings_ms = np.rint(np.nan_to_num(readings[-20:]) % 3600 * 1000).astype(np.int64)
+    divisor_ms = np.gcd.reduce(readings_ms)
+    return next((ms / 1000 for ms in (60_000, 10_000, 1000, 100) if divisor_ms % ms == 0), 0.0)
 
 
-def _sums(each: Intervals, chosen: Flags) -> Sums:
-    seconds, wall_s = np.nan_to_num(each.seconds[chosen]), each.wall_s[chosen]
+def _sum_lines(intervals: LineIntervals, chosen: Flags) -> Sums:
+    seconds, wall_s = np.nan_to_num(intervals.seconds[chosen]), intervals.wall_s[chosen]
     return Sums(
         lines=int(chosen.sum()),
-        steps=float(each.steps[chosen].sum()),
-        amount=float(each.amount[chosen].sum()),
+        steps=float(intervals.steps[chosen].sum()),
+        amount=float(intervals.amount[chosen].sum()),
         seconds=float(seconds.sum()),
         wall_s=float(np.nansum(wall_s)),
         unclocked=float(seconds[np.isnan(wall_s)].sum()),

@@ -1,181 +1,209 @@
-"""An export of metrics as a log."""
+"""Reading a table of metrics, such as an export from a tracker, as a log."""
 
 import re
 from collections.abc import Iterable, Mapping
-from itertools import chain, compress
+from dataclasses import replace
+from itertools import compress
 from pathlib import PurePath
 
 import numpy as np
 
+from flopsight.core.arrays import Floats, Ints
 from flopsight.core.errors import InputError
 from flopsight.core.files import column_name
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.sources.logs import column_names
-from flopsight.sources.logs.lines import Rows, length, taken
-from flopsight.sources.logs.log import Facts, Log
-from flopsight.sources.logs.speed import Basis
-from flopsight.sources.logs.starts import Starts
-from flopsight.sources.table_cells import Cells
-from flopsight.sources.table_chunks import Chunk, Layout, chunks
+from flopsight.sources.logs.column_names import ROLES, assign_roles, is_tracker_step
+from flopsight.sources.logs.intervals import SpeedColumns
+from flopsight.sources.logs.log import Log
+from flopsight.sources.logs.starts import StartSplitter
+from flopsight.sources.logs.step_lines import Rows, row_count, select_rows
+from flopsight.sources.mfu_units import is_in_percent
+from flopsight.sources.table_cells import CellParser
+from flopsight.sources.table_chunks import TableChunk, TableLayout, read_chunks
 
-_RUN = ("run", "run_id", "run_uuid", "run_name")
-_RANK = ("rank", "global_rank")
-_LEARNED_ROWS = 200
-# No MFU is this high, so such a column is in percent.
-_PERCENT = 1.5
+_RUN_COLUMNS = ("run", "run_id", "run_uuid", "run_name")
+_RANK_COLUMNS = ("rank", "global_rank")
+_ORDER_COLUMNS = ("step", "at", "clock")
+_ROWS_FOR_DECIMAL_MARK = 200
+# If fewer rows go backwards, they are restarts, and are left in their order.
+_UNSORTED_SHARE = 0.2
 
 
-def read_table(
-    blocks: Iterable[str], layout: Layout, given: Mapping[str, str], run: int | None, source: str
+def read_table_log(
+    blocks: Iterable[str],
+    layout: TableLayout,
+    given: Mapping[str, str],
+    run: int | None,
+    source: str,
 ) -> Log:
-    starts, cells = Starts(source), Cells(source, layout.delimiter or ",")
-    roles: dict[str, str] = {}
-    seen: dict[str, None] = {}
-    findings: list[Finding] = []
-    runs: dict[str, None] = {}
-    totals: bool | None = None
-    for chunk in chunks(blocks, layout, source, findings):
-        if not (chunk := _of_one_run(chunk, runs, run, source)).lines:
-            continue
-        if starts.basis is None:
-            seen |= dict.fromkeys(chunk.columns)
-            roles = column_names.assign(
-                list(seen), _named_by_file(seen, source) | dict(given), source
-            )
-            _check_ranks(chunk, roles, given, source)
-        cells.learn(chain.from_iterable(each[:_LEARNED_ROWS] for each in chunk.columns.values()))
-        rows = _by_step(_rows(chunk, roles, cells))
-        if "tokens" in rows and "tokens" not in given:
-            # People give this name to a step's tokens, and to their running total.
-            counts = rows["tokens"][rows["tokens"] > 0]
-            totals = (
-                len(counts) > 2 and bool((np.diff(counts) > 0).mean() > 0.9)
-                if totals is None
-                else totals
-            )
-            rows |= {"tokens_seen": rows.pop("tokens")} if totals else {}
-        starts.add(rows)
-    unused = tuple(
-        n for n in seen if n not in roles.values() and not n.endswith(("__MIN", "__MAX"))
-    )
-    if run and 1 < len(runs) < run:
-        raise InputError(f"--run is {run}, and {source} holds {len(runs)}. Give a lower one.")
-    found = starts.finish(Facts())
-    if not (found and (basis := starts.basis)):
-        others = f" Its other columns are {', '.join(map(repr, unused[:12]))}." * bool(unused)
+    """`given` has the columns that the user named, by their roles. `run` chooses one of several."""
+    splitter = StartSplitter(source)
+    run_filter = _RunFilter(run, source)
+    parser = _RowParser(layout, given, source)
+    damage: list[Finding] = []
+    for chunk in map(run_filter.apply, read_chunks(blocks, layout, source, damage)):
+        if chunk.lines:
+            if splitter.columns is None:
+                parser.assign_roles(chunk)
+            splitter.add(parser.parse(chunk))
+    run_count = len(run_filter.names)
+    if run and 1 < run_count < run:
+        raise InputError(f"--run is {run}, and {source} holds {run_count}. Give a lower one.")
+
+    log = splitter.finish("table")
+    unused = parser.unused_columns()
+    if not (log and splitter.columns):
+        others = f" Its other columns are {', '.join(map(repr, unused[:12]))}." if unused else ""
         raise InputError(
             f"{source} has no rows with a step time, a rate, or steps with their times.{others} "
             "Name one with --columns, as in step_time=NAME or tokens_per_s=NAME."
         )
-    return Log(
-        source=source,
-        framework="table",
-        rule=None,
-        unit=basis.unit,
-        timed=basis.timed,
-        numbered=basis.numbered,
-        per_step=basis.per_step,
-        clocked=basis.clocked,
-        starts=found,
-        unused=unused,
-        chosen=len(runs) > 1,
-        findings=(_columns_read(roles, basis), *findings),
-    )
+    findings = (_columns_read(parser.roles, splitter.columns), *damage)
+    return replace(log, unused=unused, chosen=run_count > 1, findings=findings)
 
 
-def _of_one_run(chunk: Chunk, runs: dict[str, None], number: int | None, source: str) -> Chunk:
-    name = next((name for name in chunk.columns if column_name(name) in _RUN), None)
-    own = chunk.columns[name] if name else []
-    runs |= dict.fromkeys(filter(None, own))
-    if len(runs) < 2 and (not number or number == 1 or not runs):
-        return chunk
-    if number is None:
-        listed = ", ".join(f"{n} for {each[:40]!r}" for n, each in enumerate(list(runs)[:6], 1))
-        raise InputError(f"{source} holds several runs. Give --run: {listed}.")
-    kept = [[each] == list(runs)[number - 1 : number] for each in own]
-    columns = {name: list(compress(column, kept)) for name, column in chunk.columns.items()}
-    return Chunk(list(compress(chunk.lines, kept)), columns)
+class _RunFilter:
+    """Keeps the rows of the run with a `number`, counted from 1 in the order of `names`."""
+
+    def __init__(self, number: int | None, source: str) -> None:
+        self.names: dict[str, None] = {}
+        self._number = number
+        self._source = source
+
+    def apply(self, chunk: TableChunk) -> TableChunk:
+        cells = _first_column(chunk, _RUN_COLUMNS)
+        self.names |= dict.fromkeys(filter(None, cells))
+        names = list(self.names)
+        if not names or (len(names) == 1 and (self._number or 1) == 1):
+            return chunk
+        if self._number is None:
+            listed = ", ".join(f"{n} for {name[:40]!r}" for n, name in enumerate(names[:6], 1))
+            raise InputError(f"{self._source} holds several runs. Give --run: {listed}.")
+        wanted = names[self._number - 1] if self._number <= len(names) else None
+        kept = [cell == wanted for cell in cells]
+        columns = {name: list(compress(column, kept)) for name, column in chunk.columns.items()}
+        return TableChunk(list(compress(chunk.lines, kept)), columns)
 
 
-def _check_ranks(
-    chunk: Chunk, roles: Mapping[str, str], given: Mapping[str, str], source: str
-) -> None:
-    ranks = (column for name, column in chunk.columns.items() if column_name(name) in _RANK)
-    if "tokens_per_s" in roles.keys() - given.keys() and len(set(next(ranks, ()))) > 1:
-        name = roles["tokens_per_s"]
-        raise InputError(
-            f"{source} has a row for each rank, so {name!r} may be the rate of one or of all. Give "
-            f"--columns 'device_tokens_per_s={name}', or 'tokens_per_s={name}'."
+def _first_column(chunk: TableChunk, names: tuple[str, ...]) -> list[str]:
+    return next((cells for name, cells in chunk.columns.items() if column_name(name) in names), [])
+
+
+class _RowParser:
+    """Turns a table's cells into step rows. `roles` has the name of the column for each role."""
+
+    def __init__(self, layout: TableLayout, given: Mapping[str, str], source: str) -> None:
+        self.roles: dict[str, str] = {}
+        self._given = given
+        self._source = source
+        self._cells = CellParser(source, layout.delimiter)
+        self._names: dict[str, None] = {}
+        self._tokens_are_totals: bool | None = None
+
+    def assign_roles(self, chunk: TableChunk) -> None:
+        self._names |= dict.fromkeys(chunk.columns)
+        given = _roles_from_file_name(self._names, self._source) | dict(self._given)
+        self.roles = assign_roles(list(self._names), given, self._source)
+        has_ranks = len(set(_first_column(chunk, _RANK_COLUMNS))) > 1
+        if has_ranks and "tokens_per_s" in self.roles and "tokens_per_s" not in self._given:
+            name = self.roles["tokens_per_s"]
+            raise InputError(
+                f"{self._source} has a row for each rank, so {name!r} may be the rate of one or of "
+                f"all. Give --columns 'device_tokens_per_s={name}', or 'tokens_per_s={name}'."
+            )
+
+    def unused_columns(self) -> tuple[str, ...]:
+        unused = (name for name in self._names if name not in self.roles.values())
+        return tuple(name for name in unused if not name.endswith(("__MIN", "__MAX")))
+
+    def parse(self, chunk: TableChunk) -> Rows:
+        self._cells.learn_decimal_mark(
+            cell for column in chunk.columns.values() for cell in column[:_ROWS_FOR_DECIMAL_MARK]
         )
+        rows = Rows()
+        for role, name in self.roles.items():
+            values = self._parse_column(role, name, chunk)
+            if values is not None:
+                rows[ROLES[role].column] = values
+        rows = _in_step_order(rows)
+        # People give this name to a step's tokens, and to their running total.
+        if "tokens" in rows and "tokens" not in self._given:
+            if self._tokens_are_totals is None:
+                counts = rows["tokens"][rows["tokens"] > 0]
+                self._tokens_are_totals = len(counts) > 2 and (np.diff(counts) > 0).mean() > 0.9
+            if self._tokens_are_totals:
+                rows["tokens_seen"] = rows.pop("tokens")
+        return rows
+
+    def _parse_column(self, role: str, name: str, chunk: TableChunk) -> Floats | None:
+        cells = chunk.columns.get(name, [])
+        if not any(cells):
+            return None
+        if role == "timestamp":
+            return self._cells.timestamps(name, cells, chunk.lines)
+        scale = ROLES[role].scale
+        values = self._cells.numbers(name, cells, chunk.lines, unit_s=scale) * scale
+        if role == "mfu" and is_in_percent(name, np.nanmax(values, initial=0), cells):
+            values /= 100
+        return values
 
 
-def _columns_read(roles: Mapping[str, str], basis: Basis) -> Finding:
-    used = {role: name for role, name in roles.items() if column_names.ROLES[role].column in basis}
-    # A tracker's own step counts its calls. That matters where it alone gives a line's work.
-    doubt = column_names.is_trackers(used.get("step", "")) and basis.time in ("at", "clock")
-    doubt &= not str(basis.work).endswith("_seen")
-    return Code.COLUMNS_READ.finding(
-        severity="warning" if doubt else "info",
-        message="The speed is from "
-        f"{', '.join(f'{role}={name[:60]}' for role, name in used.items())}."
-        + " That step is taken as one of training, though a tracker may count its own calls."
-        * doubt,
-        action="If a column means something else, name the right one with --columns.",
-    )
-
-
-def _named_by_file(seen: Iterable[str], source: str) -> dict[str, str]:
+def _roles_from_file_name(names: Iterable[str], source: str) -> dict[str, str]:
     """TensorBoard calls its one metric Value, and names the file after it."""
     tag = PurePath(source.removesuffix(".gz")).stem.rpartition("tag-")[2]
     if re.search(r"vs.(samples|tokens)", tag):
         raise InputError(
             f"the steps of {source} are samples or tokens. Export the tag without `vs`."
         )
-    value = next((name for name in seen if column_name(name) == "value"), None)
-    roles = column_names.assign([tag], {}, source).keys() - {"step", "timestamp"}
-    return dict.fromkeys(roles, value) if value else {}
+    value_column = next((name for name in names if column_name(name) == "value"), None)
+    roles = assign_roles([tag], {}, source).keys() - {"step", "timestamp"}
+    return dict.fromkeys(roles, value_column) if value_column else {}
 
 
-def _rows(chunk: Chunk, roles: Mapping[str, str], cells: Cells) -> Rows:
-    rows = Rows()
-    for role, name in roles.items():
-        column, _, scale = column_names.ROLES[role]
-        if not any(texts := chunk.columns.get(name, [])):
-            continue
-        if column == "at":
-            values = cells.moments(name, texts, chunk.lines)
-        else:
-            values = cells.numbers(name, texts, chunk.lines, scale) * scale
-        if values is None:
-            continue
-        if column == "mfu":
-            marked = "%" in name or "percent" in name.lower() or any("%" in text for text in texts)
-            values /= 100 if marked or np.nanmax(values, initial=0) > _PERCENT else 1
-        rows[column] = values
-    return rows
-
-
-def _by_step(rows: Rows) -> Rows:
-    """Oldest first, and one row for a step whose metrics were logged one by one."""
-    key = next((name for name in ("step", "at", "clock") if name in rows), None)
+def _in_step_order(rows: Rows) -> Rows:
+    """The rows oldest first, with one row for a step whose metrics were logged one by one."""
+    key = next((name for name in _ORDER_COLUMNS if name in rows), None)
     if key is None:
         return rows
-    rows = taken(rows, np.isfinite(rows[key]))
-    steps, speeds = rows[key], [c for n, c in rows.items() if n not in ("step", "at", "clock")]
-    if length(rows) < 2:
+    rows = select_rows(rows, np.isfinite(rows[key]))
+    if row_count(rows) < 2:
         return rows
-    one_each = len(speeds) > 1 and (np.isfinite(speeds).sum(0) <= 1).all()
-    if "at" in rows and (np.diff(rows["at"]) < 0).mean() > 0.2 and not one_each:
-        rows = taken(rows, np.lexsort((steps, rows["at"])))
-    elif one_each or (np.diff(steps) < 0).mean() > 0.2:
-        rows = taken(rows, np.argsort(steps, kind="stable"))
+    metrics = [column for name, column in rows.items() if name not in _ORDER_COLUMNS]
+    has_row_per_metric = len(metrics) > 1 and (np.isfinite(metrics).sum(0) <= 1).all()
+    if "at" in rows and _is_unsorted(rows["at"]) and not has_row_per_metric:
+        rows = select_rows(rows, np.lexsort((rows[key], rows["at"])))
+    elif has_row_per_metric or _is_unsorted(rows[key]):
+        rows = select_rows(rows, np.argsort(rows[key], kind="stable"))
     if key != "step":
         return rows
-    firsts = np.flatnonzero(np.diff(rows[key], prepend=np.nan) != 0)
-    # Of a step's values, the first that is there.
-    places = (np.where(np.isnan(c), len(c), np.arange(len(c))) for c in rows.values())
-    return {
-        name: np.append(column, np.nan)[np.minimum.reduceat(place, firsts)]
-        for (name, column), place in zip(rows.items(), places, strict=True)
-    }
+    firsts = np.flatnonzero(np.diff(rows["step"], prepend=np.nan) != 0)
+    return {name: _first_of_each_group(column, firsts) for name, column in rows.items()}
+
+
+def _is_unsorted(column: Floats) -> bool:
+    return bool((np.diff(column) < 0).mean() > _UNSORTED_SHARE)
+
+
+def _first_of_each_group(column: Floats, firsts: Ints) -> Floats:
+    """The first value that is not NaN in each group of rows, which begin at `firsts`."""
+    indices = np.where(np.isnan(column), len(column), np.arange(len(column)))
+    values: Floats = np.append(column, np.nan)[np.minimum.reduceat(indices, firsts)]
+    return values
+
+
+def _columns_read(roles: Mapping[str, str], columns: SpeedColumns) -> Finding:
+    used = {role: name for role, name in roles.items() if ROLES[role].column in columns}
+    message = f"The speed is from {', '.join(f'{r}={name[:60]}' for r, name in used.items())}."
+    # A tracker's own step counts its calls. That matters where it alone gives a line's work.
+    step_gives_work = columns.time in ("at", "clock") and not columns.has_running_total()
+    is_doubtful = step_gives_work and is_tracker_step(used.get("step", ""))
+    if is_doubtful:
+        message += (
+            " That step is taken as one of training, though a tracker may count its own calls."
+        )
+    return Code.COLUMNS_READ.finding(
+        severity="warning" if is_doubtful else "info",
+        message=message,
+        action="If a column means something else, name the right one with --columns.",
+    )

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer's `trainer_state.json`."""
+"""Reading the Hugging Face Trainer's `trainer_state.json` as a log."""
 
 import re
 from collections.abc import Iterable
@@ -8,13 +8,14 @@ import msgspec
 import numpy as np
 
 from flopsight.core.errors import InputError
-from flopsight.sources.logs.formats import huggingface
-from flopsight.sources.logs.lines import MARKS, Rows
-from flopsight.sources.logs.log import EVALUATION, STEPS, Facts, Log, Start, Sums
-from flopsight.sources.logs.starts import Starts
+from flopsight.sources.logs.formats.huggingface import TOKENS as TRAINER
+from flopsight.sources.logs.formats.huggingface import WHOLE_RUN, derive_sequences_seen
+from flopsight.sources.logs.log import BETWEEN, EVALUATION, STEPS, Facts, JobStart, Log, Sums
+from flopsight.sources.logs.starts import StartSplitter
+from flopsight.sources.logs.step_lines import LINE_KINDS, Rows, select_rows
 
 MAX_CHARACTERS = 64 * 2**20
-_KEYS = {
+_KEYS_BY_COLUMN = {
     "step": "step",
     "clock": "train_runtime",
     "tokens_seen": "num_input_tokens_seen",
@@ -22,72 +23,85 @@ _KEYS = {
 }
 
 
-class _State(msgspec.Struct):
+class _TrainerState(msgspec.Struct):
     log_history: list[dict[str, object]]
     global_step: int = 0
     total_flos: float = 0
     train_batch_size: int | None = None
 
 
-def is_state(text: str) -> bool:
+def is_trainer_state(text: str) -> bool:
     return bool(re.match(r'\s*\{\s*"', text)) and '"log_history"' in text[:4096]
 
 
-def read_state(blocks: Iterable[str], source: str) -> Log:
+def read_trainer_state(blocks: Iterable[str], source: str) -> Log:
+    """The log of the steps if they are timed, or else of the final summary, or else untimed."""
+    state = _decode_state(blocks, source)
+    steps = state.global_step
+    facts = Facts(micro_batch=state.train_batch_size, step_flops=state.total_flos / steps or None)
+    start = JobStart(facts=facts, last_step=steps)
+    start.steady[BETWEEN] = Sums(lines=1, steps=steps, amount=steps, seconds=steps)
+    untimed = Log(
+        source=source,
+        framework=TRAINER.name,
+        rule=TRAINER.rule,
+        unit=STEPS,
+        timed=False,
+        numbered=True,
+        per_step=True,
+        clocked=False,
+        starts=(start,),
+        findings=TRAINER.findings,
+    )
+    timed = _read_rows(_entries_with("loss", state), facts, source)
+    findings = TRAINER.findings
+    if timed is None:
+        summaries = derive_sequences_seen(_entries_with("train_samples_per_second", state))
+        timed = _read_rows(select_rows(summaries, slice(-1, None)), facts, source)
+        findings = (WHOLE_RUN, *findings)
+    if timed is None:
+        return untimed
+    return replace(
+        untimed, unit=timed.unit, timed=True, clocked=True, starts=timed.starts, findings=findings
+    )
+
+
+def _decode_state(blocks: Iterable[str], source: str) -> _TrainerState:
     text = ""
     for block in blocks:
-        if len(text := text + block) > MAX_CHARACTERS:
+        text += block
+        if len(text) > MAX_CHARACTERS:
             raise InputError(f"{source} is over the limit of 64 MiB. Give the Trainer's output.")
+    # Python writes a loss that has diverged as NaN, which is no JSON.
+    text = re.sub(r": (NaN|-?Infinity)", ": null", text)
     try:
-        # Python writes a loss that has diverged as NaN, which is no JSON.
-        state = msgspec.json.decode(re.sub(r": (NaN|-?Infinity)", ": null", text), type=_State)
+        state = msgspec.json.decode(text, type=_TrainerState)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(
             f"{source} is no whole trainer_state.json: {error}. Copy it again."
         ) from None
     if state.global_step < 1:
         raise InputError(f"{source} holds no training step. Give a later checkpoint's.")
-    flops = state.total_flos / state.global_step
-    facts = Facts(micro_batch=state.train_batch_size, step_flops=flops or None)
-    form = huggingface.TOKENS
-    untimed = Start(facts=facts, last_step=state.global_step)
-    untimed.steady[MARKS[0]] = Sums(
-        lines=1, **dict.fromkeys(("steps", "amount", "seconds"), state.global_step)
-    )
-    log = Log(
-        source=source,
-        framework=form.name,
-        rule=form.rule,
-        unit=STEPS,
-        timed=False,
-        numbered=True,
-        per_step=True,
-        clocked=False,
-        starts=(untimed,),
-        findings=form.findings,
-    )
-    for key, notes in (("loss", ()), ("train_samples_per_second", (huggingface.WHOLE_RUN,))):
-        starts = Starts(source)
-        starts.begin(facts, np.zeros(0))
-        rows = _rows(state.log_history, key)
-        if key != "loss":
-            rows = {name: column[-1:] for name, column in huggingface.whole_run(rows).items()}
-        # After a resume the steps go on, and the clock begins again.
-        starts.add(rows)
-        if (found := starts.finish(facts)) and (basis := starts.basis):
-            found_log = replace(log, unit=basis.unit, timed=True, clocked=True, starts=found)
-            return replace(found_log, findings=(*notes, *log.findings))
-    return log
+    return state
 
 
-def _rows(history: list[dict[str, object]], key: str) -> Rows:
-    rows: dict[str, list[float]] = {name: [] for name in (*_KEYS, "mark")}
-    mark = 0
-    for entry in history:
+def _entries_with(key: str, state: _TrainerState) -> Rows:
+    """The entries of the history that have `key`, marked if they follow an evaluation."""
+    rows: dict[str, list[float]] = {name: [] for name in (*_KEYS_BY_COLUMN, "mark")}
+    kind = BETWEEN
+    for entry in state.log_history:
         if key in entry:
-            for name, own in _KEYS.items():
-                value = entry.get(own)
-                rows[name].append(value if isinstance(value, int | float) else np.nan)
-            rows["mark"].append(mark)
-        mark = MARKS.index(EVALUATION) * any(name.startswith("eval_") for name in entry)
+            for column, entry_key in _KEYS_BY_COLUMN.items():
+                value = entry.get(entry_key)
+                rows[column].append(value if isinstance(value, int | float) else np.nan)
+            rows["mark"].append(LINE_KINDS.index(kind))
+        kind = EVALUATION if any(name.startswith("eval_") for name in entry) else BETWEEN
     return {name: np.array(column, float) for name, column in rows.items()}
+
+
+def _read_rows(rows: Rows, facts: Facts, source: str) -> Log | None:
+    splitter = StartSplitter(source)
+    splitter.begin(facts)
+    # After a resume the steps go on, and the clock begins again.
+    splitter.add(rows)
+    return splitter.finish(TRAINER.name)

@@ -1,18 +1,31 @@
-"""The metrics of vLLM, SGLang and llama.cpp, and what happened between two readings of them."""
+"""The metrics of vLLM, SGLang and llama.cpp, and what was served between two readings of them.
+
+Each engine's metrics are mapped to the same *figures*:
+
+| figure | is |
+|---|---|
+| `asked`, `computed`, `cached` | Prompt tokens: all, those in prefill, and the cache's hits |
+| `prompts`, `passes` | Requests that had their first token; forward passes |
+| `generated`, `decoded` | Output tokens: all, and those from decode |
+| `running`, `waiting` | Requests now |
+| `slots` | The mean number of sequences in a pass |
+| `lengths`, `longest` | The sum of the lengths now in decode; the longest sequence so far |
+| `ended`, `ended_prompts`, `ended_outputs` | Requests that have ended, and their tokens |
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from flopsight.core.errors import InputError
 from flopsight.core.record import USUAL_CONTEXT, Served
 
-Labels = tuple[tuple[str, str], ...]
-Series = dict[Labels, float]
+_Labels = tuple[tuple[str, str], ...]
+_ValuesByLabels = dict[_Labels, float]
 
 # Each figure's metrics, the best first. `name:value` is the series with that source or mode.
 _FIGURES = {
@@ -53,17 +66,19 @@ _FIGURES = {
         "longest": "n_tokens_max",
     },
 }
-_COUNTERS = ("computed", "asked", "cached", "prompts", "decoded", "generated", "passes")
-# Ranks of one engine repeat its tokens.
-_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank", "source", "mode")
+_CUMULATIVE = ("computed", "asked", "cached", "prompts", "decoded", "generated", "passes")
+# Ranks of one engine repeat its tokens, and a source or a mode is part of the metric's name.
+_IGNORED_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank", "source", "mode")
 
 
 class Reading(NamedTuple):
+    """A server's figures at one moment. A figure has a series for each of the server's engines."""
+
     engine: str
     model: str | None
-    figures: Mapping[str, Series]
+    figures: Mapping[str, _ValuesByLabels]
 
-    def series(self, name: str) -> Series:
+    def series(self, name: str) -> _ValuesByLabels:
         return self.figures.get(name, {})
 
     def total(self, name: str) -> float:
@@ -71,151 +86,193 @@ class Reading(NamedTuple):
 
     @property
     def engines(self) -> int:
-        return len(self.figures.get("running", ())) or 1
+        return len(self.series("running")) or 1
+
+    @property
+    def busy_engines(self) -> int:
+        return sum(count > 0 for count in self.series("running").values())
 
     @property
     def lumpy(self) -> bool:
         """Whether tokens are counted only as their requests end."""
-        live = "decoded" in self.figures or "slots" in self.figures
-        return self.engine != "vllm" and not live
+        counts_live = self.engine == "vllm" or "decoded" in self.figures or "slots" in self.figures
+        return not counts_live
 
     @property
     def sees_the_cache(self) -> bool:
+        """Whether cache hits can be told from the prompt tokens that were computed."""
         return "computed" in self.figures or "cached" in self.figures
 
 
-def read(text: str, where: str, only: str | None = None) -> Reading:
-    """`only` is the name of the one model to read, of several."""
-    found: dict[tuple[str, str], Series] = defaultdict(dict)
-    models: dict[str, None] = {}
-    lines = (line for line in text.splitlines() if line.startswith(tuple(_FIGURES)))
-    try:
-        families = text_string_to_metric_families(
-            "\n".join(x for x in lines if "_bucket{" not in x)
-        )
-        samples = [sample for family in families for sample in family.samples]
-    except (ValueError, IndexError):
-        raise InputError(f"{where} gives metrics that cannot be read. Check the address.") from None
-    for name, labels, value, *_ in samples:
-        engine = next(each for each in _FIGURES if name.startswith(each))
-        models |= dict.fromkeys(filter(None, [labels.get("model_name")]))
-        if not (isfinite(value) and value >= 0) or (
-            only and labels.get("model_name", only) != only
-        ):
-            continue
-        kind = labels.get("source") or labels.get("mode")
-        series = found[engine, name[len(engine) + 1 :] + (f":{kind}" if kind else "")]
-        key = tuple(sorted(item for item in labels.items() if item[0] not in _RANKS))
-        series[key] = max(value, series.get(key, 0))
-    if (only and models and only not in models) or (len(models) > 1 and not only):
-        names = ", ".join(name[:80] for name in list(models)[:8])
-        raise InputError(f"{where} serves {names}. Give one of those to --served-name.")
-    if not found:
+def read(text: str, url: str, served_name: str | None = None) -> Reading:
+    """Parses the metrics page from `url`. `served_name` chooses one model of several."""
+    samples = _parse_samples(text, url)
+    models = list(dict.fromkeys(filter(None, (s.labels.get("model_name") for s in samples))))
+    is_unknown = served_name and models and served_name not in models
+    if is_unknown or (len(models) > 1 and not served_name):
+        names = ", ".join(name[:80] for name in models[:8])
+        raise InputError(f"{url} serves {names}. Give one of those to --served-name.")
+    if served_name:
+        samples = [s for s in samples if s.labels.get("model_name", served_name) == served_name]
+    metrics = _group_samples(samples)
+    if not metrics:
         raise InputError(
-            f"{where} has no metrics of vLLM, SGLang or llama.cpp. SGLang needs --enable-metrics, "
+            f"{url} has no metrics of vLLM, SGLang or llama.cpp. SGLang needs --enable-metrics, "
             "and llama.cpp --metrics."
         )
-    engine, figures = next(iter(found))[0], {}
-    for figure, names in _FIGURES[engine].items():
-        if known := [found[engine, name] for name in names.split() if (engine, name) in found]:
-            figures[figure] = _without_parts(known[0])
-    return Reading(engine, only or next(iter(models), None), figures)
+    engine, _ = next(iter(metrics))
+    figures = {}
+    for figure, candidates in _FIGURES[engine].items():
+        if present := [name for name in candidates.split() if (engine, name) in metrics]:
+            figures[figure] = _without_priority_parts(metrics[engine, present[0]])
+    return Reading(engine, served_name or next(iter(models), None), figures)
 
 
-def _without_parts(series: Series) -> Series:
+def _parse_samples(text: str, url: str) -> list[Sample]:
+    prefixes = tuple(_FIGURES)
+    lines = [x for x in text.splitlines() if x.startswith(prefixes) and "_bucket{" not in x]
+    try:
+        families = text_string_to_metric_families("\n".join(lines))
+        return [sample for family in families for sample in family.samples]
+    except (ValueError, IndexError):
+        raise InputError(f"{url} gives metrics that cannot be read. Check the address.") from None
+
+
+def _group_samples(samples: Sequence[Sample]) -> dict[tuple[str, str], _ValuesByLabels]:
+    """The valid samples by engine and by their metric's name as `_FIGURES` writes it."""
+    metrics: dict[tuple[str, str], _ValuesByLabels] = defaultdict(dict)
+    for name, labels, value, *_ in samples:
+        if not isfinite(value) or value < 0:
+            continue
+        engine = next(engine for engine in _FIGURES if name.startswith(engine))
+        name = name[len(engine) + 1 :]
+        if kind := labels.get("source") or labels.get("mode"):
+            name += f":{kind}"
+        series = metrics[engine, name]
+        key = tuple(sorted(item for item in labels.items() if item[0] not in _IGNORED_LABELS))
+        series[key] = max(value, series.get(key, 0))
+    return metrics
+
+
+def _without_priority_parts(series: _ValuesByLabels) -> _ValuesByLabels:
     """SGLang may give a total, and its parts by priority beside it."""
-    return {key: n for key, n in series.items() if ("priority", "") in key} or series
+    return {key: value for key, value in series.items() if ("priority", "") in key} or series
 
 
-@dataclass
 class Differ:
-    """`owed` are cache hits that were counted before the prompts that they belong to."""
+    """Turns a server's successive readings into what it served between them.
 
-    last: Reading
-    owed: float = 0.0
-    restarts: int = 0
+    `restarts` counts the readings in which a counter had fallen.
+    """
 
-    def __post_init__(self) -> None:
-        self._first = self.last
+    def __init__(self, first: Reading) -> None:
+        self.restarts = 0
+        self._first = self._last = first
+        # Cache hits that were counted before the prompts that they belong to.
+        self._early_hits = 0.0
 
     def since(self, now: Reading, end_s: float, seconds: float) -> Served | None:
-        """None if a series came or went, since what it did in between is not known."""
-        before, self.last = self.last, now
-        if any(now.series(name).keys() != before.series(name).keys() for name in _COUNTERS):
+        """What was served since the last reading. None if a series came or went in between."""
+        before = self._last
+        self._last = now
+        if any(now.series(name).keys() != before.series(name).keys() for name in _CUMULATIVE):
             return None
-        fell = {
-            key
-            for name in _COUNTERS
-            for key, value in now.series(name).items()
-            if value < before.series(name)[key]
-        }
-        if fell:
-            self.restarts, self._first = self.restarts + 1, now
-
-        def gain(name: str) -> float:
-            old = before.series(name)
-            return sum(n - old[key] * (key not in fell) for key, n in now.series(name).items())
-
-        computed, cached = gain("computed"), gain("cached")
-        if "computed" not in now.figures:
-            balance = gain("asked") - cached - self.owed
-            computed, self.owed = max(0.0, balance), max(0.0, -balance)
-        elif "cached" not in now.figures and now.engine == "vllm":
-            cached = max(0.0, gain("asked") - computed)
-        prompts = gain("prompts") if "prompts" in now.figures else None
-        ends = before.total("running"), now.total("running")
-        running = sum(ends) / (sum(map(bool, ends)) or 1)
-        busy = max(sum(map(bool, each.series("running").values())) for each in (before, now))
+        restarted = _restarted_series(before, now)
+        if restarted:
+            self.restarts += 1
+            self._first = now
+        gains = _gains(before, now, restarted)
+        computed, cached = self._prompt_tokens(gains, now.engine)
+        busy_ends = [count for count in (before.total("running"), now.total("running")) if count]
+        running = sum(busy_ends) / (len(busy_ends) or 1)
         if "slots" in now.figures:
-            decoded = _slot_passes(now, None if fell else before, running)
-        elif "decoded" in now.figures:
-            decoded = gain("decoded")
+            decoded = _slot_passes(now, None if restarted else before, running)
         else:
-            # A request's first token comes from its prefill.
-            decoded = max(0.0, gain("generated") - (prompts or 0) * (not now.lumpy))
-        context, guessed = _context(now if ends[1] else before, self._first)
+            decoded = _decoded_tokens(gains, now.lumpy)
+        context, is_guess = _mean_context(now if now.total("running") else before, self._first)
         return Served(
             end_s=round(end_s, 6),
             seconds=round(seconds, 6),
             prompt_tokens=computed,
             cached_tokens=cached,
-            prompts=prompts,
+            prompts=gains.get("prompts"),
             decoded_tokens=round(decoded, 2),
-            passes=gain("passes") if "passes" in now.figures else None,
+            passes=gains.get("passes"),
             running=running,
-            busy_engines=busy or None,
+            busy_engines=max(before.busy_engines, now.busy_engines) or None,
             waiting=now.total("waiting") if "waiting" in now.figures else None,
-            loaded=all(ends) and not fell,
+            loaded=len(busy_ends) == 2 and not restarted,
             context=context,
-            guessed=guessed,
+            guessed=is_guess,
         )
+
+    def _prompt_tokens(self, gains: Mapping[str, float], engine: str) -> tuple[float, float]:
+        """The prompt tokens that were computed, and those that the cache had."""
+        asked, cached = gains.get("asked", 0), gains.get("cached", 0)
+        if "computed" not in gains:
+            balance = asked - cached - self._early_hits
+            self._early_hits = max(0.0, -balance)
+            return max(0.0, balance), cached
+        if "cached" not in gains and engine == "vllm":
+            cached = max(0.0, asked - gains["computed"])
+        return gains["computed"], cached
+
+
+def _restarted_series(before: Reading, now: Reading) -> set[_Labels]:
+    return {
+        labels
+        for name in _CUMULATIVE
+        for labels, value in now.series(name).items()
+        if value < before.series(name)[labels]
+    }
+
+
+def _gains(before: Reading, now: Reading, restarted: set[_Labels]) -> dict[str, float]:
+    """How much each of the server's counters grew. A series that restarted grew from zero."""
+    return {
+        name: sum(
+            value if labels in restarted else value - before.series(name)[labels]
+            for labels, value in now.series(name).items()
+        )
+        for name in now.figures.keys() & _CUMULATIVE
+    }
+
+
+def _decoded_tokens(gains: Mapping[str, float], is_lumpy: bool) -> float:
+    if "decoded" in gains:
+        return gains["decoded"]
+    # A request's first token comes from its prefill.
+    first_tokens = 0 if is_lumpy else gains.get("prompts", 0)
+    return max(0.0, gains.get("generated", 0) - first_tokens)
 
 
 def _slot_passes(now: Reading, before: Reading | None, running: float) -> float:
-    """llama.cpp counts a request's tokens at its end, and its busy slots in every pass.
+    """llama.cpp's decoded tokens, as its passes times the slots that were busy in them.
 
-    Their mean has six digits, which in an old server no longer show one poll's passes.
+    It counts a request's tokens only at its end, but its busy slots in every pass. Their mean has
+    six digits, which in an old server no longer show one poll's passes.
     """
     passes, slots = now.total("passes"), now.total("slots")
     old_passes, old_slots = (before.total("passes"), before.total("slots")) if before else (0, 0)
-    if passes * 1e-5 > 0.02 * (passes - old_passes):
-        return (passes - old_passes) * max(1, running)
-    return max(passes - old_passes, passes * slots - old_passes * old_slots)
+    new_passes = passes - old_passes
+    if passes * 1e-5 > 0.02 * new_passes:
+        return new_passes * max(1, running)
+    return max(new_passes, passes * slots - old_passes * old_slots)
 
 
-def _context(reading: Reading, first: Reading) -> tuple[float | None, bool]:
+def _mean_context(reading: Reading, first: Reading) -> tuple[float | None, bool]:
     """The mean length of the sequences in decode, and whether that is a guess.
 
     A guess is from the requests that ended since `first`, or else from all that ever did.
     """
-    total = reading.total
-    if total("lengths") and total("running"):
-        return total("lengths") / total("running"), False
-    lately = total("ended") > first.total("ended")
-    ended, prompts, outputs = (
-        total(name) - first.total(name) * lately
-        for name in ("ended", "ended_prompts", "ended_outputs")
-    )
+    if reading.total("lengths") and reading.total("running"):
+        return reading.total("lengths") / reading.total("running"), False
+    names = "ended", "ended_prompts", "ended_outputs"
+    if reading.total("ended") > first.total("ended"):
+        ended, prompts, outputs = (reading.total(name) - first.total(name) for name in names)
+    else:
+        ended, prompts, outputs = map(reading.total, names)
     if ended and prompts > 0:
+        # On average, a sequence in decode has half of its output.
         return (prompts + outputs / 2) / ended, True
-    return min(total("longest"), USUAL_CONTEXT) or None, True
+    return min(reading.total("longest"), USUAL_CONTEXT) or None, True

@@ -1,11 +1,11 @@
-"""DeepSpeed's throughput timer, and its pipeline engine. Both count the samples of all ranks."""
+"""The lines of DeepSpeed's throughput timer and pipeline engine. Both count all ranks' samples."""
 
 from dataclasses import replace
 
 from flopsight.core.finding_codes import Code
-from flopsight.sources.logs.header import Header
-from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format
+from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 COUNTS_PADDING = Code.LOG_COUNTS_PADDING.info(
     message="This log counts whole rows, padding and all. If batches are padded, the true MFU is "
@@ -14,53 +14,54 @@ COUNTS_PADDING = Code.LOG_COUNTS_PADDING.info(
 )
 
 
-def describe(header: Header) -> Facts:
-    enabled = {"bf16": "bfloat16_enabled", "fp16": "fp16_enabled"}
-    each = header.size("per_device_train_batch_size")
+def describe(header: LogHeader) -> Facts:
+    dtype_flags = {"bf16": "bfloat16_enabled", "fp16": "fp16_enabled"}
+    device_batch = header.size("per_device_train_batch_size")
+    accumulation = header.size("gradient_accumulation_steps") or 1
     return Facts(
-        device_sequences=each and each * (header.size("gradient_accumulation_steps") or 1),
+        device_sequences=device_batch * accumulation if device_batch else None,
         recompute="full" if header.flag("gradient_checkpointing") else None,
-        devices=header.count(r"dist_world_size=(\d+)", r"\]   world_size \.+ (\d+)"),
-        dtype=next((name for name, key in enabled.items() if header.flag(key)), None),
+        devices=header.find_int(r"dist_world_size=(\d+)", r"\]   world_size \.+ (\d+)"),
+        dtype=next((name for name, key in dtype_flags.items() if header.flag(key)), None),
         seq_len=header.size("max_seq_len"),
         sequences=header.size("train_batch_size"),
-        micro_batch=header.size("train_micro_batch_size_per_gpu") or each,
+        micro_batch=header.size("train_micro_batch_size_per_gpu") or device_batch,
     )
 
 
-def _of_pipeline(header: Header) -> Facts:
-    """Its `world_size` is that of one stage."""
+def _describe_pipeline(header: LogHeader) -> Facts:
+    """The pipeline engine's `world_size` is that of one stage."""
     return replace(describe(header), devices=None)
 
 
-TIMER = Format(
+TIMER = LogFormat(
     name="DeepSpeed",
-    needle="SamplesPerSec=",
+    marker="SamplesPerSec=",
     fields=(
-        Field("step", r"global_step=(\d{1,15})"),
-        Field("step", r"\d/(\d{1,15}), \w{0,10}SamplesPerSec"),
-        Field("sequences_per_s", rf"CurrSamplesPerSec={NUMBER}"),
-        Field("mean_sequences_per_s", rf", SamplesPerSec={NUMBER}"),
-        STAMP,
+        LineField("step", r"global_step=(\d{1,15})"),
+        LineField("step", r"\d/(\d{1,15}), \w{0,10}SamplesPerSec"),
+        LineField("sequences_per_s", rf"CurrSamplesPerSec={NUMBER}"),
+        LineField("mean_sequences_per_s", rf", SamplesPerSec={NUMBER}"),
+        TIMESTAMP,
     ),
     requires=("step",),
     describe=describe,
-    starts=("DeepSpeed info: version",),
-    saves=("Saving model checkpoint",),
+    start_texts=("DeepSpeed info: version",),
+    checkpoint_texts=("Saving model checkpoint",),
     findings=(COUNTS_PADDING,),
 )
-PIPELINE = Format(
+PIPELINE = LogFormat(
     name="DeepSpeed",
-    needle=" iter time (s): ",
+    marker=" iter time (s): ",
     fields=(
-        Field("step", r"steps: (\d{1,15})"),
-        Field("step_s", rf"iter time \(s\): {NUMBER}"),
-        Field("sequences_per_s", rf"samples/sec: {NUMBER}"),
-        STAMP,
+        LineField("step", r"steps: (\d{1,15})"),
+        LineField("step_s", rf"iter time \(s\): {NUMBER}"),
+        LineField("sequences_per_s", rf"samples/sec: {NUMBER}"),
+        TIMESTAMP,
     ),
     requires=("step", "step_s"),
-    describe=_of_pipeline,
-    starts=TIMER.starts,
-    saves=TIMER.saves,
+    describe=_describe_pipeline,
+    start_texts=TIMER.start_texts,
+    checkpoint_texts=TIMER.checkpoint_texts,
     findings=TIMER.findings,
 )

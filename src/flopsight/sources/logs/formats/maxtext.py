@@ -1,4 +1,4 @@
-"""MaxText. Its rates are those of one device, in one step."""
+"""MaxText's output. Its rates are those of one device, in one step."""
 
 import re
 from collections.abc import Sequence
@@ -9,22 +9,24 @@ from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.config import MAX_LAYERS
 from flopsight.counting.shapes import from_shapes
-from flopsight.sources.logs.header import Header
-from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format, dates
+from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat, parse_dates
 
-# The others have windows, latent attention or shared experts, and are known by their names.
+# Other decoder blocks have windows, latent attention or shared experts, and go by their names.
 _PLAIN_BLOCKS = ("default", "llama2", "mistral", "mixtral", "gpt3", "qwen3", "qwen3_moe", "gemma")
 
 
-def describe(header: Header) -> Facts:
-    billions = header.number(rf"number parameters: {NUMBER} billion")
-    devices = header.count(r"Num_devices: (\d+)")
+def describe(header: LogHeader) -> Facts:
+    billions = header.find_float(rf"number parameters: {NUMBER} billion")
+    devices = header.find_int(r"Num_devices: (\d+)")
     sequences = header.size("global_batch_size_to_train_on")
     if not sequences and devices:
-        each = header.number(rf"per_device_batch_size: {NUMBER}") or 0
-        sequences = round(each * devices * (header.size("gradient_accumulation_steps") or 1))
-    quantised, policy = header.value("quantization") or "", header.value("remat_policy")
+        device_batch = header.find_float(rf"per_device_batch_size: {NUMBER}") or 0
+        accumulation = header.size("gradient_accumulation_steps") or 1
+        sequences = round(device_batch * devices * accumulation)
+    quantization = header.value("quantization") or ""
+    remat_policy = header.value("remat_policy") or "none"
     model = None
     with suppress(InputError):
         model = _model(header)
@@ -32,18 +34,19 @@ def describe(header: Header) -> Facts:
         model=model,
         name=header.value("model_name"),
         params=round(billions * 1e9) if billions else None,
-        recompute=policy and {"full": "full", "none": None}.get(policy, "unknown"),
+        recompute={"full": "full", "none": None}.get(remat_policy, "unknown"),
         devices=devices,
-        dtype=next((name for name in ("fp8", "int8") if name in quantised), None),
+        dtype=next((name for name in ("fp8", "int8") if name in quantization), None),
         seq_len=header.size("max_target_length"),
         sequences=sequences or None,
     )
 
 
-def _model(header: Header) -> Model | None:
+def _model(header: LogHeader) -> Model | None:
     keys = "num_decoder_layers", "emb_dim", "num_query_heads", "num_kv_heads", "mlp_dim"
     depth, hidden, heads, kv_heads, ffn = (header.size(key, f"base_{key}") for key in keys)
-    vocab, experts = header.size("vocab_size"), header.size("num_experts") or 1
+    vocab = header.size("vocab_size")
+    experts = header.size("num_experts") or 1
     block = (header.value("decoder_block") or "default").rpartition(".")[2].lower()
     if not (depth and hidden and heads and ffn and vocab) or block not in _PLAIN_BLOCKS:
         return None
@@ -63,28 +66,29 @@ def _model(header: Header) -> Model | None:
     )
 
 
-def _dates_of_no_year(texts: Sequence[str]) -> Floats:
-    return dates([text and f"2000-{text[:2]}-{text[2:]}" for text in texts])
+def _parse_glog_dates(texts: Sequence[str]) -> Floats:
+    """Dates such as `0304 12:00:00.5`. They have no year, so a leap year is assumed."""
+    return parse_dates([f"2000-{text[:2]}-{text[2:]}" if text else "" for text in texts])
 
 
-STEPS = Format(
+STEPS = LogFormat(
     name="MaxText",
     rule="maxtext",
-    needle="completed step: ",
+    marker="completed step: ",
     fields=(
-        Field("step", r"completed step: (\d{1,15})"),
-        Field("step_s", rf"seconds: {NUMBER},"),
-        Field("device_tokens_per_s", rf"Tokens/s/device: {NUMBER},"),
-        Field("tflops", rf"TFLOP/s(?:/device)?: {NUMBER},"),
-        Field("loss_tokens", rf"total_weights: {NUMBER},"),
-        STAMP,
-        Field("at", r"I(\d{4} \d\d:\d\d:\d\d\.\d{1,6})", read=_dates_of_no_year),
+        LineField("step", r"completed step: (\d{1,15})"),
+        LineField("step_s", rf"seconds: {NUMBER},"),
+        LineField("device_tokens_per_s", rf"Tokens/s/device: {NUMBER},"),
+        LineField("tflops", rf"TFLOP/s(?:/device)?: {NUMBER},"),
+        LineField("loss_tokens", rf"total_weights: {NUMBER},"),
+        TIMESTAMP,
+        LineField("at", r"I(\d{4} \d\d:\d\d:\d\d\.\d{1,6})", parse=_parse_glog_dates),
     ),
     requires=("step", "step_s"),
     describe=describe,
-    starts=("number parameters: ",),
-    evaluates=("Completed eval step", "average loss after"),
-    saves=("aved a checkpoint at step", "aved an emergency checkpoint"),
+    start_texts=("number parameters: ",),
+    evaluation_texts=("Completed eval step", "average loss after"),
+    checkpoint_texts=("aved a checkpoint at step", "aved an emergency checkpoint"),
     # Steps are dispatched ahead, so the second can look impossibly fast.
-    warm_up=2,
+    warm_up_steps=2,
 )

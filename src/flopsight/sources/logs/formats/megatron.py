@@ -1,20 +1,21 @@
-"""Megatron-LM, with Megatron-DeepSpeed and Megatron-Bridge. NeMo prints the same settings."""
+"""The output of Megatron-LM, Megatron-DeepSpeed and Megatron-Bridge. NeMo has the same settings."""
 
 import re
 from contextlib import suppress
+from math import ceil
 
 from flopsight.core.dtypes import known_dtype
 from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.config import MAX_LAYERS
 from flopsight.counting.shapes import Latent, from_shapes
-from flopsight.sources.logs.header import Header
-from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format
+from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 _GPT2_VOCAB = 50257
 # Settings that the shapes here cannot express.
-_UNREAD = (
+_UNSUPPORTED_SETTINGS = (
     "hybrid_override_pattern",
     "hybrid_layer_pattern",
     "is_hybrid_model",
@@ -29,17 +30,16 @@ _UNREAD = (
 )
 
 
-def describe(header: Header) -> Facts:
-    devices = header.count(r"using world size: (\d+)")
+def describe(header: LogHeader) -> Facts:
+    devices = header.find_int(r"using world size: (\d+)")
     sequences = header.size("global_batch_size", "train_batch_size")
-    if not sequences and devices and (each := header.size("batch_size")):
-        sequences = each * devices // (header.size("model_parallel_size") or 1)
-    other = header.words(r"building (BERT|T5|VIT|Mamba) model")
-    unread = f"it is a {other} model" if other else None
-    unread = unread or next((f"it sets {key}" for key in _UNREAD if header.flag(key)), None)
+    if not sequences and devices and (replica_batch := header.size("batch_size")):
+        sequences = replica_batch * devices // (header.size("model_parallel_size") or 1)
+    unread = _why_unsupported(header)
     model = None
-    with suppress(InputError):
-        model = None if unread else _model(header)
+    if not unread:
+        with suppress(InputError):
+            model = _model(header)
     return Facts(
         model=model,
         unread=unread,
@@ -53,16 +53,22 @@ def describe(header: Header) -> Facts:
     )
 
 
-def _dtype(header: Header) -> str | None:
-    if low := next((name for name in ("fp4", "fp8") if header.flag(name)), None):
-        return low
+def _why_unsupported(header: LogHeader) -> str | None:
+    if kind := header.find_text(r"building (BERT|T5|VIT|Mamba) model"):
+        return f"it is a {kind} model"
+    return next((f"it sets {key}" for key in _UNSUPPORTED_SETTINGS if header.flag(key)), None)
+
+
+def _dtype(header: LogHeader) -> str | None:
+    for name in ("fp4", "fp8", "bf16", "fp16"):
+        if header.flag(name):
+            return name
     precision = (header.value("precision") or "").removesuffix("-mixed")
-    weights = known_dtype(header.value("params_dtype"))
-    found = {"16": "fp16", "32": "fp32"}.get(precision) or known_dtype(precision) or weights
-    return next((name for name in ("bf16", "fp16") if header.flag(name)), found)
+    precision = {"16": "fp16", "32": "fp32"}.get(precision, precision)
+    return known_dtype(precision) or known_dtype(header.value("params_dtype"))
 
 
-def _recompute(header: Header) -> str | None:
+def _recompute(header: LogHeader) -> str | None:
     kind = header.value("recompute_granularity", "activations_checkpoint_granularity")
     if kind == "full" or header.flag("checkpoint_activations"):
         method = header.value("recompute_method", "activations_checkpoint_method")
@@ -73,35 +79,36 @@ def _recompute(header: Header) -> str | None:
     return "none" if re.search("_granularity|checkpoint_activations", header.text) else None
 
 
-def _vocab(header: Header) -> int | None:
+def _vocab(header: LogHeader) -> int | None:
     """The head is as wide as the vocabulary after padding."""
     vocab = header.size("override_vocab_size", "padded_vocab_size")
-    vocab = vocab or header.count(r"\(new size: (\d+)\)", r"Padded vocab_size: (\d+)")
+    vocab = vocab or header.find_int(r"\(new size: (\d+)\)", r"Padded vocab_size: (\d+)")
     if vocab:
         return vocab
-    vocab = header.size("vocab_size") or _GPT2_VOCAB * ("GPT2BPETokenizer" in header.text)
-    unit = header.size("make_vocab_size_divisible_by") or 1
-    unit *= header.size("tensor_model_parallel_size") or 1
-    return -(-vocab // unit) * unit or None
+    vocab = header.size("vocab_size")
+    if not vocab and "GPT2BPETokenizer" in header.text:
+        vocab = _GPT2_VOCAB
+    if not vocab:
+        return None
+    multiple = header.size("make_vocab_size_divisible_by") or 1
+    multiple *= header.size("tensor_model_parallel_size") or 1
+    return ceil(vocab / multiple) * multiple
 
 
-def _model(header: Header) -> Model | None:
+def _model(header: LogHeader) -> Model | None:
     size, flag = header.size, header.flag
     depth, hidden, heads = size("num_layers"), size("hidden_size"), size("num_attention_heads")
     if not (depth and hidden and heads and (vocab := _vocab(header))) or depth > MAX_LAYERS:
         return None
     activation = header.value("activation", "glu_activation") or ""
     gated = "glu" in activation or any(map(flag, ("swiglu", "quick_geglu", "gated_linear_unit")))
-    if not (ffn := size("ffn_hidden_size") or 4 * hidden * (not gated)):
+    ffn = size("ffn_hidden_size")
+    if gated and not ffn:
         return None
     # Without the switch, Megatron prints one query group and uses as many as there are heads.
     groups = size("num_query_groups") if flag("group_query_attention") is not False else None
-    untied, shared = (
-        flag("untie_embeddings_and_output_weights"),
-        "share_embeddings_and_output_weights",
-    )
     positions = header.value("position_embedding_type") or "learned_absolute"
-    learned = "absolute" in positions and not flag("use_rotary_position_embeddings")
+    has_learned_positions = "absolute" in positions and not flag("use_rotary_position_embeddings")
     experts = size("num_experts", "num_moe_experts") or 1
     window = re.match(r"[(\[](\d+), ?0", header.value("window_size") or "")
     return from_shapes(
@@ -110,27 +117,35 @@ def _model(header: Header) -> Model | None:
         heads=heads,
         kv_heads=size("num_key_value_heads") or groups,
         head_dim=size("kv_channels"),
-        ffn=ffn,
+        ffn=ffn or 4 * hidden,
         vocab=vocab,
         gated=gated,
-        tied=flag(shared) is not False if untied is None else not untied,
+        tied=_has_tied_embeddings(header),
         window=int(window[1]) + 1 if window else None,
         experts=experts if experts > 1 else None,
         top_k=(size("moe_router_topk", "topk") or 2) if experts > 1 else None,
         expert_ffn=size("moe_ffn_hidden_size"),
         shared_ffn=size("moe_shared_expert_intermediate_size"),
-        sparse=_sparse(header, depth),
-        positions=size("max_position_embeddings") if learned else None,
+        sparse=_moe_layers(header, depth),
+        positions=size("max_position_embeddings") if has_learned_positions else None,
         bias=flag("add_bias_linear", "bias") is not False,
         latent=_latent(header) if flag("multi_latent_attention") else None,
         mtp_depth=min(size("mtp_num_layers") or 0, MAX_LAYERS),
     )
 
 
-def _sparse(header: Header, depth: int) -> list[bool]:
+def _has_tied_embeddings(header: LogHeader) -> bool:
+    untied = header.flag("untie_embeddings_and_output_weights")
+    if untied is not None:
+        return not untied
+    return header.flag("share_embeddings_and_output_weights") is not False
+
+
+def _moe_layers(header: LogHeader, depth: int) -> list[bool]:
     """Which layers have experts: every so many, or as listed."""
     listed = header.value("moe_layer_freq") or ""
-    if len(pattern := re.findall(r"\d+", listed)) == depth > 1:
+    pattern = re.findall(r"\d+", listed)
+    if depth > 1 and len(pattern) == depth:
         return [entry != "0" for entry in pattern]
     if every := header.size("expert_interval"):
         return [(index + 1) % every == 0 for index in range(depth)]
@@ -139,45 +154,45 @@ def _sparse(header: Header, depth: int) -> list[bool]:
     return [index % (header.size("moe_layer_freq") or 1) == 0 for index in range(depth)]
 
 
-def _latent(header: Header) -> Latent:
-    sizes = [header.size(key) for key in ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim")]
-    sizes.append(header.size("v_head_dim"))
+def _latent(header: LogHeader) -> Latent:
+    keys = "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"
+    sizes = [header.size(key) for key in keys]
     if None in sizes:
         raise InputError("the latent attention's sizes are not printed")
     return Latent(header.size("q_lora_rank"), *filter(None, sizes))
 
 
-_UTILIZATION = Field("tflops", rf"GPU utilization: {NUMBER} ?(?:MODEL_)?TFLOP")
+_UTILIZATION = LineField("tflops", rf"GPU utilization: {NUMBER} ?(?:MODEL_)?TFLOP")
 
-STEPS = Format(
+STEPS = LogFormat(
     name="Megatron-LM",
     rule="megatron",
-    needle="elapsed time per iteration",
+    marker="elapsed time per iteration",
     fields=(
-        Field("step", r"iteration {1,20}(\d{1,15}) ?/"),
-        Field("step_s", rf"\(ms\): {{1,9}}{NUMBER}[ /]", 1e-3),
-        Field("step_s", rf"\(s\): {{1,9}}{NUMBER}[ /]"),
-        Field("sequences", rf"l batch size: {{1,9}}{NUMBER} "),
-        Field("tflops", rf"TFLOP(?:/s/GPU\)|s): {{1,9}}{NUMBER}[ /]"),
-        Field("seq_len", rf"seqlen: {{1,9}}{NUMBER} "),
-        STAMP,
+        LineField("step", r"iteration {1,20}(\d{1,15}) ?/"),
+        LineField("step_s", rf"\(ms\): {{1,9}}{NUMBER}[ /]", 1e-3),
+        LineField("step_s", rf"\(s\): {{1,9}}{NUMBER}[ /]"),
+        LineField("sequences", rf"l batch size: {{1,9}}{NUMBER} "),
+        LineField("tflops", rf"TFLOP(?:/s/GPU\)|s): {{1,9}}{NUMBER}[ /]"),
+        LineField("seq_len", rf"seqlen: {{1,9}}{NUMBER} "),
+        TIMESTAMP,
     ),
     requires=("step", "step_s"),
     describe=describe,
-    starts=("using world size: ", "[before the start of training step]"),
-    evaluates=("validation loss at ",),
-    saves=("saving checkpoint at ",),
-    companions={
-        "Effective Tera Flops": Field("tflops", rf"Flops per GPU: {NUMBER} "),
+    start_texts=("using world size: ", "[before the start of training step]"),
+    evaluation_texts=("validation loss at ",),
+    checkpoint_texts=("saving checkpoint at ",),
+    trailing_fields={
+        "Effective Tera Flops": LineField("tflops", rf"Flops per GPU: {NUMBER} "),
         "GPU utilization: ": _UTILIZATION,
     },
 )
 # What Bridge's first rank prints. The last rank prints Megatron's own line.
-BRIDGE = Format(
+BRIDGE = LogFormat(
     name="Megatron-Bridge",
     rule="megatron",
-    needle="Step Time : ",
-    fields=(Field("step_s", rf"Step Time : {NUMBER}s"), _UTILIZATION),
+    marker="Step Time : ",
+    fields=(LineField("step_s", rf"Step Time : {NUMBER}s"), _UTILIZATION),
     requires=("step_s",),
     describe=describe,
 )

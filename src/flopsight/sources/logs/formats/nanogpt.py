@@ -1,4 +1,4 @@
-"""nanoGPT, whose time is that of the last step, and modded-nanogpt, whose time is a total."""
+"""The output of nanoGPT, which times its last step, and of modded-nanogpt, which gives a total."""
 
 from contextlib import suppress
 from itertools import product
@@ -7,26 +7,29 @@ from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.config import MAX_LAYERS
 from flopsight.counting.shapes import from_shapes
-from flopsight.sources.logs.header import Header
-from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format
+from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
+# nanoGPT's MFU is against an A100's peak, on any device.
 PEAK = 312e12
-_TOKENS = "tokens per iteration will be: "
+_START_TEXT = "tokens per iteration will be: "
 # Layers, heads and width of the GPT-2 models. The first is the script's default.
 _GPT2 = ((12, 12, 768), (24, 16, 1024), (36, 20, 1280), (48, 25, 1600))
+# The size is printed in millions, with two decimals.
 _ROUNDING = 5000
 
 
-def describe(header: Header) -> Facts:
-    millions = header.number(rf"number of parameters: {NUMBER}M")
-    tokens = header.count(_TOKENS + r"([\d,]+)")
+def describe(header: LogHeader) -> Facts:
+    millions = header.find_float(rf"number of parameters: {NUMBER}M")
+    tokens = header.find_int(_START_TEXT + r"([\d,]+)")
     seq_len = header.size("block_size") or (1024 if tokens else None)
+    # Every rank prints this line, unless a fork or a launcher lets only the first.
+    ranks = header.text.count(_START_TEXT)
     return Facts(
         model=_model(header, millions * 1e6, seq_len) if millions and seq_len else None,
         params=round(millions * 1e6) if millions else None,
-        # Every rank prints this line, unless a fork or a launcher lets only the first.
-        devices=ranks if (ranks := header.text.count(_TOKENS)) > 1 else None,
+        devices=ranks if ranks > 1 else None,
         dtype={"float16": "fp16", "float32": "tf32"}.get(header.value("dtype") or ""),
         seq_len=seq_len,
         tokens=tokens,
@@ -35,11 +38,16 @@ def describe(header: Header) -> Facts:
     )
 
 
-def _model(header: Header, params: float, seq_len: int) -> Model | None:
-    """Only overrides are printed. The shape is the one that gives the printed size, which leaves
-    out the positions."""
-    sizes = [header.size(key) for key in ("n_layer", "n_head", "n_embd")]
-    shapes = [[own or usual for own, usual in zip(sizes, each, strict=True)] for each in _GPT2]
+def _model(header: LogHeader, params: float, seq_len: int) -> Model | None:
+    """The GPT-2 shape that has the printed size, which leaves out the position embeddings.
+
+    The shape has to be searched for, since only the settings that are overridden are printed.
+    """
+    overrides = [header.size(key) for key in ("n_layer", "n_head", "n_embd")]
+    shapes = [
+        [override or default for override, default in zip(overrides, defaults, strict=True)]
+        for defaults in _GPT2
+    ]
     vocabs = [vocab] if (vocab := header.size("vocab_size")) else [50304, 50257]
     for (depth, heads, hidden), vocab, bias in product(shapes, vocabs, (False, True)):
         with suppress(InputError):
@@ -59,30 +67,30 @@ def _model(header: Header, params: float, seq_len: int) -> Model | None:
     return None
 
 
-STEPS = Format(
+STEPS = LogFormat(
     name="nanoGPT",
     rule="nanogpt",
-    needle=", time ",
+    marker=", time ",
     fields=(
-        Field("step", r"iter (\d{1,15}): loss"),
-        Field("step_s", r", time ([\d.]{1,20})ms", 1e-3),
-        Field("mfu", r"mfu (-?[\d.]{1,20})%", 0.01),
-        STAMP,
+        LineField("step", r"iter (\d{1,15}): loss"),
+        LineField("step_s", r", time ([\d.]{1,20})ms", 1e-3),
+        LineField("mfu", r"mfu (-?[\d.]{1,20})%", 0.01),
+        TIMESTAMP,
     ),
     requires=("step", "step_s"),
     describe=describe,
-    starts=(_TOKENS,),
-    evaluates=("val loss ",),
-    saves=("saving checkpoint to",),
+    start_texts=(_START_TEXT,),
+    evaluation_texts=("val loss ",),
+    checkpoint_texts=("saving checkpoint to",),
 )
-MODDED = Format(
+MODDED = LogFormat(
     name="modded-nanogpt",
-    needle="ms step_avg:",
+    marker="ms step_avg:",
     fields=(
-        Field("step", r"step:(\d{1,15})/\d{1,15} train_"),
-        Field("elapsed", r"train_time:(\d{1,15})ms", 1e-3),
+        LineField("step", r"step:(\d{1,15})/\d{1,15} train_"),
+        LineField("elapsed", r"train_time:(\d{1,15})ms", 1e-3),
     ),
     requires=("step", "elapsed"),
     describe=lambda header: Facts(),
-    warm_up=12,
+    warm_up_steps=12,
 )

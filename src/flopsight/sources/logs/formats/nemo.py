@@ -3,38 +3,38 @@
 from dataclasses import replace
 
 from flopsight.sources.logs.formats import megatron
-from flopsight.sources.logs.header import Header
-from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format
+from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 
-def describe(header: Header) -> Facts:
-    tflops = header.number(rf"TFLOPs per sec per GPU={NUMBER}")
-    return replace(megatron.describe(header), flops_per_s=tflops and tflops * 1e12)
+def describe(header: LogHeader) -> Facts:
+    tflops = header.find_float(rf"TFLOPs per sec per GPU={NUMBER}")
+    return replace(megatron.describe(header), flops_per_s=tflops * 1e12 if tflops else None)
 
 
-STEPS = Format(
+STEPS = LogFormat(
     name="NeMo",
     rule="megatron",
-    needle="train_step_timing in s",
+    marker="train_step_timing in s",
     fields=(
-        Field("step", rf'global_step"? ?: {NUMBER}'),
-        Field("step_s", rf'train_step_timing in s"? ?: {NUMBER}'),
-        Field("sequences", rf"global_batch_size: {NUMBER}"),
-        Field("tflops", rf'TFLOPS_per_GPU"? ?: {NUMBER}'),
-        STAMP,
+        LineField("step", rf'global_step"? ?: {NUMBER}'),
+        LineField("step_s", rf'train_step_timing in s"? ?: {NUMBER}'),
+        LineField("sequences", rf"global_batch_size: {NUMBER}"),
+        LineField("tflops", rf'TFLOPS_per_GPU"? ?: {NUMBER}'),
+        TIMESTAMP,
     ),
     requires=("step", "step_s"),
     describe=describe,
-    starts=("All distributed processes registered", '"step": "PARAMETER"'),
-    evaluates=("Validation: ", "Validation DataLoader"),
-    saves=("saving model to", "checkpoint save for step"),
+    start_texts=("All distributed processes registered", '"step": "PARAMETER"'),
+    evaluation_texts=("Validation: ", "Validation DataLoader"),
+    checkpoint_texts=("saving model to", "checkpoint save for step"),
 )
 BAR = replace(
     STEPS,
-    needle="train_step_timing in s=",
+    marker="train_step_timing in s=",
     fields=(
-        Field("step", rf"global_step={NUMBER}"),
-        Field("step_s", rf"train_step_timing in s={NUMBER}[\],]"),
+        LineField("step", rf"global_step={NUMBER}"),
+        LineField("step_s", rf"train_step_timing in s={NUMBER}[\],]"),
     ),
 )

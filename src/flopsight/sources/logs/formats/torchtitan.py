@@ -1,54 +1,62 @@
-"""torchtitan. Its rate is that of one device, since the last line."""
+"""torchtitan's output. Its rate is that of one device, since the last line."""
 
 import re
 from math import prod
 
-from flopsight.sources.logs.header import Header
-from flopsight.sources.logs.lines import NUMBER, STAMP, Field, Format, grouped
+from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.step_lines import (
+    NUMBER,
+    TIMESTAMP,
+    LineField,
+    LogFormat,
+    parse_with_commas,
+)
 
-_GROUPED = r"(\d[\d,]{0,20}(?:\.\d{1,9})?)"
+_WITH_COMMAS = r"(\d[\d,]{0,20}(?:\.\d{1,9})?)"
 
 
-def describe(header: Header) -> Facts:
-    degrees = dict(re.findall(r"(\w+)=(\d{1,7})", header.words(r"parallelism: (pp=.*)") or ""))
-    sizes = re.findall(r"\d{1,7}", header.words(r"-D device mesh with \[[^\]\n]*\], (.*)") or "")
+def describe(header: LogHeader) -> Facts:
+    parallelism = header.find_text(r"parallelism: (pp=.*)") or ""
+    degrees = dict(re.findall(r"(\w+)=(\d{1,7})", parallelism))
+    mesh = header.find_text(r"-D device mesh with \[[^\]\n]*\], (.*)") or ""
+    sizes = re.findall(r"\d{1,7}", mesh)
     # Experts are spread over ranks that the other degrees already count.
     sizes += [size for name, size in degrees.items() if name not in ("ep", "etp")]
-    checkpoints = header.words(r"Applied (\w+) activation checkpointing")
-    sparse = header.count(r"dense [\d,]+, sparse ([\d,]+)")
-    low = re.search(r"Float8 \w*\s?training active|Swapped to (Float8|MX)Linear", header.text)
+    recompute = header.find_text(r"Applied (\w+) activation checkpointing")
+    has_experts = header.find_int(r"dense [\d,]+, sparse ([\d,]+)")
+    is_fp8 = re.search(r"Float8 \w*\s?training active|Swapped to (Float8|MX)Linear", header.text)
     return Facts(
-        name=header.words(r"Model (\w+ \S+) size: "),
-        params=header.count(r"size: ([\d,]+) total parameters"),
-        active_params=header.count(r"sparse [\d,]+, active ([\d,]+)") if sparse else None,
-        recompute=checkpoints and ("full" if checkpoints == "full" else "unknown"),
+        name=header.find_text(r"Model (\w+ \S+) size: "),
+        params=header.find_int(r"size: ([\d,]+) total parameters"),
+        active_params=header.find_int(r"sparse [\d,]+, active ([\d,]+)") if has_experts else None,
+        recompute=recompute if recompute in ("full", None) else "unknown",
         devices=prod(map(int, sizes)) if sizes else None,
-        dtype="fp8" if low else None,
-        seq_len=header.count(r"sequence length (\d+)", r"maximum context length (\d+)"),
-        sequences=header.count(r"global batch size (\d+)"),
-        tokens=header.count(r"DP rank, (\d+) tokens per train step"),
-        micro_batch=header.count(r"local batch size (\d+)"),
+        dtype="fp8" if is_fp8 else None,
+        seq_len=header.find_int(r"sequence length (\d+)", r"maximum context length (\d+)"),
+        sequences=header.find_int(r"global batch size (\d+)"),
+        tokens=header.find_int(r"DP rank, (\d+) tokens per train step"),
+        micro_batch=header.find_int(r"local batch size (\d+)"),
         pp=int(degrees.get("pp", 0)) or None,
-        peak=header.number(rf"Peak FLOPS used for computing MFU: {NUMBER}"),
+        peak=header.find_float(rf"Peak FLOPS used for computing MFU: {NUMBER}"),
     )
 
 
-STEPS = Format(
+STEPS = LogFormat(
     name="torchtitan",
     rule="torchtitan",
-    needle="%)  ",
+    marker="%)  ",
     fields=(
-        Field("step", r"step:(?<!validate step:) {1,9}(\d{1,15})"),
-        Field("device_tokens_per_s", rf"tps: {_GROUPED} ", read=grouped),
-        Field("device_tokens_per_s", rf"wps: {_GROUPED} ", read=grouped),
-        Field("tflops", rf"tflops: {_GROUPED} ", read=grouped),
-        Field("mfu", rf"mfu: {NUMBER}%", 0.01),
-        STAMP,
+        LineField("step", r"step:(?<!validate step:) {1,9}(\d{1,15})"),
+        LineField("device_tokens_per_s", rf"tps: {_WITH_COMMAS} ", parse=parse_with_commas),
+        LineField("device_tokens_per_s", rf"wps: {_WITH_COMMAS} ", parse=parse_with_commas),
+        LineField("tflops", rf"tflops: {_WITH_COMMAS} ", parse=parse_with_commas),
+        LineField("mfu", rf"mfu: {NUMBER}%", 0.01),
+        TIMESTAMP,
     ),
     requires=("step", "device_tokens_per_s"),
     describe=describe,
-    starts=("Training starts at step",),
-    evaluates=("validate step:",),
-    saves=("Saving the checkpoint", "Saving a full checkpoint"),
+    start_texts=("Training starts at step",),
+    evaluation_texts=("validate step:",),
+    checkpoint_texts=("Saving the checkpoint", "Saving a full checkpoint"),
 )

@@ -1,0 +1,139 @@
+"""How a framework's step lines are described, and parsed into columns of numbers.
+
+What a line lacks is NaN.
+
+| column | holds |
+|---|---|
+| `step` | The step's number |
+| `at`, `clock`, `elapsed` | A timestamp; wall seconds since the start; the same of steps alone |
+| `step_s` | Seconds for one step |
+| `tokens`, `sequences`, `seq_len` | The size of one global step |
+| `tokens_seen`, `sequences_seen` | Their running totals |
+| `tokens_per_s`, `device_tokens_per_s`, `sequences_per_s` | Rates; with `mean_`, since the start |
+| `tflops`, `mfu`, `loss_tokens` | The framework's own figures |
+| `mark` | What was printed since the last step line: an index of `LINE_KINDS` |
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from flopsight.core.arrays import Flags, Floats, Ints
+from flopsight.core.finding import Finding
+from flopsight.sources.logs.header import LogHeader
+from flopsight.sources.logs.log import BETWEEN, CHECKPOINT, EVALUATION, STALL, WARM_UP, Facts
+from flopsight.sources.table_cells import convert_each, parse_floats
+
+# Columns of one length, by their names above. Each row is a step line.
+Rows = dict[str, Floats]
+
+# Index 0 is a plain line.
+LINE_KINDS = (BETWEEN, CHECKPOINT, EVALUATION, WARM_UP, STALL)
+NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:[eE][+-]?\d{1,2})?)"
+# Only the median of these is used, so of many lines the first are enough.
+_SAMPLED_COLUMNS = ("tflops", "mfu", "seq_len", "loss_tokens")
+_MANY_LINES, _SAMPLE_LINES = 2000, 200
+
+
+def parse_with_commas(texts: Sequence[str]) -> Floats:
+    """Numbers such as 12,345.6."""
+    return parse_floats(" ".join(texts).replace(",", "").split(" "))
+
+
+def parse_dates(texts: Sequence[str]) -> Floats:
+    """ISO dates as seconds since 1970."""
+    texts = [text.replace(",", ".") for text in texts]
+    try:
+        dates = np.array(texts, "datetime64[us]")
+    except ValueError:
+        dates = np.array(convert_each(np.datetime64, texts, "NaT"), "datetime64[us]")
+    return np.asarray((dates - np.datetime64(0, "s")) / np.timedelta64(1, "s"), float)
+
+
+class LineField(NamedTuple):
+    """A number in a step line. `pattern` has one group, and is fastest if it begins with text."""
+
+    column: str
+    pattern: str
+    scale: float = 1.0
+    parse: Callable[[Sequence[str]], Floats] = parse_floats
+
+
+TIMESTAMP = LineField(
+    "at", r"(20\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{1,6})?)", parse=parse_dates
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogFormat:
+    """A framework's output. A step line holds `marker`, and has all the columns in `requires`."""
+
+    name: str
+    # The convention that the framework counts FLOPs by.
+    rule: str | None = None
+    marker: str
+    fields: tuple[LineField, ...]
+    requires: tuple[str, ...]
+    describe: Callable[[LogHeader], Facts]
+    # What the job prints when it starts, evaluates or saves.
+    start_texts: tuple[str, ...] = ()
+    evaluation_texts: tuple[str, ...] = ()
+    checkpoint_texts: tuple[str, ...] = ()
+    # Fields that stand on a line of their own after their step's, by that line's marker.
+    trailing_fields: Mapping[str, LineField] = field(default_factory=dict)
+    # So many steps at the start never count.
+    warm_up_steps: int = 1
+    # These change the text before it is parsed, and the columns afterwards.
+    prepare: Callable[[str], str] = lambda text: text
+    derive: Callable[[Rows], Rows] = lambda rows: rows
+    findings: tuple[Finding, ...] = ()
+
+
+def parse_fields(fields: Sequence[LineField], lines: Sequence[str]) -> Rows:
+    """The columns of `lines`. Of two fields with one column, the second fills the first's gaps."""
+    text = "\n".join(lines)
+    sample = lines[:_SAMPLE_LINES] if len(lines) > _MANY_LINES else lines
+    sample_and_last = "\n".join((*sample, *lines[-1:]))
+    rows = Rows()
+    for column, pattern, scale, parse in fields:
+        regex = re.compile(pattern, re.ASCII)
+        is_complete = column in rows and not np.isnan(rows[column]).any()
+        if is_complete or not regex.search(sample_and_last):
+            continue
+        if column in _SAMPLED_COLUMNS:
+            texts = _search_each(regex, sample)
+        else:
+            # One search of all the text is faster, and serves if each line has one match.
+            texts = regex.findall(text)
+            if len(texts) != len(lines):
+                texts = _search_each(regex, lines)
+        values = np.full(len(lines), np.nan)
+        values[: len(texts)] = parse(texts) * scale
+        if column in rows:
+            values = np.where(np.isnan(rows[column]), values, rows[column])
+        rows[column] = values
+    return rows
+
+
+def _search_each(regex: re.Pattern[str], lines: Sequence[str]) -> list[str]:
+    return [match[1] if match else "" for match in map(regex.search, lines)]
+
+
+def row_count(rows: Rows) -> int:
+    return len(next(iter(rows.values()), ()))
+
+
+def column_or_nan(rows: Rows, name: str) -> Floats:
+    return rows[name] if name in rows else np.full(row_count(rows), np.nan)
+
+
+def select_rows(rows: Rows, selection: slice | Flags | Ints) -> Rows:
+    return {name: column[selection] for name, column in rows.items()}
+
+
+def concatenate_rows(parts: Sequence[Rows]) -> Rows:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: np.concatenate([column_or_nan(part, name) for part in parts]) for name in names}
