@@ -13,14 +13,14 @@ from flopsight.sources.logs.log import Log
 from flopsight.sources.logs.table import read_table_log
 from flopsight.sources.logs.trainer_state import is_trainer_state, read_trainer_state
 from flopsight.sources.table_chunks import find_layout
-from flopsight.sources.text_blocks import TextInput
+from flopsight.sources.text_blocks import Text
 
 _BLOCKS_TO_DECIDE = 4
 _FRAMEWORKS = ", ".join(dict.fromkeys(log_format.name for log_format in FORMATS))
 
 
 def read_log(
-    texts: Sequence[TextInput], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
+    texts: Sequence[Text], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
 ) -> Log:
     """Reads console output, a table or a Trainer's state.
 
