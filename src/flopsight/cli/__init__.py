@@ -1,1 +1,6 @@
-"""The command line: parsing and wiring only."""
+"""The command line: parsing and wiring only.
+
+Each command is a module. Its docstring is its help, and the first line is its entry in the list of
+commands. `configure` adds its arguments. `handle` runs it and returns the exit status; `**given`
+holds the options that the user gave, under the keywords of the command's function in `api`.
+"""

@@ -24,8 +24,9 @@ def configure(parser: ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def handle(as_json: bool, html: options.PageFile | None, **given: Any) -> int:
-    found = flopsight.benchmark(**given)
-    if found.num_devices == 1 or os.environ.get("RANK", "0") == "0":
-        options.emit(found, as_json, html=html)
-    return 0 if found.complete else 130
+def handle(as_json: bool, html: options.HtmlFile | None, **given: Any) -> int:
+    benchmark = flopsight.benchmark(**given)
+    # Under torchrun every rank has the result, and one prints it.
+    if benchmark.num_devices == 1 or os.environ.get("RANK", "0") == "0":
+        options.emit(benchmark, as_json, html=html)
+    return 0 if benchmark.complete else options.INTERRUPTED_STATUS

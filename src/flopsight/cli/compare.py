@@ -19,13 +19,13 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE")
     parser.add_argument("after", metavar="AFTER")
     options.add_options(parser, flopsight.compare)
-    options.add_report_forms(parser)
+    options.add_output_formats(parser)
 
 
 def handle(
     as_json: bool,
     markdown: bool,
-    html: options.PageFile | None,
+    html: options.HtmlFile | None,
     before: str,
     after: str,
     **given: Any,

@@ -16,7 +16,7 @@ import flopsight
 from flopsight.cli import options
 from flopsight.core.errors import InputError, choice
 
-_FILES = {"rules": "rules.yml", "dashboard": "dashboard.json"}
+_MONITORING_FILES = {"rules": "rules.yml", "dashboard": "dashboard.json"}
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -32,21 +32,22 @@ def configure(parser: ArgumentParser) -> None:
     )
 
 
-def handle(as_json: bool, html: options.PageFile | None, csv: bool, **given: Any) -> int:
+def handle(as_json: bool, html: options.HtmlFile | None, csv: bool, **given: Any) -> int:
     if name := given.pop("print"):
         if html or "prometheus" in given:
             raise InputError("--print asks no server and writes no page. Give it alone.")
-        path = Path(flopsight.__file__).with_name("integrations") / "monitoring"
-        print((path / _FILES[choice(name, list(_FILES), "--print")]).read_text(), end="")
+        folder = Path(flopsight.__file__).with_name("integrations") / "monitoring"
+        file_name = _MONITORING_FILES[choice(name, list(_MONITORING_FILES), "--print")]
+        print((folder / file_name).read_text(), end="")
         return 0
     if "prometheus" not in given:
         raise InputError("no server. Give --prometheus, as in --prometheus http://localhost:9090.")
-    found = flopsight.fleet(**given)
+    fleet = flopsight.fleet(**given)
     if not csv:
-        return options.emit(found, as_json, html=html)
-    from flopsight.reports.wording.fleet import print_csv
+        return options.emit(fleet, as_json, html=html)
+    from flopsight.reports.fleet_csv import print_csv
 
-    print_csv(found)
+    print_csv(fleet)
     if html:
-        html.write(found)
+        html.write(fleet)
     return 0

@@ -18,19 +18,24 @@ from flopsight.reports.result import SCHEMA
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="[MODEL]", nargs="?", help="the same as --model")
-    parser.add_argument("--list", dest="names", action="store_true", help="list built-in names")
+    parser.add_argument(
+        "--list", dest="list_names", action="store_true", help="list built-in names"
+    )
     options.add_options(parser, flopsight.flops)
     options.add_json(parser)
 
 
 def handle(
-    as_json: bool, names: bool, source: str | None, model: str | None = None, **given: Any
+    as_json: bool, list_names: bool, source: str | None, model: str | None = None, **given: Any
 ) -> int:
-    if names:
+    if list_names:
         from flopsight.counting.load_config import built_in
 
-        listed = {"schema": SCHEMA, "findings": [], "models": sorted(built_in())}
-        print(json.dumps(listed, indent=2) if as_json else "\n".join(sorted(built_in())))
+        names = sorted(built_in())
+        if as_json:
+            print(json.dumps({"schema": SCHEMA, "findings": [], "models": names}, indent=2))
+        else:
+            print("\n".join(names))
         return 0
     if source is not None and model is not None:
         raise InputError("the model is given twice. Leave out --model.")

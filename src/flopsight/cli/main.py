@@ -6,6 +6,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NoReturn
 
 from flopsight.cli import (
@@ -21,38 +22,45 @@ from flopsight.cli import (
     run,
     watch,
 )
+from flopsight.cli.options import INTERRUPTED_STATUS
 from flopsight.core import streams
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
 _COMMANDS = (calc, flops, devices, run, report, compare, fleet, roofline, watch, bench, fp8)
+_HELP_WIDTH = 79
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `InputError` for bad arguments, where argparse would exit."""
+
     def _parse_optional(self, arg_string: str) -> Any:
-        """`-6.2s` is a wrong value, and is refused as one."""
+        """Read `-6.2s` as a negative value, not a flag, so that its error says what is wrong."""
         return None if re.match(r"-\.?\d", arg_string) else super()._parse_optional(arg_string)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def _described(summary: str, rest: str) -> str:
-    """The examples come before the options, and are wrapped as a shell would take them."""
-    words, _, examples = rest.partition("examples:\n")
-    lines = textwrap.wrap(
-        f"{summary[0].upper()}{summary[1:]}. {' '.join(words.split())}", 79, break_on_hyphens=False
-    )
-    lines += ["", "examples:"]
-    for example in examples.splitlines():
-        cut = example.rfind(" -", 0, 77) if len(example) > 79 else 0
-        lines += [f"{example[:cut]} \\", f"     {example[cut:]}"] if cut else [example]
-    return "\n".join(lines)
+def _description(summary: str, details: str) -> str:
+    """The top of a command's help: its prose, wrapped, and then its examples."""
+    prose, _, examples = details.partition("examples:\n")
+    paragraph = f"{summary[0].upper()}{summary[1:]}. {' '.join(prose.split())}"
+    lines = textwrap.wrap(paragraph, _HELP_WIDTH, break_on_hyphens=False)
+    return "\n".join([*lines, "", "examples:", *map(_wrap_example, examples.splitlines())])
+
+
+def _wrap_example(example: str) -> str:
+    """Break a long command before a flag, with a backslash, so that it can still be pasted."""
+    if len(example) <= _HELP_WIDTH:
+        return example
+    cut = example.rfind(" -", 0, _HELP_WIDTH - 2)
+    return f"{example[:cut]} \\\n     {example[cut:]}"
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    """Only the `chosen` command gets its options, since that imports its code."""
-    # An abbreviation that works today would break on the day that a like option is added.
+    """The parser. Only the `chosen` command gets its options, since that imports its code."""
+    # An abbreviation that works today would break on the day that a similar option is added.
     parser = _Parser(
         prog="flopsight",
         description="Model FLOPS Utilization that you can trust, for any model.",
@@ -62,49 +70,60 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"flopsight {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in _COMMANDS:
-        summary, _, rest = (module.__doc__ or "").partition("\n")
+        name = module.__name__.rpartition(".")[2]
+        summary, _, details = (module.__doc__ or "").partition("\n")
         command = commands.add_parser(
-            name := module.__name__.rpartition(".")[2],
+            name,
             help=summary,
-            description=_described(summary, rest),
+            description=_description(summary, details),
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if name != chosen:
-            continue
-        module.configure(command)
-        operands = (
-            str(each.metavar) + "..." * (each.nargs == "+")
-            for each in command._get_positional_actions()
-        )
-        command.usage = " ".join(["%(prog)s [options]", *operands])
-        command.set_defaults(handler=module.handle, parser=command)
+        if name == chosen:
+            _configure(command, module)
     return parser
 
 
+def _configure(command: argparse.ArgumentParser, module: ModuleType) -> None:
+    """Give a command its arguments, its handler, and a usage line that does not list every flag."""
+    module.configure(command)
+    operands = [
+        f"{action.metavar}..." if action.nargs == "+" else str(action.metavar)
+        for action in command._get_positional_actions()
+    ]
+    command.usage = " ".join(["%(prog)s [options]", *operands])
+    command.set_defaults(handler=module.handle, parser=command)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status, which is 2 for bad input."""
     try:
-        words = sys.argv[1:] if argv is None else argv
-        chosen = next((word for word in words if not word.startswith("-")), None)
-        arguments, unknown = _parser(chosen).parse_known_args(words)
-        options = vars(arguments)
-        command = options.pop("parser")
-        if unknown:
-            command.error(f"unrecognised arguments: {' '.join(unknown)}")
-        handler: Callable[..., int] = options.pop("handler")
-        if handler is run.handle:
-            # The status is the job's, so it must not depend on our streams.
-            return handler(process_ends=argv is None, **options)
-        status = handler(**options)
-        if sys.stdout:
-            sys.stdout.flush()
+        return _run_command(argv)
     except InputError as error:
         # A mistyped command is quoted, and may hold a URL with a password.
         streams.say(re.sub(r"://[^ ]*@", "://***@", error.with_flags))
         return 2
     except BrokenPipeError:
+        # The reader has gone, as `head` does. Python's own flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED_STATUS
+
+
+def _run_command(argv: Sequence[str] | None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    arguments, unknown = _parser(chosen).parse_known_args(words)
+    options = vars(arguments)
+    command = options.pop("parser")
+    if unknown:
+        command.error(f"unrecognised arguments: {' '.join(unknown)}")
+    handler: Callable[..., int] = options.pop("handler")
+    if handler is run.handle:
+        # The status is the job's, so a failed flush must not change it.
+        return handler(process_ends=argv is None, **options)
+    status = handler(**options)
+    if sys.stdout:
+        sys.stdout.flush()
     return status

@@ -1,4 +1,4 @@
-"""A command's flags, from its function's options, and the forms in which its result is printed."""
+"""What the commands share: flags made from a function's options, and printing a result."""
 
 import json
 import sys
@@ -9,9 +9,12 @@ from typing import Any
 
 from flopsight.api.options.declaration import Section, flag, options_of
 from flopsight.core.errors import InputError
-from flopsight.reports.result import Result
+from flopsight.reports.result import Result, document_of
 
-_SEVERAL_VALUES: dict[str, dict[str, Any]] = {
+# What a shell reports after Ctrl-C: 128 + SIGINT.
+INTERRUPTED_STATUS = 130
+# argparse's settings for each value of `Option.takes`.
+_ARITY_SETTINGS: dict[str, dict[str, Any]] = {
     "one": {},
     "several": {"nargs": "+", "action": "extend"},
     "repeated": {"action": "append"},
@@ -19,20 +22,20 @@ _SEVERAL_VALUES: dict[str, dict[str, Any]] = {
 
 
 def add_options(parser: ArgumentParser, function: Callable[..., Any]) -> None:
-    """A flag for each option of a function in `api`. One that is not given is not passed on."""
+    """Add a flag for each option of a function in `api`. Only given flags are passed on to it."""
     sections: dict[Section | None, _ActionsContainer] = {None: parser}
     for keyword, option in options_of(function).items():
         if option.section and option.section not in sections:
             sections[option.section] = parser.add_argument_group(*option.section)
-        kind: dict[str, Any] = {"action": "store_true"}
+        settings: dict[str, Any] = {"action": "store_true"}
         if option.metavar:
-            kind = {"metavar": option.metavar, **_SEVERAL_VALUES[option.takes]}
+            settings = {"metavar": option.metavar, **_ARITY_SETTINGS[option.takes]}
         sections[option.section].add_argument(
             flag(keyword),
             *option.aliases,
             help=option.help.replace("%", "%%"),
             default=SUPPRESS,
-            **kind,
+            **settings,
         )
 
 
@@ -41,22 +44,26 @@ def add_json(parser: _ActionsContainer) -> None:
 
 
 def add_html(parser: ArgumentParser) -> None:
-    parser.add_argument("--html", metavar="FILE", type=PageFile, help="also write one page")
+    parser.add_argument("--html", metavar="FILE", type=HtmlFile, help="also write one page")
 
 
-class PageFile:
-    """It is tried before any work, and no other file than such a page is ever replaced."""
+class HtmlFile:
+    """The file that `--html` names.
+
+    It is checked while the arguments are parsed, so that a bad path fails before any work is done.
+    An existing file is replaced only if it is empty or flopsight wrote it.
+    """
 
     def __init__(self, name: str) -> None:
         if name == "-":
             raise ArgumentTypeError("give the name of a file")
         self._path = Path(name).expanduser()
         try:
-            was_there = self._path.exists()
+            existed = self._path.exists()
             with self._path.open("ab+") as file:
                 file.seek(0)
                 head = file.read(256)
-            if not was_there:
+            if not existed:
                 self._path.unlink()
         except OSError as error:
             raise ArgumentTypeError(f"cannot write {name}: {error.strerror}") from None
@@ -70,7 +77,8 @@ class PageFile:
             raise InputError(f"cannot write {self._path}: {error.strerror}.") from None
 
 
-def add_report_forms(parser: ArgumentParser) -> None:
+def add_output_formats(parser: ArgumentParser) -> None:
+    """Add `--html`, and a choice of `--json` or `--markdown`."""
     add_html(parser)
     output = parser.add_mutually_exclusive_group()
     add_json(output)
@@ -78,9 +86,9 @@ def add_report_forms(parser: ArgumentParser) -> None:
 
 
 def emit(
-    result: Result, as_json: bool, markdown: bool = False, html: PageFile | None = None
+    result: Result, as_json: bool, markdown: bool = False, html: HtmlFile | None = None
 ) -> int:
-    """Returns the exit status."""
+    """Print the result, write any HTML file, and return the exit status: 1 if a gate failed."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     if as_json:
@@ -88,9 +96,9 @@ def emit(
     elif markdown:
         print(result.to_markdown())
     else:
-        from flopsight.reports.text import show
+        from flopsight.reports.text import print_document
 
-        show(result)
+        print_document(document_of(result))
     if html:
         html.write(result)
     gate = getattr(result, "gate", None)

@@ -22,10 +22,10 @@ def configure(parser: ArgumentParser) -> None:
         "paths", metavar="PATH", nargs="+", help="a meter's folder, a log, traces, counters"
     )
     options.add_options(parser, flopsight.report)
-    options.add_report_forms(parser)
+    options.add_output_formats(parser)
 
 
 def handle(
-    as_json: bool, markdown: bool, html: options.PageFile | None, paths: list[str], **given: Any
+    as_json: bool, markdown: bool, html: options.HtmlFile | None, paths: list[str], **given: Any
 ) -> int:
     return options.emit(flopsight.report(*paths, **given), as_json, markdown, html)

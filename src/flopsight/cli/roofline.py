@@ -18,5 +18,5 @@ def configure(parser: ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def handle(as_json: bool, html: options.PageFile | None, **given: Any) -> int:
+def handle(as_json: bool, html: options.HtmlFile | None, **given: Any) -> int:
     return options.emit(flopsight.roofline(**given), as_json, html=html)

@@ -17,7 +17,7 @@ import flopsight
 from flopsight.cli import options
 from flopsight.core import streams
 from flopsight.core.finding_codes import Code
-from flopsight.reports.result import Result
+from flopsight.reports.result import Result, document_of
 
 _NO_REPORT = Code.NO_STEPS.warning(
     message="No torch model was trained, so there is no report.",
@@ -36,12 +36,12 @@ def configure(parser: ArgumentParser) -> None:
 
 def handle(
     as_json: bool,
-    html: options.PageFile | None,
+    html: options.HtmlFile | None,
     command: list[str],
     process_ends: bool,
     **given: Any,
 ) -> int:
-    """Returns the job's status, which no signal and no fault in the reporting may replace."""
+    """Run the job and return its exit status, which no signal or error in reporting may replace."""
     from flopsight.integrations.process import StatusGuard, pass_on_status
 
     if command[:1] == ["--"]:
@@ -49,10 +49,10 @@ def handle(
     guard = StatusGuard()
     try:
         finished = flopsight.run(command, on_exit=guard.job_ended, **given)
-        with _faults_said():
+        with _print_errors():
             _print_report(finished.report, as_json)
         if html and finished.report:
-            with _faults_said():
+            with _print_errors():
                 html.write(finished.report)
     finally:
         guard.close(process_ends)
@@ -60,7 +60,8 @@ def handle(
 
 
 @contextmanager
-def _faults_said() -> Iterator[None]:
+def _print_errors() -> Iterator[None]:
+    """Print any error to standard error, and carry on."""
     try:
         yield
     except Exception as error:
@@ -72,10 +73,10 @@ def _print_report(report: Result | None, as_json: bool) -> None:
         result = report or Result(findings=(_NO_REPORT,))
         streams.write(sys.stdout, json.dumps({"mfu": None, **result.to_dict()}) + "\n", wait=True)
     elif report and sys.stderr:
-        from flopsight.reports.text import plain_text, show
+        from flopsight.reports.text import print_document
 
         if sys.stderr.isatty():
             print(file=sys.stderr)
-            show(report, stderr=True)
+            print_document(document_of(report), stderr=True)
         else:
-            streams.write(sys.stderr, f"\n{plain_text(report)}\n", wait=True)
+            streams.write(sys.stderr, f"\n{report}\n", wait=True)

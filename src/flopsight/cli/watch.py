@@ -24,8 +24,8 @@ def configure(parser: ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def handle(as_json: bool, html: options.PageFile | None, quiet: bool, **given: Any) -> int:
-    from flopsight.reports.wording.inference import live_lines
+def handle(as_json: bool, html: options.HtmlFile | None, quiet: bool, **given: Any) -> int:
+    from flopsight.reports.wording.serving import poll_printer
 
-    shown = None if quiet else live_lines(lambda line: print(line, file=sys.stderr))
-    return options.emit(flopsight.watch(on_poll=shown, **given), as_json, html=html)
+    on_poll = None if quiet else poll_printer(lambda line: print(line, file=sys.stderr))
+    return options.emit(flopsight.watch(on_poll=on_poll, **given), as_json, html=html)

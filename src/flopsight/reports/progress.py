@@ -1,4 +1,4 @@
-"""A progress bar on standard error, if that is a terminal."""
+"""Progress displays on standard error. They show nothing unless it is a terminal."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from rich.console import Console
 
-from flopsight.reports.blocks import printable
+from flopsight.reports.document import printable
 
 Item = TypeVar("Item")
 
 
-def counted(items: Iterable[Item], total: int, what: str) -> Iterator[Item]:
+def counted(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
+    """Yield the items, with a bar that counts them."""
     console = Console(stderr=True, force_jupyter=False)
     if not console.is_terminal:
         yield from items
@@ -21,14 +22,14 @@ def counted(items: Iterable[Item], total: int, what: str) -> Iterator[Item]:
 
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
     with progress.Progress(
-        what, *columns, console=console, transient=True, redirect_stdout=False
+        label, *columns, console=console, transient=True, redirect_stdout=False
     ) as bar:
         yield from bar.track(items, total)
 
 
 @contextmanager
-def fraction(what: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function that is told the share that is done."""
+def fraction(label: str) -> Iterator[Callable[[float], None]]:
+    """Show a bar, and yield a function that sets it to the share that is done."""
     console = Console(stderr=True, force_jupyter=False)
     if not console.is_terminal:
         yield lambda done: None
@@ -36,22 +37,26 @@ def fraction(what: str) -> Iterator[Callable[[float], None]]:
     from rich import progress
 
     columns = progress.BarColumn(), progress.TimeElapsedColumn()
-    with progress.Progress(what, *columns, console=console, transient=True) as bar:
-        task = bar.add_task(what, total=1)
+    with progress.Progress(label, *columns, console=console, transient=True) as bar:
+        task = bar.add_task(label, total=1)
         yield lambda done: bar.update(task, completed=done)
 
 
 @contextmanager
 def status(*, quiet: bool = False) -> Iterator[Callable[[str], None]]:
-    """Gives a function that is told what goes on. No thread draws it, which would take time."""
-    console, start = Console(stderr=True, force_jupyter=False), time.monotonic()
+    """Show a status line, and yield a function that sets its text.
+
+    Only that function redraws it, since a drawing thread would take time from a measurement.
+    """
+    console = Console(stderr=True, force_jupyter=False)
+    start = time.monotonic()
     if quiet or not console.is_terminal:
-        yield lambda words: None
+        yield lambda text: None
         return
     from rich.live import Live
     from rich.text import Text
 
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
-        yield lambda words: live.update(
-            Text(f"{time.monotonic() - start:4.0f} s  {printable(words)}"), refresh=True
+        yield lambda text: live.update(
+            Text(f"{time.monotonic() - start:4.0f} s  {printable(text)}"), refresh=True
         )

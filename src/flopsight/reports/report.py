@@ -13,14 +13,17 @@ if TYPE_CHECKING:
     from flopsight.reports.results.training import LoggedFigures, RecordDetails, RunTotals, World
 
 SECTIONS = ("breakdown", "hardware_counters", "logged", "totals", "world", "recorded", "serving")
-# Our own type check takes this as false, so that this package's code must go through the sections.
+# mypy is configured to take this as false, so that this package's code must name the section.
 HAS_FLAT_KEYS = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """`status` is within, above or below, with -band or -peers; near, under, below or above,
-    with -ceiling; above-peak; or not-judged."""
+    """A judgement of whether an MFU is good, with the range of MFU (`band`) that it is judged by.
+
+    `status` is within, above or below, with -band or -peers; near, under, below or above, with
+    -ceiling; above-peak; or not-judged.
+    """
 
     status: str
     message: str
@@ -30,7 +33,7 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Peer:
-    """A published run. `mfu` is by the report's own convention and peak."""
+    """A published run like this one. Its `mfu` is by the report's own convention and peak."""
 
     id: str
     model: str
@@ -46,7 +49,7 @@ class Peer:
 
 @dataclass(frozen=True, kw_only=True)
 class Noise:
-    """The standard error of the speed, as a share of it, from so many stretches of the run."""
+    """The standard error of a speed, as a share of it, estimated from `stretches` of the run."""
 
     relative_error: float
     stretches: int
@@ -132,7 +135,7 @@ class Report(Result):
 
     @property
     def ofu(self) -> float | None:
-        """The hardware counters' own figure, if there are any."""
+        """The utilization that the hardware counters show, if there are any."""
         return self.hardware_counters.ofu if self.hardware_counters else None
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,51 +1,72 @@
-"""What commands and functions return. Field names are the JSON keys."""
+"""`Result`: the base class of what commands and functions return."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flopsight.core.finding import Finding
+
+if TYPE_CHECKING:
+    from flopsight.reports.document import Document
 
 SCHEMA = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Prints as the command's text; `to_dict` is what `--json` prints."""
+    """A command's result. It prints as the command's text, and its fields are the JSON keys.
+
+    The layouts are imported on first use, so that JSON loads neither rich nor jinja2.
+    """
 
     findings: tuple[Finding, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        data = _plain(asdict(self))
+        """What `--json` prints."""
+        data = _json_value(asdict(self))
         findings = data.pop("findings")
         return {"schema": SCHEMA, **data, "findings": findings}
 
     def to_html(self) -> str:
         """The page that `--html` writes."""
-        from flopsight.reports.html import html
+        from flopsight.reports.html import render_html
 
-        return html(self)
+        return render_html(document_of(self))
 
     def to_markdown(self) -> str:
-        from flopsight.reports.markdown import markdown
+        """What `--markdown` prints."""
+        from flopsight.reports.markdown import render_markdown
 
-        return markdown(self)
+        return render_markdown(document_of(self))
 
     def __str__(self) -> str:
-        from flopsight.reports.text import plain_text
+        from flopsight.reports.text import render_text
 
-        return plain_text(self)
+        return render_text(document_of(self))
 
 
-def _plain(value: Any) -> Any:
+def document_of(result: Result) -> "Document":
+    """What the result shows, in any layout.
+
+    This is the one import cycle in `reports`. A result prints itself, so it needs the wording,
+    and the wording imports every kind of result. The layouts know only `Document`.
+    """
+    from flopsight.reports.wording.dispatch import build_document
+
+    return build_document(result)
+
+
+def _json_value(value: Any) -> Any:
     if isinstance(value, dict):
-        # `pass` is the word that users know, and no legal field name.
-        return {"pass" if key == "pass_" else key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        # `pass` is the word that users know, but it is not a legal field name.
+        return {"pass" if key == "pass_" else key: _json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_value(item) for item in value]
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
-    """Whether a `value` met the `limit` that a CI job set."""
+    """The outcome of a CI check: whether a `value` met the `limit` that the user set."""
 
     passed: bool
     limit: float

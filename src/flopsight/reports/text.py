@@ -1,85 +1,94 @@
-"""Results for a terminal. Everything is `Text`, so that no user's string is read as markup."""
+"""Lays out a document for a terminal. Every string becomes a `Text`, so none is read as markup."""
 
 import io
-from collections.abc import Iterable, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from flopsight.core.finding import Finding
-from flopsight.reports import blocks, document
-from flopsight.reports.result import Result
+from flopsight.reports.document import Block, Document, Facts, Table, printable
 
 WIDTH = 80
-_SHORT = 16
+_INDENT = (0, 0, 0, 2)
+# In a table that is too wide, a text column wraps only if it is wider than this.
+_MAX_UNWRAPPED_WIDTH = 16
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 
 
-def show(result: Result, *, stderr: bool = False) -> None:
+def print_document(document: Document, *, stderr: bool = False) -> None:
+    """Print in colour on a terminal, and as plain text anywhere else."""
     console = Console(stderr=stderr, highlight=False)
     if console.is_terminal:
-        console.print(_render(result), width=min(console.width, WIDTH))
+        console.print(_layout(document), width=min(console.width, WIDTH))
     else:
-        print(plain_text(result), file=console.file)
+        print(render_text(document), file=console.file)
 
 
-def plain_text(result: Result) -> str:
+def render_text(document: Document) -> str:
     buffer = io.StringIO()
-    Console(file=buffer, width=WIDTH, color_system=None, force_jupyter=False).print(_render(result))
+    console = Console(file=buffer, width=WIDTH, color_system=None, force_jupyter=False)
+    console.print(_layout(document))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def _text(words: str, style: str = "") -> Text:
-    return Text(blocks.printable(words), style=style)
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
 
 
-def _render(result: Result) -> RenderableType:
-    sections = map(_block, document.blocks(result))
-    return Group(*[part for section in sections for part in (Text(), section)][1:])
+def _layout(document: Document) -> RenderableType:
+    """The blocks, with a blank line between them."""
+    parts: list[RenderableType] = []
+    for block in document.text_blocks():
+        if parts:
+            parts.append(Text())
+        parts.append(_block(block))
+    return Group(*parts)
 
 
-def _block(block: blocks.Block) -> RenderableType:
+def _block(block: Block) -> RenderableType:
     if isinstance(block, Finding):
         return _finding(block)
-    if isinstance(block, blocks.Words):
-        return _text(*block)
-    return _facts(block.rows) if isinstance(block, blocks.Facts) else _table(*block)
+    if isinstance(block, Facts):
+        return _facts(block)
+    if isinstance(block, Table):
+        return _table(block)
+    return _text(block.text, block.style)
 
 
-def _facts(rows: Iterable[tuple[str, str]]) -> RenderableType:
-    grid = Table.grid(padding=(0, 2))
+def _facts(facts: Facts) -> RenderableType:
+    grid = RichTable.grid(padding=(0, 2))
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
-    for label, value in rows:
+    for label, value in facts.rows:
         grid.add_row(_text(label, "dim"), _text(value))
-    return Padding(grid, (0, 0, 0, 2), expand=False)
+    return Padding(grid, _INDENT, expand=False)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> RenderableType:
-    """Words and headers wrap, and figures never do."""
-    table, rows = Table(box=None, padding=(0, 0, 0, 2), header_style="dim"), list(rows)
-    widths = [
-        max([len(row[n]) for row in rows] + [*map(len, name.split()), 0])
-        for n, name in enumerate(header)
-    ]
-    roomy = (
-        sum(max(width, len(name)) + 2 for width, name in zip(widths, header, strict=True)) <= WIDTH
-    )
-    for index, name in enumerate(header):
-        table.add_column(
+def _table(table: Table) -> RenderableType:
+    """If the table is too wide, its headers and long texts wrap. Figures never do."""
+    # A column needs room for its longest cell, and for the longest word of its header.
+    columns = list(zip(table.header, *table.rows, strict=True))
+    min_widths = [max(map(len, [*name.split(), *cells]), default=0) for name, *cells in columns]
+    fits = sum(max(map(len, column)) + 2 for column in columns) <= WIDTH
+
+    grid = RichTable(box=None, padding=_INDENT, header_style="dim")
+    for index, (name, min_width) in enumerate(zip(table.header, min_widths, strict=True)):
+        is_text = index < table.text_columns
+        may_wrap = is_text and min_width > _MAX_UNWRAPPED_WIDTH
+        grid.add_column(
             _text(name),
-            justify="left" if index < left else "right",
+            justify="left" if is_text else "right",
             overflow="fold",
-            width=None if roomy or (index < left and widths[index] > _SHORT) else widths[index],
+            width=None if fits or may_wrap else min_width,
         )
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return table
+    for row in table.rows:
+        grid.add_row(*map(_text, row))
+    return grid
 
 
 def _finding(finding: Finding) -> RenderableType:
     title = _text(f"{finding.severity}: {finding.code}", f"bold {_COLOURS[finding.severity]}")
     body = Group(_text(finding.message), _text(f"Next: {finding.action}"))
-    return Group(title, Padding(body, (0, 0, 0, 2)))
+    return Group(title, Padding(body, _INDENT))

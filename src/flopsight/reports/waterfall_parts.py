@@ -1,23 +1,38 @@
-"""The parts of the waterfall, in its order: each stable code, with the words that show it."""
+"""The stable codes of the waterfall's parts, and their labels.
+
+The waterfall divides a run's time into losses, from 100% of the peak down to the MFU.
+"""
 
 from flopsight.core.kernel_classes import ATTENTION, COLLECTIVES, MATMUL, MEMORY_BOUND
 
-DATA, LAUNCH, SYNC, OTHER_IDLE = IDLE = ("idle-data", "idle-launch", "idle-sync", "idle-other")
-BUBBLE, WAIT, COPIES = "pipeline-bubble", "comm-wait", "copies"
-RECOMPUTE, PADDING, UNREACHABLE = "recompute", "padding", "unreachable"
-MODEL, UNEXPLAINED = "model-arithmetic", "unexplained"
 OTHER_PHASES = "other-phases"
-GENERATION, FROZEN, OPTIMIZER = "generation", "frozen-models", "optimizer-matmuls"
+GENERATION = "generation"
+FROZEN = "frozen-models"
+DATA = "idle-data"
+LAUNCH = "idle-launch"
+SYNC = "idle-sync"
+OTHER_IDLE = "idle-other"
+BUBBLE = "pipeline-bubble"
+WAIT = "comm-wait"
+COPIES = "copies"
+RECOMPUTE = "recompute"
+OPTIMIZER = "optimizer-matmuls"
+PADDING = "padding"
+UNREACHABLE = "unreachable"
+UNEXPLAINED = "unexplained"
+MODEL = "model-arithmetic"
 
+# The parts that lie outside the training steps.
 OUTSIDE = (
     *("start-up", "compilation", "warm-up", "data", "checkpoint", "evaluation", OTHER_PHASES),
     *("stall", "between-steps", "restart", "profiler", "meter", "shutdown"),
 )
-# By the class of the kernels.
+# The code for each class of kernels.
 COMM = {kind: f"comm-{kind.replace('communication', 'other')}" for kind in COLLECTIVES}
 MEMORY = {kind: f"memory-{kind.replace('memory', 'other')}" for kind in MEMORY_BOUND}
 BELOW_PEAK = {group: f"{group}-below-peak" for group in (MATMUL, ATTENTION)}
 
+# Each part's label, in the waterfall's order.
 WORDS = {
     **{name: name for name in OUTSIDE},
     GENERATION: "generation, beyond its arithmetic",

@@ -1,45 +1,33 @@
-"""A result as one self-contained page. Jinja escapes every word, and `charts` those in a chart."""
+"""Lays out a document as one self-contained HTML file.
 
+Jinja escapes all text, apart from the text in charts, which `figures` escapes.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 import jinja2
 
 from flopsight.core.finding import Finding
 from flopsight.core.version import __version__
-from flopsight.reports import blocks
-from flopsight.reports.html import other_pages, report_page
-from flopsight.reports.html.elements import Chart, Page
-from flopsight.reports.report import Report
-from flopsight.reports.result import Result
-from flopsight.reports.results.benchmark import Benchmark
-from flopsight.reports.results.comparison import Compared
-from flopsight.reports.results.fleet import Fleet
-from flopsight.reports.results.inference import Roofline
+from flopsight.reports.charts import BarChart
+from flopsight.reports.document import (
+    Block,
+    Document,
+    Facts,
+    Section,
+    Table,
+    TextOnly,
+    printable,
+    visible_blocks,
+)
+from flopsight.reports.html.figures import plotly_figure
 
 
-def _page(result: Result) -> Page:
-    if isinstance(result, Report):
-        return report_page.page(result)
-    if isinstance(result, Compared):
-        return other_pages.compared(result)
-    if isinstance(result, Fleet):
-        return other_pages.of_fleet(result)
-    if isinstance(result, Roofline):
-        return other_pages.roofline(result)
-    return (
-        other_pages.benchmark(result)
-        if isinstance(result, Benchmark)
-        else other_pages.plain(result)
-    )
-
-
-def html(result: Result) -> str:
+def render_html(document: Document) -> str:
     from plotly.offline import get_plotlyjs
 
-    page = _page(result)
-    sections = [
-        each._replace(blocks=[b for b in each.blocks if _filled(b)]) for each in page.sections
-    ]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -47,18 +35,42 @@ def html(result: Result) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters["words"] = blocks.printable
-    kinds = {"chart": Chart, "table": blocks.Table, "facts": blocks.Facts, "finding": Finding}
-    for name, kind in kinds.items():
-        environment.tests[name] = lambda block, kind=kind: isinstance(block, kind)
-    drawn = any(isinstance(block, Chart) for each in sections for block in each.blocks)
+    environment.filters.update(printable=printable, plotly_figure=plotly_figure)
+    environment.tests.update(
+        table=lambda block: isinstance(block, Table),
+        facts=lambda block: isinstance(block, Facts),
+        finding=lambda block: isinstance(block, Finding),
+    )
+    sections = list(_visible_sections(document))
+    has_charts = any(section.chart for section in sections)
     return environment.get_template("page.html").render(
-        page=page,
-        sections=[each for each in sections if each.blocks],
+        first_screen=document.first_screen,
+        sections=sections,
         version=__version__,
-        plotly=get_plotlyjs() if drawn else None,
+        plotly=get_plotlyjs() if has_charts else None,
     )
 
 
-def _filled(block: object) -> bool:
-    return bool(block.rows) if isinstance(block, blocks.Facts | blocks.Table) else block is not None
+def _visible_sections(document: Document) -> Iterator[Section]:
+    """The sections in HTML's order, with one for each title and none that is empty."""
+    in_order = sorted(document.sections, key=lambda section: section.placement)
+    for _, group in groupby(in_order, key=lambda section: section.title):
+        parts = list(group)
+        blocks = _visible_blocks(parts)
+        chart = parts[0].chart
+        if isinstance(chart, BarChart) and not chart.bars:
+            chart = None
+        if blocks or chart:
+            yield parts[0]._replace(blocks=blocks, chart=chart)
+
+
+def _visible_blocks(sections: Iterable[Section]) -> list[Block]:
+    """The sections' blocks. Neighbouring facts become one list, so that their values line up."""
+    blocks: list[Block] = []
+    for section in sections:
+        for block in visible_blocks(section.blocks, without=TextOnly):
+            if isinstance(block, Facts) and blocks and isinstance(blocks[-1], Facts):
+                blocks[-1] = Facts([*blocks[-1].rows, *block.rows])
+            elif not isinstance(block, Table) or block.rows:
+                blocks.append(block)
+    return blocks

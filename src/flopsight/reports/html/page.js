@@ -1,8 +1,9 @@
+// Draws each chart from the JSON that follows it, in the colours of the current theme.
 function draw() {
   const style = getComputedStyle(document.body);
   const colour = (name) => style.getPropertyValue(name).trim();
-  const themed = (key, value) => {
-    const resolve = (each) => (typeof each === "string" && colour(each)) || each;
+  const resolveColours = (key, value) => {
+    const resolve = (item) => (typeof item === "string" ? colour(item) || item : item);
     if (!key.endsWith("color")) return value;
     return Array.isArray(value) ? value.map(resolve) : resolve(value);
   };
@@ -10,16 +11,16 @@ function draw() {
     gridcolor: colour("--line"), zerolinecolor: colour("--plain"), zeroline: false,
     automargin: true, fixedrange: true, color: colour("--soft"),
   };
-  for (const place of document.querySelectorAll(".chart")) {
-    const { data, layout } = JSON.parse(place.nextElementSibling.textContent, themed);
-    const whole = {
+  for (const chart of document.querySelectorAll(".chart")) {
+    const { data, layout } = JSON.parse(chart.nextElementSibling.textContent, resolveColours);
+    const fullLayout = {
       paper_bgcolor: colour("--paper"), plot_bgcolor: colour("--paper"), separators: ".,",
       font: { family: style.fontFamily, size: 13, color: colour("--ink") },
       margin: { l: 8, r: 16, t: 8, b: 8 },
       legend: { orientation: "h", x: 0, y: 1.04, yanchor: "bottom", traceorder: "normal" },
       ...layout, xaxis: { ...axis, ...layout.xaxis }, yaxis: { ...axis, ...layout.yaxis },
     };
-    Plotly.react(place, data, whole, { displayModeBar: false, responsive: true });
+    Plotly.react(chart, data, fullLayout, { displayModeBar: false, responsive: true });
   }
   document.body.dataset.drawn = "yes";
 }

@@ -1,5 +1,8 @@
-"""What `bench` returns and saves. Field names are the JSON keys and the stored format: add a field
-with a default, and never rename or remove one."""
+"""What `bench` returns and saves.
+
+Field names are the JSON keys and the stored format: add a field with a default, and never rename or
+remove one.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +16,10 @@ DTYPES = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 
 
 class Shape(NamedTuple):
-    """An m × k matrix times a k × n one. In `layout`, t marks an operand that is stored turned."""
+    """The shape of a matmul: an m × k matrix times a k × n one.
+
+    `layout` has a letter for each operand: t if it is stored transposed, and n if not.
+    """
 
     m: int
     n: int
@@ -31,10 +37,11 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Held:
-    """`rate` is the work that was completed in one continuous window, over its `seconds`.
+    """A sustained rate: the work completed in one continuous window, over its `seconds`.
 
-    `interval` holds it with 95% confidence. `drift` is the last third's rate over the first's,
-    less 1. `settled` says whether the rate had stopped moving first, where that was waited for.
+    `interval` is its 95% confidence interval. `drift` is the last third's rate over the first
+    third's, less 1. `settled` says whether the rate was steady before the window began, if the
+    benchmark waited for that.
     """
 
     rate: float
@@ -51,9 +58,10 @@ class Held:
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulRate:
-    """`status` is measured, unsupported or wrong, and only the first has rates. `shape` is m, n, k.
+    """The best matmul rate in one dtype, which was reached at `shape` (m, n, k).
 
-    `error` is the product's, relative to one in fp64.
+    `status` is measured, unsupported or wrong, and only a measured one has rates. `error` is the
+    relative error of the output against a matmul in fp64.
     """
 
     dtype: str
@@ -71,9 +79,10 @@ class MatmulRate:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
-    """One product of a model, which is `share` of its FLOPs. A huge one is timed smaller.
+    """The measured rate of one of a model's matmuls, which makes up `share` of its FLOPs.
 
-    Its `misaligned` size, if padded to `padded`, made it `padded_speedup` times as fast.
+    A huge matmul is timed at a smaller `timed_shape`. If one size is `misaligned`, padding it to
+    `padded` made the matmul `padded_speedup` times as fast.
     """
 
     components: tuple[str, ...]
@@ -89,6 +98,8 @@ class ModelShape:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryRate:
+    """The memory bandwidth that one kernel sustained."""
+
     kernel: str
     bytes_per_s: float
     window: Held
@@ -96,6 +107,8 @@ class MemoryRate:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchRate:
+    """A workload's throughput at one batch size."""
+
     batch: int
     samples_per_s: float
     mfu: float | None = None
@@ -103,9 +116,10 @@ class BatchRate:
 
 @dataclass(frozen=True, kw_only=True)
 class Saturation:
-    """A model's throughput at its best batch, which `window` measured after the `curve`.
+    """A workload's throughput at its best batch size, which was found by the sweep in `curve`.
 
-    `stopped` is saturated, memory, time or max-batch. If no batch fits, there are no rates.
+    `window` measured that batch afterwards. `stopped` says why the sweep ended: saturated, memory,
+    time or max-batch. If no batch fits, there are no rates.
     """
 
     name: str
@@ -126,7 +140,11 @@ class Saturation:
 
 @dataclass(frozen=True, kw_only=True)
 class Spread:
-    """One figure on every rank. `cost` is the share of their mean that waiting for one loses."""
+    """One measurement on every rank, and how much the ranks differ.
+
+    `spread` is the fastest over the slowest, less 1. `cost` is the share of the mean rate that a
+    job loses by waiting for the `slowest` rank.
+    """
 
     name: str
     values: tuple[float, ...]
@@ -137,9 +155,10 @@ class Spread:
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark(Result):
-    """Every rate is one device's, and of several, the slowest's. `ranks` say where each one is.
+    """The measured speed of a device, for one `kind` of benchmark.
 
-    The rates at the top are those of `dtype`. A benchmark that was interrupted is not `complete`.
+    Every rate is of one device. With several devices it is the slowest one's, and `ranks` say where
+    each device is. The top-level rates are in `dtype`. An interrupted benchmark is not `complete`.
     """
 
     format: str = FORMAT

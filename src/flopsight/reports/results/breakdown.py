@@ -1,11 +1,17 @@
-"""Where the peak went. Field names are the JSON keys; times are means over the ranks."""
+"""The section of a report on where the time went.
+
+Field names are the JSON keys. Times are means over the ranks.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """`share` is of the window, and so of the peak. What is not `measured` is modelled."""
+    """One part of the waterfall, named by a code of `waterfall_parts`.
+
+    `share` is of the window, and therefore of the peak. A part that is not `measured` is modelled.
+    """
 
     name: str
     seconds: float
@@ -15,7 +21,10 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Fix:
-    """Without `seconds`, the waterfall's MFU would be higher by `mfu_gain`."""
+    """A loss worth fixing, named by its finding's code.
+
+    Without its `seconds`, the waterfall's MFU would be higher by `mfu_gain`.
+    """
 
     code: str
     seconds: float
@@ -24,7 +33,10 @@ class Fix:
 
 @dataclass(frozen=True, kw_only=True)
 class RankTimes:
-    """Each is the length of a union of intervals. `wait_s` is the exposed wait for other ranks."""
+    """How one rank spent a trace. Each time is the length of a union of intervals.
+
+    `wait_s` is the part of the exposed communication that is spent waiting for other ranks.
+    """
 
     rank: int
     window_s: float
@@ -37,7 +49,10 @@ class RankTimes:
 
 @dataclass(frozen=True, kw_only=True)
 class Collective:
-    """`exposed_s` is not hidden behind compute, and holds `wait_s`."""
+    """The totals of one kind of collective, such as all-reduce.
+
+    `exposed_s` is the time that is not hidden behind compute, and it includes `wait_s`.
+    """
 
     name: str
     calls: float
@@ -48,7 +63,11 @@ class Collective:
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
-    """`intensity` is FLOPs for each byte. `roofline_share` is of what its `bound` allows."""
+    """The totals of one operator at one set of input shapes in a trace.
+
+    `intensity` is FLOPs per byte. `roofline_share` is its rate over the rate that its `bound`
+    (compute or memory) allows.
+    """
 
     name: str
     shapes: tuple[tuple[int, ...], ...]
@@ -65,7 +84,7 @@ class Operator:
 
 @dataclass(frozen=True, kw_only=True)
 class Bubble:
-    """A pipeline's idle share of a step, beside what a plain schedule of equal stages has."""
+    """A pipeline's idle share of a step, with the share in theory for a plain, even schedule."""
 
     share: float
     stages: int | None
@@ -75,7 +94,10 @@ class Bubble:
 
 @dataclass(frozen=True, kw_only=True)
 class Ceiling:
-    """What no kernel could pass. `basis` is user, clock, measured, telemetry or catalogue."""
+    """The rate that no kernel can exceed on this device, which may be under the peak.
+
+    `basis` is user, clock, measured, telemetry or catalogue.
+    """
 
     flops_per_s: float
     basis: str
@@ -85,7 +107,7 @@ class Ceiling:
 
 @dataclass(frozen=True, kw_only=True)
 class Straggler:
-    """A rank that delays each step by `delay_s`, which is `share` of it."""
+    """A slow rank, which delays each step by `delay_s`. `share` is that delay over the step."""
 
     rank: int
     delay_s: float
@@ -95,7 +117,11 @@ class Straggler:
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
-    """The waterfall's parts are disjoint and sum to `window_s`. The second half needs traces."""
+    """The waterfall from the peak down to the MFU, with its evidence.
+
+    The waterfall's parts are disjoint and sum to `window_s`. The fields from `traces` on need
+    profiler traces.
+    """
 
     waterfall: tuple[Part, ...] = ()
     window: str | None = None

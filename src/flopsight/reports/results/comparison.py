@@ -7,7 +7,10 @@ from flopsight.reports.result import Gate, Result
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    """`status` is same, rescored, differs or unknown. `before` and `after` are words."""
+    """Whether the two sides agree on one thing, such as the model or the precision.
+
+    `status` is same, rescored, differs or unknown. `before` and `after` are text for display.
+    """
 
     name: str
     status: str
@@ -17,7 +20,7 @@ class Check:
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    """`change` is after over before, less 1. `interval` holds it with 95% confidence."""
+    """The change in one metric: `after` over `before`, less 1, with its 95% confidence interval."""
 
     name: str
     before: float
@@ -28,7 +31,7 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class Move:
-    """A part of the waterfall: its shares, and its seconds in one step where those are known."""
+    """The change in one part of the waterfall: its shares, and its seconds per step if known."""
 
     name: str
     before: float
@@ -40,9 +43,10 @@ class Move:
 
 @dataclass(frozen=True, kw_only=True)
 class Compared(Result):
-    """`metric` leads, and is the first of `changes`. `outcome` is better, worse, noise or unknown.
+    """A comparison of two runs or two benchmarks.
 
-    `comparable` says whether the two MFUs stand on one basis.
+    `metric` names the main one of `changes`, which comes first. `outcome` is better, worse, noise
+    or unknown. `comparable` says whether the two MFUs have the same basis.
     """
 
     before: str

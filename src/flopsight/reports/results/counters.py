@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Readings:
-    """Means over all samples. `busy_ofu` and `held_clock_hz` leave out the idle ones."""
+    """Hardware counters averaged over all samples.
+
+    `busy_ofu` and `held_clock_hz` leave out the idle samples.
+    """
 
     gpu_util: float | None
     sm_active: float | None
@@ -24,7 +27,7 @@ class Readings:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuReadings(Readings):
-    """`slower_by` is the share of its peers' speed that a straggler lacks."""
+    """The readings of one GPU. A straggler is `slower_by` that share of the other GPUs' speed."""
 
     name: str
     device: str | None
@@ -33,9 +36,10 @@ class GpuReadings(Readings):
 
 @dataclass(frozen=True, kw_only=True)
 class PowerFit:
-    """Watts = `intercept_w` + `slope_w` × the points of MFU or OFU, as `against` says.
+    """A straight-line fit of one device's power to its MFU or OFU, whichever `against` names.
 
-    `mean_error` is the mean of the absolute errors, each as a share of its watts.
+    Watts = `intercept_w` + `slope_w` × percentage points. `mean_error` is the mean absolute error,
+    with each error as a share of its watts.
     """
 
     device: str | None
@@ -49,7 +53,10 @@ class PowerFit:
 
 @dataclass(frozen=True, kw_only=True)
 class HardwareCounters:
-    """`power_w` is one device's. `mfu_from_power` comes only from a fit of the same device."""
+    """The section of a report that comes from GPU counters, for all GPUs together and for each.
+
+    `power_w` is of one device. `mfu_from_power` comes only from a fit of the same device.
+    """
 
     ofu: float | None = None
     counter_sources: tuple[str, ...] = ()

@@ -8,7 +8,7 @@ from flopsight.reports.result import Result
 
 @dataclass(frozen=True, kw_only=True)
 class Devices(Result):
-    """Catalogue entries, and what this machine has."""
+    """Entries of the device catalogue, and the `local` devices of this machine."""
 
     devices: tuple[Device, ...]
     local: tuple[LocalDevice, ...] = ()

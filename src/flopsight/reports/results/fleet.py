@@ -7,7 +7,7 @@ from flopsight.reports.result import Result
 
 @dataclass(frozen=True, kw_only=True)
 class FleetJob:
-    """A job, or whatever the GPUs are grouped by. `codes` are those of its findings."""
+    """The totals of one job, or of another group of GPUs. `codes` are those of its findings."""
 
     name: str
     devices: int
@@ -28,7 +28,10 @@ class FleetJob:
 
 @dataclass(frozen=True, kw_only=True)
 class Fleet(Result):
-    """`start` and `end` are Unix times. The totals are of the jobs, which come worst first."""
+    """A cluster's jobs over a range of time, worst first, with their totals.
+
+    `start` and `end` are Unix times.
+    """
 
     prometheus: str
     start: float

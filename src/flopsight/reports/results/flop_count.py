@@ -9,7 +9,7 @@ from flopsight.reports.result import Result
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """One pass of one component, over the whole batch."""
+    """The FLOPs of one pass of one component, over the whole batch."""
 
     component: str
     group: str
@@ -21,7 +21,7 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """One line of `--verify`: what the config reader and the tracer each found."""
+    """One line of `--verify`: a component's FLOPs by the config reader and by the tracer."""
 
     component: str
     reader: int
@@ -30,7 +30,10 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Count(Result):
-    """The itemised FLOPs of one batch. `entries` hold `exact`, or `unmasked` if that was asked."""
+    """The itemised FLOPs of one batch.
+
+    `entries` follow the `exact` convention, or `unmasked` if that was asked for.
+    """
 
     model: str | None
     origin: str

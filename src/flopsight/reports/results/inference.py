@@ -7,9 +7,10 @@ from flopsight.reports.result import Result
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """One pass over a batch. FLOPs and bytes are one device's, and tokens those of all.
+    """The roofline's limits for one pass, at one batch size and context length.
 
-    `context` is a sequence's length at the end of the pass. `memory_bytes` is what is held.
+    FLOPs and bytes are of one device, and tokens are of all devices. `context` is a sequence's
+    length at the end of the pass. `bytes` are moved, and `memory_bytes` are stored.
     """
 
     batch: int
@@ -29,7 +30,10 @@ class Point:
 
 @dataclass(frozen=True, kw_only=True)
 class Roofline(Point, Result):
-    """The `measured_` ceilings are at a benchmark's rates."""
+    """The ceiling of a workload on a device, with a `sweep` of other batch sizes and lengths.
+
+    The `measured_` ceilings use a benchmark's rates.
+    """
 
     model: str | None
     params: int | None
@@ -58,7 +62,7 @@ class Roofline(Point, Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """`answer` is yes, no, marginal or unknown."""
+    """The answer to one of `fp8`'s questions: yes, no, marginal or unknown, with its evidence."""
 
     answer: str
     evidence: tuple[str, ...]
@@ -66,7 +70,7 @@ class Answer:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerError:
-    """How far FP8 moves a layer's output, relative to its size, given the same input."""
+    """The relative error that FP8 causes in one layer's output, given the same input."""
 
     name: str
     error: float
@@ -74,8 +78,11 @@ class LayerError:
 
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    """`coverage` is the share of the layers' weights that ran in FP8. `interval` holds the
-    relative `perplexity_change` with 95% confidence."""
+    """A model's perplexity with and without FP8, on the user's text.
+
+    `coverage` is the share of the layers' weights that ran in FP8. `perplexity_change` is relative,
+    and `interval` is its 95% confidence interval.
+    """
 
     tokens: int
     dtype: str
@@ -92,7 +99,7 @@ class Accuracy:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    """The fewest devices that hold the weights, and the room that they have left in all."""
+    """The fewest devices that hold the weights in one dtype, and their total spare memory."""
 
     dtype: str
     weight_bytes: float
@@ -103,7 +110,10 @@ class Fit:
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8Report(Result):
-    """At `speedup`, MFU against the FP8 peak is `mfu_ratio` of what it was against 16 bits."""
+    """Whether FP8 is ready and worthwhile for a model on a device.
+
+    If FP8 gives `speedup`, MFU against the FP8 peak is `mfu_ratio` of MFU against the 16-bit peak.
+    """
 
     model: str | None
     device: str | None

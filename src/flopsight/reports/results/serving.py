@@ -7,8 +7,11 @@ from flopsight.reports.report import Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class PhaseFigures:
-    """Prefill or decode. A server mixes the two, so its rates are over their common time, and
-    neither has a `seconds`, a ceiling or a verdict of its own."""
+    """The figures of one phase of inference: prefill or decode.
+
+    A server mixes the two phases, so its rates are over their common time, and neither phase has
+    `seconds`, a ceiling or a verdict of its own.
+    """
 
     tokens: float
     tokens_per_s: float | None
@@ -23,7 +26,10 @@ class PhaseFigures:
 
 @dataclass(frozen=True, kw_only=True)
 class ServingPoint:
-    """One stretch of a server's time, or of a meter's calls."""
+    """The figures of one stretch of a server's time, or of a meter's calls.
+
+    `running` and `waiting` are numbers of requests.
+    """
 
     end_s: float
     prefill_tokens_per_s: float
@@ -37,10 +43,11 @@ class ServingPoint:
 
 @dataclass(frozen=True, kw_only=True)
 class ServingFigures:
-    """A server, or metered calls of `generate`.
+    """The figures of an inference server, or of metered calls of `generate`.
 
-    The report's `mfu` and `mbu` are over the time under load, `sustained_` over all that was seen,
-    and `peak_` of the best stretch. `batch` is the mean of one engine's decode passes.
+    The report's `mfu` and `mbu` are over the time under load, the `sustained_` figures over all
+    observed time, and the `peak_` figures over the best stretch. `batch` is the mean size of one
+    engine's decode passes.
     """
 
     server: str | None

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class TimelinePoint:
-    """The steps up to `step`, without their pauses. Times are from the run's start."""
+    """The MFU of a stretch of steps that ends at `step`, without its pauses.
+
+    `end_s` is the time since the run's start.
+    """
 
     step: int | None
     end_s: float | None
@@ -15,7 +18,7 @@ class TimelinePoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Pause:
-    """`seconds` of `name`, which lie shortly before `step` and `end_s`."""
+    """An interruption of training, such as a checkpoint, shortly before `step` and `end_s`."""
 
     name: str
     step: int | None
@@ -35,7 +38,7 @@ class RankStep:
 
 @dataclass(frozen=True, kw_only=True)
 class LostTime:
-    """Wall time that bought no arithmetic. `mfu_cost` is what it took off `sustained_mfu`."""
+    """Wall time that one cause took from training. It lowered `sustained_mfu` by `mfu_cost`."""
 
     name: str
     seconds: float
@@ -45,7 +48,10 @@ class LostTime:
 
 @dataclass(frozen=True, kw_only=True)
 class Telemetry:
-    """Means over steady steps and ranks. `throttled` is the share of time, for each reason."""
+    """The devices' readings, averaged over steady steps and ranks.
+
+    `throttled` gives the share of the time for each reason.
+    """
 
     sm_clock_hz: float | None
     power_w: float | None
@@ -56,7 +62,7 @@ class Telemetry:
 
 @dataclass(frozen=True, kw_only=True)
 class ComponentShare:
-    """One model in one role (trained, frozen or generation), with its part of all the steps."""
+    """The work and time of one model in one role (trained, frozen or generation), in all steps."""
 
     name: str
     role: str
@@ -66,7 +72,7 @@ class ComponentShare:
 
 @dataclass(frozen=True, kw_only=True)
 class CountCheck:
-    """How many `steps` were observed, and by what share of their FLOPs the count missed them."""
+    """A check of the FLOP count against observed `steps`. `error` is a share of their FLOPs."""
 
     steps: int
     error: float
@@ -74,7 +80,7 @@ class CountCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class LoggedFigures:
-    """What a job's log says of its own speed, and the rule and the peak that give that."""
+    """The speed that a job's own log reports, with the convention and the peak that explain it."""
 
     log: str | None = None
     framework: str | None = None
@@ -86,7 +92,7 @@ class LoggedFigures:
 
 @dataclass(frozen=True, kw_only=True)
 class RunTotals:
-    """The whole run on all devices, with warm-up and without evaluation."""
+    """The totals of the whole run on all devices, with warm-up and without evaluation."""
 
     sustained_mfu: float | None
     total_steps: int | None
@@ -103,7 +109,7 @@ class RunTotals:
 
 @dataclass(frozen=True, kw_only=True)
 class World:
-    """The job's ranks, and those that left no record or trace."""
+    """The number of ranks in the job, and the ranks that left no record or trace."""
 
     world_size: int
     missing_ranks: tuple[int, ...]
@@ -111,7 +117,7 @@ class World:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordDetails:
-    """What only a meter's record shows."""
+    """The section of a report that only a meter's record can supply."""
 
     record: str | None
     slowdown_step: int | None

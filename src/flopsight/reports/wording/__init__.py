@@ -1,1 +1,1 @@
-"""The words for each result, which text, Markdown and HTML then lay out."""
+"""What each kind of result, and each section of a report, shows. `dispatch` is the entry point."""

@@ -1,64 +1,97 @@
-"""A waterfall and its evidence, as rows of plain words."""
+"""The sections of a report on where the time went: the waterfall, the ranks and the kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.core.quantities import clipped, duration, figures, percent, plural, shapes, si, speed
-from flopsight.reports import waterfall_parts
-from flopsight.reports.results.breakdown import Breakdown, Ceiling
+from flopsight.reports.charts import Axis, Bar, BarChart, Colour, StackedChart, percent_axis
+from flopsight.reports.document import Facts, Placement, Row, Section, Table, TextOnly
+from flopsight.reports.report import Report
+from flopsight.reports.results.breakdown import Breakdown, Ceiling, Collective, Operator, RankTimes
+from flopsight.reports.waterfall_parts import MODEL, OUTSIDE, UNEXPLAINED, UNREACHABLE, WORDS
 
-Table = tuple[list[str], list[list[str]]]
+_MIN_PART_SHARE = 0.0005
+_TEXT_BAR_WIDTH = 20
+_MAX_OPERATORS = 8
+_MAX_RANKS_IN_TABLE = 8
+_MAX_RANKS_IN_CHART = 2048
+_CEILING_SOURCES = {"user": "as given", "measured": "as measured"}
 
-_LEAST_SHOWN = 0.0005
-_BAR = 20
-_MOST_RANKS = 8
-_MOST_OPERATORS = 8
-_WINDOWS = {"all": "first kernel to last"}
 
+def waterfall_section(breakdown: Breakdown) -> Section:
+    """The waterfall, from 100% down. Without a FLOP count it divides the time, not the peak."""
+    reaches_mfu = any(part.name == MODEL for part in breakdown.waterfall)
+    title = "Where the peak went" if reaches_mfu else "Where the time went"
+    note = f"In points of {duration(breakdown.window_s or 0)}, from 100 down"
+    if reaches_mfu:
+        note += " to the sustained MFU" if breakdown.window == "wall" else " to the MFU"
+    note += ". A hatched part is modelled, and a solid one measured."
 
-def waterfall(breakdown: Breakdown) -> Table:
-    """From the peak down, with each part's bar where the last one's ended."""
-    priced = any(part.name == waterfall_parts.MODEL for part in breakdown.waterfall)
-    shown: dict[str, tuple[float, bool]] = {}
-    for part in breakdown.waterfall:
-        label = (
-            "outside the steps"
-            if part.name in waterfall_parts.OUTSIDE
-            else waterfall_parts.WORDS[part.name]
-        )
-        if (
-            part.name == waterfall_parts.MODEL
-            or part.name == waterfall_parts.UNEXPLAINED
-            or part.share >= _LEAST_SHOWN
-        ):
-            seconds, measured = shown.get(label, (0, part.measured))
-            shown[label] = seconds + part.seconds, measured or part.measured
-    rows, left = [], 1.0
-    for label, (seconds, measured) in shown.items():
-        share = seconds / (breakdown.window_s or 1)
-        low, high = round(max(0, left - share) * _BAR), round(left * _BAR)
-        bar = (" " * low + "█" * (high - low)).ljust(_BAR)
-        left -= share
-        points = f"{share * 100:.1f}" if measured else f"~{share * 100:.1f}"
-        rows.append([label, duration(seconds), points, f"|{bar}|"])
-    what = "where the peak went" if priced else "where the time went"
     time = "wall time" if breakdown.window == "wall" else "time"
-    return [f"{what} (~ modelled)", time, "points" if priced else "%", ""], rows
+    header = [f"{title.lower()} (~ modelled)", time, "points" if reaches_mfu else "%", ""]
+    table = Table(header, _waterfall_rows(breakdown), ends_with_bar=True)
+    chart = BarChart(title, _waterfall_bars(breakdown), percent_axis(maximum=1))
+    blocks = (Facts(list(_waterfall_basis(breakdown))), TextOnly(table))
+    return Section(title, blocks, note, chart, Placement.TOP)
 
 
-def facts(breakdown: Breakdown) -> Iterator[tuple[str, str]]:
-    if breakdown.ranks:
-        window_s = sum(rank.window_s for rank in breakdown.ranks) / len(breakdown.ranks)
-        said = [f"{duration(window_s)} of {plural(len(breakdown.ranks), 'rank')}"]
-        said += [plural(breakdown.profiled_steps, "step")] if breakdown.profiled_steps else []
-        said += [_WINDOWS[breakdown.window]] if breakdown.window in _WINDOWS else []
-        yield "traced", ", ".join(said)
+def _waterfall_rows(breakdown: Breakdown) -> list[list[str]]:
+    """The waterfall for text, where all the time outside the steps is one row."""
+    seconds_by_label: dict[str, float] = {}
+    measured_labels = set()
+    for part in breakdown.waterfall:
+        if part.share >= _MIN_PART_SHARE or part.name in (MODEL, UNEXPLAINED):
+            label = "outside the steps" if part.name in OUTSIDE else WORDS[part.name]
+            seconds_by_label[label] = seconds_by_label.get(label, 0) + part.seconds
+            if part.measured:
+                measured_labels.add(label)
+
+    rows = []
+    remaining = 1.0
+    for label, seconds in seconds_by_label.items():
+        share = seconds / (breakdown.window_s or 1)
+        start = round(max(0, remaining - share) * _TEXT_BAR_WIDTH)
+        end = round(remaining * _TEXT_BAR_WIDTH)
+        bar = (" " * start + "█" * (end - start)).ljust(_TEXT_BAR_WIDTH)
+        modelled_mark = "" if label in measured_labels else "~"
+        rows.append([label, duration(seconds), f"{modelled_mark}{share * 100:.1f}", f"|{bar}|"])
+        remaining -= share
+    return rows
+
+
+def _waterfall_bars(breakdown: Breakdown) -> list[Bar]:
+    bars = []
+    remaining = 1.0
+    for part in breakdown.waterfall:
+        remaining -= part.share
+        if part.share >= _MIN_PART_SHARE or part.name == MODEL:
+            bar = Bar(WORDS[part.name], part.share, f"{part.share * 100:.1f}", _colour(part.name))
+            bars.append(bar._replace(start=max(0, remaining), hatched=not part.measured))
+    return bars
+
+
+def _colour(part_name: str) -> Colour:
+    if part_name in (MODEL, *ARITHMETIC):
+        return "good"
+    return "plain" if part_name in (UNEXPLAINED, UNREACHABLE) else "loss"
+
+
+def _waterfall_basis(breakdown: Breakdown) -> Iterator[Row]:
+    if ranks := breakdown.ranks:
+        mean_window_s = sum(rank.window_s for rank in ranks) / len(ranks)
+        traced = f"{duration(mean_window_s)} of {plural(len(ranks), 'rank')}"
+        if breakdown.profiled_steps:
+            traced += f", {plural(breakdown.profiled_steps, 'step')}"
+        if breakdown.window == "all":
+            traced += ", first kernel to last"
+        yield "traced", traced
     if breakdown.flops_coverage is not None:
         work = f"{si(breakdown.trace_flops, 'FLOP')} a rank, " if breakdown.trace_flops else ""
         share = percent(breakdown.flops_coverage)
         yield "coverage", f"{work}from shapes for {share} of the arithmetic kernels' time"
-    if breakdown.ceiling and any(
-        part.name == waterfall_parts.UNREACHABLE or breakdown.ranks for part in breakdown.waterfall
-    ):
+    has_unreachable = any(part.name == UNREACHABLE for part in breakdown.waterfall)
+    if breakdown.ceiling and (has_unreachable or ranks):
         yield "ceiling", _ceiling(breakdown.ceiling)
     if bubble := breakdown.bubble:
         theory = "for the theory, give --pp and --micro-batches"
@@ -73,44 +106,94 @@ def facts(breakdown: Breakdown) -> Iterator[tuple[str, str]]:
 def _ceiling(ceiling: Ceiling) -> str:
     rate = speed(ceiling.flops_per_s)
     if ceiling.clock_hz and ceiling.rated_clock_hz:
-        held, rated = (f"{hz / 1e6:,.0f} MHz" for hz in (ceiling.clock_hz, ceiling.rated_clock_hz))
-        return f"{rate}, at {held} of the {rated} that the peak is rated at"
-    how = {"user": "as given", "measured": "as measured"}.get(ceiling.basis)
-    return f"{rate}, {how or 'which large matmuls sustain on this part'}"
+        clock, rated = (f"{hz / 1e6:,.0f} MHz" for hz in (ceiling.clock_hz, ceiling.rated_clock_hz))
+        return f"{rate}, at {clock} of the {rated} that the peak is rated at"
+    source = _CEILING_SOURCES.get(ceiling.basis, "which large matmuls sustain on this part")
+    return f"{rate}, {source}"
 
 
-def evidence(breakdown: Breakdown) -> Iterator[Table]:
+def kernels_section(breakdown: Breakdown) -> Section:
+    """The tables that come from profiler traces."""
+    tables = []
     if breakdown.operators:
-        header = ["costliest operators", "calls", "time", "rate", "of roofline"]
-        yield header, list(_operators(breakdown))
+        tables.append(_operator_table(breakdown.operators[:_MAX_OPERATORS]))
     if breakdown.collectives:
-        rows = [
-            [each.name, figures(each.calls)]
-            + [duration(time_s) for time_s in (each.seconds, each.exposed_s, each.wait_s)]
-            for each in breakdown.collectives
-        ]
-        yield ["collectives", "calls", "time", "exposed", "of that, waiting"], rows
+        tables.append(_collective_table(breakdown.collectives))
     if len(breakdown.ranks) > 1:
-        ranks = breakdown.ranks
-        if len(ranks) > _MOST_RANKS:
-            ranks = tuple(sorted(ranks, key=lambda rank: rank.wait_s)[:_MOST_RANKS])
-        rows = [
-            [
-                str(r.rank),
-                *map(duration, (r.window_s, r.compute_s, r.idle_s, r.exposed_comm_s, r.wait_s)),
-            ]
-            for r in ranks
-        ]
-        first = "rank" if ranks == breakdown.ranks else "ranks that wait least"
-        yield [first, "window", "compute", "idle", "exposed comm", "of that, waiting"], rows
+        tables.append(_rank_table(breakdown.ranks))
+    return Section("Kernels and collectives", tables)
 
 
-def _operators(breakdown: Breakdown) -> Iterator[list[str]]:
-    for each in breakdown.operators[:_MOST_OPERATORS]:
-        name = each.name.removeprefix("aten::").removeprefix("_scaled_dot_product_")
-        label = f"{clipped(name, 28 if each.shapes else 50)} {shapes(each.shapes)}".strip()
-        rate = speed(each.flops_per_s) if each.flops_per_s else "-"
-        if each.bytes_per_s and not each.flops_per_s:
-            rate = si(each.bytes_per_s, "B/s")
-        place = f"{each.roofline_share:.0%} {each.bound or ''}" if each.roofline_share else "-"
-        yield [label, figures(each.calls), duration(each.seconds), rate, place.strip()]
+def _operator_table(operators: Sequence[Operator]) -> Table:
+    rows = []
+    for operator in operators:
+        name = operator.name.removeprefix("aten::").removeprefix("_scaled_dot_product_")
+        label = f"{clipped(name, 28 if operator.shapes else 50)} {shapes(operator.shapes)}".strip()
+        rate = "-"
+        if operator.flops_per_s:
+            rate = speed(operator.flops_per_s)
+        elif operator.bytes_per_s:
+            rate = si(operator.bytes_per_s, "B/s")
+        of_roofline = "-"
+        if operator.roofline_share:
+            of_roofline = f"{operator.roofline_share:.0%} {operator.bound or ''}".strip()
+        rows.append([label, figures(operator.calls), duration(operator.seconds), rate, of_roofline])
+    return Table(["costliest operators", "calls", "time", "rate", "of roofline"], rows)
+
+
+def _collective_table(collectives: Sequence[Collective]) -> Table:
+    rows = []
+    for collective in collectives:
+        times = collective.seconds, collective.exposed_s, collective.wait_s
+        rows.append([collective.name, figures(collective.calls), *map(duration, times)])
+    return Table(["collectives", "calls", "time", "exposed", "of that, waiting"], rows)
+
+
+def _rank_table(ranks: Sequence[RankTimes]) -> Table:
+    title = "rank"
+    if len(ranks) > _MAX_RANKS_IN_TABLE:
+        title = "ranks that wait least"
+        ranks = sorted(ranks, key=lambda rank: rank.wait_s)[:_MAX_RANKS_IN_TABLE]
+    rows = []
+    for rank in ranks:
+        times = rank.window_s, rank.compute_s, rank.idle_s, rank.exposed_comm_s, rank.wait_s
+        rows.append([str(rank.rank), *map(duration, times)])
+    return Table([title, "window", "compute", "idle", "exposed comm", "of that, waiting"], rows)
+
+
+class _RankStack(NamedTuple):
+    """One rank's time in the chart of ranks, from the bottom layer up."""
+
+    rank: int
+    busy_s: float
+    waiting_s: float
+    idle_s: float
+
+
+def ranks_section(report: Report, breakdown: Breakdown) -> Section:
+    """A chart of each rank's time: from a meter's record if there is one, or else from traces."""
+    if report.recorded and (steps := report.recorded.rank_steps):
+        layer_names = "its own work", "waiting for others", "waiting for data"
+        y_axis = Axis("seconds of a step")
+        stacks = [_RankStack(step.rank, step.work_s, step.wait_s, step.data_s) for step in steps]
+    else:
+        layer_names = "compute and copies", "exposed communication", "idle"
+        y_axis = Axis("seconds of the trace")
+        stacks = []
+        for times in breakdown.ranks:
+            busy_s = max(0, times.window_s - times.idle_s - times.exposed_comm_s)
+            stacks.append(_RankStack(times.rank, busy_s, times.exposed_comm_s, times.idle_s))
+    if len(stacks) < 2:
+        return Section()
+
+    # With too many ranks, a group of neighbours is shown by the one that waits least, since that
+    # is the one that the others wait for.
+    group_size = len(stacks) // _MAX_RANKS_IN_CHART + 1
+    groups = [stacks[start : start + group_size] for start in range(0, len(stacks), group_size)]
+    stacks = [min(group, key=lambda stack: stack.waiting_s) for group in groups]
+
+    ranks, *columns = zip(*stacks, strict=True)
+    layers = dict(zip(layer_names, columns, strict=True))
+    callouts = {worst.rank: f"rank {worst.rank}" for worst in breakdown.stragglers[:1]}
+    chart = StackedChart("Each rank's time", ranks, layers, Axis("rank"), y_axis, callouts)
+    return Section("Ranks side by side", chart=chart)

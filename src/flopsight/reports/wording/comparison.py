@@ -1,15 +1,29 @@
-"""A comparison as rows of plain words."""
+"""The document of `compare`: what changed, where it came from, and whether the basis is equal."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from flopsight.core.quantities import duration, percent, short, si, speed
 from flopsight.reports import waterfall_parts
-from flopsight.reports.results.comparison import Compared
-from flopsight.reports.wording.breakdown import Table
+from flopsight.reports.charts import Axis, Bar, BarChart
+from flopsight.reports.document import (
+    Document,
+    Facts,
+    FirstScreen,
+    Paragraph,
+    Placement,
+    Section,
+    Table,
+    TextOnly,
+    or_dash,
+)
+from flopsight.reports.results.comparison import Change, Compared
+from flopsight.reports.wording.findings import findings_section, gate_sentence, top_findings
 
-_MOST_MOVES = 10
-_APART = 0.05
-_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+_MAX_MOVES_IN_TABLE = 10
+# The headline adds sustained MFU if its change differs from the main one by more than this.
+_NOTABLE_DIFFERENCE = 0.05
+_METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "mfu": ("MFU", percent),
     "tokens_per_s": ("tokens/s", short),
     "step_time_s": ("step time", duration),
@@ -30,69 +44,134 @@ _OUTCOMES = {
     "noise": "No change beyond noise",
     "unknown": "Too noisy to tell",
 }
+_CHANGE_AXIS = Axis(tick_format="signed percent")
+_HATCHING_NOTE = "A hatched bar is for the worse."
 
 
-def _figure(name: str) -> tuple[str, Callable[[float], str]]:
-    key, _, subject = name.partition(".")
-    label, shown = _FIGURES[key]
-    return f"{subject} {label}".strip(), shown
+class _ChangeRow(NamedTuple):
+    """One metric's change, formatted for display."""
+
+    label: str
+    before: str
+    after: str
+    change: str
+    interval: str
+
+
+def document(compared: Compared) -> Document:
+    headline = _headline(compared)
+    opening = [TextOnly(Facts([("before", compared.before), ("after", compared.after)]))]
+    if compared.gate:
+        opening.insert(0, TextOnly(Paragraph(gate_sentence(compared.gate), "bold")))
+    sections = [Section(blocks=opening)]
+    if compared.changes:
+        sections.append(_changes_section(compared))
+    sections.append(_checks_section(compared))
+    if compared.waterfall:
+        sections.append(_waterfall_section(compared))
+    first_screen = _first_screen(compared, headline)
+    sections.append(findings_section(compared.findings, first_screen))
+    return Document(headline, first_screen, sections)
 
 
 def _signed(change: float) -> str:
+    # Rounding and adding 0.0 keep a float's error from showing as -0.00%.
     change = round(change, 9) + 0.0
-    return f"{change:+.{1 if abs(change) >= 0.01 else 2}%}"
+    return f"{change:+.1%}" if abs(change) >= 0.01 else f"{change:+.2%}"
 
 
-def _interval(interval: tuple[float, float] | None) -> str:
-    return " to ".join(map(_signed, interval)) if interval else "-"
+def _change_row(change: Change) -> _ChangeRow:
+    # A benchmark's metrics name their subject after a dot, as in `burst_flops_per_s.bf16`.
+    metric, _, subject = change.name.partition(".")
+    label, format_value = _METRICS[metric]
+    return _ChangeRow(
+        label=f"{subject} {label}".strip(),
+        before=format_value(change.before),
+        after=format_value(change.after),
+        change=_signed(change.change),
+        interval=" to ".join(map(_signed, change.interval)) if change.interval else "-",
+    )
 
 
-def headline(compared: Compared) -> str:
+def _headline(compared: Compared) -> str:
     if compared.metric is None:
         return "These two cannot be compared: the findings say why"
-    lead = compared.changes[0]
-    name, shown = _figure(lead.name)
-    name += f" by {compared.convention}" * (lead.name == "mfu")
-    reach = f" (95%: {_interval(lead.interval)})" if lead.interval else ""
-    change = f"{shown(lead.before)} to {shown(lead.after)}, {_signed(lead.change)}{reach}"
-    for each in compared.changes:
-        if (
-            each.name == "sustained_mfu"
-            and compared.comparable
-            and abs(each.change - lead.change) > _APART
-        ):
-            change += f"; sustained MFU {_signed(each.change)}"
-    return f"{_OUTCOMES[compared.outcome]}: {name} went from {change}"
+    main = compared.changes[0]
+    row = _change_row(main)
+    label = f"{row.label} by {compared.convention}" if main.name == "mfu" else row.label
+    outcome = _OUTCOMES[compared.outcome]
+    headline = f"{outcome}: {label} went from {row.before} to {row.after}, {row.change}"
+    if main.interval:
+        headline += f" (95%: {row.interval})"
+    for other in compared.changes:
+        differs = abs(other.change - main.change) > _NOTABLE_DIFFERENCE
+        if other.name == "sustained_mfu" and compared.comparable and differs:
+            headline += f"; sustained MFU {_signed(other.change)}"
+    return headline
 
 
-def changes(compared: Compared) -> Table:
+def _first_screen(compared: Compared, headline: str) -> FirstScreen:
+    figures = []
+    if compared.metric:
+        main = _change_row(compared.changes[0])
+        figures = [(main.label, main.change), ("before", main.before), ("after", main.after)]
+    verdict = f"{headline}."
+    if compared.gate:
+        verdict += f" {gate_sentence(compared.gate)}"
+    return FirstScreen(
+        title="Before and after",
+        figures=figures,
+        basis=f"{compared.before} → {compared.after}",
+        verdict=verdict,
+        findings=top_findings(compared.findings),
+        findings_title="Bear in mind",
+    )
+
+
+def _change_bar(label: str, change: float, text: str, *, is_better: bool) -> Bar:
+    return Bar(label, change, text, "good" if is_better else "loss", hatched=not is_better)
+
+
+def _changes_section(compared: Compared) -> Section:
+    rows = [_change_row(change) for change in compared.changes]
+    bars = []
+    for change, row in zip(compared.changes, rows, strict=True):
+        is_better = change.change <= 0 if change.name == "step_time_s" else change.change > 0
+        bar = _change_bar(row.label, change.change, row.change, is_better=is_better)
+        bars.append(bar._replace(interval=change.interval))
+    note = _HATCHING_NOTE
+    if compared.interval:
+        note += " A whisker is the 95% interval."
+    table = Table(["", "before", "after", "change", "95% interval"], rows)
+    chart = BarChart("The change in each figure", bars, _CHANGE_AXIS)
+    return Section("What changed", [table], note, chart)
+
+
+def _checks_section(compared: Compared) -> Section:
+    rows = [
+        [check.name, check.status, check.before or "-", check.after or "-"]
+        for check in compared.checks
+    ]
+    table = Table(["basis", "", "before", "after"], rows, text_columns=4)
+    return Section("Can the two be compared?", [table], placement=Placement.BOTTOM)
+
+
+def _waterfall_section(compared: Compared) -> Section:
     rows = []
-    for each in compared.changes:
-        name, shown = _figure(each.name)
-        figures = shown(each.before), shown(each.after), _signed(each.change)
-        rows.append([name, *figures, _interval(each.interval)])
-    return ["", "before", "after", "change", "95% interval"], rows
+    bars = []
+    for move in compared.waterfall:
+        label = waterfall_parts.WORDS[move.name]
+        moved = f"{move.change * 100:+.1f}"
+        points = [f"{share * 100:.1f}" for share in (move.before, move.after)]
+        times = [or_dash(time_s, duration) for time_s in (move.before_step_s, move.after_step_s)]
+        rows.append([label, *points, moved, " to ".join(times)])
+        # Every part but the model's own arithmetic is a loss.
+        is_better = move.change > 0 if move.name == waterfall_parts.MODEL else move.change <= 0
+        bars.append(_change_bar(label, move.change, moved, is_better=is_better))
 
-
-def checks(compared: Compared) -> Table:
-    rows = [[c.name, c.status, c.before or "-", c.after or "-"] for c in compared.checks]
-    return ["basis", "", "before", "after"], rows
-
-
-def moves(compared: Compared) -> Table:
-    rows = []
-    *losses, last = compared.waterfall
-    for move in (*losses[: _MOST_MOVES - 1], last):
-        points = (f"{share * 100:.1f}" for share in (move.before, move.after))
-        times = (
-            duration(s) if s is not None else "-" for s in (move.before_step_s, move.after_step_s)
-        )
-        rows.append(
-            [
-                waterfall_parts.WORDS[move.name],
-                *points,
-                f"{move.change * 100:+.1f}",
-                " to ".join(times),
-            ]
-        )
-    return ["waterfall, in points", "before", "after", "moved", "for each step"], rows
+    # The losses come largest first, and then the model's arithmetic, which is always shown.
+    *loss_rows, last_row = rows
+    header = ["waterfall, in points", "before", "after", "moved", "for each step"]
+    table = Table(header, [*loss_rows[: _MAX_MOVES_IN_TABLE - 1], last_row])
+    note = f"Points of the waterfall that moved. {_HATCHING_NOTE}"
+    return Section("Where it came from", [table], note, BarChart("What moved", bars, _CHANGE_AXIS))

@@ -1,16 +1,22 @@
-"""Hardware counters as rows of plain words."""
+"""The section of a report on hardware counters.
+
+Its "ladder" lists ever stricter measures of use, from GPU utilisation down to MFU. The drop from
+one rung to the next shows where the time goes. OFU is the MFU that the counters alone suggest:
+tensor activity, scaled by the clock.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from flopsight.core.quantities import clipped, figures, percent, plural
+from flopsight.reports.charts import Bar, BarChart, percent_axis
+from flopsight.reports.document import Block, Facts, Row, Section, Table, first_and_more, or_dash
 from flopsight.reports.report import Report
 from flopsight.reports.results.counters import GpuReadings, HardwareCounters, Readings
-from flopsight.reports.wording.breakdown import Table
 
-_MOST_GPUS = 8
-_LEAST_DROP = 0.005
-# What lies between each rung and the one above it.
-_DROPS = {
+_MAX_GPUS = 8
+_MIN_NOTABLE_SHARE = 0.005
+# What it means if a rung is below, or above, the one before it.
+_DROP_CAUSES = {
     "GPU utilisation": "no kernel runs: data, the host, or an idle GPU",
     "SM activity": "kernels leave SMs empty: small, or waiting for others",
     "tensor activity": "SMs work, and not on matmuls: memory-bound kernels",
@@ -18,110 +24,127 @@ _DROPS = {
     "HFU": "padding, half-empty tiles, and the counters' own error",
     "MFU": "recomputed and repeated work",
 }
-_RISES = {"OFU": "the clock is above the one that the peak is rated at"}
+_RISE_CAUSES = {"OFU": "the clock is above the one that the peak is rated at"}
 
 
-def headline(section: HardwareCounters) -> str | None:
-    """Of counters that come with no MFU."""
-    if section.ofu is not None:
-        return f"OFU {percent(section.ofu)}, by the hardware's counters"
-    if own := section.counters:
-        rungs = {"tensor activity": own.tensor_active, "GPU utilisation": own.gpu_util}
-        known = (
-            f"   {name} {percent(share)}" for name, share in rungs.items() if share is not None
-        )
-        return "No OFU" + "".join(known)
-    return "Watts against MFU" if section.power_fits else None
+def headline(hardware: HardwareCounters) -> str | None:
+    """The headline of a report that has counters but no MFU."""
+    if hardware.ofu is not None:
+        return f"OFU {percent(hardware.ofu)}, by the hardware's counters"
+    if readings := hardware.counters:
+        shares = {"tensor activity": readings.tensor_active, "GPU utilisation": readings.gpu_util}
+        known = [f"{name} {percent(share)}" for name, share in shares.items() if share is not None]
+        return "   ".join(["No OFU", *known])
+    return "Watts against MFU" if hardware.power_fits else None
 
 
-def rungs(report: Report, readings: Readings) -> dict[str, float | None]:
-    shares = (
-        readings.gpu_util,
-        readings.sm_active,
-        readings.tensor_active,
-        readings.ofu,
-        report.hfu,
-        report.mfu,
-    )
-    return dict(zip(_DROPS, shares, strict=True))
+def section(report: Report, hardware: HardwareCounters) -> Section:
+    readings = hardware.counters
+    if readings is None:
+        return Section("Power", [Facts(list(_power(hardware)))])
+
+    rows = [*_counter_facts(hardware, readings, report.claimed_mfu), *_power(hardware)]
+    blocks: list[Block] = [Facts(rows)]
+    rungs = {
+        "GPU utilisation": readings.gpu_util,
+        "SM activity": readings.sm_active,
+        "tensor activity": readings.tensor_active,
+        "OFU": readings.ofu,
+        "HFU": report.hfu,
+        "MFU": report.mfu,
+    }
+    bars = [
+        Bar(name, share, percent(share), "good" if name in ("OFU", "HFU", "MFU") else "plain")
+        for name, share in rungs.items()
+        if share is not None
+    ]
+    if bars:
+        blocks.append(_ladder_table(rungs, readings.idle_share))
+    if len(hardware.gpus) > 1:
+        blocks.append(_gpu_table(hardware.gpus))
+    note = "From any kernel running, down to arithmetic that the model needed."
+    chart = BarChart("The counters' ladder", bars, percent_axis(maximum=1))
+    return Section("Hardware counters", blocks, note, chart)
 
 
-def ladder(report: Report, readings: Readings) -> Table:
+def _ladder_table(rungs: dict[str, float | None], idle_share: float) -> Table:
     rows: list[list[str]] = []
-    above, skipped = 1.0, False
-    for (name, meaning), share in zip(
-        _DROPS.items(), rungs(report, readings).values(), strict=True
-    ):
+    previous_share = 1.0
+    follows_unknown_rung = False
+    for name, share in rungs.items():
         if share is None:
-            skipped = True
+            follows_unknown_rung = True
             continue
-        drop = above - share
-        if abs(drop) < _LEAST_DROP:
-            meaning = ""
+        drop = previous_share - share
+        if abs(drop) < _MIN_NOTABLE_SHARE:
+            cause = ""
         elif drop < 0:
-            meaning = _RISES.get(name, "higher than the rung above, which is no cause of it")
-        elif not rows and readings.idle_share >= drop:
-            meaning = "the GPUs are idle"
-        elif skipped:
-            meaning += "; or a rung that is not known"
-        rows.append([name, percent(share), f"{round(-drop * 100, 1) + 0.0:+.1f}", meaning])
-        above, skipped = share, False
-    return ["from 100% down", "share", "points", "the drop means"], rows
+            cause = _RISE_CAUSES.get(name, "higher than the rung above, which is no cause of it")
+        elif not rows and idle_share >= drop:
+            cause = "the GPUs are idle"
+        elif follows_unknown_rung:
+            cause = f"{_DROP_CAUSES[name]}; or a rung that is not known"
+        else:
+            cause = _DROP_CAUSES[name]
+        # Adding 0.0 turns -0.0 into 0.0.
+        rows.append([name, percent(share), f"{round(-drop * 100, 1) + 0.0:+.1f}", cause])
+        previous_share = share
+        follows_unknown_rung = False
+    return Table(["from 100% down", "share", "points", "the drop means"], rows, text_columns=4)
 
 
-def facts(section: HardwareCounters, claimed_mfu: float | None) -> Iterator[tuple[str, str]]:
-    more = f" and {len(section.counter_sources) - 1} more" * (len(section.counter_sources) > 1)
-    if own := section.counters:
-        kinds = " and ".join(sorted({gpu.device for gpu in section.gpus if gpu.device}))
-        gpus = plural(len(section.gpus), "GPU") + f" ({kinds})" * bool(kinds)
-        yield "counters", f"{gpus}, from {section.counter_sources[0]}{more}"
-        if clock := own.held_clock_hz or own.sm_clock_hz:
-            rated = (
-                f"; the peak is rated at {own.rated_clock_hz / 1e6:,.0f}"
-                if own.rated_clock_hz
-                else ""
-            )
-            busy = " when busy" * bool(own.held_clock_hz and own.idle_share)
-            yield "clock", f"{clock / 1e6:,.0f} MHz{busy}{rated}"
-        if own.idle_share >= _LEAST_DROP:
-            busy = f"; in the rest OFU is {percent(own.busy_ofu)}" if own.busy_ofu else ""
-            yield "idle", f"{percent(own.idle_share)} of the samples{busy}"
-        if own.throttled:
-            held = (f"{why.replace('_', ' ')} {percent(s)}" for why, s in own.throttled.items())
-            yield "throttled", ", ".join(held)
-    if claimed_mfu and section.counters and section.counters.busy_ofu:
-        busy = percent(section.counters.busy_ofu)
-        yield "claimed", f"MFU {percent(claimed_mfu)}, against an OFU of {busy} when busy"
-    if section.power_w:
-        energy = section.energy_per_token_j
-        yield (
-            "power",
-            f"{section.power_w:,.0f} W for each GPU"
-            + (f", {figures(energy)} J a token" if energy else ""),
-        )
-    for fit in section.power_fits:
-        line = (
-            f"{fit.intercept_w:.1f} W {fit.slope_w:+.3f} W for each point of {fit.against.upper()}"
-        )
+def _counter_facts(
+    hardware: HardwareCounters, readings: Readings, claimed_mfu: float | None
+) -> Iterator[Row]:
+    gpus = plural(len(hardware.gpus), "GPU")
+    if devices := sorted({gpu.device for gpu in hardware.gpus if gpu.device}):
+        gpus += f" ({' and '.join(devices)})"
+    yield "counters", f"{gpus}, from {first_and_more(hardware.counter_sources)}"
+
+    if clock_hz := readings.held_clock_hz or readings.sm_clock_hz:
+        clock = f"{clock_hz / 1e6:,.0f} MHz"
+        if readings.held_clock_hz and readings.idle_share:
+            clock += " when busy"
+        if readings.rated_clock_hz:
+            clock += f"; the peak is rated at {readings.rated_clock_hz / 1e6:,.0f}"
+        yield "clock", clock
+    if readings.idle_share >= _MIN_NOTABLE_SHARE:
+        rest = f"; in the rest OFU is {percent(readings.busy_ofu)}" if readings.busy_ofu else ""
+        yield "idle", f"{percent(readings.idle_share)} of the samples{rest}"
+    if throttled := readings.throttled.items():
+        reasons = [f"{reason.replace('_', ' ')} {percent(share)}" for reason, share in throttled]
+        yield "throttled", ", ".join(reasons)
+    if claimed_mfu and readings.busy_ofu:
+        busy_ofu = percent(readings.busy_ofu)
+        yield "claimed", f"MFU {percent(claimed_mfu)}, against an OFU of {busy_ofu} when busy"
+
+
+def _power(hardware: HardwareCounters) -> Iterator[Row]:
+    if hardware.power_w:
+        power = f"{hardware.power_w:,.0f} W for each GPU"
+        if hardware.energy_per_token_j:
+            power += f", {figures(hardware.energy_per_token_j)} J a token"
+        yield "power", power
+    for fit in hardware.power_fits:
+        device = clipped(fit.device, 60) if fit.device else "an unnamed device"
+        slope = f"{fit.slope_w:+.3f} W for each point of {fit.against.upper()}"
         error = f"mean error {percent(fit.mean_error)}, R² {fit.r_squared:.3f}"
-        about = clipped(fit.device, 60) if fit.device else "an unnamed device"
-        yield "power fit", f"{about} alone: {line}; {error}, from {plural(fit.points, 'point')}"
-    if section.mfu_from_power is not None:
-        yield "by that fit", f"MFU is roughly {section.mfu_from_power:.0%}"
+        quality = f"{error}, from {plural(fit.points, 'point')}"
+        yield "power fit", f"{device} alone: {fit.intercept_w:.1f} W {slope}; {quality}"
+    if hardware.mfu_from_power is not None:
+        yield "by that fit", f"MFU is roughly {hardware.mfu_from_power:.0%}"
 
 
-def gpus(readings: Sequence[GpuReadings]) -> Table:
-    chosen = list(readings)
-    if len(chosen) > _MOST_GPUS:
-        chosen.sort(key=lambda gpu: (-(gpu.slower_by or 0), gpu.ofu or gpu.gpu_util or 0))
+def _gpu_table(gpus: Sequence[GpuReadings]) -> Table:
+    title = "GPU"
+    if len(gpus) > _MAX_GPUS:
+        title = "the slowest GPUs"
+        gpus = sorted(gpus, key=lambda gpu: (-(gpu.slower_by or 0), gpu.ofu or gpu.gpu_util or 0))
     rows = []
-    for gpu in chosen[:_MOST_GPUS]:
-        shares = (gpu.gpu_util, gpu.sm_active, gpu.tensor_active, gpu.ofu)
-        amounts = (gpu.sm_clock_hz and gpu.sm_clock_hz / 1e6, gpu.power_w)
-        rows.append(
-            [clipped(gpu.name, 44)]
-            + [percent(share) if share is not None else "-" for share in shares]
-            + [f"{amount:,.0f}" if amount is not None else "-" for amount in amounts]
-        )
-    first = "GPU" if len(chosen) <= _MOST_GPUS else "the slowest GPUs"
-    return [first, "utilisation", "SMs", "tensor", "OFU", "MHz", "W"], rows
+    for gpu in gpus[:_MAX_GPUS]:
+        shares = gpu.gpu_util, gpu.sm_active, gpu.tensor_active, gpu.ofu
+        clock = or_dash(gpu.sm_clock_hz, lambda hz: f"{hz / 1e6:,.0f}")
+        power = or_dash(gpu.power_w, lambda watts: f"{watts:,.0f}")
+        percents = [or_dash(share, percent) for share in shares]
+        rows.append([clipped(gpu.name, 44), *percents, clock, power])
+    return Table([title, "utilisation", "SMs", "tensor", "OFU", "MHz", "W"], rows)

@@ -1,0 +1,54 @@
+"""A report's document: which sections it has, and in what order."""
+
+from collections.abc import Iterator
+
+from flopsight.reports.document import Document, Section
+from flopsight.reports.report import Report
+from flopsight.reports.wording import (
+    arithmetic,
+    breakdown,
+    counters,
+    method,
+    peers,
+    roofline,
+    serving,
+    summary,
+    training,
+)
+from flopsight.reports.wording.findings import findings_section
+
+
+def document(report: Report) -> Document:
+    first_screen = summary.first_screen(report)
+    in_html = list(report.findings)
+    if report.mfu:
+        # The first screen's verdict may be a finding's message, which need not be said twice.
+        in_html = [finding for finding in in_html if finding.message != first_screen.verdict]
+    sections = [
+        *_sections(report),
+        findings_section(in_html, first_screen, in_text=report.findings),
+        method.section(report),
+    ]
+    return Document(summary.headline(report), first_screen, sections)
+
+
+def _sections(report: Report) -> Iterator[Section]:
+    yield summary.opening_section(report)
+    yield arithmetic.derivation_section(report)
+    if report.serving:
+        yield serving.section(report, report.serving)
+    yield arithmetic.context_section(report)
+    if report.totals:
+        yield from training.sections(report, report.totals)
+    if report.breakdown:
+        yield breakdown.ranks_section(report, report.breakdown)
+    if report.hardware_counters:
+        yield counters.section(report, report.hardware_counters)
+    if report.breakdown and report.breakdown.waterfall:
+        yield breakdown.waterfall_section(report.breakdown)
+        yield breakdown.kernels_section(report.breakdown)
+    yield roofline.report_section(report)
+    yield arithmetic.flop_shares_section(report)
+    if report.peers:
+        yield peers.section(report)
+    yield summary.closing_section(report)
