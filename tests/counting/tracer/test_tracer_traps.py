@@ -67,6 +67,24 @@ def test_a_kernel_outside_the_dispatcher_is_a_gap_and_passes_the_gradient_on():
     assert count.gaps == ("a kernel that bypasses PyTorch's dispatcher, in the model",)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda hidden: hidden.relu() + torch.arange(4.0, out=torch.empty(4)),
+        lambda hidden: torch.add(hidden.detach(), torch.ones(4), out=torch.empty(3, 4)),
+    ],
+)
+def test_an_output_argument_hides_no_kernel_outside_the_dispatcher(use):
+    def flops(kernel):
+        model = Function(lambda self, x: use(kernel(self.a(x))), a=nn.Linear(4, 4))
+        return flopsight.flops(model, inputs=torch.ones(3, 4), phase="prefill")
+
+    assert flops(Kernel.apply).gaps == (
+        "a kernel that bypasses PyTorch's dispatcher, in the model",
+    )
+    assert flops(torch.relu).gaps == ()
+
+
 class FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(context, x, weight):

@@ -251,10 +251,12 @@ def _modules_with_hidden_kernels(nodes: list[TraceNode], roots: list[TensorRef])
     """The modules that allocate a tensor which is read before any visible operator writes it."""
     reads = list(roots)
     for node in nodes:
-        if node.name not in ALLOCATING:
-            fills_first = node.written or _FILLING.search(node.name)
-            reads += node.inputs[1:] if fills_first else node.inputs
+        if node.name in ALLOCATING:
+            continue
+        inputs, fills_first = node.inputs, node.written or _FILLING.search(node.name)
         if "out" in node.kwargs:
-            del reads[len(reads) - len(node.written) :]
+            inputs = inputs[: len(inputs) - len(node.written)]
+            fills_first = _FILLING.search(node.name)
+        reads += inputs[1:] if fills_first else inputs
     producers = (ref.state.producer for ref in reads if prod(ref.shape))
     return [node.path for node in producers if node and node.name in ALLOCATING]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flopsight.core.errors import InputError
+from flopsight.core.file_opening import cannot_read
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.record import RankLog, Record
@@ -137,7 +138,7 @@ def open_record(paths: Sequence[Path]) -> Record:
         try:
             files = _files_to_report(given, findings)
         except OSError as error:
-            raise InputError(f"cannot read {given}: {error.strerror}. Check the path.") from None
+            raise cannot_read(given, error) from None
         for path in files:
             attempt, rank = _attempt_and_rank(path)
             other = attempts.setdefault(attempt, {}).setdefault(rank, path)

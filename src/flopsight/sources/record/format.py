@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from flopsight.core.errors import InputError
+from flopsight.core.file_opening import cannot_read
 from flopsight.core.finding_codes import Code
 from flopsight.core.record import Basis, End, Interval, Line, RankLog
 from flopsight.core.version import __version__
@@ -73,7 +74,7 @@ def read_rank(path: Path) -> RankLog | None:
                 raise InputError(f"{path} is over the limit of 1 GiB. Check that it is a record.")
             body = file.read()
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+        raise cannot_read(path, error) from None
 
     try:
         lines, damaged = _line_decoder.decode_lines(body), 0
