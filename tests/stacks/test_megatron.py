@@ -28,13 +28,16 @@ def flops(weights=ATTENTION_WEIGHTS + MLP_WEIGHTS, lengths=(LENGTH,), head_dim=8
 # The first two matrices of each MLP get no gradient.
 FROZEN = flops() - STEPS * ROWS * LENGTH * LAYERS * 2 * (2 * HIDDEN * 64)
 ONE_STAGE_FROZEN = (FROZEN + flops()) / 2
+# Three of the four layers see 8 keys, which hides a triangle of side 24.
+THREE_WINDOWS = flops() - STEPS * ROWS * 12 * 3 * HIDDEN * (24 * 25 // 2)
 CASES = {
     "dp": ({"dp": 2}, flops()),
     "tp": ({"tp": 2}, flops()),
     "pp": ({"pp": 2}, flops()),
     "virtual": ({"pp": 2}, flops()),
     "cp": ({"cp": 2}, flops()),
-    "moe": ({"dp": 2}, flops(ATTENTION_WEIGHTS + MOE_WEIGHTS)),
+    "moe_shared": ({"dp": 2}, flops(ATTENTION_WEIGHTS + MOE_WEIGHTS + 3 * HIDDEN * 40 + HIDDEN)),
+    "window_tp": ({"tp": 2}, THREE_WINDOWS),
     "moe_ep": ({"dp": 2, "ep": 2}, flops(ATTENTION_WEIGHTS + MOE_WEIGHTS)),
     "mla": ({"dp": 2}, flops(MLA_WEIGHTS + MLP_WEIGHTS, head_dim=12)),
     "packed": ({"dp": 2}, flops(lengths=DOCUMENTS)),
@@ -70,6 +73,14 @@ def test_the_count_is_the_same_under_every_layout(out, case):
     assert report.total_model_flops == pytest.approx(expected_flops, rel=1e-6)
     assert report.mfu is not None
     assert not conformance.finding_codes(report.to_dict()) & conformance.FALSE_FINDINGS
+
+
+def test_the_parameters_are_those_of_the_whole_model(out):
+    # Each LayerNorm has a weight and a bias.
+    norms = (2 * LAYERS + 1) * 2 * HIDDEN
+    params = LAYERS * (ATTENTION_WEIGHTS + MLP_WEIGHTS) + 2 * VOCAB * HIDDEN + norms
+    for case in ("dp", "window_tp", "pp", "frozen_tp"):
+        assert flopsight.report(out / case).params == params, case
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -14,7 +14,6 @@ _UNDESCRIBED_SETTINGS = (
     "linear_attention_type",
     "moe_latent_size",
     "mtp_num_layers",
-    "window_attn_skip_freq",
 )
 
 
@@ -46,13 +45,16 @@ def described_model(module: Any) -> Model | None:
         gated=config.gated_linear_unit,
         tied=module.share_embeddings_and_output_weights,
         window=_window(config),
+        sliding=_layers_with_a_window(config),
         experts=experts,
         top_k=config.moe_router_topk if experts else None,
         expert_ffn=config.moe_ffn_hidden_size,
         shared_ffn=config.moe_shared_expert_intermediate_size,
+        shared_gate=getattr(config, "moe_shared_expert_gate", False),
         sparse=_layers_with_experts(config),
         positions=module.max_sequence_length if has_learned_positions else None,
         bias=config.add_bias_linear,
+        norm_bias=config.normalization == "LayerNorm",
         latent=_latent_attention(config) if config.multi_latent_attention else None,
     )
 
@@ -91,6 +93,16 @@ def _window(config: Any) -> int | None:
     if config.window_size is None or config.window_size[0] < 0:
         return None
     return int(config.window_size[0]) + 1
+
+
+def _layers_with_a_window(config: Any) -> list[bool] | None:
+    """A number n gives every nth layer full attention. A list has 1 for a layer with the window."""
+    frequency = getattr(config, "window_attn_skip_freq", None)
+    if frequency is None:
+        return None
+    if isinstance(frequency, int):
+        return [(index + 1) % frequency != 0 for index in range(config.num_layers)]
+    return [bool(has_window) for has_window in frequency]
 
 
 def _layers_with_experts(config: Any) -> list[bool]:

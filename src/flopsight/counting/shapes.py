@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flopsight.core.errors import InputError
-from flopsight.core.model import Block, Model
+from flopsight.core.model import INPUT, Block, Model
 from flopsight.counting import layers
 from flopsight.counting.config import Config
 from flopsight.counting.families.decoder import language_model, read_shape, stack
@@ -32,17 +32,25 @@ def from_shapes(
     kv_heads: int | None = None,
     head_dim: int | None = None,
     window: int | None = None,
+    sliding: Sequence[bool] | None = None,
     experts: int | None = None,
     top_k: int | None = None,
     expert_ffn: int | None = None,
     shared_ffn: int | None = None,
+    shared_gate: bool = False,
     sparse: Sequence[bool] | None = None,
     positions: int | None = None,
     bias: bool = False,
+    norm_bias: bool | None = None,
     latent: Latent | None = None,
     mtp_depth: int = 0,
 ) -> Model:
-    """A pre-norm transformer. `sparse` says which layers have the experts, if not all do."""
+    """A pre-norm transformer.
+
+    `sliding` says which layers have the window, and `sparse` which have the experts, if not all do.
+    With `shared_gate`, one output of a linear layer scales the shared expert. The norms have a bias
+    if the linear layers do, unless `norm_bias` says otherwise.
+    """
     if (experts is None) != (top_k is None) or (top_k or 0) > (experts or 0):
         raise InputError(
             "give --experts and --top-k together, with --top-k no more than --experts."
@@ -55,24 +63,28 @@ def from_shapes(
     shape = read_shape(
         config, depth=depth, hidden=hidden, heads=heads, kv_heads=kv_heads, head_dim=head_dim
     )
-    attention = shape.attention(layers.window_mask(window), bias=bias)
-    if latent:
-        attention = layers.latent_attention(hidden, heads, **latent._asdict(), bias=False)
     names = layers.GATED_MLP if gated else layers.PLAIN_MLP
-    # A model with biases has LayerNorm, with two vectors where RMSNorm has one.
-    norm_vectors = 2 if bias else 1
+    if norm_bias is None:
+        norm_bias = bias
+    norm_vectors = 2 if norm_bias else 1
 
-    def build(has_experts: bool) -> Block:
+    def build(has_experts: bool, has_window: bool) -> Block:
+        attention = shape.attention(layers.window_mask(window if has_window else None), bias=bias)
+        if latent:
+            attention = layers.latent_attention(hidden, heads, **latent._asdict(), bias=False)
         mlp = layers.mlp(hidden, ffn, names, bias=bias)
         if has_experts and experts and top_k:
             shared = layers.mlp(hidden, shared_ffn, names, prefix="shared.") if shared_ffn else []
+            if shared and shared_gate:
+                shared.append(layers.linear("mlp", "shared_expert_gate", hidden, 1, reads=(INPUT,)))
             mlp = layers.moe(hidden, expert_ffn or ffn, experts, top_k, gated=gated, shared=shared)
         return shape.layer(attention, mlp, norms=2 * norm_vectors)
 
+    every_layer = [True] * shape.depth
     return language_model(
         config,
         hidden,
-        stack(build, sparse if experts and sparse else [True] * shape.depth),
+        stack(build, sparse if experts and sparse else every_layer, sliding or every_layer),
         vocab=vocab,
         tied=tied,
         final_norm=norm_vectors * hidden,

@@ -203,6 +203,9 @@ class JobDetector:
                 "active_params": described.active_params,
             }
             ledger = replace(ledger, formulas={}, trainable_params=None, **sizes)
+        elif share.is_sliced_by_hand and basis.tp > 1:
+            # This rank holds slices, which do not show the size of the whole.
+            ledger = replace(ledger, params=None, active_params=None, trainable_params=None)
         if share.is_sliced_by_hand and basis.tp > 1:
             ledger = replace(ledger, formulas={}, findings=(rank_share.SLICED_BY_HAND,))
         basis.ledger, basis.stage, basis.observed = ledger, share.stage, True

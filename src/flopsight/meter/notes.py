@@ -33,7 +33,8 @@ ROLLOUTS_ON_A_SERVER = Code.OUTSIDE_ENGINE.warning(
 )
 NO_STEPS = Code.NO_STEPS.warning(
     message="A model was called, but no optimizer stepped after a backward pass through it.",
-    action="If the job trains in another way, give --accumulation: the passes in one step.",
+    action="If the job failed before its first step, look at its own error. If it trains in "
+    "another way, give --accumulation: the passes in one step.",
 )
 
 

@@ -51,6 +51,8 @@ SETTINGS = {
     "ep": {"expert_model_parallel_size": 2},
     "moe": MOE,
     "mla": MLA,
+    "shared": {"moe_shared_expert_intermediate_size": 40, "moe_shared_expert_gate": True},
+    "window": {"window_size": (7, 0), "window_attn_skip_freq": 4},
     "packed": {},
     "frozen": {},
     "early": {},
