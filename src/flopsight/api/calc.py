@@ -31,7 +31,7 @@ from flopsight.reports.report import Report
 
 _SPEED = Section("speed")
 _QUESTIONS = Section("questions")
-# With --tflops and no model, the phase and the recompute still choose the verdict's band.
+# With --tflops and no model, the phase and the recompute are still reported.
 _NEED_A_MODEL = {"tokens", *WorkloadOptions._fields} - {"phase", "recompute"}
 
 

@@ -12,8 +12,8 @@ from flopsight.reports.report import Report
 _LOGGED = ("mfu", "hfu", "sustained_mfu", "tokens_per_s")
 
 
-class Metering:
-    """The framework says where steps end. The model, its batches and the pauses are found.
+class MeterCallback:
+    """A callback that meters training. The framework says where steps end, and hooks find the rest.
 
     The arguments are those of `flopsight.Meter`. Give `model` only to count another description.
     """
@@ -28,7 +28,7 @@ class Metering:
         return vars(self) | {"_job": None}
 
     def report(self) -> Report:
-        """Of the latest training in this process."""
+        """The report of the latest training in this process."""
         if self._job is None or self._job.meter is None:
             raise InputError(
                 "this process has not trained yet. If the ranks are other processes, give the "

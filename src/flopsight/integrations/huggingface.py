@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from flopsight.integrations.callback import Metering
+from flopsight.integrations.callback import MeterCallback
 
 try:
     from transformers import TrainerCallback
@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
 __all__ = ["MFUCallback"]
 
 
-class MFUCallback(Metering, TrainerCallback):  # type: ignore[misc]
+class MFUCallback(MeterCallback, TrainerCallback):  # type: ignore[misc]
     """Adds `mfu`, `hfu`, `sustained_mfu` and `tokens_per_s` to the Trainer's own training logs."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
-from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.declaration import Option, Section, flag, with_options
 from flopsight.api.options.shared import (
     ContextParallel,
     DeviceName,
@@ -31,7 +31,7 @@ from flopsight.core.quantities import optional
 from flopsight.core.streams import say
 from flopsight.integrations.injected import VARIABLE, pid_space
 from flopsight.integrations.process import supervise
-from flopsight.integrations.sinks import address
+from flopsight.integrations.sinks import parse_address
 from flopsight.meter.options import read_options
 from flopsight.sources.record import folder, locks
 from flopsight.sources.record.launch import LaunchIndex
@@ -110,7 +110,7 @@ def run(
         raise InputError("no command. Put it after --, as in `flopsight run -- python train.py`.")
     given = {"seq_len": seq_len, "recompute": recompute, "device": device, "dtype": dtype}
     given |= {"peak_tflops": peak_tflops, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
-    options = _checked(given, model)
+    options = _meter_options(given, model)
     plan = {
         "accumulation": optional(quantities.count, accumulation, "--accumulation"),
         "tokens": optional(quantities.count, tokens, "--tokens"),
@@ -118,18 +118,26 @@ def run(
     }
     if (plan["profile"] or 0) > MOST_PROFILED:
         raise InputError(f"--profile is over the limit of {MOST_PROFILED} steps. Three is usual.")
-    sinks: dict[str, Any] = {"WandB": [] if wandb else None, "MLflow": [] if mlflow else None}
-    sinks["TensorBoard"] = tensorboard and [str(Path(tensorboard).expanduser().absolute())]
-    sinks["Prometheus"] = None if prometheus is None else address(prometheus)[::-1]
+    # The arguments of each class in `sinks` that the job is to make.
+    sinks: dict[str, list[object]] = {}
+    if wandb:
+        sinks["WandB"] = []
+    if mlflow:
+        sinks["MLflow"] = []
+    if tensorboard:
+        sinks["TensorBoard"] = [str(Path(tensorboard).expanduser().absolute())]
+    if prometheus is not None:
+        host, port = parse_address(prometheus)
+        sinks["Prometheus"] = [port, host]
 
     with ExitStack() as cleanup:
-        out_folder = _writable(out or DEFAULT_OUT, cleanup)
+        out_folder = _writable_folder(out or DEFAULT_OUT, cleanup)
         index = LaunchIndex(out_folder / f".launch-{os.urandom(8).hex()}")
         cleanup.callback(index.remove)
         orders = {
             "options": options | {"out": str(out_folder)},
             "plan": plan,
-            "sinks": {name: args for name, args in sinks.items() if args is not None},
+            "sinks": sinks,
             "index": str(index.folder),
             "resume_at": _resume_at(out_folder) if resume else None,
             "launched": time.time(),
@@ -178,13 +186,13 @@ class _RunFollower:
         self._live_line.update(records)
 
 
-def _checked(given: dict[str, Any], model: str | os.PathLike[str] | None) -> dict[str, Any]:
+def _meter_options(given: dict[str, Any], model: str | os.PathLike[str] | None) -> dict[str, Any]:
     """The meter's options, ready for JSON. A bad one raises `InputError`."""
 
     def refuse(error: InputError) -> NoReturn:
         raise error
 
-    read = read_options(given, refuse, lambda name: f"--{name.replace('_', '-')}")
+    read = read_options(given, refuse, flag)
     if read.device and str(read.device).partition(":")[0].lower() not in _DETECTED:
         from flopsight.bench.peak import resolve_peak
 
@@ -198,7 +206,7 @@ def _checked(given: dict[str, Any], model: str | os.PathLike[str] | None) -> dic
     return asdict(read) | {"model": model}
 
 
-def _writable(out: str | os.PathLike[str], cleanup: ExitStack) -> Path:
+def _writable_folder(out: str | os.PathLike[str], cleanup: ExitStack) -> Path:
     """`out`, or if that cannot be written, a temporary folder that lasts until the report."""
     path = Path(out).expanduser().absolute()
     nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
@@ -222,6 +230,7 @@ def _resume_at(out: Path) -> tuple[str, int] | None:
 
 
 def _report(records: list[Path], returncode: int) -> "Report | None":
+    """The report of the job's latest run. If there is none, the reason is printed."""
     if not records:
         if returncode == 0:
             say(
@@ -237,8 +246,8 @@ def _report(records: list[Path], returncode: int) -> "Report | None":
         if returncode == 0:
             # Other machines' ranks may still be ending. Ours will write no more.
             folder.await_ends(records[-1], _OTHER_RANKS_S, ignored=records)
-        found = report(records[-1].parent)
-        return found if found.recorded else None
+        result = report(records[-1].parent)
+        return result if result.recorded else None
     except Exception as error:
         say(f"there is no report: {error}")
         return None

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from flopsight.integrations.callback import Metering
+from flopsight.integrations.callback import MeterCallback
 
 # The same library has two names, and a Trainer accepts the callbacks of its own alone.
 try:
@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
 __all__ = ["MFUCallback"]
 
 
-class MFUCallback(Metering, Callback):  # type: ignore[misc]
+class MFUCallback(MeterCallback, Callback):  # type: ignore[misc]
     """Logs `mfu`, `hfu`, `sustained_mfu` and `tokens_per_s` every `log_every_n_steps`."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:

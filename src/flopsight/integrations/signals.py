@@ -31,8 +31,8 @@ while interrupted=; if read _; then echo .; else [ "$interrupted" ]; fi; do :; d
 
 
 def _numbers(names: str) -> set[int]:
-    found = (getattr(signal, f"SIG{name}", None) for name in names.split())
-    return {number for number in found if number is not None}
+    numbers = (getattr(signal, f"SIG{name}", None) for name in names.split())
+    return {number for number in numbers if number is not None}
 
 
 def fault_signals() -> set[int]:
@@ -46,13 +46,13 @@ def ending_signals() -> set[int]:
     """
     if threading.current_thread() is not threading.main_thread():
         return set()
-    found = set()
+    numbers = set()
     for number in set(signal.valid_signals()) - _numbers(_NOT_ENDING):
         handler = signal.getsignal(number)
         is_the_jobs = number in _numbers(_ALWAYS_THE_JOBS) and handler != signal.SIG_IGN
         if handler == signal.SIG_DFL or is_the_jobs:
-            found.add(int(number))
-    return found
+            numbers.add(int(number))
+    return numbers
 
 
 class SignalRelay:

@@ -83,8 +83,8 @@ class WandB:
     def __call__(self, figures: Figures) -> None:
         if self._run is None:
             # It must not become the job's current run, nor take over the job's output.
-            own: Any = {"reinit": "create_new", "settings": {"console": "off", "silent": True}}
-            self._run = self._wandb.init(**own | self._init)
+            defaults: Any = {"reinit": "create_new", "settings": {"console": "off", "silent": True}}
+            self._run = self._wandb.init(**defaults | self._init)
         if getattr(self._run, "_is_finished", False):
             return
         if not self._defined:
@@ -143,13 +143,16 @@ class Prometheus:
     def attach(self) -> None:
         from prometheus_client import CollectorRegistry, start_http_server
 
-        key = self.host, self.port and self.port + int(os.environ.get("LOCAL_RANK", 0))
-        if key not in _endpoints:
-            registry, endpoint = CollectorRegistry(), _Endpoint()
+        # Port 0 asks for any free one.
+        port = self.port + int(os.environ.get("LOCAL_RANK", 0)) if self.port else 0
+        if (self.host, port) not in _endpoints:
+            registry, endpoint = CollectorRegistry(), _FigureCollector()
             registry.register(endpoint)
-            server, _ = start_http_server(key[1], key[0], registry)
-            _endpoints[key := (key[0], server.server_port)] = endpoint
-        self._endpoint, self.port = _endpoints[key], self.port or key[1]
+            server, _ = start_http_server(port, self.host, registry)
+            port = server.server_port
+            _endpoints[self.host, port] = endpoint
+        self._endpoint = _endpoints[self.host, port]
+        self.port = self.port or port
 
     def __call__(self, figures: Figures) -> None:
         self._endpoint.figures = figures
@@ -169,7 +172,9 @@ _GAUGES = {
 }
 
 
-class _Endpoint:
+class _FigureCollector:
+    """The latest figures, as a collector for prometheus_client."""
+
     def __init__(self) -> None:
         self.figures: Figures = {}
 
@@ -178,9 +183,10 @@ class _Endpoint:
 
         if not (figures := self.figures):
             return
-        world, labels = figures["world_size"], {"rank": str(figures["rank"])}
-        # dcgm-exporter's name for it, by which `fleet` joins the two.
-        labels |= {"hpc_job": job} if (job := os.environ.get("SLURM_JOB_ID")) else {}
+        world = figures["world_size"]
+        labels = {"rank": str(figures["rank"])}
+        if job := os.environ.get("SLURM_JOB_ID"):
+            labels["hpc_job"] = job  # dcgm-exporter's name for it, by which `fleet` joins the two.
 
         def metric(kind: Any, name: str, value: float, meaning: str) -> Any:
             family = kind(f"flopsight_{name}", meaning, labels=list(labels))
@@ -200,10 +206,11 @@ class _Endpoint:
             )
 
 
-_endpoints: dict[tuple[str, int], _Endpoint] = {}
+_endpoints: dict[tuple[str, int], _FigureCollector] = {}
 
 
-def address(given: str | int) -> tuple[str, int]:
+def parse_address(given: str | int) -> tuple[str, int]:
+    """The host and the port of --prometheus."""
     host, _, port = str(given).strip().rpartition(":")
     if not (port.isdecimal() and 0 < int(port) < 2**16):
         raise InputError(f"--prometheus cannot be {str(given)[:40]!r}. Give 9477, or HOST:9477.")
