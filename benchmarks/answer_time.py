@@ -12,7 +12,7 @@ from pathlib import Path
 import timing
 
 import flopsight
-from flopsight.counting.load_config import built_in
+from flopsight.counting.load_config import built_in_configs
 
 
 def cpu_time(command):
@@ -42,11 +42,15 @@ def main():
     timing.machine()
     # As pip leaves a package, the peer included.
     compileall.compile_dir(Path(flopsight.__file__).parent, quiet=1)
-    huge = built_in()["kimi-k2"]
+    huge = built_in_configs()["kimi-k2"]
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "n_routed_experts": 8, "vocab_size": 100}
     small = {**huge, **sizes, "moe_intermediate_size": 16, "intermediate_size": 64}
     with tempfile.TemporaryDirectory() as folder:
-        for name, config in (("70b", built_in()["llama-3.1-70b"]), ("1t", huge), ("small", small)):
+        for name, config in (
+            ("70b", built_in_configs()["llama-3.1-70b"]),
+            ("1t", huge),
+            ("small", small),
+        ):
             Path(folder, f"{name}.json").write_text(json.dumps(config))
         commands = {
             "flopsight": f"flopsight calc --model {folder}/70b.json --seq-len 8k --tokens 4M "

@@ -10,7 +10,7 @@ from timing import interleave, machine, ratio
 
 from flopsight.bench import device, kernels, matmul, window
 from flopsight.bench.search import search
-from flopsight.reports.results.benchmark import Shape
+from flopsight.reports.results.benchmark import MatmulShape
 
 PUBLISHED = {"NVIDIA H100 80GB HBM3": (853, 786)}
 
@@ -39,15 +39,15 @@ def show(title, ours, theirs, target):
 
 def main(dtype, repeats):
     machine()
-    rig = device.chosen(None)
+    rig = device.select_device(None)
     dtype = dtype or ("bf16" if rig.is_gpu else "fp32")
-    kind, products = rig.type_of(dtype), kernels.Products(rig, dtype, rig.cache_bytes)
+    kind, products = rig.type_of(dtype), kernels.TorchMatmuls(rig, dtype, rig.cache_bytes)
     sizes = (
         range(1024, 16385, 1536)
         if rig.is_gpu
         else (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
     )
-    grid = [Shape(*each) for each in itertools.product(sizes, repeat=3)]
+    grid = [MatmulShape(*each) for each in itertools.product(sizes, repeat=3)]
 
     def rate(shape, seconds):
         """Both winners are judged afresh and alike, since the best of many readings is lucky."""

@@ -12,7 +12,7 @@ import timing
 from msgspec import structs
 
 import flopsight
-from flopsight.core.record import End
+from flopsight.core.record import EndLine
 from flopsight.meter import meter, recorder
 from flopsight.sources.record import format
 
@@ -52,7 +52,7 @@ def write(folder, log, ranks):
             )
             for window in log.windows
         )
-        lines = map(format.encode, [log.basis, *windows, End(end_s=log.end_s)])
+        lines = map(format.encode, [log.basis, *windows, EndLine(end_s=log.end_s)])
         path = folder / f"attempt-1.rank-{log.rank}.jsonl"
         path.write_bytes(format.header(log) + b"".join(lines))
 

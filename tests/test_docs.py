@@ -92,7 +92,7 @@ def test_the_page_of_findings_is_written_from_the_registry():
 
 def test_every_part_of_the_waterfall_is_documented():
     documented = set(re.findall(r"`([a-z-]+)`", (ROOT / "docs/waterfall.md").read_text()))
-    assert set(waterfall_parts.WORDS) - documented == set()
+    assert set(waterfall_parts.PART_LABELS) - documented == set()
 
 
 def test_every_json_key_is_documented():

@@ -10,7 +10,7 @@ from flopsight.analysis import benchmark_findings
 from flopsight.bench import search, shapes, window
 from flopsight.bench.saturation import is_flat
 from flopsight.bench.session import spread
-from flopsight.reports.results.benchmark import Benchmark, MatmulRate, ModelShape, Shape
+from flopsight.reports.results.benchmark import Benchmark, MatmulRate, MatmulShape, ModelShape
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_the_best_rate_of_a_model_is_a_harmonic_mean():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_smaller_shape_keeps_its_alignment(seed):
     draw = random.Random(seed)
-    shape = Shape(*(draw.randrange(1, 200_000) for _ in range(3)))
+    shape = MatmulShape(*(draw.randrange(1, 200_000) for _ in range(3)))
     small = shapes._shrink(shape, 3e9, 2**26)
     assert small.flops <= 3e9
     assert [size % 256 for size in small[:3]] == [size % 256 for size in shape[:3]]

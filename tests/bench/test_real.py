@@ -17,7 +17,7 @@ import flopsight
 from flopsight.bench import device, kernels, matmul, random_model, shapes
 from flopsight.bench.saturation import SUITE, SUITE_VERSION
 from flopsight.counting.load_config import load_config
-from flopsight.reports.results.benchmark import Shape
+from flopsight.reports.results.benchmark import MatmulShape
 
 BRIEF = "--device cpu --quick --duration 0.1"
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 1001}
@@ -53,8 +53,8 @@ def test_every_precision_has_a_rate_or_a_reason(cli):
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
 @pytest.mark.parametrize(("dtype", "most"), [("fp32", 1e-6), ("bf16", 4e-3), ("fp16", 1e-3)])
 def test_products_are_of_random_data_that_the_cache_has_not_kept(layout, dtype, most):
-    products = kernels.Products(device.chosen("cpu"), dtype, cache_bytes=2**20)
-    shape = Shape(70, 90, 130, layout)
+    products = kernels.TorchMatmuls(device.select_device("cpu"), dtype, cache_bytes=2**20)
+    shape = MatmulShape(70, 90, 130, layout)
     assert 0 < products.error(shape) < most
     operands = products._operands(shape)
     assert sum(a.nbytes + b.nbytes for a, b, _ in operands) > 1.9 * 2**20
@@ -121,7 +121,7 @@ def test_shapes_of_a_model_with_no_reader_are_its_own_or_refused(cli, tmp_path):
 
 
 def test_fp32_means_fp32_and_the_process_keeps_its_own_setting(request):
-    rig, matmul = device.chosen("cpu"), torch.backends.cuda.matmul
+    rig, matmul = device.select_device("cpu"), torch.backends.cuda.matmul
     new = hasattr(matmul, "fp32_precision")
     key, on, off = ("fp32_precision", "tf32", "ieee") if new else ("allow_tf32", True, False)
     request.addfinalizer(partial(setattr, matmul, key, getattr(matmul, key)))
@@ -156,7 +156,7 @@ def test_any_model_for_training_and_inference(cli):
 
 
 def test_the_suite_is_what_its_version_says_and_needs_no_download(cli):
-    built = [random_model.outline(load_config(task.model)[0], task.name) for task in SUITE]
+    built = [random_model.meta_model(load_config(task.model)[0], task.name) for task in SUITE]
     # The published sizes of the four checkpoints.
     assert [each.num_parameters() for each in built] == [
         66_985_530,

@@ -99,7 +99,7 @@ def test_the_gate_judges_every_figure(cli, saved):
 
 def test_two_benchmarks_at_once_get_a_file_each(saved, tmp_path):
     savers, found = (
-        [benchmark_file.Saver(tmp_path / "out", "matmul") for _ in range(2)],
+        [benchmark_file.BenchmarkSaver(tmp_path / "out", "matmul") for _ in range(2)],
         benchmark_file.read(saved()),
     )
     assert len({saver.save(found).saved for saver in savers * 2}) == 2

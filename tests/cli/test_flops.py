@@ -4,7 +4,7 @@ import pytest
 from support import tiny
 
 import flopsight
-from flopsight.counting.load_config import built_in
+from flopsight.counting.load_config import built_in_configs
 
 SHAPE = "--layers 2 --hidden 32 --heads 4 --kv-heads 2 --ffn 48 --vocab 100"
 
@@ -116,5 +116,5 @@ def test_a_models_name_stays_text(cli, tmp_path):
 
 
 def test_no_built_in_model_rests_on_defaults(cli):
-    for name in built_in():
+    for name in built_in_configs():
         assert "config-defaults" not in cli("flops", name)["codes"], name

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 import flopsight
-from flopsight.counting.load_config import built_in
+from flopsight.counting.load_config import built_in_configs
 
 
 def per_token(model, seq_len, convention="exact", **options):
@@ -171,7 +171,7 @@ def test_a_built_in_name_counts_as_its_real_config_does(reference):
     compared = 0
     for path in (reference / "configs").glob("*.json"):
         name = path.stem.lower().split("-instruct")[0].removesuffix("-4k")
-        if name in built_in():
+        if name in built_in_configs():
             ours, real = (flopsight.flops(m, seq_len=9000) for m in (name, path))
             assert (ours.params, ours.model_flops) == (real.params, real.model_flops), name
             compared += 1

@@ -262,7 +262,7 @@ def test_a_full_disk_gives_one_warning(fake_time, tmp_path, monkeypatch, warned)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.write(descriptor, data)
 
-    monkeypatch.setattr(writer.Writer, "_append", staticmethod(full))
+    monkeypatch.setattr(writer.RecordWriter, "_append", staticmethod(full))
     with Meter(None, tmp_path, **PEAK) as meter:
         run(meter, fake_time, [1] * 30, flops=5e7)
     assert ["No space left" in str(warning.message) for warning in warned] == [True]

@@ -8,7 +8,7 @@ from support import tiny
 
 import flopsight
 from flopsight.core.peak import Peak
-from flopsight.core.record import Basis, End, Interval, RankLog
+from flopsight.core.record import EndLine, Interval, RankLog, TrainingBasis
 from flopsight.sources.record import format
 
 
@@ -81,13 +81,13 @@ def record(folder, busy, draw):
         device=None, device_name=None, dtype="bf16", flops_per_s=1e12, basis="user", source="a test"
     )
     for rank in range(len(busy)):
-        lines, now = [Basis(peak=peak)], 0.0
+        lines, now = [TrainingBasis(peak=peak)], 0.0
         for times in steps:
             now += (step_s := max(times))
             work = {"counts": {"flops": 10**11}, "blocked_s": step_s - times[rank]}
             lines.append(Interval(end_s=now, steps=1, step_s=step_s, **work))
         head = format.header(RankLog(rank=rank, world_size=len(busy), started=0))
-        body = b"".join(map(format.encode, [*lines, End(end_s=now)]))
+        body = b"".join(map(format.encode, [*lines, EndLine(end_s=now)]))
         (folder / f"attempt-1.rank-{rank}.jsonl").write_bytes(head + body)
     return flopsight.report(folder)
 

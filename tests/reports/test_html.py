@@ -10,7 +10,7 @@ from msgspec import structs
 from support import fake_cluster, fake_logs, fake_traces
 
 import flopsight
-from flopsight.core.record import End
+from flopsight.core.record import EndLine
 from flopsight.sources.record import format
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -188,7 +188,7 @@ def test_a_million_steps_on_1024_ranks(opened, fake_time, tmp_path):
     for log.rank in range(1024):
         log.world_size, waits = 1024, 0.01 if log.rank == 700 else draw.uniform(0.24, 0.26)
         lines = [structs.replace(each, blocked_s=each.step_s * waits) for each in log.intervals]
-        body = b"".join(map(format.encode, [log.basis, *lines, End(end_s=log.end_s)]))
+        body = b"".join(map(format.encode, [log.basis, *lines, EndLine(end_s=log.end_s)]))
         (tmp_path / f"all/attempt-1.rank-{log.rank}.jsonl").write_bytes(format.header(log) + body)
     page = opened("report", tmp_path / "all")
     assert len(drawn(page, "Each rank")[0]["x"]) == 1024

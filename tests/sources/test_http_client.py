@@ -10,7 +10,7 @@ import pytest
 from flopsight.core.errors import InputError
 from flopsight.sources.http_client import HttpClient, parse_address
 from flopsight.sources.serving import endpoint
-from flopsight.sources.serving.endpoint import Away, Endpoint
+from flopsight.sources.serving.endpoint import MetricsEndpoint, MetricsUnavailable
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def server():
 
 
 def fetch(url, token=None):
-    with closing(Endpoint(url, token)) as page:
+    with closing(MetricsEndpoint(url, token)) as page:
         return page.text()
 
 
@@ -65,12 +65,12 @@ def test_only_a_redirect_that_adds_a_slash_is_followed(server):
     server.replies = {"/metrics": (307, b"", "/metrics/"), "/metrics/": (200, b"up 1", "")}
     assert fetch(server.host) == "up 1"
     server.replies["/metrics"] = 307, b"", "/login"
-    with pytest.raises(Away, match="HTTP 307"):
+    with pytest.raises(MetricsUnavailable, match="HTTP 307"):
         fetch(server.host)
 
 
 def test_a_reply_over_the_limit_is_given_up_on(server, monkeypatch):
     monkeypatch.setattr(endpoint, "_MAX_REPLY_MIB", 1)
     server.replies["/metrics"] = 200, b"x" * (2**20 + 1), ""
-    with pytest.raises(Away, match="over 1 MiB"):
+    with pytest.raises(MetricsUnavailable, match="over 1 MiB"):
         fetch(server.host)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from flopsight.analysis.clock_ceiling import Limits
+from flopsight.analysis.clock_ceiling import DeviceLimits
 from flopsight.analysis.log_audit import PrintedFigures
 from flopsight.core.counters import Counters
 from flopsight.sources.profiler.profile import Profile
@@ -15,4 +15,4 @@ class AttachedEvidence:
     profile: Profile | None = None
     counters: Counters | None = None
     printed: PrintedFigures | None = None
-    limits: Limits = field(default_factory=Limits)
+    limits: DeviceLimits = field(default_factory=DeviceLimits)

@@ -11,7 +11,7 @@ from flopsight.analysis.flop_totals import shown_conventions
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import SHOWN
+from flopsight.core.ledger import MAIN_CONVENTIONS
 from flopsight.core.measures import TOKENS
 from flopsight.core.quantities import percent, short
 
@@ -43,7 +43,13 @@ def explain(claim: float, run: Run) -> list[Finding]:
         return len(explanation.errors) + int(explanation.convention != convention)
 
     fits = [each for each in _explanations(run, mfu) if abs(each.mfu - claim) <= tolerance]
-    fits.sort(key=lambda fit: (changes(fit), fit.convention not in SHOWN, "@" in fit.convention))
+    fits.sort(
+        key=lambda fit: (
+            changes(fit),
+            fit.convention not in MAIN_CONVENTIONS,
+            "@" in fit.convention,
+        )
+    )
     if not fits or changes(fits[0]) > _MOST_CHANGES:
         return [
             Code.CLAIM_UNEXPLAINED.warning(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flopsight.analysis.counters.readings import Parts
+from flopsight.analysis.counters.readings import DeviceLookup
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import speed
 from flopsight.hardware.catalogue import catalogue
@@ -12,7 +12,7 @@ from flopsight.reports.results.breakdown import Ceiling
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class DeviceLimits:
     """What the user said of the device, and the devices that are known."""
 
     sustained_flops_per_s: float | None = None
@@ -20,9 +20,9 @@ class Limits:
     rated_clock_hz: float | None = None
     devices: tuple[Device, ...] | None = None
 
-    def device_lookup(self, usual: str | None) -> Parts:
+    def device_lookup(self, usual: str | None) -> DeviceLookup:
         """A lookup in which a GPU of no known model is the device called `usual`."""
-        return Parts(
+        return DeviceLookup(
             catalogue=self.devices or catalogue(),
             usual=self.device(usual),
             rated_clock_hz=self.rated_clock_hz,
@@ -35,7 +35,9 @@ class Limits:
         return next((device for device in self.devices or catalogue() if device.id == name), None)
 
 
-def find_ceiling(report: Report, limits: Limits, seen_clock_hz: float | None) -> Ceiling | None:
+def find_ceiling(
+    report: Report, limits: DeviceLimits, seen_clock_hz: float | None
+) -> Ceiling | None:
     """The ceiling by what the user gave or measured, else by the job's clock or the catalogue."""
     peak = report.peak_flops_per_s
     if peak is None:

@@ -6,9 +6,16 @@ from dataclasses import dataclass, field, replace
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import DEFAULT_ORDER, RECOMPUTE, Ledger, Rate, rate_of, total
+from flopsight.core.ledger import (
+    CONVENTIONS_BEST_FIRST,
+    RECOMPUTE,
+    Ledger,
+    Rate,
+    apply_rates,
+    rate_of,
+)
 from flopsight.core.measures import TOKENS, Counts, divide
-from flopsight.core.peak import Peak, blend
+from flopsight.core.peak import Peak, blend_peaks
 from flopsight.core.quantities import short, si
 
 # `mfu` is given if the work is known this well.
@@ -77,7 +84,9 @@ def count_flops(
         if recomputed is None:
             findings.append(_NO_HFU)
         else:
-            hardware_flops = by_convention[convention] + recomputed + (total(repeated, counts) or 0)
+            hardware_flops = (
+                by_convention[convention] + recomputed + (apply_rates(repeated, counts) or 0)
+            )
     return FlopTotals(
         counts=counts,
         by_convention=by_convention,
@@ -103,7 +112,7 @@ def choose_convention(ledger: Ledger, counts: Counts, asked: str | None) -> str 
 def choose_among(possible: Collection[str], ledger: Ledger, asked: str | None) -> str | None:
     """As `choose_convention`, for work that is counted already. `ledger` explains a refusal."""
     if asked is None:
-        return next((name for name in DEFAULT_ORDER if name in possible), None)
+        return next((name for name in CONVENTIONS_BEST_FIRST if name in possible), None)
     if asked in possible:
         return asked
     if asked in ledger.conventions():
@@ -150,7 +159,7 @@ def peak_for_ledger(peak: Peak, ledger: Ledger, counts: Counts) -> Peak:
     for term in ledger.terms:
         if term.stage != RECOMPUTE:
             dtype = term.dtype or peak.dtype
-            flops = total([term.rate], counts) or 0
+            flops = apply_rates([term.rate], counts) or 0
             flops_by_dtype[dtype] = flops_by_dtype.get(dtype, 0) + flops
     if set(flops_by_dtype) <= {peak.dtype} or peak.basis in ("user", "blended"):
         return peak
@@ -158,7 +167,7 @@ def peak_for_ledger(peak: Peak, ledger: Ledger, counts: Counts) -> Peak:
         raise InputError(
             f"{peak.device_name} has no peak for {min(lacking)}. Correct --component-dtype."
         )
-    return replace(blend(peak, flops_by_dtype, peak.by_dtype), basis="blended")
+    return replace(blend_peaks(peak, flops_by_dtype, peak.by_dtype), basis="blended")
 
 
 def per_token(flops: int | float, tokens: int | float) -> int | float:
@@ -173,7 +182,7 @@ def _share_by_group(ledger: Ledger, counts: Counts) -> dict[str, float]:
     for term in ledger.terms:
         if term.stage == RECOMPUTE:
             continue
-        flops = total([term.rate], counts)
+        flops = apply_rates([term.rate], counts)
         if flops is None:
             return {}
         groups[term.group] = groups.get(term.group, 0) + flops
@@ -194,8 +203,8 @@ def _formula(ledger: Ledger, counts: Counts, convention: str) -> str | None:
         ]
     else:
         attention_rates = [rate for rate in rates if not rate.measure.endswith(TOKENS)]
-    attention = (total(attention_rates, counts) or 0) / counts[TOKENS]
-    weights = (total(rates, counts) or 0) / counts[TOKENS] - attention
+    attention = (apply_rates(attention_rates, counts) or 0) / counts[TOKENS]
+    weights = (apply_rates(rates, counts) or 0) / counts[TOKENS] - attention
     text = f"{si(weights, 'FLOP')} for weights"
     if convention in ("6nd", "palm") and ledger.active_params:
         kind = "active parameters" if ledger.sparse else "parameters"

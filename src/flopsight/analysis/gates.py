@@ -5,14 +5,14 @@ from flopsight.core.finding_codes import REASONS_FOR_NO_MFU, Code
 from flopsight.core.quantities import percent
 from flopsight.reports.report import Report
 from flopsight.reports.result import Gate
-from flopsight.reports.results.comparison import Compared
+from flopsight.reports.results.comparison import ComparisonResult
 
 _ROUNDING = 1e-9
 _LEAST_SUSTAINED_LOSS = 0.02
 _REASONS_NOT_TO_JUDGE = REASONS_FOR_NO_MFU | {Code.ABOVE_PEAK, Code.COUNT_MISMATCH}
 
 
-def least_mfu(report: Report, least: float) -> Gate:
+def min_mfu_gate(report: Report, least: float) -> Gate:
     """The gate of --min-mfu."""
     if report.mfu is None or report.verdict.status == "above-peak":
         cause = next((f for f in report.findings if f.code in _REASONS_NOT_TO_JUDGE), None)
@@ -23,7 +23,7 @@ def least_mfu(report: Report, least: float) -> Gate:
     return Gate(passed=passed, limit=least, value=report.mfu, message=message)
 
 
-def most_regression(compared: Compared, most: float) -> Gate:
+def max_regression_gate(compared: ComparisonResult, most: float) -> Gate:
     """The gate of --max-regression. It fails on a loss that is over the limit, and is not noise."""
     if compared.change is None:
         differ = [check.name for check in compared.checks if check.status == "differs"]

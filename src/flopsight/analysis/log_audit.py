@@ -11,7 +11,7 @@ from typing import NamedTuple
 from flopsight.analysis.flop_totals import FlopTotals
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import SHOWN
+from flopsight.core.ledger import MAIN_CONVENTIONS
 from flopsight.core.measures import PADDED, TOKENS
 from flopsight.core.quantities import percent, short, speed
 from flopsight.reports.report import Report
@@ -174,7 +174,7 @@ def _remoteness(convention: str, rule: str | None) -> int | None:
         return 1
     if "@" in convention:
         return None if rule else 4
-    return 2 if convention in SHOWN else 3
+    return 2 if convention in MAIN_CONVENTIONS else 3
 
 
 def _counts_by_error(
@@ -183,7 +183,7 @@ def _counts_by_error(
     """A token's FLOPs as they are, and with each accounting error that is worth trying."""
     yield None, token_flops
     # With so many rules, one of them would fit almost any error by chance.
-    if convention == run.log.rule or convention in SHOWN:
+    if convention == run.log.rule or convention in MAIN_CONVENTIONS:
         yield Code.HFU_AS_MFU, token_flops * 4 / 3
         if (inactive_params := (report.params or 0) - (report.active_params or 0)) > 0:
             yield Code.TOTAL_VS_ACTIVE, token_flops + 6 * inactive_params

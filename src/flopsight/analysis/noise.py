@@ -39,7 +39,7 @@ def of(pieces: Sequence[tuple[float, float]]) -> Noise | None:
     return Noise(relative_error=error, stretches=count)
 
 
-def around(speed: float, noise: Noise | None) -> tuple[float, float] | None:
+def speed_interval(speed: float, noise: Noise | None) -> tuple[float, float] | None:
     """The 95% interval of one speed."""
     return interval(speed, noise, Noise(relative_error=0, stretches=_MOST_STRETCHES))
 

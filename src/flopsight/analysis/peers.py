@@ -16,9 +16,9 @@ from flopsight.core.measures import Span
 from flopsight.core.peak import utilization
 from flopsight.core.quantities import percent, plural
 from flopsight.core.workload import Workload
-from flopsight.counting.count import count
-from flopsight.counting.families import read
-from flopsight.counting.load_config import built_in
+from flopsight.counting.count import count_model
+from flopsight.counting.families import read_model
+from flopsight.counting.load_config import built_in_configs
 from flopsight.counting.shapes import from_shapes
 from flopsight.reports.report import Peer, Report, Verdict
 
@@ -134,7 +134,7 @@ def flops_per_token(row: Row, convention: str) -> float | None:
 @cache
 def _ledger(name: str, mtp: bool, shape: tuple[str, ...]) -> Ledger:
     if name:
-        model = read(built_in()[name], name)
+        model = read_model(built_in_configs()[name], name)
         assert model
     else:
         depth, hidden, heads, kv_heads, head_dim, ffn, vocab, gated, tied, positions = map(
@@ -152,7 +152,7 @@ def _ledger(name: str, mtp: bool, shape: tuple[str, ...]) -> Ledger:
             tied=bool(tied),
             positions=positions,
         )
-    return count(model, Workload(mtp=mtp))
+    return count_model(model, Workload(mtp=mtp))
 
 
 def _peer(row: Row, mfu: float) -> Peer:

@@ -6,7 +6,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, si
 from flopsight.reports.report import Report, Verdict
-from flopsight.reports.results.inference import Point
+from flopsight.reports.results.inference import PassLimits
 
 # Shares of the ceiling at which a job is near it, and under which it is far below. Kernels come
 # closer to the bandwidth than a whole forward pass does to the peak.
@@ -101,7 +101,7 @@ def judge(
     return Verdict(status="below-ceiling", message=finding.message), [finding]
 
 
-def too_large(point: Point) -> list[Finding]:
+def does_not_fit_findings(point: PassLimits) -> list[Finding]:
     """A warning if the weights and the cache are known not to fit in a device's memory."""
     if point.fits is not False:
         return []

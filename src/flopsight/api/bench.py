@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from flopsight.analysis import benchmark_findings
-from flopsight.api.options.declaration import Option, Section, parse_option, with_options
+from flopsight.api.options.declaration import HelpSection, Option, parse_option, with_options
 from flopsight.api.options.shared import (
     DEVICE,
     MODEL,
@@ -23,7 +23,7 @@ from flopsight.api.options.shared import (
 from flopsight.api.options.unused import given_options, refuse_options
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
-from flopsight.core.errors import InputError, choice, needs_extra
+from flopsight.core.errors import InputError, needs_extra, parse_choice
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import optional
@@ -31,15 +31,15 @@ from flopsight.core.version import __version__
 from flopsight.hardware import peaks
 from flopsight.hardware.catalogue import catalogue
 from flopsight.hardware.device import Device, LocalDevice
-from flopsight.reports.progress import status
+from flopsight.reports.progress import status_line
 from flopsight.reports.results.benchmark import DTYPES, KINDS, Benchmark
 from flopsight.sources import benchmark_file
 
 if TYPE_CHECKING:
-    from flopsight.bench.session import Session
+    from flopsight.bench.session import BenchSession
 
-_MATMUL = Section("bench matmul")
-_SUITE = Section("bench model")
+_MATMUL = HelpSection("bench matmul")
+_SUITE = HelpSection("bench model")
 _DEFAULT_DURATION_S = {"matmul": 15.0, "memory": 5.0, "model": 10.0}
 _QUICK_DURATION_S = 1.0
 _SHORTEST_DURATION_S = 0.05
@@ -118,7 +118,7 @@ def benchmark(
     It is saved only if there is an `out`. Ctrl-C returns what has finished, with `complete` false.
     Bad input raises `InputError`.
     """
-    kind = choice(kind, KINDS, "the benchmark")
+    kind = parse_choice(kind, KINDS, "the benchmark")
     _refuse_unused(kind, options)
     dtypes = _parse_dtypes(dtype)
     if len(dtypes) > 1 and kind != "matmul":
@@ -132,9 +132,9 @@ def benchmark(
     needs_extra("`bench`", *packages)
 
     from flopsight.api.bench_plans import PLANS, PlanOptions
-    from flopsight.bench.device import chosen
-    from flopsight.bench.rank_group import joined
-    from flopsight.bench.session import Session
+    from flopsight.bench.device import select_device
+    from flopsight.bench.rank_group import join_ranks
+    from flopsight.bench.session import BenchSession
 
     plan_options = PlanOptions(
         dtypes=dtypes,
@@ -148,13 +148,13 @@ def benchmark(
         max_batch=parse_option(options, "max_batch", quantities.count),
         max_memory=parse_option(options, "max_memory", quantities.size),
     )
-    rig = chosen(device)
+    rig = select_device(device)
     entry, device_findings = _catalogue_entry(rig.described, devices_file)
-    with joined() as group, status(quiet=group.rank > 0) as tell:
-        session = Session(rig=rig, group=group, duration_s=duration_s, quick=quick, tell=tell)
+    with join_ranks() as group, status_line(quiet=group.rank > 0) as tell:
+        session = BenchSession(rig=rig, group=group, duration_s=duration_s, quick=quick, tell=tell)
         saver = None
         if out is not None and group.rank == 0:
-            saver = benchmark_file.Saver(Path(out).expanduser(), kind)
+            saver = benchmark_file.BenchmarkSaver(Path(out).expanduser(), kind)
         place = f"{socket.gethostname()} {rig.device}"
         ranks, names = zip(*group.gather((place, rig.name)), strict=True)
         if len(set(names)) > 1:
@@ -186,11 +186,13 @@ def _refuse_unused(kind: str, options: _BenchmarkKeywords) -> None:
 
 def _parse_dtypes(given: str | Sequence[str] | None) -> list[str]:
     text = " ".join(given) if isinstance(given, list | tuple) else str(given or "")
-    dtypes = (choice(dtype_name(word), DTYPES, "--dtype") for word in re.findall(r"[^\s,]+", text))
+    dtypes = (
+        parse_choice(dtype_name(word), DTYPES, "--dtype") for word in re.findall(r"[^\s,]+", text)
+    )
     return list(dict.fromkeys(dtypes))
 
 
-def _default_dtype(session: "Session") -> str:
+def _default_dtype(session: "BenchSession") -> str:
     """The first of the usual dtypes that every rank can run."""
     from flopsight.bench.matmul import unsupported
 
@@ -216,7 +218,7 @@ def _catalogue_entry(
 def _run_and_save(
     result: Benchmark,
     steps: Iterator[Benchmark],
-    saver: benchmark_file.Saver | None,
+    saver: benchmark_file.BenchmarkSaver | None,
     device_findings: list[Finding],
 ) -> Benchmark:
     """Each step is saved as it ends, so even a job that is killed keeps it."""
@@ -228,7 +230,7 @@ def _run_and_save(
 
 
 def _judge_and_save(
-    result: Benchmark, saver: benchmark_file.Saver | None, device_findings: list[Finding]
+    result: Benchmark, saver: benchmark_file.BenchmarkSaver | None, device_findings: list[Finding]
 ) -> Benchmark:
     findings = by_severity([*benchmark_findings.findings(result), *device_findings])
     result = replace(result, findings=findings)

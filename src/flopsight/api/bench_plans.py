@@ -9,18 +9,18 @@ from typing import Any
 from flopsight.api.flops import flops
 from flopsight.api.memory_options import devices_per_copy
 from flopsight.bench import kernels, matmul, random_model, saturation, shapes
-from flopsight.bench.saturation import SUITE, Task
+from flopsight.bench.saturation import SUITE, SuiteTask
 from flopsight.bench.search import search
-from flopsight.bench.session import Session
-from flopsight.core.errors import InputError, choice, needs_extra
+from flopsight.bench.session import BenchSession
+from flopsight.core.errors import InputError, needs_extra, parse_choice
 from flopsight.core.ledger import FORWARD, Ledger
 from flopsight.core.measures import Span, measure_of
 from flopsight.core.peak import utilization
 from flopsight.counting.families import as_transformers
-from flopsight.counting.source import Source
+from flopsight.counting.source import CountableModel
 from flopsight.hardware.device import Device
 from flopsight.reports.results.benchmark import DTYPES, Benchmark, MemoryRate, Saturation
-from flopsight.reports.results.flop_count import Count
+from flopsight.reports.results.flop_count import FlopCount
 
 _MATMUL_SEQ_LEN = 4096
 _MODEL_SEQ_LEN = 512
@@ -50,7 +50,7 @@ class PlanOptions:
 
 
 def measure_matmuls(
-    session: Session, result: Benchmark, entry: Device | None, options: PlanOptions
+    session: BenchSession, result: Benchmark, entry: Device | None, options: PlanOptions
 ) -> Iterator[Benchmark]:
     """The best matmul of each dtype, and then the matmuls of --model, if there is one."""
     model = None
@@ -81,7 +81,7 @@ def measure_matmuls(
 
 
 def _with_matmul_rate(
-    session: Session, result: Benchmark, entry: Device | None, dtype: str
+    session: BenchSession, result: Benchmark, entry: Device | None, dtype: str
 ) -> Benchmark:
     """Measure one dtype. The result's own dtype gives its headline figures too."""
     peak = entry.peak_flops_per_s.get(dtype) if entry else None
@@ -105,19 +105,19 @@ def _with_matmul_rate(
     return replace(result, matmuls=tuple(rates))
 
 
-def _require_dtype(session: Session, dtype: str) -> None:
+def _require_dtype(session: BenchSession, dtype: str) -> None:
     if reason := session.objection(matmul.unsupported(session.rig, dtype)):
         raise InputError(f"{dtype} is unsupported: {reason}. Choose another --dtype.")
 
 
-def _read_config(model: object) -> Source:
-    source = Source(model)
+def _read_config(model: object) -> CountableModel:
+    source = CountableModel(model)
     if not source.config.get("model_type"):
         raise InputError("a benchmark builds its model from a config. Give a transformers model.")
     return source
 
 
-def _seq_len(source: Source, given: int | None, default: int) -> int:
+def _seq_len(source: CountableModel, given: int | None, default: int) -> int:
     """A vision transformer's length is fixed by its config's image size."""
     if source.model and source.model.patch and source.max_len:
         if given not in (None, source.max_len):
@@ -131,7 +131,7 @@ class _ModelMatmuls:
     """The linear layers that one micro-batch of a model goes through."""
 
     description: str
-    layers: list[shapes.Layer]
+    layers: list[shapes.LinearLayer]
     is_training: bool
     tp: int
     model_flops: int
@@ -141,7 +141,9 @@ def _model_matmuls(options: PlanOptions) -> _ModelMatmuls:
     source = _read_config(options.model)
     batch = options.micro_batch or 1
     length = _seq_len(source, options.seq_len, _MATMUL_SEQ_LEN)
-    phase = choice(options.phase or "train", ("train", "inference", "prefill", "decode"), "--phase")
+    phase = parse_choice(
+        options.phase or "train", ("train", "inference", "prefill", "decode"), "--phase"
+    )
     if phase == "inference":
         phase = "prefill"
     is_decode = phase == "decode"
@@ -174,19 +176,19 @@ def _model_matmuls(options: PlanOptions) -> _ModelMatmuls:
     )
 
 
-def _linear_layers(source: Source, span: Span, batch: int) -> list[shapes.Layer]:
+def _linear_layers(source: CountableModel, span: Span, batch: int) -> list[shapes.LinearLayer]:
     """From the config's reader, or else from a module that is built without weights."""
     if source.model:
         return [*shapes.layers_of(source.model, lambda p: batch * measure_of(p.measure, span))]
     needs_extra(f"tracing {source.name}", "transformers")
-    module = random_model.outline(as_transformers(source.config), source.name)
+    module = random_model.meta_model(as_transformers(source.config), source.name)
     return [
-        shapes.Layer(re.sub(r".*\.\d+\.", "", name), batch * span.new, inputs, outputs, 1)
+        shapes.LinearLayer(re.sub(r".*\.\d+\.", "", name), batch * span.new, inputs, outputs, 1)
         for name, inputs, outputs in random_model.linear_layers(module)
     ]
 
 
-def _holds_forward_flops(layers: list[shapes.Layer], count: Count) -> bool:
+def _holds_forward_flops(layers: list[shapes.LinearLayer], count: FlopCount) -> bool:
     """Whether the layers do all of the forward pass but attention's core."""
     layer_flops = sum(2 * each.rows * each.inputs * each.outputs * each.calls for each in layers)
     forward = (entry for entry in count.entries if entry.pass_ == FORWARD)
@@ -195,7 +197,7 @@ def _holds_forward_flops(layers: list[shapes.Layer], count: Count) -> bool:
 
 
 def measure_memory(
-    session: Session, result: Benchmark, entry: Device | None, options: PlanOptions
+    session: BenchSession, result: Benchmark, entry: Device | None, options: PlanOptions
 ) -> Iterator[Benchmark]:
     """The bandwidth of each memory kernel, and then a matmul, for the roofline's ridge."""
     rig = session.rig
@@ -224,15 +226,15 @@ def measure_memory(
 
 
 def measure_models(
-    session: Session, result: Benchmark, entry: Device | None, options: PlanOptions
+    session: BenchSession, result: Benchmark, entry: Device | None, options: PlanOptions
 ) -> Iterator[Benchmark]:
     """The suite's workloads, or those of --model, each at the batch that saturates the device."""
-    limits = saturation.Limits(
+    limits = saturation.SweepLimits(
         _DEFAULT_NOISE_BAND if options.noise_band is None else options.noise_band,
         options.max_batch or _DEFAULT_MAX_BATCH,
         options.max_memory,
     )
-    dtype = choice(result.dtype, ("bf16", "fp16", "tf32", "fp32"), "a model's --dtype")
+    dtype = parse_choice(result.dtype, ("bf16", "fp16", "tf32", "fp32"), "a model's --dtype")
     tasks = _suite_tasks(options) if options.model is None else _model_tasks(options)
     _require_dtype(session, dtype)
     rated = entry.peak_flops_per_s.get(dtype) if entry else None
@@ -265,9 +267,9 @@ def measure_models(
         yield result
 
 
-def _count_sample(task: Task, config: Mapping[str, Any]) -> tuple[dict[str, Any], Count]:
+def _count_sample(task: SuiteTask, config: Mapping[str, Any]) -> tuple[dict[str, Any], FlopCount]:
     """One sample's inputs for the task's model, and their FLOPs."""
-    module = random_model.outline(config, task.name)
+    module = random_model.meta_model(config, task.name)
     length = task.seq_len or _MODEL_SEQ_LEN
     sample = random_model.sample(module, length, task.target_len or length)
     try:
@@ -291,27 +293,27 @@ def _with_mfu(workload: Saturation, peak_flops_per_s: float) -> Saturation:
     return replace(workload, curve=curve, mfu=mfu_at(workload.samples_per_s))
 
 
-def _measure_peak(session: Session, dtype: str) -> float:
+def _measure_peak(session: BenchSession, dtype: str) -> float:
     """The best matmul rate of any rank in a short search, for a device with no datasheet."""
     rig = session.rig
     session.tell("measuring the peak")
     search_s = 1 if session.quick else 4
     with rig.precision(dtype):
-        best = search(kernels.Products(rig, dtype, 0), search_s, rig.free_bytes() // 8)
+        best = search(kernels.TorchMatmuls(rig, dtype, 0), search_s, rig.free_bytes() // 8)
     return max(session.group.gather(best.flops_per_s))
 
 
-def _suite_tasks(options: PlanOptions) -> list[tuple[Task, Mapping[str, Any]]]:
+def _suite_tasks(options: PlanOptions) -> list[tuple[SuiteTask, Mapping[str, Any]]]:
     """The suite's tasks, or those of --only, each with its model's config."""
     if options.seq_len or options.phase:
         raise InputError("the suite's lengths and phases are fixed. Give --model, or --only.")
     names = [task.name for task in SUITE]
     only = [options.only] if isinstance(options.only, str) else options.only
-    wanted = [choice(name, names, "--only") for name in only or names]
-    return [(task, Source(task.model).config) for task in SUITE if task.name in wanted]
+    wanted = [parse_choice(name, names, "--only") for name in only or names]
+    return [(task, CountableModel(task.model).config) for task in SUITE if task.name in wanted]
 
 
-def _model_tasks(options: PlanOptions) -> list[tuple[Task, Mapping[str, Any]]]:
+def _model_tasks(options: PlanOptions) -> list[tuple[SuiteTask, Mapping[str, Any]]]:
     """Training and inference of --model, or the one of them that --phase names."""
     if options.only:
         raise InputError("--only chooses from the suite. Leave it out, or --model.")
@@ -321,10 +323,13 @@ def _model_tasks(options: PlanOptions) -> list[tuple[Task, Mapping[str, Any]]]:
         raise InputError(f"{source.name} takes up to {source.max_len:,} tokens. Lower --seq-len.")
     phases = ["train", "inference"]
     if options.phase:
-        phase = choice(options.phase, ("train", "inference", "prefill"), "--phase")
+        phase = parse_choice(options.phase, ("train", "inference", "prefill"), "--phase")
         phases = ["train"] if phase == "train" else ["inference"]
     return [
-        (Task(f"{source.name}-{phase}", source.name, phase, length), as_transformers(source.config))
+        (
+            SuiteTask(f"{source.name}-{phase}", source.name, phase, length),
+            as_transformers(source.config),
+        )
         for phase in phases
     ]
 

@@ -8,7 +8,7 @@ from flopsight.api.given_model import GivenModel
 from flopsight.api.given_speed import GivenSpeed, has_roofline, run_from_speed
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
 from flopsight.api.memory_options import MemoryOptions
-from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.declaration import HelpSection, Option, with_options
 from flopsight.api.options.shared import (
     Benchmarks,
     Convention,
@@ -29,8 +29,8 @@ from flopsight.core.quantities import optional
 from flopsight.counting.framework_rules import convention_name
 from flopsight.reports.report import Report
 
-_SPEED = Section("speed")
-_QUESTIONS = Section("questions")
+_SPEED = HelpSection("speed")
+_QUESTIONS = HelpSection("questions")
 # With --tflops and no model, the phase and the recompute are still reported.
 _NEED_A_MODEL = {"tokens", *WorkloadOptions._fields} - {"phase", "recompute"}
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from flopsight.analysis import gates
 from flopsight.analysis.analyze import analyze
 from flopsight.analysis.compare import benchmarks, changes
-from flopsight.analysis.compare.side import Side, side_of
+from flopsight.analysis.compare.compared_report import ComparedReport, read_compared_report
 from flopsight.api.evidence_kinds import EvidenceKind, refuse_unused
 from flopsight.api.job_evidence import JobEvidence
 from flopsight.api.options.declaration import Option, with_options
@@ -30,7 +30,7 @@ from flopsight.hardware.catalogue import catalogue
 from flopsight.reports.report import Report
 from flopsight.reports.result import Result
 from flopsight.reports.results.benchmark import Benchmark
-from flopsight.reports.results.comparison import Compared
+from flopsight.reports.results.comparison import ComparisonResult
 from flopsight.sources import benchmark_file
 
 Evidence = str | os.PathLike[str] | Report | Benchmark
@@ -54,7 +54,7 @@ def compare(
     ] = None,
     convention: Convention = None,
     **options: Unpack[EvidenceKeywords],
-) -> Compared:
+) -> ComparisonResult:
     """What changed from `before` to `after`, and whether the two can be compared.
 
     Each side is a path, or a result of `report`, `calc` or `benchmark`. The options apply to each
@@ -76,7 +76,7 @@ def compare(
     if isinstance(first, Benchmark) or isinstance(second, Benchmark):
         raise InputError("only one side is a benchmark. Give two, or pass it to --bench.")
 
-    if isinstance(first, Side) and isinstance(second, Side):
+    if isinstance(first, ComparedReport) and isinstance(second, ComparedReport):
         refuse_options(given_options(keywords), keywords.keys() - _ALWAYS_USED, _NOTHING_TO_SCORE)
     else:
         first, second = _score_sides([first, second], keywords)
@@ -84,18 +84,20 @@ def compare(
     compared = changes.compare(first, second, names, convention, devices)
     if most_loss is None:
         return compared
-    return replace(compared, gate=gates.most_regression(compared, most_loss))
+    return replace(compared, gate=gates.max_regression_gate(compared, most_loss))
 
 
 def _side_name(side: Evidence, role: str) -> str:
     return role if isinstance(side, Result) else str(side)
 
 
-def _score_sides(sides: Sequence[Side | Path], keywords: Mapping[str, Any]) -> list[Side]:
+def _score_sides(
+    sides: Sequence[ComparedReport | Path], keywords: Mapping[str, Any]
+) -> list[ComparedReport]:
     """Report on the sides that are not reports yet. An option needs a use on one side only."""
     options = read_report_options(keywords)
     kinds = EvidenceKind(0)
-    opened: list[Side | JobEvidence] = []
+    opened: list[ComparedReport | JobEvidence] = []
     for side in sides:
         if isinstance(side, Path):
             evidence = JobEvidence([side], options, is_compared=True)
@@ -105,17 +107,19 @@ def _score_sides(sides: Sequence[Side | Path], keywords: Mapping[str, Any]) -> l
             opened.append(side)
     refuse_unused([keyword for keyword in options.given if keyword not in _ALWAYS_USED], kinds)
     return [
-        side if isinstance(side, Side) else side_of(analyze(side.run()).to_dict(), "")
+        side
+        if isinstance(side, ComparedReport)
+        else read_compared_report(analyze(side.run()).to_dict(), "")
         for side in opened
     ]
 
 
-def _load_if_saved(given: Evidence) -> Side | Benchmark | Path:
+def _load_if_saved(given: Evidence) -> ComparedReport | Benchmark | Path:
     """A report or a benchmark that exists already, or else the path of a job's evidence."""
     if isinstance(given, Benchmark):
         return given
     if isinstance(given, Report):
-        return side_of(given.to_dict(), "the report")
+        return read_compared_report(given.to_dict(), "the report")
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"a {type(given).__name__} cannot be compared. Give a path, or a report.")
     path = Path(given).expanduser()
@@ -130,7 +134,7 @@ def _load_if_saved(given: Evidence) -> Side | Benchmark | Path:
     # `run --json` ends the job's own output with its report.
     if last_line.startswith(b'{"mfu":') and b'"mfu_by_convention":' in last_line:
         with suppress(json.JSONDecodeError):
-            return side_of(json.loads(last_line.decode(errors="replace")), str(path))
+            return read_compared_report(json.loads(last_line.decode(errors="replace")), str(path))
     if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and _REPORT_KEY.search(head):
-        return side_of(read_json(path), str(path))
+        return read_compared_report(read_json(path), str(path))
     return path

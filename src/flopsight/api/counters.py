@@ -6,10 +6,10 @@ from dataclasses import replace
 from flopsight.analysis.run import Hardware, Run
 from flopsight.api.given_speed import GivenSpeed, run_from_speed
 from flopsight.api.report_options import ReportOptions
-from flopsight.core.counters import Counters, Use
+from flopsight.core.counters import Counters, GpuUsage
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
-from flopsight.hardware.catalogue import catalogue, find, printed
+from flopsight.hardware.catalogue import catalogue, find, find_printed_name
 from flopsight.sources.input_files import InputFiles
 
 _MOST_NAMES_SHOWN = 12
@@ -31,8 +31,8 @@ def read_dump(files: InputFiles, options: ReportOptions) -> Counters | None:
 
 
 def _select(
-    uses: tuple[Use, ...], option: str, wanted: list[str], name_of: Callable[[Use], str]
-) -> tuple[Use, ...]:
+    uses: tuple[GpuUsage, ...], option: str, wanted: list[str], name_of: Callable[[GpuUsage], str]
+) -> tuple[GpuUsage, ...]:
     if not wanted:
         return uses
     names = list(dict.fromkeys(filter(None, map(name_of, uses))))
@@ -42,18 +42,18 @@ def _select(
     return tuple(use for use in uses if name_of(use) in wanted)
 
 
-def _job_name(use: Use) -> str:
+def _job_name(use: GpuUsage) -> str:
     return use.job[0] if use.job else ""
 
 
-def _gpu_index(use: Use) -> str:
+def _gpu_index(use: GpuUsage) -> str:
     return use.gpu.name.partition(" instance")[0].rpartition(" ")[2]
 
 
 def common_device(counters: Counters, options: ReportOptions) -> str | None:
     """The catalogue's id of the device that all the GPUs say that they are."""
     known = catalogue(options.hardware.devices_file)
-    entries = (printed(use.gpu.model, known) for use in counters.uses)
+    entries = (find_printed_name(use.gpu.model, known) for use in counters.uses)
     ids = {entry.id if entry else None for entry in entries}
     return ids.pop() if len(ids) == 1 else None
 

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Counts
-from flopsight.counting.source import Source
+from flopsight.counting.source import CountableModel
 from flopsight.meter import batch_inputs, batches
 from flopsight.meter.tally import BatchTally, CountingRecipe
 
 if TYPE_CHECKING:
-    from flopsight.counting.tracer.inputs import Call
+    from flopsight.counting.tracer.inputs import ExampleCall
 
 
-def traced_call(source: Source, inputs: Any) -> "Call":
+def traced_call(source: CountableModel, inputs: Any) -> "ExampleCall":
     """The call of the module with `inputs`: a tensor, a tuple, or a mapping of keywords."""
-    from flopsight.counting.tracer.inputs import Call
+    from flopsight.counting.tracer.inputs import ExampleCall
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}
@@ -28,10 +28,10 @@ def traced_call(source: Source, inputs: Any) -> "Call":
         args = (inputs,)
     batch = _read_batch(source, args, kwargs)
     elements = batch.rows * math.prod(batch.shape)
-    return Call(args, kwargs, batch.rows, batch.width, batch.target_width, elements)
+    return ExampleCall(args, kwargs, batch.rows, batch.width, batch.target_width, elements)
 
 
-def batch_counts(source: Source, call: "Call", ledger: Ledger) -> Counts:
+def batch_counts(source: CountableModel, call: "ExampleCall", ledger: Ledger) -> Counts:
     """The measures of a call's own batch, with its padding and packing."""
     tally = BatchTally()
     tally.add(_read_batch(source, call.args, call.kwargs), None, None)
@@ -41,7 +41,9 @@ def batch_counts(source: Source, call: "Call", ledger: Ledger) -> Counts:
     return tally.counts(CountingRecipe(measures=frozenset(ledger.measures()), patch=patch))
 
 
-def _read_batch(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> batches.Batch:
+def _read_batch(
+    source: CountableModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> batches.Batch:
     from flopsight.pytorch.wrappers import argument_names
 
     module: Any = source.module

@@ -11,18 +11,18 @@ from typing import Annotated
 
 from dateutil import parser
 
-from flopsight.analysis.counters.readings import Parts
+from flopsight.analysis.counters.readings import DeviceLookup
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.shared import DEVICE, DevicesFile, File, Number, RatedClock
 from flopsight.core import quantities
 from flopsight.core.counters import OWN_METRIC
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import Quantity, optional
-from flopsight.fleets.cluster import Question, survey
-from flopsight.fleets.prometheus import Server
-from flopsight.fleets.ranking import Terms, ranked
+from flopsight.fleets.cluster import FleetQuery, survey_cluster
+from flopsight.fleets.prometheus import PrometheusServer
+from flopsight.fleets.ranking import RankingTerms, rank_jobs
 from flopsight.hardware.catalogue import catalogue, find
-from flopsight.reports.progress import fraction
+from flopsight.reports.progress import progress_bar
 from flopsight.reports.results.fleet import Fleet
 from flopsight.sources.counters import jobs
 
@@ -90,21 +90,23 @@ def fleet(
     price_text = None if price is None else str(price).strip("$€£ ")
     hourly_price = optional(quantities.amount, price_text, "--price")
     known = catalogue(devices_file)
-    parts = Parts(
+    parts = DeviceLookup(
         catalogue=known,
         usual=find(device, known) if device else None,
         rated_clock_hz=optional(quantities.megahertz, rated_clock_mhz, "--rated-clock-mhz"),
     )
-    question = Question(
+    question = FleetQuery(
         start_ms=round(start * 1000),
         end_ms=round(end * 1000),
-        by=jobs.grouping(by),
+        by=jobs.check_grouping(by),
         mfu_metric=mfu_metric,
         match=_parse_labels(match or {}),
     )
-    server = Server(str(prometheus), _read_token(token_file), os.environ.get(AUTH), tenant)
-    with closing(server), fraction("reading the fleet") as progress:
-        cluster = survey(server, question, progress)
+    server = PrometheusServer(
+        str(prometheus), _read_token(token_file), os.environ.get(AUTH), tenant
+    )
+    with closing(server), progress_bar("reading the fleet") as progress:
+        cluster = survey_cluster(server, question, progress)
     if not cluster.uses:
         errors = f" ({'; '.join(cluster.errors[:2])})" if cluster.errors else ""
         suspects = "--since and --match" if match else "--since"
@@ -112,7 +114,7 @@ def fleet(
             f"{server.shown} has no samples of dcgm-exporter or AMD's exporter in that "
             f"range{errors}. Check {suspects}, and that it scrapes one."
         )
-    terms = Terms(
+    terms = RankingTerms(
         prometheus=server.shown,
         start=start,
         end=end,
@@ -121,7 +123,7 @@ def fleet(
         price=hourly_price,
         metric=mfu_metric,
     )
-    return ranked(cluster, parts, terms)
+    return rank_jobs(cluster, parts, terms)
 
 
 def _parse_time(given: Quantity | datetime, before: float, what: str) -> float:
@@ -153,7 +155,9 @@ def _parse_labels(given: str | Sequence[str] | Mapping[str, str]) -> dict[str, s
         given = {name: value for name, _, value in pairs}
         if len(given) < len(pairs):
             raise InputError("--match names a label twice, and a GPU has one value. Give one.")
-    return {jobs.label_name(name, "a label in --match"): value for name, value in given.items()}
+    return {
+        jobs.check_label_name(name, "a label in --match"): value for name, value in given.items()
+    }
 
 
 def _read_token(path: File) -> str | None:

@@ -13,7 +13,7 @@ from flopsight.analysis.flop_totals import (
 from flopsight.api import verification
 from flopsight.api.given_model import GivenModel
 from flopsight.api.media_options import ImageSize, check_sample_options, read_media
-from flopsight.api.options.declaration import Option, Section, with_options
+from flopsight.api.options.declaration import HelpSection, Option, with_options
 from flopsight.api.options.shared import Convention, CountKeywords, ModelSource, Number, Unpack
 from flopsight.api.options.unused import given_options, refuse_options
 from flopsight.api.workload_options import WorkloadOptions
@@ -22,14 +22,14 @@ from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import Ledger, rate_of, total
+from flopsight.core.ledger import Ledger, apply_rates, rate_of
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span
 from flopsight.core.quantities import optional
 from flopsight.core.workload import Workload
 from flopsight.counting.framework_rules import convention_name
-from flopsight.reports.results.flop_count import Count, Entry
+from flopsight.reports.results.flop_count import FlopCount, FlopEntry
 
-_MEDIA = Section("images, video and sound")
+_MEDIA = HelpSection("images, video and sound")
 _DEFAULT_SEQ_LEN = 4096
 
 
@@ -59,7 +59,7 @@ def flops(
         Number, Option("N", "a diffusion model's pixels to a latent, on one side", _MEDIA)
     ] = None,
     **options: Unpack[CountKeywords],
-) -> Count:
+) -> FlopCount:
     """The itemised FLOP count of a model.
 
     `model` may also be a torch module or a config object. `inputs` are example arguments for a
@@ -174,7 +174,7 @@ def _assumed_length(seq_len: int, workload: Workload) -> Finding:
     )
 
 
-def _itemise(batch: _CountedBatch, asked_convention: str | None, dtype: str | None) -> Count:
+def _itemise(batch: _CountedBatch, asked_convention: str | None, dtype: str | None) -> FlopCount:
     """`dtype` labels the components that have none of their own."""
     ledger, counts, workload = batch.ledger, batch.counts, batch.workload
     convention = choose_convention(ledger, counts, asked_convention)
@@ -190,7 +190,7 @@ def _itemise(batch: _CountedBatch, asked_convention: str | None, dtype: str | No
     if (recomputed_flops := ledger.recompute_flops(convention, counts)) is not None:
         hardware_flops_per_token = per_token(model_flops + recomputed_flops, units)
     entries = [
-        Entry(
+        FlopEntry(
             component=term.component,
             group=term.group,
             pass_=term.stage,
@@ -199,9 +199,9 @@ def _itemise(batch: _CountedBatch, asked_convention: str | None, dtype: str | No
             flops_per_token=per_token(term_flops, units),
         )
         for term in ledger.terms
-        if (term_flops := total([rate_of(term, convention)], counts))
+        if (term_flops := apply_rates([rate_of(term, convention)], counts))
     ]
-    return Count(
+    return FlopCount(
         model=ledger.name,
         origin=ledger.origin,
         phase=ledger.phase,

@@ -23,17 +23,17 @@ from flopsight.api.options.shared import (
 from flopsight.api.options.unused import given_options, refuse_options
 from flopsight.bench.peak import LOCAL
 from flopsight.core import quantities
-from flopsight.core.errors import InputError, choice, needs_extra
+from flopsight.core.errors import InputError, needs_extra, parse_choice
 from flopsight.core.files import read_text
-from flopsight.core.footprint import Bytes, Footprint, Storage
+from flopsight.core.footprint import DeviceBytes, Footprint, StorageBits
 from flopsight.core.measures import Span
 from flopsight.core.quantities import Quantity, optional
 from flopsight.core.workload import Workload
 from flopsight.hardware import catalogue, detect
 from flopsight.hardware.device import Device
 from flopsight.planner import fp8 as answers
-from flopsight.reports.progress import status
-from flopsight.reports.results.inference import Accuracy, Fp8Report
+from flopsight.reports.progress import status_line
+from flopsight.reports.results.inference import Fp8Accuracy, Fp8Report
 
 _DEFAULT_SPEEDUP = 1.6
 # FP8's peak over the 16-bit one, on a device that has no figure for it.
@@ -86,18 +86,20 @@ def fp8(
     evaluation = None if eval is None else _evaluate(model, Path(eval), eval_tokens, recipe)
     memory_bytes = target.entry.memory_bytes if target.entry else None
     fits = (
-        answers.fit(footprint, *_storage_without_fp8(given_model, footprint), memory_bytes),
-        answers.fit(footprint, "fp8", Storage(matrix_bits=8), memory_bytes),
+        answers.fit_on_devices(
+            footprint, *_storage_without_fp8(given_model, footprint), memory_bytes
+        ),
+        answers.fit_on_devices(footprint, "fp8", StorageBits(matrix_bits=8), memory_bytes),
     )
     peak_ratio = _peak_ratio(target.entry)
     return Fp8Report(
         model=ledger.name,
         device=target.id,
         device_name=target.name,
-        hardware=answers.hardware(target.entry, target.name, obstacle),
-        software=answers.software(_installed_versions(), obstacle),
-        accuracy=answers.accuracy(evaluation),
-        memory=answers.memory(*fits, memory_bytes),
+        hardware=answers.hardware_answer(target.entry, target.name, obstacle),
+        software=answers.software_answer(_installed_versions(), obstacle),
+        accuracy=answers.accuracy_answer(evaluation),
+        memory=answers.memory_answer(*fits, memory_bytes),
         evaluation=evaluation,
         fits=fits,
         speedup=fp8_speedup,
@@ -119,7 +121,7 @@ def _find_device(given: str | None, devices_file: File) -> _TargetDevice:
     known = catalogue.catalogue(devices_file)
     name = (given or "local").strip().lower()
     gpu = None if name == "cpu" else next(iter(detect.gpus()), None)
-    local_entry = catalogue.printed(gpu.name, known) if gpu else None
+    local_entry = catalogue.find_printed_name(gpu.name, known) if gpu else None
     entry = local_entry if name in (*LOCAL, "cpu") else catalogue.find(name, known)
     if entry:
         return _TargetDevice(entry.id, entry.name, entry, is_local_gpu=entry is local_entry)
@@ -134,13 +136,13 @@ def _peak_ratio(entry: Device | None) -> float:
     return rates["fp8"] / rate_16bit if rate_16bit and "fp8" in rates else _DEFAULT_PEAK_RATIO
 
 
-def _storage_without_fp8(model: GivenModel, footprint: Footprint) -> tuple[str, Storage]:
+def _storage_without_fp8(model: GivenModel, footprint: Footprint) -> tuple[str, StorageBits]:
     """bf16, with its label. A model that comes in fewer bits than FP8 has gains nothing."""
     shipped = MemoryOptions().storage(model, "bf16")
-    bits = Bytes(footprint, shipped).mean_bits()
+    bits = DeviceBytes(footprint, shipped).mean_bits()
     if bits < 8:
         return f"its own {bits:.1f} bits", shipped
-    return "bf16", Storage()
+    return "bf16", StorageBits()
 
 
 def _installed_versions() -> dict[str, str]:
@@ -155,30 +157,34 @@ def _try_fp8_matmul() -> str:
     """Why an FP8 matmul does not run on this machine's GPU, or an empty string if it does."""
     if not find_spec("torch"):
         return "torch is not installed"
-    from flopsight.bench.device import chosen
+    from flopsight.bench.device import select_device
     from flopsight.bench.matmul import unsupported
 
-    rig = chosen(None)
+    rig = select_device(None)
     if not rig.is_gpu:
         return "this torch was built without GPUs"
     return unsupported(rig, "fp8") or ""
 
 
-def _evaluate(model: object, path: Path, tokens: Quantity | None, recipe: str | None) -> Accuracy:
+def _evaluate(
+    model: object, path: Path, tokens: Quantity | None, recipe: str | None
+) -> Fp8Accuracy:
     """Run the real model on the text at `path`, with FP8 and without."""
     most_tokens = optional(quantities.length, tokens, "--eval-tokens") or _DEFAULT_EVAL_TOKENS
     if most_tokens > _MOST_EVAL_TOKENS:
         raise InputError(f"--eval-tokens is over the limit of {_MOST_EVAL_TOKENS:,}. Lower it.")
     if not isinstance(model, str | os.PathLike):
         raise InputError("--eval loads real weights. Give --model as a Hub id or a folder.")
-    recipe = choice(recipe or "rowwise", ("rowwise", "tensorwise"), "--recipe")
+    recipe = parse_choice(recipe or "rowwise", ("rowwise", "tensorwise"), "--recipe")
     text = _read_eval_text(path.expanduser())
     needs_extra("--eval", "torch", "transformers")
-    from flopsight.bench.device import chosen
+    from flopsight.bench.device import select_device
     from flopsight.bench.fp8_quality import evaluate
 
-    with status() as tell:
-        return evaluate(_folder_or_hub_id(model), text, most_tokens, recipe, chosen(None), tell)
+    with status_line() as tell:
+        return evaluate(
+            _folder_or_hub_id(model), text, most_tokens, recipe, select_device(None), tell
+        )
 
 
 def _folder_or_hub_id(model: str | os.PathLike[str]) -> str:

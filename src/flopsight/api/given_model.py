@@ -8,7 +8,7 @@ from flopsight.api.options.declaration import flag
 from flopsight.api.options.shared import ModelKeywords
 from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
-from flopsight.core.errors import InputError, choice
+from flopsight.core.errors import InputError, parse_choice
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Counts
 from flopsight.core.media import Media
@@ -17,12 +17,12 @@ from flopsight.core.quantities import short
 from flopsight.core.workload import Workload
 from flopsight.counting import conventions
 from flopsight.counting.config import MAX_LAYERS
-from flopsight.counting.count import count
+from flopsight.counting.count import count_model
 from flopsight.counting.media import patch_tokens
-from flopsight.counting.source import Source
+from flopsight.counting.source import CountableModel
 
 if TYPE_CHECKING:
-    from flopsight.counting.tracer.inputs import Call
+    from flopsight.counting.tracer.inputs import ExampleCall
 
 _PARAMS_TOLERANCE = 0.05
 _WHOLE_SHAPE = ("layers", "hidden", "heads", "ffn", "vocab")
@@ -53,7 +53,7 @@ class GivenModel:
         if model is not None and shape:
             raise InputError(f"--model already has a shape. Leave out {flag(shape[0])}.")
 
-        self.source = None if model is None else Source(model, media)
+        self.source = None if model is None else CountableModel(model, media)
         if media and self.source is None:
             media.allow_only("a shape or a size describes a text model")
         self._media = media or Media()
@@ -102,12 +102,12 @@ class GivenModel:
         is_encoder_decoder = bool(self.source and self.source.has_decoder)
         return options.workload(is_encoder_decoder, image_len, batch)
 
-    def ledger(self, workload: Workload, call: "Call | None" = None) -> Ledger:
+    def ledger(self, workload: Workload, call: "ExampleCall | None" = None) -> Ledger:
         """The FLOP count. `call` has the example inputs of a module."""
         if self.source:
             ledger = self.source.ledger(workload, call)
         elif self.architecture:
-            ledger = count(self.architecture, workload, self._origin)
+            ledger = count_model(self.architecture, workload, self._origin)
         else:
             return self._ledger_from_size(workload)
         groups = sorted({term.group for term in ledger.terms})
@@ -205,7 +205,7 @@ def _architecture_from_shape(sizes: dict[str, int], options: Mapping[str, Any]) 
         head_dim=sizes.get("head_dim"),
         ffn=sizes["ffn"],
         vocab=sizes["vocab"],
-        gated=choice(options.get("mlp") or "gated", ("gated", "plain"), "--mlp") == "gated",
+        gated=parse_choice(options.get("mlp") or "gated", ("gated", "plain"), "--mlp") == "gated",
         tied=bool(options.get("tied")),
         window=sizes.get("window"),
         experts=sizes.get("experts"),

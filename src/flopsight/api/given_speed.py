@@ -11,7 +11,7 @@ from flopsight.api.hardware_options import HardwareOptions
 from flopsight.api.memory_options import MemoryOptions
 from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core.errors import InputError
-from flopsight.core.ledger import Ledger, priced
+from flopsight.core.ledger import Ledger, with_given_convention
 from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import short
@@ -48,7 +48,9 @@ def run_from_speed(
     """A run of one step. If the size of a step is not given, of one sequence."""
     workload = model.workload(workload_options)
     if given.flops_per_s_per_device and not model.is_known:
-        ledger = priced(Ledger(origin="given", phase=workload.phase, recompute=workload.recompute))
+        ledger = with_given_convention(
+            Ledger(origin="given", phase=workload.phase, recompute=workload.recompute)
+        )
     else:
         ledger = model.ledger(workload)
     sample = workload.counts(ledger.measures())

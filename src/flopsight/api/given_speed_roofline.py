@@ -6,12 +6,12 @@ from flopsight.analysis import roofline_verdict
 from flopsight.analysis.run import Run
 from flopsight.api.memory_options import devices_per_copy
 from flopsight.core.errors import InputError
-from flopsight.core.footprint import Storage
+from flopsight.core.footprint import StorageBits
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
-from flopsight.core.peak import Memory
+from flopsight.core.peak import DeviceMemory
 from flopsight.core.workload import Workload
-from flopsight.planner.roofline import Roof
+from flopsight.planner.roofline import RooflineModel
 
 # With no length, a prompt is taken to be long enough for arithmetic to be its bound.
 _LONG_PROMPT = 4096
@@ -21,8 +21,8 @@ def with_roofline(
     run: Run,
     workload: Workload,
     *,
-    storage: Storage,
-    memory: Memory | None,
+    storage: StorageBits,
+    memory: DeviceMemory | None,
     ledger: Ledger,
     given_tp: int | None,
     given_batch: int | None,
@@ -37,7 +37,7 @@ def with_roofline(
     if is_decode and not step_tokens:
         return replace(run, findings=(*run.findings, roofline_verdict.NO_BATCH))
     assert run.hardware.peak and ledger.footprint and run.mfu is not None
-    roof = Roof(
+    roof = RooflineModel(
         ledger=ledger,
         storage=storage,
         tp=tp,
@@ -81,7 +81,7 @@ def with_roofline(
         bandwidth_bytes_per_s=memory.bytes_per_s,
         assumptions=tuple(assumptions),
         verdict=verdict,
-        findings=(*findings, *roofline_verdict.too_large(point)),
+        findings=(*findings, *roofline_verdict.does_not_fit_findings(point)),
     )
     return replace(
         run, roofline=position, speed=replace(run.speed, global_batch=given_batch or batch)

@@ -14,7 +14,7 @@ from flopsight.api.hardware_options import read_benchmarks
 from flopsight.api.report_options import ReportOptions
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.sources.input_files import sort_out
+from flopsight.sources.input_files import classify_inputs
 from flopsight.sources.logs.runs import LoggedRun
 from flopsight.sources.profiler.profile import Profile
 from flopsight.sources.record.folder import latest_profiles, open_record
@@ -35,7 +35,7 @@ class JobEvidence:
         *,
         is_compared: bool = False,
     ) -> None:
-        files = sort_out([Path(path).expanduser() for path in paths])
+        files = classify_inputs([Path(path).expanduser() for path in paths])
         self._files = files
         self._is_compared = is_compared
         self._record = open_record(files.records) if files.records else None

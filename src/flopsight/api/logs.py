@@ -19,15 +19,15 @@ from flopsight.core.ledger import Ledger
 from flopsight.core.measures import PADDED, Counts
 from flopsight.core.model import Model
 from flopsight.core.peak import Peak
-from flopsight.core.quantities import clipped, short
+from flopsight.core.quantities import short, shorten_name
 from flopsight.core.workload import Workload
-from flopsight.counting.families import read
-from flopsight.counting.load_config import built_in, plain_name
-from flopsight.hardware.catalogue import catalogue, printed
+from flopsight.counting.families import read_model
+from flopsight.counting.load_config import built_in_configs, plain_name
+from flopsight.hardware.catalogue import catalogue, find_printed_name
 from flopsight.sources.logs import runs
-from flopsight.sources.logs.log import DEVICE_TOKENS, SEQUENCES, STEPS, TOKENS, Facts
+from flopsight.sources.logs.log import DEVICE_TOKENS, SEQUENCES, STEPS, TOKENS, LoggedSettings
 from flopsight.sources.logs.runs import LoggedRun
-from flopsight.sources.text_blocks import Text
+from flopsight.sources.text_blocks import TextInput
 
 # Two figures for the same thing agree if they differ by no more than this share.
 _TOLERANCE = 0.01
@@ -41,7 +41,7 @@ _MOST_DENSE_RATIO = 1.5
 
 
 def read_run(
-    texts: Sequence[Text], options: ReportOptions, is_compared: bool
+    texts: Sequence[TextInput], options: ReportOptions, is_compared: bool
 ) -> tuple[LoggedRun, list[Finding]]:
     """The run that --run picks from a log, or else its latest."""
     from flopsight.sources.logs import column_names
@@ -49,7 +49,7 @@ def read_run(
 
     columns = column_names.parse(options.columns)
     log = read_log(texts, columns, options.run_number, stray_columns=is_compared)
-    return runs.choose(log, None if log.chosen else options.run_number)
+    return runs.choose_run(log, None if log.chosen else options.run_number)
 
 
 def lacks_step_time(logged: LoggedRun, options: ReportOptions) -> bool:
@@ -171,7 +171,7 @@ def _differ(value: float, reference: float, tolerance: float = _TOLERANCE) -> bo
 
 
 def _workload(
-    model: GivenModel, options: ReportOptions, facts: Facts, seq_len: int | None
+    model: GivenModel, options: ReportOptions, facts: LoggedSettings, seq_len: int | None
 ) -> Workload:
     recompute = options.workload.recompute
     if recompute is None and facts.recompute != "unknown":
@@ -195,16 +195,16 @@ def _logged_model(logged: LoggedRun, units: LogUnits) -> GivenModel | None:
     return None
 
 
-def _built_in_model(facts: Facts) -> Model | None:
+def _built_in_model(facts: LoggedSettings) -> Model | None:
     """The built-in model with the log's name, or one of the same family that has its size."""
     name = _letters_and_digits(plain_name((facts.name or "").lower()))
     if not name:
         return None
     family = re.split("[0-9]", name)[0]
-    for built_in_name, config in built_in().items():
+    for built_in_name, config in built_in_configs().items():
         candidate = _letters_and_digits(built_in_name)
         if candidate == name or (facts.params and family and candidate.startswith(family)):
-            model = read(config, built_in_name)
+            model = read_model(config, built_in_name)
             if model and _has_logged_size(model, facts, _SAME_MODEL_TOLERANCE):
                 return model
     return None
@@ -214,7 +214,7 @@ def _letters_and_digits(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name)
 
 
-def _has_logged_size(model: Model, facts: Facts, tolerance: float) -> bool:
+def _has_logged_size(model: Model, facts: LoggedSettings, tolerance: float) -> bool:
     return not (facts.params and _differ(model.params, facts.params, tolerance))
 
 
@@ -234,12 +234,12 @@ def _nanogpt_ranks(
     return None
 
 
-def _peak(facts: Facts, options: ReportOptions, evidence: AttachedEvidence) -> Peak | None:
+def _peak(facts: LoggedSettings, options: ReportOptions, evidence: AttachedEvidence) -> Peak | None:
     """The device is the user's, the log's, the counters', a benchmark's, or else the traces'."""
     hardware = options.hardware._replace(dtype=options.hardware.dtype or facts.dtype)
     device = hardware.device
     if not device and facts.device:
-        entry = printed(facts.device, catalogue(hardware.devices_file))
+        entry = find_printed_name(facts.device, catalogue(hardware.devices_file))
         device = entry.id if entry else None
     elif not device:
         device = common_device(evidence.counters, options) if evidence.counters else None
@@ -283,11 +283,11 @@ def _missing_options(
     return missing
 
 
-def _model_hint(facts: Facts) -> str:
+def _model_hint(facts: LoggedSettings) -> str:
     if facts.unread:
         return f"the printed shape is not read, since {facts.unread}"
     if facts.name:
-        return f"the log names {clipped(facts.name, 80)}"
+        return f"the log names {shorten_name(facts.name, 80)}"
     if facts.params:
         return f"the log has {short(facts.params)} parameters, and not how many are active"
     return ""
@@ -300,13 +300,13 @@ def _ask_for_options(logged: LoggedRun, missing: Mapping[str, str]) -> str:
     kind = "a table" if log.framework == "table" else f"a log of {log.framework}"
     message = f"{log.source} is {kind}, and does not say all that MFU needs. Give {listed}."
     if log.unused and log.unit == STEPS:
-        names = ", ".join(repr(clipped(name, 40)) for name in log.unused[:8])
+        names = ", ".join(repr(shorten_name(name, 40)) for name in log.unused[:8])
         message += f" Of its columns, {names} are not read; --columns can name them."
     return message
 
 
 def _disagreements(
-    facts: Facts, options: ReportOptions, ledger: Ledger, peak: Peak | None
+    facts: LoggedSettings, options: ReportOptions, ledger: Ledger, peak: Peak | None
 ) -> Iterator[Finding]:
     """Warnings for options that contradict the log, and for LoRA that the count leaves out."""
     differences = []
@@ -325,7 +325,7 @@ def _disagreements(
     if options.model.is_known:
         logged_params = facts.model.params if facts.model else facts.params
         check("model", ledger.params, logged_params, _OTHER_MODEL_TOLERANCE)
-    entry = printed(facts.device, catalogue(options.hardware.devices_file))
+    entry = find_printed_name(facts.device, catalogue(options.hardware.devices_file))
     if entry and peak and peak.device and entry.id.split("-")[0] != peak.device.split("-")[0]:
         differences.append(f"--device is {peak.device}, and the log's {entry.id}")
     if differences:

@@ -10,12 +10,12 @@ from flopsight.bench.peak import resolve_memory
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.ledger import Ledger
-from flopsight.core.peak import Memory, Peak
+from flopsight.core.peak import DeviceMemory, Peak
 from flopsight.core.quantities import Quantity
 from flopsight.core.workload import Workload
 
 if TYPE_CHECKING:
-    from flopsight.core.footprint import Storage
+    from flopsight.core.footprint import StorageBits
     from flopsight.reports.results.benchmark import Benchmark
 
 
@@ -37,7 +37,9 @@ class MemoryOptions(NamedTuple):
             bandwidth_gbs=options.get("bandwidth_gbs"),
         )
 
-    def storage(self, model: GivenModel, dtype: str, workload: Workload | None = None) -> "Storage":
+    def storage(
+        self, model: GivenModel, dtype: str, workload: Workload | None = None
+    ) -> "StorageBits":
         """The bits of the weights and of the cache, for matmuls that run in `dtype`."""
         from flopsight.counting import footprints
 
@@ -50,7 +52,7 @@ class MemoryOptions(NamedTuple):
         peak: Peak | None,
         benchmarks: "Sequence[Benchmark]",
         devices_file: str | os.PathLike[str] | None,
-    ) -> Memory | None:
+    ) -> DeviceMemory | None:
         """The bandwidth and the size of one device's memory, if the bandwidth is known."""
         from flopsight.analysis import benchmark_findings
 

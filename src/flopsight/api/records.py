@@ -14,7 +14,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
 from flopsight.core.peak import Peak
-from flopsight.core.record import Basis, Record, check_layout
+from flopsight.core.record import Record, TrainingBasis, check_layout
 from flopsight.sources.logs.runs import LoggedRun
 
 
@@ -46,8 +46,8 @@ def score_record(
 
 
 def _apply_options(
-    options: ReportOptions, ledger: Ledger | None, basis: Basis, world_size: int
-) -> Basis:
+    options: ReportOptions, ledger: Ledger | None, basis: TrainingBasis, world_size: int
+) -> TrainingBasis:
     """What one attempt recorded of its layout, peak and model, with the user's in their place."""
     tp, pp = options.tp or basis.tp, options.pp or basis.pp
     if (tp, pp) != (basis.tp, basis.pp):
@@ -73,7 +73,7 @@ def _apply_options(
     return basis
 
 
-def _given_peak(hardware: HardwareOptions, basis: Basis) -> Peak:
+def _given_peak(hardware: HardwareOptions, basis: TrainingBasis) -> Peak:
     """The record fills in the device or the dtype, whichever the user left out."""
     recorded = basis.peak
     if recorded and recorded.basis != "datasheet" and not hardware.names_device:

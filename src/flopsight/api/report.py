@@ -52,4 +52,4 @@ def report(
     result = analyze(evidence.run())
     if least_mfu is None:
         return result
-    return replace(result, gate=gates.least_mfu(result, least_mfu))
+    return replace(result, gate=gates.min_mfu_gate(result, least_mfu))

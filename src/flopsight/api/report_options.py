@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from flopsight.analysis.clock_ceiling import Limits
+from flopsight.analysis.clock_ceiling import DeviceLimits
 from flopsight.api.given_model import GivenModel
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
 from flopsight.api.memory_options import MemoryOptions
@@ -14,7 +14,7 @@ from flopsight.api.options.declaration import flag, parse_option
 from flopsight.api.options.unused import given_options
 from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
-from flopsight.core.errors import InputError, choice
+from flopsight.core.errors import InputError, parse_choice
 from flopsight.counting.framework_rules import convention_name
 from flopsight.hardware.catalogue import catalogue
 from flopsight.reports.results.benchmark import Benchmark
@@ -48,7 +48,7 @@ class ReportOptions:
     hardware: HardwareOptions
     memory: MemoryOptions
     benchmarks: tuple[Benchmark, ...]
-    limits: Limits
+    limits: DeviceLimits
     num_devices: int | None
     tp: int | None
     pp: int | None
@@ -105,11 +105,11 @@ def read_report_options(options: Mapping[str, Any]) -> ReportOptions:
     )
 
 
-def _read_limits(options: Mapping[str, Any]) -> Limits:
+def _read_limits(options: Mapping[str, Any]) -> DeviceLimits:
     if options.get("sustained_tflops") is not None and options.get("clock_mhz") is not None:
         raise InputError("--sustained-tflops and --clock-mhz each give the ceiling. Leave out one.")
     devices_file = options.get("devices_file")
-    return Limits(
+    return DeviceLimits(
         sustained_flops_per_s=parse_option(options, "sustained_tflops", quantities.tflops),
         clock_hz=parse_option(options, "clock_mhz", quantities.megahertz),
         rated_clock_hz=parse_option(options, "rated_clock_mhz", quantities.megahertz),
@@ -126,7 +126,7 @@ def _read_trace_options(options: Mapping[str, Any]) -> TraceOptions:
         )
     window = options.get("window")
     return TraceOptions(
-        window="steps" if window is None else choice(window, WINDOWS, "--window"),
+        window="steps" if window is None else parse_choice(window, WINDOWS, "--window"),
         steps=parse_option(options, "steps", quantities.count),
         micro_batches=parse_option(options, "micro_batches", quantities.count),
         kernels_file=options.get("kernels_file"),

@@ -26,14 +26,14 @@ from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
-from flopsight.core.footprint import Bytes
+from flopsight.core.footprint import DeviceBytes
 from flopsight.core.measures import Span
 from flopsight.core.quantities import optional
 from flopsight.core.workload import Workload
 from flopsight.counting.framework_rules import convention_name
-from flopsight.planner.roofline import MOST_BATCH, Roof
+from flopsight.planner.roofline import MOST_BATCH, RooflineModel
 from flopsight.reports.results.benchmark import Benchmark
-from flopsight.reports.results.inference import Point, Roofline
+from flopsight.reports.results.inference import PassLimits, Roofline
 
 _DEFAULT_LENGTH = 2048
 _SWEPT_BATCHES = (1, 4, 16, 32, 64, 128, 256, 1024)
@@ -88,7 +88,7 @@ def roofline(
     counts = workload.counts(ledger.measures())
     peak = peak_for_ledger(peak, ledger, counts)
     convention = choose_convention(ledger, counts, convention and convention_name(convention))
-    roof = Roof(
+    roof = RooflineModel(
         ledger=ledger,
         storage=storage,
         tp=tp,
@@ -106,7 +106,7 @@ def roofline(
         other_lengths = []
     sweep = _sweep(roof, longest_span, other_lengths, batch_size)
     findings = [
-        *roofline_verdict.too_large(point),
+        *roofline_verdict.does_not_fit_findings(point),
         *count_findings(ledger, convention, convention),
         *peak.findings,
     ]
@@ -125,7 +125,7 @@ def roofline(
         device_name=peak.device_name,
         num_devices=tp,
         dtype=peak.dtype,
-        weight_bits=Bytes(ledger.footprint, storage).mean_bits(),
+        weight_bits=DeviceBytes(ledger.footprint, storage).mean_bits(),
         cache_bits=storage.cache_bits,
         peak_flops_per_s=peak.flops_per_s,
         peak_basis=peak.basis,
@@ -170,8 +170,8 @@ def _assumptions(workload: Workload, assumed_len: int | None) -> list[str]:
 
 
 def _measured_point(
-    roof: Roof, workload: Workload, benchmarks: Sequence[Benchmark], dtype: str
-) -> Point | None:
+    roof: RooflineModel, workload: Workload, benchmarks: Sequence[Benchmark], dtype: str
+) -> PassLimits | None:
     """The ceiling at the benchmarks' sustained rates, in place of the datasheet's."""
     if not benchmarks:
         return None
@@ -182,7 +182,9 @@ def _measured_point(
     return roof.at(rates[1] if rates else None, bandwidth).point(workload.spans)
 
 
-def _sweep(roof: Roof, span: Span, other_lengths: list[int], batch: int) -> list[Point]:
+def _sweep(
+    roof: RooflineModel, span: Span, other_lengths: list[int], batch: int
+) -> list[PassLimits]:
     """The ceiling at the workload's own length and batch, and at others around them."""
     if roof.ledger.phase == "decode":
         spans = [Span(1, n - 1, span.other) for n in sorted({span.past + 1, *other_lengths})]

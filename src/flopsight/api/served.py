@@ -10,8 +10,8 @@ from flopsight.api.given_model import GivenModel
 from flopsight.api.memory_options import devices_per_copy
 from flopsight.api.report_options import ReportOptions
 from flopsight.core.errors import InputError
-from flopsight.core.record import RankLog, Serving
-from flopsight.counting.load_config import built_in, plain_name
+from flopsight.core.record import RankLog, ServingBasis
+from flopsight.counting.load_config import built_in_configs, plain_name
 from flopsight.counting.source import serving_workloads
 
 # A record keeps these assumptions as text, until an option settles them.
@@ -19,7 +19,7 @@ ONE_DEVICE = "Each engine has one device. Give --tp or --num-devices."
 AS_CONFIGURED = "Weights are as the model's config has them, or in 16 bits. Give --weight-dtype."
 
 
-def inference_kinds(basis: Serving | None, options: ReportOptions) -> EvidenceKind:
+def inference_kinds(basis: ServingBasis | None, options: ReportOptions) -> EvidenceKind:
     """What there is for options to apply to. `basis` is what was recorded, if anything was."""
     if (basis and basis.peak) or options.hardware.names_device or options.benchmarks:
         return EvidenceKind.INFERENCE_RECORD | EvidenceKind.INFERENCE_WITH_PEAK
@@ -28,14 +28,14 @@ def inference_kinds(basis: Serving | None, options: ReportOptions) -> EvidenceKi
 
 def run_from_inference(log: RankLog, source: str | None, options: ReportOptions) -> Run:
     """`source` is where the record is kept."""
-    basis = apply_options(log.serving or Serving(engine=GENERATE), options)
+    basis = apply_options(log.serving or ServingBasis(engine=GENERATE), options)
     run = run_from_serving(log, basis, source, options.convention)
     # A benchmark of memory alone has given its bandwidth, and has no more to add.
     with_matmuls = (each for each in options.benchmarks if matmul_rates([each], run.hardware.dtype))
     return replace(run, benchmarks=tuple(with_matmuls))
 
 
-def apply_options(basis: Serving, options: ReportOptions) -> Serving:
+def apply_options(basis: ServingBasis, options: ReportOptions) -> ServingBasis:
     """What is known of the model, the device and the layout, with the user's in their place."""
     model = _served_model(basis, options.model)
     if model.is_known:
@@ -50,15 +50,15 @@ def apply_options(basis: Serving, options: ReportOptions) -> Serving:
     return basis.changed(context=options.workload.context or basis.context)
 
 
-def _served_model(basis: Serving, given: GivenModel) -> GivenModel:
+def _served_model(basis: ServingBasis, given: GivenModel) -> GivenModel:
     """A server's own name for its model is taken if it is built in. Nothing is fetched for it."""
     name = plain_name((basis.served_name or "").lower().rstrip("/"))
-    if not (given.is_known or basis.decode) and name in built_in():
+    if not (given.is_known or basis.decode) and name in built_in_configs():
         return GivenModel(name, {})
     return given
 
 
-def _with_device(basis: Serving, options: ReportOptions) -> Serving:
+def _with_device(basis: ServingBasis, options: ReportOptions) -> ServingBasis:
     hardware, benchmarks = options.hardware, options.benchmarks
     if basis.peak:
         has_new_peak = hardware.names_device or bool(hardware.dtype)
@@ -75,7 +75,7 @@ def _with_device(basis: Serving, options: ReportOptions) -> Serving:
     return basis
 
 
-def _with_storage(basis: Serving, model: GivenModel, options: ReportOptions) -> Serving:
+def _with_storage(basis: ServingBasis, model: GivenModel, options: ReportOptions) -> ServingBasis:
     """A precision that the user gave, or that a meter saw, stays until another is given."""
     memory, dtype = options.memory, options.hardware.dtype
     new = memory.storage(model, basis.peak.dtype if basis.peak else "bf16")
@@ -93,7 +93,7 @@ def _with_storage(basis: Serving, model: GivenModel, options: ReportOptions) -> 
     return basis.changed(storage=replace(weights, cache_bits=cache.cache_bits))
 
 
-def _with_layout(basis: Serving, num_devices: int | None, tp: int | None) -> Serving:
+def _with_layout(basis: ServingBasis, num_devices: int | None, tp: int | None) -> ServingBasis:
     if not (num_devices or tp):
         return basis
     if num_devices and num_devices % (basis.engines * (tp or 1)):
@@ -106,5 +106,5 @@ def _with_layout(basis: Serving, num_devices: int | None, tp: int | None) -> Ser
     return _without_assumption(basis, ONE_DEVICE)
 
 
-def _without_assumption(basis: Serving, settled: str) -> Serving:
+def _without_assumption(basis: ServingBasis, settled: str) -> ServingBasis:
     return basis.changed(assumptions=tuple(text for text in basis.assumptions if text != settled))

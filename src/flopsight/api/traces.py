@@ -16,8 +16,8 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts
-from flopsight.core.peak import Peak, blend
-from flopsight.hardware.catalogue import catalogue, printed
+from flopsight.core.peak import Peak, blend_peaks
+from flopsight.hardware.catalogue import catalogue, find_printed_name
 from flopsight.hardware.device import Device
 from flopsight.sources.profiler import cards
 from flopsight.sources.profiler.profile import NO_KERNELS, Profile
@@ -32,12 +32,12 @@ def read_traces(
     paths: Sequence[Path], options: TraceOptions, stages: int | None, *, named_by_user: bool
 ) -> tuple[Profile | None, list[Finding]]:
     """One profile of all the traces. Those that a record brought along may turn out useless."""
-    from flopsight.sources.profiler.kernel_names import Classes
-    from flopsight.sources.profiler.read import Reading, read_profile
+    from flopsight.sources.profiler.kernel_names import KernelClassifier
+    from flopsight.sources.profiler.read import TraceReadOptions, read_profile
 
-    reading = Reading(
+    reading = TraceReadOptions(
         window=options.window,
-        classes=Classes(options.kernels_file),
+        classes=KernelClassifier(options.kernels_file),
         jobs=options.jobs,
         dask=options.dask,
         executor=options.executor,
@@ -93,7 +93,7 @@ def trace_peak(profile: Profile, hardware: HardwareOptions) -> tuple[Peak | None
         return peaks[0], findings
     work = {peak.dtype: n for peak, n in zip(peaks, flops_by_dtype.values(), strict=True)}
     rates = {peak.dtype: peak.flops_per_s for peak in peaks}
-    return blend(peaks[0], work, rates), findings
+    return blend_peaks(peaks[0], work, rates), findings
 
 
 def _flops_by_dtype(profile: Profile, given_dtype: str | None) -> dict[str | None, int]:
@@ -127,7 +127,7 @@ def _traced_device(
 
 
 def _device_mismatch(traced_name: str, given_name: str, known: tuple[Device, ...]) -> list[Finding]:
-    traced, given = printed(traced_name, known), printed(given_name, known)
+    traced, given = find_printed_name(traced_name, known), find_printed_name(given_name, known)
     if not (traced and given) or traced.peak_flops_per_s == given.peak_flops_per_s:
         return []
     return [

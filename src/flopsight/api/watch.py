@@ -30,13 +30,13 @@ from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import optional
-from flopsight.core.record import End, Line, Note, RankLog, Serving
+from flopsight.core.record import EndLine, FindingLine, RankLog, RecordLine, ServingBasis
 from flopsight.reports.report import Report
 from flopsight.reports.results.serving import ServingPoint
 from flopsight.sources.record import folder
-from flopsight.sources.record.writer import Writer
+from flopsight.sources.record.writer import RecordWriter
 from flopsight.sources.serving import servers
-from flopsight.sources.serving.endpoint import Away, Endpoint
+from flopsight.sources.serving.endpoint import MetricsEndpoint, MetricsUnavailable
 
 TOKEN = "FLOPSIGHT_SERVER_TOKEN"
 _DEFAULT_INTERVAL_S = 2.0
@@ -92,16 +92,16 @@ def watch(
     schedule = _read_schedule(duration, interval, patience)
     report_options = read_report_options(options)
     refuse_unused(report_options.given, served.inference_kinds(None, report_options))
-    with closing(Endpoint(url, os.environ.get(TOKEN))) as endpoint:
+    with closing(MetricsEndpoint(url, os.environ.get(TOKEN))) as endpoint:
 
-        def poll() -> servers.Reading:
+        def poll() -> servers.ServerReading:
             return servers.read(endpoint.text(), endpoint.shown, served_name)
 
         try:
             basis = served.apply_options(_describe_server(poll(), endpoint.shown), report_options)
             # Counting the model took time, so the first stretch begins at a reading of its own.
             first_reading = poll()
-        except Away as error:
+        except MetricsUnavailable as error:
             raise InputError(
                 f"{endpoint.shown} gives no metrics ({error}). {error.remedy}"
             ) from None
@@ -131,7 +131,7 @@ def _read_schedule(duration: Number, interval: Number, patience: Number) -> _Pol
     return _PollSchedule(duration_s=duration_s, interval_s=interval_s, patience_s=patience_s)
 
 
-def _describe_server(first: servers.Reading, server: str) -> Serving:
+def _describe_server(first: servers.ServerReading, server: str) -> ServingBasis:
     assumptions = [served.ONE_DEVICE, served.AS_CONFIGURED]
     if not first.sees_the_cache:
         assumptions.append(
@@ -141,7 +141,7 @@ def _describe_server(first: servers.Reading, server: str) -> Serving:
         assumptions.append(
             "It counts tokens only as requests end, so watch it for many requests' time."
         )
-    return Serving(
+    return ServingBasis(
         engine=first.engine,
         server=server,
         served_name=first.model,
@@ -157,8 +157,8 @@ class _ServerWatcher:
 
     def __init__(
         self,
-        basis: Serving,
-        first_reading: servers.Reading,
+        basis: ServingBasis,
+        first_reading: servers.ServerReading,
         out: File,
         convention: str | None,
         on_poll: Callable[[ServingPoint | None], object] | None,
@@ -166,14 +166,14 @@ class _ServerWatcher:
         self._basis = basis
         self._convention = convention
         self._on_poll = on_poll
-        self._differ = servers.Differ(first_reading)
+        self._differ = servers.ServedTracker(first_reading)
         self._started = time.monotonic()
         self._last_answer_s = 0.0
         self._is_away = False
         self.record = _WatchRecord(out)
         self.record.add(basis)
 
-    def follow(self, poll: Callable[[], servers.Reading], schedule: _PollSchedule) -> None:
+    def follow(self, poll: Callable[[], servers.ServerReading], schedule: _PollSchedule) -> None:
         """Returns at the schedule's end, at Ctrl-C, or when the server has gone or changed."""
         interval_s = schedule.interval_s
         with suppress(KeyboardInterrupt):
@@ -182,7 +182,7 @@ class _ServerWatcher:
                 time.sleep(interval_s - (now_s + interval_s / 4) % interval_s + interval_s / 4)
                 try:
                     reading = poll()
-                except (Away, InputError) as error:
+                except (MetricsUnavailable, InputError) as error:
                     self._note_absence(error)
                     if self._elapsed_s() - self._last_answer_s > schedule.patience_s:
                         break
@@ -193,12 +193,12 @@ class _ServerWatcher:
                     break
                 self._add_reading(reading)
         end_s = self._elapsed_s() if self._is_away else self._last_answer_s
-        self.record.add(End(end_s=round(end_s, 6)))
+        self.record.add(EndLine(end_s=round(end_s, 6)))
 
     def _elapsed_s(self) -> float:
         return time.monotonic() - self._started
 
-    def _is_another_server(self, reading: servers.Reading) -> bool:
+    def _is_another_server(self, reading: servers.ServerReading) -> bool:
         basis = self._basis
         return reading.engines > basis.engines or reading.model not in (None, basis.served_name)
 
@@ -209,11 +209,11 @@ class _ServerWatcher:
         if self._on_poll:
             self._on_poll(None)
 
-    def _add_reading(self, reading: servers.Reading) -> None:
+    def _add_reading(self, reading: servers.ServerReading) -> None:
         now_s = self._elapsed_s()
         if self._is_away:
             # The time in which it gave no answer is left out.
-            self._differ = servers.Differ(reading)
+            self._differ = servers.ServedTracker(reading)
             self._is_away = False
         elif line := self._differ.since(reading, now_s, now_s - self._last_answer_s):
             self.record.add(line)
@@ -230,20 +230,20 @@ class _WatchRecord:
 
     def __init__(self, out: File) -> None:
         self.log = RankLog(started=time.time())
-        self._writer: Writer | None = None
+        self._writer: RecordWriter | None = None
         if out is None:
             return
         try:
             place = folder.new_run(Path(out).expanduser())
         except OSError as error:
             raise InputError(f"cannot write to {out}: {error.strerror}. Change --out.") from None
-        self._writer = Writer(lambda: place, self.log, self._on_write_error)
+        self._writer = RecordWriter(lambda: place, self.log, self._on_write_error)
 
     def _on_write_error(self, error: Exception) -> None:
         action = "Free some space, or choose another --out. This report has the whole time."
         self.warn_once(Code.RECORD_FAILED, f"The record is cut short: {error}.", action)
 
-    def add(self, line: Line) -> None:
+    def add(self, line: RecordLine) -> None:
         self.log.add(line)
         if self._writer:
             self._writer.write(line)
@@ -251,7 +251,7 @@ class _WatchRecord:
     def warn_once(self, code: Code, message: str, action: str = "") -> None:
         action = action or "Look at the server's log. The figures are of the time that was seen."
         if all(finding.code != code for finding in self.log.findings):
-            self.add(Note(finding=code.warning(message, action)))
+            self.add(FindingLine(finding=code.warning(message, action)))
 
     def close(self) -> str | None:
         """Returns the folder that it was written to, if there is one."""

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from flopsight.api.options.declaration import parse_option
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
-from flopsight.core.errors import InputError, choice
+from flopsight.core.errors import InputError, parse_choice
 from flopsight.core.measures import Span
 from flopsight.core.model import GROUPS
 from flopsight.core.quantities import Quantity
-from flopsight.core.workload import ALL_LINEAR, PHASES, RECOMPUTE, Workload
+from flopsight.core.workload import ALL_LINEAR, PHASES, RECOMPUTE_MODES, Workload
 
 # Each length of a batch's sequences, with how many sequences in a row have it.
 Lengths = list[tuple[int, int]]
@@ -44,13 +44,15 @@ class WorkloadOptions(NamedTuple):
         """Pick them out of a command's keywords."""
         phase, recompute = options.get("phase"), options.get("recompute")
         return cls(
-            phase=choice(phase, PHASES, "--phase") if phase else None,
+            phase=parse_choice(phase, PHASES, "--phase") if phase else None,
             seq_len=parse_option(options, "seq_len", quantities.length),
             context=parse_option(options, "context", partial(quantities.length, zero=True)),
             target_len=parse_option(options, "target_len", quantities.length),
             lengths=_parse_lengths(options.get("lengths") or ()),
             packed=bool(options.get("packed")),
-            recompute=choice(recompute, RECOMPUTE, "--recompute") if recompute else None,
+            recompute=parse_choice(recompute, RECOMPUTE_MODES, "--recompute")
+            if recompute
+            else None,
             lora_rank=parse_option(options, "lora_rank", quantities.count),
             lora_targets=_split_words(options.get("lora_targets") or ()),
             frozen_layers=parse_option(
@@ -197,6 +199,6 @@ def _parse_component_dtypes(given: Mapping[str, str] | Sequence[str]) -> dict[st
             raise InputError("write --component-dtype like experts=fp8 attention_core=bf16.")
         given = {group: dtype for group, _, dtype in pairs}
     return {
-        choice(group, GROUPS, "--component-dtype"): dtype_name(dtype)
+        parse_choice(group, GROUPS, "--component-dtype"): dtype_name(dtype)
         for group, dtype in given.items()
     }

@@ -15,7 +15,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import plural
 from flopsight.hardware import detect, host
-from flopsight.reports.results.benchmark import Shape
+from flopsight.reports.results.benchmark import MatmulShape
 
 _BUDGET_S = 0.7
 _MOST_ELEMENTS = 2**23
@@ -100,10 +100,10 @@ def _library(dtype: str, use_torch: bool) -> tuple[str, Multiplier]:
     if use_torch and find_spec("torch"):
         from flopsight.bench import device, kernels
 
-        rig = device.chosen("cpu")
+        rig = device.select_device("cpu")
         library = f"torch {rig.software()['torch']} on {plural(rig.units, 'thread')}"
         # A peak is the most that there can be, so the cache is left to help.
-        return library, kernels.Products(rig, dtype, cache_bytes=0)
+        return library, kernels.TorchMatmuls(rig, dtype, cache_bytes=0)
     if dtype in ("fp32", "fp64"):
         import numpy as np
 
@@ -127,7 +127,7 @@ class _NumpyMatmuls:
     def wait(self) -> None:
         pass
 
-    def matmul(self, shape: Shape) -> Operation:
+    def matmul(self, shape: MatmulShape) -> Operation:
         import numpy as np
 
         values = np.random.default_rng(0).random(4099).astype(self._dtype)

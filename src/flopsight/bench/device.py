@@ -35,7 +35,7 @@ _TYPES = {
 }
 
 
-def chosen(name: str | None) -> "BenchRig":
+def select_device(name: str | None) -> "BenchRig":
     """The device that --device names. Under torchrun, each rank takes its local rank's GPU."""
     word = (name or "local").strip().lower()
     if word == "cpu" or (word in ("local", "auto") and not torch.cuda.is_available()):

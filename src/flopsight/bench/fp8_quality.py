@@ -11,9 +11,9 @@ from torch import nn
 
 from flopsight.bench.device import BenchRig, is_out_of_memory
 from flopsight.core.dtypes import known_dtype
-from flopsight.core.errors import InputError, brief
-from flopsight.counting.tracer.build import in_dtype, quiet
-from flopsight.reports.results.inference import Accuracy, LayerError
+from flopsight.core.errors import InputError, describe_error
+from flopsight.counting.tracer.build import dtype_keyword, quiet
+from flopsight.reports.results.inference import Fp8Accuracy, LayerError
 
 _CONTEXT_TOKENS = 512
 _FEWEST_TOKENS = 32
@@ -113,14 +113,14 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
             raise InputError(f"{name} is no causal language model, so it has no perplexity.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, trust_remote_code=False, **in_dtype("auto")
+            name, trust_remote_code=False, **dtype_keyword("auto")
         )
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise InputError(
-            f"--eval needs the weights of {name}, which did not load ({brief(error)}). Give "
-            "--model as a Hub id with its owner, or as a folder."
+            f"--eval needs the weights of {name}, which did not load ({describe_error(error)}). "
+            "Give --model as a Hub id with its owner, or as a folder."
         ) from None
     finally:
         if had_progress_bar:
@@ -130,7 +130,7 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
 
 def evaluate(
     name: str, text: str, most_tokens: int, recipe: str, rig: BenchRig, tell: Callable[[str], None]
-) -> Accuracy:
+) -> Fp8Accuracy:
     """Score the text's first `most_tokens` with and without FP8. `tell` shows a status line."""
     try:
         with quiet(), torch.inference_mode():
@@ -161,7 +161,7 @@ def _token_rows(
         yield [*bos, *ids[start : start + width]]
 
 
-def _compare(model: Any, rows: Iterator[list[int]], recipe: str, rig: BenchRig) -> Accuracy:
+def _compare(model: Any, rows: Iterator[list[int]], recipe: str, rig: BenchRig) -> Fp8Accuracy:
     hooks = _Fp8Hooks(model, rig, by_row=recipe == "rowwise")
     losses: dict[bool, list[torch.Tensor]] = {False: [], True: []}
     agreements = 0
@@ -180,7 +180,7 @@ def _compare(model: Any, rows: Iterator[list[int]], recipe: str, rig: BenchRig) 
         raise InputError("the model's scores are not finite on this text. Check its weights.")
     change = float((fp8 - baseline).mean())
     margin = _Z_95 * float((fp8 - baseline).std()) / math.sqrt(len(baseline))
-    return Accuracy(
+    return Fp8Accuracy(
         tokens=len(baseline),
         dtype=known_dtype(model.dtype) or str(model.dtype),
         recipe=recipe,

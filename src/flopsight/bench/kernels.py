@@ -9,7 +9,7 @@ import torch
 
 from flopsight.bench.device import BenchRig
 from flopsight.bench.window import Operation
-from flopsight.reports.results.benchmark import Shape
+from flopsight.reports.results.benchmark import MatmulShape
 
 _RESULT_DTYPES = {"fp8": torch.bfloat16, "int8": torch.int32}
 _RANDOM_BLOCK = 2**20 + 7
@@ -35,7 +35,7 @@ def _random(elements: int, dtype: torch.dtype, device: torch.device) -> torch.Te
     return raw.repeat(ceil(elements / _RANDOM_BLOCK)).view(dtype)
 
 
-class Products:
+class TorchMatmuls:
     """Torch's matmuls in one dtype, for any shape.
 
     Calls rotate through copies of the operands, so that twice `cache_bytes` are read before any
@@ -64,7 +64,7 @@ class Products:
             self._results = self._results.new_empty(0)
             self._results = self._results.new_zeros(size)
 
-    def _operands(self, shape: Shape) -> list[tuple[torch.Tensor, ...]]:
+    def _operands(self, shape: MatmulShape) -> list[tuple[torch.Tensor, ...]]:
         """Each copy's a, b and result, as views of the buffers."""
         m, n, k, layout = shape
         a_size, b_size, result_size = (round_up(s, _ALIGNMENT) for s in (m * k, n * k, m * n))
@@ -86,7 +86,7 @@ class Products:
             for copy in range(copies)
         ]
 
-    def matmul(self, shape: Shape) -> Operation:
+    def matmul(self, shape: MatmulShape) -> Operation:
         operands = cycle(self._operands(shape))
         multiply = self._multiply
 
@@ -97,7 +97,7 @@ class Products:
 
         return run
 
-    def error(self, shape: Shape) -> float:
+    def error(self, shape: MatmulShape) -> float:
         """The relative error of evenly spaced rows and columns, against fp64 on the CPU."""
         a, b, result = self._operands(shape)[0]
         self._multiply(a, b, out=result.zero_())

@@ -4,16 +4,16 @@ import time
 from statistics import median
 
 from flopsight.bench.device import BenchRig
-from flopsight.bench.kernels import Products
+from flopsight.bench.kernels import TorchMatmuls
 from flopsight.bench.search import search
-from flopsight.bench.session import Session
+from flopsight.bench.session import BenchSession
 from flopsight.bench.window import probe
-from flopsight.core.errors import brief
-from flopsight.reports.results.benchmark import MatmulRate, Shape
+from flopsight.core.errors import describe_error
+from flopsight.reports.results.benchmark import MatmulRate, MatmulShape
 
 # Several times what rounding the result, or tf32's operands, gives on normal data.
 _TOLERANCE = {"fp32": 5e-5, "tf32": 5e-3, "fp16": 5e-3, "bf16": 2e-2, "fp8": 3e-2, "int8": 0}
-_SMALL = Shape(256, 256, 256)
+_SMALL = MatmulShape(256, 256, 256)
 # On a CPU, a dtype that is this many times slower than fp32 is taken to be emulated.
 _EMULATED_SLOWDOWN = 2
 _BURST_S, _PAUSE_S = 0.02, 0.25
@@ -24,29 +24,29 @@ def unsupported(rig: BenchRig, dtype: str) -> str | None:
     """Why a dtype cannot be measured. A call that succeeds may be emulated, or run in fp32."""
     if reason := rig.lacks(dtype):
         return reason
-    matmuls = Products(rig, dtype, cache_bytes=0)
+    matmuls = TorchMatmuls(rig, dtype, cache_bytes=0)
     try:
         with rig.precision(dtype):
             error = matmuls.error(_SMALL)
     except (RuntimeError, TypeError) as refusal:
-        return f"torch refuses it ({brief(refusal)})"
+        return f"torch refuses it ({describe_error(refusal)})"
     if dtype == "tf32" and error < _TOLERANCE["fp32"]:
         return "torch runs it as fp32 here"
     if dtype != "fp32" and not rig.is_gpu:
-        runs = matmuls.matmul(_SMALL), Products(rig, "fp32", cache_bytes=0).matmul(_SMALL)
+        runs = matmuls.matmul(_SMALL), TorchMatmuls(rig, "fp32", cache_bytes=0).matmul(_SMALL)
         dtype_s, fp32_s = (min(probe(run, rig.wait, 0.002) for _ in range(5)) for run in runs)
         if dtype_s > _EMULATED_SLOWDOWN * fp32_s:
             return "torch does not use this CPU's instructions for it"
     return None
 
 
-def measure(session: Session, dtype: str) -> MatmulRate:
+def measure(session: BenchSession, dtype: str) -> MatmulRate:
     """Find the fastest shape, check its result, and run it for one window."""
     rig, group = session.rig, session.group
     if reason := session.objection(unsupported(rig, dtype)):
         return MatmulRate(dtype=dtype, status="unsupported", reason=reason)
     room = session.matmul_room()
-    matmuls = Products(rig, dtype, min(rig.cache_bytes, room // 2))
+    matmuls = TorchMatmuls(rig, dtype, min(rig.cache_bytes, room // 2))
     with rig.precision(dtype):
         session.tell(f"{dtype}: searching shapes")
         fastest = search(matmuls, _QUICK_SEARCH_S if session.quick else _SEARCH_S, room)
@@ -73,7 +73,7 @@ def measure(session: Session, dtype: str) -> MatmulRate:
     )
 
 
-def _burst_rate(session: Session, matmuls: Products, shape: Shape) -> float:
+def _burst_rate(session: BenchSession, matmuls: TorchMatmuls, shape: MatmulShape) -> float:
     """The FLOP/s just after a pause, before a GPU has met its power limit."""
     run = matmuls.matmul(shape)
     rates = []
@@ -84,7 +84,9 @@ def _burst_rate(session: Session, matmuls: Products, shape: Shape) -> float:
     return median(sorted(rates)[-3:])
 
 
-def _best_sustained_shape(session: Session, matmuls: Products, shapes: list[Shape]) -> Shape:
+def _best_sustained_shape(
+    session: BenchSession, matmuls: TorchMatmuls, shapes: list[MatmulShape]
+) -> MatmulShape:
     """Under a power limit, the shape with the best burst need not sustain the best rate."""
     if session.quick or not session.rig.is_gpu:
         return shapes[0]

@@ -8,7 +8,7 @@ from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.peak import Memory, Peak
+from flopsight.core.peak import DeviceMemory, Peak
 from flopsight.core.quantities import Quantity
 from flopsight.hardware import catalogue, peaks
 from flopsight.hardware.device import Device, LocalDevice
@@ -90,20 +90,24 @@ def resolve_memory(
     bandwidth_gbs: Quantity | None = None,
     measured: float | None = None,
     devices_file: str | os.PathLike[str] | None = None,
-) -> Memory | None:
+) -> DeviceMemory | None:
     """A device's memory. Its bandwidth is the user's, the datasheet's, `measured` or this CPU's."""
     device = peak.device if peak else None
     entry = None
     if device != "cpu":
-        entry = catalogue.printed(device, catalogue.catalogue(devices_file))
+        entry = catalogue.find_printed_name(device, catalogue.catalogue(devices_file))
     size = entry.memory_bytes if entry else None
     if bandwidth_gbs is not None:
         given = quantities.bandwidth(bandwidth_gbs, "--bandwidth-gbs")
-        return Memory(bytes_per_s=given, basis="user", size_bytes=size)
+        return DeviceMemory(bytes_per_s=given, basis="user", size_bytes=size)
     if entry and entry.bandwidth_bytes_per_s:
-        return Memory(bytes_per_s=entry.bandwidth_bytes_per_s, basis="datasheet", size_bytes=size)
+        return DeviceMemory(
+            bytes_per_s=entry.bandwidth_bytes_per_s, basis="datasheet", size_bytes=size
+        )
     if device == "cpu" and not measured:
         from flopsight.bench.cpu import cpu_bandwidth
 
         measured = cpu_bandwidth()
-    return Memory(bytes_per_s=measured, basis="measured", size_bytes=size) if measured else None
+    return (
+        DeviceMemory(bytes_per_s=measured, basis="measured", size_bytes=size) if measured else None
+    )

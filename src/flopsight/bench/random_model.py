@@ -8,13 +8,13 @@ from torch import nn
 
 from flopsight.bench.device import BenchRig
 from flopsight.bench.window import Operation
-from flopsight.core.errors import InputError, brief
+from flopsight.core.errors import InputError, describe_error
 from flopsight.counting.tracer import build, inputs
 
 _MOST_TOKEN_IDS = 100
 
 
-def outline(config: Mapping[str, Any], name: str) -> Any:
+def meta_model(config: Mapping[str, Any], name: str) -> Any:
     """The model on the meta device, with no weights."""
     return _build(config, name, torch.device("meta"), torch.float32)
 
@@ -22,10 +22,10 @@ def outline(config: Mapping[str, Any], name: str) -> Any:
 def _build(config: Mapping[str, Any], name: str, device: torch.device, dtype: torch.dtype) -> Any:
     with build.quiet(), build.offline(), device:
         try:
-            model, settings = build.resolve(config, name)
-            module = model._from_config(settings, **build.in_dtype(dtype))
+            model, settings = build.resolve_class_and_config(config, name)
+            module = model._from_config(settings, **build.dtype_keyword(dtype))
         except (ValueError, TypeError, ImportError, KeyError) as error:
-            raise InputError(f"transformers cannot build {name}: {brief(error)}") from None
+            raise InputError(f"transformers cannot build {name}: {describe_error(error)}") from None
     return build.with_own_head(module) if config.get("tie_word_embeddings") is False else module
 
 
@@ -42,7 +42,7 @@ def linear_layers(module: nn.Module) -> Iterator[tuple[str, int, int]]:
 def sample(module: nn.Module, length: int, target: int) -> dict[str, Any]:
     """The arguments for one sequence, or for one image."""
     try:
-        return inputs.made_up(module, length, target).kwargs
+        return inputs.make_call_of_length(module, length, target).kwargs
     except InputError:
         raise InputError("`bench model` runs models of token ids or of images alone.") from None
 

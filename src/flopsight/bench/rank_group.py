@@ -27,7 +27,7 @@ class RankGroup:
 
 
 @contextmanager
-def joined() -> Iterator[RankGroup]:
+def join_ranks() -> Iterator[RankGroup]:
     """The ranks of the caller's process group, or those that torchrun started, or this alone."""
     if distributed.is_available() and distributed.is_initialized():
         yield RankGroup(distributed.new_group(backend="gloo"))

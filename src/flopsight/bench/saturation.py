@@ -7,16 +7,16 @@ from typing import Any, Literal, NamedTuple
 
 from flopsight.bench.device import is_out_of_memory
 from flopsight.bench.random_model import ModelSteps
-from flopsight.bench.session import Session
+from flopsight.bench.session import BenchSession
 from flopsight.bench.window import Operation, probe, time_calls
-from flopsight.core.errors import InputError, brief
+from flopsight.core.errors import InputError, describe_error
 from flopsight.reports.results.benchmark import BatchRate, Saturation
 
 # Whatever changes a figure of the suite, in its list or in its method, needs a new version.
 SUITE_VERSION = 1
 
 
-class Task(NamedTuple):
+class SuiteTask(NamedTuple):
     """A model to benchmark. `target_len` is for a decoder, and a vision model has no lengths."""
 
     name: str
@@ -27,14 +27,14 @@ class Task(NamedTuple):
 
 
 SUITE = (
-    Task("distilbert-train", "distilbert-base-uncased", "train", 128),
-    Task("flan-t5-small-inference", "flan-t5-small", "inference", 128, 32),
-    Task("gpt2-train", "gpt2", "train", 256),
-    Task("vit-base-inference", "vit-base-patch16-224", "inference"),
+    SuiteTask("distilbert-train", "distilbert-base-uncased", "train", 128),
+    SuiteTask("flan-t5-small-inference", "flan-t5-small", "inference", 128, 32),
+    SuiteTask("gpt2-train", "gpt2", "train", 256),
+    SuiteTask("vit-base-inference", "vit-base-patch16-224", "inference"),
 )
 
 
-class Limits(NamedTuple):
+class SweepLimits(NamedTuple):
     """When the batch stops growing. A gain within `noise_band`, a fraction, counts as none."""
 
     noise_band: float
@@ -53,7 +53,7 @@ class _BatchSweep:
 
     def __init__(
         self,
-        session: Session,
+        session: BenchSession,
         task: Saturation,
         config: Mapping[str, Any],
         sample: Mapping[str, Any],
@@ -70,7 +70,7 @@ class _BatchSweep:
             self._model = ModelSteps(self._config, task.name, rig, task.dtype, is_training)
         return self._model.step(self._sample, batch)
 
-    def grow(self, limits: Limits) -> _StopReason:
+    def grow(self, limits: SweepLimits) -> _StopReason:
         """Double the batch, and add to `curve`, until there is a reason to stop."""
         batch = 1
         while True:
@@ -110,16 +110,18 @@ class _BatchSweep:
             return probe(run, wait, _PROBE_SHARE * self._session.duration_s)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
-                raise InputError(f"{self._task.name} does not run here: {brief(error)}") from None
+                raise InputError(
+                    f"{self._task.name} does not run here: {describe_error(error)}"
+                ) from None
             return None
 
 
 def saturate(
-    session: Session,
+    session: BenchSession,
     task: Saturation,
     config: Mapping[str, Any],
     sample: Mapping[str, Any],
-    limits: Limits,
+    limits: SweepLimits,
 ) -> Saturation:
     """Fill in the measurements of `task`, a result that so far says only what is to run."""
     rig = session.rig

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import NamedTuple, Protocol
 
 from flopsight.bench.window import Operation, probe
-from flopsight.reports.results.benchmark import Shape
+from flopsight.reports.results.benchmark import MatmulShape
 
 GPU_TILE, CPU_TILE = (128, 256), (192, 192)
 # A wave is one tile of the result for each of the device's units.
@@ -17,7 +17,7 @@ _GPU_DEPTHS, _CPU_DEPTHS = (2048, 4096, 8192, 16384), (384, 768, 1536, 3072)
 _LONGEST_SIDE = 20480
 _LEAST_FILL = 0.97
 _MOST_ASPECT_RATIO = 6
-_SMALLEST = Shape(256, 256, 256)
+_SMALLEST = MatmulShape(256, 256, 256)
 # Shares of the budget: the longest single call, and the time at which each stage ends.
 _LONGEST_CALL = 0.03
 _CANDIDATES_END, _NEIGHBOURS_END, _ROUND_ENDS = 0.45, 0.6, (0.75, 0.9, 1)
@@ -39,18 +39,18 @@ class Multiplier(Protocol):
     @property
     def wait(self) -> Operation: ...
 
-    def matmul(self, shape: Shape) -> Operation: ...
+    def matmul(self, shape: MatmulShape) -> Operation: ...
 
 
 class SearchResult(NamedTuple):
     """The fastest shapes, best first, the best rate of any probe, and how many were tried."""
 
-    shapes: list[Shape]
+    shapes: list[MatmulShape]
     flops_per_s: float
     tried: int
 
 
-def candidates(tile: tuple[int, int], units: int, is_gpu: bool) -> Iterator[Shape]:
+def candidates(tile: tuple[int, int], units: int, is_gpu: bool) -> Iterator[MatmulShape]:
     """Shapes whose result's tiles fill whole waves of the device's units, and the powers of two."""
     for waves in _WAVES:
         tiles = waves * units
@@ -63,23 +63,23 @@ def candidates(tile: tuple[int, int], units: int, is_gpu: bool) -> Iterator[Shap
             if fill >= _LEAST_FILL and aspect_ratio <= _MOST_ASPECT_RATIO and n <= _LONGEST_SIDE:
                 fitting.append((-fill, aspect_ratio, m, n))
         for *_, m, n in sorted(fitting)[:2]:
-            yield from (Shape(m, n, k) for k in (_GPU_DEPTHS if is_gpu else _CPU_DEPTHS))
+            yield from (MatmulShape(m, n, k) for k in (_GPU_DEPTHS if is_gpu else _CPU_DEPTHS))
     for size in (2**power for power in range(9, 15)):
-        yield from (Shape(size, size, size), Shape(size, size, size // 2))
-        yield from (Shape(size, size // 2, size), Shape(size // 2, size, size))
+        yield from (MatmulShape(size, size, size), MatmulShape(size, size, size // 2))
+        yield from (MatmulShape(size, size // 2, size), MatmulShape(size // 2, size, size))
 
 
-def _neighbours(shape: Shape) -> Iterator[Shape]:
+def _neighbours(shape: MatmulShape) -> Iterator[MatmulShape]:
     m, n, k, _ = shape
-    yield from (Shape(n, m, k), Shape(2 * m, n, k), Shape(m, 2 * n, k))
+    yield from (MatmulShape(n, m, k), MatmulShape(2 * m, n, k), MatmulShape(m, 2 * n, k))
     yield from (
-        Shape(m, n, depth // 128 * 128) for depth in (k // 2, k * 3 // 4, k * 3 // 2, 2 * k)
+        MatmulShape(m, n, depth // 128 * 128) for depth in (k // 2, k * 3 // 4, k * 3 // 2, 2 * k)
     )
 
 
-def _one_of_each_size(shapes: list[Shape]) -> list[Shape]:
+def _one_of_each_size(shapes: list[MatmulShape]) -> list[MatmulShape]:
     """For each power of two in FLOPs, the shape that is nearest to a cube. The smallest first."""
-    by_size: dict[int, Shape] = {}
+    by_size: dict[int, MatmulShape] = {}
     for shape in sorted(shapes, key=lambda s: abs(log(sqrt(s.m * s.n) / s.k))):
         by_size.setdefault(shape.flops.bit_length(), shape)
     return [by_size[size] for size in sorted(by_size)]
@@ -87,17 +87,17 @@ def _one_of_each_size(shapes: list[Shape]) -> list[Shape]:
 
 def search(multiplier: Multiplier, budget_s: float, most_elements: int = 2**31) -> SearchResult:
     """Probe many shapes, then the leaders' neighbours, then the finalists in knockout rounds."""
-    rates: dict[Shape, list[float]] = defaultdict(list)
+    rates: dict[MatmulShape, list[float]] = defaultdict(list)
 
-    def score(shape: Shape) -> float:
+    def score(shape: MatmulShape) -> float:
         # Other work only ever slows a probe, so the faster half is the truer.
         ordered = sorted(rates[shape])
         return fmean(ordered[len(ordered) // 2 :])
 
-    def leaders(most: int) -> list[Shape]:
+    def leaders(most: int) -> list[MatmulShape]:
         return sorted(rates, key=score, reverse=True)[:most]
 
-    def measure(shape: Shape) -> None:
+    def measure(shape: MatmulShape) -> None:
         run = multiplier.matmul(shape)
         if shape not in rates:
             # A library chooses its kernel at the first call.
@@ -105,7 +105,7 @@ def search(multiplier: Multiplier, budget_s: float, most_elements: int = 2**31) 
             multiplier.wait()
         rates[shape].append(shape.flops / probe(run, multiplier.wait, budget_s / 1000))
 
-    def measure_if_new(shape: Shape, until: float) -> None:
+    def measure_if_new(shape: MatmulShape, until: float) -> None:
         is_quick = shape.flops / score(*leaders(1)) <= _LONGEST_CALL * budget_s
         fits = shape.k > 0 and shape.elements <= most_elements
         if is_quick and fits and shape not in rates and perf_counter() - start < until * budget_s:

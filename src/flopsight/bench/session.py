@@ -7,11 +7,11 @@ from statistics import fmean
 from flopsight.bench import window
 from flopsight.bench.device import BenchRig
 from flopsight.bench.rank_group import RankGroup
-from flopsight.reports.results.benchmark import Held, Spread
+from flopsight.reports.results.benchmark import RankSpread, SustainedRate
 
 
 @dataclass(kw_only=True)
-class Session:
+class BenchSession:
     """The device, ranks and settings of a benchmark.
 
     `tell` shows a status line. `spreads` collects how much the ranks differ in each figure.
@@ -22,11 +22,11 @@ class Session:
     duration_s: float
     quick: bool
     tell: Callable[[str], None]
-    spreads: list[Spread] = field(default_factory=list)
+    spreads: list[RankSpread] = field(default_factory=list)
 
     def hold(
         self, name: str, run: window.Operation, work: float, *, settle: bool = True
-    ) -> tuple[Held, float]:
+    ) -> tuple[SustainedRate, float]:
         """`window.sustain` on all ranks. The slowest one's result is a synchronous job's pace."""
         result = window.sustain(
             run,
@@ -58,9 +58,9 @@ class Session:
         return min(self.group.gather(self.rig.free_bytes())) // 8
 
 
-def spread(name: str, values: Sequence[float]) -> Spread:
+def spread(name: str, values: Sequence[float]) -> RankSpread:
     least = min(values)
-    return Spread(
+    return RankSpread(
         name=name,
         values=tuple(values),
         spread=max(values) / least - 1,

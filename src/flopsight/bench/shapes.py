@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from math import ceil
 from typing import NamedTuple
 
-from flopsight.bench.kernels import Products, round_up
-from flopsight.bench.session import Session
+from flopsight.bench.kernels import TorchMatmuls, round_up
+from flopsight.bench.session import BenchSession
 from flopsight.bench.window import probe
 from flopsight.core.dtypes import BITS
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, WEIGHT_GRAD
-from flopsight.core.model import Convolution, Matmul, Model
-from flopsight.reports.results.benchmark import ModelShape, Shape
+from flopsight.core.model import Convolution, Model, WeightMatmul
+from flopsight.reports.results.benchmark import MatmulShape, ModelShape
 
 # Tensor cores load rows in units of 16 bytes.
 _ALIGNED_BITS = 128
@@ -27,7 +27,7 @@ _ROW_PARALLEL = re.compile(
 _NOT_SHARDED = re.compile(r"router|_a_proj|latent")
 
 
-class Layer(NamedTuple):
+class LinearLayer(NamedTuple):
     """A linear layer: `calls` matmuls in a pass, of `rows` by an `inputs` × `outputs` weight."""
 
     name: str
@@ -37,17 +37,19 @@ class Layer(NamedTuple):
     calls: float
 
 
-def layers_of(model: Model, rows: Callable[[Matmul], int]) -> Iterator[Layer]:
+def layers_of(model: Model, rows: Callable[[WeightMatmul], int]) -> Iterator[LinearLayer]:
     """A model's linear layers. Tokens are taken to spread evenly over the experts."""
     for part, repeats in model.parts():
-        if not isinstance(part, Matmul) or isinstance(part, Convolution):
+        if not isinstance(part, WeightMatmul) or isinstance(part, Convolution):
             continue
         if visits := rows(part) * part.visits:
             per_call = max(1, visits // part.copies)
-            yield Layer(part.name, per_call, part.inputs, part.outputs, repeats * visits / per_call)
+            yield LinearLayer(
+                part.name, per_call, part.inputs, part.outputs, repeats * visits / per_call
+            )
 
 
-def _shard(layer: Layer, tp: int) -> Layer:
+def _shard(layer: LinearLayer, tp: int) -> LinearLayer:
     """The layer as tensor parallelism splits it, with the calls of all its shards."""
     if _NOT_SHARDED.search(layer.name):
         return layer
@@ -56,16 +58,16 @@ def _shard(layer: Layer, tp: int) -> Layer:
     return layer._replace(calls=layer.calls * tp, outputs=ceil(layer.outputs / tp))
 
 
-def _passes(layer: Layer, train: bool, bits: int) -> Iterator[tuple[str, Shape]]:
+def _passes(layer: LinearLayer, train: bool, bits: int) -> Iterator[tuple[str, MatmulShape]]:
     _, rows, inputs, outputs, _ = layer
-    yield FORWARD, Shape(rows, outputs, inputs)
+    yield FORWARD, MatmulShape(rows, outputs, inputs)
     if train:
         # Eight-bit kernels take one layout alone.
-        yield INPUT_GRAD, Shape(rows, inputs, outputs, "nn" if bits > 8 else "nt")
-        yield WEIGHT_GRAD, Shape(outputs, inputs, rows, "tn" if bits > 8 else "nt")
+        yield INPUT_GRAD, MatmulShape(rows, inputs, outputs, "nn" if bits > 8 else "nt")
+        yield WEIGHT_GRAD, MatmulShape(outputs, inputs, rows, "tn" if bits > 8 else "nt")
 
 
-def _shrink(shape: Shape, most_flops: float, most_elements: int) -> Shape:
+def _shrink(shape: MatmulShape, most_flops: float, most_elements: int) -> MatmulShape:
     """Halve the longest side until the shape is within the limits, or its sides are all short."""
     while shape.flops > most_flops or shape.elements > most_elements:
         sizes = list(shape[:3])
@@ -74,24 +76,24 @@ def _shrink(shape: Shape, most_flops: float, most_elements: int) -> Shape:
             break
         units, remainder = divmod(longest, _SHRINK_UNIT)
         sizes[sizes.index(longest)] = units // 2 * _SHRINK_UNIT + remainder
-        shape = Shape(sizes[0], sizes[1], sizes[2], shape.layout)
+        shape = MatmulShape(sizes[0], sizes[1], sizes[2], shape.layout)
     return shape
 
 
-def _pad(shape: Shape, unit: int, sizes_to_pad: Iterable[int]) -> Shape:
+def _pad(shape: MatmulShape, unit: int, sizes_to_pad: Iterable[int]) -> MatmulShape:
     m, n, k = (round_up(size, unit) if size in sizes_to_pad else size for size in shape[:3])
-    return Shape(m, n, k, shape.layout)
+    return MatmulShape(m, n, k, shape.layout)
 
 
-def _misaligned_axes(pass_: str, shape: Shape, bits: int) -> list[int]:
+def _misaligned_axes(pass_: str, shape: MatmulShape, bits: int) -> list[int]:
     """Which of m, n and k are misaligned sizes of the weight. The tokens are the user's choice."""
     weight_axes = (0, 1) if pass_ == WEIGHT_GRAD else (1, 2)
     return [axis for axis in weight_axes if shape[:3][axis] * bits % _ALIGNED_BITS]
 
 
 def measure(
-    session: Session,
-    layers: Iterable[Layer],
+    session: BenchSession,
+    layers: Iterable[LinearLayer],
     dtype: str,
     *,
     train: bool,
@@ -102,8 +104,8 @@ def measure(
     """Time the layers' distinct matmuls, the costliest first, in bursts with cold caches."""
     rig = session.rig
     bits = BITS[dtype]
-    flops: dict[tuple[str, Shape], float] = defaultdict(float)
-    names: dict[tuple[str, Shape], list[str]] = defaultdict(list)
+    flops: dict[tuple[str, MatmulShape], float] = defaultdict(float)
+    names: dict[tuple[str, MatmulShape], list[str]] = defaultdict(list)
     for layer in layers:
         shard = _shard(layer, tp)
         for pass_, shape in _passes(shard, train, bits):
@@ -113,10 +115,10 @@ def measure(
     costliest = sorted(flops, key=lambda key: -flops[key])[:_MOST_SHAPES]
     shape_budget_s = (_QUICK_BUDGET_S if session.quick else _BUDGET_S) / max(1, len(costliest))
     room = session.matmul_room()
-    matmuls = Products(rig, dtype, min(rig.cache_bytes, room // 2))
+    matmuls = TorchMatmuls(rig, dtype, min(rig.cache_bytes, room // 2))
     most_elements = min(room, 2**31 if rig.is_gpu else 2**26)
 
-    def seconds(shape: Shape) -> float:
+    def seconds(shape: MatmulShape) -> float:
         # Eight-bit kernels refuse what is not aligned, so a job has to pad it.
         run = matmuls.matmul(_pad(shape, 32, shape[:3]) if bits == 8 else shape)
         with rig.precision(dtype):

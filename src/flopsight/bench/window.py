@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from flopsight.analysis import noise
-from flopsight.reports.results.benchmark import Held
+from flopsight.reports.results.benchmark import SustainedRate
 
 # A call to be timed, or the wait for a device to finish what has been queued on it.
 Operation = Callable[[], object]
@@ -49,7 +49,7 @@ def sustain(
     readings: Callable[[], dict[str, float]] = dict,
     gather: Gather = lambda value: [value],
     settle: bool = True,
-) -> tuple[Held, float]:
+) -> tuple[SustainedRate, float]:
     """The sustained rate over one window, and the rate of its best slice. One call does `work`.
 
     Ranks begin together, and each keeps its device loaded for as long as the window lasts.
@@ -80,11 +80,11 @@ def sustain(
     scatter = noise.of([(slice_work, time_s) for time_s in times])
     third = len(times) // 3
     means: dict[str, Any] = {name: fmean(values) for name, values in samples.items()}
-    sustained = Held(
+    sustained = SustainedRate(
         rate=rate,
         seconds=last - start,
         iterations=calls * len(times),
-        interval=noise.around(rate, scatter),
+        interval=noise.speed_interval(rate, scatter),
         noise=scatter,
         drift=sum(times[:third]) / sum(times[-third:]) - 1,
         settled=settled,

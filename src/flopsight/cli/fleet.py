@@ -14,7 +14,7 @@ from typing import Any
 
 import flopsight
 from flopsight.cli import options
-from flopsight.core.errors import InputError, choice
+from flopsight.core.errors import InputError, parse_choice
 
 _MONITORING_FILES = {"rules": "rules.yml", "dashboard": "dashboard.json"}
 
@@ -37,7 +37,7 @@ def handle(as_json: bool, html: options.HtmlFile | None, csv: bool, **given: Any
         if html or "prometheus" in given:
             raise InputError("--print asks no server and writes no page. Give it alone.")
         folder = Path(flopsight.__file__).with_name("integrations") / "monitoring"
-        file_name = _MONITORING_FILES[choice(name, list(_MONITORING_FILES), "--print")]
+        file_name = _MONITORING_FILES[parse_choice(name, list(_MONITORING_FILES), "--print")]
         print((folder / file_name).read_text(), end="")
         return 0
     if "prometheus" not in given:

@@ -29,9 +29,9 @@ def handle(
     as_json: bool, list_names: bool, source: str | None, model: str | None = None, **given: Any
 ) -> int:
     if list_names:
-        from flopsight.counting.load_config import built_in
+        from flopsight.counting.load_config import built_in_configs
 
-        names = sorted(built_in())
+        names = sorted(built_in_configs())
         if as_json:
             print(json.dumps({"schema": SCHEMA, "findings": [], "models": names}, indent=2))
         else:

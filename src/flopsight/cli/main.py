@@ -101,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run_command(argv)
     except InputError as error:
         # A mistyped command is quoted, and may hold a URL with a password.
-        streams.say(re.sub(r"://[^ ]*@", "://***@", error.with_flags))
+        streams.print_diagnostic(re.sub(r"://[^ ]*@", "://***@", error.with_flags))
         return 2
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python's own flush at exit would fail again.

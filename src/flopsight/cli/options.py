@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flopsight.api.options.declaration import Section, flag, options_of
+from flopsight.api.options.declaration import HelpSection, flag, options_of
 from flopsight.core.errors import InputError
 from flopsight.reports.result import Result, document_of
 
@@ -23,7 +23,7 @@ _ARITY_SETTINGS: dict[str, dict[str, Any]] = {
 
 def add_options(parser: ArgumentParser, function: Callable[..., Any]) -> None:
     """Add a flag for each option of a function in `api`. Only given flags are passed on to it."""
-    sections: dict[Section | None, _ActionsContainer] = {None: parser}
+    sections: dict[HelpSection | None, _ActionsContainer] = {None: parser}
     for keyword, option in options_of(function).items():
         if option.section and option.section not in sections:
             sections[option.section] = parser.add_argument_group(*option.section)

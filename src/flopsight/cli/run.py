@@ -65,7 +65,7 @@ def _print_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        streams.say(str(error))
+        streams.print_diagnostic(str(error))
 
 
 def _print_report(report: Result | None, as_json: bool) -> None:

@@ -36,7 +36,7 @@ class Gpu(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Use:
+class GpuUsage:
     """One GPU's readings while one job used it.
 
     `span_s` runs from the first sample to the last, and samples cover `held_s` of it. `seconds` is
@@ -55,7 +55,7 @@ class Use:
     busy_sums: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
-def mean(uses: Iterable[Use], name: str, *, busy: bool = False) -> float | None:
+def mean_reading(uses: Iterable[GpuUsage], name: str, *, busy: bool = False) -> float | None:
     """A reading's mean over time and cards, in which a partition weighs its share of a card."""
     total = seconds = 0.0
     for use in uses:
@@ -79,7 +79,7 @@ class Counters:
 
     sources: tuple[str, ...]
     tool: str
-    uses: tuple[Use, ...] = ()
+    uses: tuple[GpuUsage, ...] = ()
     watts: Mapping[str, Points] = field(default_factory=dict)
     measured: Mapping[str, Points] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
@@ -87,14 +87,14 @@ class Counters:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class ClusterCounters:
     """A cluster's counters. A use's `job` is its group, its Slurm job or pod, and its cluster.
 
     `exported` is the mean MFU that each job exported. Queries failed for `failed_s` of the range,
     with the server's messages in `errors`.
     """
 
-    uses: tuple[Use, ...]
+    uses: tuple[GpuUsage, ...]
     exported: Mapping[tuple[str, ...], float]
     labels: tuple[str, ...]
     failed_s: float

@@ -29,13 +29,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {', '.join(close)}?" if close else ""
 
 
-def brief(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Someone else's exception as one short line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
 
 
-def choice(word: str, known: Sequence[str], what: str) -> str:
+def parse_choice(word: str, known: Sequence[str], what: str) -> str:
     """`word` in lower case, which must be one of `known`. `what` names the option in the error."""
     name = str(word).strip().lower()
     if name not in known:

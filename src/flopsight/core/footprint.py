@@ -51,7 +51,7 @@ class Footprint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Storage:
+class StorageBits:
     """Bits for each element. `by_group` has those of matrices that differ from `matrix_bits`."""
 
     matrix_bits: float = 16
@@ -66,11 +66,11 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Bytes:
+class DeviceBytes:
     """The bytes that one device stores and moves, of a model that `tp` devices share."""
 
     footprint: Footprint
-    storage: Storage
+    storage: StorageBits
     tp: int = 1
 
     def weights_held(self) -> float:

@@ -14,9 +14,9 @@ RECOMPUTE = "recompute"
 PASSES = (FORWARD, INPUT_GRAD, WEIGHT_GRAD, RECOMPUTE)
 
 # Conventions from the best informed to the least. `given` is the caller's own count.
-DEFAULT_ORDER = ("given", "exact", "palm", "6nd")
+CONVENTIONS_BEST_FIRST = ("given", "exact", "palm", "6nd")
 # The conventions that a report lists first. All others are frameworks' own rules.
-SHOWN = ("given", "exact", "unmasked", "6nd", "palm")
+MAIN_CONVENTIONS = ("given", "exact", "unmasked", "6nd", "palm")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Rate:
     per: int = 1
 
 
-def total(rates: Iterable[Rate], counts: Counts) -> int | float | None:
+def apply_rates(rates: Iterable[Rate], counts: Counts) -> int | float | None:
     """The FLOPs of `counts`, or None if they lack a measure that a rate needs."""
     flops: int | float = 0
     for rate in rates:
@@ -88,7 +88,11 @@ class Ledger:
 
     def flops(self, convention: str, counts: Counts) -> int | float | None:
         """Model FLOPs, or None where the convention needs more than is known."""
-        return total(self.rates(convention), counts) if convention in self.conventions() else None
+        return (
+            apply_rates(self.rates(convention), counts)
+            if convention in self.conventions()
+            else None
+        )
 
     def recompute_flops(self, convention: str, counts: Counts) -> int | float | None:
         """The work done a second time, counted as `convention` counts the first."""
@@ -96,7 +100,7 @@ class Ledger:
             return 0
         itemised = "exact" if convention == "exact" else "unmasked"
         rates = (rate_of(term, itemised) for term in self.terms if term.stage == RECOMPUTE)
-        itemised_flops = total(rates, counts) if self.terms else None
+        itemised_flops = apply_rates(rates, counts) if self.terms else None
         if self.terms and convention == itemised:
             return itemised_flops
         model_flops = self.flops(convention, counts)
@@ -111,7 +115,7 @@ class Ledger:
             return model_flops / 3
         attention = [rate for rate in self.rates(convention) if "pairs." in rate.measure]
         if attention:
-            return (total(attention, counts) or 0) / 3
+            return (apply_rates(attention, counts) or 0) / 3
         return itemised_flops
 
     def without_recompute(self) -> "Ledger":
@@ -129,13 +133,13 @@ class Ledger:
         return bool(self.active_params and self.active_params < (self.params or float("inf")))
 
 
-def priced(ledger: Ledger | None) -> Ledger:
+def with_given_convention(ledger: Ledger | None) -> Ledger:
     """The ledger with the convention `given` added, for steps that state their own FLOPs."""
     ledger = ledger or Ledger(origin="given")
     return replace(ledger, formulas={"given": (Rate(FLOPS, 1),), **ledger.formulas})
 
 
-def joined(parts: Sequence[Ledger]) -> Ledger:
+def join_ledgers(parts: Sequence[Ledger]) -> Ledger:
     """One ledger from those of a model's parts, with the conventions that they all have."""
 
     def sum_if_known(name: str) -> int | None:

@@ -86,7 +86,7 @@ def without_mask(measure: str) -> str:
     return prefix + FULL if is_attention else measure
 
 
-def tally(
+def sum_measures(
     measures: Iterable[str], spans: Mapping[Span, int], rows: Mapping[Span, int]
 ) -> dict[str, int]:
     """Each measure summed over the real `spans`, or over the `rows` that hold them."""
@@ -99,11 +99,11 @@ def tally(
     return totals
 
 
-def uniform(measures: Iterable[str], tokens: int | float, span: Span | None) -> Counts:
+def uniform_counts(measures: Iterable[str], tokens: int | float, span: Span | None) -> Counts:
     """The measures of `tokens` tokens in sequences like `span`; only their number without one."""
     if span is None:
         return {TOKENS: tokens, PADDED + TOKENS: tokens}
-    per_sequence = tally({TOKENS, *measures}, {span: 1}, {span: 1})
+    per_sequence = sum_measures({TOKENS, *measures}, {span: 1}, {span: 1})
     return {name: divide(value * tokens, span.new) for name, value in per_sequence.items()}
 
 

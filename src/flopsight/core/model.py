@@ -50,7 +50,7 @@ class BlockPart:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul(BlockPart):
+class WeightMatmul(BlockPart):
     """A multiplication by a weight matrix, for each unit of `measure`.
 
     Experts have several `copies` of the matrix, of which a token `visits` some. A `tied` matrix is
@@ -81,7 +81,7 @@ class Matmul(BlockPart):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolution(Matmul):
+class Convolution(WeightMatmul):
     """A convolution, as the matrix that makes one output position: `inputs` is its fan-in."""
 
 

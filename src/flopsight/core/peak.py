@@ -26,7 +26,7 @@ class Peak:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Memory:
+class DeviceMemory:
     """One device's memory bandwidth and size. The bandwidth's `basis` is as for a peak."""
 
     bytes_per_s: float
@@ -47,7 +47,7 @@ def utilization(
     return flops / (device_s * peak_flops_per_s)
 
 
-def blend(
+def blend_peaks(
     peak: Peak, flops_by_dtype: Mapping[str, float], rate_by_dtype: Mapping[str, float]
 ) -> Peak:
     """The peak under mixed precision: the rate of the work with each dtype at its own peak."""

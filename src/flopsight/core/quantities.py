@@ -211,7 +211,7 @@ def shapes(sizes: Sequence[Sequence[int]]) -> str:
     return ", ".join([*dict.fromkeys("×".join(map(str, size)) for size in sizes)][:3])
 
 
-def clipped(kernel: str, most: int) -> str:
+def shorten_name(kernel: str, most: int) -> str:
     """A kernel's name without its `void`, cut to `most` characters."""
     name = kernel.removeprefix("void ")
     return name if len(name) <= most else f"{name[: most - 3]}..."

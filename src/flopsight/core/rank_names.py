@@ -5,7 +5,7 @@ from collections.abc import Sequence
 _MOST_NAMED = 8
 
 
-def named(ranks: Sequence[int]) -> str:
+def name_ranks(ranks: Sequence[int]) -> str:
     """`Rank 3`, or `Ranks 1, 4-7`."""
     ranges: list[list[int]] = []
     for rank in sorted(ranks):

@@ -16,10 +16,17 @@ from msgspec import Struct, structs
 from flopsight.core.counters import THROTTLED
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.footprint import Storage
+from flopsight.core.footprint import StorageBits
 from flopsight.core.ledger import Ledger, Rate
-from flopsight.core.peak import Memory, Peak
-from flopsight.core.work import Audit, Role, Work, component_key, summed_work, total_audit
+from flopsight.core.peak import DeviceMemory, Peak
+from flopsight.core.work import (
+    CountAudit,
+    Role,
+    WorkTotals,
+    component_key,
+    sum_work_by_component,
+    total_audit,
+)
 
 # The context length that is assumed for a server that gives no hint of its own.
 USUAL_CONTEXT = 1024
@@ -29,7 +36,7 @@ class _Line(Struct, tag_field="kind", kw_only=True, omit_defaults=True, gc=False
     """One line of a record. Its class's `tag` is stored as its `kind`."""
 
 
-class Basis(_Line, tag="basis", kw_only=True):
+class TrainingBasis(_Line, tag="basis", kw_only=True):
     """The model, peak and parallel layout that one rank's intervals are scored with.
 
     dtype: what the matmuls ran in. Unless `dtype_is_given`, the peak follows the observed work's.
@@ -54,7 +61,7 @@ class Basis(_Line, tag="basis", kw_only=True):
     observed: bool = False
     dtype_is_given: bool = False
 
-    def changed(self, **changes: Any) -> "Basis":
+    def changed(self, **changes: Any) -> "TrainingBasis":
         return structs.replace(self, **changes)
 
 
@@ -92,8 +99,8 @@ class Interval(_Line, tag="window", kw_only=True):
     phases: dict[str, float] = {}
     profiled: bool = False
     device: dict[str, float] | None = None
-    work: dict[str, Work] = {}
-    audit: Audit | None = None
+    work: dict[str, WorkTotals] = {}
+    audit: CountAudit | None = None
     observed: bool = False
 
     @property
@@ -102,7 +109,7 @@ class Interval(_Line, tag="window", kw_only=True):
         return max(0.0, self.step_s - sum([part.seconds for part in self.work.values()]))
 
 
-class Serving(_Line, tag="serving", kw_only=True):
+class ServingBasis(_Line, tag="serving", kw_only=True):
     """The model, peak and server that intervals of inference are scored with.
 
     engine: vllm, sglang, llamacpp or generate.
@@ -117,9 +124,9 @@ class Serving(_Line, tag="serving", kw_only=True):
     served_name: str | None = None
     prefill: Ledger | None = None
     decode: Ledger | None = None
-    storage: Storage | None = None
+    storage: StorageBits | None = None
     peak: Peak | None = None
-    memory: Memory | None = None
+    memory: DeviceMemory | None = None
     engines: int = 1
     devices: int = 1
     tp: int = 1
@@ -128,11 +135,11 @@ class Serving(_Line, tag="serving", kw_only=True):
     lumpy: bool = False
     assumptions: tuple[str, ...] = ()
 
-    def changed(self, **changes: Any) -> "Serving":
+    def changed(self, **changes: Any) -> "ServingBasis":
         return structs.replace(self, **changes)
 
 
-class Served(_Line, tag="served", kw_only=True):
+class ServingInterval(_Line, tag="served", kw_only=True):
     """An interval of inference, up to `end_s`. Totals are of all engines, and unknown is None.
 
     prompt_tokens, cached_tokens: the tokens of the `prompts` that were computed, and that were not.
@@ -160,19 +167,21 @@ class Served(_Line, tag="served", kw_only=True):
     sequences: tuple[tuple[int, int, int, int, int], ...] = ()
 
 
-class Note(_Line, tag="note", kw_only=True):
+class FindingLine(_Line, tag="note", kw_only=True):
     """A finding that the meter made while the job ran."""
 
     finding: Finding
 
 
-class End(_Line, tag="end", kw_only=True):
+class EndLine(_Line, tag="end", kw_only=True):
     """The meter was closed. A record without one is still being written, or was cut short."""
 
     end_s: float
 
 
-Line = Basis | Component | Interval | Serving | Served | Note | End
+RecordLine = (
+    TrainingBasis | Component | Interval | ServingBasis | ServingInterval | FindingLine | EndLine
+)
 
 
 @dataclass(kw_only=True)
@@ -186,26 +195,26 @@ class RankLog:
     world_size: int = 1
     started: float
     attempt_id: str | None = None
-    basis: Basis = field(default_factory=Basis)
+    basis: TrainingBasis = field(default_factory=TrainingBasis)
     intervals: list[Interval] = field(default_factory=list)
     components: dict[str, Component] = field(default_factory=dict)
-    serving: Serving | None = None
-    served: list[Served] = field(default_factory=list)
+    serving: ServingBasis | None = None
+    served: list[ServingInterval] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     end_s: float | None = None
 
-    def add(self, line: Line) -> None:
+    def add(self, line: RecordLine) -> None:
         if isinstance(line, Interval):
             self.intervals.append(line)
-        elif isinstance(line, Basis):
+        elif isinstance(line, TrainingBasis):
             self.basis = line
         elif isinstance(line, Component):
             self.components[line.key] = line
-        elif isinstance(line, Served):
+        elif isinstance(line, ServingInterval):
             self.served.append(line)
-        elif isinstance(line, Serving):
+        elif isinstance(line, ServingBasis):
             self.serving = line
-        elif isinstance(line, Note):
+        elif isinstance(line, FindingLine):
             self.findings.append(line.finding)
         else:
             self.end_s = line.end_s
@@ -253,7 +262,7 @@ def check_layout(world_size: int, tp: int, pp: int, cp: int) -> None:
         )
 
 
-def merged(intervals: Sequence[Interval]) -> Interval:
+def merge_intervals(intervals: Sequence[Interval]) -> Interval:
     """One interval that sums the given ones."""
     phases: dict[str, float] = {}
     for interval in intervals:
@@ -270,7 +279,7 @@ def merged(intervals: Sequence[Interval]) -> Interval:
         counts=_shared_counts([interval.counts for interval in intervals if interval.counts]),
         phases=phases,
         profiled=any(map(attrgetter("profiled"), intervals)),
-        work=summed_work([interval.work for interval in intervals if interval.work]),
+        work=sum_work_by_component([interval.work for interval in intervals if interval.work]),
         audit=total_audit([interval.audit for interval in intervals]),
         device=_mean_readings(
             [interval for interval in intervals if interval.device and interval.step_s]

@@ -11,7 +11,7 @@ from typing import TextIO
 _STDERR = 2
 
 
-def say(message: str) -> None:
+def print_diagnostic(message: str) -> None:
     """Print one line on standard error, or drop it if the stream cannot take it now."""
     write(sys.stderr, f"flopsight: {message}\n")
 

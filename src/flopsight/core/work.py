@@ -10,7 +10,7 @@ from flopsight.core.measures import divide
 Role = Literal["trained", "frozen", "generation"]
 
 
-class Work(Struct, kw_only=True, omit_defaults=True, gc=False):
+class WorkTotals(Struct, kw_only=True, omit_defaults=True, gc=False):
     """What one component did on one rank.
 
     `flops` are its model FLOPs by group, and `dtype_flops` the same by the precision that they ran
@@ -35,7 +35,7 @@ class Work(Struct, kw_only=True, omit_defaults=True, gc=False):
         return sum(self.flops.values())
 
 
-class Audit(Struct, kw_only=True, omit_defaults=True, gc=False):
+class CountAudit(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A check of the count: observed `steps` did `flops`, which it missed by `error_flops`."""
 
     steps: int = 0
@@ -44,8 +44,10 @@ class Audit(Struct, kw_only=True, omit_defaults=True, gc=False):
 
 
 # Each component's work, under its `component_key`.
-ComponentWork = Mapping[str, Work]
-_SCALAR_FIELDS = [name for name in Work.__struct_fields__ if name not in ("flops", "dtype_flops")]
+WorkByComponent = Mapping[str, WorkTotals]
+_SCALAR_FIELDS = [
+    name for name in WorkTotals.__struct_fields__ if name not in ("flops", "dtype_flops")
+]
 
 
 def component_key(role: Role, name: str) -> str:
@@ -60,9 +62,9 @@ def name_of(key: str) -> str:
     return key.partition(":")[2]
 
 
-def total_work(parts: Iterable[Work]) -> Work:
+def total_work(parts: Iterable[WorkTotals]) -> WorkTotals:
     parts = list(parts)
-    return Work(
+    return WorkTotals(
         flops=_sum_by_key([part.flops for part in parts]),
         dtype_flops=_sum_by_key([part.dtype_flops for part in parts]),
         **{name: sum([getattr(part, name) for part in parts]) for name in _SCALAR_FIELDS},
@@ -77,9 +79,9 @@ def _sum_by_key(mappings: Iterable[Mapping[str, int | float]]) -> dict[str, int 
     return totals
 
 
-def summed_work(works: Iterable[ComponentWork]) -> dict[str, Work]:
+def sum_work_by_component(works: Iterable[WorkByComponent]) -> dict[str, WorkTotals]:
     """Each component's total over several steps or ranks."""
-    by_key: dict[str, list[Work]] = {}
+    by_key: dict[str, list[WorkTotals]] = {}
     for work in works:
         for key, part in work.items():
             by_key.setdefault(key, []).append(part)
@@ -88,10 +90,10 @@ def summed_work(works: Iterable[ComponentWork]) -> dict[str, Work]:
     }
 
 
-def scaled_work(work: ComponentWork, times: int | float, over: int = 1) -> dict[str, Work]:
+def scale_work(work: WorkByComponent, times: int | float, over: int = 1) -> dict[str, WorkTotals]:
     """`work` × `times` ÷ `over`. Integers stay integers where they can."""
     return {
-        key: Work(
+        key: WorkTotals(
             flops={group: divide(amount * times, over) for group, amount in part.flops.items()},
             dtype_flops={name: divide(n * times, over) for name, n in part.dtype_flops.items()},
             **{name: divide(getattr(part, name) * times, over) for name in _SCALAR_FIELDS},
@@ -100,11 +102,11 @@ def scaled_work(work: ComponentWork, times: int | float, over: int = 1) -> dict[
     }
 
 
-def total_audit(audits: Iterable[Audit | None]) -> Audit | None:
+def total_audit(audits: Iterable[CountAudit | None]) -> CountAudit | None:
     present = [audit for audit in audits if audit]
     if not present:
         return None
-    return Audit(
+    return CountAudit(
         steps=sum([audit.steps for audit in present]),
         flops=sum([audit.flops for audit in present]),
         error_flops=sum([audit.error_flops for audit in present]),

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span, tally
+from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span, sum_measures
 
 PHASES = ("train", "prefill", "decode")
-RECOMPUTE = ("none", "selective", "full")
+RECOMPUTE_MODES = ("none", "selective", "full")
 ALL_LINEAR = "all-linear"
 
 
@@ -35,7 +35,7 @@ class Workload:
         if not self.spans:
             return {TOKENS: 1, PADDED + TOKENS: 1}
         wanted = {TOKENS, SEQUENCES, PADDED + TOKENS, *measures}
-        return tally(wanted, self.spans, self.rows or self.spans)
+        return sum_measures(wanted, self.spans, self.rows or self.spans)
 
     @property
     def longest(self) -> int | None:

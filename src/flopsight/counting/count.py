@@ -23,9 +23,9 @@ from flopsight.core.model import (
     BlockPart,
     Convolution,
     EmbeddingTable,
-    Matmul,
     Model,
     Scan,
+    WeightMatmul,
 )
 from flopsight.core.workload import ALL_LINEAR, Workload
 from flopsight.counting import conventions, framework_rules
@@ -56,7 +56,7 @@ class _BlockCost(NamedTuple):
     output_needs_grad: bool
 
 
-def count(model: Model, workload: Workload, origin: str = "config") -> Ledger:
+def count_model(model: Model, workload: Workload, origin: str = "config") -> Ledger:
     _check_workload(model, workload)
     whole_model = _with_mtp(model) if workload.mtp else model
     flops: Counter[_TermKey] = Counter()
@@ -132,14 +132,14 @@ def _block_cost(block: Block, needs: _GradientNeeds, workload: Workload) -> _Blo
     for part in block.parts:
         input_grads = [needs_grad[name] for name in part.reads or (previous,)]
         is_trained = needs.weights and part.params > 0
-        if isinstance(part, Matmul | EmbeddingTable) and part.tied:
+        if isinstance(part, WeightMatmul | EmbeddingTable) and part.tied:
             is_trained = needs.tied_weights
         costs = list(_part_flops(part, input_grads, is_trained))
-        if needs.adapters and isinstance(part, Matmul) and _has_adapter(part, workload):
+        if needs.adapters and isinstance(part, WeightMatmul) and _has_adapter(part, workload):
             costs += _adapter_flops(part, workload.lora_rank, any(input_grads))
             adapter_params += workload.lora_rank * (part.inputs + part.outputs)
             is_trained = True
-        measure = part.measure if isinstance(part, Matmul | AttentionCore) else TOKENS
+        measure = part.measure if isinstance(part, WeightMatmul | AttentionCore) else TOKENS
         for component, stage, stage_flops in costs:
             flops[_TermKey(component, part.group, stage, measure)] += stage_flops
         needs_grad[part.name] = any(input_grads) or is_trained
@@ -159,7 +159,7 @@ def _part_flops(
     part: BlockPart, input_grads: list[bool], is_trained: bool
 ) -> Iterator[tuple[str, str, int]]:
     """The component, the pass and its FLOPs. A pass that does not run keeps its place, at 0."""
-    if isinstance(part, Matmul):
+    if isinstance(part, WeightMatmul):
         flops = 2 * part.multiply_adds
         yield part.name, FORWARD, flops
         yield part.name, INPUT_GRAD, flops if any(input_grads) else 0
@@ -177,7 +177,9 @@ def _part_flops(
         yield part.name, INPUT_GRAD, 2 * flops if any(input_grads) else 0
 
 
-def _adapter_flops(part: Matmul, rank: int, input_grad: bool) -> Iterator[tuple[str, str, int]]:
+def _adapter_flops(
+    part: WeightMatmul, rank: int, input_grad: bool
+) -> Iterator[tuple[str, str, int]]:
     """The passes of LoRA's x·A·B. The gradient must always pass back through B, for A to learn."""
     a, b = 2 * rank * part.inputs, 2 * rank * part.outputs
     name = f"{part.name}.lora"
@@ -187,7 +189,7 @@ def _adapter_flops(part: Matmul, rank: int, input_grad: bool) -> Iterator[tuple[
 
 
 def _is_adaptable(part: BlockPart) -> bool:
-    is_linear = isinstance(part, Matmul) and not isinstance(part, Convolution)
+    is_linear = isinstance(part, WeightMatmul) and not isinstance(part, Convolution)
     return is_linear and part.group in ("attention", "mlp", "mixer")
 
 
@@ -195,7 +197,7 @@ def _is_target(part: BlockPart, target: str) -> bool:
     return _is_adaptable(part) and (target == ALL_LINEAR or f".{part.name}".endswith(f".{target}"))
 
 
-def _has_adapter(part: Matmul, workload: Workload) -> bool:
+def _has_adapter(part: WeightMatmul, workload: Workload) -> bool:
     return any(_is_target(part, target) for target in workload.lora_targets)
 
 

@@ -6,10 +6,17 @@ from typing import Any
 
 from flopsight.core.dtypes import BITS, known_dtype
 from flopsight.core.errors import InputError
-from flopsight.core.footprint import ANY_SHARDS, Footprint, KvCache, Storage, WeightGroup
+from flopsight.core.footprint import ANY_SHARDS, Footprint, KvCache, StorageBits, WeightGroup
 from flopsight.core.ledger import FORWARD, Ledger
 from flopsight.core.measures import CAUSAL, TARGET
-from flopsight.core.model import AttentionCore, Convolution, EmbeddingTable, Matmul, Model, Scan
+from flopsight.core.model import (
+    AttentionCore,
+    Convolution,
+    EmbeddingTable,
+    Model,
+    Scan,
+    WeightMatmul,
+)
 from flopsight.counting.phases import runs_in_decoder
 
 # Tensor parallelism keeps a whole copy of these projections on each device.
@@ -51,7 +58,7 @@ def _weight_groups(model: Model, kv_heads: int, decoder_only: bool) -> Iterator[
     """A tied table is listed with the head, which reads it whole. A lookup reads almost nothing."""
     embeddings = other = 0
     for part, repeats in model.parts():
-        if isinstance(part, Matmul):
+        if isinstance(part, WeightMatmul):
             tied = part.inputs * part.outputs if part.tied else 0
             embeddings -= tied * repeats
             is_unused = decoder_only and not runs_in_decoder(part.measure)
@@ -70,7 +77,7 @@ def _weight_groups(model: Model, kv_heads: int, decoder_only: bool) -> Iterator[
     yield WeightGroup(group="other", elements=other, shards=1, matrix=False)
 
 
-def _most_shards(part: Matmul, kv_heads: int) -> int:
+def _most_shards(part: WeightMatmul, kv_heads: int) -> int:
     if part.group == "router" or any(name in part.name for name in _REPLICATED_NAMES):
         return 1
     return kv_heads if part.name.endswith((".k_proj", ".v_proj")) else ANY_SHARDS
@@ -157,7 +164,7 @@ def storage(
     weight_dtype: object = None,
     kv_dtype: object = None,
     by_group: Mapping[str, str] | None = None,
-) -> Storage:
+) -> StorageBits:
     """The bits in which weights and the cache are stored.
 
     Unless the user says otherwise, weights are as the config quantises them or else in `dtype`,
@@ -170,13 +177,17 @@ def storage(
         bits = _parse_bits(weight_dtype, "--weight-dtype")
         # A bare number is the mean over all weights, as a GGUF's is given.
         other = bits if str(weight_dtype).strip()[0].isdigit() else max(16, bits)
-        return Storage(matrix_bits=bits, other_bits=other, cache_bits=cache, by_group=group_bits)
+        return StorageBits(
+            matrix_bits=bits, other_bits=other, cache_bits=cache, by_group=group_bits
+        )
     quantization = _dict_or_empty(config.get("quantization_config"))
     if quantization.get("quant_method") == "mxfp4":
         # Four bits, and a byte of scale for 32 of them. Only experts are stored so.
         group_bits = {"experts": 4.25, **group_bits}
     bits = _quantized_bits(quantization) or BITS[dtype]
-    return Storage(matrix_bits=bits, other_bits=unquantized, cache_bits=cache, by_group=group_bits)
+    return StorageBits(
+        matrix_bits=bits, other_bits=unquantized, cache_bits=cache, by_group=group_bits
+    )
 
 
 def _quantized_bits(quantization: Mapping[str, Any]) -> float | None:

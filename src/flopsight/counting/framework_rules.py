@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from flopsight.core.errors import InputError, suggest
 from flopsight.core.ledger import Rate
 from flopsight.core.measures import CAUSAL, FULL, PADDED, TOKENS
-from flopsight.core.model import AttentionCore, EmbeddingTable, Matmul, Model, Scan
+from flopsight.core.model import AttentionCore, EmbeddingTable, Model, Scan, WeightMatmul
 
 # None where a framework has no rule for the model.
 Rates = list[Rate] | None
@@ -60,7 +60,7 @@ class _ModelSums:
         """Whether the model is attention and MLPs alone, without MLA."""
         return not (self.has_scans or self.mla_norms)
 
-    def add_matmul(self, part: Matmul, repeats: int) -> None:
+    def add_matmul(self, part: WeightMatmul, repeats: int) -> None:
         weights = repeats * part.multiply_adds
         self.has_tied_head |= part.tied
         if part.group == "router":
@@ -82,7 +82,7 @@ def _sums(model: Model) -> _ModelSums:
         L=model.layers, d=d, E=model.vocab * d, N=model.active_params, params=model.params
     )
     for part, repeats in model.parts():
-        if isinstance(part, Matmul):
+        if isinstance(part, WeightMatmul):
             s.add_matmul(part, repeats)
         elif isinstance(part, AttentionCore):
             s.heads += repeats * part.heads

@@ -16,8 +16,8 @@ from flopsight.core.model import (
     Convolution,
     ElementwiseParams,
     EmbeddingTable,
-    Matmul,
     Scan,
+    WeightMatmul,
 )
 
 Branch = list[BlockPart]
@@ -34,8 +34,8 @@ def window_mask(window: int | None) -> str:
 
 def linear(
     group: str, name: str, inputs: int, outputs: int, *, bias: bool = False, reads: Names = ()
-) -> Matmul:
-    return Matmul(
+) -> WeightMatmul:
+    return WeightMatmul(
         name=f"{group}.{name}", group=group, inputs=inputs, outputs=outputs, bias=bias, reads=reads
     )
 
@@ -87,7 +87,7 @@ def attention(
     """
     q_width, kv_width = heads * head_dim, kv_heads * head_dim
 
-    def projection(name: str, width: int) -> Matmul:
+    def projection(name: str, width: int) -> WeightMatmul:
         return linear("attention", name, hidden, width, bias=bias, reads=(INPUT,))
 
     if len(names) == 2:
@@ -182,7 +182,7 @@ def moe(
     With `latent`, experts work at that width, between a projection down and one back up.
     """
 
-    def expert_matmul(name: str, inputs: int, outputs: int) -> Matmul:
+    def expert_matmul(name: str, inputs: int, outputs: int) -> WeightMatmul:
         matmul = linear("experts", name, inputs, outputs, bias=bias)
         return replace(matmul, copies=experts, visits=top_k)
 

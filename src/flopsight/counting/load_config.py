@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from flopsight.core.errors import InputError, brief, suggest
+from flopsight.core.errors import InputError, describe_error, suggest
 from flopsight.core.files import read_json
 
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
@@ -20,7 +20,7 @@ _DENOISER_FOLDERS = ("transformer", "unet")
 
 
 @cache
-def built_in() -> dict[str, dict[str, Any]]:
+def built_in_configs() -> dict[str, dict[str, Any]]:
     """The configs of well-known models. An entry may be `like` another, and `also` have aliases."""
     entries = json.loads(Path(__file__).with_name("built_in.json").read_text())
     configs: dict[str, dict[str, Any]] = {}
@@ -77,13 +77,13 @@ def _from_path_or_name(text: str) -> tuple[dict[str, Any], str]:
         name = path.resolve().parent.name if path.name == "config.json" else path.stem
         return _from_file(path), name
     name = re.sub(r"[_\s]+", "-", text.strip().lower())
-    if name in built_in():
-        return built_in()[name], name
+    if name in built_in_configs():
+        return built_in_configs()[name], name
     if text.lower().endswith(".json") or text.startswith((".", "/")) or not _HUB_ID.fullmatch(text):
         raise InputError(
             f"no such file or folder: {text[:200]}. Check the path given as the model."
         )
-    hint = suggest(plain_name(name), built_in())
+    hint = suggest(plain_name(name), built_in_configs())
     if "/" not in text and (hint or not name):
         raise InputError(
             f"unknown model {text!r}.{hint} A Hub id needs its owner, as in openai-community/gpt2; "
@@ -139,7 +139,7 @@ def _from_hub(hub_id: str, hint: str) -> dict[str, Any]:
     except Exception as error:
         raise InputError(
             f"{hub_id} is no file or built-in name, and the Hub did not give its config.json "
-            f"({brief(error)}).{hint} For a gated model, log in with `hf auth login`, or use a "
-            "name from `flopsight flops --list`."
+            f"({describe_error(error)}).{hint} For a gated model, log in with `hf auth login`, "
+            "or use a name from `flopsight flops --list`."
         ) from None
     return _from_file(Path(path))

@@ -7,7 +7,7 @@ from torch import nn
 
 from flopsight.core.model import Model
 from flopsight.core.workload import Workload
-from flopsight.pytorch.wrappers import pretrained
+from flopsight.pytorch.wrappers import find_transformers_model
 
 # Kernel libraries replace `forward` with the same arithmetic. A user's code may do anything.
 _TRUSTED_MODULES = ("transformers.", "torch.", "accelerate.", "liger_kernel", "unsloth", "kernels")
@@ -52,7 +52,7 @@ def _checkpoints_anything(module: nn.Module) -> bool:
 
 def _has_custom_forward(module: nn.Module) -> bool:
     """Whether any of transformers' modules has had its `forward` replaced by unknown code."""
-    for part in (pretrained(module) or module).modules():
+    for part in (find_transformers_model(module) or module).modules():
         if any(base.__module__.startswith("transformers.") for base in type(part).__mro__):
             forward = getattr(part.forward, "__func__", part.forward)
             defined_in = getattr(forward, "__module__", None) or ""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from flopsight.core.model import Model
-from flopsight.counting.shapes import Latent, from_shapes
+from flopsight.counting.shapes import LatentAttentionSizes, from_shapes
 
 # Settings of a `TransformerConfig` with which a model is no plain stack of attention and MLPs.
 _UNDESCRIBED_SETTINGS = (
@@ -112,8 +112,8 @@ def _layers_with_experts(config: Any) -> list[bool]:
     return [bool(has_experts) for has_experts in frequency]
 
 
-def _latent_attention(config: Any) -> Latent:
-    return Latent(
+def _latent_attention(config: Any) -> LatentAttentionSizes:
+    return LatentAttentionSizes(
         q_rank=config.q_lora_rank,
         kv_rank=config.kv_lora_rank,
         plain_dim=config.qk_head_dim,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 Shape = Sequence[int]
 
 
-class Product(NamedTuple):
+class MatmulFormula(NamedTuple):
     """How to count a matmul operator.
 
     `left` and `right` are the positions of the two arguments that are multiplied. `multiply_adds`
@@ -38,23 +38,23 @@ def _triangular(left: Shape, right: Shape, out: Shape) -> int:
     return prod(out) * (left[-1] + 1) // 2
 
 
-def _for_each(names: str, formula: Product) -> dict[str, Product]:
+def _for_each(names: str, formula: MatmulFormula) -> dict[str, MatmulFormula]:
     return dict.fromkeys(names.split(), formula)
 
 
-PRODUCTS = {
+MATMULS = {
     **_for_each(
         "mm bmm mv dot vdot matmul linear _int_mm _scaled_mm _scaled_mm_v2 _weight_int8pack_mm "
         "_weight_int4pack_mm _weight_int4pack_mm_for_cpu mkldnn_linear _mixed_dtypes_linear",
-        Product(0, 1, _contraction),
+        MatmulFormula(0, 1, _contraction),
     ),
-    **_for_each("addmm baddbmm addmv _addmm_activation", Product(1, 2, _contraction)),
-    **_for_each("addbmm", Product(1, 2, _summed_batches)),
+    **_for_each("addmm baddbmm addmv _addmm_activation", MatmulFormula(1, 2, _contraction)),
+    **_for_each("addbmm", MatmulFormula(1, 2, _summed_batches)),
     **_for_each(
         "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 transformers::grouped_mm_fallback",
-        Product(0, 1, _grouped),
+        MatmulFormula(0, 1, _grouped),
     ),
-    **_for_each("linalg_solve_triangular", Product(0, 1, _triangular)),
+    **_for_each("linalg_solve_triangular", MatmulFormula(0, 1, _triangular)),
 }
 
 CONVOLUTIONS = frozenset(("convolution", "_convolution", "convolution_overrideable"))

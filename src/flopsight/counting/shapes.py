@@ -10,7 +10,7 @@ from flopsight.counting.config import Config
 from flopsight.counting.families.decoder import language_model, read_shape, stack
 
 
-class Latent(NamedTuple):
+class LatentAttentionSizes(NamedTuple):
     """The sizes of multi-head latent attention. `plain_dim` is the part of a key without RoPE."""
 
     q_rank: int | None
@@ -42,7 +42,7 @@ def from_shapes(
     positions: int | None = None,
     bias: bool = False,
     norm_bias: bool | None = None,
-    latent: Latent | None = None,
+    latent: LatentAttentionSizes | None = None,
     mtp_depth: int = 0,
 ) -> Model:
     """A pre-norm transformer.

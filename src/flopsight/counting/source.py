@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from flopsight.core.errors import InputError, brief, needs_extra
+from flopsight.core.errors import InputError, describe_error, needs_extra
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts, Span
@@ -16,8 +16,8 @@ from flopsight.core.media import Media
 from flopsight.core.model import Model
 from flopsight.core.workload import Workload
 from flopsight.counting import footprints
-from flopsight.counting.count import count
-from flopsight.counting.families import MULTIMODAL, as_transformers, read
+from flopsight.counting.count import count_model
+from flopsight.counting.families import MULTIMODAL, as_transformers, read_model
 from flopsight.counting.load_config import load_config
 from flopsight.counting.media import (
     DEFAULT_TOWER,
@@ -30,7 +30,7 @@ from flopsight.counting.media import (
 )
 
 if TYPE_CHECKING:
-    from flopsight.counting.tracer.inputs import Call
+    from flopsight.counting.tracer.inputs import ExampleCall
 
 # Sequence lengths to count at where none is known. The ledger then applies to any length.
 _TRACE_LENGTH = 128
@@ -49,7 +49,7 @@ def is_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-class Source:
+class CountableModel:
     """A model as it was given: a config, a name or path for one, or a torch module.
 
     `model` is its architecture, if a config reader covers it. `sample` holds the measures of the
@@ -68,7 +68,7 @@ class Source:
         if self.module is None:
             self.config, self.name = load_config(given)
             if not is_diffusers(self.config):
-                self.model = read(self.config, self.name)
+                self.model = read_model(self.config, self.name)
             elif media is None:
                 raise InputError(
                     f"{self.name} is a diffusers model, which has no tokens. Count a sample with "
@@ -85,10 +85,10 @@ class Source:
 
     def _read_module(self) -> None:
         from flopsight.counting import megatron
-        from flopsight.pytorch.wrappers import class_name, pretrained, unwrap
+        from flopsight.pytorch.wrappers import class_name, find_transformers_model, unwrap
 
         assert self.module is not None
-        transformers_model = pretrained(self.module)
+        transformers_model = find_transformers_model(self.module)
         unwrapped = unwrap(self.module)
         self.name = class_name(transformers_model or unwrapped)
         if megatron_model := megatron.described_model(unwrapped):
@@ -109,10 +109,10 @@ class Source:
             # Its code puts the window on every layer. A file with this key is built as Ministral.
             self.config.pop("layer_types", None)
         if self.config.get("model_type"):
-            self.model = read(self.config, self.name)
+            self.model = read_model(self.config, self.name)
 
     def ledger(
-        self, workload: Workload, call: "Call | None" = None, *, partial: bool = False
+        self, workload: Workload, call: "ExampleCall | None" = None, *, partial: bool = False
     ) -> Ledger:
         """The model's count, for the inputs in `call` or else for made-up ones.
 
@@ -192,13 +192,13 @@ class Source:
         return with_tower(text, ledger, sample.tower_gap)
 
     def _count_or_trace(
-        self, workload: Workload, call: "Call | None" = None, partial: bool = False
+        self, workload: Workload, call: "ExampleCall | None" = None, partial: bool = False
     ) -> Ledger:
         """The config reader's count, unless there is no reader or the module differs from it."""
         if self.model is None:
             return self.traced(workload, call)
         if self.module is None:
-            return count(self.model, workload)
+            return count_model(self.model, workload)
         from flopsight.counting.matches_config import is_as_described, is_plain_call
 
         config_workload = workload
@@ -206,7 +206,7 @@ class Source:
             config_workload = replace(workload, recompute=self._module_recompute())
         is_plain = call is None or is_plain_call(call.kwargs)
         if partial or (is_plain and is_as_described(self.module, self.model, config_workload)):
-            return count(self.model, config_workload)
+            return count_model(self.model, config_workload)
         try:
             return self.traced(workload, call)
         except InputError as error:
@@ -214,9 +214,9 @@ class Source:
                 raise
             gap = (
                 "how the module differs from its config, which is counted instead and may give "
-                f"more or less: its trace failed with {brief(error.__cause__)}"
+                f"more or less: its trace failed with {describe_error(error.__cause__)}"
             )
-            ledger = count(self.model, config_workload)
+            ledger = count_model(self.model, config_workload)
             return replace(ledger, gaps=(*ledger.gaps, gap))
 
     def _module_recompute(self) -> str:
@@ -235,7 +235,7 @@ class Source:
         weights = self.module.parameters()
         return workload.phase != "train" or all(weight.requires_grad for weight in weights)
 
-    def traced(self, workload: Workload, call: "Call | None" = None) -> Ledger:
+    def traced(self, workload: Workload, call: "ExampleCall | None" = None) -> Ledger:
         """The tracer's count, even where a config reader covers the model."""
         if self.module is None and not (find_spec("torch") and find_spec("transformers")):
             raise InputError(
@@ -257,7 +257,9 @@ class Source:
         self.sample = None if call.width else {SEQUENCES: call.rows, ELEMENTS: call.elements}
         return ledger
 
-    def _trace_config(self, workload: Workload, length: int, target: int) -> tuple[Ledger, "Call"]:
+    def _trace_config(
+        self, workload: Workload, length: int, target: int
+    ) -> tuple[Ledger, "ExampleCall"]:
         """A multimodal model that will not run on text alone is counted by its text model."""
         from flopsight.counting.tracer.trace import trace_config
 
@@ -283,7 +285,7 @@ def _declared_max_len(config: dict[str, Any]) -> int | None:
     return next((limit for limit in limits if type(limit) is int and limit > 1), None)
 
 
-def serving_workloads(source: Source | None) -> tuple[Workload, Workload]:
+def serving_workloads(source: CountableModel | None) -> tuple[Workload, Workload]:
     """A prefill and a decode workload, whose ledgers then apply to any length."""
     length = _SERVING_LENGTH
     if source and source.max_len:

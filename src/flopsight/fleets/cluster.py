@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from flopsight.core.counters import DRAM, OWN_METRIC, Survey
+from flopsight.core.counters import DRAM, OWN_METRIC, ClusterCounters
 from flopsight.core.errors import InputError
-from flopsight.fleets.prometheus import RangeSamples, Server, promql_string
+from flopsight.fleets.prometheus import PrometheusServer, RangeSamples, promql_string
 from flopsight.sources.counters.jobs import daemon_set_of, job_of
 from flopsight.sources.counters.metrics import CLOCK_TYPES, METRICS, describe_series
 from flopsight.sources.counters.tally import CounterSeries, CounterTally
@@ -26,7 +26,7 @@ _MAX_CACHED_SERIES = 200_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class FleetQuery:
     """What to ask Prometheus for. `by` groups the GPUs, which must have the labels in `match`."""
 
     start_ms: int
@@ -62,7 +62,7 @@ class _PieceFetcher:
     `failed_s` is the time that was given up on, and `errors` are the server's distinct messages.
     """
 
-    def __init__(self, server: Server, question: Question) -> None:
+    def __init__(self, server: PrometheusServer, question: FleetQuery) -> None:
         self.failed_s = 0.0
         self.errors: dict[str, None] = {}
         self._server = server
@@ -156,7 +156,7 @@ class _SeriesCache:
 class _ExportedMfu:
     """The mean of the MFU that each job exports."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: FleetQuery) -> None:
         self._question = question
         self._sums: dict[tuple[str, ...], float] = defaultdict(float)
         self._counts: dict[tuple[str, ...], int] = defaultdict(int)
@@ -186,7 +186,9 @@ class _ExportedMfu:
         return means
 
 
-def survey(server: Server, question: Question, progress: Callable[[float], None]) -> Survey:
+def survey_cluster(
+    server: PrometheusServer, question: FleetQuery, progress: Callable[[float], None]
+) -> ClusterCounters:
     """Each job's use of each GPU. `progress` is called with the share of the range that is done."""
     fetcher = _PieceFetcher(server, question)
     cache = _SeriesCache(question.by)
@@ -204,7 +206,7 @@ def survey(server: Server, question: Question, progress: Callable[[float], None]
         )
         exported.add(mfus)
         progress((question.end_ms - start_ms) / (question.end_ms - question.start_ms))
-    return Survey(
+    return ClusterCounters(
         uses=tally.uses(),
         exported=exported.means(),
         labels=tuple(sorted(cache.label_names - {"__name__"})),

@@ -57,7 +57,7 @@ def promql_string(value: str) -> str:
     return msgspec.json.encode(value).decode()
 
 
-class Server:
+class PrometheusServer:
     """A Prometheus server. `shown` is its URL without what may be secret.
 
     `basic` is a login as `user:password`, which one in the URL overrides.

@@ -10,11 +10,20 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 
 from flopsight.analysis.counters import diagnosis
-from flopsight.analysis.counters.readings import Parts, ofu
-from flopsight.core.counters import OWN_METRIC, POWER, STUCK, TENSOR, UTIL, Survey, Use, mean
+from flopsight.analysis.counters.readings import DeviceLookup, ofu
+from flopsight.core.counters import (
+    OWN_METRIC,
+    POWER,
+    STUCK,
+    TENSOR,
+    UTIL,
+    ClusterCounters,
+    GpuUsage,
+    mean_reading,
+)
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import clipped, duration, percent, plural
+from flopsight.core.quantities import duration, percent, plural, shorten_name
 from flopsight.reports.results.fleet import Fleet, FleetJob
 
 _IDLE_SHARE, _LEAST_IDLE_S = 0.3, 600
@@ -23,11 +32,11 @@ _LEAST_WORKING_SHARE = 0.05
 
 # A group, a Slurm job or a pod within it, and a cluster. Empty for a GPU that no job is using.
 _JobKey = tuple[str, ...]
-_UsesByJob = dict[_JobKey, list[Use]]
+_UsesByJob = dict[_JobKey, list[GpuUsage]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class RankingTerms:
     """What was asked for, and how it is valued. `metric` is the one that jobs export MFU under.
 
     A GPU-hour costs `price`, and is lost as far as OFU falls short of `target`.
@@ -45,7 +54,7 @@ class Terms:
         return None if self.price is None else self.price * gpu_hours
 
 
-def ranked(survey: Survey, parts: Parts, terms: Terms) -> Fleet:
+def rank_jobs(survey: ClusterCounters, parts: DeviceLookup, terms: RankingTerms) -> Fleet:
     judged = [
         _judge_group(name, uses_by_job, survey.exported, parts, terms)
         for name, uses_by_job in _group_uses(survey.uses, terms.by).items()
@@ -84,12 +93,12 @@ def ranked(survey: Survey, parts: Parts, terms: Terms) -> Fleet:
     )
 
 
-def _gpu_hours(uses: Sequence[Use], seconds: str = "seconds") -> float:
+def _gpu_hours(uses: Sequence[GpuUsage], seconds: str = "seconds") -> float:
     """The sum of one of the uses' fields of seconds. A partition counts as its share of a card."""
     return float(sum(getattr(use, seconds) * use.gpu.share for use in uses)) / 3600
 
 
-def _group_uses(uses: Sequence[Use], by: str) -> dict[str, _UsesByJob]:
+def _group_uses(uses: Sequence[GpuUsage], by: str) -> dict[str, _UsesByJob]:
     """Where two clusters each have a job of one name, the groups' names include the cluster."""
     jobs = {use.job for use in uses if use.job}
     cluster_counts = Counter(group for group, job, _ in jobs if group == job)
@@ -103,7 +112,7 @@ def _group_uses(uses: Sequence[Use], by: str) -> dict[str, _UsesByJob]:
     return groups
 
 
-def _coverage(uses: Sequence[Use], range_s: float) -> float:
+def _coverage(uses: Sequence[GpuUsage], range_s: float) -> float:
     """The share of all cards' time in the range that samples cover."""
     card_shares: dict[str, float] = defaultdict(float)
     for gpu in {use.gpu for use in uses}:
@@ -117,8 +126,8 @@ def _judge_group(
     name: str,
     uses_by_job: _UsesByJob,
     exported: Mapping[_JobKey, float],
-    parts: Parts,
-    terms: Terms,
+    parts: DeviceLookup,
+    terms: RankingTerms,
 ) -> tuple[FleetJob, list[Finding]]:
     findings: list[Finding] = []
     stragglers: list[str] = []
@@ -126,19 +135,19 @@ def _judge_group(
     for job, uses in uses_by_job.items():
         hours = _gpu_hours(uses)
         lost_hours += _lost_gpu_hours(uses, parts, terms.target)
-        slow_gpus = diagnosis.slow_ones(uses, parts)
+        slow_gpus = diagnosis.find_slow_gpus(uses, parts)
         stragglers += (slow.use.gpu.name for slow in slow_gpus)
         job_findings = [
             *_idle_allocation(uses),
-            *diagnosis.of_activity(uses),
-            *diagnosis.throttling(uses, parts),
-            *diagnosis.straggling(slow_gpus, None, hours),
+            *diagnosis.activity_findings(uses),
+            *diagnosis.throttling_findings(uses, parts),
+            *diagnosis.straggler_findings(slow_gpus, None, hours),
         ]
         if mfu := _exported_mfu(job, exported):
             mfu_hours += mfu * hours
             exporting_hours += hours
             job_findings += _check_exported_mfu(mfu, uses, parts)
-        subject = clipped(name if job[1] == job[0] else f"{name} ({job[1]})", 120)
+        subject = shorten_name(name if job[1] == job[0] else f"{name} ({job[1]})", 120)
         for finding in job_findings:
             if finding.severity != "info":
                 findings.append(replace(finding, message=f"{subject}: {finding.message}"))
@@ -155,8 +164,8 @@ def _judge_group(
         idle_gpu_hours=_gpu_hours(uses, "idle_s"),
         ofu=ofu(uses, parts),
         mfu=mfu_hours / exporting_hours if exporting_hours else None,
-        gpu_util=mean(uses, UTIL),
-        power_w=mean(uses, POWER),
+        gpu_util=mean_reading(uses, UTIL),
+        power_w=mean_reading(uses, POWER),
         coverage=min(1.0, _gpu_hours(uses, "held_s") / span_hours) if span_hours else 1.0,
         cost=terms.cost(hours),
         lost_cost=terms.cost(lost_hours),
@@ -166,14 +175,14 @@ def _judge_group(
     return row, findings
 
 
-def _lost_gpu_hours(uses: Sequence[Use], parts: Parts, target: float) -> float:
+def _lost_gpu_hours(uses: Sequence[GpuUsage], parts: DeviceLookup, target: float) -> float:
     job_ofu = ofu(uses, parts)
     if job_ofu is None:
         return _gpu_hours(uses, "idle_s")
     return _gpu_hours(uses) * max(0, 1 - job_ofu / target)
 
 
-def _device_names(uses: Sequence[Use], parts: Parts) -> str | None:
+def _device_names(uses: Sequence[GpuUsage], parts: DeviceLookup) -> str | None:
     names = set()
     for model in {use.gpu.model for use in uses}:
         device = parts.named(model)
@@ -188,18 +197,20 @@ def _exported_mfu(job: _JobKey, exported: Mapping[_JobKey, float]) -> float | No
     return next((exported[key] for key in keys if key in exported), None)
 
 
-def _check_exported_mfu(mfu: float, uses: Sequence[Use], parts: Parts) -> Iterator[Finding]:
+def _check_exported_mfu(
+    mfu: float, uses: Sequence[GpuUsage], parts: DeviceLookup
+) -> Iterator[Finding]:
     busy_ofu = ofu(uses, parts, busy=True)
     if busy_ofu is None:
         return
     # While a job hangs, its gauge keeps the last figure.
-    working_share = 1 - (mean(uses, STUCK, busy=True) or 0)
+    working_share = 1 - (mean_reading(uses, STUCK, busy=True) or 0)
     if working_share > _LEAST_WORKING_SHARE:
         busy_ofu /= working_share
-    yield from diagnosis.mismatch("The MFU that it exports", mfu, busy_ofu)
+    yield from diagnosis.mismatch_findings("The MFU that it exports", mfu, busy_ofu)
 
 
-def _idle_allocation(uses: Sequence[Use]) -> Iterator[Finding]:
+def _idle_allocation(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
     hours = _gpu_hours(uses)
     idle_hours = _gpu_hours(uses, "idle_s")
     if idle_hours < _IDLE_SHARE * hours or max(use.idle_s for use in uses) < _LEAST_IDLE_S:
@@ -214,7 +225,7 @@ def _idle_allocation(uses: Sequence[Use]) -> Iterator[Finding]:
     yield Code.IDLE_ALLOCATION.warning(message, action)
 
 
-def _partial_data(survey: Survey, coverage: float) -> Finding:
+def _partial_data(survey: ClusterCounters, coverage: float) -> Finding:
     message = f"Samples cover {percent(coverage)} of the range, and the figures are of those alone."
     action = "Check the retention, and exporters that were down."
     if survey.failed_s:
@@ -225,7 +236,9 @@ def _partial_data(survey: Survey, coverage: float) -> Finding:
     return Code.PARTIAL_DATA.warning(message, action)
 
 
-def _missing_data(survey: Survey, parts: Parts, terms: Terms) -> Iterator[Finding]:
+def _missing_data(
+    survey: ClusterCounters, parts: DeviceLookup, terms: RankingTerms
+) -> Iterator[Finding]:
     """Findings about labels, counters and exported MFUs that the cluster lacks."""
     jobs = {use.job for use in survey.uses if use.job}
     if not jobs:
@@ -250,10 +263,10 @@ def _missing_data(survey: Survey, parts: Parts, terms: Terms) -> Iterator[Findin
         )
 
 
-def _no_ofu(uses: Sequence[Use], parts: Parts) -> Finding:
+def _no_ofu(uses: Sequence[GpuUsage], parts: DeviceLookup) -> Finding:
     models = sorted({use.gpu.model or "no name" for use in uses if TENSOR in use.sums})
     if models and any(parts.rated(use.gpu.model) is None for use in uses):
-        action = f"Give --device or --rated-clock-mhz, for {clipped(', '.join(models), 200)}."
+        action = f"Give --device or --rated-clock-mhz, for {shorten_name(', '.join(models), 200)}."
     else:
         action = (
             "Export DCGM_FI_PROF_PIPE_TENSOR_ACTIVE and DCGM_FI_DEV_SM_CLOCK (on AMD, "

@@ -61,7 +61,7 @@ def find(name: str, devices: tuple[Device, ...]) -> Device:
     raise unknown_device_error(name, devices)
 
 
-def printed(name: str | None, devices: tuple[Device, ...]) -> Device | None:
+def find_printed_name(name: str | None, devices: tuple[Device, ...]) -> Device | None:
     """The entry for a name that a tool printed, if there is one.
 
     nvidia-smi cuts long names short. The start is enough if all its devices have the same peaks.

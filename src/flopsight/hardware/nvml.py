@@ -24,7 +24,7 @@ _GPM_METRICS = {SM: 2, TENSOR: 5, DRAM: 10}
 _MOST_KEPT = 3600
 
 
-class Sampler:
+class NvmlSampler:
     """Samples one GPU, which is given by UUID since NVML and CUDA may number GPUs differently."""
 
     def __init__(self, uuid: str, on_fault: Callable[[Exception], None]) -> None:

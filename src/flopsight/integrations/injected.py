@@ -73,12 +73,12 @@ def _has_gone(pid: int, space: str) -> bool:
 
 
 def _start(start: Callable[[], None], torch: object) -> None:
-    from flopsight.core.streams import say
+    from flopsight.core.streams import print_diagnostic
 
     try:
         start()
     except Exception as error:
-        say(
+        print_diagnostic(
             f"this process is not metered: {error!r}. Install flopsight for {sys.executable}, "
             "with torch 2.6 or newer. The job goes on."
         )
@@ -89,14 +89,14 @@ def _follow_orders(orders: dict[str, Any], process_started: float) -> None:
 
     from flopsight.integrations import sinks
     from flopsight.meter.hooks.torch_profiler import job_profilers
-    from flopsight.sources.record.folder import Place
+    from flopsight.sources.record.folder import AttemptPlace
     from flopsight.sources.record.launch import LaunchIndex
     from flopsight.sources.record.own_run import LaunchedRun
 
     resume_at = None
     if orders["resume_at"]:
         folder, attempt = orders["resume_at"]
-        resume_at = Place(Path(folder), attempt)
+        resume_at = AttemptPlace(Path(folder), attempt)
     run = LaunchedRun(LaunchIndex(Path(orders["index"])), resume_at, process_started)
     # The first attempt's start-up begins at the launch, and a later one's with its process.
     started = process_started if run.is_later_process else orders["launched"]

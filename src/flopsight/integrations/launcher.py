@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
-from flopsight.api.options.declaration import Option, Section, flag, with_options
+from flopsight.api.options.declaration import HelpSection, Option, flag, with_options
 from flopsight.api.options.shared import (
     ContextParallel,
     DeviceName,
@@ -28,7 +28,7 @@ from flopsight.api.options.shared import (
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import optional
-from flopsight.core.streams import say
+from flopsight.core.streams import print_diagnostic
 from flopsight.integrations.injected import VARIABLE, pid_space
 from flopsight.integrations.process import supervise
 from flopsight.integrations.sinks import parse_address
@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 
 DEFAULT_OUT = "flopsight-runs"
 MOST_PROFILED = 100
-_JOB = Section("the job", "Where it cannot be told from the job.")
-_SINKS = Section("sinks")
+_JOB = HelpSection("the job", "Where it cannot be told from the job.")
+_SINKS = HelpSection("sinks")
 _BOOT = Path(__file__).parent / "boot"
 _OTHER_RANKS_S = 5.0
 _DETECTED = ("cpu", "local", "cuda", "xpu", "mps")
@@ -150,7 +150,7 @@ def run(
         try:
             returncode = supervise(words, env, follower.poll, on_exit)
         except OSError as error:
-            say(
+            print_diagnostic(
                 f"cannot run {words[0]}: {error.strerror}. Give a program, as in `python train.py`."
             )
             return Finished(127 if isinstance(error, FileNotFoundError) else 126, None)
@@ -198,9 +198,9 @@ def _meter_options(given: dict[str, Any], model: str | os.PathLike[str] | None) 
 
         resolve_peak(read.device, read.dtype, read.peak_tflops)
     if model is not None:
-        from flopsight.counting.source import Source
+        from flopsight.counting.source import CountableModel
 
-        Source(model)
+        CountableModel(model)
         # The job may change its working directory.
         model = str(path.absolute() if (path := Path(model).expanduser()).exists() else model)
     return asdict(read) | {"model": model}
@@ -212,7 +212,7 @@ def _writable_folder(out: str | os.PathLike[str], cleanup: ExitStack) -> Path:
     nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return path
-    say(f"cannot write to {out}, so the record will not be kept. The job goes on.")
+    print_diagnostic(f"cannot write to {out}, so the record will not be kept. The job goes on.")
     from tempfile import TemporaryDirectory
 
     with suppress(OSError):
@@ -233,7 +233,7 @@ def _report(records: list[Path], returncode: int) -> "Report | None":
     """The report of the job's latest run. If there is none, the reason is printed."""
     if not records:
         if returncode == 0:
-            say(
+            print_diagnostic(
                 "no torch model was trained, so there is no report. Python's -I, -E and -S, a "
                 "container or a replaced PYTHONPATH hide a job. For a Ray cluster that is already "
                 "running, use flopsight.integrations.ray.meter_worker. For other frameworks, use "
@@ -249,5 +249,5 @@ def _report(records: list[Path], returncode: int) -> "Report | None":
         result = report(records[-1].parent)
         return result if result.recorded else None
     except Exception as error:
-        say(f"there is no report: {error}")
+        print_diagnostic(f"there is no report: {error}")
         return None

@@ -12,7 +12,7 @@ import os
 from time import perf_counter
 from typing import Any
 
-from flopsight.core.streams import say
+from flopsight.core.streams import print_diagnostic
 from flopsight.integrations import injected
 
 __all__ = ["meter_worker"]
@@ -30,7 +30,7 @@ def meter_worker(out: str | os.PathLike[str] | None = None, **options: Any) -> N
         return
     out = out or os.environ.get(OUT_VARIABLE)
     if not out:
-        say(
+        print_diagnostic(
             "this Ray worker is not metered, since it has no folder for its record. Set "
             f"{OUT_VARIABLE} in the runtime environment's env_vars. The job goes on."
         )

@@ -13,10 +13,10 @@ from time import perf_counter
 from types import FrameType
 from typing import Any
 
-from flopsight.core.streams import say
+from flopsight.core.streams import print_diagnostic
 from flopsight.meter.auto.job import Job, Plan
 from flopsight.meter.auto.job_meter import DrivenMeter
-from flopsight.pytorch.patching import capturing, next_node_number
+from flopsight.pytorch.patching import is_capturing_cuda_graph, next_node_number
 
 # Ray calls this method of its `Worker` when a task has returned or raised, before it replies.
 _TASK_END_HOOK = "record_task_log_end"
@@ -44,7 +44,7 @@ class RayJob(Job):
         if hasattr(core.Worker, _TASK_END_HOOK):
             self._patches.listen(core.Worker, _TASK_END_HOOK, self._task_ends)
         else:
-            say(
+            print_diagnostic(
                 f"the tasks of Ray {sys.modules['ray'].__version__} cannot be followed, so a "
                 "worker that is killed loses its last steps. The job goes on."
             )
@@ -99,7 +99,7 @@ class RayJob(Job):
             return
         started = perf_counter()
         budget_s = _WRITING_BUDGET_S + _WRITING_BUDGET_SHARE * (started - self._plan.began)
-        if self._writing_s > budget_s or capturing():
+        if self._writing_s > budget_s or is_capturing_cuda_graph():
             return
         with self._handover:
             if not (self._is_on_own_thread() or self._own_thread_is_idle()):

@@ -6,13 +6,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from flopsight.analysis.live_figures import Live
+from flopsight.analysis.records.live_figures import LiveTotals
 from flopsight.core import streams
 from flopsight.core.errors import InputError
 from flopsight.core.record import Interval
-from flopsight.reports.wording.summary import live
+from flopsight.reports.wording.summary import live_line
 from flopsight.sources.record.folder import place_of
-from flopsight.sources.record.format import Tail
+from flopsight.sources.record.format import RecordTail
 
 _PLAIN_EVERY_S = 60.0
 _SAVE, _RESTORE = "\0337", "\0338"
@@ -22,8 +22,8 @@ class LiveLine:
     """The job's latest figures: on a terminal's last row, or else as a plain line each minute."""
 
     def __init__(self) -> None:
-        self._tail: Tail | None = None
-        self._live: Live | None = None
+        self._tail: RecordTail | None = None
+        self._live: LiveTotals | None = None
         is_tty = sys.stderr is not None and sys.stderr.isatty()
         self._is_terminal = is_tty and os.environ.get("TERM", "dumb") != "dumb"
         self._rows = 0
@@ -45,15 +45,15 @@ class LiveLine:
         attempt = place_of(records[-1])
         latest = min(path for path in records if place_of(path) == attempt)
         if self._tail is None or place_of(self._tail.path) != attempt:
-            self._tail, self._live = Tail(latest), None
+            self._tail, self._live = RecordTail(latest), None
         intervals = [line for line in self._tail.read() if isinstance(line, Interval)]
         if not (intervals and (log := self._tail.log)):
             return None
         if self._live is None:
-            self._live = Live(log.rank, log.world_size)
+            self._live = LiveTotals(log.rank, log.world_size)
             self._live.add(log.basis, [intervals.pop(0)])  # The first step is warm-up.
         figures = self._live.add(log.basis, intervals) if intervals else {}
-        return live(figures) if "step_time_s" in figures else None
+        return live_line(figures) if "step_time_s" in figures else None
 
     def _draw(self, text: str) -> None:
         size = os.get_terminal_size(sys.stderr.fileno()) if self._is_terminal else None

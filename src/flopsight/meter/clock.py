@@ -33,9 +33,9 @@ def is_capturing() -> bool:
     """Whether a CUDA graph is being captured, which a query of an event would invalidate."""
     if "torch" not in sys.modules:
         return False
-    from flopsight.pytorch.patching import capturing
+    from flopsight.pytorch.patching import is_capturing_cuda_graph
 
-    return capturing()
+    return is_capturing_cuda_graph()
 
 
 def reached(mark: float, wait: bool) -> bool:

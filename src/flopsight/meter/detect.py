@@ -15,10 +15,10 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import Span
 from flopsight.core.peak import Peak
-from flopsight.core.record import Basis, RankLog, Serving
+from flopsight.core.record import RankLog, ServingBasis, TrainingBasis
 from flopsight.core.workload import Workload
 from flopsight.counting import footprints
-from flopsight.counting.source import Source, is_module, serving_workloads
+from flopsight.counting.source import CountableModel, is_module, serving_workloads
 from flopsight.hardware.device import LocalDevice
 from flopsight.meter import batches, clock
 from flopsight.meter.batches import Batch
@@ -53,11 +53,11 @@ class JobDetector:
 
     def __init__(self, model: object, options: MeterOptions, faults: Faults) -> None:
         self._options, self._faults = options, faults
-        self.source: Source | None = None
+        self.source: CountableModel | None = None
         self._autocast: str | None = None
         self._stop_watching: Callable[[], str | None] = lambda: None
         with self._model_faults():
-            self.source = None if model is None else Source(model)
+            self.source = None if model is None else CountableModel(model)
         self.has_decoder = bool(self.source and self.source.has_decoder)
         self.module: Any = model if is_module(model) else None
         # A config or a name is counted in place of the module that the job trains.
@@ -74,7 +74,7 @@ class JobDetector:
         if self.source is None and module is not None and not self._is_named:
             # Its operators are counted, whatever a config reader makes of it.
             with suppress(InputError):
-                self.source = Source(module)
+                self.source = CountableModel(module)
                 self.has_decoder = self.source.has_decoder
 
     def watch(self) -> None:
@@ -122,11 +122,13 @@ class JobDetector:
         flops_given: bool,
         log: RankLog,
         observe: Callable[[rank_share.Share], "ObservedModel | None"] | None,
-    ) -> tuple[Basis, CountingRecipe]:
+    ) -> tuple[TrainingBasis, CountingRecipe]:
         """Describe the run after its first step. `observe` counts that step, if it ran any work."""
         share = rank_share.Share(self.module, self._options, log)
         degrees: dict[str, Any] = share.degrees
-        basis = Basis(devices=self._options.num_devices or 1, batch_id=first.checksum, **degrees)
+        basis = TrainingBasis(
+            devices=self._options.num_devices or 1, batch_id=first.checksum, **degrees
+        )
         for finding in share.findings:
             self._faults.note(finding)
         self.close()
@@ -192,7 +194,7 @@ class JobDetector:
         return trains_whole and (is_split or self.source.is_megatron)
 
     def _take_observed(
-        self, basis: Basis, share: rank_share.Share, observed: "ObservedModel | None"
+        self, basis: TrainingBasis, share: rank_share.Share, observed: "ObservedModel | None"
     ) -> None:
         ledger = observed.ledger if observed else Ledger(origin="traced")
         described = self.source and self.source.model
@@ -228,14 +230,14 @@ class JobDetector:
             ledger = replace(ledger, gaps=(*ledger.gaps, "what frozen weights and adapters change"))
         return ledger.without_recompute() if options.recompute == "none" else ledger
 
-    def serving(self) -> Serving:
+    def serving(self) -> ServingBasis:
         """What calls of `generate` are scored with. It is learned after them, when time is free."""
         from flopsight.meter.precision import matmul_dtype
 
         options, source, module = self._options, self.source, self.module
         assert source and module is not None
         tp = options.tp or 1
-        basis = Serving(engine=GENERATE, tp=tp, devices=options.num_devices or tp)
+        basis = ServingBasis(engine=GENERATE, tp=tp, devices=options.num_devices or tp)
         device = self.torch_device(FirstBatch())
         with self._guard(Code.PEAK_UNKNOWN, "There is no peak", f"{_RESCORE} --device."):
             self.close()

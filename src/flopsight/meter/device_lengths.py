@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from flopsight.meter import device_events
-from flopsight.pytorch.patching import capturing, reads_unrecorded
+from flopsight.pytorch.patching import is_capturing_cuda_graph, reads_unrecorded
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,7 +59,7 @@ class Transfer:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._shapes = [tensor.shape for tensor in tensors]
         self._unsent = tensors
-        if not capturing():
+        if not is_capturing_cuda_graph():
             self._send()
 
     @reads_unrecorded
@@ -71,7 +71,7 @@ class Transfer:
         self._done = device_events.record(device) if device_events.has_events(device) else None
 
     def has_arrived(self, wait: bool) -> bool:
-        if capturing():
+        if is_capturing_cuda_graph():
             return False
         if self._unsent:
             self._send()

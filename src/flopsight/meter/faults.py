@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flopsight.core import streams
-from flopsight.core.errors import InputError, brief
+from flopsight.core.errors import InputError, describe_error
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 
@@ -31,7 +31,7 @@ class Faults:
 
     def warn(self, code: Code, effect: str, error: BaseException, action: str) -> None:
         """Keep a finding about `error`. The first one is also issued as a `RuntimeWarning`."""
-        cause = str(error) if isinstance(error, InputError) else f"{brief(error)}."
+        cause = str(error) if isinstance(error, InputError) else f"{describe_error(error)}."
         message = f"{effect}: {cause}"
         self.note(code.warning(message, action))
         if not self._warned:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from flopsight.core.record import Served
+from flopsight.core.record import ServingInterval
 from flopsight.meter.recorder import Recorder, window_s
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Generating:
             for (new, past, made, _), n in sequences.items()
         )
         self._recorder.emit(
-            Served(
+            ServingInterval(
                 end_s=round(calls[-1].end - self._recorder.origin, 6),
                 seconds=sum(call.end - call.start for call in calls),
                 prompt_tokens=sum(

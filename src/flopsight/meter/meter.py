@@ -18,7 +18,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import Quantity
-from flopsight.core.record import RankLog, Record, merged
+from flopsight.core.record import RankLog, Record, merge_intervals
 from flopsight.meter import batch_inputs, batches, clock, notes
 from flopsight.meter.batches import Batch
 from flopsight.meter.detect import FirstBatch, JobDetector
@@ -239,7 +239,7 @@ class Meter:
             if self._live and step:
                 self._add_live_work(step, ended)
         begins_to_give_flops = self._flops_given and not recorder.recipe.flops_given
-        if begins_to_give_flops and not merged(recorder.log.intervals).counts:
+        if begins_to_give_flops and not merge_intervals(recorder.log.intervals).counts:
             recorder.recipe = replace(recorder.recipe, flops_given=True)
             self._takes_tokens_shortcut = False
         if self._flops_given != recorder.recipe.flops_given:

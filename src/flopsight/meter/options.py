@@ -6,8 +6,8 @@ from typing import Any
 
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
-from flopsight.core.errors import InputError, choice
-from flopsight.core.workload import RECOMPUTE
+from flopsight.core.errors import InputError, parse_choice
+from flopsight.core.workload import RECOMPUTE_MODES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "dtype": lambda value, _: dtype_name(value) and value,
     "peak_tflops": lambda value, name: quantities.tflops(value, name) and value,
     "seq_len": quantities.length,
-    "recompute": lambda value, name: choice(str(value), RECOMPUTE, name),
+    "recompute": lambda value, name: parse_choice(str(value), RECOMPUTE_MODES, name),
 }
 _OF_THE_PEAK = ("dtype", "peak_tflops")
 

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flopsight.analysis.live_figures import Live
+from flopsight.analysis.records.live_figures import LiveTotals
 from flopsight.core import exit_hooks
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.record import Interval, Line, Note, RankLog, Record
+from flopsight.core.record import FindingLine, Interval, RankLog, Record, RecordLine
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.distributed import ranks
 from flopsight.meter.faults import Faults
@@ -20,7 +20,7 @@ from flopsight.meter.sink_feed import Sink, SinkElection, SinkFeed
 from flopsight.sources.record import folder
 from flopsight.sources.record.format import ProvisionalEnd
 from flopsight.sources.record.own_run import OwnRun, own_run
-from flopsight.sources.record.writer import Writer
+from flopsight.sources.record.writer import RecordWriter
 
 _SINKS_AT_CLOSE_S = 1.0
 _SINKS_AT_EXIT_S = 10.0
@@ -49,8 +49,8 @@ class Outputs:
             self._own_run.resume = True
         self._sinks = [sinks] if callable(sinks) or isinstance(sinks, str) else list(sinks or ())
         self._feeds: list[SinkFeed] = []
-        self._live: Live | None = None
-        self._writer: Writer | None = None
+        self._live: LiveTotals | None = None
+        self._writer: RecordWriter | None = None
         self._opened = self._waited = False
         if ranks.identity().store or not ranks.group_is_expected():
             self._open()
@@ -69,7 +69,7 @@ class Outputs:
                 self._attach(sink)
             except Exception as error:
                 self._sink_failed(sink, error)
-        self._live = Live(self._log.rank, self._log.world_size) if self._feeds else None
+        self._live = LiveTotals(self._log.rank, self._log.world_size) if self._feeds else None
 
     def _attach(self, sink: Any) -> None:
         """Start to feed a sink, if this is a rank that should.
@@ -92,7 +92,7 @@ class Outputs:
         elif election:
             election.abstain()
 
-    def write(self, line: Line) -> None:
+    def write(self, line: RecordLine) -> None:
         if self._writer:
             self._writer.write(line)
         if self._live and isinstance(line, Interval):
@@ -158,22 +158,24 @@ class Outputs:
                 self._faults.note(_run_in_use(refused, place.folder))
             return f"{uuid.uuid4().hex[:12]} {place.attempt} {place.folder.name}"
 
-        def find_place() -> folder.Place:
+        def find_place() -> folder.AttemptPlace:
             attempt_id, attempt, name = agree(decide).split(" ", 2)
             log.attempt_id = attempt_id if identity.store else None
-            return folder.Place(folder.named(out, name), int(attempt))
+            return folder.AttemptPlace(folder.chosen_run_folder(out, name), int(attempt))
 
-        self._writer = writer = Writer(find_place, log, self._record_failed, self._record_opened)
-        self._faults.listener = lambda finding: writer.write(Note(finding=finding))
+        self._writer = writer = RecordWriter(
+            find_place, log, self._record_failed, self._record_opened
+        )
+        self._faults.listener = lambda finding: writer.write(FindingLine(finding=finding))
         for finding in list(self._faults.findings.values()):
-            writer.write(Note(finding=finding))
+            writer.write(FindingLine(finding=finding))
 
     def _record_opened(self, path: Path) -> None:
         self._own_run.opened(path)
         if self._on_open:
             self._on_open(path)
 
-    def _discard(self, writer: Writer) -> None:
+    def _discard(self, writer: RecordWriter) -> None:
         writer.close()
         self._own_run.release()
         self._faults.findings.pop(Code.RUN_IN_USE, None)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from flopsight.core.errors import brief
+from flopsight.core.errors import describe_error
 from flopsight.core.finding_codes import Code
 from flopsight.meter.faults import Faults
 from flopsight.meter.recorder import BLOCKED, Recorder
@@ -31,9 +31,9 @@ class Hooks:
         """Until the first step, after which the job is one of training."""
         from flopsight.meter.hooks.generate import Listener
         from flopsight.pytorch.patching import Patches
-        from flopsight.pytorch.wrappers import pretrained
+        from flopsight.pytorch.wrappers import find_transformers_model
 
-        model = pretrained(module)
+        model = find_transformers_model(module)
         if hasattr(model, "generate") and hasattr(model, "prepare_inputs_for_generation"):
             patches = Patches(self._untimed)
             self._first_step.callback(patches.close)
@@ -72,17 +72,17 @@ class Hooks:
 
     def _sample(self, recorder: Recorder, device: Any) -> None:
         from flopsight.hardware import torch_device
-        from flopsight.hardware.nvml import Sampler
+        from flopsight.hardware.nvml import NvmlSampler
 
         if uuid := torch_device.nvidia_uuid(device):
-            sampler = Sampler(uuid, self._no_readings)
+            sampler = NvmlSampler(uuid, self._no_readings)
             self._open.callback(sampler.close)
             recorder.readings = sampler.take
 
     def _no_readings(self, error: Exception) -> None:
         self._faults.note(
             Code.TELEMETRY_UNREAD.info(
-                message=f"The device's clock and power are not recorded: {brief(error)}.",
+                message=f"The device's clock and power are not recorded: {describe_error(error)}.",
                 action="Check that `nvidia-smi` works where the job runs.",
             )
         )

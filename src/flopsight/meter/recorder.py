@@ -8,7 +8,7 @@ from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
-from flopsight.core.record import End, Interval, Line, RankLog, merged
+from flopsight.core.record import EndLine, Interval, RankLog, RecordLine, merge_intervals
 from flopsight.core.steady_state import MOST_WARM_UP_INTERVALS
 from flopsight.meter import clock
 from flopsight.meter.batches import Batch
@@ -69,7 +69,7 @@ class Recorder:
 
     def __init__(self, since_s: float = 0.0) -> None:
         self.log = RankLog(started=time.time() - since_s)
-        self.listeners: list[Callable[[Line], None]] = []
+        self.listeners: list[Callable[[RecordLine], None]] = []
         self.recipe = CountingRecipe()
         self.now: clock.Clock = perf_counter
         self.origin = self.last = perf_counter() - since_s
@@ -196,7 +196,7 @@ class Recorder:
             self._absorb(float("inf"))
             self._end_window(now)
         self._settle(wait=True)
-        self.emit(End(end_s=round((self._ended or perf_counter()) - self.origin, 6)))
+        self.emit(EndLine(end_s=round((self._ended or perf_counter()) - self.origin, 6)))
 
     def so_far(self) -> RankLog:
         """The log as if the run had ended with its last step and the phases since."""
@@ -209,7 +209,7 @@ class Recorder:
             for name, start, end in self.stretches
             if name not in (DATA, BLOCKED)
         ]
-        end_s += sum(merged(since).phases.values())
+        end_s += sum(merge_intervals(since).phases.values())
         return replace(self.log, intervals=[*self.log.intervals, *since], end_s=end_s)
 
     def _end_window(self, end: float) -> None:
@@ -265,7 +265,7 @@ class Recorder:
             observed=window.observed,
         )
 
-    def emit(self, line: Line) -> None:
+    def emit(self, line: RecordLine) -> None:
         self.log.add(line)
         if len(self.log.intervals) > _MOST_IN_MEMORY:
             self._thin()
@@ -278,5 +278,5 @@ class Recorder:
         kept, rest = self.log.intervals[:kept_count], self.log.intervals[kept_count:]
         for index in range(0, len(rest), 2):
             pair = rest[index : index + 2]
-            kept += pair if any(window.profiled for window in pair) else [merged(pair)]
+            kept += pair if any(window.profiled for window in pair) else [merge_intervals(pair)]
         self.log.intervals = kept

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from flopsight.analysis.live_figures import Figures
+from flopsight.analysis.records.live_figures import Figures
 from flopsight.meter.distributed import ranks
 
 Sink = Callable[[Figures], object]

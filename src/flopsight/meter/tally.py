@@ -158,10 +158,10 @@ class BatchTally:
             stated = {TOKENS: self.tokens} if self.tokens else {}
             parts.append({SEQUENCES: self._samples.total(), ELEMENTS: elements, **stated})
         if rows:
-            parts.append(measures.tally(wanted, spans, rows))
+            parts.append(measures.sum_measures(wanted, spans, rows))
         for tokens, length in self._stated_tokens(recipe):
             span = Span(length, 0, length if recipe.has_decoder else 0) if length else None
-            parts.append(measures.uniform(wanted, tokens, span))
+            parts.append(measures.uniform_counts(wanted, tokens, span))
 
         shared = set(parts[0]).intersection(*parts) if parts else set()
         counts = {name: sum(part[name] for part in parts) for name in sorted(shared)}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from flopsight.core.work import Audit, Work
+from flopsight.core.work import CountAudit, WorkTotals
 from flopsight.meter import clock
 
 
@@ -18,19 +18,19 @@ class WorkTally:
     audited_flops: float = 0
     audit_error_flops: float = 0
     timed: list[tuple[str, float, float]] = field(default_factory=list)
-    _work: dict[str, Work] = field(default_factory=dict)
+    _work: dict[str, WorkTotals] = field(default_factory=dict)
 
-    def of(self, component: str) -> Work:
+    def of(self, component: str) -> WorkTotals:
         if component not in self._work:
-            self._work[component] = Work()
+            self._work[component] = WorkTotals()
         return self._work[component]
 
-    def work(self) -> dict[str, Work]:
+    def work(self) -> dict[str, WorkTotals]:
         """Every mark in `timed` must have been reached."""
         for component, start, end in self.timed:
             self.of(component).seconds += clock.between(start, end)
         return {
-            component: Work(
+            component: WorkTotals(
                 flops={group: round(flops) for group, flops in work.flops.items()},
                 dtype_flops={dtype: round(flops) for dtype, flops in work.dtype_flops.items()},
                 masked_flops=round(work.masked_flops),
@@ -44,10 +44,10 @@ class WorkTally:
             for component, work in self._work.items()
         }
 
-    def audit(self) -> Audit | None:
+    def audit(self) -> CountAudit | None:
         if not self.observed_steps:
             return None
-        return Audit(
+        return CountAudit(
             steps=self.observed_steps,
             flops=round(self.audited_flops),
             error_flops=round(self.audit_error_flops),

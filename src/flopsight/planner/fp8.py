@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
-from flopsight.core.footprint import Bytes, Footprint, Storage
+from flopsight.core.footprint import DeviceBytes, Footprint, StorageBits
 from flopsight.core.measures import Span
 from flopsight.core.quantities import percent, plural, short, si, speed
 from flopsight.hardware.device import Device
-from flopsight.reports.results.inference import Accuracy, Answer, Fit
+from flopsight.reports.results.inference import Fp8Accuracy, Fp8Answer, MemoryFit
 
 PACKAGES = {
     "torch": "scaled matmuls, on which the others build",
@@ -26,7 +26,7 @@ _TP_DEGREES = (1, 2, 4, 8, 16, 32, 64, 128)
 _SEQUENCE_LENGTH = 4096
 
 
-def hardware(device: Device | None, name: str, matmul_error: str | None) -> Answer:
+def hardware_answer(device: Device | None, name: str, matmul_error: str | None) -> Fp8Answer:
     """Whether the device has FP8 arithmetic.
 
     `matmul_error` is why an FP8 matmul failed on this machine's own GPU. It is empty if the matmul
@@ -53,10 +53,10 @@ def hardware(device: Device | None, name: str, matmul_error: str | None) -> Answ
             "This is a CPU. torch's FP8 calls succeed on one by emulation, which proves nothing."
         )
         evidence.append("For another device, give --device.")
-    return Answer(answer="yes" if has_fp8 else "no", evidence=tuple(evidence))
+    return Fp8Answer(answer="yes" if has_fp8 else "no", evidence=tuple(evidence))
 
 
-def software(versions: Mapping[str, str], matmul_error: str | None) -> Answer:
+def software_answer(versions: Mapping[str, str], matmul_error: str | None) -> Fp8Answer:
     """Whether the installed packages, with these `versions`, can run a model in FP8."""
     evidence = [
         f"{name} {versions[name]}: {use}." for name, use in PACKAGES.items() if name in versions
@@ -73,13 +73,13 @@ def software(versions: Mapping[str, str], matmul_error: str | None) -> Answer:
     else:
         answer = "marginal"
         evidence.append("torch alone multiplies. To convert a model, install torchao or an engine.")
-    return Answer(answer=answer, evidence=tuple(evidence))
+    return Fp8Answer(answer=answer, evidence=tuple(evidence))
 
 
-def accuracy(result: Accuracy | None) -> Answer:
+def accuracy_answer(result: Fp8Accuracy | None) -> Fp8Answer:
     """Whether the model keeps its perplexity in FP8, by the `result` of an evaluation."""
     if result is None:
-        return Answer(answer="unknown", evidence=("Give --eval FILE, with text like your own.",))
+        return Fp8Answer(answer="unknown", evidence=("Give --eval FILE, with text like your own.",))
     change = result.perplexity_change
     low, high = result.interval
     how = "emulated: rounded to FP8, and multiplied in fp32" if result.emulated else "run in FP8"
@@ -104,12 +104,14 @@ def accuracy(result: Accuracy | None) -> Answer:
         evidence.append(f"Only {percent(result.coverage)} of the matrices are plain linear layers.")
         if answer != "no":
             answer = "unknown"
-    return Answer(answer=answer, evidence=tuple(evidence))
+    return Fp8Answer(answer=answer, evidence=tuple(evidence))
 
 
-def fit(footprint: Footprint, dtype: str, storage: Storage, device_bytes: float | None) -> Fit:
+def fit_on_devices(
+    footprint: Footprint, dtype: str, storage: StorageBits, device_bytes: float | None
+) -> MemoryFit:
     """The fewest devices that hold the weights, and the room that they leave for the cache."""
-    whole = Bytes(footprint, storage)
+    whole = DeviceBytes(footprint, storage)
     devices = room_bytes = cache_tokens = None
     for tp in _TP_DEGREES:
         shard = replace(whole, tp=tp)
@@ -120,7 +122,7 @@ def fit(footprint: Footprint, dtype: str, storage: Storage, device_bytes: float 
             room_bytes = room_on_each * tp
             cache_tokens = int(room_on_each / token_bytes) if token_bytes else None
             break
-    return Fit(
+    return MemoryFit(
         dtype=dtype,
         weight_bytes=whole.weights_held(),
         devices=devices,
@@ -129,7 +131,7 @@ def fit(footprint: Footprint, dtype: str, storage: Storage, device_bytes: float 
     )
 
 
-def memory(before: Fit, in_fp8: Fit, device_bytes: float | None) -> Answer:
+def memory_answer(before: MemoryFit, in_fp8: MemoryFit, device_bytes: float | None) -> Fp8Answer:
     """Whether FP8 weights need fewer devices. If they only take less room, that is marginal."""
     evidence = [_describe_fit(before, device_bytes), _describe_fit(in_fp8, device_bytes)]
     if not device_bytes:
@@ -139,10 +141,10 @@ def memory(before: Fit, in_fp8: Fit, device_bytes: float | None) -> Answer:
         answer = "yes"
     else:
         answer = "marginal" if in_fp8.weight_bytes < before.weight_bytes else "no"
-    return Answer(answer=answer, evidence=tuple(evidence))
+    return Fp8Answer(answer=answer, evidence=tuple(evidence))
 
 
-def _describe_fit(fit: Fit, device_bytes: float | None) -> str:
+def _describe_fit(fit: MemoryFit, device_bytes: float | None) -> str:
     line = f"In {fit.dtype}, the weights take {si(fit.weight_bytes, 'B')}"
     if fit.devices and fit.room_bytes and device_bytes:
         line += f": {plural(fit.devices, 'device')} of {si(device_bytes, 'B')}, with "

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from flopsight.analysis.flop_totals import choose_convention
-from flopsight.core.footprint import Bytes, Storage
+from flopsight.core.footprint import DeviceBytes, StorageBits
 from flopsight.core.ledger import Ledger
-from flopsight.core.measures import TOKENS, Span, tally
-from flopsight.core.peak import Memory
-from flopsight.reports.results.inference import Point
+from flopsight.core.measures import TOKENS, Span, sum_measures
+from flopsight.core.peak import DeviceMemory
+from flopsight.reports.results.inference import PassLimits
 
 MOST_BATCH = 2**20
 # A training step reads the weights twice and writes their gradients.
@@ -21,20 +21,20 @@ _OPTIMIZER_BYTES_HELD = 14
 
 
 @dataclass(frozen=True, kw_only=True)
-class Roof:
+class RooflineModel:
     """The roofline of one copy of a model on `tp` devices. Communication is taken to be free."""
 
     ledger: Ledger
-    storage: Storage
+    storage: StorageBits
     tp: int
     flops_per_s: float
-    memory: Memory
+    memory: DeviceMemory
     convention: str | None = None
 
     @property
-    def bytes(self) -> Bytes:
+    def bytes(self) -> DeviceBytes:
         assert self.ledger.footprint
-        return Bytes(self.ledger.footprint, self.storage, self.tp)
+        return DeviceBytes(self.ledger.footprint, self.storage, self.tp)
 
     @property
     def _trained_params(self) -> float:
@@ -47,10 +47,10 @@ class Roof:
         """The bytes of weights and optimizer state on one device."""
         return self.bytes.weights_held() + _OPTIMIZER_BYTES_HELD * self._trained_params
 
-    def point(self, spans: Mapping[Span, int], times: float = 1) -> Point:
+    def point(self, spans: Mapping[Span, int], times: float = 1) -> PassLimits:
         """Where a batch lies on the roofline, if it holds `spans` so many `times`."""
         ledger, model_bytes = self.ledger, self.bytes
-        counts = tally({TOKENS, *ledger.measures()}, spans, spans)
+        counts = sum_measures({TOKENS, *ledger.measures()}, spans, spans)
         convention = choose_convention(ledger, counts, self.convention)
         flops = (ledger.flops(convention or "", counts) or 0) * times / self.tp
         tokens = counts[TOKENS] * times
@@ -72,7 +72,7 @@ class Roof:
         memory_s = moved_bytes / self.memory.bytes_per_s
         least_s = max(compute_s, memory_s)
         capacity = self.memory.size_bytes
-        return Point(
+        return PassLimits(
             batch=round(sum(spans.values()) * times),
             context=max(span.new + span.past for span in spans),
             flops=flops,
@@ -102,7 +102,7 @@ class Roof:
             return None
         return max(0, int((capacity - self.held_weights()) // sequence_bytes))
 
-    def at(self, flops_per_s: float | None, bytes_per_s: float | None) -> "Roof":
+    def at(self, flops_per_s: float | None, bytes_per_s: float | None) -> "RooflineModel":
         """The same model at other rates, such as measured ones. None keeps a rate."""
         memory = replace(self.memory, bytes_per_s=bytes_per_s or self.memory.bytes_per_s)
         return replace(self, flops_per_s=flops_per_s or self.flops_per_s, memory=memory)

@@ -18,13 +18,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # What a hook returns before a call: a function that wants the call's result, or None.
-After = Callable[[Any], None] | None
+AfterHook = Callable[[Any], None] | None
 
 _frames: Any = torch._C._dynamo.eval_frame
 in_compiled_code = torch.compiler.is_compiling
 # Whatever a hook does to a tensor under torch.jit.trace ends up in the graph.
 in_jit_trace = torch._C._is_tracing
-profiling = torch._C._autograd._profiler_enabled
+is_profiler_on = torch._C._autograd._profiler_enabled
 # Autograd numbers the nodes of its graph in the order that a thread makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
 
@@ -82,7 +82,7 @@ def in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def capturing() -> bool:
+def is_capturing_cuda_graph() -> bool:
     """Whether a CUDA graph is being captured. Nothing may be queued, queried or copied then."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -95,7 +95,7 @@ def unrecorded() -> Iterator[None]:
         return
     with ExitStack() as undo:
         undo.enter_context(torch.no_grad())
-        if profiling():
+        if is_profiler_on():
             torch._C._autograd._enable_record_function(False)
             undo.callback(torch._C._autograd._enable_record_function, True)
         if torch._C._len_torch_dispatch_stack():
@@ -110,7 +110,7 @@ def reads_unrecorded(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any) -> Any:
-        if not (profiling() or torch._C._len_torch_dispatch_stack()):
+        if not (is_profiler_on() or torch._C._len_torch_dispatch_stack()):
             return function(*args)
         with unrecorded():
             return function(*args)
@@ -161,7 +161,7 @@ class Patches:
     def guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         return partial(self.run, hook)
 
-    def listen(self, owner: Any, name: str, before: Callable[..., After]) -> None:
+    def listen(self, owner: Any, name: str, before: Callable[..., AfterHook]) -> None:
         """Hook a function: call `before(args, kwargs)` ahead of each call of `owner.name`.
 
         If that returns a function, it is then given the call's result, or None if the call raised.

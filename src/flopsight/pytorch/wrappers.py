@@ -61,7 +61,7 @@ def has_base_class(module: object, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(module).__mro__)
 
 
-def pretrained(module: nn.Module) -> nn.Module | None:
+def find_transformers_model(module: nn.Module) -> nn.Module | None:
     """The transformers model that is all of `module`, but for wrappers and adapters."""
     module = unwrap(module)
     if has_base_class(module, "PeftModel"):
@@ -79,7 +79,9 @@ def class_name(module: nn.Module) -> str:
 def argument_names(module: nn.Module) -> list[str]:
     """The names of the arguments that `forward` takes by position."""
     try:
-        parameters = signature(type(pretrained(module) or unwrap(module)).forward).parameters
+        parameters = signature(
+            type(find_transformers_model(module) or unwrap(module)).forward
+        ).parameters
     except (AttributeError, TypeError, ValueError):
         return []  # TorchScript has its own kind of `forward`.
     return [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]

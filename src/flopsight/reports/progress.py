@@ -12,7 +12,7 @@ from flopsight.reports.document import printable
 Item = TypeVar("Item")
 
 
-def counted(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
+def with_progress_bar(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
     """Yield the items, with a bar that counts them."""
     console = Console(stderr=True, force_jupyter=False)
     if not console.is_terminal:
@@ -28,7 +28,7 @@ def counted(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
 
 
 @contextmanager
-def fraction(label: str) -> Iterator[Callable[[float], None]]:
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
     """Show a bar, and yield a function that sets it to the share that is done."""
     console = Console(stderr=True, force_jupyter=False)
     if not console.is_terminal:
@@ -43,7 +43,7 @@ def fraction(label: str) -> Iterator[Callable[[float], None]]:
 
 
 @contextmanager
-def status(*, quiet: bool = False) -> Iterator[Callable[[str], None]]:
+def status_line(*, quiet: bool = False) -> Iterator[Callable[[str], None]]:
     """Show a status line, and yield a function that sets its text.
 
     Only that function redraws it, since a drawing thread would take time from a measurement.

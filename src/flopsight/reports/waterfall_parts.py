@@ -33,7 +33,7 @@ MEMORY = {kind: f"memory-{kind.replace('memory', 'other')}" for kind in MEMORY_B
 BELOW_PEAK = {group: f"{group}-below-peak" for group in (MATMUL, ATTENTION)}
 
 # Each part's label, in the waterfall's order.
-WORDS = {
+PART_LABELS = {
     **{name: name for name in OUTSIDE},
     GENERATION: "generation, beyond its arithmetic",
     FROZEN: "frozen models, beyond their arithmetic",

@@ -43,7 +43,7 @@ def read(path: Path) -> Benchmark:
         raise InputError(f"{path} is damaged ({error}). Copy it again, or measure.") from None
 
 
-class Saver:
+class BenchmarkSaver:
     """Saves a benchmark as it grows: to `out` if that ends in .json, or else to a new file in it.
 
     Whether the place can be written to is checked at once, before anything is measured.

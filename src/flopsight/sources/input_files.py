@@ -11,7 +11,7 @@ from flopsight.sources.benchmark_file import is_benchmark
 from flopsight.sources.profiler.stream import is_trace
 from flopsight.sources.record import folder
 from flopsight.sources.record.format import is_record
-from flopsight.sources.text_blocks import Text
+from flopsight.sources.text_blocks import TextInput
 
 MOST_FILES = 100_000
 _TRACE_SUFFIXES = (".json", ".gz", ".trace")
@@ -23,12 +23,12 @@ class InputFiles(NamedTuple):
 
     records: list[Path]
     traces: list[Path]
-    logs: list[Text]
-    counters: list[tuple[str, Text]]
+    logs: list[TextInput]
+    counters: list[tuple[str, TextInput]]
     benchmarks: list[Path]
 
 
-def sort_out(paths: Sequence[Path]) -> InputFiles:
+def classify_inputs(paths: Sequence[Path]) -> InputFiles:
     files = InputFiles([], [], [], [], [])
     text_paths: list[Path] = []
     for path in paths:
@@ -48,7 +48,7 @@ def sort_out(paths: Sequence[Path]) -> InputFiles:
                 text_paths.append(path)
         except OSError as error:
             raise cannot_read(path, error) from None
-    for text in map(Text, _distinct(text_paths)):
+    for text in map(TextInput, _distinct(text_paths)):
         # Only text and traces need numpy.
         from flopsight.sources.counters.read import detect_tool
 

@@ -15,7 +15,7 @@ _PIECE = 2**13
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 
 
-class Text:
+class TextInput:
     """A file or a pipe whose first block can be looked at before all of it is read.
 
     A pipe can be read only once, so its first block is kept. A file is opened when needed.

@@ -196,7 +196,7 @@ def test_an_old_llama_cpp_server_whose_mean_is_rounded():
         figures["n_busy_slots_per_decode"] = f"{2 - 5e7 / passes:.6g}"
         return servers.read("".join(f"llamacpp:{k} {v}\n" for k, v in figures.items()), "")
 
-    differ = servers.Differ(reading(10**8))
+    differ = servers.ServedTracker(reading(10**8))
     assert {differ.since(reading(10**8 + 100 * n), n, 1).decoded_tokens for n in range(1, 9)} == {
         200
     }

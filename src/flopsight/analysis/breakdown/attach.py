@@ -6,7 +6,7 @@ from dataclasses import replace
 from flopsight.analysis.attached_evidence import AttachedEvidence
 from flopsight.analysis.breakdown.fixes import rank_fixes
 from flopsight.analysis.breakdown.waterfall import Waterfall, run_waterfall
-from flopsight.analysis.clock_ceiling import Limits, find_ceiling
+from flopsight.analysis.clock_ceiling import DeviceLimits, find_ceiling
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
@@ -14,7 +14,7 @@ from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.quantities import speed
 from flopsight.reports import waterfall_parts
 from flopsight.reports.report import Report
-from flopsight.reports.results.breakdown import Breakdown, Bubble, Operator, Straggler
+from flopsight.reports.results.breakdown import Breakdown, Bubble, OperatorTotals, Straggler
 from flopsight.sources.profiler.profile import Profile
 
 _MOST_OPERATORS = 15
@@ -149,7 +149,7 @@ def _bubble(profile: Profile) -> Bubble | None:
 
 
 def _attach_profile(
-    report: Report, breakdown: Breakdown, profile: Profile, limits: Limits
+    report: Report, breakdown: Breakdown, profile: Profile, limits: DeviceLimits
 ) -> Report:
     """The ranks, operators and collectives that are behind the waterfall."""
     device = limits.device(report.device)
@@ -171,7 +171,7 @@ def _attach_profile(
     )
 
 
-def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Operator]:
+def _operators(report: Report, profile: Profile, limits: DeviceLimits) -> Iterator[OperatorTotals]:
     """The costliest operators, each against its roofline.
 
     On that, a call takes the longer of its FLOPs at the peak and its bytes at the bandwidth.
@@ -191,7 +191,7 @@ def _operators(report: Report, profile: Profile, limits: Limits) -> Iterator[Ope
             "memory": moved_bytes / bandwidth if bandwidth else 0,
         }
         bound = max(least_s, key=least_s.__getitem__)
-        yield Operator(
+        yield OperatorTotals(
             name=call.name,
             shapes=call.shapes,
             dtype=call.dtype,

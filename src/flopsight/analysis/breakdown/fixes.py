@@ -9,8 +9,8 @@ from flopsight.analysis.breakdown.waterfall import Waterfall
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ATTENTION, MATMUL, SEND_RECV
-from flopsight.core.quantities import clipped, duration, percent, plural, points, shapes, speed
-from flopsight.core.rank_names import named
+from flopsight.core.quantities import duration, percent, plural, points, shapes, shorten_name, speed
+from flopsight.core.rank_names import name_ranks
 from flopsight.reports.results.breakdown import Bubble, Fix, Straggler
 from flopsight.reports.waterfall_parts import (
     BELOW_PEAK,
@@ -26,13 +26,13 @@ from flopsight.reports.waterfall_parts import (
     OTHER_IDLE,
     OUTSIDE,
     PADDING,
+    PART_LABELS,
     RECOMPUTE,
     SYNC,
     UNEXPLAINED,
     WAIT,
-    WORDS,
 )
-from flopsight.sources.profiler.profile import Call, Profile, Spent
+from flopsight.sources.profiler.profile import OperatorTime, Profile, ProfiledOperator
 
 # A loss is worth naming if it is over this share of the steps' time.
 _LEAST_SHARE = 0.05
@@ -212,7 +212,7 @@ class _TraceLosses:
         sends = any(each.name == SEND_RECV and each.exposed_s for each in self.profile.collectives)
         return f"{action} {_OVERLAP_ADVICE[SEND_RECV]}" if sends and not self.bubble else action
 
-    def _costliest(self, *parts: str) -> list[tuple[Call, Spent]]:
+    def _costliest(self, *parts: str) -> list[tuple[ProfiledOperator, OperatorTime]]:
         operators = [item for item in self.profile.operators.items() if item[0].part in parts]
         return sorted(operators, key=lambda item: -item[1].seconds)
 
@@ -221,10 +221,10 @@ class _TraceLosses:
         message = (
             f"Rank {worst.rank} comes late to its collectives, and keeps the others waiting for "
             f"{duration(worst.delay_s)} a step, {self._share(self.straggler_s)}. Its largest "
-            f"excess over them is '{WORDS[self.profile.slow_part or UNEXPLAINED]}'."
+            f"excess over them is '{PART_LABELS[self.profile.slow_part or UNEXPLAINED]}'."
         )
         if others:
-            message += f" Slow too: {named([other.rank for other in others]).lower()}."
+            message += f" Slow too: {name_ranks([other.rank for other in others]).lower()}."
         action = "Look at that rank's data, clocks and host. If it is the node, swap it."
         if (self.profile.steps or 0) < 2:
             message += " With one step, its profiler may just have started later."
@@ -367,10 +367,10 @@ class _TraceLosses:
         )
 
 
-def _describe(call: Call, spent: Spent) -> str:
-    text = f"{clipped(call.name, _LONGEST_NAME)} {shapes(call.shapes)}".strip()
+def _describe(call: ProfiledOperator, spent: OperatorTime) -> str:
+    text = f"{shorten_name(call.name, _LONGEST_NAME)} {shapes(call.shapes)}".strip()
     if call.flops:
         text += f" at {speed(call.flops * spent.calls / spent.seconds)}"
     if spent.kernel != call.name:
-        text += f" (kernel {clipped(spent.kernel, _LONGEST_NAME)})"
+        text += f" (kernel {shorten_name(spent.kernel, _LONGEST_NAME)})"
     return text

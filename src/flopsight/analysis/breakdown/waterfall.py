@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from flopsight.analysis.run import Hardware, Run
 from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.reports import waterfall_parts
-from flopsight.reports.results.breakdown import Part
+from flopsight.reports.results.breakdown import WaterfallPart
 from flopsight.reports.results.training import ComponentShare, LostTime, RunTotals
 from flopsight.reports.waterfall_parts import MODEL, UNEXPLAINED
 from flopsight.sources.profiler.profile import Profile
@@ -49,15 +49,15 @@ class Waterfall:
             seconds -= taken
         return seconds
 
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[WaterfallPart, ...]:
         return tuple(
-            Part(
+            WaterfallPart(
                 name=name,
                 seconds=self.seconds[name],
                 share=self.seconds[name] / self.window_s,
                 measured=name not in self.modelled,
             )
-            for name in waterfall_parts.WORDS
+            for name in waterfall_parts.PART_LABELS
             if self.seconds[name] > _ROUNDING * self.window_s or name == UNEXPLAINED
         )
 

@@ -14,7 +14,7 @@ from flopsight.core.quantities import duration
 from flopsight.reports.report import Noise
 from flopsight.reports.result import Gate
 from flopsight.reports.results.benchmark import Benchmark
-from flopsight.reports.results.comparison import Check, Compared
+from flopsight.reports.results.comparison import BasisCheck, ComparisonResult
 
 _NO_VERDICT_CODES = (Code.WRONG_PRODUCT, Code.DOES_NOT_FIT, Code.INTERRUPTED)
 _DOUBTS = {
@@ -61,14 +61,14 @@ def _settings(benchmark: Benchmark) -> dict[str, str]:
     return settings | {"window": duration(benchmark.duration_s), **benchmark.software}
 
 
-def _checks(a: Benchmark, b: Benchmark) -> Iterator[Check]:
+def _checks(a: Benchmark, b: Benchmark) -> Iterator[BasisCheck]:
     before, after = _settings(a), _settings(b)
     for name in before | after:
         old, new = before.get(name), after.get(name)
-        yield Check(name=name, status=SAME if old == new else DIFFERS, before=old, after=new)
+        yield BasisCheck(name=name, status=SAME if old == new else DIFFERS, before=old, after=new)
 
 
-def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
+def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> ComparisonResult:
     """The change from `a` to `b` in each figure that both measured."""
     if a.kind != b.kind:
         raise InputError(f"one is `bench {a.kind}` and one `bench {b.kind}`. Give two of one kind.")
@@ -97,7 +97,7 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
         for name, side in zip(names, (a, b), strict=True)
         for f in side.findings
     )
-    return Compared(
+    return ComparisonResult(
         findings=tuple(doubts),
         before=names[0],
         after=names[1],
@@ -113,12 +113,12 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> Compared:
     )
 
 
-def gate(compared: Compared, after: Benchmark, most: float) -> Gate:
+def gate(compared: ComparisonResult, after: Benchmark, most: float) -> Gate:
     """The gate of --max-regression, on the sustained figure that surely lost the most."""
     if fault := next((f for f in after.findings if f.code in _NO_VERDICT_CODES), None):
         raise InputError(f"--max-regression cannot judge {compared.after}: {fault.message}")
     sustained = [change for change in compared.changes if change.interval] or compared.changes
     worst = min(sustained, key=lambda change: (outcome(change) != "worse", change.change))
     by_worst = replace(compared, metric=worst.name, change=worst.change, outcome=outcome(worst))
-    result = gates.most_regression(by_worst, most)
+    result = gates.max_regression_gate(by_worst, most)
     return replace(result, message=f"{worst.name}: {result.message}")

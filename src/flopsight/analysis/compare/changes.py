@@ -6,21 +6,21 @@ from typing import Literal
 
 from flopsight.analysis import noise
 from flopsight.analysis.compare.checks import DIFFERS, SAME, CommonBasis, common_basis
+from flopsight.analysis.compare.compared_report import ComparedReport
 from flopsight.analysis.compare.differences import difference_findings
-from flopsight.analysis.compare.side import Side
 from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ATTENTION, MATMUL
 from flopsight.hardware.device import Device
 from flopsight.reports.report import Noise
-from flopsight.reports.results.comparison import Change, Compared, Move
+from flopsight.reports.results.comparison import ComparisonResult, MetricChange, WaterfallChange
 from flopsight.reports.waterfall_parts import (
     BELOW_PEAK,
     MODEL,
     OUTSIDE,
+    PART_LABELS,
     UNEXPLAINED,
     UNREACHABLE,
-    WORDS,
 )
 
 _MFU = "mfu"
@@ -60,8 +60,12 @@ _NO_INTERVAL = Code.NO_INTERVAL.warning(
 
 
 def compare(
-    a: Side, b: Side, names: tuple[str, str], convention: str | None, devices: Sequence[Device]
-) -> Compared:
+    a: ComparedReport,
+    b: ComparedReport,
+    names: tuple[str, str],
+    convention: str | None,
+    devices: Sequence[Device],
+) -> ComparisonResult:
     """The change from `a` to `b`, led by the figure that best means the same for both."""
     basis = common_basis(a, b, convention)
     before, after = _figures(a, basis), _figures(b, basis)
@@ -82,7 +86,7 @@ def compare(
             replace(f, message=f"{word}: {f.message}") for f in side.findings if f.code in _DOUBTS
         )
     is_alike = all(basis.status(name) != DIFFERS for name in ("counting", "window", "model"))
-    return Compared(
+    return ComparisonResult(
         findings=by_severity(findings),
         before=names[0],
         after=names[1],
@@ -100,16 +104,16 @@ def compare(
 
 def change_of(
     name: str, before: float, after: float, before_noise: Noise | None, after_noise: Noise | None
-) -> Change:
+) -> MetricChange:
     """The relative change in one figure, with its 95% interval if both noises are known."""
     ratios = noise.interval(after / before, before_noise, after_noise)
     interval = (ratios[0] - 1, ratios[1] - 1) if ratios else None
-    return Change(
+    return MetricChange(
         name=name, before=before, after=after, change=after / before - 1, interval=interval
     )
 
 
-def outcome(change: Change | None) -> Literal["better", "worse", "noise", "unknown"]:
+def outcome(change: MetricChange | None) -> Literal["better", "worse", "noise", "unknown"]:
     if change is None:
         return "unknown"
     low, high = change.interval or (change.change, change.change)
@@ -119,7 +123,7 @@ def outcome(change: Change | None) -> Literal["better", "worse", "noise", "unkno
     return "better" if (change.change > 0) == higher_is_better else "worse"
 
 
-def _mfu_factor(side: Side, basis: CommonBasis) -> float:
+def _mfu_factor(side: ComparedReport, basis: CommonBasis) -> float:
     """The factor from a side's own MFU to its MFU on the common basis."""
     factor = side.convention_factor(basis.convention) if basis.convention else 1
     if basis.peak and side.peak_flops_per_s:
@@ -127,7 +131,7 @@ def _mfu_factor(side: Side, basis: CommonBasis) -> float:
     return factor
 
 
-def _figures(side: Side, basis: CommonBasis) -> dict[str, float]:
+def _figures(side: ComparedReport, basis: CommonBasis) -> dict[str, float]:
     """The figures that a side has, on the common basis, by their JSON keys."""
     device_token_rate = side.tokens_per_s_per_device
     if not device_token_rate and side.tokens_per_s and side.num_devices:
@@ -148,7 +152,7 @@ def _figures(side: Side, basis: CommonBasis) -> dict[str, float]:
     return {name: value for name, value in figures.items() if value}
 
 
-def _fair_metrics(a: Side, b: Side, basis: CommonBasis) -> list[str]:
+def _fair_metrics(a: ComparedReport, b: ComparedReport, basis: CommonBasis) -> list[str]:
     """The figures that mean the same on both sides, the most telling first."""
     lengths_differ = a.seq_len and b.seq_len and abs(a.seq_len / b.seq_len - 1) > _LENGTH_TOLERANCE
     if basis.status("model") == DIFFERS or lengths_differ:
@@ -169,7 +173,9 @@ def _fair_metrics(a: Side, b: Side, basis: CommonBasis) -> list[str]:
     return [*speeds, _FLOP_RATE]
 
 
-def _waterfall_moves(a: Side, b: Side, basis: CommonBasis) -> list[Move]:
+def _waterfall_moves(
+    a: ComparedReport, b: ComparedReport, basis: CommonBasis
+) -> list[WaterfallChange]:
     """The parts whose share changed, the most first, and the model's arithmetic last.
 
     Only a side with traces can see inside a step, so both must have them, or neither.
@@ -185,11 +191,11 @@ def _waterfall_moves(a: Side, b: Side, basis: CommonBasis) -> list[Move]:
         _merge_into(before, _remainder_part(a), UNREACHABLE)
         _merge_into(after, _remainder_part(b), UNREACHABLE)
     moves = []
-    for name in WORDS:
+    for name in PART_LABELS:
         old, new = before.get(name, 0.0), after.get(name, 0.0)
         if abs(new - old) >= _LEAST_MOVE:
             moves.append(
-                Move(
+                WaterfallChange(
                     name=name,
                     before=old,
                     after=new,
@@ -202,7 +208,7 @@ def _waterfall_moves(a: Side, b: Side, basis: CommonBasis) -> list[Move]:
 
 
 def _shares(
-    side: Side, mfu_factor: float, steps_only: bool, both_have_mfu: bool
+    side: ComparedReport, mfu_factor: float, steps_only: bool, both_have_mfu: bool
 ) -> dict[str, float]:
     """A side's waterfall on the common basis, as shares that add up to one."""
     shares = {p.name: p.share for p in side.waterfall if not steps_only or _is_in_a_step(p.name)}
@@ -217,7 +223,7 @@ def _shares(
     return {name: share / total for name, share in shares.items()}
 
 
-def _remainder_part(side: Side) -> str:
+def _remainder_part(side: ComparedReport) -> str:
     """The part that holds the kernels' time beyond the model's arithmetic."""
     return BELOW_PEAK[MATMUL] if side.traces else UNEXPLAINED
 
@@ -230,7 +236,7 @@ def _is_in_a_step(part: str) -> bool:
     return part not in OUTSIDE or part == "data"
 
 
-def _seconds_per_step(side: Side, shares: dict[str, float], part: str) -> float | None:
+def _seconds_per_step(side: ComparedReport, shares: dict[str, float], part: str) -> float | None:
     steps_share = sum(share for name, share in shares.items() if _is_in_a_step(name))
     if not (side.step_time_s and steps_share):
         return None

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from flopsight.analysis.compare.side import Side
+from flopsight.analysis.compare.compared_report import ComparedReport
 from flopsight.core.errors import InputError
 from flopsight.core.quantities import percent, plural, short, si, speed
-from flopsight.reports.results.comparison import Check
+from flopsight.reports.results.comparison import BasisCheck
 
 Status = Literal["same", "rescored", "differs", "unknown"]
 SAME: Status = "same"
@@ -28,18 +28,20 @@ class CommonBasis(NamedTuple):
 
     convention: str | None
     peak: float | None
-    checks: tuple[Check, ...]
+    checks: tuple[BasisCheck, ...]
 
     def status(self, name: str) -> str:
         return next(check.status for check in self.checks if check.name == name)
 
 
-def common_basis(a: Side, b: Side, asked: str | None) -> CommonBasis:
+def common_basis(a: ComparedReport, b: ComparedReport, asked: str | None) -> CommonBasis:
     """`asked` is the convention that the user chose."""
 
-    def check(name: str, status: Status, describe: Callable[[Side], str | None]) -> Check:
+    def check(
+        name: str, status: Status, describe: Callable[[ComparedReport], str | None]
+    ) -> BasisCheck:
         before, after = describe(a) or None, describe(b) or None
-        return Check(name=name, status=status, before=before, after=after)
+        return BasisCheck(name=name, status=status, before=before, after=after)
 
     convention = _common_convention(a, b, asked)
     chip = _field_status(a, b, "device", "device_name")
@@ -72,7 +74,9 @@ def common_basis(a: Side, b: Side, asked: str | None) -> CommonBasis:
     return CommonBasis(convention, common_peak, checks)
 
 
-def _field_status(a: Side, b: Side, *fields: str, tolerance: float = _TOLERANCE) -> Status:
+def _field_status(
+    a: ComparedReport, b: ComparedReport, *fields: str, tolerance: float = _TOLERANCE
+) -> Status:
     """Whether the sides agree in those of the `fields` that both have."""
 
     def agree(before: object, after: object) -> bool:
@@ -87,7 +91,7 @@ def _field_status(a: Side, b: Side, *fields: str, tolerance: float = _TOLERANCE)
     return SAME if all(agreements) else DIFFERS
 
 
-def _common_convention(a: Side, b: Side, asked: str | None) -> str | None:
+def _common_convention(a: ComparedReport, b: ComparedReport, asked: str | None) -> str | None:
     common = [name for name in a.conventions() if name in b.conventions()]
     if asked and asked not in common:
         listed = f"They share {', '.join(common)}" if common else "They share none"
@@ -99,7 +103,7 @@ def _common_convention(a: Side, b: Side, asked: str | None) -> str | None:
     return next((name for name in (*_PREFERRED_CONVENTIONS, *common) if name in common), None)
 
 
-def _counting_status(a: Side, b: Side, common_convention: str | None) -> Status:
+def _counting_status(a: ComparedReport, b: ComparedReport, common_convention: str | None) -> Status:
     # Only a meter sees which positions are padding.
     is_padded = max(a.padding_share or 0, b.padding_share or 0) > _TOLERANCE
     if is_padded and bool(a.record) != bool(b.record):
@@ -108,24 +112,24 @@ def _counting_status(a: Side, b: Side, common_convention: str | None) -> Status:
     return RESCORED if common_convention and status == DIFFERS else status
 
 
-def _describe_counting(side: Side) -> str | None:
+def _describe_counting(side: ComparedReport) -> str | None:
     if side.convention and side.padding_share:
         return f"{side.convention}, less {percent(side.padding_share)} padding"
     return side.convention
 
 
-def _describe_peak(side: Side) -> str | None:
+def _describe_peak(side: ComparedReport) -> str | None:
     return speed(side.peak_flops_per_s) if side.peak_flops_per_s else None
 
 
-def _describe_device(side: Side) -> str | None:
+def _describe_device(side: ComparedReport) -> str | None:
     name = side.device_name if side.device in (None, "cpu") else side.device
     if not side.num_devices:
         return name
     return f"{side.num_devices} × {name}" if name else plural(side.num_devices, "device")
 
 
-def _describe_model(side: Side) -> str:
+def _describe_model(side: ComparedReport) -> str:
     phrases = [side.model]
     if side.params:
         phrases.append(f"{short(side.params)} parameters")
@@ -136,7 +140,7 @@ def _describe_model(side: Side) -> str:
     return ", ".join(filter(None, phrases))
 
 
-def _describe_batch(side: Side) -> str:
+def _describe_batch(side: ComparedReport) -> str:
     if not side.tokens_per_step and side.global_batch:
         return plural(side.global_batch, "sequence")
     if not side.tokens_per_step and side.step_flops:

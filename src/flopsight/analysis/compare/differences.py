@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from flopsight.analysis.compare.checks import DIFFERS, RESCORED, CommonBasis
-from flopsight.analysis.compare.side import Side
+from flopsight.analysis.compare.compared_report import ComparedReport
 from flopsight.core.dtypes import BITS
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import speed
 from flopsight.hardware.device import Device
-from flopsight.reports.results.comparison import Check
+from flopsight.reports.results.comparison import BasisCheck
 
 # It is worth saying that a peak outgrew the bandwidth if it grew this many times as much.
 _LEAST_IMBALANCE = 1.2
@@ -41,7 +41,7 @@ _ADVICE = {
 
 
 def difference_findings(
-    a: Side, b: Side, basis: CommonBasis, devices: Sequence[Device]
+    a: ComparedReport, b: ComparedReport, basis: CommonBasis, devices: Sequence[Device]
 ) -> Iterator[Finding]:
     for check in basis.checks:
         if advice := _consequence_and_action(check, a, b, basis, devices):
@@ -54,7 +54,11 @@ def difference_findings(
 
 
 def _consequence_and_action(
-    check: Check, a: Side, b: Side, basis: CommonBasis, devices: Sequence[Device]
+    check: BasisCheck,
+    a: ComparedReport,
+    b: ComparedReport,
+    basis: CommonBasis,
+    devices: Sequence[Device],
 ) -> tuple[str, str] | None:
     if check.status == RESCORED:
         how = f"on {speed(basis.peak or 0)}" if check.name == "peak" else f"by {basis.convention}"
@@ -87,7 +91,7 @@ def _consequence_and_action(
     return _ADVICE.get(check.name)
 
 
-def _bandwidth_note(a: Side, b: Side, devices: Sequence[Device]) -> str:
+def _bandwidth_note(a: ComparedReport, b: ComparedReport, devices: Sequence[Device]) -> str:
     """Why the same code reads lower on a device whose peak outgrew its memory bandwidth."""
     by_id = {device.id: device for device in devices}
     if a.device not in by_id or b.device not in by_id:

@@ -4,17 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from flopsight.analysis.clock_ceiling import Limits
+from flopsight.analysis.clock_ceiling import DeviceLimits
 from flopsight.analysis.counters import diagnosis, power
-from flopsight.analysis.counters.readings import Parts, summarize_counters
-from flopsight.core.counters import POWER, Counters, Gpu, Use, mean
+from flopsight.analysis.counters.readings import DeviceLookup, summarize_counters
+from flopsight.core.counters import POWER, Counters, Gpu, GpuUsage, mean_reading
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.peak import utilization
-from flopsight.core.quantities import clipped, percent
-from flopsight.hardware.catalogue import printed
+from flopsight.core.quantities import percent, shorten_name
+from flopsight.hardware.catalogue import find_printed_name
 from flopsight.reports.report import Report
-from flopsight.reports.results.counters import GpuReadings, HardwareCounters, PowerFit, Readings
+from flopsight.reports.results.counters import (
+    CounterReadings,
+    GpuReadings,
+    HardwareCounters,
+    PowerFit,
+)
 
 METER = "the meter"
 # For each tool, what to enable for tensor activity and for the SM clock.
@@ -36,7 +41,7 @@ _NO_FIT = Code.NO_POWER_FIT.warning(
 )
 
 
-def attach_counters(report: Report, counters: Counters | None, limits: Limits) -> Report:
+def attach_counters(report: Report, counters: Counters | None, limits: DeviceLimits) -> Report:
     """The report with what the counters show, and with any way in which they contradict it."""
     if counters is None:
         return replace(report, hardware_counters=HardwareCounters())
@@ -59,7 +64,7 @@ def attach_counters(report: Report, counters: Counters | None, limits: Limits) -
     family = (report.device or "").partition("-")[0]
     other_devices = [d for d in devices if d and family and d.partition("-")[0] != family]
     jobs = sorted({use.job[0] for use in uses if use.job})
-    slow = diagnosis.slow_ones(uses, lookup)
+    slow = diagnosis.find_slow_gpus(uses, lookup)
     if other_devices and len(other_devices) == len(devices):
         findings.append(_other_device(min(other_devices), report.device))
     elif len(jobs) <= 1 or counters.chosen:
@@ -70,12 +75,12 @@ def attach_counters(report: Report, counters: Counters | None, limits: Limits) -
         findings += _ofu_findings(counters, readings)
     findings += _activity_findings(uses)
     job_peak = None if other_devices else report.peak_flops_per_s
-    findings += diagnosis.throttling(uses, lookup, job_peak)
+    findings += diagnosis.throttling_findings(uses, lookup, job_peak)
     if all(finding.code != Code.STRAGGLER for finding in report.findings):
-        findings += diagnosis.straggling(slow, report.mfu or readings.busy_ofu, None)
+        findings += diagnosis.straggler_findings(slow, report.mfu or readings.busy_ofu, None)
 
     only_device = next(iter(devices)) if len(devices) == 1 else None
-    busy_w = mean(uses, POWER, busy=True)
+    busy_w = mean_reading(uses, POWER, busy=True)
     rate = report.tokens_per_s_per_device
     section = replace(
         section,
@@ -89,21 +94,21 @@ def attach_counters(report: Report, counters: Counters | None, limits: Limits) -
     return replace(report, hardware_counters=section, findings=by_severity(findings))
 
 
-def _activity_findings(uses: Sequence[Use]) -> Iterator[Finding]:
+def _activity_findings(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
     """Each job is diagnosed by itself, and named if there are several."""
-    by_job: dict[tuple[str, ...], list[Use]] = defaultdict(list)
+    by_job: dict[tuple[str, ...], list[GpuUsage]] = defaultdict(list)
     for use in uses:
         by_job[use.job].append(use)
     for job, job_uses in by_job.items():
-        prefix = f"{clipped(job[0], 80)}: " if job and len(by_job) > 1 else ""
-        for finding in diagnosis.of_activity(job_uses):
+        prefix = f"{shorten_name(job[0], 80)}: " if job and len(by_job) > 1 else ""
+        for finding in diagnosis.activity_findings(job_uses):
             yield replace(finding, message=prefix + finding.message)
 
 
 def _gpu_readings(
-    uses: Sequence[Use], lookup: Parts, slower_by: Mapping[Gpu, float]
+    uses: Sequence[GpuUsage], lookup: DeviceLookup, slower_by: Mapping[Gpu, float]
 ) -> tuple[GpuReadings, ...]:
-    by_gpu: dict[Gpu, list[Use]] = defaultdict(list)
+    by_gpu: dict[Gpu, list[GpuUsage]] = defaultdict(list)
     for use in uses:
         by_gpu[use.gpu].append(use)
     gpus = (
@@ -118,12 +123,12 @@ def _gpu_readings(
     return tuple(sorted(gpus, key=lambda gpu: (len(gpu.name), gpu.name)))
 
 
-def _power_fits(counters: Counters, lookup: Parts) -> Iterator[PowerFit]:
+def _power_fits(counters: Counters, lookup: DeviceLookup) -> Iterator[PowerFit]:
     """A line of watts against MFU, and one against OFU, for each device that has the points."""
     groups: dict[tuple[str | None, str], list[tuple[float, float]]] = defaultdict(list)
     for model, pairs in counters.measured.items():
         # A table's own name for a device is never replaced by another's.
-        device = printed(model, lookup.catalogue)
+        device = find_printed_name(model, lookup.catalogue)
         groups[device.id if device else model or None, "mfu"] += pairs
     for model, pairs in counters.watts.items():
         if rated_hz := lookup.rated(model):
@@ -132,7 +137,7 @@ def _power_fits(counters: Counters, lookup: Parts) -> Iterator[PowerFit]:
     return filter(None, (power.fit_power(*key, pairs) for key, pairs in groups.items()))
 
 
-def _mfu_findings(report: Report, readings: Readings) -> Iterator[Finding]:
+def _mfu_findings(report: Report, readings: CounterReadings) -> Iterator[Finding]:
     """Where an MFU contradicts the OFU. The counters miss fp32, which needs no tensor cores."""
     ofu = readings.ofu if readings.busy_ofu is None else readings.busy_ofu
     if ofu is None or "fp32" in (report.dtype or ""):
@@ -143,7 +148,7 @@ def _mfu_findings(report: Report, readings: Readings) -> Iterator[Finding]:
         figures["The log's MFU"] = logged.reported_mfu or by_rate
     for what, figure in figures.items():
         if figure:
-            yield from diagnosis.mismatch(what, figure, ofu)
+            yield from diagnosis.mismatch_findings(what, figure, ofu)
     if report.mfu:
         yield from diagnosis.uncounted_work_findings(
             report.mfu, report.hfu, 1 - (report.padding_share or 0), ofu
@@ -152,8 +157,8 @@ def _mfu_findings(report: Report, readings: Readings) -> Iterator[Finding]:
 
 def _several_jobs(jobs: Sequence[str]) -> Finding:
     return Code.SEVERAL_JOBS.warning(
-        message=f"The counters are of several jobs ({clipped(', '.join(jobs), 200)}), so they are "
-        "not set against this one's figure.",
+        message=f"The counters are of several jobs ({shorten_name(', '.join(jobs), 200)}), so "
+        "they are not set against this one's figure.",
         action="Give --job-name, with this one's names.",
     )
 
@@ -166,7 +171,7 @@ def _other_device(counters_device: str, job_device: str | None) -> Finding:
     )
 
 
-def _ofu_findings(counters: Counters, readings: Readings) -> Iterator[Finding]:
+def _ofu_findings(counters: Counters, readings: CounterReadings) -> Iterator[Finding]:
     """Why the counters give no OFU, or one that is in doubt."""
     tensor, clock = _FIELDS_TO_ENABLE.get(counters.tool, ("tensor activity", "the SM clock"))
     if readings.ofu is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median_high
 from typing import NamedTuple
 
-from flopsight.analysis.counters.readings import Parts, ofu
+from flopsight.analysis.counters.readings import DeviceLookup, ofu
 from flopsight.core.counters import (
     CLOCK,
     DRAM,
@@ -15,8 +15,8 @@ from flopsight.core.counters import (
     TENSOR,
     THROTTLED,
     UTIL,
-    Use,
-    mean,
+    GpuUsage,
+    mean_reading,
 )
 from flopsight.core.finding import Finding, Severity
 from flopsight.core.finding_codes import Code
@@ -51,10 +51,10 @@ _THROTTLE_CAUSES = {
 }
 
 
-class Slow(NamedTuple):
+class SlowGpu(NamedTuple):
     """A GPU that is slower than its peers, the `share` by which it is, and the evidence."""
 
-    use: Use
+    use: GpuUsage
     share: float
     why: str
 
@@ -63,11 +63,11 @@ def _is_far_above(high: float, low: float) -> bool:
     return high > _MISMATCH_FACTOR * low and high - low >= _MISMATCH_POINTS - 1e-9
 
 
-def _busy_mean(use: Use, name: str) -> float:
-    return mean([use], name, busy=True) or 0
+def _busy_mean(use: GpuUsage, name: str) -> float:
+    return mean_reading([use], name, busy=True) or 0
 
 
-def mismatch(what: str, figure: float, busy_ofu: float) -> Iterator[Finding]:
+def mismatch_findings(what: str, figure: float, busy_ofu: float) -> Iterator[Finding]:
     """A warning if an MFU, which `what` names, is more than the tensor cores can have done."""
     if _is_far_above(figure, busy_ofu):
         yield Code.COUNTER_MISMATCH.warning(
@@ -95,9 +95,11 @@ def uncounted_work_findings(
         )
 
 
-def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
+def activity_findings(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
     """Warnings for GPUs that are busy while their tensor cores do little."""
-    util, sms, tensor, dram = (mean(uses, name, busy=True) for name in (UTIL, SM, TENSOR, DRAM))
+    util, sms, tensor, dram = (
+        mean_reading(uses, name, busy=True) for name in (UTIL, SM, TENSOR, DRAM)
+    )
     if tensor is None:
         return
     if util and util >= _ALWAYS_BUSY and tensor < _BARELY_ACTIVE:
@@ -107,7 +109,7 @@ def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
             f"{percent(tensor)} of the time. {cause}",
             action="Look for a hung or waiting collective, tiny kernels, or matmuls in fp32.",
         )
-    elif (stuck := mean(uses, STUCK, busy=True) or 0) >= _OFTEN_STUCK:
+    elif (stuck := mean_reading(uses, STUCK, busy=True) or 0) >= _OFTEN_STUCK:
         yield Code.BUSY_NOT_COMPUTING.warning(
             message=f"For {percent(stuck)} of their busy time, kernels always run and the tensor "
             "cores stand still, as when a job hangs.",
@@ -123,12 +125,12 @@ def of_activity(uses: Sequence[Use]) -> Iterator[Finding]:
         )
 
 
-def _gpu_names(uses: Sequence[Use]) -> str:
+def _gpu_names(uses: Sequence[GpuUsage]) -> str:
     names = ", ".join(use.gpu.name for use in uses[:_MOST_NAMED])
     return f"{names} and {len(uses) - _MOST_NAMED:,} more" if len(uses) > _MOST_NAMED else names
 
 
-def _throttle_cause(use: Use, lookup: Parts) -> tuple[str, Severity] | None:
+def _throttle_cause(use: GpuUsage, lookup: DeviceLookup) -> tuple[str, Severity] | None:
     """What holds a GPU's clock down, if anything does, and how grave that is."""
     for reason, cause in _THROTTLE_CAUSES.items():
         if _busy_mean(use, THROTTLED + reason) > _OFTEN_THROTTLED:
@@ -149,16 +151,18 @@ def _throttle_cause(use: Use, lookup: Parts) -> tuple[str, Severity] | None:
     return "heat, a power limit or a set clock", "warning"
 
 
-def throttling(uses: Sequence[Use], lookup: Parts, peak: float | None = None) -> Iterator[Finding]:
+def throttling_findings(
+    uses: Sequence[GpuUsage], lookup: DeviceLookup, peak: float | None = None
+) -> Iterator[Finding]:
     """A finding for each cause of a lowered clock. `peak` is the job's, if its dtype is known."""
-    by_cause: dict[tuple[str, Severity], list[Use]] = defaultdict(list)
+    by_cause: dict[tuple[str, Severity], list[GpuUsage]] = defaultdict(list)
     for use in uses:
         if cause := _throttle_cause(use, lookup):
             by_cause[cause].append(use)
     for (why, severity), throttled in by_cause.items():
         message = f"{_gpu_names(throttled)}: the clock is held down by {why}."
         model = throttled[0].gpu.model
-        clock_hz, rated_hz = mean(throttled, CLOCK, busy=True), lookup.rated(model)
+        clock_hz, rated_hz = mean_reading(throttled, CLOCK, busy=True), lookup.rated(model)
         if clock_hz and rated_hz:
             share = min(1, clock_hz / rated_hz)
             message += (
@@ -177,35 +181,37 @@ def throttling(uses: Sequence[Use], lookup: Parts, peak: float | None = None) ->
         )
 
 
-def slow_ones(uses: Sequence[Use], lookup: Parts) -> list[Slow]:
+def find_slow_gpus(uses: Sequence[GpuUsage], lookup: DeviceLookup) -> list[SlowGpu]:
     """The GPUs that are slower than the others of their job and model, the slowest first.
 
     One that runs in step with the others does as much work as they do, so its clock gives it away.
     One that does not run in step does less work.
     """
-    groups: dict[tuple[object, ...], list[Use]] = defaultdict(list)
+    groups: dict[tuple[object, ...], list[GpuUsage]] = defaultdict(list)
     for use in uses:
         if use.idle_s < use.seconds / 2 and not use.gpu.instance:
             groups[use.job, use.gpu.model].append(use)
     slow = []
     for peers in groups.values():
         clocks_hz = [_busy_mean(use, CLOCK) for use in peers]
-        works = [ofu([use], lookup, busy=True) or mean([use], TENSOR, busy=True) for use in peers]
+        works = [
+            ofu([use], lookup, busy=True) or mean_reading([use], TENSOR, busy=True) for use in peers
+        ]
         usual_hz = median_high(clocks_hz)
         usual_work = median_high([work or 0 for work in works])
         can_compare_work = len(peers) >= _FEWEST_PEERS and usual_work > _BARELY_ACTIVE
         for use, clock_hz, work in zip(peers, clocks_hz, works, strict=True):
             if 0 < clock_hz < _SLOW_CLOCK * usual_hz:
                 why = f"{clock_hz / 1e6:,.0f} MHz against their {usual_hz / 1e6:,.0f}"
-                slow.append(Slow(use, 1 - clock_hz / usual_hz, why))
+                slow.append(SlowGpu(use, 1 - clock_hz / usual_hz, why))
             elif can_compare_work and work is not None and work / _LESS_WORK < usual_work:
                 why = f"tensor work of {percent(work)} against their {percent(usual_work)}"
-                slow.append(Slow(use, 1 - work / usual_work, why))
+                slow.append(SlowGpu(use, 1 - work / usual_work, why))
     return sorted(slow, key=lambda gpu: -gpu.share)
 
 
-def straggling(
-    slow: Sequence[Slow], figure: float | None, hours: float | None
+def straggler_findings(
+    slow: Sequence[SlowGpu], figure: float | None, hours: float | None
 ) -> Iterator[Finding]:
     """A warning for the slowest GPU. `figure` is the job's MFU or OFU, `hours` its GPU-hours."""
     if not slow:

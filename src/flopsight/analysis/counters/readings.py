@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from flopsight.core import counters
-from flopsight.core.counters import CLOCK, TENSOR, TENSOR_HZ, THROTTLED, Use, mean
-from flopsight.hardware.catalogue import printed
+from flopsight.core.counters import CLOCK, TENSOR, TENSOR_HZ, THROTTLED, GpuUsage, mean_reading
+from flopsight.hardware.catalogue import find_printed_name
 from flopsight.hardware.device import Device
-from flopsight.reports.results.counters import Readings
+from flopsight.reports.results.counters import CounterReadings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parts:
+class DeviceLookup:
     """Finds the catalogue's device, and its rated clock, for a model name in the counters.
 
     `usual` is the device to assume if the name is missing or unknown. The clocks are the user's.
@@ -29,7 +29,7 @@ class Parts:
 
     def named(self, model: str) -> Device | None:
         if model not in self._known:
-            self._known[model] = printed(model, self.catalogue) or self.usual
+            self._known[model] = find_printed_name(model, self.catalogue) or self.usual
         return self._known[model]
 
     def device_id(self, model: str) -> str | None:
@@ -43,7 +43,7 @@ class Parts:
         return (device.rated_clock_hz or device.boost_clock_hz) if device else None
 
 
-def ofu(uses: Sequence[Use], lookup: Parts, *, busy: bool = False) -> float | None:
+def ofu(uses: Sequence[GpuUsage], lookup: DeviceLookup, *, busy: bool = False) -> float | None:
     """The mean OFU over time and cards. If `busy`, only over the samples in which a GPU worked."""
     total = total_s = 0.0
     for use in uses:
@@ -58,20 +58,22 @@ def ofu(uses: Sequence[Use], lookup: Parts, *, busy: bool = False) -> float | No
     return total / total_s if total_s else None
 
 
-def summarize_counters(uses: Sequence[Use], lookup: Parts) -> Readings:
+def summarize_counters(uses: Sequence[GpuUsage], lookup: DeviceLookup) -> CounterReadings:
     """The mean of each counter, over time and cards."""
     rated = {lookup.rated(use.gpu.model) for use in uses}
-    reasons = {name: mean(uses, THROTTLED + name, busy=True) for name in counters.REASON_BITS}
+    reasons = {
+        name: mean_reading(uses, THROTTLED + name, busy=True) for name in counters.REASON_BITS
+    }
     seconds = sum(use.seconds * use.gpu.share for use in uses)
-    return Readings(
-        gpu_util=mean(uses, counters.UTIL),
-        sm_active=mean(uses, counters.SM),
-        tensor_active=mean(uses, TENSOR),
-        dram_active=mean(uses, counters.DRAM),
-        sm_clock_hz=mean(uses, CLOCK),
-        held_clock_hz=mean(uses, CLOCK, busy=True),
+    return CounterReadings(
+        gpu_util=mean_reading(uses, counters.UTIL),
+        sm_active=mean_reading(uses, counters.SM),
+        tensor_active=mean_reading(uses, TENSOR),
+        dram_active=mean_reading(uses, counters.DRAM),
+        sm_clock_hz=mean_reading(uses, CLOCK),
+        held_clock_hz=mean_reading(uses, CLOCK, busy=True),
         rated_clock_hz=rated.pop() if len(rated) == 1 else None,
-        power_w=mean(uses, counters.POWER),
+        power_w=mean_reading(uses, counters.POWER),
         ofu=ofu(uses, lookup),
         busy_ofu=ofu(uses, lookup, busy=True),
         idle_share=sum(use.idle_s * use.gpu.share for use in uses) / (seconds or 1),

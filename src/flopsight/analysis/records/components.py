@@ -6,11 +6,26 @@ from dataclasses import dataclass, replace
 from flopsight.analysis.flop_totals import MOST_UNCERTAINTY
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Rate, Term, priced, total
+from flopsight.core.ledger import (
+    FORWARD,
+    RECOMPUTE,
+    Ledger,
+    Rate,
+    Term,
+    apply_rates,
+    with_given_convention,
+)
 from flopsight.core.measures import Counts
 from flopsight.core.quantities import percent
-from flopsight.core.record import Basis, Component
-from flopsight.core.work import Audit, ComponentWork, Work, name_of, role_of, total_work
+from flopsight.core.record import Component, TrainingBasis
+from flopsight.core.work import (
+    CountAudit,
+    WorkByComponent,
+    WorkTotals,
+    name_of,
+    role_of,
+    total_work,
+)
 from flopsight.reports.results.training import ComponentShare, CountCheck
 
 _LEAST_STATED_UNCERTAINTY = 1e-4
@@ -38,14 +53,17 @@ class WorkLedger:
 
 
 def counted_work(
-    basis: Basis, counts: Counts, work: ComponentWork, components: Sequence[Component] = ()
+    basis: TrainingBasis,
+    counts: Counts,
+    work: WorkByComponent,
+    components: Sequence[Component] = (),
 ) -> WorkLedger:
     """One ledger for all of a record's work.
 
     The trained model is counted by its observed work or by its ledger, as the basis says. Frozen
     models, generation and the optimizer are always counted as they were observed.
     """
-    ledger = priced(basis.ledger)
+    ledger = with_given_convention(basis.ledger)
     if not basis.observed:
         components = [component for component in components if component.role != "trained"]
     parts = [part for key, part in work.items() if basis.observed or role_of(key) != "trained"]
@@ -76,7 +94,7 @@ def counted_work(
     )
 
 
-def _as_terms(work: Work) -> tuple[list[Term], dict[str, int | float]]:
+def _as_terms(work: WorkTotals) -> tuple[list[Term], dict[str, int | float]]:
     """Observed FLOPs as ledger terms and their counts: each is a measure, at one FLOP a unit."""
     terms, amounts = [], {}
     for group, flops in work.flops.items():
@@ -96,7 +114,7 @@ def _as_terms(work: Work) -> tuple[list[Term], dict[str, int | float]]:
     return terms, amounts
 
 
-def _recompute_kind(work: Work) -> str:
+def _recompute_kind(work: WorkTotals) -> str:
     if not work.recompute_flops:
         return "none"
     # Attention's forward pass is a third of its whole.
@@ -105,7 +123,11 @@ def _recompute_kind(work: Work) -> str:
 
 
 def component_shares(
-    basis: Basis, counts: Counts, work: ComponentWork, seconds: Mapping[str, float], steps_s: float
+    basis: TrainingBasis,
+    counts: Counts,
+    work: WorkByComponent,
+    seconds: Mapping[str, float],
+    steps_s: float,
 ) -> tuple[ComponentShare, ...]:
     """Each component's FLOPs and time, the trained models first.
 
@@ -114,7 +136,7 @@ def component_shares(
     flops = {key: part.model_flops for key, part in work.items()}
     if not basis.observed and basis.ledger:
         flops = {key: amount for key, amount in flops.items() if role_of(key) != "trained"}
-        exact = total(basis.ledger.rates("exact"), counts) if basis.ledger.terms else None
+        exact = apply_rates(basis.ledger.rates("exact"), counts) if basis.ledger.terms else None
         if exact:
             flops = {f"trained:{basis.ledger.name or 'model'}": exact, **flops}
     trained_flops = sum(amount for key, amount in flops.items() if role_of(key) == "trained")
@@ -132,7 +154,7 @@ def component_shares(
     return tuple(sorted(shares, key=lambda share: share.role != "trained"))
 
 
-def count_check(audit: Audit | None) -> CountCheck | None:
+def count_check(audit: CountAudit | None) -> CountCheck | None:
     if audit is None:
         return None
     return CountCheck(steps=audit.steps, error=audit.error_flops / (audit.flops or 1))

@@ -10,7 +10,7 @@ from flopsight.core.counters import CLOCK
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, plural, points
-from flopsight.core.record import Interval, merged
+from flopsight.core.record import Interval, merge_intervals
 
 _LEAST_SLOWDOWN_FACTOR = 1.10
 _LEAST_SLOWDOWN_S = 1e-3
@@ -68,7 +68,7 @@ def find_slowdown(steady: Sequence[NumberedInterval]) -> Slowdown | None:
     middle = (fast + slow) / 2
     misplaced = list(accumulate((1 if pace > middle else -1 for pace in paces), initial=0))
     cut = min(range(1, len(paces)), key=misplaced.__getitem__)
-    before, after = merged(intervals[:cut]), merged(intervals[cut:])
+    before, after = merge_intervals(intervals[:cut]), merge_intervals(intervals[cut:])
     earlier, later = paces[:cut], paces[cut:]
     if (
         min(before.steps, after.steps) < _FEWEST_STEPS

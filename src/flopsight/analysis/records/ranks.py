@@ -11,10 +11,10 @@ from statistics import fmean, variance
 from flopsight.analysis.records.warmup import classify_intervals
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import joined
+from flopsight.core.ledger import join_ledgers
 from flopsight.core.measures import FLOPS, PADDED, TOKENS, Counts, divide
-from flopsight.core.record import Basis, Component, Interval, RankLog, merged
-from flopsight.core.work import ComponentWork, scaled_work, summed_work
+from flopsight.core.record import Component, Interval, RankLog, TrainingBasis, merge_intervals
+from flopsight.core.work import WorkByComponent, scale_work, sum_work_by_component
 
 _MOST_VARIANCE_SAMPLES = 64
 
@@ -28,7 +28,7 @@ class RankSummary:
     """
 
     number: int
-    basis: Basis
+    basis: TrainingBasis
     whole: Interval
     steady: Interval
     ended: bool
@@ -45,7 +45,7 @@ class JobAttempt:
 
     lead: RankSummary
     lead_log: RankLog
-    basis: Basis
+    basis: TrainingBasis
     ranks: list[RankSummary]
     components: list[Component]
     findings: list[Finding]
@@ -72,7 +72,7 @@ class JobAttempt:
             [_counts_of_steps(rank.whole, self._total_steps(rank)) for rank in self.ranks]
         )
 
-    def total_work(self) -> ComponentWork:
+    def total_work(self) -> WorkByComponent:
         return self._job_work([(rank.whole, self._total_steps(rank)) for rank in self.ranks])
 
     def steady_interval(self) -> Interval:
@@ -82,7 +82,7 @@ class JobAttempt:
         """
         steady = self.lead.steady
         counts: Counts = {}
-        work: ComponentWork = {}
+        work: WorkByComponent = {}
         if steps := steady.steps:
             counts = self._job_counts(
                 [_counts_of_steps(r.steady, steps) if r.steady.steps else {} for r in self.ranks]
@@ -101,25 +101,25 @@ class JobAttempt:
         """A log with no end stops at any step, so it is taken to go as far as the lead's."""
         return rank.whole.steps if rank.ended and self.lead.ended else self.lead.whole.steps
 
-    def _job_work(self, intervals_and_steps: Sequence[tuple[Interval, int]]) -> ComponentWork:
+    def _job_work(self, intervals_and_steps: Sequence[tuple[Interval, int]]) -> WorkByComponent:
         """The work of all ranks, given each one's interval and the steps to scale it to.
 
         The mean of its pipeline stage stands in for a missing rank. If a later stage sees no
         padding, it takes the first stage's share of real tokens.
         """
         lead_real_share = _real_token_share(self.lead.whole)
-        by_stage: dict[int | None, list[ComponentWork]] = defaultdict(list)
+        by_stage: dict[int | None, list[WorkByComponent]] = defaultdict(list)
         for rank, (interval, steps) in zip(self.ranks, intervals_and_steps, strict=True):
-            work: ComponentWork = interval.work
+            work: WorkByComponent = interval.work
             if not work:
                 continue
             if interval.steps not in (0, steps):
-                work = scaled_work(work, steps, interval.steps)
+                work = scale_work(work, steps, interval.steps)
             if rank.basis.stage and _real_token_share(interval) == 1 and lead_real_share < 1:
-                work = scaled_work(work, lead_real_share)
+                work = scale_work(work, lead_real_share)
             by_stage[rank.basis.stage].append(work)
-        return summed_work(
-            scaled_work(summed_work(works), self._ranks_in_stage(stage), len(works))
+        return sum_work_by_component(
+            scale_work(sum_work_by_component(works), self._ranks_in_stage(stage), len(works))
             for stage, works in by_stage.items()
         )
 
@@ -159,7 +159,7 @@ def _real_token_share(interval: Interval) -> float:
 
 
 def sum_counts(all_counts: Iterable[Counts]) -> Counts:
-    return merged([Interval(end_s=0, counts=dict(counts)) for counts in all_counts]).counts
+    return merge_intervals([Interval(end_s=0, counts=dict(counts)) for counts in all_counts]).counts
 
 
 def _counts_of_steps(interval: Interval, steps: int) -> Counts:
@@ -198,11 +198,13 @@ def combine_ranks(logs: Iterable[RankLog]) -> JobAttempt | None:
 
 def _summarize(log: RankLog) -> RankSummary:
     kinds = classify_intervals(log.intervals)
-    steady = merged(kinds.steady)
+    steady = merge_intervals(kinds.steady)
     return RankSummary(
         number=log.rank,
         basis=log.basis,
-        whole=merged([*kinds.warm_up, steady, *kinds.stalls, *kinds.other, *kinds.observed]),
+        whole=merge_intervals(
+            [*kinds.warm_up, steady, *kinds.stalls, *kinds.other, *kinds.observed]
+        ),
         steady=steady,
         ended=log.end_s is not None,
         busy_variance=_busy_variance(kinds.steady) if log.world_size > 1 else 0.0,
@@ -215,7 +217,7 @@ def _busy_variance(steady: Sequence[Interval]) -> float:
     return variance(busy_s) / len(busy_s) if len(busy_s) > 2 else float("inf")
 
 
-def _whole_model_basis(lead: Basis, ranks: Sequence[RankSummary]) -> Basis:
+def _whole_model_basis(lead: TrainingBasis, ranks: Sequence[RankSummary]) -> TrainingBasis:
     """The ledgers of the pipeline's stages as one, unless some rank has the whole model's."""
     stages = {rank.basis.stage: rank.basis for rank in reversed(ranks) if rank.basis.ledger}
     if whole := stages.pop(None, None):
@@ -223,7 +225,7 @@ def _whole_model_basis(lead: Basis, ranks: Sequence[RankSummary]) -> Basis:
     if not stages:
         return lead
     parts = [stages[stage] for stage in sorted(stages, key=lambda stage: stage or 0)]
-    ledger = joined([part.ledger for part in parts if part.ledger])
+    ledger = join_ledgers([part.ledger for part in parts if part.ledger])
     gaps = [f"pipeline stage {n}, which has no count" for n in range(lead.pp) if n not in stages]
     return lead.changed(
         ledger=replace(ledger, gaps=(*ledger.gaps, *gaps)),
@@ -232,7 +234,9 @@ def _whole_model_basis(lead: Basis, ranks: Sequence[RankSummary]) -> Basis:
     )
 
 
-def _with_observed_stages(whole: Basis, stages: Mapping[int | None, Basis]) -> Basis:
+def _with_observed_stages(
+    whole: TrainingBasis, stages: Mapping[int | None, TrainingBasis]
+) -> TrainingBasis:
     """The whole model's basis, switched to observed work if any stage is counted that way.
 
     A stage that trains all its weights counts the whole model by its config. It cannot know that
@@ -251,7 +255,7 @@ def _with_observed_stages(whole: Basis, stages: Mapping[int | None, Basis]) -> B
     return whole.changed(ledger=ledger, observed=True)
 
 
-def _with_mean_peak(basis: Basis, ranks: Sequence[RankSummary]) -> Basis:
+def _with_mean_peak(basis: TrainingBasis, ranks: Sequence[RankSummary]) -> TrainingBasis:
     """The basis with the mean of the ranks' peaks, if they run on unlike devices."""
     peaks = [rank.basis.peak for rank in ranks if rank.basis.peak]
     names = sorted({peak.device_name or "" for peak in peaks})

@@ -13,7 +13,7 @@ from flopsight.analysis.records.warmup import work_size
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, points
-from flopsight.core.rank_names import named
+from flopsight.core.rank_names import name_ranks
 from flopsight.reports.results.breakdown import Straggler
 
 # A straggler's delay is over each of these: a share of a step, a time, and the noise.
@@ -70,7 +70,7 @@ def rank_findings(attempt: JobAttempt, stragglers: Sequence[Straggler]) -> Itera
         yield _straggler_finding(attempt.ranks, stragglers)
     if missing := attempt.missing_ranks:
         yield Code.MISSING_RANKS.warning(
-            message=f"{named(missing)} of {attempt.world_size} left no record here: no meter "
+            message=f"{name_ranks(missing)} of {attempt.world_size} left no record here: no meter "
             "ran there, or the file is on another machine. The mean of the others stands in.",
             action="Meter every rank, and give `flopsight report` each machine's folder.",
         )
@@ -103,7 +103,7 @@ def _straggler_finding(ranks: Sequence[RankSummary], stragglers: Sequence[Stragg
     )
     if others:
         verb = "is" if len(others) == 1 else "are"
-        message += f" {named([other.rank for other in others])} {verb} slow too."
+        message += f" {name_ranks([other.rank for other in others])} {verb} slow too."
     return Code.STRAGGLER.warning(message, action)
 
 

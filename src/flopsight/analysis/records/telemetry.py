@@ -14,14 +14,14 @@ from flopsight.core.counters import (
     THROTTLED,
     Counters,
     Gpu,
-    Use,
+    GpuUsage,
 )
-from flopsight.core.record import Interval, merged
+from flopsight.core.record import Interval, merge_intervals
 from flopsight.reports.results.training import Telemetry
 
 
 def mean_telemetry(ranks: Sequence[RankSummary]) -> Telemetry | None:
-    means = merged([rank.steady for rank in ranks]).device
+    means = merge_intervals([rank.steady for rank in ranks]).device
     if not means:
         return None
     return Telemetry(
@@ -47,7 +47,7 @@ def recorded_counters(
     uses = tuple(_gpu_use(rank) for rank in attempt.ranks if rank.steady.device)
     if not uses:
         return None
-    whole = merged(steady)
+    whole = merge_intervals(steady)
     unit_at_peak_s = (mfu or 0) * whole.step_s / (work_size(whole) or 1)
     mfu_and_watts = [
         (unit_at_peak_s * work_size(interval) / interval.step_s, interval.device[POWER])
@@ -57,7 +57,7 @@ def recorded_counters(
     return Counters(sources=(METER,), tool=METER, uses=uses, measured={"": mfu_and_watts})
 
 
-def _gpu_use(rank: RankSummary) -> Use:
+def _gpu_use(rank: RankSummary) -> GpuUsage:
     means = dict(rank.steady.device or {})
     if TENSOR in means and CLOCK in means:
         means.setdefault(TENSOR_HZ, means[TENSOR] * means[CLOCK])
@@ -65,7 +65,7 @@ def _gpu_use(rank: RankSummary) -> Use:
     sums = {name: (value * seconds, seconds) for name, value in means.items()}
     name = f"rank {rank.number}"
     device = rank.basis.peak.device if rank.basis.peak else None
-    return Use(
+    return GpuUsage(
         gpu=Gpu(name, name, device or ""),
         job=() if rank.basis.stage is None else (f"stage {rank.basis.stage}",),
         seconds=seconds,

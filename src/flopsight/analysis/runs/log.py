@@ -19,7 +19,7 @@ from flopsight.core.peak import Peak, utilization
 from flopsight.core.quantities import duration, percent, plural
 from flopsight.reports.results.training import RunTotals
 from flopsight.sources.logs.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP
-from flopsight.sources.logs.runs import LoggedRun, Totals, totals
+from flopsight.sources.logs.runs import LoggedRun, LoggedTotals, totals
 
 _FEW_STEPS = 5
 # The timestamps must span this share of the time that the log's own figures add up to.
@@ -175,7 +175,12 @@ def _speed(logged: LoggedRun, units: LogUnits, counts: Counts, step_s: float | N
 
 
 def _totals(
-    logged: LoggedRun, units: LogUnits, run: Run, whole: Totals, real_share: float, is_timed: bool
+    logged: LoggedRun,
+    units: LogUnits,
+    run: Run,
+    whole: LoggedTotals,
+    real_share: float,
+    is_timed: bool,
 ) -> RunTotals:
     """The whole run's figures. `is_timed` says that timestamps agree with the log's own times."""
     log, steady = logged.log, logged.steady
@@ -210,7 +215,7 @@ def _totals(
 
 
 def _findings(
-    logged: LoggedRun, units: LogUnits, whole: Totals, has_clock: bool, clock_agrees: bool
+    logged: LoggedRun, units: LogUnits, whole: LoggedTotals, has_clock: bool, clock_agrees: bool
 ) -> Iterator[Finding]:
     steady = logged.steady
     if steady.steps < _FEW_STEPS and not any(f.code == Code.WHOLE_RUN for f in logged.log.findings):
@@ -264,7 +269,7 @@ def _charged_work_variation(logged: LoggedRun) -> float:
     return max(charged) / min(charged) if charged else 1
 
 
-def _steps_may_hold_pauses(logged: LoggedRun, units: LogUnits, whole: Totals) -> bool:
+def _steps_may_hold_pauses(logged: LoggedRun, units: LogUnits, whole: LoggedTotals) -> bool:
     """Whether most lines follow a pause, and the timestamps show no time outside their steps."""
     paused = [s for start in logged.starts for kind, s in start.steady.items() if kind != BETWEEN]
     outside_steps_s = sum(sums.wall_s - sums.seconds * (units.scale or 1) for sums in paused)
@@ -272,7 +277,7 @@ def _steps_may_hold_pauses(logged: LoggedRun, units: LogUnits, whole: Totals) ->
     return paused_lines > logged.steady.lines / 2 and outside_steps_s < 0.005 * whole.wall_s
 
 
-def _slow_line_findings(logged: LoggedRun, whole: Totals) -> Iterator[Finding]:
+def _slow_line_findings(logged: LoggedRun, whole: LoggedTotals) -> Iterator[Finding]:
     lines_by_kind = Counter[str]()
     for start in logged.starts:
         for kind, sums in start.left_out.items():

@@ -32,12 +32,12 @@ from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import priced
-from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform
+from flopsight.core.ledger import with_given_convention
+from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform_counts
 from flopsight.core.peak import utilization
 from flopsight.core.quantities import plural
-from flopsight.core.record import Basis, Record, merged
-from flopsight.core.work import summed_work, total_audit, total_work
+from flopsight.core.record import Record, TrainingBasis, merge_intervals
+from flopsight.core.work import sum_work_by_component, total_audit, total_work
 from flopsight.reports.results.training import (
     ComponentShare,
     LostTime,
@@ -65,7 +65,7 @@ class _RecordAttempts:
         self.stepped = [each for each in attempts if each.lead.whole.steps]
         self.last = (self.stepped or attempts)[-1]
         self.alike = [each for each in self.stepped if _same_job(each, self.last)]
-        self.steady = merged([each.steady_interval() for each in self.alike])
+        self.steady = merge_intervals([each.steady_interval() for each in self.alike])
         self._seq_len = seq_len
         self.counts = [self.with_lengths(each.total_counts()) for each in attempts]
         self.works = [each.total_work() for each in attempts]
@@ -76,8 +76,8 @@ class _RecordAttempts:
         """`counts`, with the measures that follow from `seq_len` if they have no lengths."""
         if not self._seq_len or TOKENS not in counts or SEQUENCES in counts:
             return counts
-        measures = priced(self.last.basis.ledger).measures()
-        return {**counts, **uniform(measures, counts[TOKENS], Span(self._seq_len))}
+        measures = with_given_convention(self.last.basis.ledger).measures()
+        return {**counts, **uniform_counts(measures, counts[TOKENS], Span(self._seq_len))}
 
     def intervals(self, kind: Literal["steady", "stalls"]) -> list[pace.NumberedInterval]:
         """The lead's intervals of one kind, in the attempts that are like the last."""
@@ -110,7 +110,7 @@ def run_from_record(
     *,
     convention: str | None = None,
     seq_len: int | None = None,
-    rebase: Callable[[Basis, int], Basis] | None = None,
+    rebase: Callable[[TrainingBasis, int], TrainingBasis] | None = None,
     evidence: AttachedEvidence | None = None,
 ) -> Run:
     """The record's run. `rebase` replaces what it says of the model, the peak or the layout."""
@@ -159,7 +159,7 @@ def run_from_record(
 
 
 def _read_attempts(
-    record: Record, rebase: Callable[[Basis, int], Basis] | None
+    record: Record, rebase: Callable[[TrainingBasis, int], TrainingBasis] | None
 ) -> list[JobAttempt]:
     attempts = [attempt for read in record.attempts if (attempt := combine_ranks(read()))]
     if not attempts:
@@ -177,7 +177,7 @@ def _steady_run(
 ) -> Run:
     """The work, time and hardware of the steady steps."""
     last, steady = attempts.last, attempts.steady
-    all_work = summed_work(attempts.works)
+    all_work = sum_work_by_component(attempts.works)
     if steady.steps:
         # Only the measures that every step has, so that the totals and the rate share a convention.
         steady_counts = attempts.with_lengths(steady.counts)
@@ -303,8 +303,8 @@ def _components(attempts: list[JobAttempt], totals: list[Counts]) -> tuple[Compo
 
 def _equivalent_steps(attempts: list[JobAttempt]) -> float:
     """The run's work, in steps of the size of those that were profiled."""
-    whole = merged([attempt.lead.whole for attempt in attempts])
-    profiled = merged(
+    whole = merge_intervals([attempt.lead.whole for attempt in attempts])
+    profiled = merge_intervals(
         [each for attempt in attempts for each in attempt.lead_log.intervals if each.profiled]
     )
     if work_size(whole) and work_size(profiled):
@@ -342,7 +342,7 @@ def _same_job(attempt: JobAttempt, last: JobAttempt) -> bool:
 
 
 def _job_identity(attempt: JobAttempt) -> object:
-    ledger, peak = priced(attempt.basis.ledger), attempt.basis.peak
+    ledger, peak = with_given_convention(attempt.basis.ledger), attempt.basis.peak
     return attempt.num_devices, ledger.terms, ledger.params, peak and (peak.device, peak.dtype)
 
 
@@ -371,7 +371,7 @@ def _rank_steps(attempt: JobAttempt) -> Iterator[RankStep]:
 
 
 def _micro_batch_size(attempt: JobAttempt) -> float | None:
-    whole = merged(attempt.lead_log.intervals)
+    whole = merge_intervals(attempt.lead_log.intervals)
     sequences = whole.counts.get(SEQUENCES)
     return sequences / whole.micro_batches if sequences and whole.micro_batches else None
 
@@ -389,14 +389,14 @@ def _lost_time(
     seconds = defaultdict(float, restart=restarts_s)
     for attempt in attempts:
         warm_up, steady, stalls, other, observed = map(
-            merged, classify_intervals(attempt.lead_log.intervals)
+            merge_intervals, classify_intervals(attempt.lead_log.intervals)
         )
         seconds["data"] += steady.data_s
         slow_parts = {"warm-up": warm_up, "stall": stalls, "profiler": other, "meter": observed}
         if steady.steps:
             for name, part in slow_parts.items():
                 seconds[name] += pace.excess_s(part, steady)
-        whole = merged([steady, *slow_parts.values()])
+        whole = merge_intervals([steady, *slow_parts.values()])
         for name, time_s in whole.phases.items():
             seconds[name] += time_s
         seconds["shutdown"] += max(0.0, attempt.wall_s - whole.step_s - sum(whole.phases.values()))

@@ -17,12 +17,12 @@ from flopsight.analysis.runs.serving_work import (
 from flopsight.analysis.runs.timeline import chunks
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.footprint import Bytes
-from flopsight.core.ledger import DEFAULT_ORDER, Ledger
+from flopsight.core.footprint import DeviceBytes
+from flopsight.core.ledger import CONVENTIONS_BEST_FIRST, Ledger
 from flopsight.core.measures import TOKENS
 from flopsight.core.peak import utilization
 from flopsight.core.quantities import si
-from flopsight.core.record import RankLog, Served, Serving
+from flopsight.core.record import RankLog, ServingBasis, ServingInterval
 from flopsight.reports.report import Verdict
 from flopsight.reports.results.serving import PhaseFigures, ServingFigures, ServingPoint
 
@@ -36,7 +36,7 @@ _NO_CEILING = Verdict(status="not-judged", message="There is no ceiling to judge
 class ServedStretch(NamedTuple):
     """One line of the record, with the work of each phase in it."""
 
-    line: Served
+    line: ServingInterval
     prefill: InferenceWork
     decode: InferenceWork
 
@@ -52,7 +52,7 @@ class _ServedLoad:
         self.both = sum_work([self.prefill, self.decode])
         self.batch = self.decode.tokens / self.decode.passes if self.decode.passes else None
 
-    def mean_context(self, basis: Serving) -> float | None:
+    def mean_context(self, basis: ServingBasis) -> float | None:
         """The context of the mean decoded token."""
         if not self.decode.tokens:
             return None
@@ -83,11 +83,13 @@ class _Utilization(NamedTuple):
 
 
 def _utilization(
-    basis: Serving, work: InferenceWork, seconds: float, convention: str | None = None
+    basis: ServingBasis, work: InferenceWork, seconds: float, convention: str | None = None
 ) -> _Utilization:
     if not (basis.decode and seconds):
         return _Utilization(None, None)
-    convention = convention or next((name for name in DEFAULT_ORDER if name in work.flops), "")
+    convention = convention or next(
+        (name for name in CONVENTIONS_BEST_FIRST if name in work.flops), ""
+    )
     device_s, peak, memory = seconds * basis.devices, basis.peak, basis.memory
     return _Utilization(
         utilization(work.flops.get(convention, 0), device_s, peak.flops_per_s if peak else None),
@@ -95,12 +97,12 @@ def _utilization(
     )
 
 
-def read_stretch(basis: Serving, line: Served) -> ServedStretch:
+def read_stretch(basis: ServingBasis, line: ServingInterval) -> ServedStretch:
     return ServedStretch(line, *prefill_and_decode_work(basis, line))
 
 
 def timeline_point(
-    basis: Serving, stretches: Sequence[ServedStretch], convention: str | None = None
+    basis: ServingBasis, stretches: Sequence[ServedStretch], convention: str | None = None
 ) -> ServingPoint:
     """Consecutive stretches as one point of the timeline."""
     load, last = _ServedLoad(stretches), stretches[-1].line
@@ -117,7 +119,7 @@ def timeline_point(
     )
 
 
-def _steady_stretches(basis: Serving, stretches: list[ServedStretch]) -> list[ServedStretch]:
+def _steady_stretches(basis: ServingBasis, stretches: list[ServedStretch]) -> list[ServedStretch]:
     """The stretches that were busy throughout, if there are any.
 
     A first call of `generate` warms up. A server that began or ended a stretch idle was idle for
@@ -131,7 +133,7 @@ def _steady_stretches(basis: Serving, stretches: list[ServedStretch]) -> list[Se
 
 
 def _judge(
-    basis: Serving, phase: str, shares: _Utilization, batch: float
+    basis: ServingBasis, phase: str, shares: _Utilization, batch: float
 ) -> tuple[Verdict | None, list[Finding]]:
     if not (shares.mfu and shares.mfu_ceiling and shares.bound and basis.peak):
         return None, []
@@ -147,7 +149,7 @@ class _JudgedPhase(NamedTuple):
 
 
 def _judge_phase(
-    basis: Serving,
+    basis: ServingBasis,
     name: str,
     work: InferenceWork,
     common_s: float,
@@ -176,7 +178,7 @@ def _judge_phase(
 
 
 def run_from_serving(
-    log: RankLog, basis: Serving, source: str | None, asked: str | None = None
+    log: RankLog, basis: ServingBasis, source: str | None, asked: str | None = None
 ) -> Run:
     """The busy stretches as a run. `source` is the record's folder, and `asked` a convention."""
     stretches = [read_stretch(basis, line) for line in log.served if line.seconds > 0]
@@ -218,7 +220,7 @@ def _flop_totals(model: Ledger, work: InferenceWork, asked: str | None) -> FlopT
 
 
 def _roofline_position(
-    basis: Serving,
+    basis: ServingBasis,
     load: _ServedLoad,
     prefill: _JudgedPhase,
     decode: _JudgedPhase,
@@ -252,7 +254,7 @@ def _roofline_position(
 
 
 def _judge_server(
-    basis: Serving,
+    basis: ServingBasis,
     load: _ServedLoad,
     shares: _Utilization,
     prefill: PhaseFigures,
@@ -267,7 +269,7 @@ def _judge_server(
 
 def _serving_figures(
     log: RankLog,
-    basis: Serving,
+    basis: ServingBasis,
     source: str | None,
     stretches: list[ServedStretch],
     load: _ServedLoad,
@@ -322,7 +324,7 @@ def _highest(values: Iterable[float | None]) -> float | None:
     return max(filter(None, values), default=None)
 
 
-def _idle_engines(basis: Serving, steady: Sequence[ServedStretch]) -> Finding | None:
+def _idle_engines(basis: ServingBasis, steady: Sequence[ServedStretch]) -> Finding | None:
     busy = [each.line.busy_engines for each in steady if each.line.busy_engines]
     if not busy or (share := sum(busy) / len(busy) / basis.engines) > _MOSTLY_BUSY:
         return None
@@ -333,7 +335,7 @@ def _idle_engines(basis: Serving, steady: Sequence[ServedStretch]) -> Finding | 
 
 
 def _assumptions(
-    basis: Serving, steady: Sequence[ServedStretch], context: float | None
+    basis: ServingBasis, steady: Sequence[ServedStretch], context: float | None
 ) -> Iterator[str]:
     lines = [each.line for each in steady if each.decode.tokens]
     if context and not basis.context and any(line.guessed or not line.context for line in lines):
@@ -343,7 +345,7 @@ def _assumptions(
         yield from basis.decode.footprint.assumptions
 
 
-def _input_findings(basis: Serving, work: InferenceWork) -> Iterator[Finding]:
+def _input_findings(basis: ServingBasis, work: InferenceWork) -> Iterator[Finding]:
     if not work.tokens:
         yield Code.IDLE_SERVER.warning(
             "No token was computed in this time.", "Watch it under load."
@@ -352,7 +354,7 @@ def _input_findings(basis: Serving, work: InferenceWork) -> Iterator[Finding]:
         name = f" The server calls it {basis.served_name[:100]}." if basis.served_name else ""
         yield Code.NO_MODEL.warning(f"The model is not known.{name}", f"Give --model {_RESCORE}.")
     elif basis.decode.footprint and basis.storage and basis.memory and basis.memory.size_bytes:
-        weight_bytes = Bytes(basis.decode.footprint, basis.storage, basis.tp).weights_held()
+        weight_bytes = DeviceBytes(basis.decode.footprint, basis.storage, basis.tp).weights_held()
         if weight_bytes > basis.memory.size_bytes:
             size = si(weight_bytes, "B")
             message = f"Weights of {size} on each device cannot be, so MBU is wrong."

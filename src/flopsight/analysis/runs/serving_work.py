@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from flopsight.core.footprint import Bytes, Storage
+from flopsight.core.footprint import DeviceBytes, StorageBits
 from flopsight.core.ledger import Ledger
-from flopsight.core.measures import TOKENS, Span, tally
-from flopsight.core.record import USUAL_CONTEXT, Served, Serving
+from flopsight.core.measures import TOKENS, Span, sum_measures
+from flopsight.core.record import USUAL_CONTEXT, ServingBasis, ServingInterval
 
 SpanCounts = Mapping[Span, float]
 
@@ -35,11 +35,13 @@ def sum_work(works: Iterable[InferenceWork]) -> InferenceWork:
     return total
 
 
-def context_of(basis: Serving, line: Served) -> float:
+def context_of(basis: ServingBasis, line: ServingInterval) -> float:
     return basis.context or line.context or USUAL_CONTEXT
 
 
-def prefill_and_decode_work(basis: Serving, line: Served) -> tuple[InferenceWork, InferenceWork]:
+def prefill_and_decode_work(
+    basis: ServingBasis, line: ServingInterval
+) -> tuple[InferenceWork, InferenceWork]:
     """The line's work in each phase. A server's prompts share its decode passes, if it has any."""
     prompts, decoded = _known_spans(line) if line.sequences else _mean_spans(basis, line)
     prefill = _flops_and_cache_bytes(basis, basis.prefill, prompts)
@@ -65,7 +67,7 @@ def prefill_and_decode_work(basis: Serving, line: Served) -> tuple[InferenceWork
     return prefill, decode
 
 
-def _known_spans(line: Served) -> tuple[SpanCounts, SpanCounts]:
+def _known_spans(line: ServingInterval) -> tuple[SpanCounts, SpanCounts]:
     """The spans of prefill and of decode, from the sequences that a meter saw.
 
     Tokens that are decoded one by one see the same keys as they would in one span.
@@ -78,7 +80,7 @@ def _known_spans(line: Served) -> tuple[SpanCounts, SpanCounts]:
     return prompts, decoded
 
 
-def _mean_spans(basis: Serving, line: Served) -> tuple[SpanCounts, SpanCounts]:
+def _mean_spans(basis: ServingBasis, line: ServingInterval) -> tuple[SpanCounts, SpanCounts]:
     """The spans of prefill and of decode, from a server's totals: one of mean length for each."""
     context = context_of(basis, line)
     all_prompt_tokens = line.prompt_tokens + line.cached_tokens
@@ -91,22 +93,24 @@ def _mean_spans(basis: Serving, line: Served) -> tuple[SpanCounts, SpanCounts]:
 
 
 def _flops_and_cache_bytes(
-    basis: Serving, ledger: Ledger | None, spans: SpanCounts
+    basis: ServingBasis, ledger: Ledger | None, spans: SpanCounts
 ) -> InferenceWork:
     work = InferenceWork()
     if not (ledger and ledger.footprint):
         return work
-    device_bytes = Bytes(ledger.footprint, basis.storage or Storage(), basis.tp)
+    device_bytes = DeviceBytes(ledger.footprint, basis.storage or StorageBits(), basis.tp)
     for span, times in spans.items():
-        counts = tally({TOKENS, *ledger.measures()}, {span: 1}, {span: 1})
+        counts = sum_measures({TOKENS, *ledger.measures()}, {span: 1}, {span: 1})
         for name in ledger.conventions():
             work.flops[name] = work.flops.get(name, 0) + (ledger.flops(name, counts) or 0) * times
         work.bytes += device_bytes.cache_moved(span, ledger.phase == "decode") * times * basis.tp
     return work
 
 
-def _weight_bytes(basis: Serving, ledger: Ledger | None, tokens: float, passes: float) -> float:
+def _weight_bytes(
+    basis: ServingBasis, ledger: Ledger | None, tokens: float, passes: float
+) -> float:
     if not (ledger and ledger.footprint and tokens and passes):
         return 0
-    device_bytes = Bytes(ledger.footprint, basis.storage or Storage(), basis.tp)
+    device_bytes = DeviceBytes(ledger.footprint, basis.storage or StorageBits(), basis.tp)
     return device_bytes.weights_read(max(1, tokens / passes)) * passes * basis.tp

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC
-from flopsight.core.quantities import clipped, percent, si
+from flopsight.core.quantities import percent, shorten_name, si
 from flopsight.reports.waterfall_parts import UNEXPLAINED
-from flopsight.sources.profiler.profile import Call, Profile
+from flopsight.sources.profiler.profile import Profile, ProfiledOperator
 
 _TOLERANCE = 0.05
 _MOST_NAMED = 3
@@ -45,7 +45,7 @@ def mismatch_findings(
     )
 
 
-def uncounted_calls(profile: Profile) -> list[Call]:
+def uncounted_calls(profile: Profile) -> list[ProfiledOperator]:
     """The arithmetic and unknown operators whose FLOPs are not known, the costliest first."""
     parts = (*ARITHMETIC, UNEXPLAINED)
     calls = (call for call in profile.operators if call.part in parts and not call.flops)
@@ -79,6 +79,6 @@ def _coverage_problem_and_remedy(profile: Profile) -> tuple[str, str]:
         f"Recorded shapes give the FLOPs of {percent(profile.coverage)} of the arithmetic "
         f"kernels' time. The rest {cause}"
     )
-    if names := list(dict.fromkeys(clipped(call.name, _LONGEST_NAME) for call in calls)):
+    if names := list(dict.fromkeys(shorten_name(call.name, _LONGEST_NAME) for call in calls)):
         problem += f": {', '.join(names[:_MOST_NAMED])}"
     return problem, remedy

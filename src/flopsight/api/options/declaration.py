@@ -15,7 +15,7 @@ Parsed = TypeVar("Parsed")
 _COMMAND_OR_FLAG = r"`[^`]*`|(?<![\w/-])--(?P<flag>[a-z][a-z0-9-]*)(?: (?P<word>\w+))?"
 
 
-class Section(NamedTuple):
+class HelpSection(NamedTuple):
     """A heading in a command's help."""
 
     title: str
@@ -30,7 +30,7 @@ class Option(NamedTuple):
 
     metavar: str | None
     help: str
-    section: Section | None = None
+    section: HelpSection | None = None
     aliases: tuple[str, ...] = ()
     takes: Literal["one", "several", "repeated"] = "one"
 

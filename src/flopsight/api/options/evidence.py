@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Annotated
 
-from flopsight.api.options.declaration import Option, Section
+from flopsight.api.options.declaration import HelpSection, Option
 from flopsight.api.options.shared import (
     File,
     HardwareKeywords,
@@ -18,11 +18,11 @@ from flopsight.api.options.shared import (
     WorkloadKeywords,
 )
 
-JOB = Section("the job", "Where the evidence does not say it.")
-LOGS = Section("logs")
-CEILING = Section("ceiling", "A rate that no kernel could pass.")
-TRACES = Section("traces")
-COUNTERS = Section("counters", "A figure to check against hardware counters.")
+JOB = HelpSection("the job", "Where the evidence does not say it.")
+LOGS = HelpSection("logs")
+CEILING = HelpSection("ceiling", "A rate that no kernel could pass.")
+TRACES = HelpSection("traces")
+COUNTERS = HelpSection("counters", "A figure to check against hardware counters.")
 
 
 class EvidenceKeywords(

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, TypedDict
 
-from flopsight.api.options.declaration import Option, Section
+from flopsight.api.options.declaration import HelpSection, Option
 from flopsight.core.quantities import Quantity
 
 if sys.version_info >= (3, 11):
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 Number = Quantity | None
 File = str | os.PathLike[str] | None
 
-MODEL = Section("model")
-SHAPE = Section("whole shape", "With --layers and --heads, these stand in for a config.")
-WORKLOAD = Section("workload")
-DEVICE = Section("device")
-INFERENCE = Section("inference")
-RANKS = Section("ranks", "Where no device mesh shows the layout.")
+MODEL = HelpSection("model")
+SHAPE = HelpSection("whole shape", "With --layers and --heads, these stand in for a config.")
+WORKLOAD = HelpSection("workload")
+DEVICE = HelpSection("device")
+INFERENCE = HelpSection("inference")
+RANKS = HelpSection("ranks", "Where no device mesh shows the layout.")
 
 ModelSource = Annotated[
     object, Option("MODEL", "a config file, its folder, a Hub id or a built-in name", MODEL)

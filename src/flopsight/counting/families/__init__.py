@@ -56,7 +56,7 @@ _MAJOR_SIZES = frozenset(
 )
 
 
-def read(data: Mapping[str, Any], name: str) -> Model | None:
+def read_model(data: Mapping[str, Any], name: str) -> Model | None:
     """The model that a config describes, or None if no reader covers its type."""
     config = Config(data, name)
     model_type = config.text("model_type", "")

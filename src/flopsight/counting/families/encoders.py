@@ -10,8 +10,8 @@ from flopsight.core.model import (
     Block,
     BlockPart,
     Convolution,
-    Matmul,
     Model,
+    WeightMatmul,
 )
 from flopsight.counting import layers
 from flopsight.counting.config import Config
@@ -25,7 +25,7 @@ def _non_layer(*parts: BlockPart) -> Block:
     return Block(parts=(elementwise(0, "stream", reads=(INPUT,)), *parts), layer=False)
 
 
-def _sequence_head(name: str, inputs: int, outputs: int) -> Matmul:
+def _sequence_head(name: str, inputs: int, outputs: int) -> WeightMatmul:
     """A head that reads one token of each sequence."""
     return replace(linear("head", name, inputs, outputs, bias=True), measure=SEQUENCES)
 
@@ -199,7 +199,7 @@ def _on_target(branch: Branch) -> Branch:
     """The branch, counted for each of the decoder's tokens in place of the encoder's."""
     return [
         replace(part, measure=TARGET + part.measure)
-        if isinstance(part, Matmul | AttentionCore)
+        if isinstance(part, WeightMatmul | AttentionCore)
         else part
         for part in branch
     ]

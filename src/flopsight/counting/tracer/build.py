@@ -82,7 +82,7 @@ def offline() -> Iterator[None]:
         yield
 
 
-def resolve(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
+def resolve_class_and_config(data: Mapping[str, Any], name: str) -> tuple[Any, Any]:
     """The model's class, and its config as an object."""
     import transformers
 
@@ -126,7 +126,7 @@ def _usual_class(config: Any) -> Any:
     return None
 
 
-def in_dtype(dtype: object) -> dict[str, Any]:
+def dtype_keyword(dtype: object) -> dict[str, Any]:
     """The keyword argument that sets a model's dtype, which transformers 4.56 renamed."""
     import transformers
 
@@ -136,7 +136,7 @@ def in_dtype(dtype: object) -> dict[str, Any]:
 
 def build_on_meta(model_class: Any, config: Any, is_untied: bool) -> Any:
     with torch.device("meta"):
-        dtype = in_dtype(torch.float32)
+        dtype = dtype_keyword(torch.float32)
         module = model_class._from_config(config, attn_implementation="eager", **dtype)
     for part in module.modules():
         if hasattr(part, "config"):

@@ -7,7 +7,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.counting import conventions
 from flopsight.counting.tracer.graph import TraceGraph
-from flopsight.counting.tracer.inputs import Call
+from flopsight.counting.tracer.inputs import ExampleCall
 from flopsight.counting.tracer.matmuls import GraphSurvey, TracedMatmul
 from flopsight.counting.tracer.routing import ExpertRouting
 
@@ -36,7 +36,7 @@ def list_gaps(
     survey: GraphSurvey,
     graph: TraceGraph,
     routing: ExpertRouting,
-    call: Call,
+    call: ExampleCall,
     unused_paths: list[str],
     dangling_paths: list[str],
 ) -> Iterator[str]:

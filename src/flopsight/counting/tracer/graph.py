@@ -203,7 +203,7 @@ class TraceGraph(TorchDispatchMode):
         states = [ref.state for ref in node.inputs]
         is_known = is_replayable and all(state.is_known for state in states)
         from_inputs = any(state.from_inputs for state in states)
-        if from_inputs and node.name in operators.PRODUCTS:
+        if from_inputs and node.name in operators.MATMULS:
             # Scores are not a mask, even where the inputs alone decide them.
             is_known = False
         if node.name in operators.LOOKUPS and len(node.inputs[0].shape) > 2 and states[0].weights:

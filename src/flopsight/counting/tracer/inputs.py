@@ -11,7 +11,7 @@ from torch import nn
 
 from flopsight.counting.media import NeedsOtherInputs, tower_gaps
 from flopsight.counting.tracer import towers
-from flopsight.pytorch.wrappers import pretrained
+from flopsight.pytorch.wrappers import find_transformers_model
 
 _TARGET_NAMES = ("targets", "target")
 _LABEL_NAMES = (*_TARGET_NAMES, "labels", "label", "y")
@@ -19,7 +19,7 @@ _PLAIN_TOKEN_ID = 7
 _WINDOW_SETTING = re.compile(r"window|attention_chunk|local_attention|index_topk")
 
 
-class Call(NamedTuple):
+class ExampleCall(NamedTuple):
     """A model's arguments, and their size: `rows` of `width` tokens, or else a number of elements.
 
     A call that runs only part of a model on purpose says by `leaves_out` which modules it does not
@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
 
 def _forward_parameters(module: nn.Module) -> Mapping[str, Parameter]:
-    return signature((pretrained(module) or module).forward).parameters
+    return signature((find_transformers_model(module) or module).forward).parameters
 
 
 def _settings(config: Any) -> Iterator[tuple[str, Any]]:
@@ -54,14 +54,14 @@ def declared_windows(module: nn.Module) -> set[int]:
     """The widths of local attention that a config or, outside transformers, a module declares."""
     configs = {id(c): c for part in module.modules() if (c := vars(part).get("config"))}
     owners = [config for config in configs.values() if hasattr(config, "__dict__")]
-    owners = owners[:1] if pretrained(module) else [*owners, *module.modules()]
+    owners = owners[:1] if find_transformers_model(module) else [*owners, *module.modules()]
     settings = (setting for owner in owners for setting in _settings(owner))
     return {size for key, size in settings if type(size) is int and _WINDOW_SETTING.search(key)}
 
 
-def made_up(module: nn.Module, width: int, target_width: int) -> Call:
+def make_call_of_length(module: nn.Module, width: int, target_width: int) -> ExampleCall:
     """A call on one sequence of `width` tokens, or on one image of the config's size."""
-    model: Any = pretrained(module)
+    model: Any = find_transformers_model(module)
     parameters = _forward_parameters(module)
     if model is None:
         return _plain_module_call(module, parameters, width)
@@ -70,7 +70,7 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
         size = settings.get("image_size") or 224
         sides = size if isinstance(size, list | tuple) else (size, size)
         pixels = torch.zeros(1, settings.get("num_channels") or 3, *sides)
-        return Call((), {"pixel_values": pixels}, 1, elements=pixels.numel())
+        return ExampleCall((), {"pixel_values": pixels}, 1, elements=pixels.numel())
     if "input_ids" not in parameters or towers.is_dual_encoder(model):
         raise _needs_other_inputs(module)
 
@@ -81,8 +81,8 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
         kwargs["use_cache"] = False
     if "decoder_input_ids" in parameters:
         kwargs["decoder_input_ids"] = torch.full((1, target_width), token)
-        return Call((), kwargs, 1, width, target_width, is_made_up=True)
-    call = Call((), kwargs, 1, width, is_made_up=True)
+        return ExampleCall((), kwargs, 1, width, target_width, is_made_up=True)
+    call = ExampleCall((), kwargs, 1, width, is_made_up=True)
     if text_paths := towers.text_model_paths(module):
         return call._replace(
             leaves_out=lambda path: not towers.is_within(path, text_paths),
@@ -91,7 +91,9 @@ def made_up(module: nn.Module, width: int, target_width: int) -> Call:
     return call
 
 
-def _plain_module_call(module: nn.Module, parameters: Mapping[str, Parameter], width: int) -> Call:
+def _plain_module_call(
+    module: nn.Module, parameters: Mapping[str, Parameter], width: int
+) -> ExampleCall:
     """Token ids for a module outside transformers, and the same for any labels that it requires."""
     table = next((part for part in module.modules() if isinstance(part, nn.Embedding)), None)
     if table is None and "input_ids" not in parameters:
@@ -101,7 +103,7 @@ def _plain_module_call(module: nn.Module, parameters: Mapping[str, Parameter], w
     ids = torch.full((1, width), token)
     required = {name for name, each in parameters.items() if each.default is Parameter.empty}
     labels = {name: ids for name in _LABEL_NAMES if name in required}
-    return Call((ids,), labels, 1, width, is_made_up=True)
+    return ExampleCall((ids,), labels, 1, width, is_made_up=True)
 
 
 def _needs_other_inputs(module: nn.Module) -> NeedsOtherInputs:
@@ -115,7 +117,7 @@ def is_video_model(model: Any) -> bool:
     return hasattr(model.config, "num_frames") or model.main_input_name == "pixel_values_videos"
 
 
-def with_targets(module: nn.Module, call: Call) -> Call:
+def with_targets(module: nn.Module, call: ExampleCall) -> ExampleCall:
     """The call with its ids as targets too. Without them, nanoGPT's head sees only one token."""
     names = list(_forward_parameters(module))
     if not (call.width and names):
@@ -127,7 +129,7 @@ def with_targets(module: nn.Module, call: Call) -> Call:
     return call._replace(kwargs=targets | call.kwargs)
 
 
-def without_padding(module: nn.Module, call: Call) -> Call:
+def without_padding(module: nn.Module, call: ExampleCall) -> ExampleCall:
     """The call with each row as one whole sequence, so that masks show the model's own pattern."""
     if call.width is None:
         return call

@@ -53,7 +53,7 @@ class MaskedScores:
 
 def multiplies_activations(node: TraceNode) -> bool:
     """Whether `node` is a matmul of which both operands depend on the inputs."""
-    matmul = operators.PRODUCTS.get(node.name)
+    matmul = operators.MATMULS.get(node.name)
     if matmul is None:
         return False
     return all(node.args[index].state.from_inputs for index in (matmul.left, matmul.right))

@@ -117,7 +117,7 @@ class GraphSurvey:
         return matmuls
 
     def _matmuls_in(self, node: TraceNode) -> Iterator[TracedMatmul]:
-        if formula := operators.PRODUCTS.get(node.name):
+        if formula := operators.MATMULS.get(node.name):
             left, right = node.args[formula.left], node.args[formula.right]
             multiply_adds = formula.multiply_adds(left.shape, right.shape, node.shape)
             yield self._matmul(node, [left, right], multiply_adds)

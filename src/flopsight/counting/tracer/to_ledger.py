@@ -15,12 +15,12 @@ from flopsight.counting import conventions
 from flopsight.counting.phases import for_phase, mask_label
 from flopsight.counting.tracer.gaps import LAYER_INDEX, for_any_layer, list_findings, list_gaps
 from flopsight.counting.tracer.graph import TraceGraph
-from flopsight.counting.tracer.inputs import Call
+from flopsight.counting.tracer.inputs import ExampleCall
 from flopsight.counting.tracer.matmuls import GraphSurvey, TracedMatmul, is_matrix
 from flopsight.counting.tracer.routing import ExpertRouting, apply_routing
 from flopsight.counting.tracer.towers import is_within
 from flopsight.counting.tracer.values import TensorRef
-from flopsight.pytorch.wrappers import pretrained
+from flopsight.pytorch.wrappers import find_transformers_model
 
 _ATTENTION_NAME = re.compile(r"attn|attention", re.IGNORECASE)
 
@@ -49,7 +49,7 @@ def build_ledger(
     module: nn.Module,
     graph: TraceGraph,
     roots: list[TensorRef],
-    call: Call,
+    call: ExampleCall,
     workload: Workload,
     name: str,
 ) -> Ledger:
@@ -96,7 +96,7 @@ def build_ledger(
 
 
 def _unit_cost(
-    matmul: TracedMatmul, call: Call, weight_size: Fraction, routing: ExpertRouting
+    matmul: TracedMatmul, call: ExampleCall, weight_size: Fraction, routing: ExpertRouting
 ) -> _UnitCost:
     """Choose the measure that a matmul grows with, and divide by its amount in the traced call."""
     cost = Fraction(matmul.multiply_adds)
@@ -176,7 +176,7 @@ def _sum_into_terms(
 
 def _head_path(module: nn.Module) -> str | None:
     """The path of the layer that makes a generating model's logits."""
-    model: Any = pretrained(module)
+    model: Any = find_transformers_model(module)
     if model is None:
         head = getattr(module, "lm_head", None)
     else:
@@ -247,7 +247,9 @@ def _dangling_modules(module: nn.Module, survey: GraphSurvey, roots: list[Tensor
 
     A loss says what trains. Without one, a result may reach the loss by a way that cannot be seen.
     """
-    returns_everything = pretrained(module) or type(module).__module__.startswith("diffusers.")
+    returns_everything = find_transformers_model(module) or type(module).__module__.startswith(
+        "diffusers."
+    )
     returns_losses = all(not root.shape for root in roots)
     if survey.backward_nodes and (returns_everything or returns_losses):
         return []

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from flopsight.counting.media import tower_gaps
-from flopsight.pytorch.wrappers import pretrained
+from flopsight.pytorch.wrappers import find_transformers_model
 
 
 def text_model_paths(module: nn.Module) -> tuple[str, ...]:
     """The names of the decoder, its embedding and its head. Empty if the model has no tower."""
-    model: Any = pretrained(module)
+    model: Any = find_transformers_model(module)
     if model is None or not tower_gaps(vars(model.config)):
         return ()
     if is_dual_encoder(model) or getattr(model.config, "is_encoder_decoder", False):

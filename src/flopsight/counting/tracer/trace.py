@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopsight.core.errors import InputError, brief
+from flopsight.core.errors import InputError, describe_error
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import CAUSAL
@@ -21,10 +21,10 @@ from flopsight.core.workload import Workload
 from flopsight.counting.tracer import build, fine_tuning, inputs, kernel_stubs, side_effects
 from flopsight.counting.tracer.clone import ModuleCloner
 from flopsight.counting.tracer.graph import META, PythonValueMode, TooLong, TraceGraph
-from flopsight.counting.tracer.inputs import Call
+from flopsight.counting.tracer.inputs import ExampleCall
 from flopsight.counting.tracer.to_ledger import build_ledger
 from flopsight.counting.tracer.values import Untraceable, map_tree, tensors_under
-from flopsight.pytorch.wrappers import pretrained, unwrap
+from flopsight.pytorch.wrappers import find_transformers_model, unwrap
 
 # A window shows only in a sequence that is longer than it.
 _PAST_WINDOW = 8
@@ -39,15 +39,20 @@ ModelFactory = Callable[[TraceGraph], nn.Module]
 
 def trace_config(
     data: Mapping[str, Any], name: str, workload: Workload, length: int, target: int
-) -> tuple[Ledger, Call]:
+) -> tuple[Ledger, ExampleCall]:
     """Count a transformers config on `length` made-up tokens, and `target` for any decoder."""
     with config_factory(data, name) as make_model:
         return ModelTracer(make_model, name, workload).trace_tokens(length, target)
 
 
 def trace_module(
-    module: nn.Module, name: str, workload: Workload, call: Call | None, length: int, target: int
-) -> tuple[Ledger, Call]:
+    module: nn.Module,
+    name: str,
+    workload: Workload,
+    call: ExampleCall | None,
+    length: int,
+    target: int,
+) -> tuple[Ledger, ExampleCall]:
     """Count a copy of a live module on `call`, or else on made-up tokens as for a config."""
     has_real_weights = all(type(w) is nn.Parameter and not w.is_meta for w in module.parameters())
     with clone_factory(module, name) as make_model:
@@ -65,7 +70,7 @@ def config_factory(data: Mapping[str, Any], name: str) -> Iterator[ModelFactory]
     """Builds the model of a transformers config, with the Hub switched off."""
 
     def make_model(graph: TraceGraph) -> nn.Module:
-        model_class, config = build.resolve(data, name)
+        model_class, config = build.resolve_class_and_config(data, name)
         is_untied = data.get("tie_word_embeddings") is False
         return build_in_graph(partial(build.build_on_meta, model_class, config, is_untied), graph)
 
@@ -78,7 +83,7 @@ def clone_factory(module: nn.Module, name: str) -> Iterator[ModelFactory]:
     """Copies a live module, and afterwards undoes what the copies did outside themselves."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise InputError(f"{name} holds TorchScript, which cannot be traced. Give the eager model.")
-    quiet = build.quiet() if pretrained(module) else nullcontext()
+    quiet = build.quiet() if find_transformers_model(module) else nullcontext()
     with side_effects.undo_afterwards(module), quiet:
         yield lambda graph: ModuleCloner(graph, module).clone(module)
 
@@ -100,7 +105,7 @@ class ModelTracer:
     workload: Workload
     has_real_weights: bool = False
 
-    def trace(self, make_call: Callable[[nn.Module], Call]) -> tuple[Ledger, Call]:
+    def trace(self, make_call: Callable[[nn.Module], ExampleCall]) -> tuple[Ledger, ExampleCall]:
         """A failure of the model's own code is raised as the `__cause__` of an InputError."""
         for on_meta in (True, False):
             try:
@@ -113,13 +118,13 @@ class ModelTracer:
                 failure = error
             if isinstance(failure, TooLong) or not self.has_real_weights:
                 break
-        reason = str(failure) if isinstance(failure, Untraceable) else brief(failure)
+        reason = str(failure) if isinstance(failure, Untraceable) else describe_error(failure)
         raise InputError(
             f"{self.name} cannot be traced: {reason}. Pass the built module and an example to "
             "flopsight.flops(module, inputs=...), or give --params or the shape."
         ) from failure
 
-    def trace_tokens(self, length: int, target: int) -> tuple[Ledger, Call]:
+    def trace_tokens(self, length: int, target: int) -> tuple[Ledger, ExampleCall]:
         """Trace enough made-up tokens to show every attention window that `length` would.
 
         If that fails, as for a model that loops over its tokens, a short sequence is traced.
@@ -127,19 +132,19 @@ class ModelTracer:
         windows: list[int] = []
         may_hide_window = False
 
-        def long_call(module: nn.Module) -> Call:
+        def long_call(module: nn.Module) -> ExampleCall:
             nonlocal windows, may_hide_window
             windows = [size for size in inputs.declared_windows(module) if size < length]
             # Outside transformers, a window may be a number in the code.
-            declares_windows = pretrained(module) is not None
+            declares_windows = find_transformers_model(module) is not None
             widths = [_USUAL_LENGTH if declares_windows else _LONGEST_LENGTH]
             widths += [n + _PAST_WINDOW for n in windows if n + _PAST_WINDOW <= _LONGEST_LENGTH]
             width = min(length, max(widths))
             may_hide_window = width < length and not declares_windows
-            return inputs.made_up(module, max(width, 2), max(min(target, width), 2))
+            return inputs.make_call_of_length(module, max(width, 2), max(min(target, width), 2))
 
-        def short_call(module: nn.Module) -> Call:
-            return inputs.made_up(module, _SHORT_LENGTH, _SHORT_LENGTH)
+        def short_call(module: nn.Module) -> ExampleCall:
+            return inputs.make_call_of_length(module, _SHORT_LENGTH, _SHORT_LENGTH)
 
         try:
             ledger, call = self.trace(long_call)
@@ -154,8 +159,8 @@ class ModelTracer:
         return replace(ledger, gaps=(*ledger.gaps, *gaps)), call
 
     def _trace_in(
-        self, graph: TraceGraph, make_call: Callable[[nn.Module], Call]
-    ) -> tuple[Ledger, Call]:
+        self, graph: TraceGraph, make_call: Callable[[nn.Module], ExampleCall]
+    ) -> tuple[Ledger, ExampleCall]:
         is_training = self.workload.phase == "train"
         module = self.make_model(graph).train(is_training)
         fine_tuning.freeze_and_adapt(module, self.workload)
@@ -182,7 +187,7 @@ def _length_gaps(
         yield f"any window of over {width:,} tokens, which the trace cannot see"
 
 
-def _run_forward(graph: TraceGraph, module: nn.Module, call: Call) -> Any:
+def _run_forward(graph: TraceGraph, module: nn.Module, call: ExampleCall) -> Any:
     def enter_module(path: str, *_: Any) -> None:
         graph.module_stack.append(path)
 
@@ -237,6 +242,6 @@ def _loss_roots(output: Any, module: nn.Module) -> list[torch.Tensor]:
     if isinstance(output, Mapping):
         if isinstance(output.get("loss"), torch.Tensor):
             return tensors_under([value for key, value in output.items() if "loss" in str(key)])
-        if pretrained(module) and isinstance(output.get("logits"), torch.Tensor):
+        if find_transformers_model(module) and isinstance(output.get("logits"), torch.Tensor):
             return [output["logits"]]
     return tensors_under(output)

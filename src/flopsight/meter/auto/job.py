@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
-from flopsight.analysis.live_figures import Figures
+from flopsight.analysis.records.live_figures import Figures
 from flopsight.core import exit_hooks
 from flopsight.core.finding_codes import Code
 from flopsight.meter import notes
@@ -21,7 +21,7 @@ from flopsight.meter.hooks import events
 from flopsight.meter.live.count import EndedStep
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import LEAST_TIMED_WAIT_S
-from flopsight.pytorch.patching import After, Patches, capturing, in_backward
+from flopsight.pytorch.patching import AfterHook, Patches, in_backward, is_capturing_cuda_graph
 from flopsight.sources.record.own_run import own_run
 
 
@@ -185,7 +185,7 @@ class Job:
             if is_logged:
                 return
             tracker.leave_routine()
-        if capturing():
+        if is_capturing_cuda_graph():
             tracker.cuda_graphs.open_capture.ends_step = True
             return
         if self.meter is None and self._has_had_backward() and not events.in_loader_worker():
@@ -240,7 +240,7 @@ class Job:
             self._step()
 
     def _step(self) -> None:
-        if self._tracker.routine is None and capturing():
+        if self._tracker.routine is None and is_capturing_cuda_graph():
             return  # The step is being recorded, and has not run.
         if self.meter is None and self._has_had_backward():
             self._start(self._plan.began)
@@ -303,7 +303,7 @@ class Job:
         else:
             meter.faults.note(notes.NO_STEPS)
 
-    def _loading(self, args: Any, kwargs: Any) -> After:
+    def _loading(self, args: Any, kwargs: Any) -> AfterHook:
         tracker = self._tracker
         if tracker.routine is None and not tracker.is_paused and self._own_meter():
             self._end_unannounced_step()
@@ -317,7 +317,7 @@ class Job:
         if self.meter and perf_counter() - self._loading_since > LEAST_TIMED_WAIT_S:
             self.meter.waited(self._loading_since)
 
-    def _saving(self) -> After:
+    def _saving(self) -> AfterHook:
         if not (meter := self._own_meter()) or not self._has_stepped:
             return None
         self._tracker.leave_routine()

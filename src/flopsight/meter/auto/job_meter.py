@@ -5,9 +5,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from flopsight.analysis.live_figures import Figures, Live
+from flopsight.analysis.records.live_figures import Figures, LiveTotals
 from flopsight.core.measures import divide
-from flopsight.core.record import Interval, Line
+from flopsight.core.record import Interval, RecordLine
 from flopsight.meter.auto.profiling import Profiling
 from flopsight.meter.detect import FirstBatch
 from flopsight.meter.distributed import rank_share, ranks
@@ -32,7 +32,7 @@ class DrivenMeter(Meter):
         self.recorder, self.faults = self._recorder, self._faults
         self._profiling = Profiling(profile, self.recorder, self.faults, self._record_path)
         self._unlogged: list[Interval] | None = None
-        self._figures: Live | None = None
+        self._figures: LiveTotals | None = None
 
     def _record_path(self) -> Path | None:
         return self._outputs.path if self._outputs else None
@@ -125,7 +125,7 @@ class DrivenMeter(Meter):
     def keep_figures(self) -> None:
         unlogged = self._unlogged = []
 
-        def keep(line: Line) -> None:
+        def keep(line: RecordLine) -> None:
             if isinstance(line, Interval):
                 unlogged.append(line)
 
@@ -137,7 +137,7 @@ class DrivenMeter(Meter):
         log = self.recorder.log
         if not self._unlogged:
             return {}
-        self._figures = self._figures or Live(log.rank, log.world_size)
+        self._figures = self._figures or LiveTotals(log.rank, log.world_size)
         figures = self._figures.add(log.basis, self._unlogged)
         self._unlogged.clear()
         return figures

@@ -10,7 +10,7 @@ from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks.torch_profiler import Capture, job_profilers, profiler_is_free
 from flopsight.meter.recorder import Recorder
-from flopsight.sources.record.folder import PROFILE
+from flopsight.sources.record.folder import TRACE_SUFFIX
 
 # The rule looks at no clock, so that every rank takes the same steps.
 _FIRST_STEPS = 3
@@ -139,7 +139,7 @@ class Profiling:
         self._stop(capture)
         if record := self._record():
             with standard_descriptors_reserved():
-                capture.save(record.with_suffix(PROFILE))
+                capture.save(record.with_suffix(TRACE_SUFFIX))
         recorder.set_aside("profiler", start, recorder.now())
 
     def _stop(self, capture: Capture) -> None:

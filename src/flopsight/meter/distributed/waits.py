@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from flopsight.core.import_hooks import when_imported
 from flopsight.pytorch.patching import (
-    After,
+    AfterHook,
     Patches,
     call_uncompiled,
     compiles_autograd,
@@ -46,7 +46,7 @@ class Waits:
         for name in ("trigger_wait", "wait"):
             self._patches.listen(module.AsyncCollectiveTensor, name, self._wait)
 
-    def _wait(self, *_: Any) -> After:
+    def _wait(self, *_: Any) -> AfterHook:
         ours = threading.get_ident() == self._thread or in_backward()
         if self._waiting or not ours or (start := self._begin()) is None:
             return None
@@ -58,12 +58,12 @@ class Waits:
 
         return ended
 
-    def _backward(self, args: Any, kwargs: Any) -> After:
+    def _backward(self, args: Any, kwargs: Any) -> AfterHook:
         """DDP waits in C++, after the last gradient. A callback that is queued first marks that."""
         node = getattr(args[0][0], "grad_fn", None) if args and args[0] else None
         if node is None or in_backward() or compiles_autograd():
             return None
-        afters: list[After] = []
+        afters: list[AfterHook] = []
         mark = self._patches.guarded(lambda: afters.append(self._wait()))
 
         @never_compiled

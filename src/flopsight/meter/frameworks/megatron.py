@@ -9,7 +9,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.import_hooks import when_imported
 from flopsight.counting.megatron import is_causal_model
 from flopsight.meter.frameworks.hidden_states import HiddenStates
-from flopsight.pytorch.patching import After, Patches
+from flopsight.pytorch.patching import AfterHook, Patches
 
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 
@@ -21,13 +21,13 @@ class Place(NamedTuple):
     stage: int
 
 
-def on_backward(patches: Patches, before: Callable[[Any, Any], After]) -> None:
+def on_backward(patches: Patches, before: Callable[[Any, Any], AfterHook]) -> None:
     """Megatron's schedules call autograd's C++ engine themselves, past torch's own function.
 
     `before` is given the arguments that torch's function would have had.
     """
 
-    def begins(args: Any, kwargs: Any) -> After:
+    def begins(args: Any, kwargs: Any) -> AfterHook:
         output = args[0] if args else kwargs["output"]
         retains_graph = creates_graph = False
         return before(((output,), (), retains_graph, creates_graph), {})
@@ -40,7 +40,7 @@ def on_backward(patches: Patches, before: Callable[[Any, Any], After]) -> None:
 def refuse_unmeasured_schedules(patches: Patches) -> None:
     """Stop the meter, and not the job, where its count would be wrong."""
 
-    def refuse(setting: str, args: Any, kwargs: Any) -> After:
+    def refuse(setting: str, args: Any, kwargs: Any) -> AfterHook:
         raise InputError(f"Megatron's schedule for {setting} cannot be measured.")
 
     # This one runs each layer in pieces, and never calls the model.

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from flopsight.core.import_hooks import when_imported
-from flopsight.pytorch.patching import After, Patches
+from flopsight.pytorch.patching import AfterHook, Patches
 
 # The hooks of Hugging Face's Trainer and of Lightning.
 _TRAINING_HOOK = "training_step"
@@ -39,14 +39,14 @@ def in_training_step() -> bool | None:
     return found
 
 
-def on_generate(patches: Patches, before: Callable[[Any, Any], After]) -> None:
+def on_generate(patches: Patches, before: Callable[[Any, Any], AfterHook]) -> None:
     def hook(module: Any) -> None:
         patches.listen(module.GenerationMixin, "generate", before)
 
     when_imported("transformers.generation.utils", hook)
 
 
-def on_engine_rollouts(patches: Patches, before: Callable[[bool], After]) -> None:
+def on_engine_rollouts(patches: Patches, before: Callable[[bool], AfterHook]) -> None:
     """`before(on_own_devices)` is told of each request to an inference engine."""
 
     def hook(name: str, methods: tuple[str, ...], on_own_devices: bool, module: Any) -> None:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from flopsight.core.import_hooks import when_imported
 from flopsight.meter.hooks import module_calls
 from flopsight.pytorch import patching
-from flopsight.pytorch.patching import After, Patches, in_compiled_code, never_compiled
+from flopsight.pytorch.patching import AfterHook, Patches, in_compiled_code, never_compiled
 
 # Inner functions are looked up at each call, so it does not matter who has imported the outer.
 _SAVERS = (
@@ -54,12 +54,12 @@ class OptimizerSteps:
         patches.listen(torch.amp.GradScaler, "step", self._scaled)
         patches.listen(torch.optim.Optimizer, "__init__", lambda args, _: created(args[0]))
 
-    def _scaled(self, args: Any, kwargs: Any) -> After:
+    def _scaled(self, args: Any, kwargs: Any) -> AfterHook:
         seen, optimizer = self._steps_seen, kwargs.get("optimizer") or args[1]
         return lambda _: self._stepped(optimizer) if self._steps_seen == seen else None
 
 
-def on_loading(patches: Patches, before: Callable[..., After]) -> None:
+def on_loading(patches: Patches, before: Callable[..., AfterHook]) -> None:
     loading = torch.utils.data.dataloader
     patches.listen(loading.DataLoader, "__iter__", before)
     patches.listen(loading._BaseDataLoaderIter, "__next__", before)
@@ -69,8 +69,8 @@ def in_loader_worker() -> bool:
     return torch.utils.data.get_worker_info() is not None
 
 
-def on_saving(patches: Patches, before: Callable[..., After]) -> None:
-    def saving(args: Any, kwargs: Any) -> After:
+def on_saving(patches: Patches, before: Callable[..., AfterHook]) -> None:
+    def saving(args: Any, kwargs: Any) -> AfterHook:
         # Pickling a tensor goes through torch.save too.
         return before() if kwargs.get("_use_new_zipfile_serialization", True) else None
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flopsight.core.errors import InputError
-from flopsight.pytorch.patching import After, Patches
+from flopsight.pytorch.patching import AfterHook, Patches
 
 
 class Call(NamedTuple):
@@ -59,7 +59,7 @@ class Listener:
             # Not the model's own attribute, which a copy of the model would take along.
             patches.listen(next(k for k in type(model).__mro__ if name in vars(k)), name, before)
 
-    def _begin(self, args: Any, kwargs: Any) -> After:
+    def _begin(self, args: Any, kwargs: Any) -> AfterHook:
         if not args or args[0] is not self._model:
             return None
         if self._call:

@@ -16,7 +16,7 @@ from torch import nn
 
 from flopsight.pytorch import patching
 from flopsight.pytorch.patching import (
-    After,
+    AfterHook,
     Patches,
     call_uncompiled,
     in_compiled_code,
@@ -27,7 +27,7 @@ from flopsight.pytorch.patching import (
 _SLOT = "_compiled_call_impl"
 _dynamo_is_tracing = torch.compiler.is_dynamo_compiling
 
-BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], After]
+BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], AfterHook]
 
 
 class SubmoduleWatcher(Protocol):

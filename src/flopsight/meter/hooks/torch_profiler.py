@@ -16,7 +16,7 @@ from torch.autograd import profiler as autograd_profiler
 from torch.autograd import profiler_legacy
 
 from flopsight.core.errors import InputError
-from flopsight.pytorch.patching import After, Patches
+from flopsight.pytorch.patching import AfterHook, Patches
 
 # A job's idle profiler marks its steps in our trace too. Ours get the usual name as it is saved.
 _OUR_STEP = "flopsight-step#"
@@ -62,7 +62,7 @@ class JobProfilers:
                 finally:
                     self._in_session = True
 
-    def _stopping(self, args: Any, kwargs: Any) -> After:
+    def _stopping(self, args: Any, kwargs: Any) -> AfterHook:
         with self.lock:
             return None if self.calls_are_ours else self._stopped
 

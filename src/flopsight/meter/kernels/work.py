@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flopsight.meter.live.matmuls import Matmul
-from flopsight.pytorch.patching import After, Patches
+from flopsight.pytorch.patching import AfterHook, Patches
 
 Arguments = Mapping[str, Any]
 
@@ -40,7 +40,7 @@ class KernelWork:
 
 
 # Told of each call before it runs. It asks for the work only if the call is being observed.
-KernelListener = Callable[[Callable[[], Iterable[KernelWork]]], After]
+KernelListener = Callable[[Callable[[], Iterable[KernelWork]]], AfterHook]
 
 
 def listen_to_function(

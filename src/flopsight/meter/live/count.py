@@ -7,7 +7,7 @@ from functools import cache
 
 from flopsight.core.ledger import FORWARD, Ledger, Rate, Term
 from flopsight.core.measures import without_mask
-from flopsight.core.record import Basis
+from flopsight.core.record import TrainingBasis
 from flopsight.counting import conventions
 from flopsight.meter import notes
 from flopsight.meter.batches import Batch
@@ -129,7 +129,7 @@ class LiveCount:
             dtype=dtype,
         )
 
-    def has_seen_nothing(self, basis: Basis) -> bool:
+    def has_seen_nothing(self, basis: TrainingBasis) -> bool:
         """Whether the model does not run where the meter can see it, and a config stands in."""
         return self._first_step_was_empty and not basis.observed
 

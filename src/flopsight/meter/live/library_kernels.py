@@ -18,7 +18,7 @@ from flopsight.meter.live.calls import AllowedPairs, ForwardMatmul, ModelCall, U
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION
 from flopsight.meter.live.observer import ForwardPlace, OperatorObserver
 from flopsight.pytorch import patching
-from flopsight.pytorch.patching import After, Patches, never_compiled
+from flopsight.pytorch.patching import AfterHook, Patches, never_compiled
 
 ReadWork = Callable[[], Iterable[KernelWork]]
 
@@ -79,7 +79,7 @@ class LibraryKernels:
             node = patching.next_node_number() - 1 if patching.in_function_forward() else None
             place.observation.unpriced_kernels.append(UnpricedKernel(name, place.path, node))
 
-    def _kernel_begins(self, read: ReadWork) -> After:
+    def _kernel_begins(self, read: ReadWork) -> AfterHook:
         observer = self._observer
         if not observer.is_on or operator_hooks.in_operator():
             return None

@@ -62,7 +62,7 @@ def _is_transposed(matrix: torch.Tensor) -> bool:
     return matrix.ndim > 1 and matrix.stride(-2) == 1 and matrix.stride(-1) != 1
 
 
-def _product(place: operators.Product, arguments: Arguments, result: Any) -> Matmul | None:
+def _product(place: operators.MatmulFormula, arguments: Arguments, result: Any) -> Matmul | None:
     operands = list(arguments.values())
     left, right = operands[place.left], operands[place.right]
     columns = right.shape[-1] if right.ndim > 1 else 1
@@ -176,7 +176,7 @@ def _recurrent(arguments: Arguments, result: Any) -> Matmul:
 
 def _readers() -> dict[str, Callable[[Arguments, Any], Matmul | None]]:
     readers: dict[str, Callable[[Arguments, Any], Matmul | None]] = {}
-    for name, place in operators.PRODUCTS.items():
+    for name, place in operators.MATMULS.items():
         if name in ("matmul", "linear", "linalg_solve_triangular"):
             continue  # The first two call other operators, and a solve is no layer's matmul.
         if name in _PACKED_WEIGHTS:

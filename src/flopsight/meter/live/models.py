@@ -15,15 +15,15 @@ from torch import nn
 from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.megatron import is_causal_model
-from flopsight.counting.source import Source
+from flopsight.counting.source import CountableModel
 from flopsight.meter import batch_inputs
 from flopsight.meter.frameworks import megatron, torchtitan
 from flopsight.meter.live.graphs import KnownGraphs
 from flopsight.pytorch.wrappers import (
     argument_names,
     class_name,
+    find_transformers_model,
     frozen_but_differentiated,
-    pretrained,
 )
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -87,7 +87,7 @@ class LiveModel:
             self._framework_arguments = megatron.batch_arguments
         elif torchtitan.is_decoder(module):
             self._framework_arguments = torchtitan.batch_arguments
-        config = getattr(module is not None and pretrained(module), "config", None)
+        config = getattr(module is not None and find_transformers_model(module), "config", None)
         self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0
@@ -194,10 +194,10 @@ class LiveModel:
     def described(self) -> Model | None:
         """The model as a config reader describes it, if one covers it."""
         module = self.module()
-        if module is None or pretrained(module) is None:
+        if module is None or find_transformers_model(module) is None:
             return None
         with suppress(InputError):
-            return Source(module).model
+            return CountableModel(module).model
         return None
 
     def _named_weights(self, with_tied: bool = False) -> list[tuple[str, nn.Parameter]]:

@@ -327,7 +327,9 @@ class OperatorObserver:
             observation.masks.append(forward.allowed)
 
     def _reads_masks(self) -> bool:
-        return bool(self._call and not self._call.kind.decodes and not patching.capturing())
+        return bool(
+            self._call and not self._call.kind.decodes and not patching.is_capturing_cuda_graph()
+        )
 
     def _softmax(self, scores: torch.Tensor, dim: int) -> None:
         """Attention that is written out is a batched matmul, a softmax, and a second matmul."""

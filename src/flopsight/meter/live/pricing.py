@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flopsight.core.ledger import FORWARD, RECOMPUTE, Ledger, Term
 from flopsight.core.measures import TOKENS, without_mask
 from flopsight.core.workload import Workload
-from flopsight.counting.count import count
+from flopsight.counting.count import count_model
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
@@ -25,7 +25,7 @@ from flopsight.meter.live.tokens import (
     CallTokens,
     MeasureCounts,
 )
-from flopsight.pytorch.wrappers import pretrained
+from flopsight.pytorch.wrappers import find_transformers_model
 
 NEVER_OBSERVED = "calls of a kind that there was no chance to observe"
 
@@ -226,7 +226,7 @@ class Pricer:
         """A full training pass of the model, as its config describes it."""
         if model not in self._config_ledgers:
             described = model.described
-            self._config_ledgers[model] = count(described, Workload()) if described else None
+            self._config_ledgers[model] = count_model(described, Workload()) if described else None
         return self._config_ledgers[model]
 
     def _unseen_groups(self, call: ModelCall, model: LiveModel, rates: Rates) -> Rates:
@@ -234,7 +234,7 @@ class Pricer:
         ledger, module = self.config_ledger(model), model.module()
         if ledger is None or module is None:
             return {}
-        config = getattr(pretrained(module), "config", None)
+        config = getattr(find_transformers_model(module), "config", None)
         may_be_unseen = {"scan"}
         if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
             may_be_unseen.add("attention_core")

@@ -10,7 +10,7 @@ from torch import nn
 from flopsight.meter.frameworks import torchtitan
 from flopsight.meter.hooks import events
 from flopsight.meter.live.models import LiveModel
-from flopsight.pytorch.wrappers import has_base_class, pretrained, unwrap
+from flopsight.pytorch.wrappers import find_transformers_model, has_base_class, unwrap
 
 # The frame, the meter's own name for it, and the argument of `getrefcount`.
 _OWN_REFERENCES_TO_LOCALS = 3
@@ -75,7 +75,7 @@ class ModelRegistry:
         return alike[-1]
 
     def _owner(self, module: nn.Module) -> LiveModel | None:
-        base = pretrained(module)
+        base = find_transformers_model(module)
         if base is not None and base is not module:
             return self.of_module(base)
         for known, model in list(self._known.items()):
@@ -97,7 +97,7 @@ class ModelRegistry:
 
 def _structure(module: nn.Module) -> int:
     """A hash of what decides a model's work: its classes, settings and weights' shapes."""
-    found: list[object] = [repr(getattr(pretrained(module), "config", None))]
+    found: list[object] = [repr(getattr(find_transformers_model(module), "config", None))]
     for part in module.modules():
         found.append(type(part))
         for name, value in vars(part).items():

@@ -73,7 +73,7 @@ class Sampling:
             is_early or now_s >= self.next_audit_s or (laws_need_data and self._balance_s() > 0)
         )
         # A profile should show the job, and not the meter.
-        self.samples_step = is_due and not patching.profiling()
+        self.samples_step = is_due and not patching.is_profiler_on()
 
     def should_observe(self, call: ModelCall) -> bool:
         kind = call.kind

@@ -28,7 +28,7 @@ from flopsight.meter.live.roles import RoleAssigner
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.sampling import Sampling
 from flopsight.pytorch import patching
-from flopsight.pytorch.patching import After, Patches, next_node_number, no_result_needed
+from flopsight.pytorch.patching import AfterHook, Patches, next_node_number, no_result_needed
 from flopsight.pytorch.wrappers import is_redirected
 
 _STEP_CODE = CallKind(None)
@@ -239,7 +239,7 @@ class CallTracker:
             for call in self.calls[1:]:
                 call.is_set_up = True
 
-    def pause_for_loader(self) -> After:
+    def pause_for_loader(self) -> AfterHook:
         """A dataset may call a model or multiply matrices. That is the loader's work."""
         if self.is_paused or threading.get_ident() != self.observer.thread:
             return None
@@ -257,7 +257,7 @@ class CallTracker:
         if self._awake_since:
             self._awake_since = perf_counter(), time.thread_time()
 
-    def _engine_is_asked(self, on_own_devices: bool) -> After:
+    def _engine_is_asked(self, on_own_devices: bool) -> AfterHook:
         is_evaluation = trainers.in_training_step() is False
         if self.is_paused or is_evaluation or threading.get_ident() != self.observer.thread:
             return None
@@ -275,7 +275,7 @@ class CallTracker:
             self._close_open_call()
         self.cuda_graphs.end_capture(args[0])
 
-    def _graph_replays(self, args: Any, kwargs: Any) -> After:
+    def _graph_replays(self, args: Any, kwargs: Any) -> AfterHook:
         in_backward = patching.in_backward()
         if self.is_paused or (self.routine and (self.routine.open_call or in_backward)):
             return None
@@ -324,7 +324,9 @@ class CallTracker:
 
     # Calls
 
-    def _call_begins(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> After:
+    def _call_begins(
+        self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AfterHook:
         if self.is_paused:
             return no_result_needed
         routine = self.routine
@@ -355,7 +357,7 @@ class CallTracker:
         else:
             arguments = batch_inputs.arguments_by_name([], args, kwargs)
         call = self._new_call(model, arguments, flags, makes_graph)
-        if patching.capturing():
+        if patching.is_capturing_cuda_graph():
             self._add_captured(call, arguments)
             self.observer.begin_call(call, subject)
         else:
@@ -490,7 +492,7 @@ class CallTracker:
         elif not self._generation:
             call.ended = self.idle_since = self.now()
 
-    def _generation_begins(self, args: Any, kwargs: Any) -> After:
+    def _generation_begins(self, args: Any, kwargs: Any) -> AfterHook:
         if self._generation or threading.get_ident() != self.observer.thread:
             return None
         self.leave_routine()
@@ -510,7 +512,7 @@ class CallTracker:
 
     # Backward passes
 
-    def _backward_begins(self, args: Any, kwargs: Any) -> After:
+    def _backward_begins(self, args: Any, kwargs: Any) -> AfterHook:
         is_nested = patching.in_backward()
         if self.routine:
             retains_graph = args[2]

@@ -9,7 +9,7 @@ from html import escape
 from math import log10
 from typing import Any
 
-from flopsight.core.quantities import clipped
+from flopsight.core.quantities import shorten_name
 from flopsight.reports.charts import (
     Axis,
     Bar,
@@ -53,7 +53,7 @@ def plotly_figure(chart: Chart) -> Spec:
 
 def _escape(text: str, max_length: int = 60) -> str:
     """Plotly reads HTML tags in a label, and `%{...}` in a hover text."""
-    return escape(clipped(printable(text), max_length), quote=False).replace("%{", "%&#123;")
+    return escape(shorten_name(printable(text), max_length), quote=False).replace("%{", "%&#123;")
 
 
 def _nth(styles: Sequence[str], index: int) -> str:

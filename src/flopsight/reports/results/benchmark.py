@@ -15,7 +15,7 @@ KINDS = ("matmul", "memory", "model")
 DTYPES = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 
 
-class Shape(NamedTuple):
+class MatmulShape(NamedTuple):
     """The shape of a matmul: an m × k matrix times a k × n one.
 
     `layout` has a letter for each operand: t if it is stored transposed, and n if not.
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Held:
+class SustainedRate:
     """A sustained rate: the work completed in one continuous window, over its `seconds`.
 
     `interval` is its 95% confidence interval. `drift` is the last third's rate over the first
@@ -74,7 +74,7 @@ class MatmulRate:
     shape: tuple[int, ...] = ()
     shapes_tried: int = 0
     error: float | None = None
-    window: Held | None = None
+    window: SustainedRate | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +102,7 @@ class MemoryRate:
 
     kernel: str
     bytes_per_s: float
-    window: Held
+    window: SustainedRate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,11 +135,11 @@ class Saturation:
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     mfu: float | None = None
-    window: Held | None = None
+    window: SustainedRate | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spread:
+class RankSpread:
     """One measurement on every rank, and how much the ranks differ.
 
     `spread` is the fastest over the slowest, less 1. `cost` is the share of the mean rate that a
@@ -194,4 +194,4 @@ class Benchmark(Result):
     suite_version: int | None = None
     workloads: tuple[Saturation, ...] = ()
 
-    spreads: tuple[Spread, ...] = ()
+    spreads: tuple[RankSpread, ...] = ()

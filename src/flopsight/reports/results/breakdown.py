@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class WaterfallPart:
     """One part of the waterfall, named by a code of `waterfall_parts`.
 
     `share` is of the window, and therefore of the peak. A part that is not `measured` is modelled.
@@ -48,7 +48,7 @@ class RankTimes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collective:
+class CollectiveTotals:
     """The totals of one kind of collective, such as all-reduce.
 
     `exposed_s` is the time that is not hidden behind compute, and it includes `wait_s`.
@@ -62,7 +62,7 @@ class Collective:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Operator:
+class OperatorTotals:
     """The totals of one operator at one set of input shapes in a trace.
 
     `intensity` is FLOPs per byte. `roofline_share` is its rate over the rate that its `bound`
@@ -123,7 +123,7 @@ class Breakdown:
     profiler traces.
     """
 
-    waterfall: tuple[Part, ...] = ()
+    waterfall: tuple[WaterfallPart, ...] = ()
     window: str | None = None
     window_s: float | None = None
     fixes: tuple[Fix, ...] = ()
@@ -135,6 +135,6 @@ class Breakdown:
     profiled_steps: float | None = None
     trace_flops: int | None = None
     flops_coverage: float | None = None
-    operators: tuple[Operator, ...] = ()
-    collectives: tuple[Collective, ...] = ()
+    operators: tuple[OperatorTotals, ...] = ()
+    collectives: tuple[CollectiveTotals, ...] = ()
     bubble: Bubble | None = None

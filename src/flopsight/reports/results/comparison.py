@@ -6,7 +6,7 @@ from flopsight.reports.result import Gate, Result
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check:
+class BasisCheck:
     """Whether the two sides agree on one thing, such as the model or the precision.
 
     `status` is same, rescored, differs or unknown. `before` and `after` are text for display.
@@ -19,7 +19,7 @@ class Check:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
+class MetricChange:
     """The change in one metric: `after` over `before`, less 1, with its 95% confidence interval."""
 
     name: str
@@ -30,7 +30,7 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Move:
+class WaterfallChange:
     """The change in one part of the waterfall: its shares, and its seconds per step if known."""
 
     name: str
@@ -42,7 +42,7 @@ class Move:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compared(Result):
+class ComparisonResult(Result):
     """A comparison of two runs or two benchmarks.
 
     `metric` names the main one of `changes`, which comes first. `outcome` is better, worse, noise
@@ -53,11 +53,11 @@ class Compared(Result):
     after: str
     comparable: bool
     convention: str | None
-    checks: tuple[Check, ...]
+    checks: tuple[BasisCheck, ...]
     metric: str | None
     change: float | None
     interval: tuple[float, float] | None
     outcome: str
-    changes: tuple[Change, ...]
-    waterfall: tuple[Move, ...]
+    changes: tuple[MetricChange, ...]
+    waterfall: tuple[WaterfallChange, ...]
     gate: Gate | None = None

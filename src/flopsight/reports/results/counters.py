@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Readings:
+class CounterReadings:
     """Hardware counters averaged over all samples.
 
     `busy_ofu` and `held_clock_hz` leave out the idle samples.
@@ -26,7 +26,7 @@ class Readings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuReadings(Readings):
+class GpuReadings(CounterReadings):
     """The readings of one GPU. A straggler is `slower_by` that share of the other GPUs' speed."""
 
     name: str
@@ -60,7 +60,7 @@ class HardwareCounters:
 
     ofu: float | None = None
     counter_sources: tuple[str, ...] = ()
-    counters: Readings | None = None
+    counters: CounterReadings | None = None
     gpus: tuple[GpuReadings, ...] = ()
     power_w: float | None = None
     energy_per_token_j: float | None = None

@@ -8,7 +8,7 @@ from flopsight.reports.result import Result
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class FlopEntry:
     """The FLOPs of one pass of one component, over the whole batch."""
 
     component: str
@@ -20,7 +20,7 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class VerificationLine:
     """One line of `--verify`: a component's FLOPs by the config reader and by the tracer."""
 
     component: str
@@ -29,7 +29,7 @@ class Comparison:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Count(Result):
+class FlopCount(Result):
     """The itemised FLOPs of one batch.
 
     `entries` follow the `exact` convention, or `unmasked` if that was asked for.
@@ -52,8 +52,8 @@ class Count(Result):
     recompute: str
     hardware_flops_per_token: int | float | None
     flops_per_token_by_convention: Mapping[str, int | float]
-    entries: tuple[Entry, ...]
+    entries: tuple[FlopEntry, ...]
     gaps: tuple[str, ...]
     media: Media | None = None
-    verification: tuple[Comparison, ...] | None = None
+    verification: tuple[VerificationLine, ...] | None = None
     verified: bool | None = None

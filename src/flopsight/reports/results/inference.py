@@ -6,7 +6,7 @@ from flopsight.reports.result import Result
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point:
+class PassLimits:
     """The roofline's limits for one pass, at one batch size and context length.
 
     FLOPs and bytes are of one device, and tokens are of all devices. `context` is a sequence's
@@ -29,7 +29,7 @@ class Point:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Roofline(Point, Result):
+class Roofline(PassLimits, Result):
     """The ceiling of a workload on a device, with a `sweep` of other batch sizes and lengths.
 
     The `measured_` ceilings use a benchmark's rates.
@@ -56,12 +56,12 @@ class Roofline(Point, Result):
     max_batch: int | None
     measured_mfu_ceiling: float | None
     measured_tokens_per_s_ceiling: float | None
-    sweep: tuple[Point, ...]
+    sweep: tuple[PassLimits, ...]
     assumptions: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class Fp8Answer:
     """The answer to one of `fp8`'s questions: yes, no, marginal or unknown, with its evidence."""
 
     answer: str
@@ -77,7 +77,7 @@ class LayerError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Accuracy:
+class Fp8Accuracy:
     """A model's perplexity with and without FP8, on the user's text.
 
     `coverage` is the share of the layers' weights that ran in FP8. `perplexity_change` is relative,
@@ -98,7 +98,7 @@ class Accuracy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit:
+class MemoryFit:
     """The fewest devices that hold the weights in one dtype, and their total spare memory."""
 
     dtype: str
@@ -118,12 +118,12 @@ class Fp8Report(Result):
     model: str | None
     device: str | None
     device_name: str
-    hardware: Answer
-    software: Answer
-    accuracy: Answer
-    memory: Answer
-    evaluation: Accuracy | None
-    fits: tuple[Fit, ...]
+    hardware: Fp8Answer
+    software: Fp8Answer
+    accuracy: Fp8Answer
+    memory: Fp8Answer
+    evaluation: Fp8Accuracy | None
+    fits: tuple[MemoryFit, ...]
     speedup: float
     peak_ratio: float
     mfu_ratio: float

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from flopsight.core.ledger import SHOWN
+from flopsight.core.ledger import MAIN_CONVENTIONS
 from flopsight.core.quantities import duration, figures, percent, plural, short, si, speed
 from flopsight.reports.charts import Bar, BarChart, percent_axis
 from flopsight.reports.document import Facts, Placement, Row, Section, SectionBlock
@@ -159,8 +159,11 @@ def _logged_figures(logged: LoggedFigures) -> Iterator[Row]:
 def _other_mfus(report: Report) -> Iterator[Row]:
     mfus = report.mfu_by_convention
     if len(mfus) > 1:
-        yield "by convention", _mfu_list({name: mfus[name] for name in mfus if name in SHOWN})
-    if by_framework := {name: mfus[name] for name in mfus if name not in SHOWN}:
+        yield (
+            "by convention",
+            _mfu_list({name: mfus[name] for name in mfus if name in MAIN_CONVENTIONS}),
+        )
+    if by_framework := {name: mfus[name] for name in mfus if name not in MAIN_CONVENTIONS}:
         yield "by framework", _mfu_list(by_framework)
     if report.hfu is not None and report.mfu is not None and report.hfu > report.mfu:
         extra = "repeated work" if report.recompute == "none" else f"{report.recompute} recompute"

@@ -16,7 +16,13 @@ from flopsight.reports.document import (
     Table,
     or_dash,
 )
-from flopsight.reports.results.benchmark import Benchmark, Held, MatmulRate, Saturation, Spread
+from flopsight.reports.results.benchmark import (
+    Benchmark,
+    MatmulRate,
+    RankSpread,
+    Saturation,
+    SustainedRate,
+)
 from flopsight.reports.wording.findings import findings_section, top_findings
 
 _MAX_SHAPES = 12
@@ -136,7 +142,7 @@ def _shape(sizes: Sequence[int]) -> str:
     return "×".join(map(str, sizes))
 
 
-def _margin(window: Held | None) -> str:
+def _margin(window: SustainedRate | None) -> str:
     """How far the 95% interval reaches above the rate."""
     if not (window and window.interval and window.rate):
         return "-"
@@ -144,7 +150,7 @@ def _margin(window: Held | None) -> str:
     return f"±{margin:.1%}" if margin < 1 else "wide"
 
 
-def _drift(window: Held | None) -> str:
+def _drift(window: SustainedRate | None) -> str:
     return "-" if window is None or window.drift is None else f"{window.drift:+.1%}"
 
 
@@ -297,7 +303,7 @@ def _saturation_chart(workloads: Sequence[Saturation]) -> Section:
     return Section("Saturation", chart=LineChart("Throughput by batch", series, x_axis, y_axis))
 
 
-def _rank_chart(spreads: Sequence[Spread]) -> Section:
+def _rank_chart(spreads: Sequence[RankSpread]) -> Section:
     if not spreads:
         return Section()
     series = []

@@ -4,12 +4,27 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from flopsight.core.kernel_classes import ARITHMETIC
-from flopsight.core.quantities import clipped, duration, figures, percent, plural, shapes, si, speed
+from flopsight.core.quantities import (
+    duration,
+    figures,
+    percent,
+    plural,
+    shapes,
+    shorten_name,
+    si,
+    speed,
+)
 from flopsight.reports.charts import Axis, Bar, BarChart, Colour, StackedChart, percent_axis
 from flopsight.reports.document import Facts, Placement, Row, Section, Table, TextOnly
 from flopsight.reports.report import Report
-from flopsight.reports.results.breakdown import Breakdown, Ceiling, Collective, Operator, RankTimes
-from flopsight.reports.waterfall_parts import MODEL, OUTSIDE, UNEXPLAINED, UNREACHABLE, WORDS
+from flopsight.reports.results.breakdown import (
+    Breakdown,
+    Ceiling,
+    CollectiveTotals,
+    OperatorTotals,
+    RankTimes,
+)
+from flopsight.reports.waterfall_parts import MODEL, OUTSIDE, PART_LABELS, UNEXPLAINED, UNREACHABLE
 
 _MIN_PART_SHARE = 0.0005
 _TEXT_BAR_WIDTH = 20
@@ -42,7 +57,7 @@ def _waterfall_rows(breakdown: Breakdown) -> list[list[str]]:
     measured_labels = set()
     for part in breakdown.waterfall:
         if part.share >= _MIN_PART_SHARE or part.name in (MODEL, UNEXPLAINED):
-            label = "outside the steps" if part.name in OUTSIDE else WORDS[part.name]
+            label = "outside the steps" if part.name in OUTSIDE else PART_LABELS[part.name]
             seconds_by_label[label] = seconds_by_label.get(label, 0) + part.seconds
             if part.measured:
                 measured_labels.add(label)
@@ -66,7 +81,9 @@ def _waterfall_bars(breakdown: Breakdown) -> list[Bar]:
     for part in breakdown.waterfall:
         remaining -= part.share
         if part.share >= _MIN_PART_SHARE or part.name == MODEL:
-            bar = Bar(WORDS[part.name], part.share, f"{part.share * 100:.1f}", _colour(part.name))
+            bar = Bar(
+                PART_LABELS[part.name], part.share, f"{part.share * 100:.1f}", _colour(part.name)
+            )
             bars.append(bar._replace(start=max(0, remaining), hatched=not part.measured))
     return bars
 
@@ -124,11 +141,13 @@ def kernels_section(breakdown: Breakdown) -> Section:
     return Section("Kernels and collectives", tables)
 
 
-def _operator_table(operators: Sequence[Operator]) -> Table:
+def _operator_table(operators: Sequence[OperatorTotals]) -> Table:
     rows = []
     for operator in operators:
         name = operator.name.removeprefix("aten::").removeprefix("_scaled_dot_product_")
-        label = f"{clipped(name, 28 if operator.shapes else 50)} {shapes(operator.shapes)}".strip()
+        label = (
+            f"{shorten_name(name, 28 if operator.shapes else 50)} {shapes(operator.shapes)}".strip()
+        )
         rate = "-"
         if operator.flops_per_s:
             rate = speed(operator.flops_per_s)
@@ -141,7 +160,7 @@ def _operator_table(operators: Sequence[Operator]) -> Table:
     return Table(["costliest operators", "calls", "time", "rate", "of roofline"], rows)
 
 
-def _collective_table(collectives: Sequence[Collective]) -> Table:
+def _collective_table(collectives: Sequence[CollectiveTotals]) -> Table:
     rows = []
     for collective in collectives:
         times = collective.seconds, collective.exposed_s, collective.wait_s

@@ -17,7 +17,7 @@ from flopsight.reports.document import (
     TextOnly,
     or_dash,
 )
-from flopsight.reports.results.comparison import Change, Compared
+from flopsight.reports.results.comparison import ComparisonResult, MetricChange
 from flopsight.reports.wording.findings import findings_section, gate_sentence, top_findings
 
 _MAX_MOVES_IN_TABLE = 10
@@ -58,7 +58,7 @@ class _ChangeRow(NamedTuple):
     interval: str
 
 
-def document(compared: Compared) -> Document:
+def document(compared: ComparisonResult) -> Document:
     headline = _headline(compared)
     opening = [TextOnly(Facts([("before", compared.before), ("after", compared.after)]))]
     if compared.gate:
@@ -80,7 +80,7 @@ def _signed(change: float) -> str:
     return f"{change:+.1%}" if abs(change) >= 0.01 else f"{change:+.2%}"
 
 
-def _change_row(change: Change) -> _ChangeRow:
+def _change_row(change: MetricChange) -> _ChangeRow:
     # A benchmark's metrics name their subject after a dot, as in `burst_flops_per_s.bf16`.
     metric, _, subject = change.name.partition(".")
     label, format_value = _METRICS[metric]
@@ -93,7 +93,7 @@ def _change_row(change: Change) -> _ChangeRow:
     )
 
 
-def _headline(compared: Compared) -> str:
+def _headline(compared: ComparisonResult) -> str:
     if compared.metric is None:
         return "These two cannot be compared: the findings say why"
     main = compared.changes[0]
@@ -110,7 +110,7 @@ def _headline(compared: Compared) -> str:
     return headline
 
 
-def _first_screen(compared: Compared, headline: str) -> FirstScreen:
+def _first_screen(compared: ComparisonResult, headline: str) -> FirstScreen:
     figures = []
     if compared.metric:
         main = _change_row(compared.changes[0])
@@ -132,7 +132,7 @@ def _change_bar(label: str, change: float, text: str, *, is_better: bool) -> Bar
     return Bar(label, change, text, "good" if is_better else "loss", hatched=not is_better)
 
 
-def _changes_section(compared: Compared) -> Section:
+def _changes_section(compared: ComparisonResult) -> Section:
     rows = [_change_row(change) for change in compared.changes]
     bars = []
     for change, row in zip(compared.changes, rows, strict=True):
@@ -147,7 +147,7 @@ def _changes_section(compared: Compared) -> Section:
     return Section("What changed", [table], note, chart)
 
 
-def _checks_section(compared: Compared) -> Section:
+def _checks_section(compared: ComparisonResult) -> Section:
     rows = [
         [check.name, check.status, check.before or "-", check.after or "-"]
         for check in compared.checks
@@ -156,11 +156,11 @@ def _checks_section(compared: Compared) -> Section:
     return Section("Can the two be compared?", [table], placement=Placement.BOTTOM)
 
 
-def _waterfall_section(compared: Compared) -> Section:
+def _waterfall_section(compared: ComparisonResult) -> Section:
     rows = []
     bars = []
     for move in compared.waterfall:
-        label = waterfall_parts.WORDS[move.name]
+        label = waterfall_parts.PART_LABELS[move.name]
         moved = f"{move.change * 100:+.1f}"
         points = [f"{share * 100:.1f}" for share in (move.before, move.after)]
         times = [or_dash(time_s, duration) for time_s in (move.before_step_s, move.after_step_s)]

@@ -7,11 +7,11 @@ tensor activity, scaled by the clock.
 
 from collections.abc import Iterator, Sequence
 
-from flopsight.core.quantities import clipped, figures, percent, plural
+from flopsight.core.quantities import figures, percent, plural, shorten_name
 from flopsight.reports.charts import Bar, BarChart, percent_axis
 from flopsight.reports.document import Block, Facts, Row, Section, Table, first_and_more, or_dash
 from flopsight.reports.report import Report
-from flopsight.reports.results.counters import GpuReadings, HardwareCounters, Readings
+from flopsight.reports.results.counters import CounterReadings, GpuReadings, HardwareCounters
 
 _MAX_GPUS = 8
 _MIN_NOTABLE_SHARE = 0.005
@@ -94,7 +94,7 @@ def _ladder_table(rungs: dict[str, float | None], idle_share: float) -> Table:
 
 
 def _counter_facts(
-    hardware: HardwareCounters, readings: Readings, claimed_mfu: float | None
+    hardware: HardwareCounters, readings: CounterReadings, claimed_mfu: float | None
 ) -> Iterator[Row]:
     gpus = plural(len(hardware.gpus), "GPU")
     if devices := sorted({gpu.device for gpu in hardware.gpus if gpu.device}):
@@ -126,7 +126,7 @@ def _power(hardware: HardwareCounters) -> Iterator[Row]:
             power += f", {figures(hardware.energy_per_token_j)} J a token"
         yield "power", power
     for fit in hardware.power_fits:
-        device = clipped(fit.device, 60) if fit.device else "an unnamed device"
+        device = shorten_name(fit.device, 60) if fit.device else "an unnamed device"
         slope = f"{fit.slope_w:+.3f} W for each point of {fit.against.upper()}"
         error = f"mean error {percent(fit.mean_error)}, R² {fit.r_squared:.3f}"
         quality = f"{error}, from {plural(fit.points, 'point')}"
@@ -146,5 +146,5 @@ def _gpu_table(gpus: Sequence[GpuReadings]) -> Table:
         clock = or_dash(gpu.sm_clock_hz, lambda hz: f"{hz / 1e6:,.0f}")
         power = or_dash(gpu.power_w, lambda watts: f"{watts:,.0f}")
         percents = [or_dash(share, percent) for share in shares]
-        rows.append([clipped(gpu.name, 44), *percents, clock, power])
+        rows.append([shorten_name(gpu.name, 44), *percents, clock, power])
     return Table([title, "utilisation", "SMs", "tensor", "OFU", "MHz", "W"], rows)

@@ -4,10 +4,10 @@ from flopsight.reports.document import Document
 from flopsight.reports.report import Report
 from flopsight.reports.result import Result
 from flopsight.reports.results.benchmark import Benchmark
-from flopsight.reports.results.comparison import Compared
+from flopsight.reports.results.comparison import ComparisonResult
 from flopsight.reports.results.devices import Devices
 from flopsight.reports.results.fleet import Fleet
-from flopsight.reports.results.flop_count import Count
+from flopsight.reports.results.flop_count import FlopCount
 from flopsight.reports.results.inference import Fp8Report, Roofline
 from flopsight.reports.wording import (
     bench,
@@ -25,7 +25,7 @@ def build_document(result: Result) -> Document:
     match result:
         case Report():
             return report.document(result)
-        case Compared():
+        case ComparisonResult():
             return comparison.document(result)
         case Fleet():
             return fleet.document(result)
@@ -35,7 +35,7 @@ def build_document(result: Result) -> Document:
             return fp8.document(result)
         case Benchmark():
             return bench.document(result)
-        case Count():
+        case FlopCount():
             return flop_count.document(result)
         case Devices():
             return devices.document(result)

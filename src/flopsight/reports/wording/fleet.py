@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime, timezone
 
-from flopsight.core.quantities import clipped, duration, figures, percent, plural
+from flopsight.core.quantities import duration, figures, percent, plural, shorten_name
 from flopsight.reports.charts import Axis, Bar, BarChart
 from flopsight.reports.document import (
     Document,
@@ -105,7 +105,7 @@ def _jobs_section(fleet: Fleet) -> Section:
         header.append("lost cost")
     rows = []
     for job in fleet.jobs[:_MAX_JOBS_IN_HTML]:
-        row = [clipped(job.name, 60), " ".join(job.codes)]
+        row = [shorten_name(job.name, 60), " ".join(job.codes)]
         row += map(figures, (job.devices, job.gpu_hours, job.lost_gpu_hours))
         row += [or_dash(job.ofu, percent), or_dash(job.mfu, percent)]
         if job.lost_cost is not None:

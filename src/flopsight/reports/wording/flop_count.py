@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from flopsight.core.ledger import PASSES, RECOMPUTE
 from flopsight.core.quantities import percent, plural, short, si
 from flopsight.reports.document import Block, Document, Facts, Paragraph, Row, Table
-from flopsight.reports.results.flop_count import Comparison, Count
+from flopsight.reports.results.flop_count import FlopCount, VerificationLine
 from flopsight.reports.wording.findings import plain_document
 
 ORIGINS = {
@@ -19,7 +19,7 @@ ORIGINS = {
 }
 
 
-def document(count: Count) -> Document:
+def document(count: FlopCount) -> Document:
     unit = "token" if count.tokens else "sample"
     units = count.tokens or count.sequences
     flops_per_unit = f"{si(count.model_flops / units, 'FLOP')}/{unit}"
@@ -45,7 +45,7 @@ def parameter_counts(total: int, active: int | None, trainable: int | None) -> l
     return counts
 
 
-def _facts(count: Count) -> Iterator[Row]:
+def _facts(count: FlopCount) -> Iterator[Row]:
     sizes = []
     if count.params:
         sizes = parameter_counts(count.params, count.active_params, count.trainable_params)
@@ -72,7 +72,7 @@ def _facts(count: Count) -> Iterator[Row]:
         yield "not counted", gap
 
 
-def _component_table(count: Count, unit: str, units: int) -> Table:
+def _component_table(count: FlopCount, unit: str, units: int) -> Table:
     """A row for each component and a column for each pass, in FLOPs per token or sample."""
     components: dict[str, dict[str, int]] = {}
     total: dict[str, int] = defaultdict(int)
@@ -94,7 +94,7 @@ def _without_recompute(flops_by_pass: Mapping[str, int]) -> int:
     return sum(flops for name, flops in flops_by_pass.items() if name != RECOMPUTE)
 
 
-def _convention_table(count: Count) -> Table:
+def _convention_table(count: FlopCount) -> Table:
     rows = [
         [name, f"{flops:,.0f}", f"{flops / (count.model_flops_per_token or 1):.3f}"]
         for name, flops in count.flops_per_token_by_convention.items()
@@ -102,7 +102,7 @@ def _convention_table(count: Count) -> Table:
     return Table(["convention", "FLOPs per token", "ratio"], rows)
 
 
-def _verification_table(lines: Sequence[Comparison]) -> Table:
+def _verification_table(lines: Sequence[VerificationLine]) -> Table:
     rows = []
     for line in lines:
         excess = line.tracer - line.reader

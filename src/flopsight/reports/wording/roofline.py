@@ -13,7 +13,7 @@ from flopsight.reports.charts import (
 )
 from flopsight.reports.document import Document, Facts, FirstScreen, Paragraph, Row, Section, Table
 from flopsight.reports.report import Report
-from flopsight.reports.results.inference import Point, Roofline
+from flopsight.reports.results.inference import PassLimits, Roofline
 from flopsight.reports.wording.arithmetic import arithmetic_section
 from flopsight.reports.wording.findings import findings_section, top_findings
 
@@ -111,7 +111,7 @@ def _limit_facts(roofline: Roofline) -> Iterator[Row]:
 
 
 def _roofline_chart(roofline: Roofline) -> RooflineChart:
-    def chart_point(point: Point) -> RooflinePoint:
+    def chart_point(point: PassLimits) -> RooflinePoint:
         flops_per_s = point.mfu_ceiling * roofline.peak_flops_per_s
         return RooflinePoint(point.intensity, flops_per_s, f"batch {point.batch:,}")
 
@@ -148,7 +148,7 @@ def _sweep_section(roofline: Roofline) -> Section:
     return Section("By batch and length", [Table(header, rows), key], note, chart)
 
 
-def _sweep_cell(point: Point) -> str:
+def _sweep_cell(point: PassLimits) -> str:
     return f"({percent(point.mfu_ceiling)})" if point.fits is False else percent(point.mfu_ceiling)
 
 

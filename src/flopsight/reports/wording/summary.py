@@ -152,7 +152,7 @@ def _most_urgent_findings(report: Report, fix_codes: list[str]) -> list[Finding]
     return sorted(urgent, key=urgency)[:MAX_ON_FIRST_SCREEN]
 
 
-def live(figures: Mapping[str, float]) -> str:
+def live_line(figures: Mapping[str, float]) -> str:
     """The status line of a running job. The keys of `figures` are those of a report's JSON."""
     parts = [f"step {figures['total_steps']:,.0f}"]
     if "mfu" in figures:

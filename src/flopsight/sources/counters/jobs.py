@@ -12,16 +12,16 @@ _LABEL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 _LABEL_PREFIX = "label:"
 
 
-def label_name(text: str, what: str) -> str:
+def check_label_name(text: str, what: str) -> str:
     """`text`, if it is valid as a label's name."""
     if not _LABEL_NAME.fullmatch(text):
         raise InputError(f"{what} cannot be {text[:40]!r}. A label has letters, digits and _.")
     return text
 
 
-def grouping(text: str) -> str:
+def check_grouping(text: str) -> str:
     """The value of `--by`, if it is valid."""
-    label_name(text.strip().removeprefix(_LABEL_PREFIX), "--by")
+    check_label_name(text.strip().removeprefix(_LABEL_PREFIX), "--by")
     return text.strip()
 
 

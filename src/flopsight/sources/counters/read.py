@@ -16,7 +16,7 @@ from flopsight.sources.counters import dumps, tables
 from flopsight.sources.counters.dumps import CounterSample
 from flopsight.sources.counters.tally import CounterSeries, CounterTally
 from flopsight.sources.table_chunks import TableLayout, find_layout
-from flopsight.sources.text_blocks import Text
+from flopsight.sources.text_blocks import TextInput
 
 MOST_SAMPLES = 5_000_000
 # Later times would overflow the keys of the tally.
@@ -28,7 +28,7 @@ _BARE_NUMBERS = re.compile(r"[\d.]+(, [\d.]+)+")
 _SeriesSamples = Mapping[tuple[CounterSeries, object], tuple["array[int]", "array[float]"]]
 
 
-def detect_tool(text: Text) -> str | None:
+def detect_tool(text: TextInput) -> str | None:
     """The tool that wrote this text, if it holds counters."""
     block = text.first_block()
     lines = [line for line in block.split("\n", 2000)[:2000] if line.strip()]
@@ -55,7 +55,7 @@ def _is_smi_row(line: str) -> bool:
     return ", " in line and bool(_SMI_CELL.search(line) or _BARE_NUMBERS.fullmatch(line))
 
 
-def read_counters(texts: Sequence[tuple[str, Text]]) -> Counters:
+def read_counters(texts: Sequence[tuple[str, TextInput]]) -> Counters:
     """The counters of several texts, each of which comes with the tool that wrote it."""
     samples: _SeriesSamples = defaultdict(lambda: (array("q"), array("d")))
     measured: dict[str, Points] = {}
@@ -104,7 +104,7 @@ def read_counters(texts: Sequence[tuple[str, Text]]) -> Counters:
     )
 
 
-def _read_samples(tool: str, text: Text, host: str) -> Iterator[CounterSample]:
+def _read_samples(tool: str, text: TextInput, host: str) -> Iterator[CounterSample]:
     if tool == tables.QUERY and (layout := _table_layout(text.first_block())):
         return tables.read_query(text.blocks(), layout, text.name, host)
     lines = chain.from_iterable(block.split("\n") for block in text.blocks())

@@ -27,7 +27,7 @@ from flopsight.core.counters import (
     THROTTLED,
     UTIL,
     Gpu,
-    Use,
+    GpuUsage,
 )
 
 _SHARE_FIELDS = (UTIL, ENGINE, TENSOR, SM, DRAM)
@@ -199,12 +199,12 @@ class CounterTally:
             if not gpu.instance:
                 self.watts[gpu.model].append((tensor_hz[row], power_w[row]))
 
-    def uses(self) -> tuple[Use, ...]:
+    def uses(self) -> tuple[GpuUsage, ...]:
         jobs = list(self._job_numbers)
         sums = _sums_by_use(self._sums, len(self._use_numbers))
         busy_sums = _sums_by_use(self._busy_sums, len(self._use_numbers))
         return tuple(
-            Use(
+            GpuUsage(
                 gpu=self._gpus[gpu],
                 job=jobs[job],
                 seconds=float(self._seconds[use]),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from flopsight.core.errors import InputError, choice, suggest
+from flopsight.core.errors import InputError, parse_choice, suggest
 from flopsight.core.files import column_name
 
 _PER_S = r"(per_)?(s|sec|second)"
@@ -82,7 +82,7 @@ def parse(given: str | Sequence[str] | Mapping[str, str] | None) -> dict[str, st
             raise InputError(f"--columns has {wrong[0]!r}. Write ROLE=NAME, as in step_time=Value.")
         pairs = [(role, name) for role, _, name in (part.partition("=") for part in parts)]
     return {
-        choice(role.replace("-", "_"), list(ROLES), "a role in --columns"): name
+        parse_choice(role.replace("-", "_"), list(ROLES), "a role in --columns"): name
         for role, name in pairs
     }
 

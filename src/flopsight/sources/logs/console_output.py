@@ -8,7 +8,7 @@ import numpy as np
 
 from flopsight.core.arrays import Floats, Ints
 from flopsight.sources.logs.header import HeaderBuffer, LogHeader
-from flopsight.sources.logs.log import CHECKPOINT, EVALUATION, Facts, Log
+from flopsight.sources.logs.log import CHECKPOINT, EVALUATION, LoggedSettings, TrainingLog
 from flopsight.sources.logs.starts import StartSplitter
 from flopsight.sources.logs.step_lines import (
     LINE_KINDS,
@@ -56,7 +56,7 @@ class FormatReader:
                 return
         self._extend_gap(text)
 
-    def finish(self) -> Log | None:
+    def finish(self) -> TrainingLog | None:
         """The log, or None if it has too few step lines to time a step."""
         log = self._splitter.finish(self.format.name, self._facts(self._gap.header()))
         return log and replace(log, rule=self.format.rule, findings=self.format.findings)
@@ -125,7 +125,7 @@ class FormatReader:
         self._gap = HeaderBuffer()
         self._gap.add("\n".join(lines[step_indices[-1] + 1 :]))
 
-    def _facts(self, header: LogHeader) -> Facts:
+    def _facts(self, header: LogHeader) -> LoggedSettings:
         return self.format.describe(header).with_fallback(header.common_facts())
 
     def _timestamps(self, header: LogHeader) -> Floats:

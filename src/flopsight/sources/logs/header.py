@@ -4,7 +4,7 @@ import re
 from collections import deque
 from contextlib import suppress
 
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 
 _HEAD_CHARACTERS, _TAIL_CHARACTERS = 4 * 2**20, 8 * 2**20
 _MAX_MENTIONS_TRIED = 500
@@ -94,13 +94,13 @@ class LogHeader:
             return number if 0 < number < 1e30 else None
         return None
 
-    def common_facts(self) -> Facts:
+    def common_facts(self) -> LoggedSettings:
         """What launchers and scripts print under any framework."""
         has_lora = (
             self.size("lora_r", "lora_rank", "lora_dim")
             or self.value("peft_scheme", "finetuning_type") == "lora"
         )
-        return Facts(
+        return LoggedSettings(
             device=next(filter(None, map(self.find_text, _DEVICE_NAMES)), None),
             devices=self.find_int(
                 r"registered\. Starting with (\d+) proc", r"dist_world_size=(\d+)"

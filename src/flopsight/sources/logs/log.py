@@ -15,7 +15,7 @@ STALL, BETWEEN = "stall", "between-steps"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class LoggedSettings:
     """A job's settings, as far as the text outside its step lines shows them.
 
     `sequences` and `tokens` are of one global step, and `device_sequences` of one device's part.
@@ -43,12 +43,12 @@ class Facts:
     flops_per_s: float | None = None
     step_flops: float | None = None
 
-    def with_fallback(self, other: "Facts") -> "Facts":
+    def with_fallback(self, other: "LoggedSettings") -> "LoggedSettings":
         """These facts, with `other`'s where they have none."""
         missing = (each.name for each in fields(self) if getattr(self, each.name) is None)
         return replace(self, **{name: getattr(other, name) for name in missing})
 
-    def could_be_same_job(self, other: "Facts") -> bool:
+    def could_be_same_job(self, other: "LoggedSettings") -> bool:
         """Whether the two agree, where both are known, on all that a restart leaves as it was."""
         pairs = zip(self._lasting_settings(), other._lasting_settings(), strict=True)
         return all(a == b or None in (a, b) for a, b in pairs)
@@ -60,7 +60,7 @@ class Facts:
 
 
 @dataclass(kw_only=True)
-class Sums:
+class LineSums:
     """The totals of some step lines.
 
     `seconds` are by the log's own figures, and `wall_s` by its timestamps. `unclocked` is the part
@@ -74,8 +74,10 @@ class Sums:
     wall_s: float = 0.0
     unclocked: float = 0.0
 
-    def __add__(self, other: "Sums") -> "Sums":
-        return Sums(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def __add__(self, other: "LineSums") -> "LineSums":
+        return LineSums(
+            **{name: value + getattr(other, name) for name, value in vars(self).items()}
+        )
 
 
 class PacePoint(NamedTuple):
@@ -101,10 +103,10 @@ class LoggedPause(NamedTuple):
 class JobStart:
     """A summary of the step lines from one start of a job, up to its end or its next restart."""
 
-    facts: Facts
+    facts: LoggedSettings
     # Both are by what else happened during the lines, which for a plain line is `BETWEEN`.
-    steady: dict[str, Sums] = field(default_factory=lambda: defaultdict(Sums))
-    left_out: dict[str, Sums] = field(default_factory=lambda: defaultdict(Sums))
+    steady: dict[str, LineSums] = field(default_factory=lambda: defaultdict(LineSums))
+    left_out: dict[str, LineSums] = field(default_factory=lambda: defaultdict(LineSums))
     # The amounts and seconds of consecutive stretches of steady lines.
     batches: list[tuple[float, float]] = field(default_factory=list)
     # The medians of the lines' own figures, one for each chunk of lines. See `steady.py`.
@@ -122,12 +124,12 @@ class JobStart:
     first_s: float = 0.0
 
     @property
-    def steady_total(self) -> Sums:
-        return sum(self.steady.values(), Sums())
+    def steady_total(self) -> LineSums:
+        return sum(self.steady.values(), LineSums())
 
 
 @dataclass(frozen=True, kw_only=True)
-class Log:
+class TrainingLog:
     """A whole log: how it counts, and a summary of each start of a job in it."""
 
     source: str

@@ -9,19 +9,19 @@ from flopsight.core.errors import InputError
 from flopsight.sources.logs.column_names import has_known_column
 from flopsight.sources.logs.console_output import FormatReader
 from flopsight.sources.logs.formats import FORMATS
-from flopsight.sources.logs.log import Log
+from flopsight.sources.logs.log import TrainingLog
 from flopsight.sources.logs.table import read_table_log
 from flopsight.sources.logs.trainer_state import is_trainer_state, read_trainer_state
 from flopsight.sources.table_chunks import find_layout
-from flopsight.sources.text_blocks import Text
+from flopsight.sources.text_blocks import TextInput
 
 _BLOCKS_TO_DECIDE = 4
 _FRAMEWORKS = ", ".join(dict.fromkeys(log_format.name for log_format in FORMATS))
 
 
 def read_log(
-    texts: Sequence[Text], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
-) -> Log:
+    texts: Sequence[TextInput], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
+) -> TrainingLog:
     """Reads console output, a table or a Trainer's state.
 
     `columns` and `run` are for a table. With `stray_columns`, they may be meant for another file.
@@ -71,7 +71,7 @@ def _try_formats(blocks: Iterable[str], source: str) -> FormatReader:
     return readers[-1]
 
 
-def _read_console_output(blocks: Iterable[str], first_block: str, source: str) -> Log:
+def _read_console_output(blocks: Iterable[str], first_block: str, source: str) -> TrainingLog:
     reader = _try_formats(blocks, source)
     if not reader.has_steps:
         raise InputError(f"{source} {_why_no_log(first_block)}")

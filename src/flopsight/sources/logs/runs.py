@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.sources.logs.log import Facts, JobStart, Log, Sums
+from flopsight.sources.logs.log import JobStart, LineSums, LoggedSettings, TrainingLog
 
 # How much the pace may differ between a job and its retry, and between two of its ranks.
 _RETRY_PACE_TOLERANCE, _RANK_PACE_TOLERANCE = 0.1, 0.005
@@ -22,16 +22,16 @@ _LONGEST_RETRY_S = 3600
 class LoggedRun:
     """One run of a log: a job's first start, and its restarts."""
 
-    log: Log
+    log: TrainingLog
     starts: tuple[JobStart, ...]
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> LoggedSettings:
         return self.starts[-1].facts
 
     @property
-    def steady(self) -> Sums:
-        return sum((start.steady_total for start in self.starts), Sums())
+    def steady(self) -> LineSums:
+        return sum((start.steady_total for start in self.starts), LineSums())
 
     def median(self, name: str) -> float | None:
         """The median of one of the figures that `steady.py` lists."""
@@ -39,7 +39,7 @@ class LoggedRun:
         return median(values) if values else None
 
 
-def choose(log: Log, number: int | None) -> tuple[LoggedRun, list[Finding]]:
+def choose_run(log: TrainingLog, number: int | None) -> tuple[LoggedRun, list[Finding]]:
     """The run of that number, from 1, or the latest."""
     runs = _group_into_runs(log.starts)
     if number and number > len(runs):
@@ -103,7 +103,7 @@ def _gap_s(earlier: JobStart, later: JobStart) -> float:
     return later.began - earlier.ended if later.began and earlier.ended else 0.0
 
 
-class Totals(NamedTuple):
+class LoggedTotals(NamedTuple):
     """A run's work and time. `steps` and `amount` leave out what a restart did again.
 
     `useful_s` is what that work takes at the steady pace. `lost` is the rest of `wall_s`, by cause.
@@ -116,11 +116,11 @@ class Totals(NamedTuple):
     lost: dict[str, float]
 
 
-def totals(run: LoggedRun, scale: float) -> Totals:
+def totals(run: LoggedRun, scale: float) -> LoggedTotals:
     """The totals of a run, where `scale` is the true seconds in one of the log's."""
     steady = run.steady
     unit_s = steady.seconds * scale / steady.amount
-    done = Sums()
+    done = LineSums()
     wall_s = 0.0
     lost: dict[str, float] = defaultdict(float)
     previous = None
@@ -140,10 +140,10 @@ def totals(run: LoggedRun, scale: float) -> Totals:
         if previous:
             steps, amount = _repeated_work(run, previous, start)
             lost["restart"] += amount * unit_s
-            done += Sums(steps=-steps, amount=-amount)
+            done += LineSums(steps=-steps, amount=-amount)
         previous = start
     lost = {kind: seconds for kind, seconds in lost.items() if seconds > 1e-9 * wall_s}
-    return Totals(done.steps, done.amount, min(wall_s, done.amount * unit_s), wall_s, lost)
+    return LoggedTotals(done.steps, done.amount, min(wall_s, done.amount * unit_s), wall_s, lost)
 
 
 def _repeated_work(run: LoggedRun, previous: JobStart, restart: JobStart) -> tuple[float, float]:

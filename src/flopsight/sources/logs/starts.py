@@ -5,7 +5,7 @@ import numpy as np
 from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.errors import InputError
 from flopsight.sources.logs.intervals import SpeedColumns, choose_columns
-from flopsight.sources.logs.log import Facts, JobStart, Log
+from flopsight.sources.logs.log import JobStart, LoggedSettings, TrainingLog
 from flopsight.sources.logs.steady import StartSummarizer
 from flopsight.sources.logs.step_lines import Rows, column_or_nan, row_count, select_rows
 
@@ -15,7 +15,7 @@ _RESTART_S = 2
 _CLOCKS_DIFFER_S = 60
 # With no timestamps, a line may be this many lines late and still be another rank's.
 _LATE_LINES = 2.5
-_NO_FACTS = Facts()
+_NO_FACTS = LoggedSettings()
 _NO_TIMESTAMPS = np.zeros(0)
 
 
@@ -40,7 +40,9 @@ class StartSplitter:
         self._highest_step = -1.0
         self._highest_step_at = np.nan
 
-    def begin(self, facts: Facts = _NO_FACTS, header_timestamps: Floats = _NO_TIMESTAMPS) -> None:
+    def begin(
+        self, facts: LoggedSettings = _NO_FACTS, header_timestamps: Floats = _NO_TIMESTAMPS
+    ) -> None:
         """The next line is a start's first. What its header does not say is as it was."""
         if self._summarizer:
             self._starts.append(self._summarizer.finish())
@@ -73,7 +75,7 @@ class StartSplitter:
                 self.begin()
             rows = select_rows(rows, slice(count, None))
 
-    def finish(self, framework: str, late_facts: Facts = _NO_FACTS) -> Log | None:
+    def finish(self, framework: str, late_facts: LoggedSettings = _NO_FACTS) -> TrainingLog | None:
         """The log, if it has a steady step. `late_facts` fill in what no header said."""
         self.begin()
         if self._starts:
@@ -81,7 +83,7 @@ class StartSplitter:
         starts = tuple(start for start in self._starts if start.steady_total.seconds > 0)
         if not (starts and self.columns):
             return None
-        return Log(
+        return TrainingLog(
             source=self._source,
             framework=framework,
             rule=None,

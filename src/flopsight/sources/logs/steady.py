@@ -17,7 +17,7 @@ from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.steady_state import STALL_DEVIATION, Pace, Timing
 from flopsight.sources.logs import timeline
 from flopsight.sources.logs.intervals import LineIntervals, SpeedColumns, measure_intervals
-from flopsight.sources.logs.log import STALL, WARM_UP, Facts, JobStart, Sums
+from flopsight.sources.logs.log import STALL, WARM_UP, JobStart, LineSums, LoggedSettings
 from flopsight.sources.logs.step_lines import (
     LINE_KINDS,
     Rows,
@@ -39,7 +39,11 @@ class StartSummarizer:
     """Builds a `JobStart` from its step lines. The job's first `warm_up_steps` never count."""
 
     def __init__(
-        self, facts: Facts, header_timestamps: Floats, columns: SpeedColumns, warm_up_steps: int
+        self,
+        facts: LoggedSettings,
+        header_timestamps: Floats,
+        columns: SpeedColumns,
+        warm_up_steps: int,
     ) -> None:
         self._start = JobStart(facts=facts)
         self._header_timestamps = header_timestamps
@@ -191,9 +195,9 @@ def _clock_resolution_s(readings: Floats) -> float:
     return next((ms / 1000 for ms in (60_000, 10_000, 1000, 100) if divisor_ms % ms == 0), 0.0)
 
 
-def _sum_lines(intervals: LineIntervals, chosen: Flags) -> Sums:
+def _sum_lines(intervals: LineIntervals, chosen: Flags) -> LineSums:
     seconds, wall_s = np.nan_to_num(intervals.seconds[chosen]), intervals.wall_s[chosen]
-    return Sums(
+    return LineSums(
         lines=int(chosen.sum()),
         steps=float(intervals.steps[chosen].sum()),
         amount=float(intervals.amount[chosen].sum()),

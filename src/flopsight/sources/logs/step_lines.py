@@ -24,7 +24,14 @@ import numpy as np
 from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.finding import Finding
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import BETWEEN, CHECKPOINT, EVALUATION, STALL, WARM_UP, Facts
+from flopsight.sources.logs.log import (
+    BETWEEN,
+    CHECKPOINT,
+    EVALUATION,
+    STALL,
+    WARM_UP,
+    LoggedSettings,
+)
 from flopsight.sources.table_cells import convert_each, parse_floats
 
 # Columns of one length, by their names above. Each row is a step line.
@@ -77,7 +84,7 @@ class LogFormat:
     marker: str
     fields: tuple[LineField, ...]
     requires: tuple[str, ...]
-    describe: Callable[[LogHeader], Facts]
+    describe: Callable[[LogHeader], LoggedSettings]
     # What the job prints when it starts, evaluates or saves.
     start_texts: tuple[str, ...] = ()
     evaluation_texts: tuple[str, ...] = ()

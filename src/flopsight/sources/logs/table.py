@@ -15,7 +15,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.sources.logs.column_names import ROLES, assign_roles, is_tracker_step
 from flopsight.sources.logs.intervals import SpeedColumns
-from flopsight.sources.logs.log import Log
+from flopsight.sources.logs.log import TrainingLog
 from flopsight.sources.logs.starts import StartSplitter
 from flopsight.sources.logs.step_lines import Rows, row_count, select_rows
 from flopsight.sources.mfu_units import is_in_percent
@@ -36,7 +36,7 @@ def read_table_log(
     given: Mapping[str, str],
     run: int | None,
     source: str,
-) -> Log:
+) -> TrainingLog:
     """`given` has the columns that the user named, by their roles. `run` chooses one of several."""
     splitter = StartSplitter(source)
     run_filter = _RunFilter(run, source)

@@ -10,7 +10,15 @@ import numpy as np
 from flopsight.core.errors import InputError
 from flopsight.sources.logs.formats.huggingface import TOKENS as TRAINER
 from flopsight.sources.logs.formats.huggingface import WHOLE_RUN, derive_sequences_seen
-from flopsight.sources.logs.log import BETWEEN, EVALUATION, STEPS, Facts, JobStart, Log, Sums
+from flopsight.sources.logs.log import (
+    BETWEEN,
+    EVALUATION,
+    STEPS,
+    JobStart,
+    LineSums,
+    LoggedSettings,
+    TrainingLog,
+)
 from flopsight.sources.logs.starts import StartSplitter
 from flopsight.sources.logs.step_lines import LINE_KINDS, Rows, select_rows
 
@@ -34,14 +42,16 @@ def is_trainer_state(text: str) -> bool:
     return bool(re.match(r'\s*\{\s*"', text)) and '"log_history"' in text[:4096]
 
 
-def read_trainer_state(blocks: Iterable[str], source: str) -> Log:
+def read_trainer_state(blocks: Iterable[str], source: str) -> TrainingLog:
     """The log of the steps if they are timed, or else of the final summary, or else untimed."""
     state = _decode_state(blocks, source)
     steps = state.global_step
-    facts = Facts(micro_batch=state.train_batch_size, step_flops=state.total_flos / steps or None)
+    facts = LoggedSettings(
+        micro_batch=state.train_batch_size, step_flops=state.total_flos / steps or None
+    )
     start = JobStart(facts=facts, last_step=steps)
-    start.steady[BETWEEN] = Sums(lines=1, steps=steps, amount=steps, seconds=steps)
-    untimed = Log(
+    start.steady[BETWEEN] = LineSums(lines=1, steps=steps, amount=steps, seconds=steps)
+    untimed = TrainingLog(
         source=source,
         framework=TRAINER.name,
         rule=TRAINER.rule,
@@ -99,7 +109,7 @@ def _entries_with(key: str, state: _TrainerState) -> Rows:
     return {name: np.array(column, float) for name, column in rows.items()}
 
 
-def _read_rows(rows: Rows, facts: Facts, source: str) -> Log | None:
+def _read_rows(rows: Rows, facts: LoggedSettings, source: str) -> TrainingLog | None:
     splitter = StartSplitter(source)
     splitter.begin(facts)
     # After a resume the steps go on, and the clock begins again.

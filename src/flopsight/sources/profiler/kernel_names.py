@@ -7,7 +7,7 @@ from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from flopsight.core.errors import InputError, choice
+from flopsight.core.errors import InputError, parse_choice
 from flopsight.core.files import read_table
 from flopsight.core.kernel_classes import CLASSES, UNKNOWN
 
@@ -23,7 +23,7 @@ class _NameRule(NamedTuple):
     pattern: re.Pattern[str] | None
 
 
-class Classes:
+class KernelClassifier:
     """Gives a kernel's class from the first rule that matches. The user's rules come first."""
 
     def __init__(self, user_file: str | os.PathLike[str] | None = None) -> None:
@@ -44,7 +44,9 @@ def _read_rules(path: Path) -> list[_NameRule]:
     rules = []
     for line, row in read_table(path, ("class", "pattern")):
         where = f"{path}, line {line}"
-        kind = choice(re.sub("[ _]", "-", row.get("class", "")), CLASSES, f"{where}: the class")
+        kind = parse_choice(
+            re.sub("[ _]", "-", row.get("class", "")), CLASSES, f"{where}: the class"
+        )
         patterns = [each.strip().lower() for each in row.get("pattern", "").split(";")]
         if not any(patterns):
             raise InputError(f"{where}: there is no pattern. Give a part of the kernel's name.")

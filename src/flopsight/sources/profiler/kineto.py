@@ -18,7 +18,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, plural, si
 from flopsight.sources.profiler.profile import Card
-from flopsight.sources.profiler.stream import Stream
+from flopsight.sources.profiler.stream import EventStream
 from flopsight.sources.profiler.trace import EventArgs, EventTable, Tag, Trace
 
 
@@ -191,7 +191,7 @@ def _header_field(header: dict[str, Any], name: str, kind: Any, default: Any) ->
 
 def read_trace(path: Path) -> Trace:
     """Read one trace. Of several devices, the busiest is kept."""
-    stream = Stream(path, _RawEvent)
+    stream = EventStream(path, _RawEvent)
     builder = _TableBuilder()
     try:
         for events in stream:
@@ -253,7 +253,7 @@ def _several_devices(path: Path, number: object) -> Finding:
     )
 
 
-def _damage_findings(stream: Stream[_RawEvent], dropped: int, path: Path) -> list[Finding]:
+def _damage_findings(stream: EventStream[_RawEvent], dropped: int, path: Path) -> list[Finding]:
     lost = stream.lost + dropped
     notes = []
     if stream.cut:

@@ -15,12 +15,12 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import SEND_RECV
 from flopsight.core.quantities import plural
-from flopsight.core.rank_names import named
+from flopsight.core.rank_names import name_ranks
 from flopsight.reports import waterfall_parts
-from flopsight.reports.results.breakdown import Collective, RankTimes
+from flopsight.reports.results.breakdown import CollectiveTotals, RankTimes
 from flopsight.sources.profiler import waits
-from flopsight.sources.profiler.pricing import add_spent
-from flopsight.sources.profiler.profile import Call, Profile, Spent
+from flopsight.sources.profiler.kernel_costs import add_spent
+from flopsight.sources.profiler.profile import OperatorTime, Profile, ProfiledOperator
 from flopsight.sources.profiler.summary import TraceSummary
 
 Key = TypeVar("Key")
@@ -111,7 +111,7 @@ class _JobTotals:
         self.step_waits: dict[int, list[float]] = defaultdict(list)
         # Over all ranks.
         self.collectives: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        self.operators: dict[Call, Spent] = {}
+        self.operators: dict[ProfiledOperator, OperatorTime] = {}
         self.flops: dict[tuple[str, str | None], float] = {}
         self.sums: dict[str, float] = {}
         self.uncounted: dict[str, float] = {}
@@ -212,7 +212,9 @@ class _JobTotals:
         stages = pp or _degree(first, waits.PIPELINE.search)
         if stages == 1 and list(self.collectives) == [SEND_RECV]:
             stages = world_size
-        collectives = [Collective(name=kind, **mean(t)) for kind, t in self.collectives.items()]
+        collectives = [
+            CollectiveTotals(name=kind, **mean(t)) for kind, t in self.collectives.items()
+        ]
         return Profile(
             traces=tuple(source for rank in ranks for source in self.sources[rank]),
             ranks=tuple(RankTimes(rank=rank, **self.times[rank]) for rank in ranks),
@@ -236,7 +238,7 @@ class _JobTotals:
             recomputed_flops=means["recomputed"],
             batches=max(self.batches.values(), key=Counter.total),
             operators={
-                call: Spent(calls / len(ranks), time_s / len(ranks), kernel)
+                call: OperatorTime(calls / len(ranks), time_s / len(ranks), kernel)
                 for call, (calls, time_s, kernel) in self.operators.items()
             },
             collectives=tuple(sorted(collectives, key=lambda c: -c.exposed_s)),
@@ -252,13 +254,13 @@ class _JobTotals:
     def _rank_findings(self, missing: list[int], world_size: int) -> Iterator[Finding]:
         if missing:
             yield Code.RANKS_UNTRACED.info(
-                message=f"{named(missing)} of {world_size} left no trace here, and the mean of the "
-                "others stands in. A wait for a rank that is not here counts as transfer.",
+                message=f"{name_ranks(missing)} of {world_size} left no trace here, and the mean "
+                "of the others stands in. A wait for a rank that is not here counts as transfer.",
                 action="To find a slow rank, or for a pipeline, give the traces of all ranks.",
             )
         if pooled := [rank for rank, sources in self.sources.items() if len(sources) > 1]:
             yield Code.TRACES_POOLED.warning(
-                message=f"{named(pooled)}: there are several traces, and they are added up as "
+                message=f"{name_ranks(pooled)}: there are several traces, and they are added up as "
                 "stretches of one job.",
                 action="If they are of unlike jobs, give one file. If they are of unlike ranks, "
                 "put rank0, rank1 and so on in their names.",

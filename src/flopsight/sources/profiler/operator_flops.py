@@ -73,7 +73,7 @@ def group_of(name: str) -> str | None:
     name = _base_name(name)
     if name.removesuffix("_backward") in CAUSAL_AT or name in _FLASH_ATTN:
         return ATTENTION
-    is_matmul = name in operators.PRODUCTS and name not in _COMPOSITE
+    is_matmul = name in operators.MATMULS and name not in _COMPOSITE
     is_convolution = name in (*operators.CONVOLUTIONS, "convolution_backward", *_OLD_BACKWARD)
     return MATMUL if is_matmul or is_convolution or _NO_FORMULA.match(name) else None
 
@@ -126,7 +126,7 @@ def _element_bytes(type_name: str) -> float:
 def cost(call: RecordedCall, outputs: ConvOutputs) -> OperatorCost:
     """The work of a call. Its dtype is a matmul's left operand's, or else the largest input's."""
     shapes = tuple(shape for shape in call.shapes if shape)
-    formula = operators.PRODUCTS.get(call.name)
+    formula = operators.MATMULS.get(call.name)
     # What follows a matmul's operands is a scale, or the place for the result.
     operands = call.shapes[: formula.right + 1] if formula else call.shapes
     inputs = [
@@ -163,7 +163,7 @@ def _traffic(name: str, input_bytes: float, largest_bytes: float) -> int:
     return int(input_bytes if result_is_an_input else input_bytes + largest_bytes)
 
 
-def _matmul(call: RecordedCall, formula: operators.Product) -> tuple[int, int]:
+def _matmul(call: RecordedCall, formula: operators.MatmulFormula) -> tuple[int, int]:
     """The multiply-adds, and the elements written."""
     left, right = call.shapes[formula.left], call.shapes[formula.right]
     if not right:

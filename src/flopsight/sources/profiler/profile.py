@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.reports.results.breakdown import Collective, RankTimes, Straggler
+from flopsight.reports.results.breakdown import CollectiveTotals, RankTimes, Straggler
 
 WINDOWS = ("steps", "all")
 # A trace's FLOP count is used only if recorded shapes explain this much of its arithmetic's time.
@@ -29,7 +29,7 @@ class Card(NamedTuple):
     memory_bytes: int
 
 
-class Call(NamedTuple):
+class ProfiledOperator(NamedTuple):
     """An operator with its shapes, or a kernel that has none.
 
     `flops` and `bytes` are those of one call, and `part` is its part of the waterfall.
@@ -43,7 +43,7 @@ class Call(NamedTuple):
     part: str
 
 
-class Spent(NamedTuple):
+class OperatorTime(NamedTuple):
     """How often and how long an operator ran, and the name of its longest kernel."""
 
     calls: float
@@ -78,8 +78,8 @@ class Profile:
     recomputed_flops: float
     batches: Counter[int]  # How many sequences of each length a rank embedded.
 
-    operators: Mapping[Call, Spent]
-    collectives: tuple[Collective, ...]
+    operators: Mapping[ProfiledOperator, OperatorTime]
+    collectives: tuple[CollectiveTotals, ...]
     synchroniser: str | None  # The operator in which the host waited longest for the device.
     stragglers: tuple[Straggler, ...]
     slow_part: str | None  # Where the worst straggler's extra time goes.

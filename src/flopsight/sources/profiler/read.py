@@ -12,9 +12,9 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import plural
-from flopsight.reports.progress import counted
+from flopsight.reports.progress import with_progress_bar
 from flopsight.sources.profiler import workers
-from flopsight.sources.profiler.kernel_names import Classes
+from flopsight.sources.profiler.kernel_names import KernelClassifier
 from flopsight.sources.profiler.kineto import read_trace
 from flopsight.sources.profiler.merge import merge
 from flopsight.sources.profiler.profile import Profile
@@ -26,17 +26,19 @@ _MOST_PROCESSES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class TraceReadOptions:
     """The options for reading traces. `executor`, `dask` or `jobs` says where they are read."""
 
     window: str
-    classes: Classes
+    classes: KernelClassifier
     jobs: int | None = None
     dask: str | None = None
     executor: Executor | None = None
 
 
-def _read_one(path: Path, source: str, classes: Classes, window: str) -> TraceSummary | InputError:
+def _read_one(
+    path: Path, source: str, classes: KernelClassifier, window: str
+) -> TraceSummary | InputError:
     """A worker's task. `source` is the path as the user gave it, for messages."""
     try:
         return replace(summarise(read_trace(path), classes, window), source=source)
@@ -45,7 +47,7 @@ def _read_one(path: Path, source: str, classes: Classes, window: str) -> TraceSu
 
 
 def read_profile(
-    paths: Sequence[Path], reading: Reading, pp: int | None, *, needed: bool
+    paths: Sequence[Path], reading: TraceReadOptions, pp: int | None, *, needed: bool
 ) -> tuple[Profile | None, list[Finding]]:
     """Read and merge the traces of one job, which has `pp` pipeline stages if that is known.
 
@@ -58,7 +60,7 @@ def read_profile(
     ]
 
     def summaries(executor: Executor | None) -> Iterator[TraceSummary]:
-        for result in counted(_results(tasks, executor), len(tasks), "reading traces"):
+        for result in with_progress_bar(_results(tasks, executor), len(tasks), "reading traces"):
             if isinstance(result, InputError):
                 errors.append(result)
             else:
@@ -95,7 +97,9 @@ def _results(
             future.cancel()
 
 
-def _executor(paths: Sequence[Path], reading: Reading) -> AbstractContextManager[Executor | None]:
+def _executor(
+    paths: Sequence[Path], reading: TraceReadOptions
+) -> AbstractContextManager[Executor | None]:
     if reading.executor:
         return nullcontext(reading.executor)
     if reading.dask:

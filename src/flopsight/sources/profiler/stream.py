@@ -81,7 +81,7 @@ def _parse_leniently(raw: bytes) -> Any:
     return None
 
 
-class Stream(Generic[Event]):
+class EventStream(Generic[Event]):
     """An iterator over a trace's events, a list at a time, each decoded as a `kind`.
 
     Once it has been read, `header` has the file's other keys. `events`, `mended` and `lost` count

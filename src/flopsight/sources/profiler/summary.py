@@ -13,7 +13,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.kernel_classes import ARITHMETIC, COLLECTIVES, UNKNOWN
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import RankTimes
-from flopsight.sources.profiler import idle, pricing
+from flopsight.sources.profiler import idle, kernel_costs
 from flopsight.sources.profiler.host import LAUNCH, HostTimeline
 from flopsight.sources.profiler.intervals import TimeGrid
 from flopsight.sources.profiler.kernel_launches import (
@@ -23,7 +23,7 @@ from flopsight.sources.profiler.kernel_launches import (
     device_kernels,
     host_kernels,
 )
-from flopsight.sources.profiler.profile import NO_KERNELS, Call, Card, Spent
+from flopsight.sources.profiler.profile import NO_KERNELS, Card, OperatorTime, ProfiledOperator
 from flopsight.sources.profiler.trace import Trace
 from flopsight.sources.profiler.window import TraceWindow, choose_window
 
@@ -76,9 +76,9 @@ class TraceSummary:
     uncounted: dict[str, float]
     counted_s: float
     countable_s: float
-    totals: pricing.TraceFlops
+    totals: kernel_costs.TraceFlops
     batches: Counter[int]
-    operators: dict[Call, Spent]
+    operators: dict[ProfiledOperator, OperatorTime]
     collectives: list[CollectiveCalls]
     synchronisers: Counter[str]
     micro_batches: int | None
@@ -137,7 +137,7 @@ def summarise(trace: Trace, classify: Classify, window_name: str) -> TraceSummar
     part_s = np.bincount(part, cells.owned_ns, len(_PARTS)) / 1e9
     idle_s, synchronisers = _idle_causes(trace, host, kernels, cells)
 
-    costs = pricing.KernelCosts(trace, kernels, window)
+    costs = kernel_costs.KernelCosts(trace, kernels, window)
     kernel_ns = (costs.time_in_window if on_device else cells.owned_ns) * ~is_collective
     uncounted_ns = cells.owned_ns * ~costs.is_counted * ~kernels.is_recompute
     operator_part = np.where(costs.is_counted, kernels.kind, part)
@@ -173,7 +173,7 @@ def summarise(trace: Trace, classify: Classify, window_name: str) -> TraceSummar
         counted_s=int(kernel_ns[costs.is_counted].sum()) / 1e9,
         countable_s=int(kernel_ns[kernels.is_kind(*ARITHMETIC, UNKNOWN)].sum()) / 1e9,
         totals=costs.totals(),
-        batches=pricing.embedded_sequences(trace, host, kernels, window),
+        batches=kernel_costs.embedded_sequences(trace, host, kernels, window),
         operators=costs.top_operators(kernel_ns, operator_part, _PARTS),
         collectives=_collective_calls(trace, kernels, window, cells),
         synchronisers=synchronisers,

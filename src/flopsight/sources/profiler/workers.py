@@ -10,7 +10,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from flopsight.core.errors import InputError, brief
+from flopsight.core.errors import InputError, describe_error
 
 _WORKER_PROGRAM = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
@@ -93,7 +93,7 @@ def dask_executor(address: str) -> Iterator[Executor]:
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"no Dask scheduler answers ({brief(error)}). Give one as tcp://HOST:8786."
+            f"no Dask scheduler answers ({describe_error(error)}). Give one as tcp://HOST:8786."
         ) from None
     with client:
         yield client.get_executor(pure=False)

@@ -16,12 +16,12 @@ from flopsight.core.record import RankLog, Record
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.sources.record.format import has_end, read_rank
 
-PROFILE = ".pt.trace.json.gz"
+TRACE_SUFFIX = ".pt.trace.json.gz"
 _RUN = re.compile(r"run-(\d+)")
 _FILE = re.compile(r"attempt-(\d+)\.rank-(\d+)\.jsonl")
 
 
-class Place(NamedTuple):
+class AttemptPlace(NamedTuple):
     """A run's folder, and the number of one attempt. Each restart of a job is a new attempt."""
 
     folder: Path
@@ -52,11 +52,11 @@ def is_named_as_record(path: Path) -> bool:
 
 def is_profile(path: Path) -> bool:
     """Whether this is a trace that was saved beside its record."""
-    return path.name.endswith(PROFILE) and _record_of(path).exists()
+    return path.name.endswith(TRACE_SUFFIX) and _record_of(path).exists()
 
 
 def _record_of(profile: Path) -> Path:
-    return profile.with_name(profile.name.removesuffix(PROFILE) + ".jsonl")
+    return profile.with_name(profile.name.removesuffix(TRACE_SUFFIX) + ".jsonl")
 
 
 def latest_profiles(record: Record) -> list[Path]:
@@ -71,11 +71,11 @@ def _attempt_and_rank(path: Path) -> tuple[int, int]:
     return (int(match[1]), int(match[2])) if match else (1, 0)
 
 
-def place_of(record: Path) -> Place:
-    return Place(record.parent, _attempt_and_rank(record)[0])
+def place_of(record: Path) -> AttemptPlace:
+    return AttemptPlace(record.parent, _attempt_and_rank(record)[0])
 
 
-def new_run(out: Path) -> Place:
+def new_run(out: Path) -> AttemptPlace:
     """Make the folder of a new run. If `out` is itself a run, the new one goes beside it."""
     if _is_run(out):
         out = out.parent
@@ -87,16 +87,16 @@ def new_run(out: Path) -> Place:
             (folder := out / f"run-{number:04}").mkdir()
         except FileExistsError:
             continue
-        return Place(folder, 1)
+        return AttemptPlace(folder, 1)
 
 
-def next_attempt(run: Path) -> Place | None:
+def next_attempt(run: Path) -> AttemptPlace | None:
     """The attempt after the run's last, or None if it has no record."""
     attempts = [place_of(path).attempt for path in _files(run)]
-    return Place(run, max(attempts) + 1) if attempts else None
+    return AttemptPlace(run, max(attempts) + 1) if attempts else None
 
 
-def resume_place(out: Path) -> Place | None:
+def resume_place(out: Path) -> AttemptPlace | None:
     """The next attempt of the latest run in `out`, or of `out` itself if that is a run."""
     if not out.is_dir():
         return None
@@ -106,14 +106,14 @@ def resume_place(out: Path) -> Place | None:
     return None
 
 
-def named(out: Path, name: str) -> Path:
+def chosen_run_folder(out: Path, name: str) -> Path:
     """The folder of the run that was chosen in `out`, here or on another machine."""
     if name == out.name and (_files(out) or _RUN.fullmatch(name)):
         return out
     return (out.parent if _is_run(out) else out) / name
 
 
-def create(place: Place, rank: int) -> tuple[Path, int]:
+def create(place: AttemptPlace, rank: int) -> tuple[Path, int]:
     """Open a rank's file. If that exists, the job has restarted, and this is a later attempt."""
     place.folder.mkdir(parents=True, exist_ok=True)
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
@@ -145,7 +145,7 @@ def open_record(paths: Sequence[Path]) -> Record:
             if not other.samefile(path):
                 raise _different_runs(other, path)
     ordered = [[ranks[rank] for rank in sorted(ranks)] for _, ranks in sorted(attempts.items())]
-    profiles = (path.with_suffix(PROFILE) for files in ordered for path in files)
+    profiles = (path.with_suffix(TRACE_SUFFIX) for files in ordered for path in files)
     return Record(
         source=str(ordered[0][0].parent),
         attempts=[partial(_read_attempt, files) for files in ordered],

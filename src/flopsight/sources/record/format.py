@@ -7,7 +7,7 @@ import msgspec
 from flopsight.core.errors import InputError
 from flopsight.core.file_opening import cannot_read
 from flopsight.core.finding_codes import Code
-from flopsight.core.record import Basis, End, Interval, Line, RankLog
+from flopsight.core.record import EndLine, Interval, RankLog, RecordLine, TrainingBasis
 from flopsight.core.version import __version__
 
 FORMAT = "flopsight-record"
@@ -32,7 +32,7 @@ class _RecordHeader(_FormatStamp):
     attempt_id: str | None = None
 
 
-class ProvisionalEnd(End, tag="end", kw_only=True):
+class ProvisionalEnd(EndLine, tag="end", kw_only=True):
     """The end so far, written by a process that may be killed without notice, such as Ray's.
 
     It reads as any end, unless more steps follow it.
@@ -42,7 +42,7 @@ class ProvisionalEnd(End, tag="end", kw_only=True):
 
 
 _PROVISIONAL = b'"provisional":true'
-_line_decoder = msgspec.json.Decoder(Line)
+_line_decoder = msgspec.json.Decoder(RecordLine)
 
 
 def header(log: RankLog) -> bytes:
@@ -53,7 +53,7 @@ def header(log: RankLog) -> bytes:
     )
 
 
-def encode(line: Line | _RecordHeader) -> bytes:
+def encode(line: RecordLine | _RecordHeader) -> bytes:
     return msgspec.json.encode(line) + b"\n"
 
 
@@ -95,7 +95,7 @@ def read_rank(path: Path) -> RankLog | None:
     return log
 
 
-class Tail:
+class RecordTail:
     """Follows a record as it is written. `log` has its header and basis, but no intervals."""
 
     def __init__(self, path: Path) -> None:
@@ -103,7 +103,7 @@ class Tail:
         self.log: RankLog | None = None
         self._offset = 0
 
-    def read(self) -> list[Line]:
+    def read(self) -> list[RecordLine]:
         """The complete lines since the last call."""
         with self.path.open("rb") as file:
             file.seek(self._offset)
@@ -115,7 +115,7 @@ class Tail:
             self.log = _read_header(first, self.path)
         lines, _ = _salvage(body)
         for line in lines:
-            if self.log and isinstance(line, Basis):
+            if self.log and isinstance(line, TrainingBasis):
                 self.log.basis = line
         return lines
 
@@ -133,7 +133,7 @@ def has_end(path: Path, *, or_provisional: bool = False) -> bool:
     return False
 
 
-def _has_steps(line: Line) -> bool:
+def _has_steps(line: RecordLine) -> bool:
     return isinstance(line, Interval) and line.steps > 0
 
 
@@ -161,7 +161,7 @@ def _read_header(first: bytes, path: Path) -> RankLog:
     )
 
 
-def _salvage(body: bytes) -> tuple[list[Line], int]:
+def _salvage(body: bytes) -> tuple[list[RecordLine], int]:
     """The readable lines, and how many are damaged. One with no line end is still being written."""
     lines, damaged = [], 0
     for text in body.splitlines(keepends=True):

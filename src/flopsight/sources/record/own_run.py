@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from flopsight.sources.record import folder, locks
-from flopsight.sources.record.folder import Place
+from flopsight.sources.record.folder import AttemptPlace
 from flopsight.sources.record.format import has_end
 from flopsight.sources.record.launch import LaunchIndex
 
 # The attempts that this process wrote to. Other ranks of them may be slower to close.
-_attempts_written: set[Place] = set()
+_attempts_written: set[AttemptPlace] = set()
 
 
 class OwnRun:
@@ -26,7 +26,7 @@ class OwnRun:
         self._run: Path | None = None
         self._locked_runs: list[Path] = []
 
-    def choose(self, out: Path) -> Place:
+    def choose(self, out: Path) -> AttemptPlace:
         """The place of the attempt that begins now. One rank chooses for all."""
         self.refused = None
         if place := self._next_attempt():
@@ -58,15 +58,15 @@ class OwnRun:
                 (record.parent / locks.LOCK_FILE).unlink(missing_ok=True)
                 record.parent.rmdir()
 
-    def _next_attempt(self) -> Place | None:
+    def _next_attempt(self) -> AttemptPlace | None:
         return folder.next_attempt(self._run) if self._run else None
 
-    def _resume_place(self, out: Path) -> Place | None:
+    def _resume_place(self, out: Path) -> AttemptPlace | None:
         return folder.resume_place(out) if self.resume else None
 
-    def _claim(self, place: Place) -> bool:
+    def _claim(self, place: AttemptPlace) -> bool:
         """Lock a run in order to resume it. Returns False if another job is using it."""
-        is_ours = Place(place.folder, place.attempt - 1) in _attempts_written
+        is_ours = AttemptPlace(place.folder, place.attempt - 1) in _attempts_written
         return self._lock(place.folder, only_if_free=not is_ours)
 
     def _lock(self, run: Path, only_if_free: bool = False) -> bool:
@@ -83,7 +83,9 @@ class LaunchedRun(OwnRun):
     since, the run is that job's.
     """
 
-    def __init__(self, index: LaunchIndex, resume_at: Place | None, process_started: float) -> None:
+    def __init__(
+        self, index: LaunchIndex, resume_at: AttemptPlace | None, process_started: float
+    ) -> None:
         super().__init__(resume=resume_at is not None)
         self._index, self._resume_at = index, resume_at
         self._earlier_records = set(index.records(before=process_started))
@@ -97,7 +99,7 @@ class LaunchedRun(OwnRun):
         super().opened(record)
         self._index.add(record)
 
-    def _next_attempt(self) -> Place | None:
+    def _next_attempt(self) -> AttemptPlace | None:
         if place := super()._next_attempt():
             return place
         # Processes that train side by side, as in a sweep, are not attempts of one run.
@@ -106,10 +108,10 @@ class LaunchedRun(OwnRun):
                 return folder.next_attempt(record.parent)
         return None
 
-    def _resume_place(self, out: Path) -> Place | None:
+    def _resume_place(self, out: Path) -> AttemptPlace | None:
         return self._resume_at
 
-    def _claim(self, place: Place) -> bool:
+    def _claim(self, place: AttemptPlace) -> bool:
         return folder.next_attempt(place.folder) == place and super()._claim(place)
 
 

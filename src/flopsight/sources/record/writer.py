@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 
-from flopsight.core.record import Line, RankLog
-from flopsight.sources.record.folder import Place, create
+from flopsight.core.record import RankLog, RecordLine
+from flopsight.sources.record.folder import AttemptPlace, create
 from flopsight.sources.record.format import encode, header
 
 _CLOSE_TIMEOUT_S = 5.0
 
 
-class Writer:
+class RecordWriter:
     """Writes one rank's record. Each line reaches the kernel at once, so it outlives a kill.
 
     After an error, which goes to `on_fault`, lines are dropped, and the file stays readable.
@@ -21,14 +21,14 @@ class Writer:
 
     def __init__(
         self,
-        find_place: Callable[[], Place],
+        find_place: Callable[[], AttemptPlace],
         log: RankLog,
         on_fault: Callable[[Exception], None],
         on_open: Callable[[Path], None] | None = None,
     ) -> None:
         self._on_open = on_open
         self.path: Path | None = None
-        self._queue: SimpleQueue[Line | threading.Event | None] = SimpleQueue()
+        self._queue: SimpleQueue[RecordLine | threading.Event | None] = SimpleQueue()
         self._failed = False
         self._thread = threading.Thread(
             target=self._work,
@@ -38,7 +38,7 @@ class Writer:
         )
         self._thread.start()
 
-    def write(self, line: Line) -> None:
+    def write(self, line: RecordLine) -> None:
         if not self._failed:
             self._queue.put(line)
 
@@ -56,7 +56,7 @@ class Writer:
 
     def _work(
         self,
-        find_place: Callable[[], Place],
+        find_place: Callable[[], AttemptPlace],
         log: RankLog,
         on_fault: Callable[[Exception], None],
     ) -> None:

@@ -15,7 +15,7 @@ _REMEDIES = {
 }
 
 
-class Away(Exception):
+class MetricsUnavailable(Exception):
     """The server gave no metrics. `remedy` says what the user can do about it."""
 
     def __init__(self, cause: str, status: int = 0) -> None:
@@ -23,7 +23,7 @@ class Away(Exception):
         self.remedy = _REMEDIES.get(status, "Check the address, and the server.")
 
 
-class Endpoint:
+class MetricsEndpoint:
     """A server's metrics page, from the URL of the page, of the server or of its /v1 API.
 
     `shown` is the page's URL without what may be secret.
@@ -55,7 +55,7 @@ class Endpoint:
                     self._path += "/"
                     return "" if self._path.endswith("//") else self.text()
                 if response.status_code != httpx.codes.OK:
-                    raise Away(f"HTTP {response.status_code}", response.status_code)
+                    raise MetricsUnavailable(f"HTTP {response.status_code}", response.status_code)
                 return read_body(response, _MAX_REPLY_MIB).decode(errors="replace")
         except RequestFailed as error:
-            raise Away(error.summary) from None
+            raise MetricsUnavailable(error.summary) from None

@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from flopsight.core.errors import InputError
-from flopsight.core.record import USUAL_CONTEXT, Served
+from flopsight.core.record import USUAL_CONTEXT, ServingInterval
 
 _Labels = tuple[tuple[str, str], ...]
 _ValuesByLabels = dict[_Labels, float]
@@ -71,7 +71,7 @@ _CUMULATIVE = ("computed", "asked", "cached", "prompts", "decoded", "generated",
 _IGNORED_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank", "source", "mode")
 
 
-class Reading(NamedTuple):
+class ServerReading(NamedTuple):
     """A server's figures at one moment. A figure has a series for each of the server's engines."""
 
     engine: str
@@ -104,7 +104,7 @@ class Reading(NamedTuple):
         return "computed" in self.figures or "cached" in self.figures
 
 
-def read(text: str, url: str, served_name: str | None = None) -> Reading:
+def read(text: str, url: str, served_name: str | None = None) -> ServerReading:
     """Parses the metrics page from `url`. `served_name` chooses one model of several."""
     samples = _parse_samples(text, url)
     models = list(dict.fromkeys(filter(None, (s.labels.get("model_name") for s in samples))))
@@ -125,7 +125,7 @@ def read(text: str, url: str, served_name: str | None = None) -> Reading:
     for figure, candidates in _FIGURES[engine].items():
         if present := [name for name in candidates.split() if (engine, name) in metrics]:
             figures[figure] = _without_priority_parts(metrics[engine, present[0]])
-    return Reading(engine, served_name or next(iter(models), None), figures)
+    return ServerReading(engine, served_name or next(iter(models), None), figures)
 
 
 def _parse_samples(text: str, url: str) -> list[Sample]:
@@ -159,19 +159,19 @@ def _without_priority_parts(series: _ValuesByLabels) -> _ValuesByLabels:
     return {key: value for key, value in series.items() if ("priority", "") in key} or series
 
 
-class Differ:
+class ServedTracker:
     """Turns a server's successive readings into what it served between them.
 
     `restarts` counts the readings in which a counter had fallen.
     """
 
-    def __init__(self, first: Reading) -> None:
+    def __init__(self, first: ServerReading) -> None:
         self.restarts = 0
         self._first = self._last = first
         # Cache hits that were counted before the prompts that they belong to.
         self._early_hits = 0.0
 
-    def since(self, now: Reading, end_s: float, seconds: float) -> Served | None:
+    def since(self, now: ServerReading, end_s: float, seconds: float) -> ServingInterval | None:
         """What was served since the last reading. None if a series came or went in between."""
         before = self._last
         self._last = now
@@ -190,7 +190,7 @@ class Differ:
         else:
             decoded = _decoded_tokens(gains, now.lumpy)
         context, is_guess = _mean_context(now if now.total("running") else before, self._first)
-        return Served(
+        return ServingInterval(
             end_s=round(end_s, 6),
             seconds=round(seconds, 6),
             prompt_tokens=computed,
@@ -218,7 +218,7 @@ class Differ:
         return gains["computed"], cached
 
 
-def _restarted_series(before: Reading, now: Reading) -> set[_Labels]:
+def _restarted_series(before: ServerReading, now: ServerReading) -> set[_Labels]:
     return {
         labels
         for name in _CUMULATIVE
@@ -227,7 +227,7 @@ def _restarted_series(before: Reading, now: Reading) -> set[_Labels]:
     }
 
 
-def _gains(before: Reading, now: Reading, restarted: set[_Labels]) -> dict[str, float]:
+def _gains(before: ServerReading, now: ServerReading, restarted: set[_Labels]) -> dict[str, float]:
     """How much each of the server's counters grew. A series that restarted grew from zero."""
     return {
         name: sum(
@@ -246,7 +246,7 @@ def _decoded_tokens(gains: Mapping[str, float], is_lumpy: bool) -> float:
     return max(0.0, gains.get("generated", 0) - first_tokens)
 
 
-def _slot_passes(now: Reading, before: Reading | None, running: float) -> float:
+def _slot_passes(now: ServerReading, before: ServerReading | None, running: float) -> float:
     """llama.cpp's decoded tokens, as its passes times the slots that were busy in them.
 
     It counts a request's tokens only at its end, but its busy slots in every pass. Their mean has
@@ -260,7 +260,7 @@ def _slot_passes(now: Reading, before: Reading | None, running: float) -> float:
     return max(new_passes, passes * slots - old_passes * old_slots)
 
 
-def _mean_context(reading: Reading, first: Reading) -> tuple[float | None, bool]:
+def _mean_context(reading: ServerReading, first: ServerReading) -> tuple[float | None, bool]:
     """The mean length of the sequences in decode, and whether that is a guess.
 
     A guess is from the requests that ended since `first`, or else from all that ever did.

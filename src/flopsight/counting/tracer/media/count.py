@@ -10,16 +10,16 @@ from torch import nn
 
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import Ledger, Rate, Term, total
+from flopsight.core.ledger import Ledger, Rate, Term, apply_rates
 from flopsight.core.measures import ELEMENTS, SEQUENCES
 from flopsight.core.media import Media
 from flopsight.core.workload import Workload
 from flopsight.counting.media import is_diffusers, tower_gaps
 from flopsight.counting.tracer import towers, trace
-from flopsight.counting.tracer.inputs import Call
+from flopsight.counting.tracer.inputs import ExampleCall
 from flopsight.counting.tracer.media import audio, denoisers, tower_inputs, vision
 from flopsight.counting.tracer.media.sample import PASS_AN_EXAMPLE, MediaSample, in_dtype_of
-from flopsight.pytorch.wrappers import pretrained, unwrap
+from flopsight.pytorch.wrappers import find_transformers_model, unwrap
 
 _ONE_CALL = {SEQUENCES: 1, ELEMENTS: 1}
 
@@ -31,7 +31,7 @@ def count_media(
     samples: list[MediaSample] = []
     is_dual_encoder = False
 
-    def make_call(module: nn.Module) -> Call:
+    def make_call(module: nn.Module) -> ExampleCall:
         nonlocal is_dual_encoder
         is_dual_encoder = towers.is_dual_encoder(module)
         samples.append(_sample_for(module, media, name))
@@ -62,7 +62,7 @@ def _model_factory(given: Any, name: str) -> AbstractContextManager[trace.ModelF
 def _sample_for(module: nn.Module, media: Media, name: str) -> MediaSample:
     if denoisers.denoiser_class(unwrap(module)):
         return denoisers.denoiser_sample(unwrap(module), media, name)
-    model: Any = pretrained(module)
+    model: Any = find_transformers_model(module)
     if model is not None:
         if model.main_input_name in audio.AUDIO_INPUTS:
             return audio.audio_sample(model, media, name)
@@ -100,7 +100,7 @@ def _with_tower_tokens(sample: MediaSample, tokens: int, workload: Workload) -> 
 
 def _per_sequence(term: Term, repeats: int) -> Term:
     def per_sequence(rate: Rate) -> Rate:
-        return Rate(SEQUENCES, int(total([rate], _ONE_CALL) or 0) * repeats)
+        return Rate(SEQUENCES, int(apply_rates([rate], _ONE_CALL) or 0) * repeats)
 
     unmasked = term.unmasked and per_sequence(term.unmasked)
     return replace(term, rate=per_sequence(term.rate), unmasked=unmasked)

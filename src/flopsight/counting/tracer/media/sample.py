@@ -9,7 +9,7 @@ from torch import nn
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.media import Media
-from flopsight.counting.tracer.inputs import Call
+from flopsight.counting.tracer.inputs import ExampleCall
 from flopsight.counting.tracer.values import map_tree
 
 PASS_AN_EXAMPLE = "Pass the module and an example to flopsight.flops(module, inputs=...)."
@@ -23,7 +23,7 @@ class MediaSample:
     `tower_gap` is set where the call runs a language model's tower, and is the gap that it fills.
     """
 
-    call: Call
+    call: ExampleCall
     media: Media
     finding: Finding
     repeats: int = 1
@@ -35,12 +35,12 @@ def ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.ones((), dtype=dtype).expand(shape)
 
 
-def sample_call(**kwargs: Any) -> Call:
+def sample_call(**kwargs: Any) -> ExampleCall:
     """A call on one sample. Its count is never scaled to another size, so it is one element."""
-    return Call((), kwargs, rows=1, elements=1)
+    return ExampleCall((), kwargs, rows=1, elements=1)
 
 
-def in_dtype_of(module: nn.Module, call: Call) -> Call:
+def in_dtype_of(module: nn.Module, call: ExampleCall) -> ExampleCall:
     """The call, with its floating-point inputs in the precision of the module's weights."""
     dtypes = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     dtype = next(dtypes, torch.float32)

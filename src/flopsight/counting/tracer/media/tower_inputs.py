@@ -27,7 +27,7 @@ from flopsight.counting.tracer.media.sample import (
     sample_call,
 )
 from flopsight.counting.tracer.values import tensors_under
-from flopsight.pytorch.wrappers import pretrained
+from flopsight.pytorch.wrappers import find_transformers_model
 
 
 class _ImageInput(NamedTuple):
@@ -45,7 +45,7 @@ class TowerRun:
         self.tokens = 0
 
     def __call__(self, module: nn.Module, **kwargs: Any) -> list[torch.Tensor]:
-        model: Any = pretrained(module)
+        model: Any = find_transformers_model(module)
         owner = model if hasattr(model, self._method) else model.base_model
         output = getattr(owner, self._method)(**kwargs)
         extra = None
@@ -59,7 +59,7 @@ class TowerRun:
 
 def tower_sample(module: nn.Module, media: Media, name: str) -> MediaSample:
     """One image, one slice of a video or one window of sound, with how often it is repeated."""
-    model: Any = pretrained(module)
+    model: Any = find_transformers_model(module)
     text_paths = towers.text_model_paths(module)
     _check_gradients(module, text_paths, name)
     if media.audio_seconds and getattr(model.config, "audio_config", None) is not None:
@@ -82,7 +82,7 @@ def tower_sample(module: nn.Module, media: Media, name: str) -> MediaSample:
 
 def _check_gradients(module: nn.Module, text_paths: tuple[str, ...], name: str) -> None:
     """Refuse gradients that only the tower needs, which the text model's own count would miss."""
-    model: Any = pretrained(module)
+    model: Any = find_transformers_model(module)
     if not module.training or model.get_input_embeddings().weight.requires_grad:
         return
     for path, weight in module.named_parameters():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from flopsight.core.finding_codes import Code
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 COUNTS_PADDING = Code.LOG_COUNTS_PADDING.info(
@@ -14,11 +14,11 @@ COUNTS_PADDING = Code.LOG_COUNTS_PADDING.info(
 )
 
 
-def describe(header: LogHeader) -> Facts:
+def describe(header: LogHeader) -> LoggedSettings:
     dtype_flags = {"bf16": "bfloat16_enabled", "fp16": "fp16_enabled"}
     device_batch = header.size("per_device_train_batch_size")
     accumulation = header.size("gradient_accumulation_steps") or 1
-    return Facts(
+    return LoggedSettings(
         device_sequences=device_batch * accumulation if device_batch else None,
         recompute="full" if header.flag("gradient_checkpointing") else None,
         devices=header.find_int(r"dist_world_size=(\d+)", r"\]   world_size \.+ (\d+)"),
@@ -29,7 +29,7 @@ def describe(header: LogHeader) -> Facts:
     )
 
 
-def _describe_pipeline(header: LogHeader) -> Facts:
+def _describe_pipeline(header: LogHeader) -> LoggedSettings:
     """The pipeline engine's `world_size` is that of one stage."""
     return replace(describe(header), devices=None)
 

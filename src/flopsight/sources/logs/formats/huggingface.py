@@ -11,10 +11,10 @@ import numpy as np
 from flopsight.core.arrays import Floats
 from flopsight.core.finding_codes import Code
 from flopsight.core.model import Model
-from flopsight.counting.families import read
+from flopsight.counting.families import read_model
 from flopsight.sources.logs.formats import deepspeed
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, LineField, LogFormat, Rows
 
 # The bar that is drawn again after a step's line is that of training, and not of an evaluation.
@@ -26,14 +26,14 @@ WHOLE_RUN = Code.WHOLE_RUN.warning(
 )
 
 
-def describe(header: LogHeader) -> Facts:
+def describe(header: LogHeader) -> LoggedSettings:
     global_batch = header.find_int(r"distributed & accumulation\) = ([\d,]+)")
     device_batch = header.find_int(r"Instantaneous batch size per device = ([\d,]+)")
     accumulation = header.find_int(r"Gradient Accumulation steps = ([\d,]+)")
     devices = None
     if global_batch and device_batch and accumulation:
         devices = round(global_batch / device_batch / accumulation)
-    facts = Facts(
+    facts = LoggedSettings(
         model=_model(header),
         devices=devices or None,
         dtype=next((name for name in ("bf16", "fp16") if header.value(name) == "True"), None),
@@ -53,7 +53,7 @@ def _batch_from_summary(header: LogHeader) -> float | None:
 def _model(header: LogHeader) -> Model | None:
     for match in re.finditer(r"Model config (\w{1,80})Config (?=\{)", header.text):
         with suppress(ValueError, RecursionError):
-            return read(json.JSONDecoder().raw_decode(header.text, match.end())[0], match[1])
+            return read_model(json.JSONDecoder().raw_decode(header.text, match.end())[0], match[1])
     return None
 
 

@@ -10,14 +10,14 @@ from flopsight.core.model import Model
 from flopsight.counting.config import MAX_LAYERS
 from flopsight.counting.shapes import from_shapes
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat, parse_dates
 
 # Other decoder blocks have windows, latent attention or shared experts, and go by their names.
 _PLAIN_BLOCKS = ("default", "llama2", "mistral", "mixtral", "gpt3", "qwen3", "qwen3_moe", "gemma")
 
 
-def describe(header: LogHeader) -> Facts:
+def describe(header: LogHeader) -> LoggedSettings:
     billions = header.find_float(rf"number parameters: {NUMBER} billion")
     devices = header.find_int(r"Num_devices: (\d+)")
     sequences = header.size("global_batch_size_to_train_on")
@@ -30,7 +30,7 @@ def describe(header: LogHeader) -> Facts:
     model = None
     with suppress(InputError):
         model = _model(header)
-    return Facts(
+    return LoggedSettings(
         model=model,
         name=header.value("model_name"),
         params=round(billions * 1e9) if billions else None,

@@ -8,9 +8,9 @@ from flopsight.core.dtypes import known_dtype
 from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.config import MAX_LAYERS
-from flopsight.counting.shapes import Latent, from_shapes
+from flopsight.counting.shapes import LatentAttentionSizes, from_shapes
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 _GPT2_VOCAB = 50257
@@ -30,7 +30,7 @@ _UNSUPPORTED_SETTINGS = (
 )
 
 
-def describe(header: LogHeader) -> Facts:
+def describe(header: LogHeader) -> LoggedSettings:
     devices = header.find_int(r"using world size: (\d+)")
     sequences = header.size("global_batch_size", "train_batch_size")
     if not sequences and devices and (replica_batch := header.size("batch_size")):
@@ -40,7 +40,7 @@ def describe(header: LogHeader) -> Facts:
     if not unread:
         with suppress(InputError):
             model = _model(header)
-    return Facts(
+    return LoggedSettings(
         model=model,
         unread=unread,
         recompute=_recompute(header),
@@ -154,12 +154,12 @@ def _moe_layers(header: LogHeader, depth: int) -> list[bool]:
     return [index % (header.size("moe_layer_freq") or 1) == 0 for index in range(depth)]
 
 
-def _latent(header: LogHeader) -> Latent:
+def _latent(header: LogHeader) -> LatentAttentionSizes:
     keys = "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"
     sizes = [header.size(key) for key in keys]
     if None in sizes:
         raise InputError("the latent attention's sizes are not printed")
-    return Latent(header.size("q_lora_rank"), *filter(None, sizes))
+    return LatentAttentionSizes(header.size("q_lora_rank"), *filter(None, sizes))
 
 
 _UTILIZATION = LineField("tflops", rf"GPU utilization: {NUMBER} ?(?:MODEL_)?TFLOP")

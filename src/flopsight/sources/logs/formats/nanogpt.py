@@ -8,7 +8,7 @@ from flopsight.core.model import Model
 from flopsight.counting.config import MAX_LAYERS
 from flopsight.counting.shapes import from_shapes
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 # nanoGPT's MFU is against an A100's peak, on any device.
@@ -20,13 +20,13 @@ _GPT2 = ((12, 12, 768), (24, 16, 1024), (36, 20, 1280), (48, 25, 1600))
 _ROUNDING = 5000
 
 
-def describe(header: LogHeader) -> Facts:
+def describe(header: LogHeader) -> LoggedSettings:
     millions = header.find_float(rf"number of parameters: {NUMBER}M")
     tokens = header.find_int(_START_TEXT + r"([\d,]+)")
     seq_len = header.size("block_size") or (1024 if tokens else None)
     # Every rank prints this line, unless a fork or a launcher lets only the first.
     ranks = header.text.count(_START_TEXT)
-    return Facts(
+    return LoggedSettings(
         model=_model(header, millions * 1e6, seq_len) if millions and seq_len else None,
         params=round(millions * 1e6) if millions else None,
         devices=ranks if ranks > 1 else None,
@@ -91,6 +91,6 @@ MODDED = LogFormat(
         LineField("elapsed", r"train_time:(\d{1,15})ms", 1e-3),
     ),
     requires=("step", "elapsed"),
-    describe=lambda header: Facts(),
+    describe=lambda header: LoggedSettings(),
     warm_up_steps=12,
 )

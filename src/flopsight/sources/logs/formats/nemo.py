@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from flopsight.sources.logs.formats import megatron
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 
-def describe(header: LogHeader) -> Facts:
+def describe(header: LogHeader) -> LoggedSettings:
     tflops = header.find_float(rf"TFLOPs per sec per GPU={NUMBER}")
     return replace(megatron.describe(header), flops_per_s=tflops * 1e12 if tflops else None)
 

@@ -4,7 +4,7 @@ import re
 from math import prod
 
 from flopsight.sources.logs.header import LogHeader
-from flopsight.sources.logs.log import Facts
+from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import (
     NUMBER,
     TIMESTAMP,
@@ -16,7 +16,7 @@ from flopsight.sources.logs.step_lines import (
 _WITH_COMMAS = r"(\d[\d,]{0,20}(?:\.\d{1,9})?)"
 
 
-def describe(header: LogHeader) -> Facts:
+def describe(header: LogHeader) -> LoggedSettings:
     parallelism = header.find_text(r"parallelism: (pp=.*)") or ""
     degrees = dict(re.findall(r"(\w+)=(\d{1,7})", parallelism))
     mesh = header.find_text(r"-D device mesh with \[[^\]\n]*\], (.*)") or ""
@@ -26,7 +26,7 @@ def describe(header: LogHeader) -> Facts:
     recompute = header.find_text(r"Applied (\w+) activation checkpointing")
     has_experts = header.find_int(r"dense [\d,]+, sparse ([\d,]+)")
     is_fp8 = re.search(r"Float8 \w*\s?training active|Swapped to (Float8|MX)Linear", header.text)
-    return Facts(
+    return LoggedSettings(
         name=header.find_text(r"Model (\w+ \S+) size: "),
         params=header.find_int(r"size: ([\d,]+) total parameters"),
         active_params=header.find_int(r"sparse [\d,]+, active ([\d,]+)") if has_experts else None,

@@ -9,12 +9,12 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.reports.report import Noise
 from flopsight.reports.result import SCHEMA
-from flopsight.reports.results.breakdown import Part
+from flopsight.reports.results.breakdown import WaterfallPart
 
 Size = Annotated[float, msgspec.Meta(ge=0, le=1e40)]
 
 
-class Side(msgspec.Struct, kw_only=True):
+class ComparedReport(msgspec.Struct, kw_only=True):
     """One side of a comparison. Each field is the JSON key of that name in a report."""
 
     mfu: Size | None
@@ -48,7 +48,7 @@ class Side(msgspec.Struct, kw_only=True):
     attempts: int | None = None
     record: str | None = None
     noise: Noise | None = None
-    waterfall: list[Part] = []
+    waterfall: list[WaterfallPart] = []
     window: str | None = None
     traces: list[str] = []
 
@@ -84,12 +84,12 @@ class Side(msgspec.Struct, kw_only=True):
         return [self.convention] if self.convention else []
 
 
-def side_of(data: Any, source: str) -> Side:
+def read_compared_report(data: Any, source: str) -> ComparedReport:
     """A report's JSON as a side. `source` names it in errors."""
     if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise InputError(f"{source} is from a newer flopsight. Upgrade this one to read it.")
     try:
-        return msgspec.convert(data, Side)
+        return msgspec.convert(data, ComparedReport)
     except msgspec.ValidationError as error:
         raise InputError(
             f"{source} is no report of `report`, `run` or `calc`: {error}. Save one with --json."

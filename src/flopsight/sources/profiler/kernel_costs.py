@@ -13,7 +13,7 @@ from flopsight.sources.profiler import operator_flops
 from flopsight.sources.profiler.host import HostTimeline
 from flopsight.sources.profiler.intervals import NEVER, take
 from flopsight.sources.profiler.kernel_launches import KernelTable
-from flopsight.sources.profiler.profile import Call, Spent
+from flopsight.sources.profiler.profile import OperatorTime, ProfiledOperator
 from flopsight.sources.profiler.trace import Trace
 from flopsight.sources.profiler.window import TraceWindow
 
@@ -113,7 +113,9 @@ class KernelCosts:
                 totals.recomputed += cost.flops * float(recomputed_calls[signature])
         return totals
 
-    def top_operators(self, time_ns: Ints, part: Ints, part_names: list[str]) -> dict[Call, Spent]:
+    def top_operators(
+        self, time_ns: Ints, part: Ints, part_names: list[str]
+    ) -> dict[ProfiledOperator, OperatorTime]:
         """The costliest operators in each part of the waterfall, given each kernel's time and part.
 
         An operator is in the part of its longest kernel, where a counted kernel comes first.
@@ -123,7 +125,7 @@ class KernelCosts:
         order = np.lexsort((time_ns, self.is_counted, self._signature))
         ends = np.searchsorted(self._signature[order], np.arange(len(self._names)), "right")
         longest_kernel = order[ends - 1]
-        operators: dict[Call, Spent] = {}
+        operators: dict[ProfiledOperator, OperatorTime] = {}
         count_by_part = Counter[int]()
         for signature in np.argsort(-seconds)[: np.count_nonzero(seconds)].tolist():
             row = longest_kernel[signature]
@@ -131,7 +133,7 @@ class KernelCosts:
             if count_by_part[part[row]] > _MOST_OPERATORS_IN_A_PART:
                 continue
             cost = self._costs.get(signature) or operator_flops.cost(self._decode(signature), {})
-            call = Call(
+            call = ProfiledOperator(
                 name=self._names[signature][:_LONGEST_NAME],
                 shapes=cost.shapes,
                 dtype="tf32" if self._is_tf32[row] and cost.dtype == "fp32" else cost.dtype,
@@ -140,14 +142,16 @@ class KernelCosts:
                 part=part_names[part[row]],
             )
             kernel = self._trace.names[self._kernels.events.name[row]][:_LONGEST_NAME]
-            spent = Spent(float(calls[signature]), float(seconds[signature]), kernel)
+            spent = OperatorTime(float(calls[signature]), float(seconds[signature]), kernel)
             add_spent(operators, call, spent)
         return operators
 
 
-def add_spent(totals: dict[Call, Spent], call: Call, more: Spent) -> None:
-    old = totals.get(call, Spent(0, 0, more.kernel))
-    totals[call] = Spent(old.calls + more.calls, old.seconds + more.seconds, old.kernel)
+def add_spent(
+    totals: dict[ProfiledOperator, OperatorTime], call: ProfiledOperator, more: OperatorTime
+) -> None:
+    old = totals.get(call, OperatorTime(0, 0, more.kernel))
+    totals[call] = OperatorTime(old.calls + more.calls, old.seconds + more.seconds, old.kernel)
 
 
 def embedded_sequences(

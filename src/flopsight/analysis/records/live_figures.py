@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from flopsight.analysis.flop_totals import MOST_UNCERTAINTY, choose_convention
 from flopsight.analysis.records.components import counted_work
 from flopsight.analysis.records.observed_peak import observed_peak
-from flopsight.core.ledger import total
+from flopsight.core.ledger import apply_rates
 from flopsight.core.measures import TOKENS
 from flopsight.core.peak import utilization
-from flopsight.core.record import Basis, Interval, merged
-from flopsight.core.work import scaled_work, total_work
+from flopsight.core.record import Interval, TrainingBasis, merge_intervals
+from flopsight.core.work import scale_work, total_work
 
 Figures = dict[str, float]
 
 
-class Live:
+class LiveTotals:
     """The running totals of one rank, which turn its new intervals into figures for the sinks."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._totals: Figures = {"rank": rank, "world_size": world_size, "total_steps": 0}
 
-    def add(self, basis: Basis, intervals: Sequence[Interval]) -> Figures:
+    def add(self, basis: TrainingBasis, intervals: Sequence[Interval]) -> Figures:
         """Rates over `intervals`, and totals with all before them. Unknown ones are left out."""
-        interval = merged(intervals)
+        interval = merge_intervals(intervals)
         world_size = self._totals["world_size"]
         tokens = interval.counts.get(TOKENS, 0) * world_size / (basis.tp * basis.cp * basis.pp)
         model_flops, hardware_flops = _rank_flops(basis, interval)
@@ -55,18 +55,18 @@ class Live:
         return {name: n for name, n in figures.items() if n or name in ("rank", "total_steps")}
 
 
-def _rank_flops(basis: Basis, interval: Interval) -> tuple[float, float]:
+def _rank_flops(basis: TrainingBasis, interval: Interval) -> tuple[float, float]:
     """This rank's part of the model FLOPs and of the hardware FLOPs. Both are 0 if not known."""
     # A ledger counts the whole model, which several ranks share. Observed work is one rank's.
     sharing_ranks = basis.tp * basis.cp * (basis.pp if basis.stage is None else 1)
-    counted = counted_work(basis, interval.counts, scaled_work(interval.work, sharing_ranks))
+    counted = counted_work(basis, interval.counts, scale_work(interval.work, sharing_ranks))
     ledger, counts = counted.ledger, counted.counts
     convention = choose_convention(ledger, counts, None) if counts else None
     if convention is None or counted.has_gaps:
         return 0, 0
     model_flops = ledger.flops(convention, counts) or 0
     extra_flops = ledger.recompute_flops(convention, counts) or 0
-    extra_flops += total(counted.repeated, counts) or 0
+    extra_flops += apply_rates(counted.repeated, counts) or 0
     if convention == "given":
         sharing_ranks = 1
     return model_flops / sharing_ranks, (model_flops + extra_flops) / sharing_ranks
