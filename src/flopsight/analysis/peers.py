@@ -20,7 +20,7 @@ from flopsight.counting.count import count_model
 from flopsight.counting.families import read_model
 from flopsight.counting.load_config import built_in_configs
 from flopsight.counting.shapes import from_shapes
-from flopsight.reports.report import Peer, Report, Verdict
+from flopsight.reports.report import Peer, Report, Verdict, VerdictStatus
 
 Row = dict[str, str]
 
@@ -182,10 +182,13 @@ def _peer_verdict(report: Report, peers: tuple[Peer, ...], near: list[Row]) -> V
             message += f" There are some in {' and '.join(dtypes)}."
         return Verdict(status="not-judged", message=message)
     low, high = peers[-1].mfu, peers[0].mfu
-    side = "within"
-    if not (1 - _MARGIN) * low <= report.mfu <= (1 + _MARGIN) * high:
-        side = "below" if report.mfu < low else "above"
-    relation = "in line with" if side == "within" else side
+    status: VerdictStatus
+    if report.mfu < (1 - _MARGIN) * low:
+        relation, status = "below", "below-peers"
+    elif report.mfu > (1 + _MARGIN) * high:
+        relation, status = "above", "above-peers"
+    else:
+        relation, status = "in line with", "within-peers"
     message = f"{percent(report.mfu)} by {report.convention} is {relation} the {percent(low)}"
     if len(peers) > 1:
         message += f" to {percent(high)} of the nearest {plural(len(peers), 'published run')}"
@@ -197,6 +200,4 @@ def _peer_verdict(report: Report, peers: tuple[Peer, ...], near: list[Row]) -> V
     message += "."
     if any(peer.unverified for peer in peers):
         message += " Those marked * have an unverified input."
-    return Verdict(
-        status=f"{side}-peers", message=message, convention=report.convention, band=(low, high)
-    )
+    return Verdict(status=status, message=message, convention=report.convention, band=(low, high))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
+from flopsight.core.literals import Bound, Phase
 from flopsight.core.quantities import percent, si
 from flopsight.reports.report import Report, Verdict
 from flopsight.reports.results.inference import PassLimits
@@ -43,7 +44,7 @@ class RooflinePosition:
     mfu_ceiling: float | None
     ceiling_share: float | None
     tokens_per_s_ceiling: float | None
-    bound: str | None
+    bound: Bound | None
     bandwidth_bytes_per_s: float | None
     assumptions: tuple[str, ...]
     verdict: Verdict
@@ -63,7 +64,7 @@ class RooflinePosition:
 
 
 def judge(
-    phase: str, bound: str, mfu: float, mfu_ceiling: float, batch: float, on_cpu: bool
+    phase: Phase, bound: Bound, mfu: float, mfu_ceiling: float, batch: float, on_cpu: bool
 ) -> tuple[Verdict, list[Finding]]:
     """The verdict on a phase. `batch` is the sequences in one pass of one copy of the model."""
     share = mfu / mfu_ceiling

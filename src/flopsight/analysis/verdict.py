@@ -5,7 +5,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import percent
-from flopsight.reports.report import Verdict
+from flopsight.reports.report import Verdict, VerdictStatus
 
 # What well-tuned large dense training reaches, by the first word of a catalogue id. The 800s are
 # the same chips with slower links.
@@ -78,18 +78,18 @@ def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Find
         basis += " against the datasheet peak"
 
     low, high = _BANDS[family]
-    side = "within"
+    status: VerdictStatus
     if round(mfu, 3) < low:
-        side = "below"
+        side, status = "below", "below-band"
     elif round(mfu, 3) > high:
-        side = "above"
+        side, status = "above", "above-band"
+    else:
+        side, status = "within", "within-band"
     message = (
         f"{percent(mfu)} {basis} is {side} the {low:.0%} to {high:.0%} that well-tuned "
         f"large dense training reaches on {family.upper()}."
     )
-    verdict = Verdict(
-        status=f"{side}-band", message=message, convention=convention, band=(low, high)
-    )
+    verdict = Verdict(status=status, message=message, convention=convention, band=(low, high))
     if side == "above":
         cause, action = _ABOVE_BAND_ADVICE
         return verdict, [Code.ABOVE_BAND.warning(f"{message} {cause}", action)]

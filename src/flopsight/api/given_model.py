@@ -10,6 +10,7 @@ from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, parse_choice
 from flopsight.core.ledger import Ledger
+from flopsight.core.literals import Origin
 from flopsight.core.measures import Counts
 from flopsight.core.media import Media
 from flopsight.core.model import Model
@@ -57,7 +58,7 @@ class GivenModel:
         if media and self.source is None:
             media.allow_only("a shape or a size describes a text model")
         self._media = media or Media()
-        self._origin = "shapes"
+        self._origin: Origin = "shapes"
         self._attention_width: int | None = None
         self.architecture: Model | None = None
         if self.source:
@@ -68,7 +69,7 @@ class GivenModel:
             self.architecture = _architecture_from_shape(self._sizes, options)
 
     @classmethod
-    def from_architecture(cls, architecture: Model, origin: str) -> "GivenModel":
+    def from_architecture(cls, architecture: Model, origin: Origin) -> "GivenModel":
         """`origin` says where it came from, and goes into the report."""
         model = cls(None, {})
         model.architecture = architecture

@@ -11,6 +11,7 @@ from flopsight.api.options.declaration import parse_option
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, parse_choice
+from flopsight.core.literals import Phase, Recompute
 from flopsight.core.measures import Span
 from flopsight.core.model import GROUPS
 from flopsight.core.quantities import Quantity
@@ -25,13 +26,13 @@ _MAX_PACKED = 1_000_000
 class WorkloadOptions(NamedTuple):
     """The `WorkloadKeywords`, parsed. Whether they fit together is checked by `workload`."""
 
-    phase: str | None
+    phase: Phase | None
     seq_len: int | None
     context: int | None
     target_len: int | None
     lengths: Lengths
     packed: bool
-    recompute: str | None
+    recompute: Recompute | None
     lora_rank: int | None
     lora_targets: tuple[str, ...]
     frozen_layers: int | None

@@ -34,7 +34,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def handle(as_json: bool, html: options.HtmlFile | None, csv: bool, **given: Any) -> int:
     if name := given.pop("print"):
-        if html or "prometheus" in given:
+        if html or given:
             raise InputError("--print asks no server and writes no page. Give it alone.")
         folder = Path(flopsight.__file__).with_name("integrations") / "monitoring"
         file_name = _MONITORING_FILES[parse_choice(name, list(_MONITORING_FILES), "--print")]

@@ -1,33 +1,22 @@
 """The `flopsight` command: one module for each subcommand."""
 
 import argparse
+import atexit
+import gc
 import os
 import re
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
 
-from flopsight.cli import (
-    bench,
-    calc,
-    compare,
-    devices,
-    fleet,
-    flops,
-    fp8,
-    report,
-    roofline,
-    run,
-    watch,
-)
 from flopsight.cli.options import INTERRUPTED_STATUS
-from flopsight.core import streams
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
-_COMMANDS = (calc, flops, devices, run, report, compare, fleet, roofline, watch, bench, fp8)
+_COMMANDS = "calc flops devices run report compare fleet roofline watch bench fp8".split()
 _HELP_WIDTH = 79
 
 
@@ -59,7 +48,7 @@ def _wrap_example(example: str) -> str:
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    """The parser. Only the `chosen` command gets its options, since that imports its code."""
+    """The parser. If a command is `chosen`, the others are left out, since imports are slow."""
     # An abbreviation that works today would break on the day that a similar option is added.
     parser = _Parser(
         prog="flopsight",
@@ -69,8 +58,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"flopsight {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
+    for name in [chosen] if chosen in _COMMANDS else _COMMANDS:
+        module = import_module(f"flopsight.cli.{name}")
         summary, _, details = (module.__doc__ or "").partition("\n")
         command = commands.add_parser(
             name,
@@ -100,6 +89,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run_command(argv)
     except InputError as error:
+        from flopsight.core import streams
+
         # A mistyped command is quoted, and may hold a URL with a password.
         streams.print_diagnostic(re.sub(r"://[^ ]*@", "://***@", error.with_flags))
         return 2
@@ -113,14 +104,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_command(argv: Sequence[str] | None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    chosen = next((word for word in words if not word.startswith("-")), None)
+    chosen = words[0] if words else None
+    if argv is None and chosen == "calc":
+        # The process ends in a moment, so collecting its garbage, now or at exit, is wasted time.
+        gc.disable()
+        atexit.register(gc.freeze)
     arguments, unknown = _parser(chosen).parse_known_args(words)
     options = vars(arguments)
     command = options.pop("parser")
     if unknown:
         command.error(f"unrecognised arguments: {' '.join(unknown)}")
     handler: Callable[..., int] = options.pop("handler")
-    if handler is run.handle:
+    if chosen == "run":
         # The status is the job's, so a failed flush must not change it.
         return handler(process_ends=argv is None, **options)
     status = handler(**options)

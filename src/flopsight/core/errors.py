@@ -1,6 +1,9 @@
 """The one exception that callers are meant to catch."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+Choice = TypeVar("Choice", bound=str)
 
 
 class InputError(ValueError):
@@ -35,12 +38,12 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
 
 
-def parse_choice(word: str, known: Sequence[str], what: str) -> str:
+def parse_choice(word: str, known: Sequence[Choice], what: str) -> Choice:
     """`word` in lower case, which must be one of `known`. `what` names the option in the error."""
     name = str(word).strip().lower()
     if name not in known:
         raise InputError(f"{what} cannot be {str(word)[:40]!r}. Choose from {', '.join(known)}.")
-    return name
+    return next(each for each in known if each == name)
 
 
 def needs_extra(what: str, *modules: str) -> None:

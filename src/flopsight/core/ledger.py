@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from flopsight.core.finding import Finding
 from flopsight.core.footprint import Footprint
+from flopsight.core.literals import Origin, Phase, Recompute
 from flopsight.core.measures import FLOPS, Counts
 
 FORWARD = "forward"
@@ -64,12 +65,12 @@ class Ledger:
     """
 
     name: str | None = None
-    origin: str
-    phase: str = "train"
+    origin: Origin
+    phase: Phase = "train"
     params: int | None = None
     active_params: int | None = None
     trainable_params: int | None = None
-    recompute: str = "none"
+    recompute: Recompute = "none"
     terms: tuple[Term, ...] = ()
     formulas: Mapping[str, tuple[Rate, ...]] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from flopsight.core.finding import Finding
+from flopsight.core.literals import PeakBasis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class Peak:
     device_name: str | None
     dtype: str
     flops_per_s: float
-    basis: str
+    basis: PeakBasis
     source: str
     sustained_flops_per_s: float | None = None
     by_dtype: Mapping[str, float] = field(default_factory=dict)
@@ -30,7 +31,7 @@ class DeviceMemory:
     """One device's memory bandwidth and size. The bandwidth's `basis` is as for a peak."""
 
     bytes_per_s: float
-    basis: str
+    basis: PeakBasis
     size_bytes: float | None = None
 
 

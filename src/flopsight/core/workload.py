@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from flopsight.core.literals import Phase, Recompute
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span, sum_measures
 
-PHASES = ("train", "prefill", "decode")
-RECOMPUTE_MODES = ("none", "selective", "full")
+PHASES: tuple[Phase, ...] = ("train", "prefill", "decode")
+RECOMPUTE_MODES: tuple[Recompute, ...] = ("none", "selective", "full")
 ALL_LINEAR = "all-linear"
 
 
@@ -19,10 +20,10 @@ class Workload:
     components to a precision other than the job's.
     """
 
-    phase: str = "train"
+    phase: Phase = "train"
     spans: Mapping[Span, int] = field(default_factory=dict)
     rows: Mapping[Span, int] = field(default_factory=dict)
-    recompute: str = "none"
+    recompute: Recompute = "none"
     lora_rank: int = 0
     lora_targets: tuple[str, ...] = (ALL_LINEAR,)
     frozen_layers: int = 0

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, Ledger, Rate, Term, rate_of
+from flopsight.core.literals import Phase, Recompute
 from flopsight.core.measures import FULL, TOKENS
 
 SCAN_NOTE = Code.SCAN_COUNTED.info(
@@ -14,19 +15,21 @@ SCAN_NOTE = Code.SCAN_COUNTED.info(
 )
 
 
-def _forward_multiple(phase: str) -> int:
+def _forward_multiple(phase: Phase) -> int:
     """The phase's cost in forward passes. A backward pass is taken to cost two."""
     return 3 if phase == "train" else 1
 
 
-def _formulas(active: int, attention: list[Rate] | None, phase: str) -> dict[str, tuple[Rate, ...]]:
+def _formulas(
+    active: int, attention: list[Rate] | None, phase: Phase
+) -> dict[str, tuple[Rate, ...]]:
     weights = Rate(TOKENS, 2 * _forward_multiple(phase) * active)
     if attention is None:
         return {"6nd": (weights,)}
     return {"6nd": (weights,), "palm": (weights, *attention)}
 
 
-def from_terms(active: int, terms: Iterable[Term], phase: str) -> dict[str, tuple[Rate, ...]]:
+def from_terms(active: int, terms: Iterable[Term], phase: Phase) -> dict[str, tuple[Rate, ...]]:
     """Both rules of thumb, for a model with `active` parameters and an itemised count.
 
     PaLM's 12·L·H·Q·T is unmasked attention, so it is taken from the layers as they are.
@@ -41,7 +44,7 @@ def from_terms(active: int, terms: Iterable[Term], phase: str) -> dict[str, tupl
 
 
 def from_params(
-    params: int, active: int, attention_width: int | None, phase: str, recompute: str
+    params: int, active: int, attention_width: int | None, phase: Phase, recompute: Recompute
 ) -> Ledger:
     """A ledger from parameter counts. `attention_width` is layers × heads × head width."""
     attention = None

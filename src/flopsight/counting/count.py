@@ -14,6 +14,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, RECOMPUTE, WEIGHT_GRAD, Ledger, Rate, Term
+from flopsight.core.literals import Origin
 from flopsight.core.measures import TOKENS, without_mask
 from flopsight.core.model import (
     ENCODER_OUTPUT,
@@ -56,7 +57,7 @@ class _BlockCost(NamedTuple):
     output_needs_grad: bool
 
 
-def count_model(model: Model, workload: Workload, origin: str = "config") -> Ledger:
+def count_model(model: Model, workload: Workload, origin: Origin = "config") -> Ledger:
     _check_workload(model, workload)
     whole_model = _with_mtp(model) if workload.mtp else model
     flops: Counter[_TermKey] = Counter()

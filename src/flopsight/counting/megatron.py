@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from flopsight.core.literals import Recompute
 from flopsight.core.model import Model
 from flopsight.counting.shapes import LatentAttentionSizes, from_shapes
 
@@ -74,7 +75,7 @@ def _follows_its_config(module: Any) -> bool:
     return is_standard and isinstance(config.window_size, tuple | list)
 
 
-def recompute(module: Any) -> str:
+def recompute(module: Any) -> Recompute:
     """What the config has every layer recompute. Recompute of some layers is left out."""
     config = module.config
     if config.recompute_granularity == "selective":

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from flopsight.core.errors import InputError, describe_error, needs_extra
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
+from flopsight.core.literals import Recompute
 from flopsight.core.measures import ELEMENTS, SEQUENCES, Counts, Span
 from flopsight.core.media import Media
 from flopsight.core.model import Model
 from flopsight.core.workload import Workload
-from flopsight.counting import footprints
 from flopsight.counting.count import count_model
 from flopsight.counting.families import MULTIMODAL, as_transformers, read_model
 from flopsight.counting.load_config import load_config
@@ -128,6 +128,8 @@ class CountableModel:
 
     def with_bytes(self, ledger: Ledger) -> Ledger:
         """The ledger with the model's memory footprint attached."""
+        from flopsight.counting import footprints
+
         if self.model:
             footprint = footprints.of_model(self.model, ledger.phase == "decode")
         else:
@@ -219,7 +221,7 @@ class CountableModel:
             ledger = count_model(self.model, config_workload)
             return replace(ledger, gaps=(*ledger.gaps, gap))
 
-    def _module_recompute(self) -> str:
+    def _module_recompute(self) -> Recompute:
         """The recompute that the module itself is set up for."""
         from flopsight.counting import matches_config, megatron
         from flopsight.pytorch.wrappers import unwrap

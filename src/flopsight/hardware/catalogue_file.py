@@ -8,6 +8,7 @@ from flopsight.core import quantities
 from flopsight.core.dtypes import BITS
 from flopsight.core.errors import InputError
 from flopsight.core.files import column_name, read_json, read_table
+from flopsight.core.literals import PeakBasis
 from flopsight.hardware.device import Device
 
 COLUMNS = ("id", "name", *BITS, "aliases", "driver_names", "sm_count", "memory_gb", "source")
@@ -15,7 +16,7 @@ _UNPUBLISHED = "?"
 _ABSENT = {"-", "n/a", "na", "none", "null"}
 
 
-def read_devices(path: Path, basis: str) -> list[Device]:
+def read_devices(path: Path, basis: PeakBasis) -> list[Device]:
     """The devices of a CSV file, or of a JSON list of objects with the same keys."""
     rows = _json_rows(path) if path.suffix.lower() == ".json" else read_table(path, COLUMNS)
     if not rows:
@@ -44,7 +45,7 @@ def _json_rows(path: Path) -> list[tuple[int, dict[str, str]]]:
     return list(enumerate(rows, start=1))
 
 
-def _device(cells: Mapping[str, str], basis: str, path: Path) -> Device:
+def _device(cells: Mapping[str, str], basis: PeakBasis, path: Path) -> Device:
     row = {
         key.removesuffix("_tflops"): value
         for key, value in cells.items()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from flopsight.core.literals import PeakBasis
+
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
@@ -27,7 +29,7 @@ class Device:
     bandwidth_bytes_per_s: float | None = None
     link_bytes_per_s: float | None = None
     power_w: float | None = None
-    basis: str = "datasheet"
+    basis: PeakBasis = "datasheet"
     source: str
     note: str | None = None
     unverified: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from typing import Any
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, parse_choice
+from flopsight.core.literals import Recompute
 from flopsight.core.workload import RECOMPUTE_MODES
 
 
@@ -18,7 +19,7 @@ class MeterOptions:
     dtype: Any = None
     peak_tflops: Any = None
     seq_len: int | None = None
-    recompute: str | None = None
+    recompute: Recompute | None = None
     num_devices: int | None = None
     tp: int | None = None
     pp: int | None = None

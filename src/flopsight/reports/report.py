@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from flopsight.core.literals import Bound, Origin, PeakBasis, Phase, Recompute
 from flopsight.reports.result import Gate, Result
 
 if TYPE_CHECKING:
@@ -12,6 +13,20 @@ if TYPE_CHECKING:
     from flopsight.reports.results.serving import ServingFigures
     from flopsight.reports.results.training import LoggedFigures, RecordDetails, RunTotals, World
 
+VerdictStatus = Literal[
+    "within-band",
+    "above-band",
+    "below-band",
+    "within-peers",
+    "above-peers",
+    "below-peers",
+    "near-ceiling",
+    "under-ceiling",
+    "below-ceiling",
+    "above-ceiling",
+    "above-peak",
+    "not-judged",
+]
 SECTIONS = ("breakdown", "hardware_counters", "logged", "totals", "world", "recorded", "serving")
 # mypy is configured to take this as false, so that this package's code must name the section.
 HAS_FLAT_KEYS = True
@@ -25,7 +40,7 @@ class Verdict:
     -ceiling; above-peak; or not-judged.
     """
 
-    status: str
+    status: VerdictStatus
     message: str
     convention: str | None = None
     band: tuple[float, float] | None = None
@@ -77,7 +92,7 @@ class Report(Result):
     mfu_ceiling: float | None = None
     ceiling_share: float | None = None
     tokens_per_s_ceiling: float | None = None
-    bound: str | None = None
+    bound: Bound | None = None
     bandwidth_bytes_per_s: float | None = None
     assumptions: tuple[str, ...] = ()
     verdict: Verdict
@@ -86,12 +101,12 @@ class Report(Result):
     gate: Gate | None = None
 
     model: str | None = None
-    origin: str
-    phase: str
+    origin: Origin
+    phase: Phase
     params: int | None = None
     active_params: int | None = None
     trainable_params: int | None = None
-    recompute: str
+    recompute: Recompute
     gaps: tuple[str, ...] = ()
     formula: str | None = None
     model_flops_per_token: int | float | None = None
@@ -103,7 +118,7 @@ class Report(Result):
     num_devices: int | None
     dtype: str | None = None
     peak_flops_per_s: float | None = None
-    peak_basis: str | None = None
+    peak_basis: PeakBasis | None = None
     peak_source: str | None = None
     sustained_peak_flops_per_s: float | None = None
     sustained_peak_basis: str | None = None

@@ -11,6 +11,7 @@ from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
+from flopsight.core.literals import Bound
 from flopsight.core.quantities import speed
 from flopsight.reports import waterfall_parts
 from flopsight.reports.report import Report
@@ -186,7 +187,7 @@ def _operators(report: Report, profile: Profile, limits: DeviceLimits) -> Iterat
         moved_bytes = (
             call.bytes if call.flops or call.part in waterfall_parts.MEMORY.values() else 0
         )
-        least_s = {
+        least_s: dict[Bound, float] = {
             "compute": call.flops / peak if peak else 0,
             "memory": moved_bytes / bandwidth if bandwidth else 0,
         }

@@ -15,6 +15,7 @@ from flopsight.core.ledger import (
     apply_rates,
     with_given_convention,
 )
+from flopsight.core.literals import Recompute
 from flopsight.core.measures import Counts
 from flopsight.core.quantities import percent
 from flopsight.core.record import Component, TrainingBasis
@@ -114,7 +115,7 @@ def _as_terms(work: WorkTotals) -> tuple[list[Term], dict[str, int | float]]:
     return terms, amounts
 
 
-def _recompute_kind(work: WorkTotals) -> str:
+def _recompute_kind(work: WorkTotals) -> Recompute:
     if not work.recompute_flops:
         return "none"
     # Attention's forward pass is a third of its whole.

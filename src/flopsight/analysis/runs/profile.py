@@ -22,6 +22,7 @@ from flopsight.analysis.runs.trace_coverage import (
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger
+from flopsight.core.literals import Phase, Recompute
 from flopsight.core.measures import Counts
 from flopsight.core.peak import Peak
 from flopsight.reports.results.training import World
@@ -50,7 +51,9 @@ def run_from_profile(
     operators_suffice = convention is None or convention in _OPERATOR_CONVENTIONS
     if model is None and not operators_suffice:
         raise InputError(f"the {convention} convention needs to know the model. Give --model.")
-    phase = {True: "train", False: "inference", None: "unknown"}[profile.backward]
+    phase: Phase = "unknown"
+    if profile.backward is not None:
+        phase = "train" if profile.backward else "inference"
     ledger = model or Ledger(origin="trace", phase=phase)
     by_operators = bool(profile.counted and operators_suffice)
     if by_operators:
@@ -84,7 +87,7 @@ def _as_traced(model: Ledger, profile: Profile) -> Ledger:
     gaps: dict[str, None] = {}
     if (profile.coverage or 0) < _FULL_COVERAGE:
         gaps = dict.fromkeys(call.name[:_LONGEST_NAME] for call in uncounted_calls(profile))
-    recompute = "traced" if profile.recomputed_flops else "none"
+    recompute: Recompute = "traced" if profile.recomputed_flops else "none"
     return replace(model, origin="trace", recompute=recompute, gaps=tuple(gaps))
 
 

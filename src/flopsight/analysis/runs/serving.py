@@ -19,6 +19,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.footprint import DeviceBytes
 from flopsight.core.ledger import CONVENTIONS_BEST_FIRST, Ledger
+from flopsight.core.literals import Bound, Phase
 from flopsight.core.measures import TOKENS
 from flopsight.core.peak import utilization
 from flopsight.core.quantities import si
@@ -76,7 +77,7 @@ class _Utilization(NamedTuple):
         return self.mfu / self.ceiling_share if self.mfu and self.ceiling_share else None
 
     @property
-    def bound(self) -> str | None:
+    def bound(self) -> Bound | None:
         if not self.ceiling_share:
             return None
         return "compute" if self.ceiling_share == self.mfu else "memory"
@@ -133,7 +134,7 @@ def _steady_stretches(basis: ServingBasis, stretches: list[ServedStretch]) -> li
 
 
 def _judge(
-    basis: ServingBasis, phase: str, shares: _Utilization, batch: float
+    basis: ServingBasis, phase: Phase, shares: _Utilization, batch: float
 ) -> tuple[Verdict | None, list[Finding]]:
     if not (shares.mfu and shares.mfu_ceiling and shares.bound and basis.peak):
         return None, []
@@ -150,7 +151,7 @@ class _JudgedPhase(NamedTuple):
 
 def _judge_phase(
     basis: ServingBasis,
-    name: str,
+    name: Phase,
     work: InferenceWork,
     common_s: float,
     batch: float,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, RECOMPUTE, WEIGHT_GRAD, Ledger, Rate, Term
+from flopsight.core.literals import Recompute
 from flopsight.core.measures import CROSS, ELEMENTS, FULL, SEQUENCES, TARGET, TOKENS
 from flopsight.core.workload import Workload
 from flopsight.counting import conventions
@@ -129,7 +130,9 @@ def _unit_cost(
     return _UnitCost(measure, cost / units, measure, cost / units, is_linear)
 
 
-def _recomputation(matmuls: list[TracedMatmul], requested: str) -> tuple[str, set[TracedMatmul]]:
+def _recomputation(
+    matmuls: list[TracedMatmul], requested: Recompute
+) -> tuple[Recompute, set[TracedMatmul]]:
     """The kind of recompute and the matmuls that run twice: as requested, or else as traced."""
     with_backward = [matmul for matmul in matmuls if matmul.input_grads or matmul.weight_grads]
     if requested == "none":

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from flopsight.core.ledger import Ledger
+from flopsight.core.literals import Origin
 from flopsight.core.measures import without_mask
 from flopsight.core.record import Component
 from flopsight.core.work import Role, component_key
@@ -113,7 +114,8 @@ class Accountant:
         component = known or self._new_component(model.owner, role)
         if price is not None:
             ledger = component.ledger
-            origin = "config" if price.is_from_config and ledger.origin != "traced" else "traced"
+            is_from_config = price.is_from_config and ledger.origin != "traced"
+            origin: Origin = "config" if is_from_config else "traced"
             gaps = ledger.gaps
             if price.gaps:
                 gaps = tuple(dict.fromkeys((*gaps, *price.gaps)))[:_MOST_GAPS]

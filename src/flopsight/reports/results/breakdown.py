@@ -5,6 +5,8 @@ Field names are the JSON keys. Times are means over the ranks.
 
 from dataclasses import dataclass
 
+from flopsight.core.literals import Bound
+
 
 @dataclass(frozen=True, kw_only=True)
 class WaterfallPart:
@@ -78,7 +80,7 @@ class OperatorTotals:
     flops_per_s: float | None
     bytes_per_s: float | None
     intensity: float | None
-    bound: str | None
+    bound: Bound | None
     roofline_share: float | None
 
 

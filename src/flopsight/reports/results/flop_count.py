@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from flopsight.core.literals import Origin, Phase, Recompute
 from flopsight.core.media import Media
 from flopsight.reports.result import Result
 
@@ -36,8 +37,8 @@ class FlopCount(Result):
     """
 
     model: str | None
-    origin: str
-    phase: str
+    origin: Origin
+    phase: Phase
     params: int | None
     active_params: int | None
     trainable_params: int | None
@@ -49,7 +50,7 @@ class FlopCount(Result):
     padded_tokens: int
     model_flops: int
     model_flops_per_token: int | float
-    recompute: str
+    recompute: Recompute
     hardware_flops_per_token: int | float | None
     flops_per_token_by_convention: Mapping[str, int | float]
     entries: tuple[FlopEntry, ...]

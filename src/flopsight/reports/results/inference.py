@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from flopsight.core.literals import Bound, PeakBasis, Phase
 from flopsight.reports.result import Result
 
 
@@ -20,7 +21,7 @@ class PassLimits:
     weight_bytes: float
     cache_bytes: float
     intensity: float
-    bound: str
+    bound: Bound
     step_time_s: float
     mfu_ceiling: float
     tokens_per_s_ceiling: float
@@ -37,7 +38,7 @@ class Roofline(PassLimits, Result):
 
     model: str | None
     params: int | None
-    phase: str
+    phase: Phase
     convention: str
     device: str | None
     device_name: str | None
@@ -46,7 +47,7 @@ class Roofline(PassLimits, Result):
     weight_bits: float
     cache_bits: float
     peak_flops_per_s: float
-    peak_basis: str
+    peak_basis: PeakBasis
     bandwidth_bytes_per_s: float
     bandwidth_basis: str
     ridge_flops_per_byte: float

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from flopsight.core.literals import Bound
 from flopsight.reports.report import Verdict
 
 
@@ -20,7 +21,7 @@ class PhaseFigures:
     mbu: float | None = None
     mfu_ceiling: float | None = None
     ceiling_share: float | None = None
-    bound: str | None = None
+    bound: Bound | None = None
     verdict: Verdict | None = None
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 from flopsight.core.finding import Finding
+from flopsight.core.literals import Recompute
 from flopsight.core.model import Model
 
 # The units that a log may count its work in. An "amount" is a number of those.
@@ -29,7 +30,7 @@ class LoggedSettings:
     params: int | None = None
     active_params: int | None = None
     lora: bool | None = None
-    recompute: str | None = None
+    recompute: Recompute | None = None
     device: str | None = None
     devices: int | None = None
     dtype: str | None = None

@@ -6,6 +6,7 @@ from math import ceil
 
 from flopsight.core.dtypes import known_dtype
 from flopsight.core.errors import InputError
+from flopsight.core.literals import Recompute
 from flopsight.core.model import Model
 from flopsight.counting.config import MAX_LAYERS
 from flopsight.counting.shapes import LatentAttentionSizes, from_shapes
@@ -68,14 +69,14 @@ def _dtype(header: LogHeader) -> str | None:
     return known_dtype(precision) or known_dtype(header.value("params_dtype"))
 
 
-def _recompute(header: LogHeader) -> str | None:
+def _recompute(header: LogHeader) -> Recompute | None:
     kind = header.value("recompute_granularity", "activations_checkpoint_granularity")
     if kind == "full" or header.flag("checkpoint_activations"):
         method = header.value("recompute_method", "activations_checkpoint_method")
         return "unknown" if method == "block" else "full"
     if kind == "selective":
         modules = header.value("recompute_modules") or "core_attn"
-        return kind if re.findall(r"\w+", modules) == ["core_attn"] else "unknown"
+        return "selective" if re.findall(r"\w+", modules) == ["core_attn"] else "unknown"
     return "none" if re.search("_granularity|checkpoint_activations", header.text) else None
 
 

@@ -3,6 +3,7 @@
 import re
 from math import prod
 
+from flopsight.core.literals import Recompute
 from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import (
@@ -23,14 +24,16 @@ def describe(header: LogHeader) -> LoggedSettings:
     sizes = re.findall(r"\d{1,7}", mesh)
     # Experts are spread over ranks that the other degrees already count.
     sizes += [size for name, size in degrees.items() if name not in ("ep", "etp")]
-    recompute = header.find_text(r"Applied (\w+) activation checkpointing")
+    recompute: Recompute | None = None
+    if checkpointing := header.find_text(r"Applied (\w+) activation checkpointing"):
+        recompute = "full" if checkpointing == "full" else "unknown"
     has_experts = header.find_int(r"dense [\d,]+, sparse ([\d,]+)")
     is_fp8 = re.search(r"Float8 \w*\s?training active|Swapped to (Float8|MX)Linear", header.text)
     return LoggedSettings(
         name=header.find_text(r"Model (\w+ \S+) size: "),
         params=header.find_int(r"size: ([\d,]+) total parameters"),
         active_params=header.find_int(r"sparse [\d,]+, active ([\d,]+)") if has_experts else None,
-        recompute=recompute if recompute in ("full", None) else "unknown",
+        recompute=recompute,
         devices=prod(map(int, sizes)) if sizes else None,
         dtype="fp8" if is_fp8 else None,
         seq_len=header.find_int(r"sequence length (\d+)", r"maximum context length (\d+)"),
