@@ -60,7 +60,7 @@ def main():
             "small": f"flopsight flops {folder}/small.json --json",
         }
         samples = timing.interleave({k: cpu_time(v) for k, v in commands.items()}, 40)
-    timing.compare("calc --json on a 70B config", samples, "flopsight", "llm-flops", 1.5)
+    timing.compare("calc --json on a 70B config", samples, "flopsight", "llm-flops", 1)
     timing.compare("flops --json", samples, "1T", "small", 1.1)
     samples = timing.interleave({"1T": reading(huge), "small": reading(small)}, 40)
     timing.compare("flopsight.flops", samples, "1T", "small", float("inf"), "ms", 1e3)

@@ -124,7 +124,7 @@ def test_a_task_waits_for_its_device_only_briefly(actor, monkeypatch, busy_s, is
 
     waits = []
     monkeypatch.setattr(device_events, "has_events", lambda device: True)
-    monkeypatch.setattr(device_events, "record", Event)
+    monkeypatch.setattr(device_events, "record_event", Event)
     actor.call(actor.train, 20)
     assert max(waits, default=0) <= 0
     assert (actor.found() == (20, 20 * PASS_FLOPS, False)) == is_whole

@@ -77,7 +77,7 @@ def captured():
 def device(fake_time, monkeypatch):
     queue = Queue(fake_time)
     monkeypatch.setattr(device_events, "has_events", lambda device: True)
-    monkeypatch.setattr(device_events, "record", queue.record)
+    monkeypatch.setattr(device_events, "record_event", queue.record)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: queue.is_capturing)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: queue.is_capturing)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

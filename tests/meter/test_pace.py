@@ -74,6 +74,16 @@ def test_a_record_and_a_log_of_the_same_steps_have_one_steady_pace(fake_time, tm
     assert lost.get("stall", 0) == approx(stall_s)
 
 
+def test_a_fast_step_is_no_stall(fake_time):
+    report = metered(fake_time, [60] * 20 + [6] + [60] * 20)
+    assert report.step_time_s == approx((39 * 60 + 6) / 40)
+
+
+def test_a_claim_that_a_record_cannot_check_is_said_to_be_unchecked(fake_time, tmp_path):
+    metered(fake_time, [0.5] * 12, out=tmp_path)
+    assert "claim-unexplained" in tiny.codes(flopsight.report(tmp_path, claimed_mfu=0.5))
+
+
 def record(folder, busy, draw):
     """Each of 40 steps lasts as long as its slowest rank, and the others wait."""
     steps = [[seconds * draw.uniform(0.97, 1.03) for seconds in busy] for _ in range(40)]

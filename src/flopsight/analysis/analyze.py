@@ -47,6 +47,7 @@ def _attach_evidence(report: Report, run: Run, evidence: "AttachedEvidence") -> 
     from flopsight.analysis.counters.cross_check import attach_counters
     from flopsight.analysis.log_audit import attach_log_audit
 
+    # A record or a log has totals, and only those can have a framework's own figure beside them.
     if run.totals:
         report = attach_log_audit(report, run.flops, evidence.printed)
     report = attach_counters(report, evidence.counters, evidence.limits)

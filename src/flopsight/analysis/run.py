@@ -129,7 +129,7 @@ class Run:
     serving: ServingFigures | None = None
 
     def share_of_peak(self, flops: float | None) -> float | None:
-        """The share of the peak that `flops` are in the steady window, however well known."""
+        """The share of the peak that `flops` are in the steady window, even if uncertain."""
         return utilization(flops, self.device_s, self.hardware.peak_flops_per_s)
 
     def mfu_against(self, peak_flops_per_s: float | None) -> float | None:

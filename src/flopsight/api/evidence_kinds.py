@@ -12,7 +12,7 @@ class EvidenceKind(Flag):
     """What is known of a job. One job usually has several of these.
 
     The evidence that gives the headline figure leads: a record, else a log, else traces, else
-    counters.
+    counters. `job_evidence.py` and `served.py` say which kinds a job has.
     """
 
     TRAINING_RECORD = auto()
@@ -26,6 +26,7 @@ class EvidenceKind(Flag):
     LEADING_TRACES = auto()
     LEADING_TRACES_WITH_MODEL = auto()
     COUNTERS = auto()
+    # Counters lead, and the user gave a model or a speed. One without the other is refused later.
     COUNTERS_WITH_SPEED = auto()
     COUNTERS_WITH_INFERENCE_SPEED = auto()
     # The user gave a model, beside anything but a record of inference.
@@ -48,7 +49,8 @@ _NOT_INFERENCE = _TIMED_STEPS | _Kind.COUNTERS
 _COUNTED_MODEL = _Kind.GIVEN_MODEL | _Kind.LEADING_LOG
 _NEEDS_MODEL = "{option} counts the model again, so it needs --model too."
 
-# An option must pass every row that names it. One that no row names is used by all evidence.
+# An option must pass every row that names it, and the first that fails gives the message. An option
+# that no row names is used by all evidence.
 _USES = (
     _OptionUse(
         {*(_WORKLOAD - {"context"}), "tokens", "global_batch", "pp", "claimed_mfu"}
@@ -56,14 +58,15 @@ _USES = (
         _NOT_INFERENCE,
         "{option} does not apply to a record of inference. Leave it out, or use `flopsight calc`.",
     ),
-    _OptionUse(_WORKLOAD - {"seq_len", "context"}, _COUNTED_MODEL, _NEEDS_MODEL),
-    _OptionUse({"seq_len"}, _COUNTED_MODEL | _Kind.TRAINING_RECORD, _NEEDS_MODEL),
-    _OptionUse({"context"}, _COUNTED_MODEL | _Kind.INFERENCE_RECORD, _NEEDS_MODEL),
     _OptionUse(
         {"lengths", "packed"},
         _Kind.LEADING_LOG | _Kind.LEADING_TRACES | _Kind.COUNTERS_WITH_SPEED,
-        "a record has the lengths of its sequences, or takes --seq-len. Leave out {option}.",
+        "{option} is for a log, for traces, or for counters with a model and its speed. A record "
+        "has its own lengths, or takes --seq-len. Leave it out.",
     ),
+    _OptionUse(_WORKLOAD - {"seq_len", "context"}, _COUNTED_MODEL, _NEEDS_MODEL),
+    _OptionUse({"seq_len"}, _COUNTED_MODEL | _Kind.TRAINING_RECORD, _NEEDS_MODEL),
+    _OptionUse({"context"}, _COUNTED_MODEL | _Kind.INFERENCE_RECORD, _NEEDS_MODEL),
     _OptionUse(
         MemoryKeywords.__annotations__.keys(),
         _Kind.INFERENCE_RECORD | _Kind.COUNTERS_WITH_INFERENCE_SPEED,

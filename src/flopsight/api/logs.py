@@ -48,7 +48,7 @@ def read_run(
     from flopsight.sources.logs.read import read_log
 
     columns = column_names.parse(options.columns)
-    log = read_log(texts, columns, options.run_number, stray_columns=is_compared)
+    log = read_log(texts, columns, options.run_number, optional_columns=is_compared)
     return runs.choose_run(log, None if log.chosen else options.run_number)
 
 

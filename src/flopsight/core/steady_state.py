@@ -16,7 +16,7 @@ MOST_WARM_UP_INTERVALS = 10
 _WARM_UP_DEVIATION = 0.05
 _RECOMPILE_DEVIATION = 2.0
 STALL_DEVIATION = 0.2
-_MEDIAN_DEVIATIONS = 6
+_SCATTER_MULTIPLE = 6
 # Slow intervals that come more often, or last longer, are how the job runs.
 _MOST_STALLED_SHARE = 0.15
 _INTERVALS_IN_A_SLOWDOWN = 6
@@ -24,6 +24,8 @@ _INTERVALS_IN_A_FINAL_SLOWDOWN = 3
 # Stalls that move the mean pace by less, or that are shorter in all, stay in it.
 _LEAST_EFFECT = 0.02
 _LEAST_S = 0.25
+# With fewer, there is no usual pace to stall from.
+_FEWEST_INTERVALS = 5
 
 
 class Timing(NamedTuple):
@@ -49,7 +51,7 @@ class Pace:
                 deviation = np.nan_to_num(np.where(differs, seconds / expected_s - 1, 0), posinf=0)
             self._deviations.append(deviation)
             scatter = _median(abs(deviation[usable]), self._steps[usable])
-            self._scatters.append(_MEDIAN_DEVIATIONS * scatter)
+            self._scatters.append(_SCATTER_MULTIPLE * scatter)
 
     def off_by(self, least_deviation: float) -> Ints:
         """1 for an interval that is slower by more than this, -1 for a faster one, and else 0."""
@@ -77,15 +79,15 @@ class Pace:
         return length
 
     def stalls(self, candidates: Flags) -> Flags:
-        """Those of the `candidates` that are rare and brief exceptions to the pace."""
-        stalled: Flags = candidates & (self.off_by(STALL_DEVIATION) != 0)
+        """Those of the `candidates` that are rare and brief, and far slower than the rest."""
+        stalled: Flags = candidates & (self.off_by(STALL_DEVIATION) > 0)
         stalled &= ~_lasting(stalled, self._steps)
         if not (self._are_rare(stalled) and self._matter(stalled, candidates)):
             stalled[:] = False
         return stalled
 
     def _are_rare(self, stalled: Flags) -> bool:
-        if len(stalled) < 5:
+        if len(stalled) < _FEWEST_INTERVALS:
             return False
         share = self._steps[stalled].sum() / np.nansum(self._steps)
         return bool(stalled.sum() == 1 or share <= _MOST_STALLED_SHARE)
@@ -109,7 +111,7 @@ def _median(values: Floats, steps: Floats) -> float:
 
 
 def _lasting(flags: Flags, steps: Floats) -> Flags:
-    """The flags that are part of a long row, or of a final row that holds as many steps."""
+    """The flags in a row of six intervals, or in a final row of three that hold six steps."""
     window = np.ones(_INTERVALS_IN_A_SLOWDOWN)
     ends_a_row = np.convolve(flags, window) >= len(window)
     lasting: Flags = np.convolve(ends_a_row, window)[len(window) - 1 :][: len(flags)] > 0

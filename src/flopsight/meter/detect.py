@@ -113,7 +113,7 @@ class JobDetector:
 
         if not device_events.has_events(device):
             return None
-        return clock.device_clock(partial(device_events.record, device))
+        return clock.device_clock(partial(device_events.record_event, device))
 
     def learn(
         self,

@@ -1,4 +1,4 @@
-"""Events in a device's queue: when work ended there, learned later without waiting for it."""
+"""CUDA and XPU timing events, which time device work without blocking the host."""
 
 from typing import Protocol
 
@@ -6,6 +6,8 @@ import torch
 
 
 class Event(Protocol):
+    """Torch's event, whose `elapsed_time` is in milliseconds."""
+
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
@@ -17,7 +19,7 @@ def has_events(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
 
-def record(device: torch.device) -> Event | None:
+def record_event(device: torch.device) -> Event | None:
     """None while a CUDA graph is being captured, which the event would become part of."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None

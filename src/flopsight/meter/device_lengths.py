@@ -68,7 +68,9 @@ class Transfer:
         device = tensors[0].device
         joined = torch.cat([_local(tensor).to(device, torch.long).flatten() for tensor in tensors])
         self._host = joined.to("cpu", non_blocking=device_events.has_events(device))
-        self._done = device_events.record(device) if device_events.has_events(device) else None
+        self._done = (
+            device_events.record_event(device) if device_events.has_events(device) else None
+        )
 
     def has_arrived(self, wait: bool) -> bool:
         if is_capturing_cuda_graph():

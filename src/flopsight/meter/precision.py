@@ -39,7 +39,8 @@ def watch_autocast() -> Callable[[], str | None]:
             # An autocast to fp32 guards a small part of a model, such as a router.
             if is_on and self.fast_dtype != torch.float32:
                 for seen in _watchers.values():
-                    seen[:] = seen or [str(self.fast_dtype)]
+                    if not seen:
+                        seen.append(str(self.fast_dtype))
             return original(self)
 
         enter.unwatched = original  # type: ignore[attr-defined]
@@ -61,9 +62,10 @@ def watch_autocast() -> Callable[[], str | None]:
 def matmul_dtype(
     module: torch.nn.Module, autocast: str | None, device: torch.device | None
 ) -> str | None:
-    """For a module whose matmuls were not observed.
+    """The likely dtype of a module whose matmuls were not observed.
 
     It is that of FP8 or FP4 layers, else of autocast, else of FSDP's policy, else of most weights.
+    With no `device`, TF32 is not considered.
     """
     modules = list(module.modules())
     if narrow := next(filter(None, map(layer_dtype, modules)), None):
@@ -88,10 +90,10 @@ def _fsdp_dtype(module: Any) -> torch.dtype | None:
 
 def operator_dtype(kind: str, arguments: Mapping[str, Any]) -> str | None:
     """The precision of an operator, whose first argument is in the dtype that it multiplies in."""
-    return multiplies_in(next(iter(arguments.values())), kind)
+    return operand_dtype(next(iter(arguments.values())), kind)
 
 
-def multiplies_in(operand: torch.Tensor, kind: str = "matmul") -> str | None:
+def operand_dtype(operand: torch.Tensor, kind: str = "matmul") -> str | None:
     """fp32 becomes TF32 where torch's switches allow it. A device with no TF32 peak undoes that."""
     dtype = _known_dtype(operand.dtype)
     if dtype == "fp32" and _allows_tf32(kind):
@@ -99,11 +101,11 @@ def multiplies_in(operand: torch.Tensor, kind: str = "matmul") -> str | None:
     return dtype
 
 
-def in_a_kernel(operand: torch.Tensor) -> str | None:
+def autocast_kernel_dtype(operand: torch.Tensor) -> str | None:
     """The precision of a kernel that follows autocast, given an operand that is not yet cast."""
     if torch.is_autocast_enabled(operand.device.type):
         return known_dtype(torch.get_autocast_dtype(operand.device.type))
-    return multiplies_in(operand)
+    return operand_dtype(operand)
 
 
 def layer_dtype(module: Any) -> str | None:

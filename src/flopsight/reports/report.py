@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from flopsight.reports.results.serving import ServingFigures
     from flopsight.reports.results.training import LoggedFigures, RecordDetails, RunTotals, World
 
+# `under-ceiling` has room to gain. `below-ceiling` is far below, and comes with a warning.
 VerdictStatus = Literal[
     "within-band",
     "above-band",
@@ -28,7 +29,7 @@ VerdictStatus = Literal[
     "not-judged",
 ]
 SECTIONS = ("breakdown", "hardware_counters", "logged", "totals", "world", "recorded", "serving")
-# mypy is configured to take this as false, so that this package's code must name the section.
+# False for our own mypy run alone, so that code here must write `report.totals.x`, which it checks.
 HAS_FLAT_KEYS = True
 
 
@@ -78,7 +79,8 @@ class Report(Result):
     `mfu_range` bounds the MFU, and its upper end may be unknown.
 
     The JSON is flat: a section's fields are keys of the report, and attributes of it too. So
-    `report.sustained_mfu` is `report.totals.sustained_mfu`.
+    `report.sustained_mfu` is `report.totals.sustained_mfu`, or for a server that of `serving`.
+    Without its section there is neither the key nor the attribute.
     """
 
     mfu: float | None

@@ -22,12 +22,13 @@ UNREACHABLE = "unreachable"
 UNEXPLAINED = "unexplained"
 MODEL = "model-arithmetic"
 
-# The parts that lie outside the training steps.
+# The parts that lie outside the training steps. `data` is the wait that a meter timed, and `DATA`
+# the idle device that a profile shows.
 OUTSIDE = (
     *("start-up", "compilation", "warm-up", "data", "checkpoint", "evaluation", OTHER_PHASES),
     *("stall", "between-steps", "restart", "profiler", "meter", "shutdown"),
 )
-# The code for each class of kernels.
+# The code for each class of kernels. The catch-all classes become `comm-other` and `memory-other`.
 COMM = {kind: f"comm-{kind.replace('communication', 'other')}" for kind in COLLECTIVES}
 MEMORY = {kind: f"memory-{kind.replace('memory', 'other')}" for kind in MEMORY_BOUND}
 BELOW_PEAK = {group: f"{group}-below-peak" for group in (MATMUL, ATTENTION)}
@@ -52,6 +53,7 @@ PART_LABELS = {
     **{name: f"{group} below peak" for group, name in BELOW_PEAK.items()},
     UNREACHABLE: "out of any kernel's reach",
     UNEXPLAINED: "unexplained",
+    # These two stay whole where there is no MFU to split them by.
     MATMUL: "matmul kernels",
     ATTENTION: "attention kernels",
     MODEL: "model arithmetic",

@@ -39,12 +39,19 @@ _NO_FIT = Code.NO_POWER_FIT.warning(
     message="The table gives no fit of watts against MFU.",
     action="Give at least five rows for a device, whose MFU spans five points or more.",
 )
+_CLAIM_UNCHECKED = Code.CLAIM_UNEXPLAINED.warning(
+    message="There are no hardware counters to set the claimed MFU against, so it is not checked.",
+    action="Give a dump of the job's counters, or check the claim with `flopsight calc`.",
+)
 
 
 def attach_counters(report: Report, counters: Counters | None, limits: DeviceLimits) -> Report:
     """The report with what the counters show, and with any way in which they contradict it."""
     if counters is None:
-        return replace(report, hardware_counters=HardwareCounters())
+        unchecked = (_CLAIM_UNCHECKED,) if report.claimed_mfu else ()
+        return replace(
+            report, hardware_counters=HardwareCounters(), findings=(*report.findings, *unchecked)
+        )
     lookup = limits.device_lookup(report.device)
     uses = counters.uses
     if report.mfu or report.claimed_mfu:

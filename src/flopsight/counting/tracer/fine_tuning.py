@@ -10,11 +10,12 @@ from flopsight.core.errors import InputError
 from flopsight.core.workload import ALL_LINEAR, Workload
 from flopsight.counting.tracer import towers
 
+# A numeric part of a path, as in `layers.12.`, marks a repeated layer.
 _LAYER_PREFIX = re.compile(r"(?<![^.])(\d+)\.")
 
 
 def freeze_and_adapt(module: nn.Module, workload: Workload) -> None:
-    """Both options are about the text model. With either, towers and projectors are frozen."""
+    """Apply LoRA and frozen layers to the text model. With either, towers are frozen too."""
     if workload.mtp:
         raise InputError("a traced model runs as transformers builds it. Leave out --mtp.")
     if not (workload.lora_rank or workload.frozen_layers):
@@ -56,7 +57,7 @@ def _matches(name: str, target: str) -> bool:
 
 
 def _through_first_layers(names: list[str], layers: int) -> list[str]:
-    """The parameters that are listed up to the end of the first so many layers."""
+    """The parameters of the first `layers` layers, and all before them, such as embeddings."""
     seen_layers = set()
     for index, name in enumerate(names):
         prefix = _LAYER_PREFIX.search(name)

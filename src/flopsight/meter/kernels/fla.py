@@ -60,7 +60,7 @@ def _scan(passes: int, arguments: Arguments) -> KernelWork:
     query, key, value = arguments["q"], arguments["k"], arguments["v"]
     *positions, heads, value_width = value.shape
     state = heads * key.shape[-1] * value_width
-    dtype = precision.multiplies_in(value, "attention")
+    dtype = precision.operand_dtype(value, "attention")
     return KernelWork(
         name="FLA",
         matmul=Matmul("scan", 1, prod(positions), state, passes, dtype=dtype),

@@ -111,7 +111,7 @@ def _matmul(arguments: Arguments) -> Matmul:
     return matmuls.attention(queries, keys, values, is_causal, left)._replace(
         is_packed=query.ndim == 3,
         ends_are_aligned=True,
-        dtype=precision.multiplies_in(query, "attention"),
+        dtype=precision.operand_dtype(query, "attention"),
     )
 
 

@@ -169,7 +169,7 @@ class _FlexSite:
         query, key, value = (each.meta["example_value"] for each in arguments[:3])
         block_mask, buffers = arguments[4], arguments[8]
         self._shapes = [list(map(_expression, each.shape)) for each in (query, key, value)]
-        self._device, self._dtype = query.device, precision.in_a_kernel(query)
+        self._device, self._dtype = query.device, precision.autocast_kernel_dtype(query)
         self._needs_gradient = [each.requires_grad for each in (query, key, value)]
         # `BlockMask.as_tuple` has two lengths, the key blocks, and at its end these three.
         *block_size, mask_mod = block_mask[-3:]

@@ -71,7 +71,7 @@ def _attention(arguments: Arguments) -> KernelWork:
     matmul = matmuls.attention(queries, keys, values, is_causal, left)._replace(
         is_packed=layout == "thd",
         ends_are_aligned="bottom_right" in mask_type,
-        dtype=precision.multiplies_in(query, "attention"),
+        dtype=precision.operand_dtype(query, "attention"),
     )
     if not is_symmetric_or_causal(matmul, left, right):
         return KernelWork(name=f"{_NAME} with a lopsided window", matmul=None)

@@ -87,7 +87,7 @@ class _ObservedCall:
         self._model = call.kind.model or LiveModel(None)
         self._rates: Rates = defaultdict(float)
         self._flops_by_dtype: dict[tuple[str, str], float] = defaultdict(float)
-        self._padded_counts = MeasureCounts(tokens.unpadded())
+        self._padded_counts = MeasureCounts(tokens.as_full_rows())
         self._places = {each: self._possible_paths(each) for each in observation.forward}
         self._experts = RoutedExperts(
             self._model.expert_banks if observation.choices else (),

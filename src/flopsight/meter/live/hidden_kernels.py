@@ -82,7 +82,7 @@ def _linear_layers(
     if signal.shape[-1:] != (matrices[0].in_features,):
         return []
     rows = signal.numel() // signal.shape[-1] * transformer_engine.gathered_ranks(module)
-    dtype = precision.in_a_kernel(signal)
+    dtype = precision.autocast_kernel_dtype(signal)
     input_needs_gradient = signal.requires_grad or is_in_checkpoint
     input_needs_gradient |= transformer_engine.begins_with_trained_norm(module)
     layers = []

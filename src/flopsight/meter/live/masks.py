@@ -132,7 +132,7 @@ def measure_by_values(
     total, widest = allowed.values
     total *= tokens.rows / allowed.matrices
     # A model may leave padding and the ends of packed sequences to the loss, and not mask them.
-    layouts = (tokens.with_ended_rows(), tokens.unpadded())
+    layouts = (tokens.with_ended_rows(), tokens.as_full_rows())
     for layout in layouts:
         for measure in _candidates(widest, known_local):
             if layout.count(prefix + measure) == total * layout.stated_share:

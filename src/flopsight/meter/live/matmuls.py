@@ -17,7 +17,8 @@ class Matmul(NamedTuple):
     """`batch` products of a [rows, inner] matrix and an [inner, columns] one.
 
     A convolution's rows are its output positions. Attention's rows are its queries and its columns
-    its keys, and `inner` is the width of a key plus that of a value.
+    its keys, and `inner` is the width of a key plus that of a value. A recurrent layer's rows are
+    its positions, and `inner` the size of its weights.
     """
 
     kind: Kind
@@ -153,7 +154,7 @@ def _fused_attention(arguments: Arguments, result: Any) -> Matmul:
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     matmul = attention(query.shape, key.shape, value.shape, bool(arguments.get("is_causal")), None)
     if "out" in arguments:
-        # The kernel also makes the scores again, which is not needed work.
+        # Only the backward kernel takes `out`. It makes the scores again, which is not needed work.
         return matmul._replace(gradients=2)
     return with_needed_gradients(matmul, query, key, value)
 
@@ -167,6 +168,7 @@ def _recurrent(arguments: Arguments, result: Any) -> Matmul:
     matmul = Matmul("recurrent", 1, prod(signal.shape[:-1]), size, 1)
     if "grad_output" in arguments:
         return matmul._replace(gradients=2)
+    # Each trainable weight needs a gradient, and each input but perhaps the first layer's.
     needed = sum(matrix.numel() for matrix in matrices if matrix.requires_grad) + size
     if not signal.requires_grad:
         directions = 2 if "weight" in arguments and arguments["bidirectional"] else 1

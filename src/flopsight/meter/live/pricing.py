@@ -253,7 +253,7 @@ class Pricer:
         if ledger is None:
             return None
         config = rates_of_terms(ledger.terms)
-        counts = MeasureCounts(tokens.unpadded())
+        counts = MeasureCounts(tokens.as_full_rows())
         counts[SHIFTED_TOKENS] = counts[TOKENS]
         by_config, as_run = (_unmasked_flops(rates, counts) for rates in (config, observed))
         if abs(as_run - by_config) <= _AGREES_WITH_CONFIG * by_config:

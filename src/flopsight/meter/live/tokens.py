@@ -1,4 +1,4 @@
-"""The tokens of one call, and the measures that its rates apply to."""
+"""One model call's tokens, and the counts (tokens, pairs, labels) that FLOP rates multiply."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ ROWS = PADDED + SEQUENCES
 SHIFTED_TOKENS = "shifted_tokens"
 LABELS = "labels"
 SHIFTED_LABELS = "shifted_labels"
-# Before a measure: the share of the whole sequences' that falls to this context-parallel rank.
+# A prefix, as `PADDED` is: this context-parallel rank's share of a measure.
 SLICE = "slice."
 
 _measure_of = lru_cache(maxsize=2**14)(measures.measure_of)
@@ -25,25 +25,26 @@ _measure_of = lru_cache(maxsize=2**14)(measures.measure_of)
 
 @dataclass(kw_only=True, slots=True)
 class CallTokens:
-    """`rows` of `width` positions, after `cached` ones, which hold the real sequences `spans`.
-
-    A call whose input is not tokens has no rows. `stated_share` is the part of these tokens that
-    the user says are real. `ended_spans` are rows that a generation has finished, and still runs.
-    Under context parallelism the rows are one of so many `slices`, and hold `slice_spans` of the
-    whole sequences. `shows_documents` says whether the batch marks where those begin.
-    """
+    """The tokens of a call, or of several equal `calls`. Other inputs give no rows."""
 
     calls: int = 1
+    # The padded batch. `target_width` is that of an encoder-decoder's other side.
     rows: int = 0
     width: int = 0
     target_width: int = 0
+    # The positions before these that are in the KV cache.
     cached: int = 0
+    # The real sequences in the rows, and those that a generation has finished but still runs.
     spans: Counter[Span] = field(default_factory=Counter)
     ended_spans: Counter[Span] = field(default_factory=Counter)
+    # The positions that have a label: all of them, and all but each row's first.
     labels: tuple[int, int] = (0, 0)
+    # The share of these tokens that the user says are real.
     stated_share: float = 1.0
+    # Under context parallelism, the ranks that share a row, and this one's part of its sequences.
     slices: int = 1
     slice_spans: Mapping[Span, float] = field(default_factory=dict)
+    # Whether the batch marks where its documents begin.
     shows_documents: bool = False
 
     @property
@@ -70,7 +71,7 @@ class CallTokens:
     def with_ended_rows(self) -> "CallTokens":
         return replace(self, spans=self.spans + self.ended_spans, ended_spans=Counter())
 
-    def unpadded(self) -> "CallTokens":
+    def as_full_rows(self) -> "CallTokens":
         """The same rows, each taken as one sequence with no padding."""
         return CallTokens(
             rows=self.rows,
@@ -98,7 +99,7 @@ def call_tokens(batch: Batch | None, patch: tuple[int, int] | None, slices: int 
     """`batch` has its lengths on the host. With a `patch` size, an image's patches are tokens."""
     if batch and patch and len(batch.shape) >= 2:
         patches = (batch.shape[-2] // patch[0]) * (batch.shape[-1] // patch[1])
-        batch = Batch(batch.rows, patches + 1)
+        batch = Batch(batch.rows, patches + 1)  # With the class token.
     if batch is None or not batch.width:
         return CallTokens()
     lengths = [batch.width] * batch.rows if batch.lengths is None else batch.lengths

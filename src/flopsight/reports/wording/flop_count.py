@@ -9,6 +9,7 @@ from flopsight.reports.document import Block, Document, Facts, Paragraph, Row, T
 from flopsight.reports.results.flop_count import FlopCount, VerificationLine
 from flopsight.reports.wording.findings import plain_document
 
+# `traced` is the count of a module's operators, and `trace` that of a profile's.
 ORIGINS = {
     "config": "read from its config",
     "shapes": "built from the shape options",
@@ -21,12 +22,12 @@ ORIGINS = {
 
 def document(count: FlopCount) -> Document:
     unit = "token" if count.tokens else "sample"
-    units = count.tokens or count.sequences
-    flops_per_unit = f"{si(count.model_flops / units, 'FLOP')}/{unit}"
+    unit_count = count.tokens or count.sequences
+    flops_per_unit = f"{si(count.model_flops / unit_count, 'FLOP')}/{unit}"
     headline = f"{count.model or 'Model'}: {flops_per_unit} by {count.convention}"
     blocks: list[Block] = [Facts(list(_facts(count)))]
     if count.entries:
-        blocks.append(_component_table(count, unit, units))
+        blocks.append(_component_table(count, unit, unit_count))
     if count.tokens:
         blocks.append(_convention_table(count))
     if count.verification is not None:
@@ -72,7 +73,7 @@ def _facts(count: FlopCount) -> Iterator[Row]:
         yield "not counted", gap
 
 
-def _component_table(count: FlopCount, unit: str, units: int) -> Table:
+def _component_table(count: FlopCount, unit: str, unit_count: int) -> Table:
     """A row for each component and a column for each pass, in FLOPs per token or sample."""
     components: dict[str, dict[str, int]] = {}
     total: dict[str, int] = defaultdict(int)
@@ -84,7 +85,7 @@ def _component_table(count: FlopCount, unit: str, units: int) -> Table:
     passes = [name for name in PASSES if name in total]
     rows = []
     for label, by_pass in {**components, "total": total}.items():
-        cells = [si(by_pass[n] / units, "").rstrip() if n in by_pass else "-" for n in passes]
+        cells = [si(by_pass[n] / unit_count, "").rstrip() if n in by_pass else "-" for n in passes]
         share = _without_recompute(by_pass) / (_without_recompute(total) or 1)
         rows.append([label, *cells, percent(share)])
     return Table([f"FLOPs per {unit}", *(name.replace("_", " ") for name in passes), "share"], rows)

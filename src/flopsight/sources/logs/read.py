@@ -20,11 +20,16 @@ _FRAMEWORKS = ", ".join(dict.fromkeys(log_format.name for log_format in FORMATS)
 
 
 def read_log(
-    texts: Sequence[TextInput], columns: Mapping[str, str], run: int | None, *, stray_columns: bool
+    texts: Sequence[TextInput],
+    columns: Mapping[str, str],
+    run: int | None,
+    *,
+    optional_columns: bool,
 ) -> TrainingLog:
     """Reads console output, a table or a Trainer's state.
 
-    `columns` and `run` are for a table. With `stray_columns`, they may be meant for another file.
+    `columns` names a table's columns, and `run` chooses one of its runs. With `optional_columns`,
+    they may be meant for another file.
     """
     source = texts[0].name
     if len(texts) > 1:
@@ -37,7 +42,7 @@ def read_log(
         log = read_trainer_state(blocks, source)
     elif layout and (columns or (layout.fills(first) and not _has_step_lines(first, source))):
         log = read_table_log(blocks, layout, columns, run, source)
-    elif columns and not stray_columns:
+    elif columns and not optional_columns:
         name = next(iter(columns.values()))
         raise InputError(f"--columns is for tables, and no header in {source} has {name!r}.")
     else:
@@ -53,7 +58,7 @@ def _has_step_lines(block: str, source: str) -> bool:
 def _try_formats(blocks: Iterable[str], source: str) -> FormatReader:
     """Reads the text in every format at once, and returns the reader of the best.
 
-    A format is dropped once an earlier one has step lines, or a later one has had them for long.
+    Once a format has step lines, later ones are dropped. Earlier ones get a few more blocks.
     """
     readers = [FormatReader(log_format, source) for log_format in FORMATS]
     blocks_with_steps = 0

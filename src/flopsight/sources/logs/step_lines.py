@@ -76,7 +76,10 @@ TIMESTAMP = LineField(
 
 @dataclass(frozen=True, kw_only=True)
 class LogFormat:
-    """A framework's output. A step line holds `marker`, and has all the columns in `requires`."""
+    """A framework's output. A step line holds `marker`, and has all the columns in `requires`.
+
+    Characters outside ASCII are removed before a format sees the text.
+    """
 
     name: str
     # The convention that the framework counts FLOPs by.

@@ -18,7 +18,7 @@ _LONGEST_NAME = 2000
 class _NameRule(NamedTuple):
     """A class for names that hold `text` and, if the rule has wildcards, match `pattern` too."""
 
-    kind: str
+    kernel_class: str
     text: str
     pattern: re.Pattern[str] | None
 
@@ -33,18 +33,21 @@ class KernelClassifier:
 
     def __call__(self, name: str) -> str:
         name = name[:_LONGEST_NAME].lower()
-        for kind, text, pattern in self._rules:
+        for kernel_class, text, pattern in self._rules:
             if text in name and (pattern is None or pattern.match(name)):
-                return kind
+                return kernel_class
         return UNKNOWN
 
 
 def _read_rules(path: Path) -> list[_NameRule]:
-    """Read a table of patterns. One may match anywhere in a name, and `*` stands for anything."""
+    """Read a table of patterns. One may match anywhere in a name, in any letter case.
+
+    `;` separates patterns, and `*` is the only wildcard. The text before it is a quick filter.
+    """
     rules = []
     for line, row in read_table(path, ("class", "pattern")):
         where = f"{path}, line {line}"
-        kind = parse_choice(
+        kernel_class = parse_choice(
             re.sub("[ _]", "-", row.get("class", "")), CLASSES, f"{where}: the class"
         )
         patterns = [each.strip().lower() for each in row.get("pattern", "").split(";")]
@@ -52,5 +55,7 @@ def _read_rules(path: Path) -> list[_NameRule]:
             raise InputError(f"{where}: there is no pattern. Give a part of the kernel's name.")
         for first, *rest in (pattern.split("*") for pattern in patterns if pattern):
             wildcard = "*".join(("", *map(escape, (first, *rest)), ""))
-            rules.append(_NameRule(kind, first, re.compile(translate(wildcard)) if rest else None))
+            rules.append(
+                _NameRule(kernel_class, first, re.compile(translate(wildcard)) if rest else None)
+            )
     return rules

@@ -20,7 +20,12 @@ Shape = tuple[int, ...]
 ConvOutputs = Mapping[tuple[Shape, Shape], Shape | None]
 
 _OLD_BACKWARD = ("cudnn_convolution_backward", "miopen_convolution_backward")
-_IMAGE_CHANNELS = 4
+_MOST_IMAGE_CHANNELS = 4
+# Where a convolution's arguments stand. The geometry is the stride, the padding and the dilation.
+_GEOMETRY_AT = slice(3, 6)
+_TRANSPOSED_AT = 6
+_BACKWARD_TRANSPOSED_AT = 7
+_GRADIENT_MASK_AT = 10
 _SDPA = "_scaled_dot_product_"
 # Where `is_causal` stands among the arguments, forward and backward.
 CAUSAL_AT = {
@@ -41,6 +46,7 @@ _NO_FORMULA = re.compile(
 )
 _TYPES = {"float": "fp32", "double": "fp64", "signed char": "int8"}
 _OTHER_BYTES = {"long int": 8, "long": 8, "int": 4, "short int": 2, "bool": 1, "unsigned char": 1}
+# These touch only part of their input, so their bytes are unknown and count as 0.
 _READS_A_PART = ("index", "embedding", "gather", "take", "scatter", "select", "slice", "narrow")
 
 
@@ -170,6 +176,7 @@ def _matmul(call: RecordedCall, formula: operators.MatmulFormula) -> tuple[int, 
         raise ValueError("no shapes")
     columns = right[-1:] if len(right) > 1 else ()
     if "pack" in call.name or "linear" in call.name:
+        # These store the weight as [out, in].
         columns = right[:1]
     out = (*left[:-1], *columns)
     return formula.multiply_adds(left, right, out), prod(out)
@@ -179,19 +186,19 @@ def _convolution(call: RecordedCall, outputs: ConvOutputs) -> tuple[int, int]:
     """The multiply-adds, and the elements written, of a forward or a backward call."""
     if call.name in operators.CONVOLUTIONS:
         signal, weight = call.shapes[:2]
-        transposed = call.values[6:7] == ["True"]
+        transposed = call.values[_TRANSPOSED_AT:][:1] == ["True"]
         out = _output_shape(call, transposed) if call.values else outputs[signal, weight]
         if out is None:
             raise ValueError("no strides")
         return operators.convolution(signal, weight, out, transposed), prod(out)
     out, signal, weight = _backward_shapes(call)
     if call.values:
-        transposed = call.values[7] == "True"
-        input_grad, weight_grad = json.loads(call.values[10].lower())[:2]
+        transposed = call.values[_BACKWARD_TRANSPOSED_AT] == "True"
+        input_grad, weight_grad = json.loads(call.values[_GRADIENT_MASK_AT].lower())[:2]
     else:
         # An old trace does not say which gradients were made. An image needs none.
         transposed = False
-        input_grad, weight_grad = signal[1] > _IMAGE_CHANNELS, True
+        input_grad, weight_grad = signal[1] > _MOST_IMAGE_CHANNELS, True
     gradients = list(compress((signal, weight), (input_grad, weight_grad)))
     forward = operators.convolution(signal, weight, out, transposed)
     return forward * len(gradients), sum(map(prod, gradients))
@@ -201,8 +208,11 @@ def _output_shape(call: RecordedCall, transposed: bool) -> Shape:
     """A convolution's output, from each axis's size n, kernel k, stride s, pad p and dilation d."""
     signal, weight = call.shapes[:2]
     dims = len(signal) - 2
-    strides, pads, dilations = ((json.loads(text) * dims)[:dims] for text in call.values[3:6])
+    strides, pads, dilations = (
+        (json.loads(text) * dims)[:dims] for text in call.values[_GEOMETRY_AT]
+    )
     if transposed:
+        # This is approximate, and only the bytes use it.
         return signal[0], weight[1], *(n * s for n, s in zip(signal[2:], strides, strict=True))
     axes = zip(signal[2:], weight[2:], strides, pads, dilations, strict=True)
     return signal[0], weight[0], *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes)
