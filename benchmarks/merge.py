@@ -44,15 +44,15 @@ def write(folder, log, ranks):
     draw = random.Random(0)
     for log.rank in range(ranks):
         log.world_size, waiting = ranks, 0.02 if log.rank == SLOW_RANK % ranks else 0.2
-        windows = (
+        intervals = (
             structs.replace(
-                window,
-                blocked_s=round(window.step_s * waiting * draw.uniform(0.9, 1.1), 9),
+                interval,
+                blocked_s=round(interval.step_s * waiting * draw.uniform(0.9, 1.1), 9),
                 device=READINGS | {"throttled.power_cap": 0.95},
             )
-            for window in log.windows
+            for interval in log.intervals
         )
-        lines = map(format.encode, [log.basis, *windows, EndLine(end_s=log.end_s)])
+        lines = map(format.encode, [log.basis, *intervals, EndLine(end_s=log.end_s)])
         path = folder / f"attempt-1.rank-{log.rank}.jsonl"
         path.write_bytes(format.header(log) + b"".join(lines))
 
@@ -67,7 +67,7 @@ def main():
         (folder := Path(scratch, "all")).mkdir()
         write(folder, log, args.ranks)
         size = sum(path.stat().st_size for path in folder.iterdir())
-        print(f"{args.ranks:,} ranks of {len(log.windows):,} windows, {size / 1e6:.0f} MB")
+        print(f"{args.ranks:,} ranks of {len(log.intervals):,} intervals, {size / 1e6:.0f} MB")
         contenders = {
             "report": lambda: timing.python("-m", "flopsight", "report", folder, "--json"),
             "json": lambda: timing.python("-c", PARSE, folder),

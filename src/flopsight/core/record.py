@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
 from operator import attrgetter, itemgetter, mul
 from typing import Any
 
@@ -304,7 +305,7 @@ def _mean_readings(intervals: Sequence[Interval]) -> dict[str, float] | None:
     times = [interval.step_s for interval in intervals]
     means = {}
     for name in sorted(set().union(*readings)):
-        values = [reading.get(name) for reading in readings]
+        values = list(map(dict.get, readings, repeat(name)))
         weights = times
         if None in values:
             if not name.startswith(THROTTLED):

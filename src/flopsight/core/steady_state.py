@@ -42,15 +42,15 @@ class Pace:
     """
 
     def __init__(self, work: Timing, steps: Timing, usable: Flags, resolution_s: float = 0) -> None:
-        self._work, self._steps = work, steps.amount
+        self._work, self.steps = work, steps.amount
         self._deviations, self._scatters = [], []
         for amount, seconds in (work, steps):
             with np.errstate(all="ignore"):
-                expected_s = amount * _median((seconds / amount)[usable], self._steps[usable])
+                expected_s = amount * _median((seconds / amount)[usable], self.steps[usable])
                 differs = abs(seconds - expected_s) > resolution_s
                 deviation = np.nan_to_num(np.where(differs, seconds / expected_s - 1, 0), posinf=0)
             self._deviations.append(deviation)
-            scatter = _median(abs(deviation[usable]), self._steps[usable])
+            scatter = _median(abs(deviation[usable]), self.steps[usable])
             self._scatters.append(_SCATTER_MULTIPLE * scatter)
 
     def off_by(self, least_deviation: float) -> Ints:
@@ -70,7 +70,7 @@ class Pace:
         most = min(MOST_WARM_UP_INTERVALS, len(known) // 2)
         direction = self.off_by(_WARM_UP_DEVIATION)
         # A start that stays faster than the rest is the pace before a slowdown.
-        is_unsettled = known | ((direction != 0) & ~_lasting(direction < 0, self._steps))
+        is_unsettled = known | ((direction != 0) & ~_lasting(direction < 0, self.steps))
         is_recompile = self.off_by(_RECOMPILE_DEVIATION) > 0
         length = 0
         for index in range(most):
@@ -81,7 +81,7 @@ class Pace:
     def stalls(self, candidates: Flags) -> Flags:
         """Those of the `candidates` that are rare and brief, and far slower than the rest."""
         stalled: Flags = candidates & (self.off_by(STALL_DEVIATION) > 0)
-        stalled &= ~_lasting(stalled, self._steps)
+        stalled &= ~_lasting(stalled, self.steps)
         if not (self._are_rare(stalled) and self._matter(stalled, candidates)):
             stalled[:] = False
         return stalled
@@ -89,7 +89,7 @@ class Pace:
     def _are_rare(self, stalled: Flags) -> bool:
         if len(stalled) < _FEWEST_INTERVALS:
             return False
-        share = self._steps[stalled].sum() / np.nansum(self._steps)
+        share = self.steps[stalled].sum() / np.nansum(self.steps)
         return bool(stalled.sum() == 1 or share <= _MOST_STALLED_SHARE)
 
     def _matter(self, stalled: Flags, candidates: Flags) -> bool:

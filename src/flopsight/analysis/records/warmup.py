@@ -1,7 +1,7 @@
 """One rank's intervals, sorted into warm-up, steady steps, stalls and the rest."""
 
 from collections.abc import Sequence
-from itertools import compress
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ class IntervalKinds(NamedTuple):
 def work_size(interval: Interval) -> float:
     """The work that an interval's time should be in proportion to."""
     counts = interval.counts
-    flops = sum([part.model_flops for part in interval.work.values()])
+    flops = sum([part.model_flops for part in interval.work.values()]) if interval.work else 0
     if flops and counts.get(TOKENS) and PADDED + TOKENS in counts:
         return flops * counts[PADDED + TOKENS] / counts[TOKENS]
     return flops or counts.get(FLOPS) or counts.get(PADDED + TOKENS) or counts.get(ELEMENTS) or 0
@@ -50,17 +50,20 @@ def classify_intervals(intervals: Sequence[Interval]) -> IntervalKinds:
     pace = _pace(stepped, ~is_warm_up)
     is_warm_up[: pace.warm_up_length(known=is_warm_up)] = True
     is_observed = ~is_warm_up & np.array([interval.observed for interval in stepped])
-    unobserved = compress(stepped, ~is_warm_up & ~is_observed)
-    if sum(interval.steps for interval in unobserved) < _FEWEST_UNOBSERVED_STEPS:
+    if pace.steps[~is_warm_up & ~is_observed].sum() < _FEWEST_UNOBSERVED_STEPS:
         is_observed[:] = False
     is_stall = pace.stalls(~is_warm_up & ~is_observed)
     return IntervalKinds(
-        warm_up=list(compress(stepped, is_warm_up)),
-        steady=list(compress(stepped, ~(is_warm_up | is_observed | is_stall))),
-        stalls=list(compress(stepped, is_stall)),
+        warm_up=_chosen(stepped, is_warm_up),
+        steady=_chosen(stepped, ~(is_warm_up | is_observed | is_stall)),
+        stalls=_chosen(stepped, is_stall),
         other=other,
-        observed=list(compress(stepped, is_observed)),
+        observed=_chosen(stepped, is_observed),
     )
+
+
+def _chosen(intervals: Sequence[Interval], flags: Flags) -> list[Interval]:
+    return [intervals[index] for index in np.flatnonzero(flags).tolist()]
 
 
 def _pace(intervals: Sequence[Interval], usable: Flags) -> Pace:
@@ -69,6 +72,8 @@ def _pace(intervals: Sequence[Interval], usable: Flags) -> Pace:
     work = np.array([work_size(interval) for interval in intervals], float)
     data_s = np.array([interval.data_s for interval in intervals])
     step_s = np.array([interval.step_s for interval in intervals]) - data_s
-    training_s = np.array([interval.training_s for interval in intervals]) - data_s
+    training_s = step_s
+    if any(map(attrgetter("work"), intervals)):
+        training_s = np.array([interval.training_s for interval in intervals]) - data_s
     by_work = Timing(work if work.all() else steps, step_s)
     return Pace(by_work, Timing(steps, training_s), usable, _HOST_JITTER_S)

@@ -82,7 +82,7 @@ def read_rank(path: Path) -> RankLog | None:
         lines, damaged = _salvage(body)
     for line in lines:
         log.add(line)
-        if _has_steps(line):
+        if log.end_s is not None and _has_steps(line):
             log.end_s = None  # Any end before it was provisional.
     if damaged:
         log.findings.append(
