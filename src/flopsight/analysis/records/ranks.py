@@ -6,9 +6,10 @@ An attempt is one start of a job. A job that was restarted has several, with a l
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean, variance
 
-from flopsight.analysis.records.warmup import classify_intervals
+from flopsight.analysis.records.warmup import IntervalKinds, classify_intervals
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import join_ledgers
@@ -49,6 +50,11 @@ class JobAttempt:
     ranks: list[RankSummary]
     components: list[Component]
     findings: list[Finding]
+
+    @cached_property
+    def lead_intervals(self) -> IntervalKinds:
+        """The lead's intervals, sorted into warm-up, steady steps, stalls and the rest."""
+        return classify_intervals(self.lead_log.intervals)
 
     @property
     def world_size(self) -> int:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from flopsight.analysis import noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
@@ -20,7 +19,7 @@ from flopsight.analysis.records.findings import record_findings
 from flopsight.analysis.records.observed_peak import observed_peak
 from flopsight.analysis.records.ranks import JobAttempt, combine_ranks, sum_counts
 from flopsight.analysis.records.stragglers import find_stragglers, rank_findings
-from flopsight.analysis.records.warmup import classify_intervals, work_size
+from flopsight.analysis.records.warmup import work_size
 from flopsight.analysis.run import Hardware, Run, Speed
 from flopsight.analysis.runs.timeline import record_timeline
 from flopsight.analysis.runs.trace_coverage import (
@@ -79,16 +78,17 @@ class _RecordAttempts:
         measures = with_given_convention(self.last.basis.ledger).measures()
         return {**counts, **uniform_counts(measures, counts[TOKENS], Span(self._seq_len))}
 
-    def intervals(self, kind: Literal["steady", "stalls"]) -> list[pace.NumberedInterval]:
-        """The lead's intervals of one kind, in the attempts that are like the last."""
-        numbered = []
+    def steady_and_stalls(self) -> tuple[list[pace.NumberedInterval], list[pace.NumberedInterval]]:
+        """The lead's steady intervals and its stalls, in the attempts that are like the last."""
+        steady, stalls = [], []
         steps_before = 0
         for attempt in self.all:
             if any(attempt is other for other in self.alike):
-                chosen = getattr(classify_intervals(attempt.lead_log.intervals), kind)
-                numbered += pace.number_intervals(chosen, attempt.lead_log.intervals, steps_before)
+                kinds, intervals = attempt.lead_intervals, attempt.lead_log.intervals
+                steady += pace.number_intervals(kinds.steady, intervals, steps_before)
+                stalls += pace.number_intervals(kinds.stalls, intervals, steps_before)
             steps_before += attempt.lead.whole.steps
-        return numbered
+        return steady, stalls
 
     def total_flops(self, convention: str | None) -> float | None:
         """Each attempt is priced as it was recorded, since the model may have changed."""
@@ -116,7 +116,7 @@ def run_from_record(
     """The record's run. `rebase` replaces what it says of the model, the peak or the layout."""
     attempts = _RecordAttempts(_read_attempts(record, rebase), seq_len)
     last = attempts.last
-    steady_intervals = attempts.intervals("steady")
+    steady_intervals, stalls = attempts.steady_and_stalls()
     run = _steady_run(attempts, steady_intervals, convention)
     check = count_check(total_audit(attempt.lead.whole.audit for attempt in attempts.all))
     slow_ranks = find_stragglers(last, run.mfu)
@@ -135,7 +135,7 @@ def run_from_record(
     findings += rank_findings(last, slow_ranks)
     if slowdown:
         findings.append(pace.slowdown_finding(slowdown, steady_intervals, run.mfu))
-    findings += pace.stall_findings(attempts.intervals("stalls"), attempts.steady)
+    findings += pace.stall_findings(stalls, attempts.steady)
 
     run = replace(
         run,
@@ -151,7 +151,7 @@ def run_from_record(
             telemetry=telemetry.mean_telemetry(last.ranks),
             profiles=record.profiles,
             rank_steps=tuple(_rank_steps(last)),
-            components=_components(attempts.all, attempts.counts),
+            components=_components(attempts),
             count_check=check,
         ),
     )
@@ -284,16 +284,14 @@ def _check_same_job(profile: Profile, attempt: JobAttempt, device: str | None) -
         )
 
 
-def _components(attempts: list[JobAttempt], totals: list[Counts]) -> tuple[ComponentShare, ...]:
+def _components(attempts: _RecordAttempts) -> tuple[ComponentShare, ...]:
     """Each component's FLOPs over all attempts, with its seconds on the lead."""
     shares: dict[tuple[str, str], ComponentShare] = {}
-    for attempt, counts in zip(attempts, totals, strict=True):
+    for attempt, counts, work in zip(attempts.all, attempts.counts, attempts.works, strict=True):
         whole = attempt.lead.whole
         seconds = {key: part.seconds for key, part in whole.work.items()}
         steps_s = whole.step_s - whole.data_s
-        for share in component_shares(
-            attempt.basis, counts, attempt.total_work(), seconds, steps_s
-        ):
+        for share in component_shares(attempt.basis, counts, work, seconds, steps_s):
             if earlier := shares.get((share.name, share.role)):
                 flops = earlier.model_flops + share.model_flops
                 share = replace(share, model_flops=flops, seconds=earlier.seconds + share.seconds)
@@ -388,9 +386,7 @@ def _lost_time(
     """The wall time that went to something other than steps at the steady pace."""
     seconds = defaultdict(float, restart=restarts_s)
     for attempt in attempts:
-        warm_up, steady, stalls, other, observed = map(
-            merge_intervals, classify_intervals(attempt.lead_log.intervals)
-        )
+        warm_up, steady, stalls, other, observed = map(merge_intervals, attempt.lead_intervals)
         seconds["data"] += steady.data_s
         slow_parts = {"warm-up": warm_up, "stall": stalls, "profiler": other, "meter": observed}
         if steady.steps:
