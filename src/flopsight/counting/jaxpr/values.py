@@ -1,0 +1,116 @@
+"""What is known of each array in a jaxpr, and how an equation passes that on to its results."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from flopsight.counting.jaxpr import masks
+from flopsight.counting.jaxpr.masks import Formula
+from flopsight.counting.xla_formulas import Shape, Share
+
+# These return their operand's elements, in the same shape.
+_IDENTITIES = frozenset(
+    """copy copy_p stop_gradient name sharding_constraint reshard mesh_cast device_put pvary pcast
+    reduce_precision layout_constraint optimization_barrier""".split()
+)
+# After these, a weight is still a weight.
+_KEEP_WEIGHTS = frozenset(
+    (*masks.REARRANGEMENTS, "convert_element_type", "dynamic_slice", "all_gather", "split")
+)
+# What scores go through on the way to their softmax, and from there to the values.
+_KEEP_SCORES = frozenset(
+    "convert_element_type add sub mul div exp exp2 tanh min max select_n".split()
+)
+
+
+class Scores:
+    """A dot's result. It is attention's once a softmax has given it the `share` of its mask."""
+
+    def __init__(self, shape: Shape, *, is_batched: bool, share: Share | None = None) -> None:
+        self.shape, self.is_batched, self.share = shape, is_batched, share
+
+
+class Value(NamedTuple):
+    """An array in a program.
+
+    `formula` gives what is known of its elements. `input_number` is that of the program's argument
+    or constant that it is a part of. It may be made from `scores`, before their softmax or after
+    it, and have a `mask` on them.
+    """
+
+    formula: Formula | None = None
+    input_number: int | None = None
+    scores: Scores | None = None
+    mask: Formula | None = None
+    is_one_hot: bool = False
+    follows_backward: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its elements follow from indices and constants alone."""
+        return self.formula is not None and self.formula.is_known
+
+
+def dtype_of(variable: Any) -> str:
+    return str(getattr(variable.aval, "dtype", ""))
+
+
+def shape_of(variable: Any) -> tuple[int, ...]:
+    return tuple(getattr(variable.aval, "shape", ()))
+
+
+def is_float(variable: Any) -> bool:
+    return "float" in dtype_of(variable)
+
+
+def results_of(equation: Any, operands: Sequence[Value]) -> list[Value]:
+    """For an equation that is no matmul, and holds no jaxpr."""
+    name = equation.primitive.name
+    if name in _IDENTITIES and len(operands) == len(equation.outvars):
+        return list(operands)
+    result = Value(follows_backward=any(each.follows_backward for each in operands))
+    if name in _KEEP_WEIGHTS:
+        first = operands[0]
+        result = result._replace(input_number=first.input_number, is_one_hot=first.is_one_hot)
+    if len(equation.outvars) != 1:
+        return [result] * len(equation.outvars)
+
+    formulas = [each.formula for each in operands if each.formula]
+    result = result._replace(formula=masks.result_of(equation, formulas))
+    if name == "eq" and any(map(_is_index_grid, formulas)):
+        result = result._replace(is_one_hot=not all(each.is_known for each in operands))
+    if scores := next((each for each in operands if each.scores), None):
+        result = _as_scores(result, scores, equation, operands)
+    return [result]
+
+
+def _is_index_grid(formula: Formula) -> bool:
+    if formula.operation in (*masks.REARRANGEMENTS, "convert_element_type"):
+        return _is_index_grid(formula.operands[0])
+    return formula.operation == "iota"
+
+
+def _as_scores(result: Value, scores: Value, equation: Any, operands: Sequence[Value]) -> Value:
+    name, mask = equation.primitive.name, scores.mask
+    if name in masks.REARRANGEMENTS:
+        if mask:
+            shape = shape_of(equation.outvars[0])
+            mask = masks.result_of(equation, [mask]) or masks.unknown(shape)
+    elif name not in _KEEP_SCORES:
+        return result
+    elif allowed := _allowed_by(equation, operands):
+        mask = masks.both(mask, allowed, shape_of(equation.outvars[0]))
+    return result._replace(scores=scores.scores, mask=mask)
+
+
+def _allowed_by(equation: Any, operands: Sequence[Value]) -> Formula | None:
+    """The pairs that an equation leaves of the scores: those that it does not lower far."""
+    name, shape = equation.primitive.name, shape_of(equation.outvars[0])
+    if name not in ("add", "sub", "select_n") or (name == "select_n" and len(operands) != 3):
+        return None
+    others = [each for each in operands if not each.scores]
+    if any(each.input_number is not None and not each.is_known for each in others):
+        return masks.unknown(shape)  # An argument may be a mask, or only a learned bias.
+    # The same equation, with scores of zero.
+    formulas = [masks.constant(0.0) if each.scores else each.formula for each in operands]
+    bias = masks.combine(name, shape, *filter(None, formulas))
+    return masks.combine("is_allowed_by_bias", shape, bias)

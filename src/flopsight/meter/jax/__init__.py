@@ -1,0 +1,1 @@
+"""Metering JAX. None of this needs torch."""
