@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import fake_logs, fake_traces, tiny
+from support import fake_logs, fake_nccl, fake_traces, tiny
 
 import flopsight
 from flopsight.cli.main import _parser, main
@@ -38,6 +38,7 @@ def scene(tmp_path, monkeypatch, fake_time):
     Path("config.json").write_text('{"model_type": "gpt2"}')
     for name in ("train.log", "before.log", "after.log"):
         Path(name).write_text(fake_logs.megatron_header() + fake_logs.printed(fake_logs.megatron))
+    Path("all_reduce.txt").write_text(fake_nccl.printed(nodes=2))
     Path("counters.prom").write_text(COUNTERS)
     Path("export.csv").write_text("Step,Value\n1,50000\n2,51000\n3,50500\n")
     fake_traces.simple().save(tmp_path / "traces")
@@ -101,6 +102,7 @@ def test_every_json_key_is_documented():
     results = [flopsight.flops("gpt2"), report, flopsight.compare(report, report)]
     results += [flopsight.roofline("gpt2", device="h100"), flopsight.fp8("gpt2", device="h100")]
     results += [flopsight.report(ROOT / "tests/golden/record-1-watch.jsonl")]
+    results += [flopsight.plan(model="gpt2", device="h100")]
     assert {key for result in results for key in result.to_dict()} - documented == set()
 
 
@@ -111,7 +113,7 @@ def test_the_demo_trains_and_reports(tmp_path):
     assert flopsight.report(tmp_path).total_steps == 3
 
 
-COMMANDS = "calc flops devices run report compare fleet roofline watch bench fp8".split()
+COMMANDS = "calc flops devices run report plan compare fleet roofline watch bench fp8".split()
 # These need a server, a download or a long time, and the tests of each command run their like.
 TESTED_ELSEWHERE = re.compile(r"localhost|--eval|bench (model|memory|matmul --quick$)|torchrun")
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from flopsight.api.fleet import fleet
     from flopsight.api.flops import flops
     from flopsight.api.fp8 import fp8
+    from flopsight.api.plan import plan
     from flopsight.api.report import report
     from flopsight.api.roofline import roofline
     from flopsight.api.watch import watch
@@ -39,6 +40,7 @@ __all__ = [
     "flops",
     "fp8",
     "list_devices",
+    "plan",
     "report",
     "roofline",
     "run",
@@ -57,6 +59,7 @@ _HOMES = {
     "flops": "api.flops",
     "fp8": "api.fp8",
     "list_devices": "api.devices",
+    "plan": "api.plan",
     "report": "api.report",
     "roofline": "api.roofline",
     "run": "integrations.launcher",

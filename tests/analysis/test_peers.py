@@ -46,35 +46,35 @@ def test_a_peer_is_counted_as_the_users_run_is(convention, cli):
 
 
 @pytest.mark.parametrize(("factor", "side"), [(0.5, "below"), (1, "within"), (2, "above")])
-def test_peers_are_the_verdict_for_an_moe(factor, side, cli):
+def test_an_moe_is_set_among_its_peers(factor, side, cli):
     found = cli(QWEN, 100_000)["peers"]
     assert {(peer["device"], peer["dtype"]) for peer in found} == {("h100-sxm", "fp8")}
     rate = next(
         p["tokens_per_s"] / p["num_devices"] for p in found if p["model"] == "Qwen3-30B-A3B"
     )
     report = cli(QWEN, rate * 16 * factor)
-    assert report["verdict"]["status"] == f"{side}-peers"
-    assert report["codes"] == [f"{side}-peers"] * (side != "within")
+    assert report["peer_verdict"]["status"] == f"{side}-peers"
+    assert (f"{side}-peers" in report["codes"]) == (side != "within")
 
 
 def test_long_context_has_long_peers(cli):
     report = cli("calc --model llama-3.1-8b --seq-len 32k --tokens-per-s 16000 -n 8 --device a100")
-    assert report["verdict"]["status"].endswith("-peers")
+    assert report["peer_verdict"]["status"].endswith("-peers")
     assert all(16384 <= peer["seq_len"] <= 65536 for peer in report["peers"])
 
 
 @pytest.mark.parametrize("job", ["--device mi300x", "--device h100 --seq-len 128k"])
 def test_with_no_near_peer_it_says_so(job, cli):
     report = cli("calc --model mixtral-8x7b --seq-len 4k --tokens-per-s 500", job)
-    assert (report["peers"], report["verdict"]["status"]) == ([], "not-judged")
-    assert "No published run is near" in report["verdict"]["message"]
+    assert (report["peers"], report["peer_verdict"]["status"]) == ([], "not-judged")
+    assert "No published run is near" in report["peer_verdict"]["message"]
 
 
 def test_only_sound_rows_are_evidence_and_doubts_are_shown(cli):
     job = "calc --params 14B --seq-len 2048 --tokens-per-s 120k -n 64 --device a100"
     report, rows = cli(job), shipped()
     assert {rows[peer["id"]]["use"] for peer in report["peers"]} == {"usable"}
-    assert report["verdict"]["status"] == "within-band"
+    assert report["band_verdict"]["status"] == "within-band"
     assert any(peer["unverified"] for peer in report["peers"])
     assert "unverified: seq_len" in cli.text(job)
 
@@ -122,8 +122,8 @@ def test_the_moe_runs_on_h100_give_their_published_tflops():
 def test_mixtral_in_bf16_on_h100_is_judged(seq_len, cli):
     """Megatron-Core publishes 468 TFLOP/s for this model."""
     job = f"calc --model mixtral-8x7b --seq-len {seq_len} --device h100 -n 16 --tflops"
-    assert cli(job, 130)["verdict"]["status"] == "below-peers"
-    assert cli(job, 440)["verdict"]["status"] == "within-peers"
+    assert cli(job, 130)["peer_verdict"]["status"] == "below-peers"
+    assert cli(job, 440)["peer_verdict"]["status"] == "within-peers"
 
 
 @pytest.mark.parametrize("model", ["--model llama-2-7b --seq-len 4k", "--params 6.74B"])

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from flopsight.analysis.flop_totals import FlopTotals
 from flopsight.analysis.roofline_verdict import RooflinePosition
 from flopsight.analysis.run import Hardware, Run
 from flopsight.analysis.verdict import judge
 from flopsight.core.ledger import Ledger
 from flopsight.core.peak import Peak
+from flopsight.counting.flop_totals import FlopTotals
 from flopsight.reports.report import Verdict
 
 PEAK = Peak(

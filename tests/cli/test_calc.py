@@ -24,12 +24,9 @@ def test_70b_on_512_h100_is_above_the_band(cli):
 
 
 def test_the_arithmetic_is_printed_with_units(cli):
-    assert cli.text(BIG).splitlines()[:13] == [
-        "MFU 53.9% by 6nd   HFU 53.9%   533.8 TFLOP/s per device",
-        "",
-        "  verdict  53.9% by 6nd is above the 35% to 45% that well-tuned large dense",
-        "           training reaches on H100.",
-        "",
+    headline, _, arithmetic, *_ = cli.text(BIG).split("\n\n")
+    assert headline == "MFU 53.9% by 6nd   HFU 53.9%   533.8 TFLOP/s per device"
+    assert arithmetic.splitlines() == [
         "  model       70.6B parameters, known by its size alone; train",
         "  work        6 × 70.6B parameters = 423.6 GFLOP/token",
         "  throughput  4M tokens ÷ 6.2 s = 645,161 tokens/s",
@@ -99,14 +96,14 @@ def at(share, *, params=70e9, peak=989.4e12, device="h100"):
 )
 def test_verdicts_on_h100(cli, share, status, words):
     report = cli(at(share))
-    assert report["verdict"]["status"] == status
-    assert report["codes"] == [status] * (status != "within-band")
+    assert (report["band_verdict"] or report["verdict"])["status"] == status
+    assert (status in report["codes"]) == (status != "within-band")
     assert words in json.dumps(report["findings"])
 
 
 def test_a100_has_its_own_band(cli):
-    assert cli(at(0.55, peak=312e12, device="a100"))["verdict"]["status"] == "within-band"
-    assert cli(at(0.40, peak=312e12, device="a100"))["codes"] == ["below-band"]
+    assert cli(at(0.55, peak=312e12, device="a100"))["band_verdict"]["status"] == "within-band"
+    assert "below-band" in cli(at(0.40, peak=312e12, device="a100"))["codes"]
 
 
 @pytest.mark.parametrize(
@@ -121,8 +118,8 @@ def test_a100_has_its_own_band(cli):
 )
 def test_the_band_is_not_applied_where_it_does_not_hold(cli, command, reason):
     report = cli(command)
-    assert report["verdict"]["status"] == "not-judged"
-    assert reason in report["verdict"]["message"]
+    assert report["band_verdict"]["status"] == "not-judged"
+    assert reason in report["band_verdict"]["message"]
     assert "below-band" not in report["codes"]
 
 
@@ -184,7 +181,7 @@ def test_mixed_precision_blends_the_peak(cli):
         ("--model gpt2 --tokens-per-s 5 --convention exact", "--seq-len"),
         ("--params 7B --tokens-per-s 5 --convention megatorn", "megatron"),
         ("--params 7B --tokens-per-s 5 -n 0", "--num-devices"),
-        ("--params 7B --tokens-per-s 5 --recompute some", "none, selective, full"),
+        ("--params 7B --tokens-per-s 5 --recompute some", "none, selective, modules"),
         ("--params 7B --tokens-per-s 5 --bogus", "--bogus"),
     ],
 )
@@ -272,8 +269,8 @@ def test_a_size_without_its_suffix_is_noticed(cli):
 
 def test_active_parameters_alone_are_an_moe(cli):
     result = cli("calc --active-params 37B --tokens-per-s 1000 --device h100")
-    assert (result["params"], result["verdict"]["status"]) == (None, "below-peers")
-    assert "MoE" in result["verdict"]["message"]
+    assert (result["params"], result["peer_verdict"]["status"]) == (None, "below-peers")
+    assert "MoE" in result["band_verdict"]["message"]
     assert result["mfu"] == pytest.approx(6 * 37e9 * 1000 / 989.4e12, rel=1e-3)
 
 

@@ -18,7 +18,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import flopsight
-from flopsight.meter.auto.job import Job, Plan
+from flopsight.meter.auto.job import Job
+from flopsight.meter.auto.plan import Plan
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import tiny

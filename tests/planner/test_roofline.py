@@ -148,7 +148,12 @@ DECODE = "calc --params 8.03B --device h100 --phase decode"
             "below-ceiling",
             "fused attention",
         ),
-        ("calc --params 70B --device h100 -n 64", 0.18, "below-band", "layout and the topology"),
+        (
+            "calc --params 70B --device h100 -n 64",
+            0.18,
+            "below-expected",
+            "layout and the topology",
+        ),
     ],
 )
 def test_verdicts(words, mfu, status, said, cli):

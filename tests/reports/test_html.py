@@ -211,3 +211,10 @@ def test_a_file_that_is_no_page_is_not_replaced(cli, log, tmp_path):
     assert "cannot read" in cli.error("report", tmp_path / "none", "--html", tmp_path / "a.html")
     assert (log.read_text(), (tmp_path / "a.html").exists()) == (before, False)
     assert "<td>mlp.c_fc</td>" in flopsight.flops("gpt2").to_html()
+
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_a_plan_charts_memory_against_speed(width, opened):
+    page = opened("plan --model llama-3-8b --device h100 -n 16 --seq-len 8k", width=width)
+    assert {"Best layouts", "Memory against speed"} <= set(headings(page))
+    assert "best" in {series["name"] for series in drawn(page, "Memory against speed")}

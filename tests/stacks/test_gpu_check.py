@@ -331,7 +331,9 @@ def test_what_a_card_lacks_is_skipped(tmp_path):
     checks += timing.check_timing(launcher)
     assert [check.name for check in checks if check.status != "passed"] == ["peak", "ofu"]
     assert "failed" not in statuses(checks).values()
-    assert [case.name for case in CASES if case.skip_reason(launcher.machine)] == ["fp8"]
+    skipped = {case.name for case in CASES if case.skip_reason(launcher.machine)}
+    # Whether JAX can use a card depends on the plugins that are installed here.
+    assert skipped - {"jax"} == {"fp8"}
 
 
 @pytest.mark.parametrize(("fp8_rate", "status"), [(1364e12, "passed"), (9000e12, "failed")])

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from flopsight.analysis.expected import attach_expectation, attach_matmul_verdict
 from flopsight.analysis.peers import attach_peers
+from flopsight.analysis.planned_run import PlannedRun, plan_run
 from flopsight.analysis.run import Run
 from flopsight.analysis.verdict import judge
+from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.reports.report import Report
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
 
 _SECONDS_PER_DAY = 86400
 _ADVICE_FOR_A_MEASURED_SPEED = (
+    Code.ABOVE_EXPECTED,
+    Code.BELOW_EXPECTED,
     Code.ABOVE_BAND,
     Code.BELOW_BAND,
     Code.BELOW_CEILING,
@@ -33,8 +38,16 @@ def analyze(run: Run) -> Report:
         from flopsight.analysis.benchmark_findings import attach_benchmarks
 
         report = attach_benchmarks(report, run)
+    try:
+        planned = plan_run(run)
+    except InputError:
+        planned = None
+    if planned:
+        report = attach_expectation(report, run, planned)
+    else:
+        report = attach_matmul_verdict(report, run)
     if run.evidence:
-        report = _attach_evidence(report, run, run.evidence)
+        report = _attach_evidence(report, run, run.evidence, planned)
     findings = list(report.findings)
     if run.target_mfu:
         # A target has no timer to doubt and no job to profile. The verdict says where it lies.
@@ -42,7 +55,9 @@ def analyze(run: Run) -> Report:
     return replace(report, findings=by_severity(findings))
 
 
-def _attach_evidence(report: Report, run: Run, evidence: "AttachedEvidence") -> Report:
+def _attach_evidence(
+    report: Report, run: Run, evidence: "AttachedEvidence", planned: PlannedRun | None
+) -> Report:
     from flopsight.analysis.breakdown.attach import attach_waterfall
     from flopsight.analysis.counters.cross_check import attach_counters
     from flopsight.analysis.log_audit import attach_log_audit
@@ -51,7 +66,7 @@ def _attach_evidence(report: Report, run: Run, evidence: "AttachedEvidence") -> 
     if run.totals:
         report = attach_log_audit(report, run, evidence.printed)
     report = attach_counters(report, evidence.counters, evidence.limits)
-    return attach_waterfall(report, run, evidence)
+    return attach_waterfall(report, run, evidence, planned)
 
 
 def _headline(run: Run) -> Report:
@@ -60,6 +75,7 @@ def _headline(run: Run) -> Report:
     peak = hardware.peak
     sustained_peak = peak.sustained_flops_per_s if peak else None
     verdict, verdict_findings = judge(run)
+    is_by_band = run.mfu and not run.roofline and verdict.status != "above-peak"
     peak_findings = peak.findings if peak else ()
     time_to_train_s = None
     if run.token_budget and speed.tokens_per_s:
@@ -75,6 +91,7 @@ def _headline(run: Run) -> Report:
         mfu_vs_16bit_peak=run.mfu_against(hardware.peak_16bit_flops_per_s),
         assumptions=run.assumptions,
         verdict=verdict,
+        band_verdict=verdict if is_by_band else None,
         model=model.name,
         origin=model.origin,
         phase=model.phase,

@@ -9,8 +9,10 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, si, speed
+from flopsight.planner.calibration import with_device_rates
+from flopsight.planner.job import TrainingJob
 from flopsight.reports.report import Report
-from flopsight.reports.results.benchmark import Benchmark
+from flopsight.reports.results.benchmark import DTYPES, Benchmark
 
 # Sound cards of one kind differ by about 3%, and machines by their cooling and their libraries.
 _LEAST_SHARE_OF_PUBLISHED = 0.85
@@ -148,6 +150,13 @@ def matmul_rates(benchmarks: Sequence[Benchmark], dtype: str | None) -> tuple[fl
 
 def bandwidth(benchmarks: Sequence[Benchmark]) -> float | None:
     return next(filter(None, (each.bandwidth_bytes_per_s for each in reversed(benchmarks))), None)
+
+
+def with_benchmarks(job: TrainingJob, benchmarks: Sequence[Benchmark]) -> TrainingJob:
+    """The planner's job, with the measured rates in the place of the assumed ones."""
+    rates = {dtype: matmul_rates(benchmarks, dtype) for dtype in DTYPES}
+    sustained = {dtype: measured[1] for dtype, measured in rates.items() if measured}
+    return with_device_rates(job, sustained, bandwidth(benchmarks))
 
 
 def attach_benchmarks(report: Report, run: Run) -> Report:

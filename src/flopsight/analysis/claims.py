@@ -9,12 +9,12 @@ from math import prod
 from typing import NamedTuple
 
 from flopsight.analysis.claim_errors import AccountingError, possible_errors
-from flopsight.analysis.flop_totals import shown_conventions
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import MAIN_CONVENTIONS
 from flopsight.core.quantities import percent
+from flopsight.counting.flop_totals import shown_conventions
 
 _MOST_CHANGES = 2
 _TOLERANCE = 0.006

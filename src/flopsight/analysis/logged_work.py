@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from flopsight.analysis.flop_totals import Bounds, is_too_wide
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Ledger, apply_rates
 from flopsight.core.measures import TOKENS, Counts
+from flopsight.counting.flop_totals import Bounds, is_too_wide
 from flopsight.sources.logs.runs import LoggedRun
 
 _MEASURE_IT = (

@@ -84,7 +84,7 @@ def attach_peers(report: Report) -> Report:
     findings = list(report.findings)
     if verdict.status in _ADVICE:
         code, action = _ADVICE[verdict.status]
-        findings.append(code.warning(verdict.message, action))
+        findings.append(code.warning(peer_verdict.message, action))
         verdict = replace(verdict, finding_code=code)
     return replace(report, verdict=verdict, findings=by_severity(findings))
 
@@ -111,9 +111,8 @@ def _is_twin(row: Row, report: Report) -> bool:
 def _without_below_band_advice(report: Report) -> Report:
     message = f"{report.verdict.message} Yet it is about as fast as the published runs like it."
     findings = [finding for finding in report.findings if finding.code != Code.BELOW_BAND]
-    return replace(
-        report, verdict=replace(report.verdict, message=message), findings=by_severity(findings)
-    )
+    verdict = replace(report.verdict, message=message)
+    return replace(report, verdict=verdict, band_verdict=verdict, findings=by_severity(findings))
 
 
 @cache

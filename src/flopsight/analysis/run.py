@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from flopsight.analysis.flop_totals import FlopTotals, shown_conventions
 from flopsight.core.dtypes import BITS
 from flopsight.core.finding import Finding
+from flopsight.core.layout import JobSetup
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts
 from flopsight.core.peak import Peak, utilization
+from flopsight.counting.flop_totals import FlopTotals, shown_conventions
 
 # `calc` needs none of these, and imports are most of its time.
 if TYPE_CHECKING:
@@ -108,6 +110,11 @@ class Run:
     speed_source: Literal["typed", "log", "record", "profile", "server"] = "typed"
     assumptions: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+
+    # What the planner needs beyond the above. `devices_file` is the user's own catalogue.
+    setup: JobSetup = field(default_factory=JobSetup)
+    has_generation: bool = False
+    devices_file: str | os.PathLike[str] | None = None
 
     # What the user asked. With a target, the speed is solved for, and was not measured.
     target_mfu: float | None = None

@@ -70,25 +70,27 @@ def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Find
         )
         return Verdict(status="not-judged", message=message), []
 
-    # The bands were counted by 6nd, and against the datasheet.
-    convention, basis = run.flops.convention, "as given (the band is by 6nd)"
+    # The bands were counted by 6nd, and against the datasheet. They get the headline's terms.
+    to_band = peak.flops_per_s / peak.by_dtype.get(peak.dtype, peak.flops_per_s)
     if "6nd" in run.mfu_by_convention:
-        convention, basis, mfu = "6nd", "by 6nd", run.mfu_by_convention["6nd"]
-    to_datasheet = peak.flops_per_s / peak.by_dtype.get(peak.dtype, peak.flops_per_s)
-    mfu *= to_datasheet
-    if abs(to_datasheet - 1) > 0.01:
-        basis += " against the datasheet peak"
+        to_band *= run.mfu_by_convention["6nd"] / mfu
+    published_low, published_high = _BANDS[family]
+    low, high = published_low / to_band, published_high / to_band
+    band = f"{low:.0%} to {high:.0%}"
+    if abs(to_band - 1) > 0.01:
+        band += f" ({published_low:.0%} to {published_high:.0%} by 6nd and the datasheet's peak)"
+    convention = run.flops.convention
+    basis = "as given" if convention == "given" else f"by {convention}"
 
-    low, high = _BANDS[family]
     status: VerdictStatus
-    if round(mfu, 3) < low:
+    if round(mfu * to_band, 3) < published_low:
         side, status = "below", "below-band"
-    elif round(mfu, 3) > high:
+    elif round(mfu * to_band, 3) > published_high:
         side, status = "above", "above-band"
     else:
         side, status = "within", "within-band"
     message = (
-        f"{percent(mfu)} {basis} is {side} the {low:.0%} to {high:.0%} that well-tuned "
+        f"{percent(mfu)} {basis} is {side} the {band} that well-tuned "
         f"large dense training reaches on {family.upper()}."
     )
     verdict = Verdict(status=status, message=message, convention=convention, band=(low, high))

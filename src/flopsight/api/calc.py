@@ -7,17 +7,20 @@ from flopsight.analysis.analyze import analyze
 from flopsight.api.given_model import GivenModel
 from flopsight.api.given_speed import GivenSpeed, has_roofline, run_from_speed
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
+from flopsight.api.layout_checks import check_given_layout, refuse_unused_layout
 from flopsight.api.memory_options import MemoryOptions
 from flopsight.api.options.declaration import HelpSection, Option, with_options
+from flopsight.api.options.layout import LAYOUT_KEYWORDS, LayoutKeywords, read_setup
 from flopsight.api.options.shared import (
     Benchmarks,
     Convention,
+    CountKeywords,
     DeviceName,
     DevicesFile,
     Dtype,
+    MemoryKeywords,
     ModelSource,
     Number,
-    PassKeywords,
     PeakTflops,
     Unpack,
 )
@@ -33,6 +36,12 @@ _SPEED = HelpSection("speed")
 _QUESTIONS = HelpSection("questions")
 # With --tflops and no model, the phase and the recompute are still reported.
 _NEED_A_MODEL = {"tokens", *WorkloadOptions._fields} - {"phase", "recompute"}
+# Inference has a use for `tp`, and the micro-batch is reported.
+_FOR_THE_PLANNER = LAYOUT_KEYWORDS - {"tp", "micro_batch"}
+
+
+class CalcKeywords(CountKeywords, MemoryKeywords, LayoutKeywords, total=False):
+    """The model and its workload, with inference's bytes or training's layout."""
 
 
 @with_options
@@ -47,9 +56,6 @@ def calc(
     ] = None,
     global_batch: Annotated[
         Number, Option("N", "sequences in a step, on all devices", _SPEED, aliases=("--batch",))
-    ] = None,
-    micro_batch: Annotated[
-        Number, Option("N", "sequences in one pass on one device", _SPEED)
     ] = None,
     tokens_per_s: Annotated[
         Number, Option("X", "tokens a second, on all devices together", _SPEED)
@@ -75,7 +81,7 @@ def calc(
     devices_file: DevicesFile = None,
     bench: Benchmarks = None,
     convention: Convention = None,
-    **options: Unpack[PassKeywords],
+    **options: Unpack[CalcKeywords],
 ) -> Report:
     """MFU from a speed that you have measured, or the speed at a given MFU.
 
@@ -83,13 +89,15 @@ def calc(
     """
     memory = MemoryOptions.read(options)
     hardware = HardwareOptions.read(device, dtype, peak_tflops, devices_file)
+    setup = read_setup(options)
+    one_replica = (setup.tp or 1) * (setup.pp or 1) * (setup.cp or 1)
     speed = GivenSpeed(
-        num_devices=hardware.count_devices(num_devices) or memory.tp or 1,
+        num_devices=hardware.count_devices(num_devices) or max(one_replica, setup.ep or 1),
         step_s=optional(quantities.seconds, step_time, "--step-time"),
         step_tokens=optional(quantities.amount, tokens, "--tokens"),
         tokens_per_s=optional(quantities.amount, tokens_per_s, "--tokens-per-s"),
         global_batch=optional(quantities.count, global_batch, "--global-batch"),
-        micro_batch=optional(quantities.count, micro_batch, "--micro-batch"),
+        micro_batch=setup.micro_batch,
         flops_per_s_per_device=optional(quantities.tflops, tflops, "--tflops"),
         target_mfu=optional(quantities.ratio, target_mfu, "--target-mfu"),
     )
@@ -105,14 +113,19 @@ def calc(
     benchmarks = read_benchmarks(bench)
 
     run = run_from_speed(speed, given_model, workload, memory, hardware, benchmarks, convention)
-    _refuse_unused(given_options({"tokens": tokens, **options}), given_model, workload)
+    given = given_options({"tokens": tokens, **options})
+    _refuse_unused(given, given_model, workload)
+    check_given_layout(setup, run)
     if budget and not run.speed.tokens_per_s:
         raise InputError("--token-budget needs the model. Give --model or --params.")
     if claim:
         from flopsight.analysis import claims
 
         run = replace(run, findings=(*run.findings, *claims.explain(claim, run)))
-    return analyze(replace(run, token_budget=budget, claimed_mfu=claim))
+    run = replace(run, setup=setup, devices_file=devices_file)
+    report = analyze(replace(run, token_budget=budget, claimed_mfu=claim))
+    refuse_unused_layout(report, run, given, _FOR_THE_PLANNER | (set() if run.roofline else {"tp"}))
+    return report
 
 
 def _refuse_unused(given: list[str], model: GivenModel, workload: WorkloadOptions) -> None:
@@ -128,7 +141,7 @@ def _refuse_unused(given: list[str], model: GivenModel, workload: WorkloadOption
             "{option} is for the bytes of inference. Give a model with --phase prefill or decode, "
             "or leave it out."
         )
-        refuse_options(given, MemoryOptions._fields, message)
+        refuse_options(given, MemoryKeywords.__annotations__, message)
     if workload.phase != "decode" and not (workload.seq_len or workload.lengths):
         message = "{option} needs the length of a sequence. Give --seq-len too."
         refuse_options(given, ("context", "target_len"), message)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from enum import Flag, auto
 from typing import NamedTuple
 
+from flopsight.api.options.layout import LAYOUT_KEYWORDS
 from flopsight.api.options.shared import MemoryKeywords, WorkloadKeywords
 from flopsight.api.options.unused import refuse_options
 
@@ -49,6 +50,12 @@ _WORKLOAD = WorkloadKeywords.__annotations__.keys()
 _TIMED_STEPS = _Kind.TRAINING_RECORD | _Kind.LOG | _Kind.TRACES
 _NOT_INFERENCE = _TIMED_STEPS | _Kind.COUNTERS
 _COUNTED_MODEL = _Kind.GIVEN_MODEL | _Kind.LEADING_LOG
+_PREDICTED = (
+    _Kind.TRAINING_RECORD
+    | _Kind.LEADING_LOG
+    | _Kind.LEADING_TRACES_WITH_MODEL
+    | _Kind.COUNTERS_WITH_SPEED
+)
 _NEEDS_MODEL = "{option} counts the model again, so it needs --model too."
 
 # An option must pass every row that names it, and the first that fails gives the message. An option
@@ -94,16 +101,15 @@ _USES = (
     ),
     _OptionUse(
         {"tp"},
-        _Kind.TRAINING_RECORD
-        | _Kind.INFERENCE_RECORD
-        | _Kind.LEADING_TRACES_WITH_MODEL
-        | _Kind.COUNTERS_WITH_INFERENCE_SPEED,
-        "{option} is for a record, for inference, or for traces alone with --model. Leave it out.",
+        _PREDICTED | _Kind.INFERENCE_RECORD,
+        "{option} needs the model. Give --model, or leave it out.",
     ),
+    _OptionUse({"pp"}, _PREDICTED | _Kind.TRACES, "{option} needs the model. Give --model."),
     _OptionUse(
-        {"pp"},
-        _Kind.TRAINING_RECORD | _Kind.TRACES,
-        "{option} is for a record or traces, and there are none. Leave it out.",
+        LAYOUT_KEYWORDS - {"tp", "pp", "ep"},
+        _PREDICTED,
+        "{option} is for the expected MFU of training. Give a job's record or log, or --model, or "
+        "leave it out.",
     ),
     _OptionUse(
         {"window", "time_range", "steps", "step_name", "micro_batches", "kernels_file"}
@@ -133,7 +139,9 @@ _USES = (
         _Kind.LOG | _Kind.SERVING_BENCHMARK,
         "{option} is for logs, and there is none. Leave it out.",
     ),
-    _OptionUse({"ep"}, _Kind.INFERENCE_RECORD, "{option} is for a server. Leave it out."),
+    _OptionUse(
+        {"ep"}, _PREDICTED | _Kind.INFERENCE_RECORD, "{option} needs the model. Give --model."
+    ),
     _OptionUse({"plain_steps"}, _Kind.LEADING_LOG, "{option} is for a log. Leave it out."),
     _OptionUse(
         {"columns"}, _Kind.TABLE, "{option} is for logs that are tables. Give one, or leave it out."

@@ -3,13 +3,6 @@
 from dataclasses import replace
 from typing import Annotated, NamedTuple
 
-from flopsight.analysis.flop_totals import (
-    choose_convention,
-    count_findings,
-    flops_by_convention,
-    per_token,
-    shown_conventions,
-)
 from flopsight.api import verification
 from flopsight.api.given_model import GivenModel
 from flopsight.api.media_options import ImageSize, check_sample_options, read_media
@@ -26,7 +19,15 @@ from flopsight.core.ledger import Ledger, apply_rates, rate_of
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Counts, Span
 from flopsight.core.quantities import optional
 from flopsight.core.workload import Workload
+from flopsight.counting.flop_totals import (
+    choose_convention,
+    count_findings,
+    flops_by_convention,
+    per_token,
+    shown_conventions,
+)
 from flopsight.counting.framework_rules import convention_name
+from flopsight.counting.jaxpr.functions import is_jax_function
 from flopsight.reports.results.flop_count import FlopCount, FlopEntry
 
 _MEDIA = HelpSection("images, video and sound")
@@ -62,9 +63,9 @@ def flops(
 ) -> FlopCount:
     """The itemised FLOP count of a model.
 
-    `model` may also be a torch module or a config object. `inputs` are example arguments for a
-    module: a tensor, a tuple, or a mapping of keywords. `image_size` may also be a pair.
-    Bad input raises `InputError`.
+    `model` may also be a torch module, a JAX function or a config object. `inputs` are example
+    arguments for the first two: an array, a tuple, or a mapping of keywords. `image_size` may also
+    be a pair. Bad input raises `InputError`.
     """
     convention = None if convention is None else convention_name(convention)
     dtype = dtype_name(dtype) if dtype else None
@@ -82,6 +83,12 @@ def flops(
         media.allow_only("inputs= has its own sizes")
     if verify:
         media.allow_only("--verify checks the config reader at the config's own sizes")
+    if is_jax_function(model):
+        from flopsight.api.jax_flops import count_call
+
+        given = given_options({"batch": batch, "verify": verify, **options})
+        refuse_options(given, given, "a JAX function shows its own work. Leave out {option}.")
+        return _itemise(_CountedBatch(*count_call(model, inputs)), convention, dtype)
     given_model = GivenModel(model, options, media)
     if inputs is None:
         counted = _count_by_lengths(given_model, workload_options, batch_size or 1)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from flopsight.analysis.flop_totals import FlopTotals, count_flops, peak_for_ledger
 from flopsight.analysis.run import Hardware, Run, Speed
 from flopsight.api.given_model import GivenModel
 from flopsight.api.hardware_options import HardwareOptions
@@ -15,6 +14,7 @@ from flopsight.core.ledger import Ledger, with_given_convention
 from flopsight.core.measures import FLOPS, SEQUENCES, TOKENS, Counts, divide
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import short
+from flopsight.counting.flop_totals import FlopTotals, count_flops, peak_for_ledger
 
 if TYPE_CHECKING:
     from flopsight.reports.results.benchmark import Benchmark

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from flopsight.bench.peak import resolve_peak
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
+from flopsight.core.errors import InputError
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import Quantity, optional
 from flopsight.hardware.catalogue import catalogue, count_devices
@@ -76,9 +77,15 @@ def read_benchmarks(given: GivenBenchmarks) -> "tuple[Benchmark, ...]":
         return ()
     from flopsight.reports.results.benchmark import Benchmark
     from flopsight.sources import benchmark_file
+    from flopsight.sources.nccl_tests import is_nccl_test
 
     items = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    return tuple(
-        item if isinstance(item, Benchmark) else benchmark_file.read(Path(item).expanduser())
-        for item in items
-    )
+    benchmarks = []
+    for item in items:
+        if isinstance(item, Benchmark):
+            benchmarks.append(item)
+        elif is_nccl_test(path := Path(item).expanduser()):
+            raise InputError(f"{path} is from nccl-tests. Give it to `flopsight plan`.")
+        else:
+            benchmarks.append(benchmark_file.read(path))
+    return tuple(benchmarks)

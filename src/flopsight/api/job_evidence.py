@@ -11,11 +11,14 @@ from flopsight.api import counters, records, served, serving_benchmark, traces
 from flopsight.api.evidence_kinds import EvidenceKind
 from flopsight.api.given_speed import has_roofline
 from flopsight.api.hardware_options import read_benchmarks
+from flopsight.api.layout_checks import check_given_layout
 from flopsight.api.logs.score import read_run, score_log
+from flopsight.api.logs.setup import logged_setup, stated_by_log
 from flopsight.api.logs.units import lacks_step_time
 from flopsight.api.report_options import ReportOptions
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
+from flopsight.core.layout import JobSetup
 from flopsight.sources.input_files import InputFiles, classify_inputs
 from flopsight.sources.logs.runs import LoggedRun
 from flopsight.sources.profiler.nsys.recognition import is_report_or_database
@@ -71,6 +74,16 @@ class JobEvidence:
         self._log_findings: list[Finding] = []
         if files.logs and not self._is_serving_benchmark:
             self._logged, self._log_findings = read_run(files.logs, options, is_compared)
+
+    def use_options(self, options: ReportOptions) -> None:
+        """Score with other options. Those that say how a log is read have been used already."""
+        self._options = replace(options, benchmarks=self._options.benchmarks)
+
+    def stated_keywords(self) -> set[str]:
+        """Those of the options of a job's size, device and layout that the evidence itself says."""
+        if self._record:
+            return records.stated_by_record(self._record)
+        return stated_by_log(self._logged) if self._logged else set()
 
     def kinds(self) -> EvidenceKind:
         """What there is for options to apply to."""
@@ -140,7 +153,25 @@ class JobEvidence:
             run = replace(counters.score_counters(dump, options), evidence=evidence)
         else:
             raise InputError(_NO_JOB)
-        return replace(run, benchmarks=options.benchmarks, claimed_mfu=options.claimed_mfu)
+        if not record:
+            check_given_layout(options.setup, run)
+        return replace(
+            run,
+            benchmarks=options.benchmarks,
+            claimed_mfu=options.claimed_mfu,
+            setup=options.setup.with_fallback(self.stated_setup(run)),
+            devices_file=options.hardware.devices_file,
+        )
+
+    def stated_setup(self, run: Run) -> JobSetup:
+        """What the evidence itself says of the layout and the software."""
+        setup = run.setup
+        if self._logged:
+            setup = setup.with_fallback(logged_setup(self._logged))
+        profile = run.evidence.profile if run.evidence else None
+        if profile and profile.stages:
+            setup = setup.with_fallback(JobSetup(pp=profile.stages))
+        return setup
 
     def _read_profile(self) -> tuple[Profile | None, list[Finding]]:
         if not self._trace_paths:

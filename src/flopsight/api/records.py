@@ -45,6 +45,21 @@ def score_record(
     return replace(run, evidence=replace(run.evidence, printed=units.printed(logged)))
 
 
+def stated_by_record(record: Record) -> set[str]:
+    """The options of a job's size, device and layout whose values the record gives itself."""
+    run = run_from_record(record)
+    is_stated = {
+        "device": run.hardware.device not in (None, "cpu"),
+        "dtype": run.hardware.dtype,
+        "seq_len": run.seq_len,
+        "micro_batch": run.setup.micro_batch,
+        "zero": run.setup.zero is not None,
+        **dict.fromkeys(("num_devices", "global_batch", "tokens", "recompute"), True),
+        **dict.fromkeys(("tp", "pp", "cp", "ep"), True),
+    }
+    return {keyword for keyword, value in is_stated.items() if value}
+
+
 def _apply_options(
     options: ReportOptions, ledger: Ledger | None, basis: TrainingBasis, world_size: int
 ) -> TrainingBasis:
@@ -58,6 +73,11 @@ def _apply_options(
             )
         basis = basis.changed(tp=tp, pp=pp, repeated=(), observed=False)
         check_layout(world_size, basis.tp, basis.pp, basis.cp)
+    if options.setup.cp not in (None, basis.cp):
+        raise InputError(
+            f"the meter counted its sequences for a context parallelism of {basis.cp}. Leave out "
+            "--cp, or give it to `flopsight run`."
+        )
     if options.num_devices:
         if options.num_devices % world_size:
             raise InputError(f"--num-devices must be a multiple of the {world_size} ranks.")

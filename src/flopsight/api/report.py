@@ -10,8 +10,10 @@ from flopsight.analysis.analyze import analyze
 from flopsight.api.evidence_kinds import refuse_unused
 from flopsight.api.hardware_options import read_benchmarks
 from flopsight.api.job_evidence import JobEvidence
+from flopsight.api.layout_checks import refuse_unused_layout
 from flopsight.api.options.declaration import Option, with_options
 from flopsight.api.options.evidence import EvidenceKeywords
+from flopsight.api.options.layout import LAYOUT_KEYWORDS
 from flopsight.api.options.shared import Convention, Number, Unpack
 from flopsight.api.options.unused import given_options, refuse_options
 from flopsight.api.report_options import read_report_options
@@ -49,7 +51,12 @@ def report(
     report_options = read_report_options(keywords)
     evidence = JobEvidence(paths, report_options)
     refuse_unused(report_options.given, evidence.kinds())
-    result = analyze(evidence.run())
+    run = evidence.run()
+    result = analyze(run)
+    # A record, traces and a server have other uses for these three.
+    has_profile = run.evidence and run.evidence.profile
+    shared = set() if run.speed_source == "log" and not has_profile else {"tp", "pp", "ep"}
+    refuse_unused_layout(result, run, report_options.given, LAYOUT_KEYWORDS - shared)
     if least_mfu is None:
         return result
     return replace(result, gate=gates.min_mfu_gate(result, least_mfu))

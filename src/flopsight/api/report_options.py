@@ -12,10 +12,12 @@ from flopsight.api.given_model import GivenModel
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
 from flopsight.api.memory_options import MemoryOptions
 from flopsight.api.options.declaration import flag, parse_option
+from flopsight.api.options.layout import read_setup
 from flopsight.api.options.unused import given_options
 from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError, parse_choice
+from flopsight.core.layout import JobSetup
 from flopsight.counting.framework_rules import convention_name
 from flopsight.hardware.catalogue import catalogue
 from flopsight.reports.results.benchmark import Benchmark
@@ -54,6 +56,7 @@ class ReportOptions:
     tp: int | None
     pp: int | None
     ep: int | None
+    setup: JobSetup
     tokens: int | None
     global_batch: int | None
     step_s: float | None
@@ -82,7 +85,7 @@ def read_report_options(options: Mapping[str, Any]) -> ReportOptions:
             "a model that is given by its shape."
         )
     convention = options.get("convention")
-    memory = MemoryOptions.read(options)
+    memory, setup = MemoryOptions.read(options), read_setup(options)
     hardware = HardwareOptions.read(*map(options.get, HardwareOptions._fields))
     return ReportOptions(
         given=given_options(of_job),
@@ -95,8 +98,9 @@ def read_report_options(options: Mapping[str, Any]) -> ReportOptions:
         benchmarks=read_benchmarks(options.get("bench")),
         num_devices=hardware.count_devices(options.get("num_devices")),
         tp=memory.tp,
-        pp=parse_option(options, "pp", quantities.count),
-        ep=parse_option(options, "ep", quantities.count),
+        pp=setup.pp,
+        ep=setup.ep,
+        setup=setup,
         tokens=parse_option(options, "tokens", quantities.count),
         global_batch=parse_option(options, "global_batch", quantities.count),
         step_s=parse_option(options, "step_time", quantities.seconds),

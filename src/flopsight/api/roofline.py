@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Annotated
 
 from flopsight.analysis import benchmark_findings, roofline_verdict
-from flopsight.analysis.flop_totals import choose_convention, count_findings, peak_for_ledger
 from flopsight.api.given_model import GivenModel
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
 from flopsight.api.memory_options import MemoryOptions, devices_per_copy
@@ -30,6 +29,7 @@ from flopsight.core.finding import by_severity
 from flopsight.core.measures import Span
 from flopsight.core.quantities import optional
 from flopsight.core.workload import Workload
+from flopsight.counting.flop_totals import choose_convention, count_findings, peak_for_ledger
 from flopsight.counting.framework_rules import convention_name
 from flopsight.planner.roofline import MOST_BATCH, RooflineModel
 from flopsight.reports.results.benchmark import Benchmark

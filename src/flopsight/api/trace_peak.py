@@ -1,6 +1,7 @@
 """The peak against which a trace is scored: its device's, in the dtypes that its matmuls ran in."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 from flopsight.api.hardware_options import HardwareOptions
@@ -11,7 +12,7 @@ from flopsight.core.peak import Peak, blend_peaks
 from flopsight.hardware.catalogue import catalogue, find_printed_name
 from flopsight.hardware.device import Device
 from flopsight.sources.profiler import cards
-from flopsight.sources.profiler.profile import LEAST_COVERAGE, Profile
+from flopsight.sources.profiler.profile import LEAST_COVERAGE, Profile, Trait
 
 # A precision with less of the work than this, such as a rotary table's, does not move the peak.
 _LEAST_DTYPE_SHARE = 0.01
@@ -53,6 +54,10 @@ def trace_peak(profile: Profile, hardware: HardwareOptions) -> TracePeak:
         return TracePeak(None, [no_peak])
     if hardware.peak_tflops is not None:
         return TracePeak(peaks[0], findings)
+    if Trait.XLA in profile.traits and device == "cpu":
+        # The virtual devices in one host's file share its cores.
+        sharing = len(profile.ranks) / len(set(profile.traces))
+        peaks = [replace(peak, flops_per_s=peak.flops_per_s / sharing) for peak in peaks]
     if len(peaks) == 1:
         return TracePeak(peaks[0], findings, mix.is_assumed)
     # Where only times are known, every dtype is taken to reach the same share of its own peak.

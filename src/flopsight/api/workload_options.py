@@ -11,6 +11,7 @@ from flopsight.api.options.declaration import parse_option
 from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError, parse_choice
+from flopsight.core.layout import RECOMPUTE_POLICIES
 from flopsight.core.literals import Phase, Recompute
 from flopsight.core.measures import Span
 from flopsight.core.model import GROUPS
@@ -51,9 +52,7 @@ class WorkloadOptions(NamedTuple):
             target_len=parse_option(options, "target_len", quantities.length),
             lengths=_parse_lengths(options.get("lengths") or ()),
             packed=bool(options.get("packed")),
-            recompute=parse_choice(recompute, RECOMPUTE_MODES, "--recompute")
-            if recompute
-            else None,
+            recompute=_counted_recompute(recompute) if recompute else None,
             lora_rank=parse_option(options, "lora_rank", quantities.count),
             lora_targets=_split_words(options.get("lora_targets") or ()),
             frozen_layers=parse_option(
@@ -154,6 +153,12 @@ class WorkloadOptions(NamedTuple):
         for length, repeats in lengths:
             spans[Span(1, length - 1, source_len)] += repeats * batch
         return spans
+
+
+def _counted_recompute(given: str) -> Recompute:
+    """How many FLOPs the other policies repeat depends on the job's own choice of modules."""
+    policy = parse_choice(given, RECOMPUTE_POLICIES, "--recompute")
+    return next((mode for mode in RECOMPUTE_MODES if mode == policy), "unknown")
 
 
 def _packed_rows(lengths: Lengths, width: int | None) -> Lengths:

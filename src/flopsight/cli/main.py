@@ -16,7 +16,7 @@ from flopsight.cli import INTERRUPTED_STATUS
 from flopsight.core.errors import InputError
 from flopsight.core.version import __version__
 
-_COMMANDS = "calc flops devices run report compare fleet roofline watch bench fp8".split()
+_COMMANDS = "calc flops devices run report plan compare fleet roofline watch bench fp8".split()
 _HELP_WIDTH = 79
 _QUOTED_WORD = r"""(invalid choice|explicit argument):? ['"].*?['"](?= \(choose|$)"""
 
@@ -93,7 +93,7 @@ def _configure(command: argparse.ArgumentParser, module: ModuleType) -> None:
     """Give a command its arguments, its handler, and a usage line that does not list every flag."""
     module.configure(command)
     operands = [
-        f"{action.metavar}..." if action.nargs == "+" else str(action.metavar)
+        {"+": "{}...", "*": "[{}...]"}.get(str(action.nargs), "{}").format(action.metavar)
         for action in command._get_positional_actions()
     ]
     command.usage = " ".join(["%(prog)s [options]", *operands])

@@ -2,7 +2,13 @@
 
 import json
 import sys
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, _ActionsContainer
+from argparse import (
+    SUPPRESS,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    _ActionsContainer,
+)
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,7 +32,9 @@ def add_options(parser: ArgumentParser, function: Callable[..., Any]) -> None:
         if option.section and option.section not in sections:
             sections[option.section] = parser.add_argument_group(*option.section)
         settings: dict[str, Any] = {"action": "store_true"}
-        if option.metavar:
+        if option.takes == "negatable":
+            settings = {"action": BooleanOptionalAction}
+        elif option.metavar:
             settings = {"metavar": option.metavar, **_ARITY_SETTINGS[option.takes]}
         sections[option.section].add_argument(
             flag(keyword),

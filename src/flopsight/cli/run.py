@@ -20,7 +20,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.reports.result import Result, document_of
 
 _NO_REPORT = Code.NO_STEPS.warning(
-    message="No torch model was trained, so there is no report.",
+    message="No torch model or jitted JAX function was trained, so there is no report.",
     action="See standard error for the cause.",
 )
 

@@ -55,8 +55,24 @@ class Code(str, Enum):
         return self.finding("error", message, action)
 
     ABOVE_PEAK = ("above-peak", Topic.FIGURE, "MFU or HFU is over 100%, so an input is wrong")
-    ABOVE_BAND = ("above-band", Topic.FIGURE, "Above the [published band](calc.md#verdicts)")
-    BELOW_BAND = ("below-band", Topic.FIGURE, "Below the [published band](calc.md#verdicts)")
+    BELOW_EXPECTED = (
+        "below-expected",
+        Topic.FIGURE,
+        "Below what the [planner expects](calc.md#verdicts), with the likely causes",
+    )
+    ABOVE_EXPECTED = ("above-expected", Topic.FIGURE, "Above what the planner expects")
+    FASTER_LAYOUT = (
+        "faster-layout",
+        Topic.FIGURE,
+        "Another [layout](plan.md) should be at least 1.2 times as fast on the same devices",
+    )
+    MEMORY_UNKNOWN = (
+        "memory-unknown",
+        Topic.DEVICE,
+        "A plan cannot say what fits, since the device's memory is not known",
+    )
+    ABOVE_BAND = ("above-band", Topic.FIGURE, "Above the [published band](calc.md#published-bands)")
+    BELOW_BAND = ("below-band", Topic.FIGURE, "Below the [published band](calc.md#published-bands)")
     ABOVE_PEERS = (
         "above-peers",
         Topic.FIGURE,

@@ -7,6 +7,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.footprint import Footprint
 from flopsight.core.literals import Origin, Phase, Recompute, Stage
 from flopsight.core.measures import FLOPS, Counts
+from flopsight.core.shape import TransformerShape
 
 FORWARD: Stage = "forward"
 INPUT_GRAD: Stage = "input_grad"
@@ -63,7 +64,8 @@ class Ledger:
 
     `terms` itemise `exact`, `unmasked` and recompute; `formulas` hold the other conventions.
     `origin` is config, shapes, traced, params or given. `gaps` name what is not in the count.
-    The `footprint`, which gives bytes, is there where inference asks for it.
+    The `footprint`, which gives bytes, is there where inference asks for it. The `shape` is that of
+    a transformer in training whose layers are known.
     """
 
     name: str | None = None
@@ -78,6 +80,7 @@ class Ledger:
     gaps: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     footprint: Footprint | None = None
+    shape: TransformerShape | None = None
 
     def conventions(self) -> list[str]:
         if self.terms or self.origin == "traced":
@@ -101,6 +104,8 @@ class Ledger:
         """The work done a second time, counted as `convention` counts the first."""
         if self.recompute == "none":
             return 0
+        if self.recompute == "unknown":
+            return None
         itemised = "exact" if convention == "exact" else "unmasked"
         rates = (rate_of(term, itemised) for term in self.terms if term.stage == RECOMPUTE)
         itemised_flops = apply_rates(rates, counts) if self.terms else None

@@ -101,14 +101,14 @@ def size(value: Quantity, what: str) -> int:
     return max(1, int(_positive(_parse(value, what, _BYTES, "80GB or 512MiB"), value, what)))
 
 
-def bandwidth(value: Quantity, what: str) -> float:
+def bandwidth(value: Quantity, what: str, of: str = "one device (3350 for an H100)") -> float:
     """A rate typed in GB/s, or with its unit, returned in bytes a second."""
     if re.search(r"[GT]b(/s|ps|it)", str(value)):
         raise InputError(f"{what}: {value} is in bits. Give GB/s, which is an eighth of Gb/s.")
     units = {"": 1, "gb": 1, "gb/s": 1, "tb": 1000, "tb/s": 1000}
     number = _parse(value, what, units, "3350 or 3.35TB/s")
     if not 0.1 <= number <= 10**6:
-        raise InputError(f"{what} is in GB/s for one device (3350 for an H100), not {value}.")
+        raise InputError(f"{what} is in GB/s for {of}, not {value}.")
     return float(number * 10**9)
 
 
@@ -171,6 +171,11 @@ def si(number: float, unit: str) -> str:
     """A quantity with an SI prefix: 989.4 TFLOP/s."""
     power = min(8, max(0, int(math.log10(number) // 3))) if number > 0 else 0
     return f"{figures(number / 1000**power)} {' kMGTPEZY'[power].strip()}{unit}"
+
+
+def gibibytes(size_bytes: float) -> str:
+    """A size of memory in the unit that torch and `nvidia-smi` count in: 61.2 GiB."""
+    return f"{size_bytes / 2**30:,.1f} GiB"
 
 
 def speed(flops_per_s: float) -> str:

@@ -45,6 +45,7 @@ class TrainingBasis(_Line, tag="basis", kw_only=True):
     repeated: work that all tensor-parallel ranks do, beyond the first rank's.
     batch_id: a checksum of the rank's first batch.
     observed: whether the trained model's FLOPs are in each interval's work, not in the ledger.
+    framework, zero: the planner's name for what trains the model, and the ZeRO stage, if seen.
     """
 
     ledger: Ledger | None = None
@@ -60,6 +61,8 @@ class TrainingBasis(_Line, tag="basis", kw_only=True):
     batch_id: int | None = None
     observed: bool = False
     dtype_is_given: bool = False
+    framework: str | None = None
+    zero: int | None = None
 
     def changed(self, **changes: Any) -> "TrainingBasis":
         return structs.replace(self, **changes)

@@ -31,6 +31,7 @@ from flopsight.core.model import (
 from flopsight.core.workload import ALL_LINEAR, Workload
 from flopsight.counting import conventions, framework_rules
 from flopsight.counting.phases import for_phase, mask_label
+from flopsight.counting.transformer_shape import transformer_shape
 
 
 class _TermKey(NamedTuple):
@@ -72,8 +73,14 @@ def count_model(model: Model, workload: Workload, origin: Origin = "config") -> 
     active_params = whole_model.active_params + adapter_params
     formulas = conventions.from_terms(active_params, terms, workload.phase)
     is_training = workload.phase == "train"
+    shape = None
     if is_training:
         formulas |= framework_rules.formulas(model, workload.mtp)
+        shape = transformer_shape(
+            whole_model,
+            workload,
+            lambda part: workload.lora_rank > 0 and _has_adapter(part, workload),
+        )
     return Ledger(
         name=model.name,
         origin=origin,
@@ -85,6 +92,7 @@ def count_model(model: Model, workload: Workload, origin: Origin = "config") -> 
         terms=terms,
         formulas=formulas,
         gaps=model.gaps,
+        shape=shape,
         findings=(*model.findings, *_findings(model, workload)),
     )
 
@@ -147,7 +155,7 @@ def _block_cost(block: Block, needs: _GradientNeeds, workload: Workload) -> _Blo
         previous = part.name
 
     has_backward = any(needs_grad[part.name] for part in block.parts)
-    if workload.recompute != "none" and block.layer and has_backward:
+    if workload.recompute in ("selective", "full") and block.layer and has_backward:
         for key in [key for key in flops if key.stage == FORWARD]:
             if workload.recompute == "full" or key.group == "attention_core":
                 flops[key._replace(stage=RECOMPUTE)] = flops[key]

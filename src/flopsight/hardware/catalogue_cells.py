@@ -10,7 +10,10 @@ from flopsight.core.errors import InputError
 from flopsight.core.files import TERMINAL_CODE, column_name, find_table, parse_json, read_text
 
 _TEXT_COLUMNS = ("id", "name", "aliases", "driver_names", "source", "note", "unverified")
-_AMOUNT_COLUMNS = "sm_count boost_mhz rated_mhz memory_gb bandwidth_gbs link_gbs tdp_w".split()
+_AMOUNT_COLUMNS = (
+    "sm_count boost_mhz rated_mhz memory_gb bandwidth_gbs link_gbs node_devices linked_devices "
+    "network_gbs tdp_w"
+).split()
 _RATE_COLUMNS = [prefix + dtype for prefix in ("", "burst_", "sustained_") for dtype in BITS]
 _NUMBER_COLUMNS = frozenset((*_AMOUNT_COLUMNS, *_RATE_COLUMNS))
 _COLUMNS = _NUMBER_COLUMNS.union(_TEXT_COLUMNS)

@@ -57,13 +57,16 @@ def device_of_row(row: Mapping[str, str], basis: PeakBasis, path: Path) -> Devic
         value = row.get(column, _UNPUBLISHED)
         return None if value == _UNPUBLISHED else float(parse(value, column))
 
+    def count(column: str) -> int | None:
+        value = number(column, quantities.count)
+        return None if value is None else int(value)
+
     def names(column: str) -> tuple[str, ...]:
         return tuple(item.strip() for item in row.get(column, "").split(";") if item.strip())
 
     peaks = rates("")
     if not peaks:
         raise InputError(f"{name} has no peak. Give dense TFLOP/s under one of {', '.join(BITS)}.")
-    sm_count = number("sm_count", quantities.count)
     boost_clock_hz = number("boost_mhz", quantities.megahertz)
     return Device(
         id=re.sub(r"\s+", "-", row.get("id", name).lower()),
@@ -74,12 +77,15 @@ def device_of_row(row: Mapping[str, str], basis: PeakBasis, path: Path) -> Devic
         burst_flops_per_s=rates("burst_"),
         sustained_flops_per_s=rates("sustained_"),
         unpublished=tuple(dtype for dtype in BITS if row.get(dtype) == _UNPUBLISHED),
-        sm_count=None if sm_count is None else int(sm_count),
+        sm_count=count("sm_count"),
         boost_clock_hz=boost_clock_hz,
         rated_clock_hz=number("rated_mhz", quantities.megahertz) or boost_clock_hz,
         memory_bytes=number("memory_gb", quantities.size),
         bandwidth_bytes_per_s=number("bandwidth_gbs", quantities.bandwidth),
         link_bytes_per_s=number("link_gbs", quantities.bandwidth),
+        node_devices=count("node_devices"),
+        linked_devices=count("linked_devices"),
+        network_bytes_per_s=number("network_gbs", quantities.bandwidth),
         power_w=number("tdp_w", _watts),
         basis=basis,
         source=row.get("source", path.name),

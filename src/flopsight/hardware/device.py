@@ -12,6 +12,9 @@ class Device:
 
     A dtype in `unpublished` runs on the device, at a rate that no source gives. `unverified`
     names the facts that no source confirmed.
+
+    A link's rate is of both directions together, and it joins `linked_devices`. The usual node has
+    `node_devices`, and its network carries `network_bytes_per_s` in one direction.
     """
 
     id: str
@@ -28,6 +31,9 @@ class Device:
     memory_bytes: float | None = None
     bandwidth_bytes_per_s: float | None = None
     link_bytes_per_s: float | None = None
+    node_devices: int | None = None
+    linked_devices: int | None = None
+    network_bytes_per_s: float | None = None
     power_w: float | None = None
     basis: PeakBasis = "datasheet"
     source: str

@@ -5,7 +5,8 @@ from inspect import signature
 from typing import Any
 
 from flopsight.core.errors import InputError
-from flopsight.meter.auto.job import Job, Plan
+from flopsight.meter.auto.job import Job
+from flopsight.meter.auto.plan import Plan
 from flopsight.meter.meter import Meter
 from flopsight.reports.report import Report
 

@@ -1,4 +1,4 @@
-"""The launcher's side inside a job's process. It loads nothing more until torch is imported.
+"""The launcher's side inside a job's process. It loads nothing more until torch or JAX is imported.
 
 The launcher's orders come as JSON in an environment variable, which `launcher.run` fills.
 """
@@ -20,10 +20,12 @@ _is_armed = False
 
 
 def arm() -> None:
-    """Meter this process from when it imports torch, unless it has outlived the launcher."""
+    """Meter this process from when it imports torch or JAX, unless it has outlived the launcher."""
     orders = json.loads(os.environ[VARIABLE])
     if not _has_gone(orders["launcher_pid"], orders["pid_space"]):
-        with_torch(partial(_follow_orders, orders, time.time()))
+        started = time.time()
+        with_torch(partial(_meter_torch, orders, started))
+        when_imported("jax", partial(_meter_jax, orders, started))
 
 
 def is_armed() -> bool:
@@ -40,7 +42,8 @@ def with_torch(start: Callable[[], None]) -> None:
 
 def start_job(**plan: Any) -> None:
     """Meter this process, which has imported torch. The arguments are those of `Plan`."""
-    from flopsight.meter.auto.job import Job, Plan
+    from flopsight.meter.auto.job import Job
+    from flopsight.meter.auto.plan import Plan
 
     ray_core = sys.modules.get("ray._private.worker")
     ray_worker = getattr(ray_core, "global_worker", None)
@@ -84,11 +87,35 @@ def _start(start: Callable[[], None], torch: object) -> None:
         )
 
 
-def _follow_orders(orders: dict[str, Any], process_started: float) -> None:
+def _meter_torch(orders: dict[str, Any], process_started: float) -> None:
+    from flopsight.meter.hooks.torch_profiler import job_profilers
+
+    if orders["plan"]["profile"]:
+        job_profilers.watch()
+    start_job(**_plan_of(orders, process_started))
+
+
+def _meter_jax(orders: dict[str, Any], process_started: float, jax: object) -> None:
+    from flopsight.core.streams import print_diagnostic
+
+    try:
+        from flopsight.meter.auto.plan import Plan
+        from flopsight.meter.jax.job import JaxJob
+
+        JaxJob(Plan(**_plan_of(orders, process_started)))
+    except Exception as error:
+        version = getattr(jax, "__version__", "of no known version")
+        print_diagnostic(
+            f"JAX {version} is not metered: {error!r}. Install a newer flopsight for "
+            f"{sys.executable}, or give flopsight.Meter the model's config. The job goes on."
+        )
+
+
+def _plan_of(orders: dict[str, Any], process_started: float) -> dict[str, Any]:
+    """The arguments of `Plan`."""
     from pathlib import Path
 
     from flopsight.integrations import sinks
-    from flopsight.meter.hooks.torch_profiler import job_profilers
     from flopsight.sources.record.folder import AttemptPlace
     from flopsight.sources.record.launch import LaunchIndex
     from flopsight.sources.record.own_run import LaunchedRun
@@ -102,7 +129,5 @@ def _follow_orders(orders: dict[str, Any], process_started: float) -> None:
     started = process_started if run.is_later_process else orders["launched"]
     began = time.perf_counter() - max(0, time.time() - started)
     made = [getattr(sinks, name)(*arguments) for name, arguments in orders["sinks"].items()]
-    if orders["plan"]["profile"]:
-        job_profilers.watch()
     options = orders["options"] | {"sinks": made, "resume": run}
-    start_job(options=options, began=began, **orders["plan"])
+    return {"options": options, "began": began, **orders["plan"]}

@@ -251,7 +251,8 @@ def _report(records: list[Path], returncode: int) -> "Report | None":
     if not records:
         if returncode == 0:
             print_diagnostic(
-                "no torch model was trained, so there is no report. Python's -I, -E and -S, a "
+                "no torch model was trained, and no jitted JAX function took a gradient, so there "
+                "is no report. Python's -I, -E and -S, a "
                 "container or a replaced PYTHONPATH hide a job. For a Ray cluster that is already "
                 "running, use flopsight.integrations.ray.meter_worker. For other frameworks, use "
                 "flopsight.Meter."

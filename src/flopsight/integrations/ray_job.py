@@ -14,8 +14,9 @@ from types import FrameType
 from typing import Any
 
 from flopsight.core.streams import print_diagnostic
-from flopsight.meter.auto.job import Job, Plan
+from flopsight.meter.auto.job import Job
 from flopsight.meter.auto.job_meter import DrivenMeter
+from flopsight.meter.auto.plan import Plan
 from flopsight.pytorch.patching import is_capturing_cuda_graph, next_node_number
 
 # Ray calls this method of its `Worker` when a task has returned or raised, before it replies.

@@ -19,12 +19,14 @@ from flopsight.core.record import RankLog, ServingBasis, TrainingBasis
 from flopsight.core.workload import Workload
 from flopsight.counting import footprints
 from flopsight.counting.source import CountableModel, is_module
+from flopsight.counting.transformer_shape import transformer_shape
 from flopsight.hardware.catalogue import count_devices
 from flopsight.hardware.device import LocalDevice
 from flopsight.meter import batches, clock
 from flopsight.meter.batches import Batch
 from flopsight.meter.distributed import rank_share
 from flopsight.meter.faults import Faults
+from flopsight.meter.frameworks import software
 from flopsight.meter.options import MeterOptions
 from flopsight.meter.tally import CountingRecipe
 
@@ -133,6 +135,9 @@ class JobDetector:
         basis = TrainingBasis(
             devices=self._options.num_devices or 1, batch_id=first.checksum, **degrees
         )
+        if hasattr(self.module, "modules"):
+            basis.framework = software.framework_of(self.module)
+            basis.zero = software.zero_stage_of(self.module)
         for finding in share.findings:
             self._faults.note(finding)
         self.close()
@@ -226,6 +231,10 @@ class JobDetector:
             ledger = replace(ledger, params=None, active_params=None, trainable_params=None)
         if share.is_sliced_by_hand and basis.tp > 1:
             ledger = replace(ledger, formulas={}, findings=(rank_share.SLICED_BY_HAND,))
+        if described:
+            ledger = replace(
+                ledger, shape=transformer_shape(described, Workload(), lambda _: False)
+            )
         basis.ledger, basis.stage, basis.observed = ledger, share.stage, True
 
     def _described_ledger(self, size: Batch | None, cp: int, flops_given: bool) -> Ledger:

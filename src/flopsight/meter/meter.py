@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import Quantity
 from flopsight.core.record import RankLog, Record, merge_intervals
+from flopsight.counting.jaxpr.functions import is_jax_function
 from flopsight.meter import batch_inputs, batches, clock, notes
 from flopsight.meter.batches import Batch
 from flopsight.meter.detect import FirstBatch, JobDetector
@@ -47,8 +48,10 @@ class Meter:
     """Measures a training loop, or a model's `generate`. It never raises: a fault gives one
     warning, and the job goes on.
 
-    `model` is a torch module, a config, a path to one, a Hub id or a built-in name; or None, if
-    each step gives `flops=`. With `out`, a record is kept in a new run in that folder, or with
+    `model` is a torch module, a JAX function, a config, a path to one, a Hub id or a built-in name;
+    or None, if each step gives `flops=`.
+
+    With `out`, a record is kept in a new run in that folder, or with
     `resume` in its latest one. `device`, `dtype`, `peak_tflops` and `recompute` override what is
     detected. `seq_len` is the length of sequences where steps give only `tokens=`. `num_devices`
     is for a process that drives several. `tp`, `pp`, `cp` and `ep` give the layout where no device
@@ -59,6 +62,15 @@ class Meter:
     _on_open: Callable[[Path], None] | None = None
     # False where a `Job` follows the calls, and says where steps end.
     _follows_calls = True
+
+    def __new__(cls, model: object = None, *args: Any, **options: Any) -> "Meter":
+        if cls is Meter and is_jax_function(model):
+            # With a JAX that is not understood, the model is one that cannot be read.
+            with suppress(ImportError):
+                from flopsight.meter.jax.function_meter import FunctionMeter
+
+                return super().__new__(FunctionMeter)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -173,9 +185,9 @@ class Meter:
             if tokens is not None:
                 # A copy, since the job may reset its counter in place before this one is read.
                 remote = batches.is_remote(tokens) and tokens.numel() == 1
-                tokens = tokens.detach().clone() if remote else _amount(tokens, "tokens")
+                tokens = tokens.detach().clone() if remote else checked_amount(tokens, "tokens")
             if flops is not None:
-                flops, self._flops_given = _amount(flops, "flops"), True
+                flops, self._flops_given = checked_amount(flops, "flops"), True
             for read in reads:
                 self._take(read, tokens, flops)
                 tokens, flops = None if tokens is None else 0, None
@@ -451,7 +463,7 @@ def _first_batch(batch: Any, size: Batch | None) -> FirstBatch:
     )
 
 
-def _amount(value: Any, what: str) -> int | float | None:
+def checked_amount(value: Any, what: str) -> int | float | None:
     if value is None:
         return None
     number = value.item() if hasattr(value, "item") else value

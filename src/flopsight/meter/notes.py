@@ -40,6 +40,14 @@ NO_STEPS = Code.NO_STEPS.warning(
     action="If the job failed before its first step, look at its own error. If it trains in "
     "another way, give --accumulation: the passes in one step.",
 )
+PROFILE_MISSED = Code.PROFILE_MISSED.warning(
+    message="The job ended before its steps were steady, so nothing was profiled.",
+    action="Run at least four steps after the last compilation.",
+)
+PROFILE_YIELDED = Code.PROFILE_YIELDED.warning(
+    message="The job's own profiler left too few steps free, so --profile kept no trace.",
+    action="Give the job's own trace to `flopsight report`, or turn its profiler off.",
+)
 
 
 def phase_in_step(name: str) -> Finding:

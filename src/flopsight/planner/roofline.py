@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from flopsight.analysis.flop_totals import choose_convention
 from flopsight.core.device_bytes import DeviceBytes, StorageBits
 from flopsight.core.ledger import Ledger
 from flopsight.core.measures import TOKENS, Span, sum_measures
 from flopsight.core.peak import DeviceMemory
+from flopsight.counting.flop_totals import choose_convention
 from flopsight.reports.results.inference import PassLimits
 
 MOST_BATCH = 2**20

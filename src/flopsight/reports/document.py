@@ -34,7 +34,14 @@ class Table(NamedTuple):
     ends_with_bar: bool = False
 
 
-Block = Paragraph | Facts | Table | Finding
+class Command(NamedTuple):
+    """Settings to paste, under a label. No layout may change a character of its `lines`."""
+
+    label: str
+    lines: Sequence[str]
+
+
+Block = Paragraph | Facts | Table | Command | Finding
 
 
 class TextOnly(NamedTuple):

@@ -4,7 +4,7 @@ import re
 
 from flopsight.core.finding import Finding
 from flopsight.core.safe_text import printable
-from flopsight.reports.document import Block, Document, Facts, Table
+from flopsight.reports.document import Block, Command, Document, Facts, Table
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~$&!#]")
 # What GitHub or GitLab would turn into a mention or a link even when it is escaped. A zero-width
@@ -27,6 +27,10 @@ def _block(block: Block) -> str:
         return f"> {title} {_escape(block.message)}\\\n> Next: {_escape(block.action)}"
     if isinstance(block, Facts):
         return "\n".join(f"- {_escape(label)}: {_escape(value)}" for label, value in block.rows)
+    if isinstance(block, Command):
+        # Indented code has no fence that its own text could close.
+        lines = "\n".join(f"    {printable(line)}" for line in block.lines)
+        return f"{_escape(block.label)}:\n\n{lines}"
     if isinstance(block, Table):
         return _table(block)
     return f"**{_escape(block.text)}**" if block.style == "bold" else _escape(block.text)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 # `under-ceiling` has room to gain. `below-ceiling` is far below, and comes with a warning.
 VerdictStatus = Literal[
+    "within-expected",
+    "above-expected",
+    "below-expected",
     "within-band",
     "above-band",
     "below-band",
@@ -40,8 +43,8 @@ HAS_FLAT_KEYS = True
 class Verdict:
     """A judgement of whether an MFU is good, with the range of MFU (`band`) that it is judged by.
 
-    `status` is within, above or below, with -band or -peers; near, under, below or above, with
-    -ceiling; above-peak; or not-judged.
+    `status` is within, above or below, with -expected, -band or -peers; near, under, below or
+    above, with -ceiling; above-peak; or not-judged.
 
     The last three fields let a report say each thing once. `brief` stands for a long message under
     the headline. `finding_code` names the finding that has the same message. With `includes_peers`,
@@ -107,6 +110,11 @@ class Report(Result):
     bandwidth_bytes_per_s: float | None = None
     assumptions: tuple[str, ...] = ()
     verdict: Verdict
+    # The planner's 80% range, the layout that it is of, and that in words with what was assumed.
+    expected_mfu: tuple[float, float] | None = None
+    expected_layout: Mapping[str, int | str | None] | None = None
+    expected_basis: str | None = None
+    band_verdict: Verdict | None = None
     peers: tuple[Peer, ...] = ()
     peer_verdict: Verdict | None = None
     gate: "Gate | None" = None

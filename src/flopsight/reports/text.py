@@ -9,7 +9,7 @@ from rich.text import Text
 
 from flopsight.core.finding import Finding
 from flopsight.core.safe_text import printable
-from flopsight.reports.document import Block, Document, Facts, Table
+from flopsight.reports.document import Block, Command, Document, Facts, Table
 
 WIDTH = 80
 _INDENT = (0, 0, 0, 2)
@@ -53,6 +53,9 @@ def _block(block: Block) -> RenderableType:
         return _finding(block)
     if isinstance(block, Facts):
         return _facts(block)
+    if isinstance(block, Command):
+        lines = Group(*map(_text, block.lines))
+        return Padding(Group(_text(block.label, "dim"), Padding(lines, _INDENT)), _INDENT)
     if isinstance(block, Table):
         return _table(block)
     return _text(block.text, block.style)

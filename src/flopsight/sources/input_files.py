@@ -20,6 +20,7 @@ from flopsight.sources.benchmark_file import is_benchmark
 from flopsight.sources.log_folders import TRAINER_STATE, find_texts
 from flopsight.sources.profiler.nsys import recognition as nsys
 from flopsight.sources.profiler.stream import is_trace
+from flopsight.sources.profiler.xla import recognition as xla
 from flopsight.sources.record import folder
 from flopsight.sources.record.format import is_record
 from flopsight.sources.text_blocks import TextInput
@@ -122,7 +123,7 @@ def _add_path(path: Path, files: InputFiles, text_paths: list[Path]) -> None:
         files.benchmarks.append(path)
     elif is_record(path) or folder.is_named_as_record(path):
         files.records.append(path)
-    elif is_trace(path):
+    elif xla.is_xplane(path) or is_trace(path):
         files.traces.append(path)
     elif nsys.is_named_as_profile(path):
         raise _no_profile(path)
@@ -169,7 +170,8 @@ def _may_be_trace(path: Path) -> bool:
 
 
 def _is_named_as_trace(path: Path) -> bool:
-    return bool(_TRACE_NAME.search(path.name)) or nsys.is_named_as_profile(path)
+    is_profile = nsys.is_named_as_profile(path) or xla.is_named_as_xplane(path)
+    return is_profile or bool(_TRACE_NAME.search(path.name))
 
 
 def _is_readable_trace(path: Path) -> bool:
@@ -194,12 +196,17 @@ def _find_traces(top: Path, recursive: bool) -> Iterator[Path]:
             raise InputError(f"{top} has over {MOST_FILES:,} files. Give the traces' own folder.")
         paths = [Path(parent, name) for name in sorted(names)]
         paths = [path for path in paths if _may_be_trace(path) and not folder.is_profile(path)]
-        traces = list(filter(_is_readable_trace, paths))
+        # JAX saves a part of each XPlane file as JSON too.
+        xplanes = list(filter(xla.is_named_as_xplane, paths))
+        paths = xplanes or paths
+        traces = xplanes or list(filter(_is_readable_trace, paths))
         if traces:
             yield from traces
             # An empty file beside traces is one that was never written, and is named as such.
             yield from (p for p in paths if _is_named_as_trace(p) and not p.stat().st_size)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if xla.is_session_folder(Path(parent)):
+            del subfolders[:-1]
         if traces:
             subfolders[:] = [name for name in subfolders if _CAPTURE_FOLDER in name.lower()]
         elif not recursive:

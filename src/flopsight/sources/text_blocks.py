@@ -83,6 +83,8 @@ def _read_blocks(path: Path, findings: list[Finding]) -> Iterator[str]:
             continue
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        # Every frame of a nested progress bar ends with this code, and a regex is slow on so many.
+        data = data.replace(b"\x1b[A", b"")
         # Files that were joined with `cat` keep their byte-order marks.
         if block := TERMINAL_CODE.sub("", decode_text(data).replace("\ufeff", "")):
             yield block

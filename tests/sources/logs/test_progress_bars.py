@@ -104,6 +104,18 @@ def test_any_job_gives_its_steps_and_its_pace(seed, console, cli, tmp_path):
         assert report["wall_time_s"] == approx(total * step_s + evaluations_s, abs=1.01)
 
 
+@pytest.mark.parametrize("every", [1, 7])
+def test_frequent_evaluations_leave_one_training_bar(every, console, cli, tmp_path):
+    job = console()
+    job.train(700, 3, evaluate=(every, 4, 2))
+    report = cli("report", save(tmp_path, job.both.getvalue()), SIZED)
+    # The bar's last frame comes before the last evaluation.
+    assert (report["total_steps"], report["attempts"]) == (700, 1)
+    assert report["wall_time_s"] == approx(700 * 3 + (700 // every - 1) * 2, abs=1.01)
+    if every > 1:
+        assert report["step_time_s"] == approx(3)
+
+
 def test_standard_error_alone_is_enough(console, cli, tmp_path):
     job = console()
     job.train(200, 2.5)

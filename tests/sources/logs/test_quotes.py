@@ -47,6 +47,10 @@ OPEN_QUOTES = [
     "Decoded text: %s",
     "How do I get %s in a run?",
     "ValueError: expected %s",
+    "The script then prints:\n\n%s",
+    "Here is the output of the job:\n%s\nThanks.",
+    "%s\n\nIs that share too small?",
+    "What does this line mean?\n%s",
 ]
 
 
@@ -106,8 +110,12 @@ def test_the_trainers_own_count_settles_a_doubt(report):
     "before",
     [
         "labels:\nThe answer.\n[INFO|2026-03-02 09:00:00] llamafactory.model.loader:143 >> ",
+        "Running with the following settings:\n",
+        "Starting run:\n",
         "Number of examples: 1000\noutput: /data/run-1\n  prompt: Answer the question\n",
         "Namespace(prompt='Say a few words', seed=1)\n",
+        "Model after wrapping:\n",
+        "The following values had defaults used instead:\n\t`--num_machines` was set to `1`\n",
         'added: AddedToken("<|im_start|>", special=True)\n',
         "/x/a.py:12: FutureWarning: old\n  warn(\n  ",
     ],

@@ -29,7 +29,8 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
-from flopsight.meter.auto.job import Job, Plan
+from flopsight.meter.auto.job import Job
+from flopsight.meter.auto.plan import Plan
 
 STEPS, ROWS, LENGTH, VOCAB = 12, 8, 32, 128
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

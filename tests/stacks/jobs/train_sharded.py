@@ -17,7 +17,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from flopsight.meter.auto.job import Job, Plan
+from flopsight.meter.auto.job import Job
+from flopsight.meter.auto.plan import Plan
 
 STEPS, MICRO_BATCHES, ROWS, LENGTH, VOCAB = 12, 2, 2, 32, 500
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

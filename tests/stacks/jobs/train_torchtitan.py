@@ -24,7 +24,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.nn.attention import flex_attention
 
-from flopsight.meter.auto.job import Job, Plan
+from flopsight.meter.auto.job import Job
+from flopsight.meter.auto.plan import Plan
 
 STEPS, ROWS, LENGTH, LAYERS = 8, 4, 64, 4
 COMPARED = 3

@@ -7,11 +7,12 @@ from flopsight.analysis.attached_evidence import AttachedEvidence
 from flopsight.analysis.breakdown.fixes import rank_fixes
 from flopsight.analysis.breakdown.fp32_matmuls import fp32_findings
 from flopsight.analysis.breakdown.idle_losses import edge_gap_findings
-from flopsight.analysis.breakdown.links import node_link_bytes_per_s
 from flopsight.analysis.breakdown.losses import DeviceRates, TracedJob
+from flopsight.analysis.breakdown.modelled import explain_by_prediction
 from flopsight.analysis.breakdown.profile_tables import module_totals, operator_totals, phase_totals
 from flopsight.analysis.breakdown.waterfall import Waterfall, run_waterfall
 from flopsight.analysis.clock_ceiling import find_ceiling
+from flopsight.analysis.planned_run import PlannedRun
 from flopsight.analysis.run import Run
 from flopsight.analysis.runs.profile_decode import is_decode
 from flopsight.core.finding import Finding, by_severity
@@ -20,6 +21,7 @@ from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.literals import WaterfallWindow
 from flopsight.core.quantities import speed
 from flopsight.hardware.device import Device
+from flopsight.hardware.links import link_bytes_per_s
 from flopsight.reports import waterfall_parts
 from flopsight.reports.report import Report
 from flopsight.reports.results.breakdown import Breakdown, Bubble, Straggler
@@ -35,12 +37,14 @@ _TOO_FAST = Code.KERNELS_ABOVE_PEAK.error(
 )
 
 
-def attach_waterfall(report: Report, run: Run, evidence: AttachedEvidence) -> Report:
+def attach_waterfall(
+    report: Report, run: Run, evidence: AttachedEvidence, planned: PlannedRun | None
+) -> Report:
     """The report with a waterfall: of the wall time if known, else of the steps or the trace."""
     profile, limits = evidence.profile, evidence.limits
     window: WaterfallWindow
     if run.totals:
-        waterfall = run_waterfall(run, run.totals, profile)
+        waterfall = run_waterfall(run, run.totals, profile, is_predicted=planned is not None)
         mfu, window = run.totals.sustained_mfu, "wall"
         if run.totals.wall_time_s is None:
             mfu, window = run.mfu, "steps"
@@ -62,6 +66,9 @@ def attach_waterfall(report: Report, run: Run, evidence: AttachedEvidence) -> Re
         )
         if profile and not fits:
             findings.append(_TOO_FAST)
+        if planned and not profile:
+            attention_share = report.flops_share_by_group.get("attention_core", 0)
+            explain_by_prediction(waterfall, planned, report.peak_flops_per_s, attention_share)
     if profile and ceiling and ceiling.basis in ("user", "clock"):
         findings += _over_the_ceiling(profile, ceiling.flops_per_s)
 
@@ -189,7 +196,7 @@ def _attach_profile(
         step_phases=tuple(phase_totals(profile, report.peak_flops_per_s)),
         idle_gaps=profile.idle_gaps,
         collectives=profile.collectives,
-        link_bytes_per_s=node_link_bytes_per_s(device, profile.world_size),
+        link_bytes_per_s=link_bytes_per_s(device, profile.world_size),
     )
     findings = [*profile.findings, *edge_gap_findings(profile), *fp32_findings(profile, device)]
     bandwidth = report.bandwidth_bytes_per_s or (device.bandwidth_bytes_per_s if device else None)

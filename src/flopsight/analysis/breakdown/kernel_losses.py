@@ -112,6 +112,8 @@ def _copies(job: TracedJob, operators: Operators, explained: Operators) -> Itera
     costliest, work = next(iter(operators.items()))
     if "DtoD" in work.kernel or "Memset" in work.kernel:
         action = "These stay on the device. Reuse buffers, and leave out needless clones."
+    elif job.has(Trait.XLA):
+        action = "Offload less to the host, and put each batch on its devices a step ahead."
     elif "Pinned" in work.kernel:
         action = "The memory is pinned already. Copy on another stream, ahead of its use."
     else:

@@ -1,21 +1,16 @@
 """The least that the link under a collective should carry. A trace does not show the topology."""
 
-import re
 from typing import NamedTuple
 
 from flopsight.hardware.device import Device
+from flopsight.hardware.links import USUAL_DEVICES_PER_NODE, link_bytes_per_s
 from flopsight.reports.results.breakdown import MessageTotals
 from flopsight.sources.profiler.collective_names import TENSOR_PARALLEL
 from flopsight.sources.profiler.profile import Profile
 
-_USUAL_CARDS_IN_NODE = 8
 # The slowest that are usual.
 _NETWORK_BYTES_PER_S = 12.5e9
 _PCIE_BYTES_PER_S = 16e9
-# The catalogue's rate for these is that of an optional bridge between two cards.
-_BRIDGED = re.compile(r"pcie|nvl|^rtx|^a[34]0$")
-# These have one link to each of seven peers, so a smaller group can use only some.
-_MESHED = re.compile(r"^mi3|^gaudi")
 
 
 class Link(NamedTuple):
@@ -25,18 +20,10 @@ class Link(NamedTuple):
     description: str
 
 
-def node_link_bytes_per_s(device: Device | None, group_size: int) -> float | None:
-    """What a device's own links carry to a group in its node. Datasheets add up both directions."""
-    if device is None or not device.link_bytes_per_s or _BRIDGED.search(device.id):
-        return None
-    share = min(1.0, max(1, group_size - 1) / 7) if _MESHED.search(device.id) else 1.0
-    return device.link_bytes_per_s / 2 * share
-
-
 def cards_in_node(profile: Profile) -> int:
     """A launcher may show each process only its own card."""
     seen = profile.card.cards_in_node if profile.card else None
-    return seen if seen and seen > 1 else _USUAL_CARDS_IN_NODE
+    return seen if seen and seen > 1 else USUAL_DEVICES_PER_NODE
 
 
 def is_tensor_parallel(message: MessageTotals) -> bool:
@@ -50,6 +37,6 @@ def link_under(message: MessageTotals, profile: Profile, device: Device | None) 
         ranks = max(ranks, profile.world_size, profile.least_world_size or 0)
     if ranks > cards_in_node(profile):
         return Link(_NETWORK_BYTES_PER_S, "even a 100 Gb/s network")
-    if bytes_per_s := node_link_bytes_per_s(device, message.group_size):
+    if bytes_per_s := link_bytes_per_s(device, message.group_size):
         return Link(bytes_per_s, "the fabric in one node")
     return Link(_PCIE_BYTES_PER_S, "even PCIe 3")

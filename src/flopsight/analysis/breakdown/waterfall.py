@@ -110,8 +110,13 @@ def lost_time(
     )
 
 
-def run_waterfall(run: Run, totals: RunTotals, profile: Profile | None) -> Waterfall:
-    """The waterfall of all the wall time, or of the steady steps if that is not known."""
+def run_waterfall(
+    run: Run, totals: RunTotals, profile: Profile | None, *, is_predicted: bool
+) -> Waterfall:
+    """The waterfall of all the wall time, or of the steady steps if that is not known.
+
+    If the step `is_predicted`, the prediction will give recompute its time.
+    """
     wall_s, mfu = totals.wall_time_s, totals.sustained_mfu
     if wall_s is None:
         wall_s, mfu = totals.steady_time_s or run.speed.step_time_s or 0, run.mfu
@@ -134,7 +139,7 @@ def run_waterfall(run: Run, totals: RunTotals, profile: Profile | None) -> Water
             padding_s = waterfall.seconds[name] * (run.speed.padding_share or 0)
             waterfall.move(padding_s, waterfall_parts.PADDING, [name])
     else:
-        _estimate_without_a_profile(waterfall, run, arithmetic_s)
+        _estimate_without_a_profile(waterfall, run, arithmetic_s, is_predicted)
     return waterfall
 
 
@@ -148,7 +153,9 @@ def _outside_the_steps(lost_time: Iterable[LostTime], wall_s: float) -> dict[str
     return {name: seconds * scale for name, seconds in outside.items()}
 
 
-def _estimate_without_a_profile(waterfall: Waterfall, run: Run, arithmetic_s: float) -> None:
+def _estimate_without_a_profile(
+    waterfall: Waterfall, run: Run, arithmetic_s: float, is_predicted: bool
+) -> None:
     """Divide the steps' time by taking it to be in proportion to the work that the device does."""
     optimizer_share = recompute_share = 0.0
     model_flops, hardware_flops = run.flops.model_flops, run.flops.hardware_flops
@@ -158,7 +165,7 @@ def _estimate_without_a_profile(waterfall: Waterfall, run: Run, arithmetic_s: fl
     shares = {
         waterfall_parts.WAIT: run.stragglers[0].share if run.stragglers else 0,
         waterfall_parts.OPTIMIZER: optimizer_share,
-        waterfall_parts.RECOMPUTE: recompute_share,
+        waterfall_parts.RECOMPUTE: 0 if is_predicted else recompute_share,
         waterfall_parts.PADDING: run.speed.padding_share or 0,
     }
     for name, share in shares.items():

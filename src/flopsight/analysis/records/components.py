@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flopsight.analysis.flop_totals import MOST_UNCERTAINTY
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import (
@@ -27,6 +26,7 @@ from flopsight.core.work import (
     role_of,
     total_work,
 )
+from flopsight.counting.flop_totals import MOST_UNCERTAINTY
 from flopsight.reports.results.training import ComponentShare, CountCheck
 
 _LEAST_STATED_UNCERTAINTY = 1e-4
@@ -161,9 +161,16 @@ def count_check(audit: CountAudit | None) -> CountCheck | None:
     return CountCheck(steps=audit.steps, error=audit.error_flops / (audit.flops or 1))
 
 
-def estimate_finding(margin: float, check: CountCheck | None) -> Finding:
+def estimate_finding(margin: float, check: CountCheck | None, basis: TrainingBasis) -> Finding:
     """The finding for work that is only known to within `margin`, a fraction."""
     is_withheld = margin > MOST_UNCERTAINTY
+    if basis.framework == "jax":
+        return Code.COUNT_ESTIMATED.finding(
+            severity="warning" if is_withheld else "info",
+            message=f"The work is known to within {percent(margin)}, since an attention mask or a "
+            "branch depends on the batch's values.",
+            action="If the mask is causal and the rows are full, the range's upper end is right.",
+        )
     observed = f" from {check.steps:,} observed steps" if check else ""
     return Code.COUNT_ESTIMATED.finding(
         severity="warning" if is_withheld else "info",

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from flopsight.analysis.flop_totals import MOST_UNCERTAINTY, choose_convention
 from flopsight.analysis.records.components import counted_work
 from flopsight.analysis.records.observed_peak import observed_peak
 from flopsight.core.ledger import apply_rates
@@ -10,6 +9,7 @@ from flopsight.core.measures import TOKENS
 from flopsight.core.peak import utilization
 from flopsight.core.record import Interval, TrainingBasis, merge_intervals
 from flopsight.core.work import scale_work, total_work
+from flopsight.counting.flop_totals import MOST_UNCERTAINTY, choose_convention
 
 Figures = dict[str, float]
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from flopsight.analysis import log_audit, noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
 from flopsight.analysis.breakdown.waterfall import lost_time
-from flopsight.analysis.flop_totals import Bounds, count_flops, peak_for_ledger
 from flopsight.analysis.run import Hardware, Run, Speed
 from flopsight.analysis.runs.timeline import log_timeline
 from flopsight.analysis.runs.trace_coverage import low_coverage_findings
@@ -17,6 +16,7 @@ from flopsight.core.ledger import Ledger
 from flopsight.core.measures import PADDED, TOKENS, Counts
 from flopsight.core.peak import Peak, utilization
 from flopsight.core.quantities import duration, percent, plural
+from flopsight.counting.flop_totals import Bounds, count_flops, peak_for_ledger
 from flopsight.reports.results.training import RunTotals
 from flopsight.sources.logs.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP
 from flopsight.sources.logs.runs import LoggedRun, LoggedTotals, totals

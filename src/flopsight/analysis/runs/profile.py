@@ -6,13 +6,6 @@ from dataclasses import dataclass, replace
 from flopsight.analysis import noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
 from flopsight.analysis.breakdown.operator_names import operator_label
-from flopsight.analysis.flop_totals import (
-    FlopTotals,
-    count_flops,
-    flops_by_convention,
-    is_too_wide,
-    peak_for_ledger,
-)
 from flopsight.analysis.run import Hardware, Run, Speed
 from flopsight.analysis.runs.trace_coverage import (
     ExpectedFlops,
@@ -30,6 +23,13 @@ from flopsight.core.literals import Phase, Recompute
 from flopsight.core.measures import Counts
 from flopsight.core.peak import Peak
 from flopsight.core.workload import Workload
+from flopsight.counting.flop_totals import (
+    FlopTotals,
+    count_flops,
+    flops_by_convention,
+    is_too_wide,
+    peak_for_ledger,
+)
 from flopsight.reports.results.training import World
 from flopsight.reports.waterfall_parts import GRAPHS
 from flopsight.sources.profiler.profile import Profile

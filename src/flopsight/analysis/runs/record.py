@@ -7,7 +7,6 @@ from dataclasses import replace
 from flopsight.analysis import noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
 from flopsight.analysis.breakdown.waterfall import lost_time
-from flopsight.analysis.flop_totals import count_flops, peak_for_ledger
 from flopsight.analysis.records import pace, telemetry
 from flopsight.analysis.records.components import (
     component_shares,
@@ -31,12 +30,14 @@ from flopsight.core.counters import Counters
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.ledger import with_given_convention
+from flopsight.core.layout import JobSetup
+from flopsight.core.ledger import Ledger, with_given_convention
 from flopsight.core.measures import SEQUENCES, TOKENS, Counts, Span, uniform_counts
 from flopsight.core.peak import utilization
 from flopsight.core.quantities import plural
 from flopsight.core.record import Record, TrainingBasis, merge_intervals
 from flopsight.core.work import sum_work_by_component, total_audit, total_work
+from flopsight.counting.flop_totals import count_flops, peak_for_ledger
 from flopsight.reports.results.training import (
     ComponentShare,
     LostTime,
@@ -124,7 +125,7 @@ def run_from_record(
 
     findings: list[Finding] = []
     if run.mfu_range and run.flops.bounds and run.flops.bounds[1]:
-        findings.append(estimate_finding(run.flops.bounds[1] - 1, check))
+        findings.append(estimate_finding(run.flops.bounds[1] - 1, check, last.basis))
     findings += record.findings
     for attempt in attempts.all:
         findings += attempt.findings
@@ -205,6 +206,25 @@ def _steady_run(
         hardware=Hardware.with_peak(peak, last.num_devices),
         speed=replace(speed, micro_batch=_micro_batch_size(last), noise=noise.of(pieces)),
         speed_source="record",
+        setup=_setup(last, counted.ledger),
+    )
+
+
+def _setup(attempt: JobAttempt, ledger: Ledger) -> JobSetup:
+    basis = attempt.basis
+    if basis.framework == "jax":
+        return JobSetup(framework=basis.framework)  # The compiler lays a program out.
+    # A meter that has no module to watch cannot tell a step's micro-batches apart.
+    micro_batch = _micro_batch_size(attempt) if basis.framework or basis.observed else None
+    return JobSetup(
+        tp=basis.tp,
+        pp=basis.pp,
+        cp=basis.cp,
+        ep=basis.ep,
+        zero=basis.zero,
+        micro_batch=max(1, round(micro_batch)) if micro_batch else None,
+        recompute=ledger.recompute if ledger.recompute in ("none", "selective", "full") else None,
+        framework=basis.framework,
     )
 
 
@@ -273,7 +293,12 @@ def _either_counters(dumped: Counters | None, recorded: Counters | None) -> Coun
 
 
 def _check_same_job(profile: Profile, attempt: JobAttempt, device: str | None) -> None:
-    if profile.world_size not in (1, attempt.world_size):
+    if profile.world_size not in (
+        1,
+        attempt.world_size,
+        attempt.num_devices,
+        attempt.basis.devices,
+    ):
         raise InputError(
             f"the record has {plural(attempt.world_size, 'rank')}, and the traces' job "
             f"{profile.world_size}. Give the record and the traces of one job."
@@ -369,6 +394,8 @@ def _rank_steps(attempt: JobAttempt) -> Iterator[RankStep]:
 
 
 def _micro_batch_size(attempt: JobAttempt) -> float | None:
+    if attempt.basis.framework == "jax":
+        return None  # A call may hold any number of them.
     whole = merge_intervals(attempt.lead_log.intervals)
     sequences = whole.counts.get(SEQUENCES)
     return sequences / whole.micro_batches if sequences and whole.micro_batches else None

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from flopsight.analysis import noise, roofline_verdict
-from flopsight.analysis.flop_totals import FlopTotals, choose_among, count_findings
 from flopsight.analysis.roofline_verdict import RooflinePosition
 from flopsight.analysis.run import Hardware, Run, Speed
 from flopsight.analysis.runs.serving_layout import oversized_weights, sharing_devices
@@ -24,6 +23,7 @@ from flopsight.core.measures import TOKENS
 from flopsight.core.peak import utilization
 from flopsight.core.quantities import si
 from flopsight.core.record import RankLog, ServingBasis, ServingInterval
+from flopsight.counting.flop_totals import FlopTotals, choose_among, count_findings
 from flopsight.reports.report import Verdict
 from flopsight.reports.results.serving import PhaseFigures, ServingFigures, ServingPoint
 

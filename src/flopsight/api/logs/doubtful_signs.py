@@ -3,10 +3,10 @@
 A sign is a line of a log that says how a job trains, such as `LoraConfig(r=16)`.
 """
 
-from flopsight.analysis.flop_totals import Bounds, is_too_wide
 from flopsight.analysis.logged_work import LoggedWork, pass_flops
 from flopsight.core.finding_codes import Code
 from flopsight.core.peak import Peak
+from flopsight.counting.flop_totals import Bounds, is_too_wide
 from flopsight.sources.logs.log import LoggedSettings
 
 _DOUBT = "in text that may be a printed sample, and so may not be about this job"

@@ -7,7 +7,6 @@ each of the three is about 2 for every weight.
 from contextlib import suppress
 from dataclasses import replace
 
-from flopsight.analysis.flop_totals import Bounds
 from flopsight.analysis.logged_work import LoggedWork, pass_flops, uncertainty_finding
 from flopsight.api.given_model import GivenModel
 from flopsight.api.logs.doubtful_signs import with_doubtful_frozen_weights
@@ -15,6 +14,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import short
 from flopsight.core.workload import ALL_LINEAR, Workload
+from flopsight.counting.flop_totals import Bounds
 from flopsight.sources.logs.log import LoggedSettings
 
 # A model with no fewer of its weights trained counts as trained in full.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from flopsight.analysis.attached_evidence import AttachedEvidence
-from flopsight.analysis.flop_totals import MOST_UNCERTAINTY
 from flopsight.analysis.log_audit import unexplained_ratio
 from flopsight.analysis.logged_work import LoggedWork, with_unseen_work
 from flopsight.analysis.run import Run
@@ -26,6 +25,7 @@ from flopsight.core.measures import PADDED, TOKENS, Counts
 from flopsight.core.peak import Peak, blend_peaks
 from flopsight.core.quantities import percent
 from flopsight.core.workload import Workload
+from flopsight.counting.flop_totals import MOST_UNCERTAINTY
 from flopsight.hardware.catalogue import catalogue, find_printed_name
 from flopsight.sources.logs import runs
 from flopsight.sources.logs.log import LoggedSettings
@@ -97,7 +97,7 @@ def score_log(
         findings += precision_findings
         if settings.is_usually_low_precision and not settings.dtype:
             findings.append(_PRECISION_NOT_GIVEN)
-    return run_from_log(
+    run = run_from_log(
         logged,
         units,
         ledger=work.ledger,
@@ -108,6 +108,7 @@ def score_log(
         findings=[*findings, *work.findings],
         evidence=evidence,
     )
+    return replace(run, has_generation=settings.objective == "rl")
 
 
 def _count_work(

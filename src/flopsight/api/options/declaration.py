@@ -25,14 +25,15 @@ class HelpSection(NamedTuple):
 class Option(NamedTuple):
     """How a keyword is given on the command line. With no `metavar`, it is a switch.
 
-    It takes one value, `several` after one flag, or one value each time that it is `repeated`.
+    It takes one value, `several` after one flag, or one value each time that it is `repeated`. A
+    `negatable` switch also has a flag that begins with `--no-`.
     """
 
     metavar: str | None
     help: str
     section: HelpSection | None = None
     aliases: tuple[str, ...] = ()
-    takes: Literal["one", "several", "repeated"] = "one"
+    takes: Literal["one", "several", "repeated", "negatable"] = "one"
 
 
 def flag(keyword: str) -> str:

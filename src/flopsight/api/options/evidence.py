@@ -5,17 +5,15 @@ from concurrent.futures import Executor
 from typing import Annotated
 
 from flopsight.api.options.declaration import HelpSection, Option
+from flopsight.api.options.layout import LayoutKeywords
 from flopsight.api.options.shared import (
     File,
     HardwareKeywords,
     MemoryKeywords,
     ModelSource,
     Number,
-    PipelineParallel,
     RatedClock,
-    ServingExpertParallel,
     ShapeKeywords,
-    TensorParallel,
     WorkloadKeywords,
 )
 
@@ -27,7 +25,7 @@ COUNTERS = HelpSection("counters", "A figure to check against hardware counters.
 
 
 class EvidenceKeywords(
-    HardwareKeywords, ShapeKeywords, WorkloadKeywords, MemoryKeywords, total=False
+    HardwareKeywords, ShapeKeywords, WorkloadKeywords, MemoryKeywords, LayoutKeywords, total=False
 ):
     """They fill in, or replace, what a record, a log or a trace says."""
 
@@ -37,9 +35,6 @@ class EvidenceKeywords(
     global_batch: Annotated[
         Number, Option("N", "sequences in one step, over all ranks", JOB, aliases=("--batch",))
     ]
-    tp: TensorParallel
-    pp: PipelineParallel
-    ep: ServingExpertParallel
     columns: Annotated[
         str | Sequence[str] | Mapping[str, str] | None,
         Option(

@@ -137,7 +137,14 @@ class WorkloadKeywords(TypedDict, total=False):
         Option("N", "tokens in an encoder-decoder's target (default: as in its source)", WORKLOAD),
     ]
     all_logits: Annotated[bool, Option(None, "prefill applies the head to every token", WORKLOAD)]
-    recompute: Recompute
+    recompute: Annotated[
+        str | None,
+        Option(
+            "none|selective|full",
+            "the kind of activation checkpointing; also modules, selective-op or layers",
+            WORKLOAD,
+        ),
+    ]
     lora_rank: Annotated[
         Number, Option("R", "train LoRA adapters of this rank, and freeze the rest", WORKLOAD)
     ]

@@ -3,10 +3,7 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
@@ -16,6 +13,7 @@ from flopsight.core import exit_hooks
 from flopsight.core.finding_codes import Code
 from flopsight.meter import notes
 from flopsight.meter.auto.job_meter import DrivenMeter
+from flopsight.meter.auto.plan import Plan
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks import events
 from flopsight.meter.live.count import EndedStep
@@ -23,22 +21,6 @@ from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import LEAST_TIMED_WAIT_S
 from flopsight.pytorch.patching import AfterHook, Patches, in_backward, is_capturing_cuda_graph
 from flopsight.sources.record.own_run import own_run
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """How to meter a job. `options` are the meter's.
-
-    With `told_of_steps`, a framework calls `Job.step`.
-    """
-
-    options: dict[str, Any] = field(default_factory=dict)
-    began: float = field(default_factory=perf_counter)
-    accumulation: int | None = None
-    tokens: int | None = None
-    profile: int = 0
-    told_of_steps: bool = False
-    on_open: Callable[[Path], None] | None = None
 
 
 class _StepEnd(NamedTuple):

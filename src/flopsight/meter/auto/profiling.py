@@ -7,6 +7,7 @@ from pathlib import Path
 
 from flopsight.core.finding_codes import Code
 from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.meter import notes
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks.torch_profiler import Capture, job_profilers, profiler_is_free
 from flopsight.meter.recorder import Recorder
@@ -17,14 +18,6 @@ _FIRST_STEPS = 3
 _STEPS_SINCE_COMPILING = 2
 # A schedule that repeats may never leave enough steps free, and each try costs the job time.
 _MAX_TRIES = 3
-_MISSED = Code.PROFILE_MISSED.warning(
-    message="The job ended before its steps were steady, so nothing was profiled.",
-    action="Run at least four steps after the last compilation.",
-)
-_YIELDED = Code.PROFILE_YIELDED.warning(
-    message="The job's own profiler left too few steps free, so --profile kept no trace.",
-    action="Give the job's own trace to `flopsight report`, or turn its profiler off.",
-)
 
 
 class Profiling:
@@ -93,7 +86,7 @@ class Profiling:
         elif capture and not job_profilers.in_session:
             self._drop(capture)
         if self.left:
-            self._faults.note(_YIELDED if self._has_yielded else _MISSED)
+            self._faults.note(notes.PROFILE_YIELDED if self._has_yielded else notes.PROFILE_MISSED)
 
     def _is_steady(self) -> bool:
         recorder = self._recorder
@@ -128,7 +121,7 @@ class Profiling:
         self.left = self._steps
         if self._tries == _MAX_TRIES:
             self.left = 0
-            self._faults.note(_YIELDED)
+            self._faults.note(notes.PROFILE_YIELDED)
 
     def _save(self, capture: Capture) -> None:
         recorder, self.left = self._recorder, 0

@@ -25,9 +25,45 @@ class Identity(NamedTuple):
 def identity() -> Identity:
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return Identity()
+        return _jax_identity()
     store = dist.distributed_c10d._get_default_store()
     return Identity(dist.get_rank(), dist.get_world_size(), store)
+
+
+def _jax_identity() -> Identity:
+    """Asking JAX itself would start its backends, after which the job could not join a group."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state and state.client and state.num_processes > 1:
+        return Identity(state.process_id, state.num_processes, _JaxStore(state.client))
+    bridge: Any = sys.modules.get("jax._src.xla_bridge")
+    if bridge and bridge.backends_are_initialized():
+        # The hosts of a TPU slice know of each other with no server.
+        return Identity(bridge.process_index(), bridge.process_count())
+    return Identity()
+
+
+class _JaxStore:
+    """The key-value server of JAX's processes, with the methods of torch's."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self._client.key_value_increment(key, amount))
+
+    def set(self, key: str, value: str) -> None:
+        self._client.key_value_set(key, value)
+
+    def get(self, key: str) -> bytes:
+        return str(self._client.key_value_try_get(key)).encode()
+
+    def check(self, keys: list[str]) -> bool:
+        try:
+            for key in keys:
+                self.get(key)
+        except RuntimeError:
+            return False
+        return True
 
 
 def group_is_expected() -> bool:

@@ -15,6 +15,7 @@ from flopsight.core.version import __version__
 from flopsight.reports.charts import BarChart
 from flopsight.reports.document import (
     Block,
+    Command,
     Document,
     Facts,
     Section,
@@ -38,6 +39,7 @@ def render_html(document: Document) -> str:
     environment.filters.update(printable=printable, plotly_figure=plotly_figure)
     environment.tests.update(
         table=lambda block: isinstance(block, Table),
+        command=lambda block: isinstance(block, Command),
         facts=lambda block: isinstance(block, Facts),
         finding=lambda block: isinstance(block, Finding),
     )

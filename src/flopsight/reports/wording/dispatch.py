@@ -9,6 +9,7 @@ from flopsight.reports.results.devices import Devices
 from flopsight.reports.results.fleet import Fleet
 from flopsight.reports.results.flop_count import FlopCount
 from flopsight.reports.results.inference import Fp8Report, Roofline
+from flopsight.reports.results.plan import Plan
 from flopsight.reports.wording import (
     bench,
     comparison,
@@ -16,6 +17,7 @@ from flopsight.reports.wording import (
     fleet,
     flop_count,
     fp8,
+    plan,
     report,
     roofline,
 )
@@ -27,6 +29,8 @@ def build_document(result: Result) -> Document:
             return report.document(result)
         case ComparisonResult():
             return comparison.document(result)
+        case Plan():
+            return plan.document(result)
         case Fleet():
             return fleet.document(result)
         case Roofline():

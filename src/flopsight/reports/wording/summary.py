@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from flopsight.core.finding import Finding
-from flopsight.core.finding_codes import REASONS_FOR_NO_MFU
+from flopsight.core.finding_codes import REASONS_FOR_NO_MFU, Code
 from flopsight.core.quantities import duration, percent, short, speed
 from flopsight.reports.document import Facts, FirstScreen, Paragraph, Section, TextOnly
 from flopsight.reports.report import Report
@@ -54,6 +54,8 @@ def opening_section(report: Report) -> Section:
     rows = []
     if report.verdict.status != "not-judged":
         rows.append(("verdict", report.verdict.brief or report.verdict.message))
+    if report.expected_basis and report.verdict.status != "above-peak":
+        rows.append(("predicted for", report.expected_basis))
     if report.mfu is None and not report.ofu and (reason := _why_no_mfu(report)):
         rows.append(("why", reason.partition(". ")[0].rstrip(".") + "."))
     if report.mfu is not None and report.mfu_range and not (report.totals or report.serving):
@@ -88,7 +90,17 @@ def closing_section(report: Report) -> Section:
     lines = []
     if report.mfu and verdict.status == "not-judged" and not in_findings:
         lines.append(f"Verdict: {verdict.message}")
-    if report.peer_verdict and not verdict.includes_peers:
+    codes = {finding.code for finding in report.findings}
+    band = report.band_verdict
+    if (
+        band
+        and band.band
+        and band != verdict
+        and codes.isdisjoint((Code.ABOVE_BAND, Code.BELOW_BAND))
+    ):
+        lines.append(f"Published: {band.message}")
+    is_said = verdict.includes_peers or not codes.isdisjoint((Code.ABOVE_PEERS, Code.BELOW_PEERS))
+    if report.peer_verdict and not is_said:
         lines.append(f"Peers: {report.peer_verdict.message}")
     return Section(blocks=[TextOnly(Paragraph(line)) for line in lines])
 
@@ -139,8 +151,10 @@ def _main_figures(report: Report) -> list[tuple[str, str]]:
 
 def _full_verdict(report: Report) -> str:
     not_judged = report.verdict.status == "not-judged"
-    if not_judged and report.peer_verdict and report.peers:
+    if not_judged and report.peer_verdict and report.peers and not report.expected_basis:
         verdict = report.peer_verdict.message
+    elif report.expected_basis and report.verdict.status != "above-peak":
+        verdict = f"{report.verdict.message} That is {report.expected_basis}."
     elif not report.mfu:
         verdict = _why_no_mfu(report)
     elif not_judged:

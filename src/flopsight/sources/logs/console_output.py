@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress, pairwise
+from itertools import compress, pairwise, repeat
+from operator import contains
 
 import numpy as np
 
@@ -126,8 +127,8 @@ class FormatReader:
 
     def _parse_step_lines(self, lines: list[str]) -> tuple[Rows, Ints]:
         marker = self.format.marker
-        has_marker = [marker in line for line in lines]
-        indices = np.flatnonzero(np.frombuffer(bytes(has_marker), bool))
+        has_marker = bytes(map(contains, lines, repeat(marker)))
+        indices = np.flatnonzero(np.frombuffer(has_marker, bool))
         rows = parse_fields(self.format.fields, list(compress(lines, has_marker)))
         rows = self.format.derive(rows)
         is_step = np.full(len(indices), row_count(rows) > 0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Literal, NamedTuple
 
 from flopsight.core.finding import Finding
+from flopsight.core.layout import JobSetup
 from flopsight.core.literals import Recompute
 from flopsight.core.model import Model
 
@@ -90,6 +91,8 @@ class LoggedSettings:
     # The share of the layers that stay in bf16, where the others are lowered.
     bf16_layer_share: float | None = None
     pp: int | None = None
+    # The rest of the layout, and the kernels.
+    setup: JobSetup | None = None
 
     seq_len: int | None = None
     # The size of one global step as it was set, and one device's part of it.

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from flopsight.core.arrays import Floats
+from flopsight.core.arrays import Floats, Ints
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
 from flopsight.sources.logs.header import LogHeader
@@ -34,6 +34,7 @@ from flopsight.sources.logs.step_lines import (
 
 # Only so many of the latest bars can still be drawn on.
 _OPEN_BARS = 4
+_FIRST_FRAMES = 200
 # A bar's clock has whole seconds, so two clocks may differ by this much for the same moment.
 _CLOCK_ERROR_S = 2
 # A product of two of the summary's figures, which have four digits, may be this far off.
@@ -180,10 +181,16 @@ class BarSplitter:
         bar.was_interrupted |= not bar.is_finished
 
     def add(self, rows: Rows) -> None:
-        is_break = np.diff(rows["total"]) != 0
-        is_break |= (np.diff(rows["step"]) < 0) | (np.diff(rows["clock"]) < 0)
-        firsts = (np.flatnonzero(is_break) + 1).tolist()
-        for first, end in pairwise([0, *firsts, row_count(rows)]):
+        # The first frames may show which bar the others lie inside.
+        self._add(select_rows(rows, slice(_FIRST_FRAMES)))
+        if row_count(rows) > _FIRST_FRAMES:
+            self._add(select_rows(rows, slice(_FIRST_FRAMES, None)))
+
+    def _add(self, rows: Rows) -> None:
+        open_bars = reversed(self._bars[-_OPEN_BARS:])
+        if training := next((bar for bar in open_bars if bar.was_interrupted), None):
+            rows = _without_inner_bars(rows, training.total)
+        for first, end in pairwise([*_first_frames(rows).tolist(), row_count(rows)]):
             if len(self._bars) > MOST_STARTS:
                 return  # `finish` refuses it, unless the log is of another format.
             frames = select_rows(rows, slice(first, end))
@@ -257,6 +264,41 @@ class BarSplitter:
         start = bar.log.starts[0]
         start.settings = replace(settings, sequences=settings.sequences or _batch(bar, summaries))
         return start
+
+
+def _first_frames(rows: Rows) -> Ints:
+    """The indices of the frames that do not continue the frame before them."""
+    is_break = np.diff(rows["total"]) != 0
+    is_break |= (np.diff(rows["step"]) < 0) | (np.diff(rows["clock"]) < 0)
+    return np.append(0, np.flatnonzero(is_break) + 1)
+
+
+def _without_inner_bars(rows: Rows, outer_total: float) -> Rows:
+    """Replace the bars that lie inside a bar of `outer_total` steps with a mark on its next frame.
+
+    `BarSplitter._bar_of` finds the same one bar at a time, which is too slow for a job that
+    evaluates after every step.
+    """
+    step, clock = rows["step"], rows["clock"]
+    is_outer = rows["total"] == outer_total
+    outer = np.flatnonzero(is_outer)
+    is_interrupted = np.diff(outer) > 1
+    if not is_interrupted.any():
+        return rows
+    # The outer bar's frames on both sides of each interruption.
+    before, after = outer[:-1][is_interrupted], outer[1:][is_interrupted]
+    firsts = _first_frames(rows)
+    drawn_for_s = clock - np.repeat(clock[firsts], np.diff(firsts, append=len(clock)))
+    inner_s = np.maximum.reduceat(drawn_for_s, np.column_stack((before + 1, after)).ravel())[::2]
+    continues = step[after] >= step[before]
+    continues &= clock[after] >= clock[before] + np.maximum(0, inner_s - _CLOCK_ERROR_S)
+    before, after = before[continues], after[continues]
+
+    edges = np.zeros(len(clock), np.int64)
+    edges[before + 1], edges[after] = 1, -1
+    marks = rows["mark"].copy()
+    marks[after] = np.maximum(marks[after], _EVALUATION_MARK)
+    return select_rows({**rows, "mark": marks}, np.cumsum(edges) == 0)
 
 
 def _training_bars(

@@ -30,6 +30,16 @@ _PROSE = re.compile(
     r"| [a-z]{2,20}(?<! of):? [`']?trainable params: \S+ \|\|"
 )
 
+# A sample with no label shows in its sentences: one that leads in to the next line, as in "My run
+# prints this:", and a question, which may be about the line on either side of it.
+_LEAD_IN = re.compile(
+    r"(?:\b(?:I|you|we|my|your|it|this|like|example|prints?|printed|shows?|says?|gives?)"
+    r"|^ *(?:here|see|use|try|add|call))\b[^:]{0,200}: *$",
+    re.IGNORECASE,
+)
+# A program's own question is whether to go on.
+_QUESTION = re.compile(r"[a-z] (?!continue|proceed|resume|overwrite)\w+\? *$")
+
 _SAMPLE_NAMES = "prompt|completion|response|sample|example|instruction|question|answer"
 # These may as well name a setting.
 _WEAKER_NAMES = (
@@ -103,6 +113,9 @@ class _QuoteSplitter:
         # Lines that are indented further than a frame are code, and those under a call may be.
         self._frame_indent = self._call_indent = inf
         self._follows_warning = False
+        # These two are about the last line that was not blank.
+        self._follows_lead_in = False
+        self._last_sure_index: int | None = None
 
     def add(self, line: str) -> None:
         prefix = _LAUNCHER_PREFIX.match(line)
@@ -117,7 +130,29 @@ class _QuoteSplitter:
             self._call_indent = indent if _ASSIGNED_CALL.match(body) else inf
         if _OWN_LINE.match(body):
             self._sample_start = self._fence_start = None
+            self._follows_lead_in = False
+            self._read(line, body)
+            self._last_sure_index = None
+        elif body.strip():
+            self._read_among_sentences(line, body)
+        else:
+            self._read(line, body)
 
+    def _read_among_sentences(self, line: str, body: str) -> None:
+        """Read a line that no logger wrote, and doubt it if a sentence beside it points to it."""
+        end = body[-_LONGEST_SEARCHED:]
+        is_question = "?" in end and bool(_QUESTION.search(end))
+        if is_question and self._last_sure_index is not None:
+            self.sure[self._last_sure_index] = ""
+        index = len(self.sure)
+        self._read(line, body)
+        if self._follows_lead_in:
+            del self.sure[index:]
+        self._last_sure_index = index if index < len(self.sure) else None
+        is_lead_in = end.rstrip().endswith(":") and bool(_LEAD_IN.search(end))
+        self._follows_lead_in = is_question or is_lead_in
+
+    def _read(self, line: str, body: str) -> None:
         if body.count(_FENCE) % 2:
             self._toggle_fence()
         elif self._sample_start is not None and _SAMPLE_END.search(body):

@@ -46,7 +46,7 @@ def read_log(
     layout = find_layout(first, partial(has_known_column, given=columns))
     if is_trainer_state(first):
         log = read_trainer_state(blocks, source)
-    elif layout and (columns or (is_table(first, layout) and not _has_step_lines(first, source))):
+    elif layout and (columns or (is_table(first, layout) and not has_step_lines([first], source))):
         log = read_table_log(blocks, layout, columns, run, source)
     elif columns and not optional_columns:
         name = next(iter(columns.values()))
@@ -68,8 +68,8 @@ def _job_number(text: TextInput) -> str | None:
     return match[0] if match else None
 
 
-def _has_step_lines(block: str, source: str) -> bool:
-    return bool(_try_formats([[block]], source))
+def has_step_lines(blocks: Iterable[str], source: str) -> bool:
+    return any(_try_formats([[block]], source) for block in blocks)
 
 
 def _try_formats(jobs: Iterable[Iterable[str]], source: str) -> list[FormatReader]:

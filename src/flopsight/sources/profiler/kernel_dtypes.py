@@ -6,6 +6,7 @@ the result and the accumulator too, so each library's grammar is read in its own
 
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from flopsight.core.dtypes import BITS
 from flopsight.core.kernel_symbols import parse_kernel_name
@@ -52,6 +53,7 @@ _OPERANDS_FIRST = re.compile(r"cutlass|\bck\b|ck_tile|flash|fmha|att(entio)?n|pr
 _MAY_BE_FP32 = re.compile(r"gem[mv]|grad|conv|dot_kernel")
 
 
+@lru_cache(maxsize=2**14)
 def kernel_dtype(name: str) -> str | None:
     """One of the dtypes of `core.dtypes.BITS`, or None where the name does not say."""
     namespaces, function, arguments = parse_kernel_name(name)

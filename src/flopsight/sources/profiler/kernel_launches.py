@@ -1,12 +1,13 @@
 """Linking each of a trace's kernels to its launch, and so to the operator that made it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from flopsight.core.arrays import Flags, Ints
 from flopsight.core.finding import Finding
-from flopsight.core.kernel_classes import ARITHMETIC
+from flopsight.core.kernel_classes import ARITHMETIC, UNKNOWN
 from flopsight.reports.waterfall_parts import COPIES, GRAPHS
 from flopsight.sources.profiler.collective_names import collective_class
 from flopsight.sources.profiler.graphs import (
@@ -23,8 +24,9 @@ from flopsight.sources.profiler.kernel_kinds import (
     kinds_of,
 )
 from flopsight.sources.profiler.kernel_table import KINDS, KernelTable, OperatorCalls
+from flopsight.sources.profiler.operators.calls import OperatorCost
 from flopsight.sources.profiler.replays import link_replays
-from flopsight.sources.profiler.trace import EventTable, Tag, Trace
+from flopsight.sources.profiler.trace import CompiledCalls, EventArgs, EventTable, Tag, Trace
 
 _HOST_COLLECTIVE = r"(gloo|mpi|ucc):\w"
 _HOST_WORK = (
@@ -56,12 +58,39 @@ def device_kernels(
         is_recompute=host.is_recompute(positions),
         is_leaf=np.zeros(len(events), bool),
     )
+    if trace.compiled:
+        return _with_compiled_calls(kernels, trace.compiled, trace.names), []
     is_optimizer = host.is_in_optimizer(launch_start, launch_thread)
     findings = link_replays(kernels, trace, host, captures, is_optimizer) if captures else []
     classify_by_operator(kernels, classify)
     classify_collectives(kernels, trace, host, positions)
     classify_as_optimizer(kernels, is_optimizer)
     return kernels, findings
+
+
+def _with_compiled_calls(
+    kernels: KernelTable, compiled: CompiledCalls, names: list[str]
+) -> KernelTable:
+    """A kernel has its operation's class, and keeps its own where that is not known."""
+    operations = compiled.operations
+    calls = OperatorCalls(
+        name=len(names) + compiled.operation,
+        args=1 + compiled.operation,
+        all_names=[*names, *(each.name for each in operations)],
+        all_args=[EventArgs()],
+        costs=[OperatorCost(), *(each.cost for each in operations)],
+    )
+    operation = take(compiled.operation, compiled.call)
+    kinds = np.array([KINDS.index(each.kind) for each in operations], np.int8)
+    kind = take(kinds, operation, KINDS.index(UNKNOWN))
+    is_recompute = np.array([each.is_recompute for each in operations], bool)
+    return replace(
+        kernels,
+        kind=np.where(kind == KINDS.index(UNKNOWN), kernels.kind, kind).astype(np.int8),
+        calls=calls,
+        call=compiled.call,
+        is_recompute=take(is_recompute, operation, False),
+    )
 
 
 def _launch_rows(events: EventTable, runtime: EventTable) -> Ints:

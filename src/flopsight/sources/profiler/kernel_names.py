@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import translate
-from functools import cache
+from functools import cache, lru_cache
 from glob import escape
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class KernelClassifier:
         return built_in_class(name)
 
 
+@lru_cache(maxsize=2**14)
 def built_in_class(name: str) -> str:
     namespaces, function, _ = parse_kernel_name(name)
     phrases = _phrases(function)

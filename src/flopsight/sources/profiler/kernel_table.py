@@ -12,6 +12,7 @@ from flopsight.sources.profiler.graphs import (
     CapturedCall,
 )
 from flopsight.sources.profiler.host import HostTimeline
+from flopsight.sources.profiler.operators.calls import OperatorCost
 from flopsight.sources.profiler.trace import EventArgs, EventTable, Trace
 
 KINDS = (*CLASSES, COPIES, GRAPHS, UNKNOWN)
@@ -22,13 +23,15 @@ MAY_COMPUTE = (*ARITHMETIC, GRAPHS, UNKNOWN)
 class OperatorCalls:
     """The calls that kernels belong to: the host's operators, and then those of replayed graphs.
 
-    A call's `name` is an index into `all_names`, and its `args` one into `all_args`.
+    A call's `name` is an index into `all_names`, and its `args` one into `all_args`. Where a
+    compiler has given the `costs`, it is one into those too.
     """
 
     name: Ints
     args: Ints
     all_names: list[str]
     all_args: list[EventArgs]
+    costs: list[OperatorCost] | None = None
 
     @classmethod
     def of(cls, trace: Trace) -> "OperatorCalls":

@@ -65,7 +65,7 @@ def read_traces(path: Path) -> Iterator[Trace]:
         cut_note = ", and its end is missing" if stream.cut else ""
         raise InputError(
             f"{path} has no PyTorch operator and no kernel{cut_note}. Give a trace in which "
-            "torch.profiler was active for a step."
+            "torch.profiler was active for a step. Of a JAX profile, give the .xplane.pb file."
         )
     findings = _damage_findings(stream, builder.dropped, path)
     unread_device: tuple[str, ...] = ()

@@ -37,6 +37,9 @@ class Signatures:
             divmod(code, len(kernels.calls.all_names)) for code in codes.tolist()
         ]
         arithmetic = np.flatnonzero(np.bincount(self.of_kernel[kernels.is_kind(*ARITHMETIC)]))
+        if known := kernels.calls.costs:
+            self.costs = {key: known[self._keys[key][0]] for key in arithmetic.tolist()}
+            return
         recorded = {
             signature: self._decode(*self._keys[signature])
             for signature in arithmetic.tolist()
@@ -58,6 +61,8 @@ class Signatures:
         """The cost of any signature. One that is no arithmetic has bytes alone."""
         if signature in self.costs:
             return self.costs[signature]
+        if known := self._kernels.calls.costs:
+            return known[self._keys[signature][0]]
         return operator_flops.cost(self._decode(*self._keys[signature]), {})
 
     def _decode(self, args: int, name: int) -> RecordedCall:

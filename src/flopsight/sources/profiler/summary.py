@@ -142,7 +142,11 @@ def summarise(
     part_s = np.bincount(_parts(kernels), owned_ns, len(_PARTS)) / 1e9
 
     has_whole_steps = window.steps == window.step.max() + 1 and not window.basis.usual_step_s
-    traits = job_traits(trace.names)
+    traits, compiled = job_traits(trace.names), trace.compiled
+    backward = _has_backward(host, kernels, traits)
+    if compiled and compiled.operations:
+        traits |= {Trait.XLA, Trait.COMPILED}
+        backward = any(each.is_backward for each in compiled.operations) or backward
     blind = not on_device and (bool(trace.unread_device) or _launches_kernels(trace, host))
     return TraceSummary(
         source=trace.source,
@@ -151,12 +155,13 @@ def summarise(
         card=trace.card if on_device else None,
         gpu_usage=trace.gpu_samples.usage(window.start, window.end) if trace.gpu_samples else None,
         group_sizes=trace.group_sizes,
-        on_device=on_device,
+        on_device=on_device and not (compiled and compiled.on_cpu),
         cut=trace.cut,
         blind=blind,
-        backward=_has_backward(host, kernels, traits),
+        backward=backward,
         traits=traits,
-        has_shapes=any(args.dims for args in kernels.calls.all_args),
+        has_shapes=any(args.dims for args in kernels.calls.all_args)
+        or any(cost.shapes for cost in kernels.calls.costs or ()),
         how_to_record_shapes=trace.how_to_record_shapes,
         window=window.name,
         steps=window.steps,

@@ -13,6 +13,7 @@ import numpy as np
 from flopsight.core.arrays import Ints
 from flopsight.core.finding import Finding
 from flopsight.sources.profiler.gpu_samples import GpuSamples
+from flopsight.sources.profiler.operators.calls import OperatorCost
 from flopsight.sources.profiler.profile import Card
 
 # A process that does less than this share of its work on a device has only touched it.
@@ -91,6 +92,28 @@ class EventArgs(NamedTuple):
     kernel: str = ""
 
 
+class CompiledOperation(NamedTuple):
+    """An operation of a compiled program. `kind` is its kernels' class, if the program shows it."""
+
+    name: str
+    kind: str
+    cost: OperatorCost
+    is_recompute: bool = False
+    is_backward: bool = False
+
+
+class CompiledCalls(NamedTuple):
+    """What a compiler says of a device's events, where no operator on the host launches them.
+
+    `operation` has each call's index into `operations`, and `call` has each event's call, or -1.
+    """
+
+    operations: list[CompiledOperation]
+    operation: Ints
+    call: Ints
+    on_cpu: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trace:
     """One device's kernels and copies, with what its process did on the host meanwhile.
@@ -107,6 +130,7 @@ class Trace:
     are_steps_guessed: bool = False  # The steps' marks are ranges that only look like steps.
     modules: EventTable = field(default_factory=EventTable.empty)
     frames: EventTable = field(default_factory=EventTable.empty)  # Python's calls.
+    compiled: CompiledCalls | None = None  # Its device events are in order of start.
     names: list[str]
     args: list[EventArgs]
     rank: int = 0

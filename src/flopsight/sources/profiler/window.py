@@ -94,12 +94,12 @@ def _window_of_steps(
         window = window._replace(basis=window.basis._replace(is_marked=True, is_guessed=is_guessed))
     if window and len(trace.device_events):
         window = without_edge_gaps(window, kernels)
-    if window and has_optimizer and not is_guessed:
+    if window and has_optimizer and not (is_guessed or trace.compiled):
         window = with_warm_up_named(window, kernels)
     if not len(trace.device_events):
         return window or whole
 
-    if window:
+    if window and not trace.compiled:
         window = _checked_against_period(window, kernels, is_named=bool(step_name))
     window = window or _with_inferred_steps(without_edge_gaps(whole, kernels), kernels)
     if not window.basis.is_guessed:

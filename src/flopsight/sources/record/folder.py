@@ -18,6 +18,8 @@ from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.sources.record.format import has_end, read_rank
 
 TRACE_SUFFIX = ".pt.trace.json.gz"
+XPLANE_SUFFIX = ".xplane.pb"
+_PROFILE_SUFFIXES = (TRACE_SUFFIX, XPLANE_SUFFIX)
 _RUN = re.compile(r"run-(\d+)")
 _FILE = re.compile(rf"attempt-(\d+)\.rank-(\d+)\.jsonl{COMPRESSED_SUFFIX}")
 
@@ -56,19 +58,20 @@ def is_named_as_record(path: Path) -> bool:
 
 def is_profile(path: Path) -> bool:
     """Whether this is a trace that was saved beside its record."""
-    if not path.name.endswith(TRACE_SUFFIX):
+    if not path.name.endswith(_PROFILE_SUFFIXES):
         return False
     record = _record_of(path)
     return record.exists() or any(path.parent.glob(f"{glob.escape(record.name)}.*"))
 
 
-def _profile_of(record: Path) -> Path:
+def _profiles_of(record: Path) -> list[Path]:
     plain = record.with_suffix("") if record.stem.endswith(".jsonl") else record
-    return plain.with_suffix(TRACE_SUFFIX)
+    return [plain.with_suffix(suffix) for suffix in _PROFILE_SUFFIXES]
 
 
 def _record_of(profile: Path) -> Path:
-    return profile.with_name(profile.name.removesuffix(TRACE_SUFFIX) + ".jsonl")
+    stem = profile.name.removesuffix(TRACE_SUFFIX).removesuffix(XPLANE_SUFFIX)
+    return profile.with_name(f"{stem}.jsonl")
 
 
 def latest_profiles(record: Record) -> list[Path]:
@@ -157,7 +160,7 @@ def open_record(paths: Sequence[Path]) -> Record:
             if not other.samefile(path):
                 raise _different_runs(other, path)
     ordered = [[ranks[rank] for rank in sorted(ranks)] for _, ranks in sorted(attempts.items())]
-    profiles = (_profile_of(path) for files in ordered for path in files)
+    profiles = (each for files in ordered for path in files for each in _profiles_of(path))
     return Record(
         source=display_name(ordered[0][0].parent),
         attempts=[partial(_read_attempt, files) for files in ordered],

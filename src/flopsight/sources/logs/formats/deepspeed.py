@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from flopsight.core.finding_codes import Code
+from flopsight.core.layout import AttentionKernel, JobSetup
 from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
@@ -27,6 +28,12 @@ _DEGREES = (
         "context_parallel_size",
     ),
 )
+_ATTENTION_KERNELS: dict[str, AttentionKernel] = {
+    "eager": "eager",
+    "flash_attention_2": "flash2",
+    "flash_attention_3": "flash3",
+    "flash_attention_4": "flash4",
+}
 
 
 def ranks_with_one_batch(header: LogHeader) -> int:
@@ -48,7 +55,27 @@ def describe(header: LogHeader) -> LoggedSettings:
         seq_len=header.size("max_seq_len"),
         sequences=header.size("train_batch_size") or header.find_int(TRAINERS_BATCH),
         micro_batch=header.size("train_micro_batch_size_per_gpu") or device_batch,
+        setup=_setup(header),
     )
+
+
+def _setup(header: LogHeader) -> JobSetup | None:
+    """DeepSpeed's stage, and the options of the Hugging Face Trainer that run with it or alone."""
+    stage = (
+        header.value("zero_optimization_stage") or header.find_text(r"--zero_stage[ =](\d)") or ""
+    )
+    sharding = (header.value("fsdp") or "").lower()
+    zero = int(stage) if stage in ("0", "1", "2", "3") else None
+    if "shard" in sharding and "no_shard" not in sharding:
+        zero = 2 if "grad_op" in sharding else 3
+    kernel = header.value("attn_implementation", "_attn_implementation") or ""
+    setup = JobSetup(
+        zero=zero,
+        framework="deepspeed" if stage else None,
+        attention=_ATTENTION_KERNELS.get(kernel),
+        fused_kernels=any(map(header.flag, ("use_liger_kernel", "torch_compile"))) or None,
+    )
+    return None if setup == JobSetup() else setup
 
 
 def _describe_pipeline(header: LogHeader) -> LoggedSettings:

@@ -12,6 +12,7 @@ from flopsight.core.quantities import short
 from flopsight.counting.config import MAX_LAYERS
 from flopsight.counting.shapes import LatentAttentionSizes, from_shapes
 from flopsight.sources.logs import signs
+from flopsight.sources.logs.formats.megatron_layout import read_setup
 from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import LoggedSettings
 
@@ -45,7 +46,7 @@ _SIZE_TOLERANCE = 0.03
 
 
 def describe(header: LogHeader) -> LoggedSettings:
-    devices = header.find_int(r"using world size: (\d+)")
+    devices = header.find_int(r"using world size: (\d+)", r" world_size \.{3,} (\d+)")
     sequences = header.size("global_batch_size", "train_batch_size")
     if not sequences and devices and (replica_batch := header.size("batch_size")):
         sequences = replica_batch * devices // (header.size("model_parallel_size") or 1)
@@ -69,6 +70,7 @@ def describe(header: LogHeader) -> LoggedSettings:
         sequences=sequences,
         micro_batch=header.size("micro_batch_size", "train_micro_batch_size_per_gpu"),
         pp=header.size("pipeline_model_parallel_size"),
+        setup=read_setup(header),
     )
 
 

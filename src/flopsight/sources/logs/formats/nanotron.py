@@ -8,6 +8,7 @@ import numpy as np
 
 from flopsight.core.arrays import Floats
 from flopsight.core.errors import InputError
+from flopsight.core.layout import JobSetup
 from flopsight.core.model import Model
 from flopsight.counting.shapes import from_shapes
 from flopsight.sources.logs.header import LogHeader
@@ -40,6 +41,18 @@ def describe(header: LogHeader) -> LoggedSettings:
         seq_len=header.size("sequence_length"),
         micro_batch=header.size("micro_batch_size"),
         pp=degrees[2],
+        setup=_setup(header),
+    )
+
+
+def _setup(header: LogHeader) -> JobSetup | None:
+    if not (tp := header.size("tp")):
+        return None
+    return JobSetup(
+        tp=tp,
+        cp=header.size("context_parallel_size"),
+        zero=header.size("zero_stage") or (0 if header.mentions("zero_stage") else None),
+        sequence_parallel=False if header.lines_with("LinearMode.ALL_REDUCE") else None,
     )
 
 

@@ -7,6 +7,7 @@ from flopsight.core.dtypes import known_dtype
 from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.shapes import from_shapes
+from flopsight.sources.logs.formats.megatron_layout import read_setup
 from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
@@ -31,6 +32,7 @@ def describe(header: LogHeader) -> LoggedSettings:
         sequences=header.size("train_batch_size"),
         micro_batch=header.size("train_micro_batch_size_per_gpu"),
         pp=header.size("pipe_parallel_size"),
+        setup=read_setup(header),
     )
 
 

@@ -3,6 +3,7 @@
 import re
 from math import prod
 
+from flopsight.core.layout import JobSetup
 from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import (
@@ -41,7 +42,35 @@ def describe(header: LogHeader) -> LoggedSettings:
         tokens=header.find_int(r"DP rank, (\d+) tokens per train step"),
         micro_batch=header.find_int(r"local batch size (\d+)"),
         pp=int(degrees.get("pp", 0)) or None,
+        setup=_setup(header, degrees),
         peak=header.find_float(rf"Peak FLOPS used for computing MFU: {NUMBER}"),
+    )
+
+
+def _setup(header: LogHeader, printed: dict[str, str]) -> JobSetup | None:
+    """Older releases print only the mesh, which has the dimensions that are over 1."""
+    if not printed:
+        mesh = header.find_text(r"-D device mesh with (\[.*)") or ""
+        names, sizes = re.findall(r"'(\w+)'", mesh), re.findall(r"\b\d{1,7}\b", mesh)
+        printed = dict(zip(names, sizes, strict=False))
+    if not printed:
+        return None
+    tp, pp, cp, ep = (max(1, int(printed.get(name, 1))) for name in ("tp", "pp", "cp", "ep"))
+    is_replicated = int(printed.get("dp_replicate", 1)) > 1 and int(printed.get("dp_shard", 1)) == 1
+    is_compiled = bool(header.lines_with("Compiling each"))
+    says_what_it_applies = bool(header.lines_with("activation checkpointing"))
+    is_selective = re.search(r"Applied '?selective", header.text, re.IGNORECASE)
+    return JobSetup(
+        tp=tp,
+        pp=pp,
+        cp=cp,
+        ep=ep,
+        zero=0 if is_replicated else 3,
+        # A pipeline cuts the local batch up, by default into single sequences.
+        micro_batch=1 if pp > 1 else None,
+        recompute="selective-op" if is_selective else None,
+        fused_kernels=is_compiled if says_what_it_applies else None,
+        tp_overlap=bool(header.lines_with("Async T")) or None,
     )
 
 

@@ -92,12 +92,12 @@ def count_flops(
     if convention:
         formula = _formula(ledger, counts, convention)
         recomputed = ledger.recompute_flops(convention, counts)
-        if recomputed is None:
-            findings.append(_NO_HFU)
-        else:
+        if recomputed is not None:
             hardware_flops = (
                 by_convention[convention] + recomputed + (apply_rates(repeated, counts) or 0)
             )
+        elif ledger.recompute != "unknown":
+            findings.append(_NO_HFU)
     return FlopTotals(
         counts=counts,
         by_convention=by_convention,

@@ -1,0 +1,183 @@
+"""The verdict on a training run: against the MFU that the planner expects of it."""
+
+from dataclasses import replace
+
+from flopsight.analysis.planned_run import PlannedRun, find_device
+from flopsight.analysis.run import Run
+from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding_codes import Code
+from flopsight.core.quantities import percent, speed
+from flopsight.planner import interval
+from flopsight.planner.chip import describe_chip
+from flopsight.planner.search import LayoutSearch
+from flopsight.planner.step_time import StepTimer
+from flopsight.reports.report import Report, Verdict, VerdictStatus
+
+# These judge by other people's runs, whatever the layout. Beside a prediction they only inform.
+_PUBLISHED_CODES = (Code.ABOVE_BAND, Code.BELOW_BAND, Code.ABOVE_PEERS, Code.BELOW_PEERS)
+_LEAST_WORTHWHILE_SPEEDUP = 1.2
+_LEAST_NAMED_SHARE = 0.05
+# Well-tuned training reaches over the first share of the rate of large matmuls.
+_NEAR_MATMUL_RATE, _FAR_BELOW_MATMUL_RATE = 0.45, 0.2
+
+
+def attach_expectation(report: Report, run: Run, planned: PlannedRun) -> Report:
+    """The report with `expected_mfu`, and with the verdict by that."""
+    peak = report.peak_flops_per_s
+    assert peak
+    trial = planned.trial
+    parts = StepTimer(planned.job).parts(trial.layout)
+    width = interval.half_width(planned.job, parts, is_shape_assumed=planned.is_shape_assumed)
+    fastest_s, slowest_s = interval.step_range_s(trial.step_s, width)
+    report = replace(
+        report,
+        expected_mfu=(planned.mfu_at(slowest_s, peak), planned.mfu_at(fastest_s, peak)),
+        expected_layout=trial.layout.to_dict(),
+        expected_basis=_basis(planned),
+    )
+    if report.verdict.status == "above-peak":
+        return report
+
+    verdict = _verdict(report, planned)
+    findings = [
+        replace(finding, severity="info") if finding.code in _PUBLISHED_CODES else finding
+        for finding in report.findings
+    ]
+    is_doubted = any(finding.code == Code.IMPLAUSIBLY_LOW for finding in findings)
+    if not is_doubted:
+        findings += _findings(verdict, run, planned, peak)
+    return replace(report, verdict=verdict, findings=by_severity(findings))
+
+
+def _basis(planned: PlannedRun) -> str:
+    job = planned.job
+    basis = f"{planned.trial.layout.describe()}, in {job.framework.name}"
+    if planned.assumptions:
+        basis += f"; assumed: {', '.join(planned.assumptions)}"
+    return basis
+
+
+def _verdict(report: Report, planned: PlannedRun) -> Verdict:
+    assert report.expected_mfu
+    low, high = report.expected_mfu
+    least, most = report.mfu_range or (0, None)
+    figure = f"At least {percent(least)}"
+    if report.mfu is not None:
+        least = most = report.mfu
+        figure = percent(report.mfu)
+    elif most is not None:
+        figure = f"{percent(least)} to {percent(most)}"
+    whose = "its layout" if planned.is_layout_known else "the best layout"
+    expected = f"the {percent(low)} to {percent(high)} that {whose} should reach"
+
+    status: VerdictStatus
+    if most is not None and most < low:
+        side, status = "below", "below-expected"
+    elif least > high:
+        side, status = "above", "above-expected"
+    elif least >= low:
+        side, status = "within" if most and most <= high else "at or above", "within-expected"
+    else:
+        side, status = "too wide a range to set against", "not-judged"
+    return Verdict(
+        status=status,
+        message=f"{figure} by {report.convention} is {side} {expected}.",
+        convention=report.convention,
+        band=(low, high),
+    )
+
+
+def _findings(verdict: Verdict, run: Run, planned: PlannedRun, peak: float) -> list[Finding]:
+    findings = []
+    if verdict.status == "below-expected":
+        findings.append(_below_expected(run, planned))
+    elif verdict.status == "above-expected":
+        findings.append(
+            Code.ABOVE_EXPECTED.info(
+                message="One run in ten is this fast. So is one with a short timer or a generous "
+                "token count.",
+                action="Check that the step time includes the data loader and the optimizer, and "
+                "that padding is not counted as tokens.",
+            )
+        )
+    if planned.is_layout_known and not planned.is_shape_assumed:
+        findings += _faster_layout(planned, peak)
+    return findings
+
+
+def _below_expected(run: Run, planned: PlannedRun) -> Finding:
+    from flopsight.planner.causes import likely_causes
+    from flopsight.planner.unchecked import untimed_parts
+
+    causes = []
+    if (run.speed.padding_share or 0) > _LEAST_NAMED_SHARE:
+        causes.append(f"padding, which is {percent(run.speed.padding_share or 0)} of the batch")
+    for lost in run.totals.lost_time if run.totals else ():
+        if lost.name == "data" and lost.share > _LEAST_NAMED_SHARE:
+            causes.append("the wait for data")
+    if run.stragglers:
+        causes.append(f"rank {run.stragglers[0].rank}, which is slow")
+    action = "Record a profile with `flopsight run --profile 3`, which shows where the time goes."
+    if run.evidence and run.evidence.profile:
+        action = "Start with the waterfall's largest loss."
+    if planned.is_layout_known:
+        causes += likely_causes(planned.job, planned.trial)
+    else:
+        causes.append("a slower layout than the best")
+        action = f"Give --tp, --pp and --micro-batch to be judged by the job's own. {action}"
+    if len(causes) < 2 and planned.job.num_devices == 1:
+        causes.append("the data loader, or a device that is throttled or shared")
+    elif len(causes) < 2:
+        causes.append("the data loader, a slow network or a slow rank")
+    message = "Nine in ten such runs should be faster."
+    if untimed := untimed_parts(planned.job, planned.trial.layout):
+        message = f"It is slower than predicted, though no measured run has tested {untimed[0]}."
+    message += f" Likely causes: {'; '.join(causes)}."
+    return Code.BELOW_EXPECTED.warning(message, action)
+
+
+def _faster_layout(planned: PlannedRun, peak: float) -> list[Finding]:
+    best = LayoutSearch(planned.job, planned.setup.without_layout()).fastest()
+    # A run that does not fit by our count has a way to save memory that the search lacks.
+    if best is None or planned.trial.fits == "no":
+        return []
+    speedup = planned.trial.step_s / best.step_s
+    if speedup < _LEAST_WORTHWHILE_SPEEDUP:
+        return []
+    finding = Code.FASTER_LAYOUT.info(
+        message=f"With {best.layout.describe()}, the same devices should be {speedup:.1f} times as "
+        f"fast, at an MFU of about {planned.mfu_at(best.step_s, peak):.0%}.",
+        action="Give the same input to `flopsight plan`, which ranks each change by its gain.",
+    )
+    return [finding]
+
+
+def attach_matmul_verdict(report: Report, run: Run) -> Report:
+    """A training run that nothing else can judge, set against the rate of large matmuls."""
+    job_rate = report.model_flops_per_s_per_device
+    is_training = report.phase in ("train", "unknown") and not run.roofline
+    if report.verdict.status != "not-judged" or not (is_training and report.mfu and job_rate):
+        return report
+    rate, whose = report.sustained_peak_flops_per_s, "sustain"
+    if not rate and report.peak_basis == "measured":
+        rate, whose = report.peak_flops_per_s, "are measured to reach"
+    device = None if rate else find_device(run)
+    if device and report.dtype and report.dtype in device.peak_flops_per_s:
+        rate, whose = describe_chip(device, report.dtype, "te").flops_per_s, "should sustain"
+    if not rate:
+        return report
+
+    share = job_rate / rate
+    status: VerdictStatus
+    if share >= _NEAR_MATMUL_RATE:
+        status, judgement = "near-ceiling", "as well-tuned training is"
+    elif share >= _FAR_BELOW_MATMUL_RATE:
+        status, judgement = "under-ceiling", "so there is room to gain"
+    else:
+        status, judgement = "below-ceiling", "so most of the time goes elsewhere"
+    message = (
+        f"{percent(report.mfu)} by {report.convention} is {percent(share)} of the {speed(rate)} "
+        f"that large matmuls {whose} here, {judgement}."
+    )
+    verdict = Verdict(status=status, message=message, convention=report.convention)
+    return replace(report, verdict=verdict)

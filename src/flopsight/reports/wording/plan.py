@@ -1,0 +1,236 @@
+"""A plan's document: its best layouts, what would change a run, and what the plan rests on."""
+
+from collections.abc import Iterator, Sequence
+
+from flopsight.core.quantities import duration, gibibytes, percent, plural, short, si
+from flopsight.reports.charts import Axis, ChartSeries, LineChart, percent_axis
+from flopsight.reports.document import (
+    Command,
+    Document,
+    Facts,
+    FirstScreen,
+    Paragraph,
+    Placement,
+    Row,
+    Section,
+    SectionBlock,
+    Table,
+)
+from flopsight.reports.results.breakdown import Breakdown
+from flopsight.reports.results.plan import Change, Plan, PlannedLayout, TriedLayout
+from flopsight.reports.wording.breakdown import waterfall_section
+from flopsight.reports.wording.findings import findings_section, top_findings
+
+_FIT_LABELS = {"yes": "fits", "tight": "tight", "no": "does not fit"}
+# The chart leaves out layouts that need over this many times a device's memory.
+_MOST_CHARTED_CAPACITY = 3
+
+
+def document(plan: Plan) -> Document:
+    best = plan.layouts[0]
+    first_screen = FirstScreen(
+        title=f"A plan for {plan.model or 'the model'} on {_devices(plan)}",
+        figures=[
+            ("MFU", percent(best.mfu)),
+            ("a step", duration(best.step_time_s)),
+            ("on the fullest device", gibibytes(best.memory_bytes)),
+        ],
+        basis=f"Predicted, by {plan.convention}. Eight runs in ten should lie in the range.",
+        verdict=f"{best.description}: {_mfu_range(best)}. {_comparison(plan)}".strip(),
+        findings=top_findings(plan.findings),
+        findings_title="Look at first",
+    )
+    sections = [
+        Section("The job", [Facts(list(_job_rows(plan)))], placement=Placement.BOTTOM),
+        _layouts_section(plan),
+        _changes_section(plan),
+        _memory_section(plan),
+        waterfall_section(
+            Breakdown(waterfall=best.waterfall, window="steps", window_s=best.step_time_s)
+        )._replace(placement=Placement.MIDDLE),
+        _scaling_section(plan),
+        _flags_section(plan),
+        _limits_section(plan),
+        findings_section(plan.findings, first_screen),
+    ]
+    return Document(_headline(plan), first_screen, sections)
+
+
+def _devices(plan: Plan) -> str:
+    return f"{plan.num_devices:,} × {plan.device}"
+
+
+def _mfu_range(layout: PlannedLayout) -> str:
+    return " to ".join(map(percent, layout.mfu_range))
+
+
+def _headline(plan: Plan) -> str:
+    best = plan.layouts[0]
+    headline = f"MFU {percent(best.mfu)} by {plan.convention} ({_mfu_range(best)})"
+    headline += f"   {duration(best.step_time_s)} a step"
+    return headline if best.fits == "yes" else f"{headline}   {_FIT_LABELS[best.fits]}"
+
+
+def _comparison(plan: Plan) -> str:
+    if plan.current is None:
+        return ""
+    speedup = plan.layouts[0].tokens_per_s / plan.current.tokens_per_s
+    return f"That is {speedup:.2f} times the run's tokens a second."
+
+
+def _job_rows(plan: Plan) -> Iterator[Row]:
+    size = f"{short(plan.params)} parameters" if plan.params else None
+    yield "model", ", ".join(filter(None, (plan.model, size)))
+    yield "batch", f"{plural(plan.global_batch, 'sequence')} of {plan.seq_len:,} tokens"
+    nodes = ""
+    if plan.num_devices > plan.devices_per_node:
+        network = si(plan.network_bytes_per_s, "B/s")
+        nodes = f", in nodes of {plan.devices_per_node} with a network rated {network} each"
+    yield "devices", f"{_devices(plan)}{nodes}"
+    yield "software", f"{plan.framework}, {plan.dtype}, attention by {plan.attention}"
+    if plan.current and plan.slowdown:
+        current = plan.current
+        yield (
+            "the run",
+            f"{plan.calibrated_on}: {current.description}. Its {duration(current.step_time_s)} a "
+            f"step (MFU {percent(current.mfu)}) is {plan.slowdown:.2f} times what was predicted, "
+            "and the plan is calibrated to that.",
+        )
+
+
+def _layouts_section(plan: Plan) -> Section:
+    rows = [
+        [
+            layout.description,
+            duration(layout.step_time_s),
+            " to ".join(f"{seconds:.3g}" for seconds in layout.step_time_range_s),
+            percent(layout.mfu),
+            gibibytes(layout.memory_bytes),
+            layout.fits,
+        ]
+        for layout in plan.layouts
+    ]
+    title = "best layouts" if len(rows) > 1 else "layout"
+    table = Table([title, "step", "80% range, s", "MFU", "memory", "fits"], rows)
+    rejected = [("faster, but", f"{each.description} {each.reason}") for each in plan.rejected]
+    blocks: list[SectionBlock] = [table, Facts(rejected)]
+    if comparison := _comparison(plan):
+        blocks.insert(1, Facts([("the best", comparison.removeprefix("That is "))]))
+    return Section(title.capitalize(), blocks, placement=Placement.TOP)
+
+
+def _changes_section(plan: Plan) -> Section:
+    if plan.current is None:
+        return Section()
+    title = "One change to the run"
+    if not plan.changes:
+        return Section(title, [Paragraph("No single change should gain 1%.")])
+    rows = [
+        [
+            change.description,
+            _gain(change),
+            duration(change.step_time_s),
+            percent(change.mfu),
+            gibibytes(change.memory_bytes),
+            change.fits,
+        ]
+        for change in plan.changes
+    ]
+    table = Table([title.lower(), "speed", "step", "MFU", "memory", "fits"], rows)
+    note = "Each is alone, at the same global batch. Another dtype's MFU is of its own peak."
+    if any(" to " in row[1] for row in rows):
+        note += " A range depends on why the run is slow, which a profile would show."
+    return Section(title, [table], note, placement=Placement.TOP)
+
+
+def _gain(change: Change) -> str:
+    least, most = change.speedup_range
+    return f"{least:.2f} to {most:.2f}×" if most > 1.1 * least else f"{change.speedup:.2f}×"
+
+
+def _memory_section(plan: Plan) -> Section:
+    best = plan.layouts[0]
+    memory = best.memory
+    sizes = {
+        "weights": memory.weights_bytes,
+        "gradients": memory.gradients_bytes,
+        "optimizer": memory.optimizer_bytes,
+        "activations": memory.activations_bytes,
+        "logits": memory.logits_bytes,
+        "buffers": memory.buffers_bytes,
+    }
+    parts = " + ".join(f"{size / 2**30:,.1f} {name}" for name, size in sizes.items() if size)
+    stage = f", on stage {memory.stage}" if best.pp > 1 else ""
+    capacity = f" of {gibibytes(plan.capacity_bytes)}" if plan.capacity_bytes else ""
+    rows = [
+        ("allocated", f"{gibibytes(best.memory_bytes)} = {parts}{stage}"),
+        ("reserved", f"{gibibytes(memory.reserved_bytes)}, with the allocator's cache"),
+        ("nvidia-smi", f"{gibibytes(memory.used_bytes)}{capacity}"),
+    ]
+    note = f"The {plural(len(plan.tried), 'layout')} that the search tried, and the best's memory."
+    chart = _memory_chart(plan) if len(plan.tried) > 1 else None
+    return Section("Memory against speed", [Facts(rows)], note if chart else "", chart)
+
+
+def _memory_chart(plan: Plan) -> LineChart:
+    most_bytes = _MOST_CHARTED_CAPACITY * (plan.capacity_bytes or float("inf"))
+    groups: dict[str, Sequence[TriedLayout]] = {
+        label: [t for t in plan.tried if t.fits == fit and t.memory_bytes <= most_bytes]
+        for fit, label in _FIT_LABELS.items()
+    }
+    groups["best"] = plan.layouts
+    series = [
+        ChartSeries(
+            label,
+            [layout.memory_bytes / 2**30 for layout in layouts],
+            [layout.mfu for layout in layouts],
+            "markers",
+            [layout.description for layout in layouts],
+            hollow=[label != "best"] * len(layouts),
+        )
+        for label, layouts in groups.items()
+        if layouts
+    ]
+    x_axis = Axis("GiB allocated on the fullest device", from_zero=True)
+    return LineChart("Memory against speed", series, x_axis, percent_axis("MFU"))
+
+
+def _scaling_section(plan: Plan) -> Section:
+    if not plan.scaling:
+        return Section()
+    rows = [
+        [
+            f"{point.num_devices:,}",
+            duration(point.step_time_s),
+            percent(point.mfu),
+            "-" if point.speedup is None else f"{point.speedup:.2f}×",
+        ]
+        for point in plan.scaling
+    ]
+    if plan.most_useful_devices == plan.scaling[-1].num_devices:
+        most = plural(plan.scaling[-1].num_devices, "device")
+        advice = f"This global batch does not divide among twice as many as {most}."
+    elif plan.most_useful_devices:
+        advice = (
+            f"At this global batch, more than {plural(plan.most_useful_devices, 'device')} stop "
+            "paying: twice as many are not 1.5 times as fast."
+        )
+    else:
+        advice = f"More devices still pay at {plan.scaling[-1].num_devices:,}."
+    table = Table(["devices", "best step", "MFU", "speed over half as many"], rows)
+    blocks = [table] if len(rows) > 1 else []
+    return Section("More devices", [*blocks, Paragraph(advice)])
+
+
+def _flags_section(plan: Plan) -> Section:
+    blocks = [Command(framework, text.splitlines()) for framework, text in plan.flags.items()]
+    return Section("Setting the best layout", blocks)
+
+
+def _limits_section(plan: Plan) -> Section:
+    rows = []
+    if plan.assumptions:
+        rows.append(("assumed", "; ".join(plan.assumptions)))
+    if plan.unchecked:
+        rows.append(("unchecked", f"No measured run has tested {'; '.join(plan.unchecked)}."))
+    return Section("What the plan rests on", [Facts(rows)], placement=Placement.BOTTOM)
