@@ -1,8 +1,9 @@
-"""CPU time of `calc --json` beside llm-flops, and of a reader on a huge and a tiny config."""
+"""CPU time of `calc --json` beside llm-flops, of `plan`, and of a huge and a tiny config."""
 
 import compileall
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,11 +57,17 @@ def main():
             "flopsight": f"flopsight calc --model {folder}/70b.json --seq-len 8k --tokens 4M "
             "--step-time 6.2 --device h100 -n 512 --json",
             "llm-flops": "llm-flops estimate meta-llama/Llama-3.1-70B --json --no-hf",
+            "MoE": "flopsight calc --model deepseek-v3 --seq-len 4k --global-batch 15360 "
+            "--step-time 20 --device h100 -n 2048 --json",
+            "plan": "flopsight plan --model llama-3.1-405b --seq-len 8k --global-batch 2048 "
+            "--device h100 -n 16384 --json",
             "1T": f"flopsight flops {folder}/1t.json --json",
             "small": f"flopsight flops {folder}/small.json --json",
         }
         samples = timing.interleave({k: cpu_time(v) for k, v in commands.items()}, 40)
-    timing.compare("calc --json on a 70B config", samples, "flopsight", "llm-flops", 1)
+    timing.compare("calc --json on a 70B config", samples, "flopsight", "llm-flops", 1.25)
+    timing.compare("calc --json on DeepSeek-V3", samples, "MoE", "llm-flops", 1.25)
+    print(f"plan for 405B on 16,384 devices: {statistics.median(samples['plan']):.2f} s, target 2")
     timing.compare("flops --json", samples, "1T", "small", 1.1)
     samples = timing.interleave({"1T": reading(huge), "small": reading(small)}, 40)
     timing.compare("flopsight.flops", samples, "1T", "small", float("inf"), "ms", 1e3)

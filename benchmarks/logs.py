@@ -17,6 +17,7 @@ made = SimpleNamespace(
 LINES = "import sys\nfor line in open(sys.argv[1], errors='replace'): pass"
 NOISE = "node-17:4112:4630 [3] NCCL INFO Channel 04/0 : 11[3] -> 12[4] via P2P/CUMEM comm 0x5d1\n"
 BAR = "\r  9%|█▊       | {}/90000000 [00:35<05:12,  2.50s/it]"
+EVALUATION = "".join(f"\n\r {25 * n}%|█▊  | {n}/4 [00:00<00:00, 9.50it/s]\x1b[A" for n in range(5))
 DRAW = random.Random(0)
 KINDS = {
     "Megatron-LM, step lines alone": made.megatron,
@@ -25,6 +26,7 @@ KINDS = {
     "Megatron-LM, in 99% other lines": lambda *step: made.megatron(*step) + NOISE * 400,
     "Trainer, with progress bars": lambda n, *step: made.trainer(n, *step) + BAR.format(n) * 9,
     "Trainer, its progress bar alone": made.bar_frame,
+    "Trainer, evaluating after every step": lambda *step: made.bar_frame(*step) + EVALUATION,
     "steps after one huge line": lambda step, *_: "x" * 2**20,
     # A file that begins as binary is refused, so this one begins with text.
     "steps after binary": lambda n, *_: DRAW.randbytes(2**20) if n > 1 else NOISE * 10 + "." * 400,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 
 from gpu_check import bench, counting, timing
 from gpu_check.checks import Check
@@ -42,6 +43,14 @@ def _lacks_compiler(machine: Machine) -> str | None:
     return _lacks_triton(machine) if machine.card else None
 
 
+def _lacks_jax(machine: Machine) -> str | None:
+    if not find_spec("jax"):
+        return "JAX is not installed."
+    if machine.card and not find_spec("jax_plugins"):
+        return "This JAX has no plugin for a GPU."
+    return None
+
+
 def _causal(script: str, *arguments: str, under_torchrun: bool = False) -> Checks:
     job = Job(script=script, arguments=arguments, under_torchrun=under_torchrun)
     return partial(counting.check_causal_job, job)
@@ -66,4 +75,5 @@ CASES = (
         skip_reason=_lacks_compiler,
     ),
     Case(name="flex", checks=counting.check_flex, skip_reason=_lacks_compiler),
+    Case(name="jax", checks=counting.check_jax, skip_reason=_lacks_jax),
 )

@@ -94,6 +94,19 @@ def check_profilers(launcher: Launcher) -> Iterator[Check]:
     yield close("matmul_flops_by_torch", counted, profiled.facts["profiler_matmul_flops"], 1e-6)
 
 
+def check_jax(launcher: Launcher) -> Iterator[Check]:
+    """The count of the jaxpr and that of the profile's HLO, each against the derivation."""
+    job, step = Job(script="jax_training"), workload.causal_step(launcher.sizes)
+    metered = _run_scored_as_a_card(job, launcher, "--profile", str(PROFILED_STEPS))
+    yield from exact_count(launcher, metered, step)
+    # XLA's own attention takes two of its gradients in fp32, and cuDNN's takes none.
+    if metered.facts["has_cudnn"]:
+        yield from _peak(launcher, metered, {launcher.machine.dtype: step.total})
+    yield equal("profiled_steps", metered.report["profiled_steps"], PROFILED_STEPS)
+    yield close("trace_flops", metered.report["trace_flops"], PROFILED_STEPS * step.total, 0.01)
+    yield from _unchanged(job, launcher, metered)
+
+
 def exact_count(launcher: Launcher, metered: JobRun, step: StepFlops) -> Iterator[Check]:
     yield from _totals(launcher, metered, step)
     yield equal("gaps", metered.report["gaps"], [])
