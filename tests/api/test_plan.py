@@ -3,10 +3,11 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import fake_logs, fake_nccl
+from support import fake_logs, fake_nccl, fake_traces
 from support.fake_logs import EXACT, PEAK, TOKENS, megatron_header, printed, save
 
 import flopsight
@@ -275,6 +276,13 @@ def test_recompute_of_a_few_layers_costs_their_share(cli, tmp_path):
     assert changes["recompute"]["speedup"] == approx(1 + 1 / 8 / 3, abs=0.01)
 
 
+def test_a_run_that_recomputes_a_few_layers_is_among_the_layouts_tried(cli, tmp_path):
+    block = {"recompute_granularity": "full", "recompute_method": "block"}
+    plan = cli("plan", log_of(tmp_path, **block, recompute_num_layers=4), "--device h100")
+    (own,) = [t for t in plan["tried"] if all(t[k] == plan["current"][k] for k in LAYOUT_KEYS)]
+    assert own["step_time_s"] == approx(2.5, rel=1e-3)
+
+
 def test_a_log_without_overlap_is_told_to_turn_it_on(cli, tmp_path):
     log = log_of(tmp_path, overlap_grad_reduce=False, tensor_model_parallel_size=1)
     changes = cli("plan", log, "--device h100 --devices-per-node 4 --network-gbs 25")["changes"]
@@ -299,3 +307,45 @@ def test_a_card_with_ecc_in_its_gddr_has_less_memory(cli):
     """`nvidia-smi` shows 46,068 MiB of an L40S."""
     plan = cli("plan --model gpt2 --device l40s")
     assert plan["capacity_bytes"] == approx(46068 * 2**20, rel=1e-3)
+
+
+def h100_benchmark(tmp_path, flops_per_s):
+    saved = json.loads((Path(__file__).parents[1] / "golden/bench-1-matmul.json").read_text())
+    rates = {"burst_flops_per_s": flops_per_s, "sustained_flops_per_s": flops_per_s}
+    saved |= {"device": "h100-sxm", "dtype": "bf16", **rates}
+    saved["matmuls"] = [saved["matmuls"][0] | {"dtype": "bf16", **rates}]
+    return save(tmp_path, json.dumps(saved), f"matmul-{flops_per_s:.0f}.json")
+
+
+def test_a_benchmark_replaces_the_matmul_rate(cli, tmp_path):
+    """On one device a step is a time that no matmul rate changes, and FLOPs over that rate."""
+    job = "plan --model llama-3.2-1b --seq-len 2k -n 1 --batch 4 --micro-batch 4 --recompute none"
+    step_s = [
+        cli(job, "--bench", h100_benchmark(tmp_path, rate))["layouts"][0]["step_time_s"]
+        for rate in (50e12, 100e12, 200e12)
+    ]
+    assert step_s[0] - step_s[1] == approx(2 * (step_s[1] - step_s[2]), rel=0.01)
+    # The matmuls of 1.236B weights on 8,192 tokens take this long at 50 TFLOP/s. Attention adds
+    # to that, and a job gets only a share of a benchmark's rate.
+    least_s = 6 * 1.236e9 * 8192 / 50e12
+    assert least_s < 2 * (step_s[0] - step_s[1]) < 1.5 * least_s
+
+
+def test_a_benchmark_of_another_device_is_refused(cli, tmp_path):
+    path = h100_benchmark(tmp_path, 600e12)
+    assert "the device here is a100" in cli.error("plan --params 1B --device a100", path)
+
+
+def test_a_profile_says_which_kernels_are_slow(cli, tmp_path):
+    """Two steps of 2.4 s differ only in how matmuls and attention share them."""
+    job = "--model llama-3.2-1b --seq-len 8k --global-batch 8 --micro-batch 1 --recompute none"
+    attention_s = []
+    for matmul_us in (900_000, 1_600_000):
+        trace = fake_traces.Trace().step(0, 2_400_000).kernel(fake_traces.GEMM, 0, matmul_us)
+        trace.kernel("void flash::flash_fwd_kernel<bf16>", matmul_us, 2_000_000)
+        trace.kernel(fake_traces.ADD, 2_000_000, 2_400_000)
+        current = cli("plan", trace.save(tmp_path / str(matmul_us)), job)["current"]
+        assert current["step_time_s"] == approx(2.4, rel=1e-3)
+        parts = {part["name"]: part["seconds"] for part in current["waterfall"]}
+        attention_s.append(parts["attention-below-peak"])
+    assert attention_s[0] - attention_s[1] == approx(0.7, rel=0.05)

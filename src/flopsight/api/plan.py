@@ -27,6 +27,7 @@ from flopsight.api.plan_jobs import Measurements, count_job
 from flopsight.api.workload_options import WorkloadOptions
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
+from flopsight.core.links import MeasuredRing
 from flopsight.counting.framework_rules import convention_name
 from flopsight.reports.results.benchmark import Benchmark
 from flopsight.reports.results.plan import Plan
@@ -92,26 +93,29 @@ def plan(
 
 def _sort_files(paths: Sequence[Any], bench: Any) -> tuple[list[Path], Measurements]:
     """A benchmark or the output of nccl-tests may be among the paths, or follow --bench."""
-    is_list = isinstance(bench, Sequence) and not isinstance(bench, str)
-    named = list(bench) if is_list else [bench] if bench else []
-    run_paths, rings = [], []
-    benchmarks: list[Benchmark] = []
-    for item in (*paths, *named):
-        path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
-        if path is None or is_benchmark(path):
-            benchmarks += read_benchmarks(item)
-        elif not is_nccl_test(path):
-            if item in named:
-                benchmarks += read_benchmarks(item)
-            else:
-                run_paths.append(path)
-        elif item in named or not _is_training_log(path):
-            rings += read_nccl_tests(path)
-        else:
+    if isinstance(bench, Sequence) and not isinstance(bench, str):
+        measurement_files = list(bench)
+    else:
+        measurement_files = [bench] if bench else []
+    run_paths = []
+    rings: list[MeasuredRing] = []
+    for path in (Path(item).expanduser() for item in paths):
+        has_nccl_test = is_nccl_test(path)
+        if is_benchmark(path) or (has_nccl_test and not _is_training_log(path)):
+            measurement_files.append(path)
+            continue
+        run_paths.append(path)
+        if has_nccl_test:
             # A job's script ran the tests first. If they show no link, it is a log all the same.
-            run_paths.append(path)
             with suppress(InputError):
                 rings += read_nccl_tests(path)
+
+    benchmarks: list[Benchmark] = []
+    for item in measurement_files:
+        if isinstance(item, str | os.PathLike) and is_nccl_test(Path(item).expanduser()):
+            rings += read_nccl_tests(Path(item).expanduser())
+        else:
+            benchmarks += read_benchmarks(item)
     return run_paths, Measurements(tuple(benchmarks), tuple(rings))
 
 

@@ -159,7 +159,7 @@ def _changed_request(
     )
     if device == old.cluster.device:
         job = measurements.apply(job)
-    job = job._replace(constants=old.constants)
+    job = job._replace(constants=old.constants, recomputed_share=old.recomputed_share)
     return PlanRequest(
         job=job,
         setup=setup,

@@ -20,6 +20,8 @@ _NAME = re.compile(
 )
 # What mpirun's --tag-output and srun's --label put before a line.
 _LAUNCHER_PREFIX = re.compile(r"^(?:\[[\d,]+\]<\w+>:|\s*\d+:(?=\s))", re.MULTILINE)
+# An old release does not print its program's name, and an all-to-all's rows look like a gather's.
+_ALL_TO_ALL_FILE = re.compile(r"all[-_]?(?:to|2)[-_]?all", re.IGNORECASE)
 _RINGS = ("all_reduce", "all_gather", "reduce_scatter")
 # Smaller messages do not show a link's bandwidth. A job's own are seldom under the second.
 _LEAST_LARGE_BYTES, _LEAST_USUAL_BYTES = 2**26, 2**20
@@ -56,7 +58,8 @@ def read_nccl_tests(path: Path) -> list[MeasuredRing]:
         tests = [_json_test(parse_json(text, source), source)]
     else:
         tests = _printed_tests(_LAUNCHER_PREFIX.sub("", TERMINAL_CODE.sub("", text)))
-    rings = [_ring(test, source) for test in tests if test.rows and test.name in (None, *_RINGS)]
+    names = _RINGS if _ALL_TO_ALL_FILE.search(path.name) else (None, *_RINGS)
+    rings = [_ring(test, source) for test in tests if test.rows and test.name in names]
     if not rings:
         raise InputError(
             f"{source} has no rows of all_reduce_perf, all_gather_perf or reduce_scatter_perf. "
