@@ -71,11 +71,11 @@ def test_each_row_of_a_ragged_dot_meets_one_expert():
     assert count(jax.grad(loss, (0, 1)), *inputs).model_flops == 3 * PRODUCT
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_convolutions_gradients_each_cost_what_it_does(seed):
     draw = random.Random(seed)
-    side, kernel, stride = draw.randint(9, 20), draw.choice([1, 3, 4]), draw.randint(1, 3)
-    groups, padding = draw.choice([1, 2, 4]), draw.choice(["SAME", "VALID"])
+    side, kernel, stride = draw.randint(1, 14), draw.choice([1, 3, 4, 7]), draw.randint(1, 3)
+    groups, padding = draw.choice([1, 2, 4]), draw.choice(["SAME", "VALID"][: 1 + (side > kernel)])
 
     def loss(x, w):
         return (
@@ -85,7 +85,9 @@ def test_a_convolutions_gradients_each_cost_what_it_does(seed):
     out = -(-side // stride) if padding == "SAME" else (side - kernel) // stride + 1
     forward = 2 * 3 * out**2 * 8 * (4 // groups) * kernel**2
     inputs = array(3, 4, side, side), array(8, 4 // groups, kernel, kernel)
-    assert count(jax.grad(loss, (0, 1)), *inputs).model_flops == 3 * forward
+    counted = count(jax.grad(loss, (0, 1)), *inputs)
+    passes = {entry.pass_: entry.flops for entry in counted.entries}
+    assert passes == dict.fromkeys(("forward", "input_grad", "weight_grad"), forward)
 
 
 def test_a_pallas_kernel_runs_at_each_point_of_its_grid():
@@ -153,6 +155,10 @@ def distance():
     return jnp.arange(LENGTH)[:, None] - jnp.arange(LENGTH)
 
 
+def causal_bias(length):
+    return jnp.where(jnp.tri(length, dtype=bool), 0.0, -1e9)
+
+
 WRITTEN_OUT = {
     "none": (lambda s: s, LENGTH**2),
     "tril": (lambda s: jnp.where(jnp.tri(LENGTH, dtype=bool), s, -jnp.inf), pairs(LENGTH, LENGTH)),
@@ -169,6 +175,18 @@ WRITTEN_OUT = {
     "learned": (
         lambda s: s + (jnp.where(distance() < 0, -1e9, 0) + jnp.sin(s.mean(0))),
         pairs(LENGTH, LENGTH),
+    ),
+    "cut": (
+        lambda s: s + lax.dynamic_slice(causal_bias(2 * LENGTH), (9, 9), (LENGTH, LENGTH)),
+        pairs(LENGTH, LENGTH),
+    ),
+    "split": (
+        lambda s: s + jnp.split(causal_bias(2 * LENGTH)[LENGTH:], 2, axis=1)[1],
+        pairs(LENGTH, LENGTH),
+    ),
+    "prefix": (
+        lambda s: s + jnp.hstack([jnp.zeros((LENGTH, 8)), causal_bias(LENGTH)[:, 8:]]),
+        8 * LENGTH + pairs(LENGTH - 8, LENGTH),
     ),
     "slopes": (lambda s: s - 0.1 * jnp.abs(distance()), LENGTH**2),
 }
@@ -190,6 +208,28 @@ def test_jaxs_own_attention_is_priced_by_its_mask(length, window, error):
     )
     flops, _ = attention_flops(attend, (2, length, HEADS, HEAD))
     assert flops == approx(12 * 2 * HEADS * HEAD * pairs(length, window), rel=error or 1e-12)
+
+
+@pytest.mark.parametrize("name", ["none", "tril", "window"])
+def test_attention_sinks_leave_the_mask_as_it_is(name):
+    apply_mask, allowed = WRITTEN_OUT[name]
+
+    def attend(q, k, v):
+        scores = apply_mask(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+        with_sinks = jnp.concatenate([scores, jnp.ones((2, HEADS, LENGTH, 1))], axis=-1)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(with_sinks)[..., :-1], v)
+
+    flops, findings = attention_flops(attend, (2, LENGTH, HEADS, HEAD), "float32")
+    assert (flops, findings) == (approx(12 * 2 * HEADS * HEAD * allowed, rel=1e-9), [])
+
+
+def test_a_bias_that_is_cut_at_an_unknown_place_is_a_range():
+    def attend(q, k, v):
+        start = k[0, 0, 0, 0].astype(int)
+        bias = lax.dynamic_slice(causal_bias(2 * LENGTH), (start, 0), (LENGTH, LENGTH))
+        return written_out(lambda scores: scores + bias)(q, k, v)
+
+    assert attention_flops(attend, (2, LENGTH, HEADS, HEAD), "float32")[1] == ["count-estimated"]
 
 
 def test_a_mask_from_the_batch_is_a_range():

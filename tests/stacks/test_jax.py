@@ -96,6 +96,20 @@ def test_an_optimizer_in_a_call_of_its_own_is_in_hfu_alone(metered):
     assert report.hfu / report.mfu == approx(4 / 3, rel=0.05)
 
 
+def test_an_evaluation_that_takes_a_gradient_of_its_inputs_is_no_step(metered):
+    report = flopsight.report(metered("force_field")[1])
+    assert report.total_steps == STEPS
+    assert [each.name for each in report.components] == ["step"]
+
+
+def test_a_cpus_peak_is_measured_with_jax_and_compiles_nothing_in_the_job(tmp_path):
+    job = [sys.executable, SCRIPT, "force_field"]
+    command = [sys.executable, "-m", "flopsight", "run", "--quiet", "--out", "runs", "--", *job]
+    printed = conformance.run(command, tmp_path, **ON_THE_CPU)
+    assert json.loads(printed) == json.loads(conformance.run(job, tmp_path, **ON_THE_CPU))
+    assert "JAX" in flopsight.report(tmp_path / "runs").peak_source
+
+
 def test_a_method_that_writes_to_a_reference_is_a_step(metered):
     assert flopsight.report(metered("unusual_uses")[1]).total_model_flops == STEPS * 6 * WIDTH**3
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from flopsight.api.hardware_options import HardwareOptions
+from flopsight.bench.peak import resolve_peak
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
@@ -43,6 +44,8 @@ def trace_peak(profile: Profile, hardware: HardwareOptions) -> TracePeak:
     known = catalogue(hardware.devices_file)
     try:
         device, findings = _traced_device(profile, hardware, known)
+        if Trait.XLA in profile.traits and device == "cpu" and hardware.peak_tflops is None:
+            return TracePeak(_xla_cpu_peak(profile, hardware.dtype), findings)
         peaks = [hardware._replace(device=device, dtype=dtype).peak() for dtype in mix.weights]
     except InputError as error:
         if hardware.names_device or (hardware.dtype and device):
@@ -54,10 +57,6 @@ def trace_peak(profile: Profile, hardware: HardwareOptions) -> TracePeak:
         return TracePeak(None, [no_peak])
     if hardware.peak_tflops is not None:
         return TracePeak(peaks[0], findings)
-    if Trait.XLA in profile.traits and device == "cpu":
-        # The virtual devices in one host's file share its cores.
-        sharing = len(profile.ranks) / len(set(profile.traces))
-        peaks = [replace(peak, flops_per_s=peak.flops_per_s / sharing) for peak in peaks]
     if len(peaks) == 1:
         return TracePeak(peaks[0], findings, mix.is_assumed)
     # Where only times are known, every dtype is taken to reach the same share of its own peak.
@@ -97,6 +96,13 @@ def _dtype_mix(profile: Profile) -> _DtypeMix:
         return _DtypeMix({None: 1}, is_assumed=True)
     least = _LEAST_DTYPE_SHARE * total
     return _DtypeMix({dtype: n for dtype, n in weights.most_common() if n > least}, is_by_time)
+
+
+def _xla_cpu_peak(profile: Profile, dtype: object) -> Peak:
+    """XLA multiplies narrower floats in fp32 there. One host's virtual devices share its cores."""
+    peak = resolve_peak("cpu", dtype or "fp32", library="jax")
+    sharing = len(profile.ranks) / len(set(profile.traces))
+    return replace(peak, flops_per_s=peak.flops_per_s / sharing)
 
 
 def _traced_device(

@@ -8,7 +8,7 @@ from flopsight.core import quantities
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
-from flopsight.core.peak import DeviceMemory, Peak
+from flopsight.core.peak import CpuLibrary, DeviceMemory, Peak
 from flopsight.core.quantities import Quantity
 from flopsight.hardware import catalogue, peaks
 from flopsight.hardware.device import LocalDevice
@@ -22,7 +22,7 @@ def resolve_peak(
     peak_tflops: Quantity | None = None,
     devices_file: str | os.PathLike[str] | None = None,
     *,
-    use_torch: bool = True,
+    library: CpuLibrary = "torch",
 ) -> Peak:
     """The peak of a device: a typed name, `cpu`, `local`, or one that was detected."""
     precision = None if dtype is None else dtype_name(dtype)
@@ -44,7 +44,7 @@ def resolve_peak(
         if given is None:
             from flopsight.bench.cpu import cpu_peak
 
-            return cpu_peak(precision, use_torch=use_torch)
+            return cpu_peak(precision, library=library)
         return replace(peaks.user_peak(given, None, "CPU", precision or "fp32"), device="cpu")
 
     entry = catalogue.built_in_by_alias(device, devices_file) if isinstance(device, str) else None
@@ -76,14 +76,14 @@ def resolve_observed_peak(
     peak_tflops: Quantity | None = None,
     devices_file: str | os.PathLike[str] | None = None,
     *,
-    use_torch: bool = True,
+    library: CpuLibrary = "torch",
 ) -> Peak:
     """The peak for a dtype that a meter saw. Torch allows TF32 anywhere, but it may run as fp32."""
     if dtype == "tf32" and device is not None and not _is_cpu(device):
         with suppress(InputError):
-            return resolve_peak(device, dtype, peak_tflops, devices_file, use_torch=use_torch)
+            return resolve_peak(device, dtype, peak_tflops, devices_file, library=library)
     dtype = "fp32" if dtype == "tf32" else dtype
-    return resolve_peak(device, dtype, peak_tflops, devices_file, use_torch=use_torch)
+    return resolve_peak(device, dtype, peak_tflops, devices_file, library=library)
 
 
 def resolve_memory(

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from flopsight.core.finding import Finding
 from flopsight.core.literals import PeakBasis
 
 # An A100's 16-bit peak. Many frameworks divide by it on a device that they do not know.
 A100_PEAK = 312e12
+
+# What a CPU's peak is measured with. Each library has matmuls of its own speed.
+CpuLibrary = Literal["torch", "jax", "numpy"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from flopsight.core.measures import CAUSAL, Span, measure_of
+import numpy as np
 
 Shape = tuple[int, ...]
 
-_WIDEST_USUAL_KERNEL = 3
+_MOST_QUERIES = 2**26
 # The names that JAX's transformations and einsum put among a model's own.
 _TRANSFORMATION = re.compile(r"\b(?:jvp|transpose|vmap|jit)\(|\)|[\w.,]*->[\w.]*")
 _NOT_MODULES = ("", "checkpoint", "rematted_computation", "while", "body", "closed_call")
@@ -26,12 +26,26 @@ EVERY_PAIR = Share(1, 1)
 UNSEEN_MASK = Share(0, 1)
 
 
-def causal_share(queries: int, keys: int, window: int | None = None) -> Share:
-    """The last query sees the last key. A `window` counts the query's own key."""
-    measure = f"pairs.window.{window}" if window else CAUSAL
-    pairs = measure_of(measure, Span(min(queries, keys), past=max(0, keys - queries)))
-    share = pairs / (queries * keys or 1)
+def band_share(
+    queries: int, keys: int, before: int | None, after: int | None, *, offset: int = 0
+) -> Share:
+    """Query q sees the keys from `before` its own, which is q + `offset`, to `after` it.
+
+    None is no limit.
+    """
+    if queries > _MOST_QUERIES:
+        raise ValueError("the sequence is too long")
+    own = np.arange(queries) + offset
+    first = 0 if before is None else np.maximum(0, own - before)
+    last = keys - 1 if after is None else np.minimum(keys - 1, own + after)
+    seen = np.broadcast_to(np.maximum(0, last - first + 1), queries)
+    share = int(seen.sum()) / (queries * keys or 1)
     return Share(share, share)
+
+
+def causal_share(queries: int, keys: int, window: int | None = None) -> Share:
+    """The first query sees the first key, as in XLA. A `window` counts the query's own key."""
+    return band_share(queries, keys, window - 1 if window else None, 0)
 
 
 def attention_flops(scores: int, qk_dim: int, v_dim: int, *, is_backward: bool) -> int:
@@ -50,17 +64,29 @@ def convolution_taps(
 ) -> int:
     """The products for one pair of channels, from the spatial sizes. Padding counts, as in torch.
 
-    A gradient is a transposed convolution, whose input has holes and wide borders of zeros. Taking
-    the smaller of its input and its output leaves those out, and gives the forward's count.
+    A transposed convolution's input has holes, which taking the smaller side leaves out.
     """
-    if not is_transposed:
-        return prod(kernel) * prod(outputs)
-    taps = 1
-    for size_in, width, size_out in zip(inputs, kernel, outputs, strict=True):
-        # In the weights' gradient of a transposed convolution, the kernel is the largest.
-        is_weight_gradient = width > max(size_in, size_out, _WIDEST_USUAL_KERNEL)
-        taps *= size_in * size_out if is_weight_gradient else width * min(size_in, size_out)
-    return taps
+    positions = map(min, inputs, outputs) if is_transposed else outputs
+    return prod(kernel) * prod(positions)
+
+
+def gradient_taps(
+    lhs: Sequence[int],
+    rhs: Sequence[int],
+    result: Sequence[int],
+    *,
+    is_of_weights: bool,
+    is_strided: bool,
+    has_holes: bool,
+) -> int:
+    """The taps of the forward convolution, from the sizes of one that makes a gradient of it.
+
+    The weights' gradient slides the outputs' gradient over the inputs. The inputs' gradient slides
+    the kernel over the outputs' gradient, and swaps the forward's strides with its holes.
+    """
+    if is_of_weights:
+        return convolution_taps(lhs, result, rhs, is_transposed=has_holes)
+    return convolution_taps(result, rhs, lhs, is_transposed=is_strided)
 
 
 def module_path(scope: str, separator: str) -> str:

@@ -192,7 +192,7 @@ class JobDetector:
         given = self._device(device), dtype, self._options.peak_tflops
         resolve = resolve_peak if self._options.dtype else resolve_observed_peak
         if "torch" not in sys.modules:
-            return resolve(*given, use_torch=False)
+            return resolve(*given, library="numpy")
         from flopsight.pytorch.patching import hidden_from_the_job
 
         with hidden_from_the_job():

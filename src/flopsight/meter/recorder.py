@@ -16,6 +16,7 @@ from flopsight.meter.tally import BatchTally, CountingRecipe
 from flopsight.meter.work_tally import WorkTally
 
 DATA = "data"
+_STEPS_BEFORE_PROFILING = 3
 METER = "meter"
 COMPILATION = "compilation"
 BLOCKED = " blocked"  # No phase can have this name.
@@ -120,6 +121,11 @@ class Recorder:
     def compiled(self, start: float, end: float) -> None:
         self.compiled_in = self.total_steps + 1
         self.set_aside(COMPILATION, start, end)
+
+    @property
+    def is_ready_to_profile(self) -> bool:
+        """Whether warm-up is over. It looks at no clock, so that all ranks take the same steps."""
+        return self.total_steps >= max(_STEPS_BEFORE_PROFILING, self.compiled_in + 2)
 
     def free_since(self) -> float:
         """The end of the last step, or of what has been set aside since."""

@@ -101,6 +101,26 @@ def test_cudnns_gradients_and_attention_and_nccl(tmp_path, cli):
     assert [each["seconds"] for each in report["collectives"]] == [approx(300e-6)]
 
 
+@pytest.mark.parametrize(
+    ("settings", "pairs"),
+    [
+        # 4 queries and 6 keys. The pairs are listed by query.
+        ({"mask_type": 0}, 6 + 6 + 6 + 6),
+        ({"mask_type": 2}, 1 + 2 + 3 + 4),
+        ({"mask_type": 4}, 3 + 4 + 5 + 6),
+        ({"mask_type": 2, "window_size_left": 1, "window_size_right": 0}, 1 + 2 + 2 + 2),
+        ({"mask_type": 0, "window_size_left": 1, "window_size_right": 1}, 2 + 3 + 3 + 3),
+    ],
+)
+def test_transformer_engines_masks(settings, pairs, tmp_path, cli):
+    sizes = {"input_batch": 2, "attn_heads": 3, "q_max_seqlen": 4, "kv_max_seqlen": 6}
+    config = ", ".join(f"{k} = {v} : i64" for k, v in (sizes | settings | {"head_dim": 8}).items())
+    hlo = Hlo()
+    hlo.add("attn", "custom-call", (), (), (28, "te_fused_attn_forward_ffi"), (43, config))
+    report = cli("report", gpu_profile(tmp_path / "a.xplane.pb", hlo, [("attn", "fmha")]))
+    assert report["trace_flops"] == 3 * 4 * 2 * 3 * 8 * pairs
+
+
 def tpu_profile(path, hlo, operations):
     """`operations` are the name, the category, the start and the length of each, in a step."""
     plane = fake_xplane.tpu()

@@ -290,6 +290,24 @@ def separate_update():
     return predict(weight)[0]
 
 
+def force_field():
+    """Forces are a gradient of the inputs, which evaluation takes too."""
+
+    def forces(weight, positions):
+        return jax.grad(lambda x: jnp.tanh(x @ weight).sum())(positions)
+
+    @jax.jit
+    def step(weight, positions):
+        return weight - 1e-3 * jax.grad(lambda w: (forces(w, positions) ** 2).sum())(weight)
+
+    weight, positions, evaluate = jnp.eye(WIDTH), jnp.ones((ROWS, WIDTH)), jax.jit(forces)
+    for number in range(STEPS):
+        weight = step(weight, positions)
+        if number % 4 == 3:
+            evaluate(weight, positions)
+    return weight[0, 0]
+
+
 def unusual_uses():
     """A step that returns nothing, and what jobs do with jitted functions."""
     assert pickle.loads(pickle.dumps(jax.jit)) is jax.jit

@@ -51,11 +51,15 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 REARRANGEMENTS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice")
 
+# These take their result's elements from their first operand, at places that are not followed.
+_SELECTIONS = ("dynamic_slice", "gather", "rev", "tile")
+
 # The operations that `_bounds` can follow through unknown numbers.
 _BOUNDED = frozenset(
     (
         *REARRANGEMENTS,
-        *"convert_element_type add sub mul neg min max select_n eq ne lt le gt ge".split(),
+        *"convert_element_type concatenate add sub mul neg min max select_n".split(),
+        *"eq ne lt le gt ge".split(),
     )
 )
 
@@ -102,6 +106,21 @@ def combine(operation: str, shape: Shape, *operands: Formula, detail: Any = None
     return Formula(operation, shape, operands, detail, size, is_known)
 
 
+def any_part_of(whole: Formula, shape: Shape) -> Formula:
+    """An array whose elements are among those of another, so that they have its bounds."""
+    return Formula("any_part", shape, (whole,), size=whole.size + 1, is_known=False)
+
+
+def parts_of(whole: Formula, axis: int, sizes: Sequence[int]) -> list[Formula]:
+    """The results of a split."""
+    parts, starts = [], [0] * len(whole.shape)
+    for size in sizes:
+        shape = (*whole.shape[:axis], int(size), *whole.shape[axis + 1 :])
+        parts.append(combine("slice", shape, whole, detail=(tuple(starts), (1,) * len(shape))))
+        starts[axis] += int(size)
+    return parts
+
+
 def result_of(equation: Any, operands: Sequence[Formula]) -> Formula | None:
     """The formula of an equation's result, if masks are built with its primitive."""
     name, params = equation.primitive.name, equation.params
@@ -109,7 +128,21 @@ def result_of(equation: Any, operands: Sequence[Formula]) -> Formula | None:
     detail: Any
     if name == "iota":
         return iota(result.shape, params["dimension"])
-    if name == "convert_element_type":
+    if name == "dynamic_slice" and all(start.is_known for start in operands[1:]):
+        # XLA moves a slice back until it fits.
+        sizes = zip(operands[1:], operands[0].shape, result.shape, strict=True)
+        starts = [np.clip(whole_value(start), 0, whole - part) for start, whole, part in sizes]
+        name, operands, detail = (
+            "slice",
+            operands[:1],
+            (tuple(map(int, starts)), (1,) * len(starts)),
+        )
+    elif name in _SELECTIONS:
+        is_bias = "float" in str(result.dtype) and operands[0].size < _MOST_OPERATIONS
+        return any_part_of(operands[0], result.shape) if is_bias else None
+    elif name == "concatenate":
+        detail = params["dimension"]
+    elif name == "convert_element_type":
         detail = {"b": bool, "i": np.int64, "u": np.int64}.get(result.dtype.kind, np.float32)
     elif name == "broadcast_in_dim":
         detail = params["broadcast_dimensions"]
@@ -140,7 +173,7 @@ def allowed_share(mask: Formula, shape: Shape) -> Share:
         return UNSEEN_MASK
     queries, keys = shape[-2:]
     count = min(queries, max(_FEWEST_QUERIES, _MOST_EVALUATED_PAIRS // keys))
-    rows = np.unique(np.linspace(0, queries - 1, count).round().astype(np.int64))
+    rows = _spaced(queries, count)
     index = np.ix_(*map(np.arange, shape[:-2]), rows, np.arange(keys))
     shares = []
     for bound in _bounds(mask, index):
@@ -164,6 +197,13 @@ def _bounds(formula: Formula, index: Sequence[Any]) -> tuple[Any, Any]:
         return value, value
     if operation == "unknown":
         return formula.detail[0], formula.detail[1]
+    if operation == "any_part":
+        grid = np.ix_(*(_spaced(size, _FEWEST_QUERIES) for size in operands[0].shape))
+        least, most = _bounds(operands[0], grid)
+        return np.min(least), np.max(most)
+    if operation == "concatenate":
+        least = _joined(formula, index, lambda part, at: _bounds(part, at)[0])
+        return least, _joined(formula, index, lambda part, at: _bounds(part, at)[1])
     if operation in REARRANGEMENTS:
         return _bounds(operands[0], _source_index(formula, index))
     ranges = [_bounds(each, _broadcast(each.shape, index)) for each in operands]
@@ -194,11 +234,32 @@ def _evaluate(formula: Formula, index: Sequence[Any]) -> Any:
         return index[detail]
     if operation == "convert_element_type":
         return np.asarray(_evaluate(operands[0], index)).astype(detail)
+    if operation == "concatenate":
+        return _joined(formula, index, _evaluate)
     if operation in REARRANGEMENTS:
         return _evaluate(operands[0], _source_index(formula, index))
     values = [_evaluate(each, _broadcast(each.shape, index)) for each in operands]
     with np.errstate(all="ignore"):
         return _ELEMENTWISE[operation](*values)
+
+
+def _spaced(size: int, count: int) -> Any:
+    """At most `count` evenly spaced indices, with the first and the last."""
+    return np.unique(np.linspace(0, size - 1, count).round().astype(np.int64))
+
+
+def _joined(
+    formula: Formula, index: Sequence[Any], read: Callable[[Formula, Sequence[Any]], Any]
+) -> Any:
+    """What `read` gives of a concatenation's parts, each at the indices that fall in it."""
+    axis, start, joined = formula.detail, 0, None
+    for part in formula.operands:
+        if size := part.shape[axis]:
+            inside = np.clip(index[axis] - start, 0, size - 1)
+            values = read(part, [*index[:axis], inside, *index[axis + 1 :]])
+            joined = values if joined is None else np.where(index[axis] < start, joined, values)
+            start += size
+    return joined
 
 
 def _broadcast(shape: Shape, index: Sequence[Any]) -> list[Any]:

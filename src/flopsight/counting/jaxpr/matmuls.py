@@ -5,14 +5,15 @@ from typing import Any, Literal, NamedTuple
 
 from flopsight.core.dtypes import BITS, known_dtype
 from flopsight.counting.jaxpr.values import Scores, dtype_of, shape_of
-from flopsight.counting.xla_formulas import Shape, convolution_taps, dot_flops
+from flopsight.counting.xla_formulas import Shape, convolution_taps, dot_flops, gradient_taps
 
 # `lookup` is a product with a one-hot matrix, which only picks rows.
 Purpose = Literal["forward", "input_grad", "weight_grad", "recompute", "after_backward", "lookup"]
 # fp32 operands that the device may round: to TF32 on a GPU, and to bf16 on a TPU.
 ROUNDED_FP32 = "rounded-fp32"
 DOTS = ("dot_general", "ragged_dot", "ragged_dot_general")
-PRIMITIVES = (*DOTS, "conv_general_dilated", "scaled_matmul_wrapper", "scaled_dot")
+CONVOLUTION = "conv_general_dilated"
+PRIMITIVES = (*DOTS, CONVOLUTION, "scaled_matmul_wrapper", "scaled_dot")
 
 
 class Matmul(NamedTuple):
@@ -32,11 +33,11 @@ class Matmul(NamedTuple):
     scores: Scores | None
 
 
-def flops_of(equation: Any, *, is_backward: bool) -> int:
+def flops_of(equation: Any, purpose: Purpose) -> int:
     name, params = equation.primitive.name, equation.params
     lhs, rhs = map(shape_of, equation.invars[:2])
-    if name == "conv_general_dilated":
-        return _convolution_flops(equation, lhs, rhs, is_backward)
+    if name == CONVOLUTION:
+        return _convolution_flops(equation, lhs, rhs, purpose)
     if name == "scaled_matmul_wrapper":
         return dot_flops(lhs, rhs, (0, 2))
     if name == "ragged_dot":
@@ -75,13 +76,22 @@ def matmul_dtype(equation: Any) -> str | None:
     return ROUNDED_FP32 if dtype == "fp32" and not is_exact else dtype
 
 
-def _convolution_flops(equation: Any, lhs: Shape, rhs: Shape, is_backward: bool) -> int:
+def _convolution_flops(equation: Any, lhs: Shape, rhs: Shape, purpose: Purpose) -> int:
     lhs_axes, rhs_axes, out_axes = equation.params["dimension_numbers"]
     out = shape_of(equation.outvars[0])
-    taps = convolution_taps(
+    sizes = (
         [lhs[axis] for axis in lhs_axes[2:]],
         [rhs[axis] for axis in rhs_axes[2:]],
         [out[axis] for axis in out_axes[2:]],
-        is_transposed=is_backward or max(equation.params["lhs_dilation"], default=1) > 1,
     )
+    has_holes = max(equation.params["lhs_dilation"], default=1) > 1
+    if purpose in ("input_grad", "weight_grad"):
+        taps = gradient_taps(
+            *sizes,
+            is_of_weights=purpose == "weight_grad",
+            is_strided=max(equation.params["window_strides"], default=1) > 1,
+            has_holes=has_holes,
+        )
+    else:
+        taps = convolution_taps(*sizes, is_transposed=has_holes)
     return 2 * prod(out[axis] for axis in out_axes[:2]) * int(rhs[rhs_axes[1]]) * taps

@@ -49,6 +49,11 @@ class ProgramCount(NamedTuple):
     def trains(self) -> bool:
         return any(part.stage in ("input_grad", "weight_grad") for part in self.totals)
 
+    @property
+    def trains_weights(self) -> bool:
+        """False if its gradients are all of its inputs, as a force field's forces are."""
+        return any(part.stage == "weight_grad" for part in self.totals)
+
 
 def count_program(closed_jaxpr: Any) -> ProgramCount:
     from jax.interpreters.partial_eval import dce_jaxpr

@@ -34,14 +34,16 @@ class Value(NamedTuple):
 
     `formula` gives what is known of its elements. `input_number` is that of the program's argument
     or constant that it is a part of. It may be made from `scores`, before their softmax or after
-    it, and have a `mask` on them.
+    it, and have a `mask` on them. If it is a concatenation, `joined` has all the scores in it.
     """
 
     formula: Formula | None = None
     input_number: int | None = None
     scores: Scores | None = None
     mask: Formula | None = None
+    joined: tuple[Scores, ...] = ()
     is_one_hot: bool = False
+    is_flipped: bool = False
     follows_backward: bool = False
 
     @property
@@ -68,13 +70,18 @@ def results_of(equation: Any, operands: Sequence[Value]) -> list[Value]:
     if name in _IDENTITIES and len(operands) == len(equation.outvars):
         return list(operands)
     result = Value(follows_backward=any(each.follows_backward for each in operands))
+    if name == "rev":
+        result = result._replace(is_flipped=True)
     if name in _KEEP_WEIGHTS:
         first = operands[0]
         result = result._replace(input_number=first.input_number, is_one_hot=first.is_one_hot)
+    formulas = [each.formula for each in operands if each.formula]
+    if name == "split":
+        parts = masks.parts_of(formulas[0], equation.params["axis"], equation.params["sizes"])
+        return [result._replace(formula=part) for part in parts]
     if len(equation.outvars) != 1:
         return [result] * len(equation.outvars)
 
-    formulas = [each.formula for each in operands if each.formula]
     result = result._replace(formula=masks.result_of(equation, formulas))
     if name == "eq" and any(map(_is_index_grid, formulas)):
         result = result._replace(is_one_hot=not all(each.is_known for each in operands))
@@ -91,6 +98,8 @@ def _is_index_grid(formula: Formula) -> bool:
 
 def _as_scores(result: Value, scores: Value, equation: Any, operands: Sequence[Value]) -> Value:
     name, mask = equation.primitive.name, scores.mask
+    if name == "concatenate":
+        return _joined_scores(result._replace(scores=scores.scores), equation, operands)
     if name in masks.REARRANGEMENTS:
         if mask:
             shape = shape_of(equation.outvars[0])
@@ -99,7 +108,21 @@ def _as_scores(result: Value, scores: Value, equation: Any, operands: Sequence[V
         return result
     elif allowed := _allowed_by(equation, operands):
         mask = masks.both(mask, allowed, shape_of(equation.outvars[0]))
-    return result._replace(scores=scores.scores, mask=mask)
+    return result._replace(scores=scores.scores, mask=mask, joined=scores.joined)
+
+
+def _joined_scores(result: Value, equation: Any, operands: Sequence[Value]) -> Value:
+    """Scores beside those of a cache, or beside attention sinks, which are no pairs."""
+    parts = []
+    joined: list[Scores] = []
+    for value, variable in zip(operands, equation.invars, strict=True):
+        is_scores = masks.constant(value.scores is not None)
+        parts.append(masks.both(value.mask, is_scores, shape_of(variable)))
+        if value.scores:
+            joined += value.joined or (value.scores,)
+    shape, axis = shape_of(equation.outvars[0]), equation.params["dimension"]
+    mask = masks.combine("concatenate", shape, *parts, detail=axis)
+    return result._replace(mask=mask, joined=tuple(joined))
 
 
 def _allowed_by(equation: Any, operands: Sequence[Value]) -> Formula | None:

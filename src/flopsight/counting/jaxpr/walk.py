@@ -147,17 +147,15 @@ class Walk:
 
     def _matmul(self, equation: Any, operands: Sequence[Value], place: _Place) -> Value:
         purpose, shape = _purpose(place, operands), shape_of(equation.outvars[0])
-        flops = matmuls.flops_of(equation, is_backward=purpose == "input_grad")
+        if purpose == "input_grad" and _is_weight_gradient(equation, operands):
+            purpose = "weight_grad"
+        flops = matmuls.flops_of(equation, purpose)
         is_batched = matmuls.has_batch_axes(equation)
         for position in (0, 1):
             if operands[position].is_one_hot:
                 if purpose == "forward" and operands[1 - position].input_number is not None:
                     self._embed(equation, operands, 1 - position, place)
                 purpose = "lookup"
-        has_weight = any(each.input_number is not None for each in operands[:2])
-        is_weight_gradient = matmuls.sums_over_rows(equation) or not has_weight
-        if purpose == "input_grad" and is_weight_gradient and not is_batched:
-            purpose = "weight_grad"
         weighed = next(
             (each.scores for each in operands if each.scores and each.scores.share), None
         )
@@ -177,8 +175,13 @@ class Walk:
             if mask not in self._shares:
                 self._shares[mask] = masks.allowed_share(mask, shape)
             share = self._shares[mask]
+            if value.joined:
+                # The share is of the scores, without the sinks beside them.
+                growth = prod(shape) / sum(prod(each.shape) for each in value.joined)
+                share = Share(min(1, share.least * growth), min(1, share.most * growth))
         if scores.is_batched or share.most < 1:
-            scores.share = share
+            for each in value.joined or (scores,):
+                each.share = share
 
     def _fused_attention(
         self, equation: Any, attention: FusedAttention, operands: list[Value], place: _Place
@@ -220,7 +223,9 @@ class Walk:
     def _scan(self, equation: Any, operands: Sequence[Value], place: _Place) -> list[Value]:
         params = equation.params
         fixed = params["num_consts"]
-        inputs = [*operands[:fixed], *map(_in_any_iteration, operands[fixed:])]
+        stacked = fixed + params["num_carry"]
+        inputs = [*operands[:fixed], *map(_in_any_iteration, operands[fixed:stacked])]
+        inputs += map(_one_of_a_stack, operands[stacked:], equation.invars[stacked:])
         inside = place._replace(times=place.times * params["length"])
         return list(map(_in_any_iteration, self._jaxpr(params["jaxpr"], inputs, inside)))
 
@@ -317,6 +322,15 @@ def _holds_matmuls(params: Iterable[Any]) -> bool:
     return False
 
 
+def _is_weight_gradient(equation: Any, operands: Sequence[Value]) -> bool:
+    """For a matmul of the backward pass. A convolution's other gradient flips its kernel."""
+    if equation.primitive.name == matmuls.CONVOLUTION:
+        return not operands[1].is_flipped
+    has_weight = any(each.input_number is not None for each in operands[:2])
+    is_over_rows = matmuls.sums_over_rows(equation) or not has_weight
+    return is_over_rows and not matmuls.has_batch_axes(equation)
+
+
 def _is_jaxpr(value: object) -> bool:
     return hasattr(value, "eqns")
 
@@ -348,7 +362,15 @@ def _with_default_formula(value: Value, variable: Any, place: _Place) -> Value:
 
 def _in_any_iteration(value: Value) -> Value:
     """What holds of a loop's carried or stacked array."""
-    return value._replace(formula=None, scores=None, mask=None)
+    return value._replace(formula=None, scores=None, mask=None, joined=())
+
+
+def _one_of_a_stack(stack: Value, variable: Any) -> Value:
+    """What a scan's body is given of an array, which may hold a mask for each layer."""
+    part = _in_any_iteration(stack)
+    if stack.formula and is_float(variable):
+        return part._replace(formula=masks.any_part_of(stack.formula, shape_of(variable)[1:]))
+    return part
 
 
 def _from_any_branch(values: Sequence[Value]) -> Value:

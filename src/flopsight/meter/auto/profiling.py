@@ -13,9 +13,6 @@ from flopsight.meter.hooks.torch_profiler import Capture, job_profilers, profile
 from flopsight.meter.recorder import Recorder
 from flopsight.sources.record.folder import TRACE_SUFFIX
 
-# The rule looks at no clock, so that every rank takes the same steps.
-_FIRST_STEPS = 3
-_STEPS_SINCE_COMPILING = 2
 # A schedule that repeats may never leave enough steps free, and each try costs the job time.
 _MAX_TRIES = 3
 
@@ -70,7 +67,7 @@ class Profiling:
         elif recorder.window.profiled:
             recorder.cut()
             recorder.window.profiled = False
-        elif self.left and self._is_steady():
+        elif self.left and recorder.is_ready_to_profile:
             if profiler_is_free():
                 self._start()
             else:
@@ -87,11 +84,6 @@ class Profiling:
             self._drop(capture)
         if self.left:
             self._faults.note(notes.PROFILE_YIELDED if self._has_yielded else notes.PROFILE_MISSED)
-
-    def _is_steady(self) -> bool:
-        recorder = self._recorder
-        first = max(_FIRST_STEPS, recorder.compiled_in + _STEPS_SINCE_COMPILING)
-        return recorder.total_steps >= first
 
     def _start(self) -> None:
         recorder = self._recorder

@@ -143,7 +143,7 @@ class JaxMeter(Meter):
         elif self._platform == "tpu" and dtype == "fp32" and not options.dtype:
             dtype = "bf16"  # The highest precision is several passes of that.
         resolve = resolve_peak if options.dtype else resolve_observed_peak
-        peak = resolve(named, dtype, options.peak_tflops, use_torch=False)
+        peak = resolve(named, dtype, options.peak_tflops, library="jax")
         if is_measured:
             # Its virtual devices share its cores.
             return replace(peak, flops_per_s=peak.flops_per_s / basis.devices)

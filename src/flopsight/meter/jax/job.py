@@ -58,7 +58,8 @@ class JaxJob:
     """Finds the steps of an unmodified JAX job, and reports them to a meter.
 
     A step is one call of each function that takes a gradient. The meter starts with the first such
-    call, so a process that never trains has no record.
+    call, so a process that never trains has no record. Once the job has taken a gradient of its
+    weights, a gradient of the inputs alone is no step.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -68,6 +69,7 @@ class JaxJob:
         self._thread: int | None = None
         self._lock = threading.RLock()
         self._last_compile = (0.0, 0.0)
+        self._trains_weights = False
         # The functions that took a gradient in this step, and in the last.
         self._trained: list[str] = []
         self._usually_trained: list[str] = []
@@ -80,17 +82,19 @@ class JaxJob:
 
     def called(self, program: JittedProgram, results: Any, began: float) -> None:
         with self._lock:
-            if program.trains:
+            self._trains_weights |= program.count.trains_weights
+            trains = program.count.trains_weights if self._trains_weights else program.count.trains
+            if trains:
                 self._thread = threading.get_ident()
-            self._add_call(program, results, began)
+            self._add_call(program, results, began, trains)
 
-    def _add_call(self, program: JittedProgram, results: Any, began: float) -> None:
-        if self._meter is None and not program.trains:
+    def _add_call(self, program: JittedProgram, results: Any, began: float, trains: bool) -> None:
+        if self._meter is None and not trains:
             self._forward_calls.note_before_training(program)
         elif self._meter is None:
             self._start(program, results, began)
         elif meter := self._own_meter():
-            if program.trains:
+            if trains:
                 meter.clock.follow(program.signal(results))
                 self._trained_once(meter, program)
             else:

@@ -16,9 +16,6 @@ from flopsight.meter import notes
 from flopsight.meter.jax.jax_meter import JaxMeter
 from flopsight.sources.record.folder import XPLANE_SUFFIX
 
-_FIRST_STEPS = 3
-_STEPS_SINCE_COMPILING = 2
-
 
 class Profiling:
     """Saves a profile of `steps` steps beside the file that `record` gives.
@@ -57,7 +54,6 @@ class Profiling:
 
     def _advance(self) -> None:
         recorder = self._meter.recorder
-        steady_from = max(_FIRST_STEPS, recorder.compiled_in + _STEPS_SINCE_COMPILING)
         if self._folder:
             self._left -= 1
             if self._left:
@@ -67,7 +63,7 @@ class Profiling:
         elif recorder.window.profiled:
             recorder.cut()
             recorder.window.profiled = False
-        elif recorder.total_steps >= steady_from:
+        elif recorder.is_ready_to_profile:
             self._start()
 
     def _start(self) -> None:

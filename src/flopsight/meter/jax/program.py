@@ -30,7 +30,6 @@ class JittedProgram:
         self.name = str(traced.fun_name)
         self.count = count_once(traced.jaxpr)
         self.has_work = bool(self.count.parts or self.count.gaps)
-        self.trains = self.count.trains
         self.input_types = _array_types(traced.jaxpr.in_avals)
         self.output_types = _array_types(traced.jaxpr.out_avals)
         # Finds, in a call's results, an array that is ready when the call has ended.

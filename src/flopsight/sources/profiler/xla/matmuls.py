@@ -13,9 +13,11 @@ from flopsight.counting.xla_formulas import (
     Shape,
     Share,
     attention_flops,
+    band_share,
     causal_share,
     convolution_taps,
     dot_flops,
+    gradient_taps,
 )
 from flopsight.sources.profiler.xla.hlo import Instruction
 from flopsight.sources.profiler.xla.messages import text
@@ -24,6 +26,7 @@ _SPLASH = re.compile(r"splash_m[hq]a_(fwd|dkv|dq)")
 _TE_SETTING = re.compile(r"(\w+) = (-?\d+) :")
 # Transformer Engine's `NVTE_Mask_Type`.
 _TE_CAUSAL_MASKS, _TE_PADDING_MASKS = (2, 3, 4, 5), (1, 3, 5)
+_TE_BOTTOM_RIGHT_MASKS = (4, 5)
 _LONGEST_AXIS, _MOST_TAPS = 2**22, 2**26
 
 
@@ -91,13 +94,30 @@ def _convolution(instruction: Instruction) -> Arithmetic:
     has_holes = any(axis.input_dilation > 1 for axis in instruction.message.window.axes)
     if not instruction.scope.endswith("dot_general"):
         widths = [kernel[axis] for axis in axes.kernel_spatial]
-        is_gradient = "transpose(" in instruction.scope and "Backward" not in target
-        taps = convolution_taps(sizes_in, widths, sizes_out, is_transposed=is_gradient or has_holes)
+        if "transpose(" in instruction.scope and "Backward" not in target:
+            taps = _gradient_taps(instruction, sizes_in, widths, sizes_out)
+        else:
+            taps = convolution_taps(sizes_in, widths, sizes_out, is_transposed=has_holes)
         return Arithmetic(2 * channels * taps)
     # A TPU writes a dot as a convolution, whose windows mostly meet padding and holes.
     windows = zip(instruction.message.window.axes, sizes_in, sizes_out, strict=True)
     taps = prod(_real_taps(*each) for each in windows)
     return Arithmetic(2 * channels * taps, shapes=(outputs, inputs, kernel) if has_holes else ())
+
+
+def _gradient_taps(
+    instruction: Instruction, lhs: list[int], rhs: list[int], result: list[int]
+) -> int:
+    """HLO does not say which gradient it is. A kernel is taken to be smaller than its maps."""
+    windows = instruction.message.window.axes
+    return gradient_taps(
+        lhs,
+        rhs,
+        result,
+        is_of_weights=prod(rhs) > prod(result),
+        is_strided=any(axis.stride > 1 for axis in windows),
+        has_holes=any(axis.input_dilation > 1 for axis in windows),
+    )
 
 
 def _real_taps(window: Any, size_in: int, size_out: int) -> int:
@@ -135,10 +155,14 @@ def _transformer_engine_attention(instruction: Instruction) -> Arithmetic:
     found = _TE_SETTING.findall(text(instruction.message.backend_config))
     config = {name: int(value) for name, value in found}
     queries, keys = config["q_max_seqlen"], config["kv_max_seqlen"]
-    share = EVERY_PAIR
+    # A window's side is negative where it has no limit.
+    sides = (config.get(f"window_size_{side}", -1) for side in ("left", "right"))
+    before, after = (size if size >= 0 else None for size in sides)
     if config["mask_type"] in _TE_CAUSAL_MASKS:
-        left = config.get("window_size_left", -1)
-        share = causal_share(queries, keys, left + 1 if left >= 0 else None)
+        after = 0
+    is_bottom_right = config["mask_type"] in _TE_BOTTOM_RIGHT_MASKS
+    offset = keys - queries if config.get("bottom_right_diagonal", is_bottom_right) else 0
+    share = band_share(queries, keys, before, after, offset=offset)
     if config["mask_type"] in _TE_PADDING_MASKS:
         share = share._replace(least=0)
     qk_dim = config.get("qk_head_dim") or config["head_dim"]
