@@ -57,14 +57,25 @@ class _BenchmarkKeywords(TypedDict, total=False):
     model: ModelSource
     seq_len: Annotated[
         Number,
-        Option("T", "tokens in a sequence (default: 4k for matmul, and 512 for model)", MODEL),
+        Option(
+            "T",
+            "the number of tokens in a sequence (default: 4k for matmul, and 512 for model)",
+            MODEL,
+        ),
     ]
     phase: Annotated[
         str | None,
-        Option("train|inference", "what the model does; matmul also takes decode", MODEL),
+        Option(
+            "train|inference",
+            "whether the model trains or runs inference; `bench matmul` also takes decode",
+            MODEL,
+        ),
     ]
     micro_batch: Annotated[
-        Number, Option("N", "sequences in one pass (default: 1)", _MATMUL, aliases=("--batch",))
+        Number,
+        Option(
+            "N", "the number of sequences in one pass (default: 1)", _MATMUL, aliases=("--batch",)
+        ),
     ]
     tp: Annotated[Number, Option("N", "the degree of tensor parallelism", _MATMUL)]
     only: Annotated[
@@ -72,11 +83,17 @@ class _BenchmarkKeywords(TypedDict, total=False):
         Option("NAME", "run only these workloads of the suite", _SUITE, takes="several"),
     ]
     noise_band: Annotated[
-        Number, Option("SHARE", "a gain under this counts as none (default: 3%)", _SUITE)
+        Number,
+        Option(
+            "SHARE", "stop growing the batch once it gains less than this (default: 3%)", _SUITE
+        ),
     ]
     max_batch: Annotated[Number, Option("N", "the largest batch to try", _SUITE)]
     max_memory: Annotated[
-        Number, Option("SIZE", "the most memory to use: 8GB (default: what is free)", _SUITE)
+        Number,
+        Option(
+            "SIZE", "the most device memory to use, such as 8GB (default: what is free)", _SUITE
+        ),
     ]
 
 

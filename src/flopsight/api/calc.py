@@ -49,28 +49,48 @@ def calc(
     model: ModelSource = None,
     *,
     step_time: Annotated[
-        Number, Option("S", "the time of one step, with loader and optimizer: 6.2, 6200ms", _SPEED)
+        Number,
+        Option(
+            "S",
+            "the time of one step with its data loading and optimizer, such as 6.2 or 6200ms",
+            _SPEED,
+        ),
     ] = None,
     tokens: Annotated[
-        Number, Option("N", "real tokens in a step, on all devices: 4M, 4Mi", _SPEED)
+        Number,
+        Option(
+            "N",
+            "the number of tokens in a step on all devices, without padding, such as 4M or 4Mi",
+            _SPEED,
+        ),
     ] = None,
     global_batch: Annotated[
-        Number, Option("N", "sequences in a step, on all devices", _SPEED, aliases=("--batch",))
+        Number,
+        Option(
+            "N", "the number of sequences in a step, on all devices", _SPEED, aliases=("--batch",)
+        ),
     ] = None,
     tokens_per_s: Annotated[
-        Number, Option("X", "tokens a second, on all devices together", _SPEED)
+        Number, Option("X", "the job's tokens a second, on all devices together", _SPEED)
     ] = None,
     tflops: Annotated[
         Number, Option("X", "the model TFLOP/s that one device achieves", _SPEED)
     ] = None,
     num_devices: Annotated[
-        Number, Option("N", "devices in the job (default: 1)", _SPEED, aliases=("-n",))
+        Number,
+        Option("N", "the number of devices in the job (default: 1)", _SPEED, aliases=("-n",)),
     ] = None,
     target_mfu: Annotated[
-        Number, Option("X", "solve for the speed at this MFU: 40%", _QUESTIONS, aliases=("--mfu",))
+        Number,
+        Option(
+            "X",
+            "work out the speed that this MFU would give, such as 40%",
+            _QUESTIONS,
+            aliases=("--mfu",),
+        ),
     ] = None,
     token_budget: Annotated[
-        Number, Option("N", "give the days to train on this many tokens", _QUESTIONS)
+        Number, Option("N", "work out the days that training on this many tokens takes", _QUESTIONS)
     ] = None,
     claimed_mfu: Annotated[
         Number, Option("X", "explain someone else's MFU for the same run", _QUESTIONS)

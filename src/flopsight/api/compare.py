@@ -51,7 +51,7 @@ def compare(
     after: Evidence,
     *,
     max_regression: Annotated[
-        Number, Option("SHARE", "fail the gate, and exit 1, if more speed than this is lost: 2%")
+        Number, Option("SHARE", "exit with status 1 if more speed than this is lost, such as 2%")
     ] = None,
     convention: Convention = None,
     **options: Unpack[EvidenceKeywords],

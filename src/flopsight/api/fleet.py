@@ -41,16 +41,17 @@ def fleet(
     prometheus: Annotated[str, Option("URL", "the Prometheus server's address")],
     *,
     since: Annotated[
-        Quantity | datetime, Option("WHEN", "the start of the range: 24h (default), 7d, or a date")
+        Quantity | datetime,
+        Option("WHEN", "the start of the time to report: 24h ago (default), 7d ago, or a date"),
     ] = "24h",
     until: Annotated[
-        Quantity | datetime | None, Option("WHEN", "the end of the range (default: now)")
+        Quantity | datetime | None, Option("WHEN", "the end of the time to report (default: now)")
     ] = None,
     by: Annotated[
         str,
         Option(
             "job|slurm|pod|namespace|LABEL",
-            "what makes one job (default: a Slurm job, or else a pod)",
+            "the label that groups GPUs into jobs (default: a Slurm job, or else a pod)",
         ),
     ] = "job",
     match: Annotated[
@@ -62,14 +63,19 @@ def fleet(
     ] = OWN_METRIC,
     price: Annotated[Number, Option("X", "the price of one GPU-hour")] = None,
     target_mfu: Annotated[
-        Number, Option("SHARE", "hours count as lost only below this MFU (default: 100%)")
+        Number, Option("SHARE", "count GPU-hours as lost only below this MFU (default: 100%)")
     ] = None,
     device: Annotated[
-        str | None, Option("NAME", "the device of GPUs whose own name is not known", DEVICE)
+        str | None,
+        Option(
+            "NAME", "the device to assume for GPUs whose own name is not in the catalogue", DEVICE
+        ),
     ] = None,
     rated_clock_mhz: RatedClock = None,
     devices_file: DevicesFile = None,
-    token_file: Annotated[File, Option("FILE", "a file that holds a bearer token")] = None,
+    token_file: Annotated[
+        File, Option("FILE", "a file that holds a bearer token for Prometheus")
+    ] = None,
     tenant: Annotated[
         str | None, Option("ID", "the tenant to send as X-Scope-OrgID, for Mimir")
     ] = None,

@@ -40,24 +40,39 @@ def flops(
     *,
     inputs: object = None,
     batch: Annotated[
-        Number, Option("N", "sequences to count (default: 1)", aliases=("--global-batch",))
+        Number,
+        Option("N", "the number of sequences to count (default: 1)", aliases=("--global-batch",)),
     ] = None,
     dtype: Annotated[
-        str | None, Option("DTYPE", "the dtype of the components that have no other")
+        str | None,
+        Option("DTYPE", "the dtype of the matmuls, but for those that --component-dtype names"),
     ] = None,
     convention: Convention = None,
-    verify: Annotated[bool, Option(None, "check the config reader against a trace")] = False,
+    verify: Annotated[
+        bool,
+        Option(None, "check the count from the config against the operators that the model runs"),
+    ] = False,
     image_size: Annotated[
         ImageSize | None,
-        Option("N|HxW", "the size of an image or a frame, in pixels: 896, 480x832", _MEDIA),
+        Option(
+            "N|HxW", "the size of an image or a frame in pixels, such as 896 or 480x832", _MEDIA
+        ),
     ] = None,
     images: Annotated[
-        Number, Option("N", "images or tiles in each sequence (default: 1 with a size)", _MEDIA)
+        Number,
+        Option(
+            "N",
+            "the number of images or tiles in each sequence (default: 1 with --image-size)",
+            _MEDIA,
+        ),
     ] = None,
-    frames: Annotated[Number, Option("N", "frames in one video", _MEDIA)] = None,
-    audio_seconds: Annotated[Number, Option("S", "the length of one clip of sound", _MEDIA)] = None,
+    frames: Annotated[Number, Option("N", "the number of frames in one video", _MEDIA)] = None,
+    audio_seconds: Annotated[Number, Option("S", "the length of one audio clip", _MEDIA)] = None,
     vae_factor: Annotated[
-        Number, Option("N", "a diffusion model's pixels to a latent, on one side", _MEDIA)
+        Number,
+        Option(
+            "N", "the factor by which a diffusion model's VAE shrinks each side of an image", _MEDIA
+        ),
     ] = None,
     **options: Unpack[CountKeywords],
 ) -> FlopCount:

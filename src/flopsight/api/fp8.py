@@ -53,16 +53,20 @@ def fp8(
         str | None, Option("NAME", "the device: h100, a100 (default: this machine's)", DEVICE)
     ] = None,
     eval: Annotated[
-        File, Option("FILE", "text, or JSON Lines with `text`, to run the real model on")
+        File,
+        Option(
+            "FILE",
+            "measure FP8's accuracy on this file of text, or of JSON Lines with a `text` field",
+        ),
     ] = None,
     eval_tokens: Annotated[
-        Number, Option("N", "how many tokens of that text to use (default: 8k)")
+        Number, Option("N", "the number of tokens of --eval to use (default: 8k)")
     ] = None,
     recipe: Annotated[
         str | None, Option("rowwise|tensorwise", "how FP8 values are scaled (default: rowwise)")
     ] = None,
     speedup: Annotated[
-        Number, Option("X", "the speedup that you expect or have measured (default: 1.6)")
+        Number, Option("X", "the speedup from FP8 that you expect or have measured (default: 1.6)")
     ] = None,
     devices_file: DevicesFile = None,
     **options: Unpack[ModelKeywords],

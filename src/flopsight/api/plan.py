@@ -43,27 +43,39 @@ class PlanKeywords(CountKeywords, HardwareKeywords, LayoutKeywords, total=False)
     """A training job. Beside a run, they fill in what it does not say, or else change it."""
 
     model: ModelSource
-    num_devices: Annotated[Number, Option("N", "devices in the whole job", _JOB, aliases=("-n",))]
+    num_devices: Annotated[
+        Number, Option("N", "the number of devices in the whole job", _JOB, aliases=("-n",))
+    ]
     global_batch: Annotated[
         Number,
         Option(
             "N",
-            "sequences in a step, on all devices (default: about 4M tokens)",
+            "the number of sequences in a step, on all devices (default: about 4M tokens)",
             _JOB,
             aliases=("--batch",),
         ),
     ]
-    tokens: Annotated[Number, Option("N", "tokens in a step, in place of --global-batch", _JOB)]
+    tokens: Annotated[
+        Number, Option("N", "the number of tokens in a step, in place of --global-batch", _JOB)
+    ]
     columns: Annotated[
         str | Sequence[str] | Mapping[str, str] | None,
-        Option("ROLE=NAME", "which of a table's columns holds what", LOGS, takes="several"),
+        Option(
+            "ROLE=NAME",
+            "the column of a table that holds a quantity, such as step_time=Value",
+            LOGS,
+            takes="several",
+        ),
     ]
-    run: Annotated[Number, Option("N", "which run to use, if the log holds several", LOGS)]
+    run: Annotated[Number, Option("N", "the run to calibrate on, if the log holds several", LOGS)]
     step_time: Annotated[
         Number, Option("SECONDS", "the time of one step, if the log has no times", LOGS)
     ]
-    steps: Annotated[Number, Option("N", "steps in a trace that marks none", TRACES)]
-    step_name: Annotated[str | None, Option("NAME", "the named range that is a step", TRACES)]
+    steps: Annotated[Number, Option("N", "the number of steps in a trace that marks none", TRACES)]
+    step_name: Annotated[
+        str | None,
+        Option("NAME", "the name of the NVTX or record_function range that marks a step", TRACES),
+    ]
 
 
 @with_options

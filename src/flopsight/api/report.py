@@ -28,7 +28,7 @@ from flopsight.sources.benchmark_file import is_benchmark
 def report(
     *paths: str | os.PathLike[str],
     min_mfu: Annotated[
-        Number, Option("SHARE", "fail the gate, and exit 1, if MFU is below this: 35%")
+        Number, Option("SHARE", "exit with status 1 if the MFU is below this, such as 35%")
     ] = None,
     convention: Convention = None,
     **options: Unpack[EvidenceKeywords],

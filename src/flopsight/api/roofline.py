@@ -44,7 +44,9 @@ _SWEPT_LENGTHS = (128, 2048, 8192, 32768)
 def roofline(
     model: ModelSource = None,
     *,
-    batch: Annotated[Number, Option("N", "sequences in one pass (default: 1)")] = None,
+    batch: Annotated[
+        Number, Option("N", "the number of sequences in one pass (default: 1)")
+    ] = None,
     num_devices: Annotated[
         Number, Option("N", "devices that share one copy of the model", aliases=("-n",))
     ] = None,

@@ -55,7 +55,7 @@ class _ServerKeywords(HardwareKeywords, ModelKeywords, MemoryKeywords, total=Fal
         Number,
         Option(
             "N",
-            "devices of all the server's engines (default: one copy's for each)",
+            "the number of devices of all the server's engines (default: --tp for each engine)",
             INFERENCE,
             aliases=("-n",),
         ),
@@ -70,11 +70,13 @@ def watch(
     url: str,
     *,
     duration: Annotated[
-        Number, Option("S", "how long to watch: 30, 5min (default: until Ctrl-C)")
+        Number, Option("S", "how long to watch, such as 30 or 5min (default: until Ctrl-C)")
     ] = None,
-    interval: Annotated[Number, Option("S", "seconds between polls (default: 2)")] = None,
+    interval: Annotated[
+        Number, Option("S", "the seconds between two polls of the server (default: 2)")
+    ] = None,
     patience: Annotated[
-        Number, Option("S", "seconds to wait for a server that is away (default: 60)")
+        Number, Option("S", "the seconds to wait for a server that does not answer (default: 60)")
     ] = None,
     out: Annotated[
         File, Option("DIR", "where to keep the record (command line default: flopsight-runs)")

@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 
 DEFAULT_OUT = "flopsight-runs"
 MOST_PROFILED = 100
-_JOB = HelpSection("the job", "Where it cannot be told from the job.")
-_SINKS = HelpSection("sinks")
+_JOB = HelpSection("the job", "Give these if flopsight cannot tell them from the job.")
+_SINKS = HelpSection("live metrics")
 _BOOT = Path(__file__).parent / "boot"
 _OTHER_RANKS_S = 5.0
 _DETECTED = ("cpu", "local", "cuda", "xpu", "mps")
@@ -63,16 +63,33 @@ class Finished:
 def run(
     command: str | Sequence[str | os.PathLike[str]],
     *,
-    out: Annotated[File, Option("DIR", "where to keep records (default: flopsight-runs)")] = None,
-    resume: Annotated[bool, Option(None, "continue the latest run in that folder")] = False,
-    profile: Annotated[Number, Option("N", "keep a profiler trace of N steady steps")] = None,
-    quiet: Annotated[bool, Option(None, "show no live line")] = False,
+    out: Annotated[
+        File,
+        Option("DIR", "the folder in which to keep the run's record (default: flopsight-runs)"),
+    ] = None,
+    resume: Annotated[
+        bool, Option(None, "add to the latest run in --out, and start no new one")
+    ] = False,
+    profile: Annotated[
+        Number, Option("N", "profile N steady steps, to explain where the time goes")
+    ] = None,
+    quiet: Annotated[bool, Option(None, "print no status line while the job runs")] = False,
     model: Annotated[
         File,
-        Option("MODEL", "count this config, Hub id or built-in name, and not the module", _JOB),
+        Option(
+            "MODEL",
+            "count FLOPs from this config, Hub id or built-in name, and not from the job's model",
+            _JOB,
+        ),
     ] = None,
-    accumulation: Annotated[Number, Option("N", "forward passes in one step", _JOB)] = None,
-    tokens: Annotated[Number, Option("N", "real tokens in one step, over all ranks", _JOB)] = None,
+    accumulation: Annotated[
+        Number,
+        Option("N", "the number of micro-batches whose gradients one step accumulates", _JOB),
+    ] = None,
+    tokens: Annotated[
+        Number,
+        Option("N", "the number of tokens in one step over all ranks, without padding", _JOB),
+    ] = None,
     seq_len: SeqLen = None,
     recompute: Recompute = None,
     device: DeviceName = None,

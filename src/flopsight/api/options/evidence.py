@@ -17,11 +17,11 @@ from flopsight.api.options.shared import (
     WorkloadKeywords,
 )
 
-JOB = HelpSection("the job", "Where the evidence does not say it.")
+JOB = HelpSection("the job", "Give these if the record, the log or the traces do not say.")
 LOGS = HelpSection("logs")
-CEILING = HelpSection("ceiling", "A rate that no kernel could pass.")
+CEILING = HelpSection("ceiling", "Give one if the device cannot hold its datasheet's peak.")
 TRACES = HelpSection("traces")
-COUNTERS = HelpSection("counters", "A figure to check against hardware counters.")
+COUNTERS = HelpSection("counters", "These apply to a dump of hardware counters.")
 
 
 class EvidenceKeywords(
@@ -30,16 +30,21 @@ class EvidenceKeywords(
     """They fill in, or replace, what a record, a log or a trace says."""
 
     model: ModelSource
-    num_devices: Annotated[Number, Option("N", "devices in the whole job", JOB, aliases=("-n",))]
-    tokens: Annotated[Number, Option("N", "tokens in one step, over all ranks", JOB)]
+    num_devices: Annotated[
+        Number, Option("N", "the number of devices in the whole job", JOB, aliases=("-n",))
+    ]
+    tokens: Annotated[Number, Option("N", "the number of tokens in one step, over all ranks", JOB)]
     global_batch: Annotated[
-        Number, Option("N", "sequences in one step, over all ranks", JOB, aliases=("--batch",))
+        Number,
+        Option(
+            "N", "the number of sequences in one step, over all ranks", JOB, aliases=("--batch",)
+        ),
     ]
     columns: Annotated[
         str | Sequence[str] | Mapping[str, str] | None,
         Option(
             "ROLE=NAME",
-            "which of a table's columns holds what: step_time=Value",
+            "the column of a table that holds a quantity, such as step_time=Value",
             LOGS,
             takes="several",
         ),
@@ -54,13 +59,17 @@ class EvidenceKeywords(
     ]
     run: Annotated[
         Number,
-        Option("N", "which run to report, if the file holds several (default: the latest)", LOGS),
+        Option("N", "the run to report, if the file holds several (default: the latest)", LOGS),
     ]
     step_time: Annotated[
         Number, Option("SECONDS", "the time of one step, if the log has no times", LOGS)
     ]
-    sustained_tflops: Annotated[Number, Option("X", "the rate that large matmuls sustain", CEILING)]
-    clock_mhz: Annotated[Number, Option("MHZ", "the clock that the device sustains", CEILING)]
+    sustained_tflops: Annotated[
+        Number, Option("X", "the TFLOP/s that large matmuls sustain on one device", CEILING)
+    ]
+    clock_mhz: Annotated[
+        Number, Option("MHZ", "the clock that the device holds under load", CEILING)
+    ]
     rated_clock_mhz: RatedClock
     window: Annotated[
         Number,
@@ -72,34 +81,63 @@ class EvidenceKeywords(
         ),
     ]
     steps: Annotated[
-        Number, Option("N", "steps in a trace that marks none, or in its --time-range", TRACES)
+        Number,
+        Option(
+            "N", "the number of steps in a trace that marks none, or in its --time-range", TRACES
+        ),
     ]
     step_name: Annotated[
         str | None,
-        Option("NAME", "the named range (NVTX or record_function) that is a step", TRACES),
+        Option("NAME", "the name of the NVTX or record_function range that marks a step", TRACES),
     ]
     time_range: Annotated[
         str | Sequence[float | None] | None,
-        Option("START:END", "report only this time from the trace's start: 1.5s:1.8s", TRACES),
+        Option(
+            "START:END",
+            "report only this stretch of a trace, timed from its start, such as 1.5s:1.8s",
+            TRACES,
+        ),
     ]
     micro_batches: Annotated[
-        Number, Option("M", "micro-batches in a pipeline's step, for its ideal bubble", TRACES)
+        Number,
+        Option(
+            "M",
+            "the number of micro-batches in a pipeline's step, which gives its ideal bubble",
+            TRACES,
+        ),
     ]
-    kernels_file: Annotated[File, Option("FILE", "a CSV file of your own kernel classes", TRACES)]
+    kernels_file: Annotated[
+        File, Option("FILE", "a CSV file that says which class your own kernels belong to", TRACES)
+    ]
     jobs: Annotated[
         Number,
         Option(
-            "N", "processes that read traces (default: the cores, up to 8)", TRACES, aliases=("-j",)
+            "N",
+            "the number of processes that read traces (default: one for each core, up to 8)",
+            TRACES,
+            aliases=("-j",),
         ),
     ]
     dask: Annotated[
         str | None, Option("ADDRESS", "read traces on this Dask scheduler's workers", TRACES)
     ]
     executor: Executor | None
-    claimed_mfu: Annotated[Number, Option("SHARE", "an MFU that was reported elsewhere", COUNTERS)]
+    claimed_mfu: Annotated[
+        Number,
+        Option(
+            "SHARE",
+            "an MFU that was reported elsewhere, to check against the hardware counters",
+            COUNTERS,
+        ),
+    ]
     tokens_per_s: Annotated[
         Number,
-        Option("N", "the job's speed on all its devices, if you give the model too", COUNTERS),
+        Option(
+            "N",
+            "the job's tokens a second on all its devices, to check against the hardware "
+            "counters; needs the model too",
+            COUNTERS,
+        ),
     ]
     job_name: Annotated[
         str | Sequence[str] | None,
@@ -112,5 +150,5 @@ class EvidenceKeywords(
     ]
     gpus: Annotated[
         str | int | Sequence[int | str] | None,
-        Option("0,1", "the indices of the job's own GPUs", COUNTERS),
+        Option("0,1", "the indices of the job's own GPUs in the counter dump", COUNTERS),
     ]

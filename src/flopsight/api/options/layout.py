@@ -11,7 +11,9 @@ from flopsight.core.errors import InputError, parse_choice
 from flopsight.core.layout import ATTENTION_KERNELS, RECOMPUTE_POLICIES, SCHEDULES, JobSetup
 from flopsight.planner.frameworks import find_framework
 
-LAYOUT = HelpSection("parallel layout", "What is not given is searched for the fastest.")
+LAYOUT = HelpSection(
+    "parallel layout", "For what is not given, the fastest choice is searched for."
+)
 SOFTWARE = HelpSection("software and cluster", "These change the MFU that is expected.")
 _OTHER_ATTENTION_NAMES = {
     "flash": "flash2",
@@ -28,15 +30,25 @@ class LayoutKeywords(TypedDict, total=False):
     """How a training job is laid out and run. `recompute` is among the workload's keywords."""
 
     tp: Annotated[Number, Option("N", "the degree of tensor parallelism", LAYOUT)]
-    pp: Annotated[Number, Option("N", "the stages of the pipeline", LAYOUT)]
-    vpp: Annotated[Number, Option("N", "the chunks of layers on each stage, interleaved", LAYOUT)]
+    pp: Annotated[Number, Option("N", "the number of pipeline stages", LAYOUT)]
+    vpp: Annotated[
+        Number,
+        Option("N", "the number of interleaved chunks of layers on each pipeline stage", LAYOUT),
+    ]
     cp: Annotated[Number, Option("N", "the degree of context parallelism", LAYOUT)]
-    ep: Annotated[Number, Option("N", "the devices that share one copy of the experts", LAYOUT)]
+    ep: Annotated[Number, Option("N", "the degree of expert parallelism", LAYOUT)]
     zero: Annotated[Number, Option("0|1|2|3", "the ZeRO stage, of which 3 is FSDP", LAYOUT)]
-    micro_batch: Annotated[Number, Option("N", "sequences in one pass on one device", LAYOUT)]
+    micro_batch: Annotated[
+        Number, Option("N", "the number of sequences in one forward pass on one device", LAYOUT)
+    ]
     sequence_parallel: Annotated[
         bool | None,
-        Option(None, "tensor parallelism divides the norms too", LAYOUT, takes="negatable"),
+        Option(
+            None,
+            "whether tensor parallelism also splits the norms along the sequence",
+            LAYOUT,
+            takes="negatable",
+        ),
     ]
     schedule: Annotated[
         str | None, Option("gpipe|1f1b|interleaved", "the pipeline's schedule", LAYOUT)
@@ -45,7 +57,7 @@ class LayoutKeywords(TypedDict, total=False):
         str | None,
         Option(
             "NAME",
-            "what trains the model: megatron-lm (default), megatron-bridge, torchtitan, "
+            "the training framework: megatron-lm (default), megatron-bridge, torchtitan, "
             "deepspeed, transformers, nanotron, pytorch",
             SOFTWARE,
         ),
@@ -54,7 +66,7 @@ class LayoutKeywords(TypedDict, total=False):
         str | None,
         Option(
             "KERNEL",
-            "attention's kernel: te, flash2, flash3, sdpa, eager (default: the framework's)",
+            "the attention kernel: te, flash2, flash3, sdpa, eager (default: the framework's)",
             SOFTWARE,
         ),
     ]
@@ -62,7 +74,7 @@ class LayoutKeywords(TypedDict, total=False):
         bool | None,
         Option(
             None,
-            "norms and activations are fused, as by torch.compile or Liger",
+            "whether norms and activations are fused, as by torch.compile or Liger",
             SOFTWARE,
             takes="negatable",
         ),
@@ -71,7 +83,7 @@ class LayoutKeywords(TypedDict, total=False):
         bool | None,
         Option(
             None,
-            "tensor parallelism's collectives run beside its matmuls",
+            "whether tensor parallelism's collectives overlap with its matmuls",
             SOFTWARE,
             takes="negatable",
         ),
@@ -80,17 +92,23 @@ class LayoutKeywords(TypedDict, total=False):
         bool | None,
         Option(
             None,
-            "data parallelism's collectives run beside the layers' kernels",
+            "whether data parallelism's collectives overlap with compute",
             SOFTWARE,
             takes="negatable",
         ),
     ]
-    cuda_graphs: Annotated[bool, Option(None, "the layers run as CUDA graphs", SOFTWARE)]
+    cuda_graphs: Annotated[
+        bool, Option(None, "predict the layers as replayed from CUDA graphs", SOFTWARE)
+    ]
     devices_per_node: Annotated[
-        Number, Option("N", "devices in one node (default: the catalogue's)", SOFTWARE)
+        Number,
+        Option("N", "the number of devices in one node (default: the catalogue's)", SOFTWARE),
     ]
     network_gbs: Annotated[
-        Number, Option("X", "one node's network in one direction, in GB/s: 400", SOFTWARE)
+        Number,
+        Option(
+            "X", "one node's network bandwidth in one direction, in GB/s, such as 400", SOFTWARE
+        ),
     ]
 
 

@@ -20,19 +20,30 @@ Number = Quantity | None
 File = str | os.PathLike[str] | None
 
 MODEL = HelpSection("model")
-SHAPE = HelpSection("whole shape", "With --layers and --heads, these stand in for a config.")
+SHAPE = HelpSection(
+    "model shape", "With --layers and --heads, these describe a model that has no config file."
+)
 WORKLOAD = HelpSection("workload")
 DEVICE = HelpSection("device")
 INFERENCE = HelpSection("inference")
-RANKS = HelpSection("ranks", "Where no device mesh shows the layout.")
+RANKS = HelpSection(
+    "ranks", "Give these if the job has no device mesh that shows its parallel layout."
+)
 
 ModelSource = Annotated[
-    object, Option("MODEL", "a config file, its folder, a Hub id or a built-in name", MODEL)
+    object,
+    Option("MODEL", "the model: a config file, its folder, a Hub id or a built-in name", MODEL),
 ]
-SeqLen = Annotated[Number, Option("T", "tokens in a sequence: 2048, 8k", WORKLOAD)]
+SeqLen = Annotated[
+    Number, Option("T", "the number of tokens in a sequence, such as 2048 or 8k", WORKLOAD)
+]
 Recompute = Annotated[
     str | None,
-    Option("none|selective|full", "the kind of activation checkpointing, for HFU", WORKLOAD),
+    Option(
+        "none|selective|full",
+        "the kind of activation checkpointing, which Hardware FLOPS Utilization (HFU) counts",
+        WORKLOAD,
+    ),
 ]
 Convention = Annotated[
     str | None,
@@ -51,13 +62,19 @@ Dtype = Annotated[
     Option("DTYPE", "the dtype that the matmuls run in: bf16, fp16, fp8, tf32, fp32", DEVICE),
 ]
 PeakTflops = Annotated[
-    Number, Option("X", "the dense peak of one device, in place of the catalogue's", DEVICE)
+    Number,
+    Option("X", "the dense peak of one device in TFLOP/s, in place of the catalogue's", DEVICE),
 ]
-DevicesFile = Annotated[File, Option("FILE", "a CSV or JSON file of your own devices", DEVICE)]
+DevicesFile = Annotated[
+    File, Option("FILE", "a CSV or JSON file that adds your own devices to the catalogue", DEVICE)
+]
 Benchmarks = Annotated[
     "GivenBenchmarks",
     Option(
-        "FILE", "a file that `flopsight bench` saved, to use its rates", DEVICE, takes="repeated"
+        "FILE",
+        "use the measured rates in a file that `flopsight bench` saved",
+        DEVICE,
+        takes="repeated",
     ),
 ]
 RatedClock = Annotated[
@@ -69,10 +86,16 @@ PipelineParallel = Annotated[Number, Option("N", "the degree of pipeline paralle
 ContextParallel = Annotated[Number, Option("N", "the degree of context parallelism", RANKS)]
 ExpertParallel = Annotated[Number, Option("N", "the degree of expert parallelism", RANKS)]
 InferenceParallel = Annotated[
-    Number, Option("N", "devices that share one copy of the model (default: all)", INFERENCE)
+    Number,
+    Option("N", "the number of devices that share one copy of the model (default: all)", INFERENCE),
 ]
 ServingExpertParallel = Annotated[
-    Number, Option("N", "devices that share one copy of the experts, over all engines", INFERENCE)
+    Number,
+    Option(
+        "N",
+        "the number of devices that share one copy of the experts, over all of a server's engines",
+        INFERENCE,
+    ),
 ]
 
 
@@ -80,32 +103,45 @@ class ShapeKeywords(TypedDict, total=False):
     """A model by its size or its shape, in place of a config."""
 
     params: Annotated[
-        Number, Option("N", "the model's parameters, embeddings included: 70.6B", MODEL)
+        Number, Option("N", "the model's parameter count with its embeddings, such as 70.6B", MODEL)
     ]
     active_params: Annotated[
-        Number, Option("N", "the parameters that one token visits, in an MoE", MODEL)
+        Number,
+        Option("N", "the number of parameters that one token uses in a mixture of experts", MODEL),
     ]
     layers: Annotated[Number, Option("L", "the number of layers", MODEL)]
-    heads: Annotated[Number, Option("H", "query heads in a layer", MODEL)]
-    head_dim: Annotated[Number, Option("Q", "the width of one head", MODEL)]
-    hidden: Annotated[Number, Option("N", "the model's width", SHAPE)]
+    heads: Annotated[Number, Option("H", "the number of query heads in a layer", MODEL)]
+    head_dim: Annotated[Number, Option("Q", "the width of one attention head", MODEL)]
+    hidden: Annotated[Number, Option("N", "the model's hidden size", SHAPE)]
     ffn: Annotated[Number, Option("N", "the width of the MLP, or of one expert", SHAPE)]
     vocab: Annotated[Number, Option("N", "the size of the vocabulary", SHAPE)]
     kv_heads: Annotated[
-        Number, Option("N", "key and value heads (default: as many as query heads)", SHAPE)
+        Number,
+        Option("N", "the number of key and value heads (default: as many as query heads)", SHAPE),
     ]
     mlp: Annotated[
-        str | None, Option("gated|plain", "an MLP of three matrices (default) or two", SHAPE)
+        str | None,
+        Option(
+            "gated|plain",
+            "whether the MLP is gated, with three matrices (default), or plain, with two",
+            SHAPE,
+        ),
     ]
-    tied: Annotated[bool, Option(None, "the head shares the embedding's weights", SHAPE)]
-    experts: Annotated[Number, Option("N", "experts in a layer", SHAPE)]
-    top_k: Annotated[Number, Option("N", "experts that one token visits", SHAPE)]
+    tied: Annotated[
+        bool, Option(None, "count the output head as sharing the embedding's weights", SHAPE)
+    ]
+    experts: Annotated[Number, Option("N", "the number of experts in a layer", SHAPE)]
+    top_k: Annotated[
+        Number, Option("N", "the number of experts that one token is routed to", SHAPE)
+    ]
 
 
 class ModelKeywords(ShapeKeywords, total=False):
     """`report` and `compare` give `window` a second meaning, so it is declared apart."""
 
-    window: Annotated[Number, Option("N", "the size of a sliding window on every layer", SHAPE)]
+    window: Annotated[
+        Number, Option("N", "the size of the sliding attention window that every layer has", SHAPE)
+    ]
 
 
 class WorkloadKeywords(TypedDict, total=False):
@@ -116,32 +152,54 @@ class WorkloadKeywords(TypedDict, total=False):
         str | None,
         Option(
             "train|prefill|decode",
-            "what the model does (default: train, and decode for a roofline)",
+            "whether the model trains, prefills or decodes (default: train, and decode for a "
+            "roofline)",
             WORKLOAD,
         ),
     ]
     context: Annotated[
-        Number, Option("N", "tokens that prefill finds cached, or that decode has seen", WORKLOAD)
+        Number,
+        Option(
+            "N", "the number of tokens already in the KV cache, for prefill or decode", WORKLOAD
+        ),
     ]
     lengths: Annotated[
         Sequence[Quantity] | None,
         Option(
-            "N", "the real lengths of a batch's sequences: 700 4x1024", WORKLOAD, takes="several"
+            "N",
+            "the unpadded lengths of a batch's sequences, such as 700 4x1024",
+            WORKLOAD,
+            takes="several",
         ),
     ]
     packed: Annotated[
-        bool, Option(None, "those sequences share rows, and are not padded", WORKLOAD)
+        bool,
+        Option(
+            None, "count the sequences of --lengths as packed into rows, with no padding", WORKLOAD
+        ),
     ]
     target_len: Annotated[
         Number,
-        Option("N", "tokens in an encoder-decoder's target (default: as in its source)", WORKLOAD),
+        Option(
+            "N",
+            "the number of tokens in an encoder-decoder's target (default: as in its source)",
+            WORKLOAD,
+        ),
     ]
-    all_logits: Annotated[bool, Option(None, "prefill applies the head to every token", WORKLOAD)]
+    all_logits: Annotated[
+        bool,
+        Option(
+            None,
+            "count prefill as applying the output head to every token, not just the last",
+            WORKLOAD,
+        ),
+    ]
     recompute: Annotated[
         str | None,
         Option(
             "none|selective|full",
-            "the kind of activation checkpointing; also modules, selective-op or layers",
+            "the kind of activation checkpointing, which may also be modules, selective-op "
+            "or layers",
             WORKLOAD,
         ),
     ]
@@ -152,20 +210,22 @@ class WorkloadKeywords(TypedDict, total=False):
         str | Sequence[str] | None,
         Option(
             "NAME",
-            "the layers with adapters: q_proj v_proj (default: all-linear)",
+            "the layers that have LoRA adapters, such as q_proj v_proj (default: all-linear)",
             WORKLOAD,
             takes="several",
         ),
     ]
     frozen_layers: Annotated[
-        Number, Option("N", "the embedding and the first N layers do not train", WORKLOAD)
+        Number, Option("N", "count the embedding and the first N layers as frozen", WORKLOAD)
     ]
-    mtp: Annotated[bool, Option(None, "count multi-token prediction", WORKLOAD)]
+    mtp: Annotated[
+        bool, Option(None, "count the model's multi-token prediction layers too", WORKLOAD)
+    ]
     component_dtype: Annotated[
         Mapping[str, str] | Sequence[str] | None,
         Option(
             "GROUP=DTYPE",
-            "another dtype for a part of the model: experts=fp8",
+            "run a part of the model in another dtype, such as experts=fp8",
             WORKLOAD,
             takes="several",
         ),
@@ -189,7 +249,11 @@ class MemoryKeywords(TypedDict, total=False):
     ]
     bandwidth_gbs: Annotated[
         Number,
-        Option("X", "the memory bandwidth of one device, in place of the catalogue's", INFERENCE),
+        Option(
+            "X",
+            "the memory bandwidth of one device in GB/s, in place of the catalogue's",
+            INFERENCE,
+        ),
     ]
 
 
