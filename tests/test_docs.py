@@ -106,11 +106,14 @@ def test_every_json_key_is_documented():
     assert {key for result in results for key in result.to_dict()} - documented == set()
 
 
-def test_the_demo_trains_and_reports(tmp_path):
-    command = [sys.executable, ROOT / "examples/demo.py", "--seconds", "0", "--out", tmp_path]
+def test_the_demo_ends_with_an_explained_waterfall(tmp_path):
+    command = [sys.executable, ROOT / "examples/demo.py", "--steps", "12", "--out", tmp_path]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert re.search(r"^MFU [\d.]+% by exact", printed, re.MULTILINE)
-    assert flopsight.report(tmp_path).total_steps == 3
+    assert re.search(r"^MFU [\d.]+% .*where the peak went", printed, re.MULTILINE | re.DOTALL)
+    report = flopsight.report(tmp_path)
+    shares = {part.name: part.share for part in report.waterfall}
+    assert (report.total_steps, report.profiled_steps) == (12, 3)
+    assert shares["unexplained"] < 0.2
 
 
 COMMANDS = "calc flops devices run report plan compare fleet roofline watch bench fp8".split()
@@ -129,6 +132,10 @@ def test_help_fits_and_its_examples_work(command, scene, capsys, monkeypatch):
     assert max(map(len, text.splitlines())) <= 80
     examples = re.findall(r"^  (flopsight .*)", text.replace("\\\n", ""), re.MULTILINE)
     assert examples
+    terms = {"MFU": "Model FLOPS", "HFU": "Hardware FLOPS", "OFU": "Overall FLOP"}
+    for term, words in (terms | {"MBU": "Model Bandwidth"}).items():
+        before, found, _ = " ".join(text.split()).partition(term)
+        assert not found or before.endswith(f"{words} Utilization (")
     for line in examples:
         words = shlex.split(line)[1:]
         assert _parser(command).parse_args(words)

@@ -29,7 +29,11 @@ def rounded(text):
 def in_every_form(result):
     data = json.loads(json.dumps(result.to_dict()), parse_float=rounded)
     lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in data.items()]
-    forms = {"text": str(result), "Markdown": result.to_markdown(), "JSON": "\n".join(lines)}
+    forms = {
+        "text": str(result),
+        "Markdown, verbose": result.to_markdown(verbose=True),
+        "JSON": "\n".join(lines),
+    }
     return "".join(f"\n==== {name}\n{form.rstrip()}\n" for name, form in forms.items())
 
 

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 from pytest import approx
@@ -143,7 +144,31 @@ def test_leaving_fp8_raises_mfu_at_equal_speed(log, cli):
     changes = {each["name"]: each["change"] for each in compared["changes"]}
     assert (compared["metric"], compared["outcome"]) == ("tokens_per_s", "noise")
     assert (changes["mfu"], changes["mfu_vs_16bit_peak"]) == approx((1, 0), abs=1e-3)
-    assert "from fp8 to bf16 raises MFU" in message(compared, "precision-differs")
+    assert "lower in bf16, which raises MFU" in message(compared, "precision-differs")
+    back = cli("compare", log("b", 2.5), log("a", 2.5, fp8="hybrid"), "--device h100")
+    assert "higher in fp8, which lowers MFU" in message(back, "precision-differs")
+
+
+def test_a_smaller_step_and_a_shorter_warm_up_are_no_gain(cli, tmp_path):
+    """Half the tokens take 1.5 s for 2.5 s, so the same work takes 1.2 times as long."""
+
+    def log_of(name, warm_up_s, step_s, batch):
+        lines = fake_logs.printed(fake_logs.megatron, [warm_up_s, *[step_s] * 20])
+        lines = re.sub(r"(global batch size: +)\d+", rf"\g<1>{batch}", lines)
+        return fake_logs.save(
+            tmp_path, fake_logs.megatron_header(global_batch_size=batch) + lines, name
+        )
+
+    sides = log_of("a", 40, 2.5, 16), log_of("b", 20, 1.5, 8)
+    compared = cli("compare", *sides, "--device h100 --html", page := tmp_path / "a.html")
+    changes = {each["name"]: each for each in compared["changes"]}
+    assert (compared["outcome"], changes["step_time_s"]["comparable"]) == ("worse", False)
+    slowdowns = {each["name"]: each["slowdown"] for each in compared["waterfall"]}
+    assert slowdowns.pop("warm-up") is None
+    assert sum(filter(None, slowdowns.values())) == approx(0.2, abs=0.002)
+    labels = re.findall('<span class="label">(.*?)<', page.read_text())
+    assert "unexplained" in labels and not {"step time", "warm-up"} & set(labels)
+    assert 'class="figures loss"' in page.read_text()
 
 
 @pytest.mark.parametrize(
@@ -204,6 +229,10 @@ def test_traces_show_which_parts_moved(cli, log, tmp_path):
         "change": 0.4,
         "before_step_s": 1e-4,
         "after_step_s": 6e-4,
+        "before_s": 4e-4,
+        "after_s": 24e-4,
+        # A step of 500 us gains another 500 us.
+        "slowdown": 1,
     }
     assert first == approx({"name": "comm-all-reduce", **moved})
     assert (last["name"], last["change"], compared["interval"]) == (
@@ -220,7 +249,9 @@ def test_traces_show_which_parts_moved(cli, log, tmp_path):
 def test_markdown_keeps_a_users_words_as_words(log, cli):
     name = "<b>@team|*x*[a](b)#1"
     shown = cli.text("compare", log("a", 2.5), log(name, 2.75), "--device h100 --markdown")
-    assert shown.startswith("**Worse: MFU by exact went from 34.")
+    assert shown.startswith(
+        "**Worse: MFU (Model FLOPS Utilization, exact FLOP count) went from 34."
+    )
     assert "\\<b\\>@\u200bteam\\|\\*x\\*\\[a\\](b)\\#\u200b1" in shown
     assert "| --- | ---: | ---: | ---: | ---: |" in shown
     assert "█" not in cli.text("report", log("a", 2.5), "--device h100 --markdown")

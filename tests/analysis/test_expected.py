@@ -38,7 +38,7 @@ def test_every_verdict_speaks_in_the_headlines_convention(convention, cli):
     for key in ("verdict", "band_verdict"):
         assert other[key]["status"] == exact[key]["status"]
         assert other[key]["band"] == approx([ratio * end for end in exact[key]["band"]])
-        assert other[key]["message"].startswith(f"{other['mfu']:.1%} by {convention} ")
+        assert other[key]["message"].startswith(f"{other['mfu']:.1%} is ")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_every_training_run_on_a_known_accelerator_is_judged(job, cli):
 def test_what_cannot_be_predicted_is_set_against_the_matmul_rate(cli):
     report = cli("calc --tflops 360 --device b200")
     assert (report["expected_mfu"], report["verdict"]["status"]) == (None, "under-ceiling")
-    assert "25.0% of the 1,439 TFLOP/s" in report["verdict"]["message"]
+    assert report["verdict"]["band"] == approx((0.45 * 1439 / 2250, 1439 / 2250), rel=1e-3)
 
 
 @pytest.mark.parametrize(

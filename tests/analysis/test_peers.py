@@ -76,7 +76,8 @@ def test_only_sound_rows_are_evidence_and_doubts_are_shown(cli):
     assert {rows[peer["id"]]["use"] for peer in report["peers"]} == {"usable"}
     assert report["band_verdict"]["status"] == "within-band"
     assert any(peer["unverified"] for peer in report["peers"])
-    assert "unverified: seq_len" in cli.text(job)
+    assert "unverified: seq_len" in cli.text(job, "--verbose")
+    assert "published peers" not in cli.text(job)
 
 
 def test_data_under_a_restrictive_licence_does_not_ship():

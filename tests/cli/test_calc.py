@@ -25,17 +25,19 @@ def test_70b_on_512_h100_is_above_the_band(cli):
 
 def test_the_arithmetic_is_printed_with_units(cli):
     headline, _, arithmetic, *_ = cli.text(BIG).split("\n\n")
-    assert headline == "MFU 53.9% by 6nd   HFU 53.9%   533.8 TFLOP/s per device"
-    assert arithmetic.splitlines() == [
-        "  model       70.6B parameters, known by its size alone; train",
-        "  work        6 × 70.6B parameters = 423.6 GFLOP/token",
-        "  throughput  4M tokens ÷ 6.2 s = 645,161 tokens/s",
-        "  achieved    423.6 GFLOP/token × 645,161 tokens/s ÷ 512 devices = 533.8 TFLOP/s",
-        "              per device",
-        "  peak        989.4 TFLOP/s: NVIDIA H100 SXM5 80GB (h100-sxm), dense bf16, from",
-        "              the datasheet",
-        "  MFU         533.8 TFLOP/s ÷ 989.4 TFLOP/s = 53.9%",
-    ]
+    assert headline == "MFU 53.9% (Model FLOPS Utilization, 6ND rule)"
+    assert " ".join(arithmetic.partition("  expected for")[0].split()) == " ".join(
+        [
+            "model 70.6B parameters, known by its size alone; training",
+            "work 6 × 70.6B parameters = 423.6 GFLOP/token",
+            "throughput 4M tokens ÷ 6.2 s = 645,161 tokens/s",
+            "achieved 423.6 GFLOP/token × 645,161 tokens/s ÷ 512 devices = 533.8 TFLOP/s",
+            "per device",
+            "peak 989.4 TFLOP/s each: 512 × NVIDIA H100 SXM5 80GB (h100-sxm), dense bf16,",
+            "from the datasheet",
+            "MFU 533.8 TFLOP/s ÷ 989.4 TFLOP/s = 53.9%",
+        ]
+    )
 
 
 def test_published_runs(cli):

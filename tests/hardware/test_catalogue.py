@@ -167,7 +167,7 @@ def test_a_cpu_is_measured_once_and_labelled(cli, tmp_path, monkeypatch):
     assert first["peak_basis"] == "measured"
     assert 1e8 < first["peak_flops_per_s"] < 1e14
     assert first["expected_mfu"] is None
-    assert "large matmuls are measured to reach" in first["verdict"]["message"]
+    assert "the measured matmul rate" in first["verdict"]["message"]
 
 
 def test_every_reference_device_has_its_peaks(reference):

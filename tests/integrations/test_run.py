@@ -64,7 +64,7 @@ def plain_output(capsys, monkeypatch):
 def test_a_compiled_script_with_workers_is_measured_and_unchanged(plain_output):
     done = run("--", PYTHON, TRAIN, "--compile", "--workers")
     assert (done.returncode, done.stdout) == (0, plain_output("--compile"))
-    assert "by exact" in done.stderr
+    assert "exact FLOP count" in done.stderr
     report = flopsight.report("flopsight-runs")
     assert (*totals(report), report.attempts) == (8, 16 * 14, FLOPS, 1)
     assert {"start-up", "compilation"} <= {part.name for part in report.lost_time}
@@ -131,7 +131,7 @@ def test_a_folder_that_cannot_be_written_stops_nothing():
     assert done.returncode == 0
     assert "cannot write to file/runs" in done.stderr
     assert "flopsight: step " in done.stderr
-    assert "by exact" in done.stderr
+    assert "exact FLOP count" in done.stderr
 
 
 def test_the_live_line_keeps_the_last_row_of_a_terminal():

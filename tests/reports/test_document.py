@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from flopsight.reports.charts import Axis, Bar, BarChart
+from flopsight.reports.charts import Bar, BarChart
 from flopsight.reports.document import (
     Document,
     Facts,
@@ -14,6 +14,7 @@ from flopsight.reports.document import (
     HtmlOnly,
     Paragraph,
     Placement,
+    Priority,
     Section,
     Table,
     TextOnly,
@@ -29,8 +30,8 @@ DOCUMENT = Document(
         Section("Sums", [Facts([("a", "1")])], placement=Placement.BOTTOM),
         Section("Middle", [TextOnly(Paragraph("short")), HtmlOnly(Paragraph("long"))], "a note"),
         Section("Sums", [Facts([]), Facts([("b", "2")])], placement=Placement.BOTTOM),
-        Section("No bars", chart=BarChart("nothing", [], Axis())),
-        Section("Bars", chart=BarChart("one bar", [Bar("x", 1, "1")], Axis())),
+        Section("No bars", chart=BarChart("nothing", [])),
+        Section("Bars", chart=BarChart("one bar", [Bar("x", 1, "1")])),
         Section(
             "Top", [Table(["n", ""], [["3", "|█|"]], ends_with_bar=True)], placement=Placement.TOP
         ),
@@ -54,6 +55,19 @@ def test_html_places_and_joins_the_sections():
     assert re.findall("<h[12]>(.*)</h", body) == ["Title", "Top", "Middle", "Bars", "Sums"]
     assert re.findall(">(short|long|a note)<", body) == ["a note", "long"]
     assert re.findall('<dl class="facts">|<dt>.', body) == ['<dl class="facts">', "<dt>a", "<dt>b"]
+
+
+def test_a_limit_on_the_lines_keeps_the_first_priorities_in_their_places():
+    def section(name, lines, priority):
+        table = Table([name], [["x"]] * (lines - 1))
+        return Section(blocks=[table], priority=priority, if_left_out=name)
+
+    sections = [section("note", 2, Priority.NOTE), section("large", 9, Priority.BASIS)]
+    sections += [section("error", 4, Priority.ERROR), section("table", 2, Priority.TABLE)]
+    text = render_text(Document("Headline", FirstScreen("Title"), sections, max_lines=12))
+    assert text.replace("x", "").split() == (
+        "Headline note error --verbose adds large, table and more.".split()
+    )
 
 
 @pytest.mark.parametrize(

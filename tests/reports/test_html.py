@@ -15,6 +15,7 @@ from flopsight.sources.record import format
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 EVIL = '</script><img src=x onerror="document.title=1"><a href="//x.invalid">%{y}&amp;</a>'
+LONG_KERNEL = "vectorized_elementwise_kernel<" + "at::native::Functor, " * 30 + "last>"
 # The machine's own network is none of the page's.
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
 
@@ -33,16 +34,22 @@ def browser():
 def opened(browser, cli, tmp_path):
     """The page of a command, once it is seen to make no request, no error and no overflow."""
 
-    def open_page(*words, width=1200, scheme="light"):
+    def open_page(*words, width=1200, scheme="light", has_scripts=True):
         cli.text(*words, "--html", path := tmp_path / "page.html")
         assert path.stat().st_size < 10e6
         size = {"width": width, "height": 800}
-        page, troubles = context(viewport=size, color_scheme=scheme).new_page(), []
+        page, troubles = (
+            context(viewport=size, color_scheme=scheme, java_script_enabled=has_scripts).new_page(),
+            [],
+        )
         page.on("request", lambda r: r.url == path.as_uri() or troubles.append(r.url))
         page.on("pageerror", lambda error: troubles.append(error))
         page.on("console", lambda said: said.type == "error" and troubles.append(said.text))
         page.goto(path.as_uri())
-        page.wait_for_selector("body[data-drawn] .chart svg")
+        if not has_scripts:
+            return page
+        if page.locator(".chart").count():
+            page.wait_for_selector("body[data-drawn] .chart svg")
         assert troubles == []
         assert page.locator(".chart").count() == page.locator(".chart .plot-container").count()
         assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -88,7 +95,7 @@ def test_a_log_with_counters(width, scheme, opened, log, tmp_path):
     )
     assert page.locator(".figures dd").first.inner_text() == f"{fake_logs.mfu(2.5):.1%}"
     first = page.locator("header").inner_text()
-    assert all(words in first for words in ("989.4 TFLOP/s", "by exact", "checkpoint-time"))
+    assert all(words in first for words in ("989.4 TFLOP/s", "exact FLOP count", "checkpoint-time"))
     assert width < 400 or page.locator("header").bounding_box()["height"] < 700
     wanted = {"Where the peak went", "MFU over time", "Hardware counters", "The model's FLOPs"}
     assert wanted | {"Published peers", "Method"} <= set(headings(page))
@@ -119,10 +126,10 @@ def test_names_stay_text_in_pages_charts_and_the_terminal(opened, cli, tmp_path)
         "--tokens 8 --seq-len 8",
     )
     page = opened(*words)
-    assert {"Ranks side by side", "Roofline", "Kernels and collectives"} <= set(headings(page))
-    assert (page.inner_text("h1"), page.title()) == ("<b>model&", "<b>model& · flopsight")
+    assert {"Ranks side by side", "Roofline", "Operators"} <= set(headings(page))
+    assert "<b>model&" in page.inner_text(".basis")
     assert "</script><img src=x" in page.inner_text("main")
-    assert page.locator("main a, main img").count() == 0
+    assert page.locator("main a:not([href^='#']), main img").count() == 0
     assert "\x1b" not in cli.text(*words)
 
     saved = json.loads((GOLDEN / "bench-1-model.json").read_text())
@@ -141,8 +148,8 @@ def test_a_fleet(opened, tmp_path):
     with fake_cluster.prometheus(tmp_path) as url:
         fake_cluster.load(url, jobs, 3600)
         page = opened(f"fleet --prometheus {url} --since 1h --until {fake_cluster.END} --price 2")
-    assert "<i>7</i>" in page.locator(".annotation-text").all_text_contents()
-    assert page.locator("main a, main img, main i").count() == 0
+    assert {"<i>7</i>", EVIL} == set(page.locator(".bar .label").all_inner_texts())
+    assert page.locator("main a, main img, .label i, td i").count() == 0
 
 
 @pytest.mark.parametrize(
@@ -161,6 +168,71 @@ def test_a_fleet(opened, tmp_path):
 def test_the_other_pages(words, heading, opened, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert heading in headings(opened(words, width=360))
+
+
+def late_rank_traces(folder):
+    """Three steps on four ranks, of which rank 2 comes 300 us late to each all-reduce."""
+    for rank in range(4):
+        trace, late = fake_traces.Trace(rank, 4), 300 if rank == 2 else 0
+        for start in (0, 1000, 2000):
+            trace.step(start, start + 1000, start // 1000).mm(start, start + 200, start)
+            trace.kernel(LONG_KERNEL, start + 200, start + 600 + late, start + 1)
+            trace.kernel(fake_traces.ALL_REDUCE, start + 600 + late, start + 1000, start + 2, 20)
+        trace.save(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1200, "dark"), (360, "light")])
+def test_a_bar_leads_to_its_evidence_without_scripts(width, scheme, opened, tmp_path):
+    traces = late_rank_traces(tmp_path / "llama-ddp/traces")
+    page = opened("report", traces, fake_traces.PEAK, width=width, scheme=scheme, has_scripts=False)
+    assert page.inner_text("h1") == "llama-ddp"
+    assert "straggler" in page.inner_text(".leading")
+    assert page.locator(".gauge .expected").is_visible()
+
+    # The kernel takes 400 us of each step, and 700 us on one rank of four.
+    bar = page.locator("summary.bar", has_text="memory-bound")
+    widths = [bar.locator(part).bounding_box()["width"] for part in (".track i", ".track")]
+    assert (bar.locator("b").inner_text(), widths[0] / widths[1]) == (
+        "47.5%",
+        pytest.approx(0.475, abs=0.005),
+    )
+    page.locator(".leading li", has_text="only move memory").locator("a").click()
+    evidence = page.locator("#part-memory-elementwise")
+    evidence.locator("summary").click()
+    assert LONG_KERNEL in evidence.inner_text()
+
+    page.locator("summary.bar", has_text="slowest rank").click()
+    page.locator("#part-comm-wait a").first.click()
+    ranks = page.locator(":target .bar")
+    assert [one.split("\n")[:2] for one in ranks.all_inner_texts()][2] == [
+        "rank 2 (slow)",
+        "0.3 ms late",
+    ]
+    assert ranks.locator(".loss").count() == 1
+
+
+def test_a_step_can_be_zoomed(opened, tmp_path):
+    page = opened("report", late_rank_traces(tmp_path / "run"), fake_traces.PEAK)
+    assert "One step of rank 2" in page.inner_text("#timeline")
+    lanes = {lane["name"]: (lane["base"], lane["x"]) for lane in drawn(page, "The kernels")}
+    assert lanes == {
+        "matmul": ([0], [0.2]),
+        "memory-bound": ([0.2], [0.7]),
+        "collectives": ([0.9], [0.1]),
+    }
+    chart = page.locator("#timeline .chart")
+    for button, shown in (("Zoom in", [0.25, 0.75]), ("Later", [0.5, 1]), ("Whole", [0, 1])):
+        page.get_by_role("button", name=button).click()
+        assert chart.evaluate("chart => chart.layout.xaxis.range") == pytest.approx(shown)
+    box = chart.locator(".nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 20)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + 20, steps=3)
+    page.mouse.up()
+    assert chart.evaluate("chart => chart.layout.xaxis.range") == pytest.approx(
+        [0.5, 0.75], abs=0.01
+    )
 
 
 def test_a_comparison(opened, log, tmp_path):
@@ -191,7 +263,7 @@ def test_a_million_steps_on_1024_ranks(opened, fake_time, tmp_path):
         body = b"".join(map(format.encode, [log.basis, *lines, EndLine(end_s=log.end_s)]))
         (tmp_path / f"all/attempt-1.rank-{log.rank}.jsonl").write_bytes(format.header(log) + body)
     page = opened("report", tmp_path / "all")
-    assert len(drawn(page, "Each rank")[0]["x"]) == 1024
+    assert len(drawn(page, "How late")[0]["x"]) == 1024
     assert "rank 700" in page.locator(".annotation-text").all_text_contents()
     pauses = drawn(page, "MFU over time")[1]["x"]
     assert 50 < len(pauses) <= 100

@@ -1,6 +1,7 @@
 """The verdict on a training run: against the MFU that the planner expects of it."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from flopsight.analysis.planned_run import PlannedRun, find_device
 from flopsight.analysis.run import Run
@@ -13,12 +14,20 @@ from flopsight.planner.search import LayoutSearch
 from flopsight.planner.step_time import StepTimer
 from flopsight.reports.report import Report, Verdict, VerdictStatus
 
+if TYPE_CHECKING:
+    from flopsight.sources.profiler.profile import Profile
+
 # These judge by other people's runs, whatever the layout. Beside a prediction they only inform.
 _PUBLISHED_CODES = (Code.ABOVE_BAND, Code.BELOW_BAND, Code.ABOVE_PEERS, Code.BELOW_PEERS)
 _LEAST_WORTHWHILE_SPEEDUP = 1.2
 _LEAST_NAMED_SHARE = 0.05
 # Well-tuned training reaches over the first share of the rate of large matmuls.
 _NEAR_MATMUL_RATE, _FAR_BELOW_MATMUL_RATE = 0.45, 0.2
+_JUDGEMENTS = {
+    "near-ceiling": "is in the expected range",
+    "under-ceiling": "leaves room to gain",
+    "below-ceiling": "leaves most of the device unused",
+}
 
 
 def attach_expectation(report: Report, run: Run, planned: PlannedRun) -> Report:
@@ -61,12 +70,8 @@ def _verdict(report: Report, planned: PlannedRun) -> Verdict:
     assert report.expected_mfu
     low, high = report.expected_mfu
     least, most = report.mfu_range or (0, None)
-    figure = f"At least {percent(least)}"
     if report.mfu is not None:
         least = most = report.mfu
-        figure = percent(report.mfu)
-    elif most is not None:
-        figure = f"{percent(least)} to {percent(most)}"
     whose = "its layout" if planned.is_layout_known else "the best layout"
     expected = f"the {percent(low)} to {percent(high)} that {whose} should reach"
 
@@ -81,10 +86,18 @@ def _verdict(report: Report, planned: PlannedRun) -> Verdict:
         side, status = "too wide a range to set against", "not-judged"
     return Verdict(
         status=status,
-        message=f"{figure} by {report.convention} is {side} {expected}.",
+        message=f"{_figure(report)} is {side} {expected}.",
         convention=report.convention,
         band=(low, high),
     )
+
+
+def _figure(report: Report) -> str:
+    """The headline's MFU, at the start of a sentence."""
+    if report.mfu is not None:
+        return percent(report.mfu).capitalize()
+    least, most = report.mfu_range or (0, None)
+    return f"At least {percent(least)}" if most is None else f"{percent(least)} to {percent(most)}"
 
 
 def _findings(verdict: Verdict, run: Run, planned: PlannedRun, peak: float) -> list[Finding]:
@@ -117,9 +130,11 @@ def _below_expected(run: Run, planned: PlannedRun) -> Finding:
             causes.append("the wait for data")
     if run.stragglers:
         causes.append(f"rank {run.stragglers[0].rank}, which is slow")
-    action = "Record a profile with `flopsight run --profile 3`, which shows where the time goes."
+    action = "To record a profile, start the job with `flopsight run --profile 3 -- COMMAND`."
     if run.evidence and run.evidence.profile:
         action = "Start with the waterfall's largest loss."
+    elif run.totals:
+        action = "Check those causes, or profile the job."
     if planned.is_layout_known:
         causes += likely_causes(planned.job, planned.trial)
     else:
@@ -153,31 +168,58 @@ def _faster_layout(planned: PlannedRun, peak: float) -> list[Finding]:
 
 
 def attach_matmul_verdict(report: Report, run: Run) -> Report:
-    """A training run that nothing else can judge, set against the rate of large matmuls."""
-    job_rate = report.model_flops_per_s_per_device
-    is_training = report.phase in ("train", "unknown") and not run.roofline
-    if report.verdict.status != "not-judged" or not (is_training and report.mfu and job_rate):
+    """A run that nothing else can judge, set against the rate of large matmuls.
+
+    Decode is bound by memory, so that rate says nothing of it.
+    """
+    peak = report.peak_flops_per_s
+    if report.verdict.status != "not-judged" or run.roofline or not peak:
         return report
-    rate, whose = report.sustained_peak_flops_per_s, "sustain"
-    if not rate and report.peak_basis == "measured":
-        rate, whose = report.peak_flops_per_s, "are measured to reach"
-    device = None if rate else find_device(run)
-    if device and report.dtype and report.dtype in device.peak_flops_per_s:
-        rate, whose = describe_chip(device, report.dtype, "te").flops_per_s, "should sustain"
-    if not rate:
+    profile = run.evidence.profile if run.evidence else None
+    if report.phase == "decode" or (profile and _is_decode(profile, report)):
+        message = "Decode is bound by memory bandwidth, so its MFU says little. Give --model."
+        return replace(report, verdict=Verdict(status="not-judged", message=message))
+    least, most = report.mfu_range or (0, None)
+    if report.mfu is not None:
+        least = most = report.mfu
+    if not least or report.serving:
         return report
 
-    share = job_rate / rate
-    status: VerdictStatus
-    if share >= _NEAR_MATMUL_RATE:
-        status, judgement = "near-ceiling", "as well-tuned training is"
-    elif share >= _FAR_BELOW_MATMUL_RATE:
-        status, judgement = "under-ceiling", "so there is room to gain"
-    else:
-        status, judgement = "below-ceiling", "so most of the time goes elsewhere"
-    message = (
-        f"{percent(report.mfu)} by {report.convention} is {percent(share)} of the {speed(rate)} "
-        f"that large matmuls {whose} here, {judgement}."
-    )
-    verdict = Verdict(status=status, message=message, convention=report.convention)
+    rate, basis = _matmul_rate(report, run, peak)
+    band = _NEAR_MATMUL_RATE * rate / peak, rate / peak
+    status = _status_by_share(least * peak / rate)
+    figure, judgement = _figure(report), _JUDGEMENTS[status]
+    if status != _status_by_share((most or 1) * peak / rate):
+        status, judgement = "not-judged", "is too wide a range to judge"
+    message = f"{figure} {judgement}. A good run reaches {band[0]:.0%} or more{basis}."
+    verdict = Verdict(status=status, message=message, convention=report.convention, band=band)
     return replace(report, verdict=verdict)
+
+
+def _is_decode(profile: "Profile", report: Report) -> bool:
+    from flopsight.analysis.runs.profile_decode import is_decode
+
+    return is_decode(profile, report.phase)
+
+
+def _matmul_rate(report: Report, run: Run, peak: float) -> tuple[float, str]:
+    """The best rate that the device is known to hold, and the end of a sentence that says so."""
+    if rate := report.sustained_peak_flops_per_s:
+        return rate, f" here, where large matmuls sustain {speed(rate)}"
+    if report.peak_basis == "measured":
+        return peak, " of the measured matmul rate"
+    device = find_device(run)
+    dtype = (report.dtype or "").partition("+")[0]
+    if device and dtype in device.peak_flops_per_s:
+        rate = describe_chip(device, dtype, "te").flops_per_s
+        if report.peak_basis == "blended":
+            rate *= peak / device.peak_flops_per_s[dtype]
+        if rate < peak:
+            return rate, f" here, where large matmuls should sustain {speed(rate)}"
+    return peak, " of the rate of large matmuls, for which the peak stands in here"
+
+
+def _status_by_share(share_of_matmul_rate: float) -> VerdictStatus:
+    if share_of_matmul_rate >= _NEAR_MATMUL_RATE:
+        return "near-ceiling"
+    return "under-ceiling" if share_of_matmul_rate >= _FAR_BELOW_MATMUL_RATE else "below-ceiling"

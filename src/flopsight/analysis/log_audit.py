@@ -271,7 +271,9 @@ def _explained_finding(
             " That is with another model's vocabulary: NeMo picks its formula by the run's name."
         )
     if report.mfu:
-        message += f" By {report.convention} MFU is {percent(report.mfu)}."
+        message += (
+            f" This report's {percent(report.mfu)} is by the `{report.convention}` convention."
+        )
     action = "Compare figures only under one convention and one peak; --convention chooses it."
     if error:
         return error.warning(message, action)

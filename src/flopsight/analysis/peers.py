@@ -75,13 +75,9 @@ def attach_peers(report: Report) -> Report:
     is_long_context = (report.seq_len or 0) > LONGEST_BAND_SEQUENCE
     if report.verdict.status != "not-judged" or not (is_moe or is_long_context):
         return report
-    verdict = replace(
-        peer_verdict,
-        message=f"{report.verdict.message} {peer_verdict.message}",
-        brief=peer_verdict.message,
-        includes_peers=True,
-    )
-    findings = list(report.findings)
+    if peer_verdict.status == "not-judged":
+        return report
+    verdict, findings = peer_verdict, list(report.findings)
     if verdict.status in _ADVICE:
         code, action = _ADVICE[verdict.status]
         findings.append(code.warning(peer_verdict.message, action))
@@ -111,7 +107,7 @@ def _is_twin(row: Row, report: Report) -> bool:
 def _without_below_band_advice(report: Report) -> Report:
     message = f"{report.verdict.message} Yet it is about as fast as the published runs like it."
     findings = [finding for finding in report.findings if finding.code != Code.BELOW_BAND]
-    verdict = replace(report.verdict, message=message)
+    verdict = replace(report.verdict, message=message, finding_code=None)
     return replace(report, verdict=verdict, band_verdict=verdict, findings=by_severity(findings))
 
 
@@ -229,7 +225,7 @@ def _peer_verdict(report: Report, peers: tuple[Peer, ...], near: list[Row]) -> V
         relation, status = "above", "above-peers"
     else:
         relation, status = "in line with", "within-peers"
-    message = f"{percent(report.mfu)} by {report.convention} is {relation} the {percent(low)}"
+    message = f"{percent(report.mfu)} is {relation} the {percent(low)}"
     if len(peers) > 1:
         message += f" to {percent(high)} of the nearest {plural(len(peers), 'published run')}"
     else:

@@ -6,7 +6,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.literals import Bound, Phase
 from flopsight.core.quantities import percent, si
-from flopsight.reports.report import Report, Verdict
+from flopsight.reports.report import Report, Verdict, VerdictStatus
 from flopsight.reports.results.inference import PassLimits
 
 # Shares of the ceiling at which a job is near it, and under which it is far below. Kernels come
@@ -73,16 +73,15 @@ def judge(
     near, far = _NEAR_AND_FAR[bound]
     summary = ceiling_summary(phase, bound, mfu, mfu_ceiling)
     if share > _CEILING_MARGIN:
-        brief = f"{summary} So fewer bytes move than were counted"
         message = (
-            f"{brief}: a larger batch, a shorter context, quantised weights, shared prefixes or "
-            "speculative decoding."
+            f"{summary} So fewer bytes move than were counted: a larger batch, a shorter context, "
+            "quantised weights, shared prefixes or speculative decoding."
         )
         if on_cpu:
             message += " A small model may also stay in a CPU's cache."
         action = "Check --batch, --context, --weight-dtype, --kv-dtype and --tp."
         finding = Code.ABOVE_CEILING.warning(message, action)
-        return Verdict.of_finding("above-ceiling", finding, f"{brief}."), [finding]
+        return _with_finding("above-ceiling", finding)
     if batch < _LEAST_BATCH and bound == "memory":
         message = (
             f"{summary} Batch 1 is too small to say anything about the device: every pass reads "
@@ -92,14 +91,18 @@ def judge(
             "Measure with many sequences at once. For one, judge by MBU and the time of a token."
         )
         finding = Code.BATCH_TOO_SMALL.info(message, action)
-        return Verdict.of_finding("not-judged", finding), [finding]
+        return _with_finding("not-judged", finding)
     if share >= near:
         return Verdict(status="near-ceiling", message=f"{summary} That is well optimised."), []
     if share >= far or on_cpu:
         return Verdict(status="under-ceiling", message=f"{summary} There is room to gain."), []
     cause, detail, action = _FAR_BELOW_ADVICE[phase]
     finding = Code.BELOW_CEILING.warning(f"{summary} {cause}{detail}.", action)
-    return Verdict.of_finding("below-ceiling", finding, f"{summary} {cause}."), [finding]
+    return _with_finding("below-ceiling", finding)
+
+
+def _with_finding(status: VerdictStatus, finding: Finding) -> tuple[Verdict, list[Finding]]:
+    return Verdict(status=status, message=finding.message, finding_code=finding.code), [finding]
 
 
 def ceiling_summary(phase: Phase, bound: Bound, mfu: float, mfu_ceiling: float) -> str:

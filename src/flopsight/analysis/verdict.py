@@ -1,5 +1,7 @@
 """Whether a figure is good, where published runs give something to judge it by."""
 
+from dataclasses import replace
+
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
@@ -78,9 +80,8 @@ def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Find
     low, high = published_low / to_band, published_high / to_band
     band = f"{low:.0%} to {high:.0%}"
     if abs(to_band - 1) > 0.01:
-        band += f" ({published_low:.0%} to {published_high:.0%} by 6nd and the datasheet's peak)"
+        band += f" ({published_low:.0%} to {published_high:.0%} as published, by the 6ND rule)"
     convention = run.flops.convention
-    basis = "as given" if convention == "given" else f"by {convention}"
 
     status: VerdictStatus
     if round(mfu * to_band, 3) < published_low:
@@ -90,15 +91,17 @@ def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Find
     else:
         side, status = "within", "within-band"
     message = (
-        f"{percent(mfu)} {basis} is {side} the {band} that well-tuned "
+        f"{percent(mfu)} is {side} the {band} that well-tuned "
         f"large dense training reaches on {family.upper()}."
     )
     verdict = Verdict(status=status, message=message, convention=convention, band=(low, high))
     if side == "above":
         cause, action = _ABOVE_BAND_ADVICE
+        verdict = replace(verdict, finding_code=Code.ABOVE_BAND)
         return verdict, [Code.ABOVE_BAND.warning(f"{message} {cause}", action)]
     if side == "below":
         cause, action = _below_band_advice(mfu / low, run.hardware.num_devices or 1)
+        verdict = replace(verdict, finding_code=Code.BELOW_BAND)
         return verdict, [Code.BELOW_BAND.warning(f"{message} {cause}", action)]
     return verdict, []
 
@@ -173,4 +176,5 @@ def _above_peak(name: str, value: float, run: Run) -> tuple[Verdict, list[Findin
         "total parameters given for an MoE, or tokens counted more than once.",
         action=f"Check {options}, and that the tokens and the time belong to the same steps.",
     )
-    return Verdict(status="above-peak", message=message, convention=run.flops.convention), [finding]
+    verdict = Verdict(status="above-peak", message=message, convention=run.flops.convention)
+    return replace(verdict, finding_code=finding.code), [finding]

@@ -1,4 +1,4 @@
-"""what this machine's device holds under load: matmul, memory or model
+"""measure what this machine's device sustains in matmuls, memory or whole models
 To measure all devices at once: torchrun --nproc-per-node gpu -m flopsight bench matmul
 
 examples:

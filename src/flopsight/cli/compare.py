@@ -1,6 +1,7 @@
-"""before and after, and whether the two can be compared
+"""compare two runs, and say what changed and whether that is more than noise
+The leading figure is Model FLOPS Utilization (MFU) if that means the same for both, or else speed.
 Each side is a record, a log, a trace, a benchmark, or a report that was saved with --json.
-Options apply to both sides. Where the two need unlike ones, save each one's report first.
+Options apply to both sides. If the two need different ones, save each one's report first.
 
 examples:
   flopsight compare runs/baseline runs/change
@@ -16,8 +17,8 @@ from flopsight.cli import options
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("before", metavar="BEFORE")
-    parser.add_argument("after", metavar="AFTER")
+    parser.add_argument("before", metavar="BEFORE", help="the run to compare against")
+    parser.add_argument("after", metavar="AFTER", help="the run to judge")
     options.add_options(parser, flopsight.compare)
     options.add_output_formats(parser)
 

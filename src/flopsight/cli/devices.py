@@ -1,4 +1,4 @@
-"""the catalogue of peaks, and what this machine has
+"""list the known devices with their peaks, and those of this machine
 examples:
   flopsight devices
   flopsight devices h100
@@ -14,7 +14,11 @@ from flopsight.cli import options
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "name", metavar="[NAME]", nargs="?", help="h100, a driver's name, cpu, local"
+        "name",
+        metavar="[NAME]",
+        nargs="?",
+        help="the device to show: a name such as h100, the name that a driver gives it, cpu "
+        "or local",
     )
     options.add_options(parser, flopsight.list_devices)
     options.add_json(parser)

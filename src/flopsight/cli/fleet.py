@@ -1,4 +1,6 @@
-"""every job of a cluster, from Prometheus, by the GPU-hours that it loses
+"""rank a cluster's jobs by the GPU-hours that they lose, from Prometheus
+Hardware counters give each job's Overall FLOP Utilization (OFU), which stands in for its Model
+FLOPS Utilization (MFU).
 For a bearer token, set FLOPSIGHT_PROMETHEUS_TOKEN. For basic auth, set FLOPSIGHT_PROMETHEUS_AUTH to
 user:password.
 

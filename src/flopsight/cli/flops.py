@@ -1,4 +1,4 @@
-"""the itemised FLOP count of a model
+"""count a model's FLOPs, component by component
 examples:
   flopsight flops llama-3.1-70b --seq-len 8k
   flopsight flops config.json --lora-rank 16 --recompute full
@@ -17,9 +17,14 @@ from flopsight.reports.result import SCHEMA
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="[MODEL]", nargs="?", help="the same as --model")
     parser.add_argument(
-        "--list", dest="list_names", action="store_true", help="list built-in names"
+        "source", metavar="[MODEL]", nargs="?", help="the model to count, as with --model"
+    )
+    parser.add_argument(
+        "--list",
+        dest="list_names",
+        action="store_true",
+        help="list the names of the built-in models",
     )
     options.add_options(parser, flopsight.flops)
     options.add_json(parser)

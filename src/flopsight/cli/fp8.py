@@ -1,4 +1,4 @@
-"""whether FP8 is ready and worth it: hardware, software, accuracy and memory
+"""check whether FP8 is supported, accurate and worth it for a model
 examples:
   flopsight fp8 --model llama-3.1-70b --device h100
   flopsight fp8 --model distilbert/distilgpt2 --eval sample.txt

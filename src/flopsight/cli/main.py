@@ -75,7 +75,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     """The parser. If a command is `chosen`, the others are left out, since imports are slow."""
     parser = _Parser(
         prog="flopsight",
-        description="Model FLOPS Utilization that you can trust, for any model.",
+        description="Measure Model FLOPS Utilization (MFU), judge it, and see where the rest went.",
         epilog="example: flopsight calc --tflops 400 --device h100",
     )
     parser.add_argument("--version", action="version", version=f"flopsight {__version__}")

@@ -46,11 +46,26 @@ def add_options(parser: ArgumentParser, function: Callable[..., Any]) -> None:
 
 
 def add_json(parser: _ActionsContainer) -> None:
-    parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--json", dest="as_json", action="store_true", help="print the result as one JSON object"
+    )
+
+
+def add_verbose(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--verbose",
+        action="store_true",
+        help="print every finding and table, with other conventions and published peers",
+    )
 
 
 def add_html(parser: ArgumentParser) -> None:
-    parser.add_argument("--html", metavar="FILE", type=HtmlFile, help="also write one page")
+    parser.add_argument(
+        "--html",
+        metavar="FILE",
+        type=HtmlFile,
+        help="also write the result to this file, as a self-contained HTML report",
+    )
 
 
 class HtmlFile:
@@ -88,11 +103,20 @@ def add_output_formats(parser: ArgumentParser) -> None:
     add_html(parser)
     output = parser.add_mutually_exclusive_group()
     add_json(output)
-    output.add_argument("--markdown", action="store_true", help="print it for a pull request")
+    output.add_argument(
+        "--markdown",
+        action="store_true",
+        help="print the result as Markdown, such as for a pull request",
+    )
 
 
 def emit(
-    result: Result, as_json: bool, markdown: bool = False, html: HtmlFile | None = None
+    result: Result,
+    as_json: bool,
+    markdown: bool = False,
+    html: HtmlFile | None = None,
+    *,
+    verbose: bool = False,
 ) -> int:
     """Print the result, write any HTML file, and return the exit status: 1 if a gate failed."""
     if hasattr(sys.stdout, "reconfigure"):
@@ -100,11 +124,11 @@ def emit(
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     elif markdown:
-        print(result.to_markdown())
+        print(result.to_markdown(verbose=verbose))
     else:
         from flopsight.reports.text import print_document
 
-        print_document(document_of(result))
+        print_document(document_of(result, verbose=verbose))
     if html:
         html.write(result)
     gate = getattr(result, "gate", None)

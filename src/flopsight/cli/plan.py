@@ -1,4 +1,5 @@
-"""the parallel layouts that should train a model fastest, with their memory, step time and MFU
+"""find the parallel layouts that should train a model fastest
+Each has its memory, step time and Model FLOPS Utilization (MFU).
 Give a model, or a run's log, record or traces to calibrate on. Beside a run, an option fills in
 what the run does not say, and otherwise changes it. The output of nccl-tests may be given too.
 
@@ -18,7 +19,10 @@ from flopsight.cli import options
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "paths", metavar="PATH", nargs="*", help="a run to calibrate on; the output of nccl-tests"
+        "paths",
+        metavar="PATH",
+        nargs="*",
+        help="a run's record, log or traces to calibrate on, or the output of nccl-tests",
     )
     options.add_options(parser, flopsight.plan)
     options.add_output_formats(parser)

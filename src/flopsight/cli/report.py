@@ -1,5 +1,7 @@
-"""MFU and where the rest went, from a record, a log, traces or hardware counters
-Options replace what the record or the log says. A file may be compressed, or - for standard input.
+"""report a run's Model FLOPS Utilization (MFU), and where the rest went
+It reads a record of `flopsight run`, a training log, profiler traces or hardware counters. Options
+replace what the record or the log says.
+A file may be compressed, or - for standard input.
 
 examples:
   flopsight report runs/baseline --convention 6nd
@@ -19,13 +21,22 @@ from flopsight.cli import options
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "paths", metavar="PATH", nargs="+", help="a meter's folder, logs, traces, counters"
+        "paths",
+        metavar="PATH",
+        nargs="+",
+        help="a run's record, a training log, profiler traces or a dump of hardware counters",
     )
     options.add_options(parser, flopsight.report)
     options.add_output_formats(parser)
+    options.add_verbose(parser)
 
 
 def handle(
-    as_json: bool, markdown: bool, html: options.HtmlFile | None, paths: list[str], **given: Any
+    as_json: bool,
+    markdown: bool,
+    html: options.HtmlFile | None,
+    verbose: bool,
+    paths: list[str],
+    **given: Any,
 ) -> int:
-    return options.emit(flopsight.report(*paths, **given), as_json, markdown, html)
+    return options.emit(flopsight.report(*paths, **given), as_json, markdown, html, verbose=verbose)

@@ -1,4 +1,5 @@
-"""the ceiling for a workload: what bounds it, and whether it fits
+"""work out the most that a workload can reach, what bounds it, and whether it fits
+The ceiling is given as Model FLOPS Utilization (MFU) and as tokens a second.
 examples:
   flopsight roofline --model llama-3.1-8b --device h100 --batch 32 --context 2k
   flopsight roofline --model llama-3.1-70b --device h100 --tp 4 --phase prefill --seq-len 4k

@@ -1,4 +1,4 @@
-"""measure a PyTorch job, with no change to its code
+"""measure the Model FLOPS Utilization (MFU) of an unchanged PyTorch or JAX job
 The command's output, signals and exit status pass through. The report goes to standard error.
 
 examples:
@@ -28,15 +28,22 @@ _NO_REPORT = Code.NO_STEPS.warning(
 def configure(parser: ArgumentParser) -> None:
     options.add_options(parser, flopsight.run)
     parser.add_argument(
-        "--json", dest="as_json", action="store_true", help="end the output with a line of JSON"
+        "--json",
+        dest="as_json",
+        action="store_true",
+        help="print the report as one line of JSON, after the job's own output",
     )
     options.add_html(parser)
-    parser.add_argument("command", metavar="-- COMMAND", nargs=REMAINDER)
+    options.add_verbose(parser)
+    parser.add_argument(
+        "command", metavar="-- COMMAND", nargs=REMAINDER, help="the command that starts the job"
+    )
 
 
 def handle(
     as_json: bool,
     html: options.HtmlFile | None,
+    verbose: bool,
     command: list[str],
     process_ends: bool,
     **given: Any,
@@ -50,7 +57,7 @@ def handle(
     try:
         finished = flopsight.run(command, on_exit=guard.job_ended, **given)
         with _print_errors():
-            _print_report(finished.report, as_json)
+            _print_report(finished.report, as_json, verbose)
         if html and finished.report:
             with _print_errors():
                 html.write(finished.report)
@@ -68,7 +75,7 @@ def _print_errors() -> Iterator[None]:
         streams.print_diagnostic(str(error))
 
 
-def _print_report(report: Result | None, as_json: bool) -> None:
+def _print_report(report: Result | None, as_json: bool, verbose: bool) -> None:
     if as_json:
         result = report or Result(findings=(_NO_REPORT,))
         streams.write(sys.stdout, json.dumps({"mfu": None, **result.to_dict()}) + "\n", wait=True)
@@ -77,6 +84,6 @@ def _print_report(report: Result | None, as_json: bool) -> None:
 
         if sys.stderr.isatty():
             print(file=sys.stderr)
-            print_document(document_of(report), stderr=True)
+            print_document(document_of(report, verbose=verbose), stderr=True)
         else:
-            streams.write(sys.stderr, f"\n{report}\n", wait=True)
+            streams.write(sys.stderr, f"\n{report.to_text(verbose=verbose)}\n", wait=True)

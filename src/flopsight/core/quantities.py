@@ -190,16 +190,18 @@ def figures(number: float) -> str:
     return f"{number:,.0f}" if abs(number) >= 999.95 else f"{number:.4g}"
 
 
-def points(share: float) -> str:
+def points(share: float, of: str = "MFU") -> str:
     """A difference in MFU, in percentage points."""
     if share < 0.0001:
-        return "under 0.01 points of MFU"
+        return f"under 0.01 points of {of}"
     decimals = 1 if share >= 0.01 else 2
-    return f"{share * 100:.{decimals}f} points of MFU"
+    return f"{share * 100:.{decimals}f} points of {of}"
 
 
 def percent(share: float) -> str:
     """A share to one decimal place, with more where that would read as zero."""
+    if 0 < share < 1e-5:
+        return "under 0.001%"
     return f"{share:,.1%}" if share == 0 or abs(share) >= 0.001 else f"{share * 100:.2g}%"
 
 
@@ -222,6 +224,12 @@ def shorten_name(kernel: str, most: int) -> str:
     """A kernel's name without its `void`, cut to `most` characters."""
     name = kernel.removeprefix("void ")
     return name if len(name) <= most else f"{name[: most - 3]}..."
+
+
+def shorten_middle(name: str, most: int) -> str:
+    """A job's or a host's name, cut to `most` characters. Its end tells it from its like."""
+    head = (most - 3) // 3
+    return name if len(name) <= most else f"{name[:head]}...{name[head + 3 - most :]}"
 
 
 def plural(number: float, noun: str) -> str:

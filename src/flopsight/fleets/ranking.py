@@ -23,7 +23,7 @@ from flopsight.core.counters import (
 )
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import duration, percent, plural, shorten_name
+from flopsight.core.quantities import duration, percent, plural, shorten_middle, shorten_name
 from flopsight.reports.results.fleet import Fleet, FleetJob
 
 _IDLE_SHARE, _LEAST_IDLE_S = 0.3, 600
@@ -149,7 +149,7 @@ def _judge_group(
             mfu_hours += mfu * hours
             exporting_hours += hours
             job_findings += _check_exported_mfu(mfu, uses, parts)
-        subject = shorten_name(name if job[1] == job[0] else f"{name} ({job[1]})", 120)
+        subject = shorten_middle(name if job[1] == job[0] else f"{name} ({job[1]})", 120)
         for finding in job_findings:
             if finding.severity != "info":
                 findings.append(replace(finding, message=f"{subject}: {finding.message}"))

@@ -1,4 +1,4 @@
-"""The data of a document's charts. `html/figures.py` draws them.
+"""The data of a document's charts. `html/bars.py` and `html/figures.py` draw them.
 
 A chart's `description` is read out to those who cannot see it.
 """
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Colour = Literal["good", "loss", "plain"]
-TickFormat = Literal["percent", "signed percent", "si", "integer"]
+TickFormat = Literal["percent", "integer"]
 
 
 class Axis(NamedTuple):
@@ -35,7 +35,10 @@ def time_axis(longest_s: float) -> tuple[Axis, int]:
 
 
 class Bar(NamedTuple):
-    """A horizontal bar of length `value` that begins at `start`. `interval` is its whisker."""
+    """A horizontal bar of length `value` that begins at `start`. `interval` is its whisker.
+
+    A bar with an `anchor` can be linked to.
+    """
 
     label: str
     value: float
@@ -44,14 +47,18 @@ class Bar(NamedTuple):
     start: float = 0
     hatched: bool = False
     interval: tuple[float, float] | None = None
+    anchor: str = ""
 
 
 class BarChart(NamedTuple):
-    """Horizontal bars, from the top down. A chart without bars is not shown."""
+    """Horizontal bars, from the top down. A chart without bars is not shown.
+
+    The scale runs to `maximum`, or else to the longest bar.
+    """
 
     description: str
     bars: Sequence[Bar]
-    axis: Axis
+    maximum: float | None = None
 
 
 class ChartSeries(NamedTuple):
@@ -63,6 +70,7 @@ class ChartSeries(NamedTuple):
     mode: Literal["lines", "markers", "lines+markers"] = "lines"
     hover_texts: Sequence[str] | None = None
     hollow: Sequence[bool] | None = None
+    colour: Colour | None = None
 
 
 class LineChart(NamedTuple):
@@ -104,4 +112,21 @@ class RooflineChart(NamedTuple):
     description: str = "The roofline, with the work on it"
 
 
-Chart = BarChart | LineChart | StackedChart | RooflineChart
+class TimelineBar(NamedTuple):
+    """A stretch of time on a timeline, in the unit of its axis."""
+
+    start: float
+    length: float
+    hover_text: str
+
+
+class TimelineChart(NamedTuple):
+    """Named `lanes` of stretches on an axis from zero to `end`, which the reader can zoom."""
+
+    description: str
+    lanes: Mapping[str, Sequence[TimelineBar]]
+    unit: str
+    end: float
+
+
+Chart = BarChart | LineChart | StackedChart | RooflineChart | TimelineChart

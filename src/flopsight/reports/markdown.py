@@ -4,7 +4,7 @@ import re
 
 from flopsight.core.finding import Finding
 from flopsight.core.safe_text import printable
-from flopsight.reports.document import Block, Command, Document, Facts, Table
+from flopsight.reports.document import Block, Command, Document, Facts, Table, split_commands
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~$&!#]")
 # What GitHub or GitLab would turn into a mention or a link even when it is escaped. A zero-width
@@ -21,10 +21,16 @@ def _escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", unlinked)
 
 
+def _prose(text: str) -> str:
+    """Escaped text, in which a command between backticks stays code."""
+    pieces = split_commands(printable(text))
+    return "".join(f"`{piece}`" if is_command else _escape(piece) for piece, is_command in pieces)
+
+
 def _block(block: Block) -> str:
     if isinstance(block, Finding):
         title = f"**{block.severity}: {_escape(block.code)}.**"
-        return f"> {title} {_escape(block.message)}\\\n> Next: {_escape(block.action)}"
+        return f"> {title} {_prose(block.message)}\\\n> Next: {_prose(block.action)}"
     if isinstance(block, Facts):
         return "\n".join(f"- {_escape(label)}: {_escape(value)}" for label, value in block.rows)
     if isinstance(block, Command):
@@ -33,13 +39,14 @@ def _block(block: Block) -> str:
         return f"{_escape(block.label)}:\n\n{lines}"
     if isinstance(block, Table):
         return _table(block)
-    return f"**{_escape(block.text)}**" if block.style == "bold" else _escape(block.text)
+    return f"**{_escape(block.text)}**" if block.style == "bold" else _prose(block.text)
 
 
 def _table(table: Table) -> str:
-    header, *rows = ([_escape(cell) for cell in row] for row in (table.header, *table.rows))
+    header, *rows = ([_escape(str(cell)) for cell in row] for row in (table.header, *table.rows))
     alignments = ["---" if n < table.text_columns else "---:" for n in range(len(header))]
     lines = [header, alignments, *rows]
     if table.ends_with_bar:
+        header[-2] = f"{header[-2]} {header[-1]}".strip()
         lines = [line[:-1] for line in lines]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from flopsight.core.finding import Finding
 from flopsight.core.literals import Bound, Origin, PeakBasis, Phase, Recompute
 from flopsight.reports.result import NOT_IN_JSON, Result
 
@@ -46,25 +45,15 @@ class Verdict:
     `status` is within, above or below, with -expected, -band or -peers; near, under, below or
     above, with -ceiling; above-peak; or not-judged.
 
-    The last three fields let a report say each thing once. `brief` stands for a long message under
-    the headline. `finding_code` names the finding that has the same message. With `includes_peers`,
-    the message ends with that of the report's `peer_verdict`.
+    `finding_code` names the finding that begins with the same message and goes on to its cause, so
+    that a report can say each thing once.
     """
 
     status: VerdictStatus
     message: str
     convention: str | None = None
     band: tuple[float, float] | None = None
-    brief: str | None = field(default=None, metadata=NOT_IN_JSON)
     finding_code: str | None = field(default=None, metadata=NOT_IN_JSON)
-    includes_peers: bool = field(default=False, metadata=NOT_IN_JSON)
-
-    @classmethod
-    def of_finding(
-        cls, status: VerdictStatus, finding: Finding, brief: str | None = None
-    ) -> "Verdict":
-        """The verdict that says what a finding says."""
-        return cls(status=status, message=finding.message, brief=brief, finding_code=finding.code)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,21 +32,25 @@ class Result:
         """The page that `--html` writes."""
         from flopsight.reports.html import render_html
 
-        return render_html(document_of(self))
+        return render_html(document_of(self, verbose=True))
 
-    def to_markdown(self) -> str:
+    def to_markdown(self, *, verbose: bool = False) -> str:
         """What `--markdown` prints."""
         from flopsight.reports.markdown import render_markdown
 
-        return render_markdown(document_of(self))
+        return render_markdown(document_of(self, verbose=verbose))
 
-    def __str__(self) -> str:
+    def to_text(self, *, verbose: bool = False) -> str:
+        """What the command prints. `verbose` adds what a report leaves out to fit one screen."""
         from flopsight.reports.text import render_text
 
-        return render_text(document_of(self))
+        return render_text(document_of(self, verbose=verbose))
+
+    def __str__(self) -> str:
+        return self.to_text()
 
 
-def document_of(result: Result) -> "Document":
+def document_of(result: Result, *, verbose: bool) -> "Document":
     """What the result shows, in any layout.
 
     This is the one import cycle in `reports`. A result prints itself, so it needs the wording,
@@ -54,7 +58,7 @@ def document_of(result: Result) -> "Document":
     """
     from flopsight.reports.wording.dispatch import build_document
 
-    return build_document(result)
+    return build_document(result, verbose)
 
 
 def _json_value(value: Any) -> Any:

@@ -16,6 +16,9 @@ BUBBLE = "pipeline-bubble"
 WAIT = "comm-wait"
 COPIES = "copies"
 GRAPHS = "graphs"
+UNFUSED_ATTENTION = "unfused-attention"
+LARGE_LOGITS = "large-logits"
+MISALIGNED_MATMUL = "misaligned-matmul"
 RECOMPUTE = "recompute"
 OPTIMIZER = "optimizer-matmuls"
 PADDING = "padding"
@@ -29,6 +32,7 @@ OUTSIDE = (
     *("start-up", "compilation", "warm-up", "data", "checkpoint", "evaluation", OTHER_PHASES),
     *("stall", "between-steps", "restart", "profiler", "meter", "shutdown"),
 )
+IDLE = (DATA, LAUNCH, SYNC, OTHER_IDLE)
 # The code for each class of kernels. The catch-all classes become `comm-other` and `memory-other`.
 COMM = {kind: f"comm-{kind.replace('communication', 'other')}" for kind in COLLECTIVES}
 MEMORY = {kind: f"memory-{kind.replace('memory', 'other')}" for kind in MEMORY_BOUND}
@@ -37,6 +41,14 @@ BELOW_PEAK = {group: f"{group}-below-peak" for group in (MATMUL, ATTENTION)}
 # Each part's label, in the waterfall's order.
 PART_LABELS = {
     **{name: name for name in OUTSIDE},
+    "data": "waiting for data",
+    "checkpoint": "checkpoints",
+    OTHER_PHASES: "other phases",
+    "stall": "stalls",
+    "between-steps": "between the timed steps",
+    "restart": "restarts",
+    "profiler": "the profiler",
+    "meter": "the meter",
     GENERATION: "generation, beyond its arithmetic",
     FROZEN: "frozen models, beyond their arithmetic",
     DATA: "idle: waiting for data",
@@ -47,6 +59,9 @@ PART_LABELS = {
     WAIT: "waiting for the slowest rank",
     **{name: f"exposed {kind}" for kind, name in COMM.items()},
     **{name: f"memory-bound: {name.removeprefix('memory-')}" for name in MEMORY.values()},
+    UNFUSED_ATTENTION: "unfused attention",
+    LARGE_LOGITS: "passes over the logits",
+    MISALIGNED_MATMUL: "misaligned matmuls",
     COPIES: "copies",
     GRAPHS: "graphs whose kernels are hidden",
     RECOMPUTE: "recompute",
@@ -60,3 +75,8 @@ PART_LABELS = {
     ATTENTION: "attention kernels",
     MODEL: "model arithmetic",
 }
+
+
+def is_in_a_step(part: str) -> bool:
+    """A step's time includes its wait for data."""
+    return part not in OUTSIDE or part == "data"

@@ -153,7 +153,7 @@ def test_several_files_and_a_pipe_are_one_log(cli, tmp_path):
     assert cli("report", *files, "--device h100")["mfu"] == approx(mfu(2.5))
     command = [sys.executable, "-m", "flopsight", "report", "-", "--device", "h100"]
     piped = subprocess.run(command, input=gzip.compress(CLEAN.encode()), capture_output=True)
-    assert piped.stdout.startswith(f"MFU {mfu(2.5):.1%} by exact".encode())
+    assert piped.stdout.startswith(f"MFU {mfu(2.5):.1%} (".encode())
 
 
 def test_a_gzip_that_is_cut_off_gives_what_it_holds(report):

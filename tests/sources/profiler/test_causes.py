@@ -44,7 +44,11 @@ def written_out_attention(length=2048, softmax=("aten::_softmax",)):
 def test_scores_that_go_through_memory_are_unfused_attention(softmax, reported):
     report = reported(written_out_attention(softmax=softmax))
     assert first_fix(report) == "unfused-attention"
-    assert share_of(report, "unfused-attention") == pytest.approx(0.5)
+    # Its kernels take half of the time, of which their FLOPs need some at the ceiling.
+    needed_s = 2 * (2 * 32 * 2048 * 2048 * 64) / 786e12
+    assert share_of(report, "unfused-attention") == pytest.approx(
+        0.5 - needed_s / report["window_s"], rel=1e-3
+    )
     assert "2048×2048" in finding(report, "unfused-attention")
     assert "SDPA" in action(report, "unfused-attention")
     assert not {"memory-bound", "slow-matmul"} & set(report["codes"])
@@ -261,12 +265,12 @@ def test_communication_advice_fits_the_job(reported):
     assert "experts" not in advice("all_to_all", "forward")
 
 
-def test_costly_kernels_with_no_count_are_named(cli, reported, tmp_path):
+def test_costly_kernels_with_no_count_are_named(reported):
     trace = matmul(Trace(), 1024, 1024, 1024).run("custom::linear", [[8, 8]], "w4a16_gemm", 900)
     report = reported(trace)
     assert "w4a16_gemm" in finding(report, "costly-kernels")
     assert (report["fixes"][0]["seconds"], report["fixes"][0]["mfu_gain"]) == (0, None)
-    assert "costly-kernels (takes 100% of the time)" in cli.text("report", tmp_path)
+    assert "take 100.0% of the trace" in finding(report, "costly-kernels")
     assert "costly-kernels" not in reported(simple())["codes"]
 
 
@@ -278,7 +282,8 @@ def test_fp32_matmuls_are_named_even_at_their_peak(kernel, fires, reported):
 def test_a_matmul_is_misaligned_in_its_own_dtype_alone(reported):
     trace = matmul(Trace(), 4096, 768, 50257, 0.05, "ampere_sgemm_128x64_tn", types=["float"] * 2)
     report = reported(matmul(trace, 4096, 768, 50257, 0.1))
-    assert share_of(report, "misaligned-matmul") == pytest.approx(1 / 3)
+    # It takes a third of the time, and needs a tenth of that.
+    assert share_of(report, "misaligned-matmul") == pytest.approx(0.9 / 3, rel=0.02)
     assert "no multiple of 8" in finding(report, "misaligned-matmul")
 
 

@@ -55,6 +55,7 @@ def test_what_a_fix_could_save_is_not_called_the_time_that_it_takes(cli, tmp_pat
     """A better kernel is taken to save half of the 80%."""
     trace = Trace().step(0, 1000).mm(0, 200, 0)
     trace.kernel("vectorized_elementwise_kernel", 200, 1000, at=5)
-    text = cli.text("report", trace.save(tmp_path), PEAK)
-    assert "memory-bound (could save 40% of the time)" in text
-    assert "take 80.0% of the time" in text
+    text = " ".join(cli.text("report", trace.save(tmp_path), PEAK).split())
+    assert "take 80.0% of the profiled step" in text
+    # 100 us of arithmetic in 600 us, against 1,000 us.
+    assert "could gain 6.7 points of MFU" in text

@@ -95,6 +95,8 @@ def test_a_record_alone_gives_a_coarser_waterfall(fake_time, tmp_path):
             fake_time.sleep(5)
     report = flopsight.report(tmp_path).to_dict()
     assert micros(report) == {"checkpoint": 5e6, "unexplained": 10e6, "model-arithmetic": 10e6}
+    assert report["fixes"][0].pop("parts") == ["checkpoint"]
+    assert "flopsight run --profile" in report["profile_advice"]
     assert report["fixes"] == [
         pytest.approx(
             {"code": "checkpoint-time", "share": 0.2, "seconds": 5, "mfu_gain": 0.5 - 0.4}

@@ -60,6 +60,7 @@ def test_every_part_of_one_step(report):
     assert found["flops_coverage"] == pytest.approx(350 / 360)
     assert "mystery" in found["gaps"]
     # Without the 150 us of the all-reduce, 200 us of 850 are arithmetic.
+    assert found["fixes"][0].pop("parts") == ["comm-all-reduce"]
     assert found["fixes"][0] == pytest.approx(
         {
             "code": "exposed-communication",
@@ -120,11 +121,12 @@ def test_waiting_stands_apart_from_transfer(report):
     assert (parts["comm-wait"], parts["comm-all-reduce"]) == (3 * 300 * 3 / 4, 3 * 100)
     assert [round(rank["wait_s"] * 1e6) for rank in found["ranks"]] == [900, 900, 0, 900]
     assert [(s["rank"], round(s["delay_s"] * 1e6)) for s in found["stragglers"]] == [(2, 300)]
-    # With no delay, a step would take 500 us and not 800.
+    # With no delay, a step would take 500 us and not 800. Three ranks of four wait.
+    assert found["fixes"][0].pop("parts") == ["comm-wait"]
     assert found["fixes"][0] == pytest.approx(
         {
             "code": "straggler",
-            "share": 300 / 800,
+            "share": 3 / 4 * 300 / 800,
             "seconds": 900e-6,
             "mfu_gain": 100 / 500 - 100 / 800,
         }
@@ -160,7 +162,7 @@ def test_16_stages_and_64_micro_batches_idle_19_percent(report):
     parts = micros(found)
     compute = parts["model-arithmetic"] + parts["matmul-below-peak"]
     assert parts["pipeline-bubble"] / compute == pytest.approx(15 / 64)
-    assert "19.0% in theory" in finding(found, "pipeline-bubble")
+    assert "19.0% of a step in theory" in finding(found, "pipeline-bubble")
     assert found["stragglers"] == []
 
 

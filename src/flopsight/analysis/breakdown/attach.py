@@ -30,6 +30,7 @@ from flopsight.sources.profiler.profile import Profile
 # An operator contradicts a ceiling if it takes this share of the time, and is this much faster.
 _LEAST_OPERATOR_SHARE = 0.01
 _CEILING_MARGIN = 1.05
+_LEAST_UNSEEN_SHARE = 0.05
 _TOO_FAST = Code.KERNELS_ABOVE_PEAK.error(
     message="The counted work does not fit in its kernels' time even at the peak, so the count or "
     "the peak is wrong. The waterfall is of time alone.",
@@ -49,7 +50,7 @@ def attach_waterfall(
         if run.totals.wall_time_s is None:
             mfu, window = run.mfu, "steps"
     elif profile:
-        waterfall = Waterfall(profile.seconds)
+        waterfall = Waterfall(profile.seconds, _window_name(profile))
         mfu, window = run.mfu, profile.window
     else:
         return replace(report, breakdown=Breakdown())
@@ -66,9 +67,10 @@ def attach_waterfall(
         )
         if profile and not fits:
             findings.append(_TOO_FAST)
-        if planned and not profile:
-            attention_share = report.flops_share_by_group.get("attention_core", 0)
-            explain_by_prediction(waterfall, planned, report.peak_flops_per_s, attention_share)
+    unseen_s = waterfall.seconds[waterfall_parts.UNEXPLAINED]
+    if mfu and report.peak_flops_per_s and planned and not profile:
+        attention_share = report.flops_share_by_group.get("attention_core", 0)
+        explain_by_prediction(waterfall, planned, report.peak_flops_per_s, attention_share)
     if profile and ceiling and ceiling.basis in ("user", "clock"):
         findings += _over_the_ceiling(profile, ceiling.flops_per_s)
 
@@ -76,18 +78,47 @@ def attach_waterfall(
     slow_ranks = run.stragglers or _profiled_stragglers(profile, run.mfu)
     device = limits.device(report.device)
     traced = _traced_job(waterfall, profile, report, device)
-    fixes, findings = rank_fixes(waterfall, traced, slow_ranks, bubble, findings, window == "wall")
+    fixes, findings = rank_fixes(
+        waterfall,
+        traced,
+        slow_ranks,
+        bubble,
+        findings,
+        # A prediction may only have guessed at it.
+        is_recompute_known=bool(profile or not planned or planned.setup.recompute),
+        mfu_name="sustained MFU" if window == "wall" else "MFU",
+    )
     breakdown = Breakdown(
         waterfall=waterfall.parts(),
         window=window,
         window_s=waterfall.window_s,
+        window_name=waterfall.window_name,
         fixes=fixes,
+        profile_advice=None if profile else _profile_advice(run, unseen_s, waterfall, planned),
         ceiling=ceiling,
         stragglers=slow_ranks,
         bubble=bubble,
     )
     report = replace(report, breakdown=breakdown, findings=by_severity(findings))
-    return _attach_profile(report, breakdown, profile, device) if profile else report
+    return _attach_profile(report, breakdown, profile, device, traced) if profile else report
+
+
+def _window_name(profile: Profile) -> str:
+    if profile.window == "steps":
+        return "the profiled step" if profile.steps == 1 else "the profiled steps"
+    return "the time range" if profile.window == "range" else "the trace"
+
+
+def _profile_advice(
+    run: Run, unseen_s: float, waterfall: Waterfall, planned: PlannedRun | None
+) -> str | None:
+    """`unseen_s` is the time inside the steps that nothing has measured the cause of."""
+    if unseen_s < _LEAST_UNSEEN_SHARE * waterfall.steps_s or (run.mfu or 0) > 1:
+        return None
+    advice = "Only a profile can explain the unexplained time."
+    if planned and run.mfu:
+        advice = "The losses inside a step are predicted. Only a profile can show the real ones."
+    return f"{advice} To record one, start the job with `flopsight run --profile 3 -- COMMAND`."
 
 
 def _take_out_arithmetic(
@@ -180,7 +211,11 @@ def _traced_job(
 
 
 def _attach_profile(
-    report: Report, breakdown: Breakdown, profile: Profile, device: Device | None
+    report: Report,
+    breakdown: Breakdown,
+    profile: Profile,
+    device: Device | None,
+    traced: TracedJob | None,
 ) -> Report:
     """The ranks, operators, modules, gaps and collectives that are behind the waterfall."""
     breakdown = replace(
@@ -190,12 +225,13 @@ def _attach_profile(
         profiled_steps=profile.steps,
         trace_flops=round(profile.total_flops) if profile.coverage else None,
         flops_coverage=profile.coverage,
-        operators=tuple(operator_totals(report, profile, device)),
+        operators=tuple(operator_totals(report, profile, device, traced)),
         kernels=profile.kernels,
         modules=tuple(module_totals(profile, report.peak_flops_per_s)),
         step_phases=tuple(phase_totals(profile, report.peak_flops_per_s)),
         idle_gaps=profile.idle_gaps,
         collectives=profile.collectives,
+        step_timeline=profile.step_timeline,
         link_bytes_per_s=link_bytes_per_s(device, profile.world_size),
     )
     findings = [*profile.findings, *edge_gap_findings(profile), *fp32_findings(profile, device)]

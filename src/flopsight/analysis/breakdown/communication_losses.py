@@ -13,6 +13,7 @@ from flopsight.reports.results.breakdown import Bubble, CollectiveTotals, Messag
 from flopsight.reports.waterfall_parts import BUBBLE, COMM, PART_LABELS, UNEXPLAINED, WAIT
 from flopsight.sources.profiler.profile import Trait
 
+_TRANSFERS = tuple(COMM.values())
 _PIPELINE_HINT = "If these are a pipeline's stages, give --pp to see the bubble."
 # Smaller messages are bound by latency. A larger one is slow under this share of its link.
 _LEAST_MESSAGE_BYTES = 2**20
@@ -42,54 +43,63 @@ def communication_losses(job: TracedJob, bubble: Bubble | None) -> Iterator[Time
     if not profile.collectives:
         return
     yield _slow_collective(job) or _exposed_communication(job)
-    if job.seconds[WAIT] > 2 * LEAST_SHARE * job.steps_s:
+    if _are_ranks_uneven(job) and not profile.stragglers:
         yield TimeLoss(
             Code.UNEVEN_RANKS,
-            job.seconds[WAIT],
-            f"Ranks wait for each other for {job.share_of_part(WAIT)}. They take turns to be late, "
-            "or their profilers did not start together.",
+            [WAIT],
+            job.own_s(WAIT),
+            f"Ranks wait for each other for {job.size(WAIT)}. They take turns to be late, or their "
+            "profilers did not start together.",
             "Balance the batches by their size, and look for pauses such as garbage collection."
             + hint,
         )
+
+
+def _are_ranks_uneven(job: TracedJob) -> bool:
+    """Whether they wait for long, apart from any straggler."""
+    return job.own_s(WAIT) > 2 * LEAST_SHARE * job.steps_s
 
 
 def _straggler(job: TracedJob, hint: str) -> TimeLoss:
     profile = job.profile
     worst, *others = profile.stragglers
     message = (
-        f"Rank {worst.rank} comes late to its collectives, and keeps the others waiting for "
-        f"{duration(worst.delay_s)} a step, {job.share(job.straggler_s)}. Its largest "
-        f"excess over them is '{PART_LABELS[profile.slow_part or UNEXPLAINED]}'."
+        f"Ranks wait for each other for {job.size(WAIT)}. Rank {worst.rank} comes to its "
+        f"collectives {duration(worst.delay_s)} a step after most, and loses the most in "
+        f"'{PART_LABELS[profile.slow_part or UNEXPLAINED]}'."
     )
     gap = next((gap for gap in profile.idle_gaps if gap.rank == worst.rank and gap.host), None)
     if gap and 2 * gap.seconds > worst.delay_s:
         message += f" It spends {duration(gap.seconds)} at a time in {gap.host}."
     if others:
         message += f" Slow too: {name_ranks([other.rank for other in others]).lower()}."
+    if _are_ranks_uneven(job):
+        message += " The others take turns to be late."
     action = "Look at that rank's data, clocks and host. If it is the node, swap it."
     if (profile.steps or 0) < 2:
         message += " With one step, its profiler may just have started later."
         action = "Profile several steps. If it stays so, look at that rank's data and clocks."
-    return TimeLoss(Code.STRAGGLER, job.straggler_s, message, action + hint)
+    return TimeLoss(Code.STRAGGLER, [WAIT], job.straggler_s, message, action + hint)
 
 
 def _pipeline_bubble(job: TracedJob, bubble: Bubble) -> TimeLoss:
-    message = f"A stage waits for its neighbours for {job.share(job.seconds[BUBBLE])}."
+    message = f"A stage waits for its neighbours for {job.size(BUBBLE)}."
     if bubble.theory_share is not None:
         message += (
             f" {bubble.stages} equal stages with {bubble.micro_batches} micro-batches idle "
-            f"{percent(bubble.theory_share)} in theory."
+            f"for {percent(bubble.theory_share)} of a step in theory."
         )
     return TimeLoss(
         Code.PIPELINE_BUBBLE,
-        job.seconds[BUBBLE],
+        [BUBBLE],
+        job.own_s(BUBBLE),
         message,
         "Use more micro-batches or an interleaved schedule. Above the theory, balance stages.",
     )
 
 
 def _transfer_s(job: TracedJob) -> float:
-    return sum(job.seconds[name] for name in COMM.values())
+    return job.own_s(*_TRANSFERS)
 
 
 def _slow_collective(job: TracedJob) -> TimeLoss | None:
@@ -100,7 +110,7 @@ def _slow_collective(job: TracedJob) -> TimeLoss | None:
         return None
     collective, worst, link, _ = max(slow, key=lambda each: each.message.exposed_s)
     message = (
-        f"Communication that no compute hides takes {job.share(_transfer_s(job))}. The most is "
+        f"Communication that no compute hides takes {job.size(*_TRANSFERS)}. The most is "
         f"{collective} of {si(worst.bytes, 'B')} among {worst.group_size:,} ranks, in "
         f"{duration(worst.seconds / worst.calls)} a call. That is a bus bandwidth of "
         f"{si(worst.bus_bytes_per_s, 'B/s')}, where {link.description} carries "
@@ -115,7 +125,9 @@ def _slow_collective(job: TracedJob) -> TimeLoss | None:
         action = f"Test {test_links}"
     saved_s = sum(each.message.exposed_s * (1 - each.needed_share) for each in slow)
     recoverable = min(1.0, job.scaled(saved_s) / (_transfer_s(job) or 1))
-    return TimeLoss(Code.SLOW_COLLECTIVE, _transfer_s(job), message, action, recoverable)
+    return TimeLoss(
+        Code.SLOW_COLLECTIVE, _TRANSFERS, _transfer_s(job), message, action, recoverable
+    )
 
 
 def _slow_messages(job: TracedJob) -> Iterator[_SlowMessage]:
@@ -130,16 +142,17 @@ def _slow_messages(job: TracedJob) -> Iterator[_SlowMessage]:
 
 
 def _exposed_communication(job: TracedJob) -> TimeLoss:
-    worst = max(job.profile.collectives, key=lambda each: job.seconds[COMM[each.name]])
+    worst = max(job.profile.collectives, key=lambda each: job.own_s(COMM[each.name]))
     rate = ""
     if worst.bus_bytes_per_s:
         rate = f" at a bus bandwidth of {si(worst.bus_bytes_per_s, 'B/s')}"
     return TimeLoss(
         Code.EXPOSED_COMMUNICATION,
+        _TRANSFERS,
         _transfer_s(job),
-        f"Communication that no compute hides takes {job.share(_transfer_s(job))}. The most is "
-        f"{worst.name}: {plural(round(worst.calls), 'call')}{rate}, of which "
-        f"{percent(1 - worst.exposed_s / (worst.seconds or 1))} is hidden.",
+        f"Communication that no compute hides takes {job.size(*_TRANSFERS)}. The most is "
+        f"{worst.name}: {plural(round(worst.calls), 'call')}{rate}. Compute hides "
+        f"{percent(1 - worst.exposed_s / (worst.seconds or 1))} of its time.",
         _overlap_advice(job, worst),
     )
 

@@ -1,7 +1,6 @@
 """What to fix first: the parts of the waterfall as findings, by the MFU that each could gain."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from flopsight.analysis.breakdown.communication_losses import communication_losses
 from flopsight.analysis.breakdown.idle_losses import idle_losses
@@ -10,10 +9,11 @@ from flopsight.analysis.breakdown.losses import LEAST_SHARE, RECOVERABLE_SHARE, 
 from flopsight.analysis.breakdown.waterfall import Waterfall
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import duration, percent, points
+from flopsight.core.quantities import duration, points
 from flopsight.reports.results.breakdown import Bubble, Fix, Straggler
-from flopsight.reports.waterfall_parts import GENERATION, MODEL, OPTIMIZER, PADDING, RECOMPUTE
+from flopsight.reports.waterfall_parts import GENERATION, MODEL, OPTIMIZER, PADDING, RECOMPUTE, WAIT
 
+_LEAST_NAMED_GAIN = 0.001
 # These name a cause, so they are worth naming by the time that it takes, and not by the saving.
 _KNOWN_CAUSES = (
     Code.UNFUSED_ATTENTION,
@@ -38,6 +38,13 @@ _PAUSE_ADVICE = {
     ),
     "restart": (Code.RESTART_TIME, "Gaps between starts", "Restart automatically, on spare nodes."),
 }
+# A record's own findings of these codes say why. Each has its part, and what to call that.
+_RECORDED_LOSSES = {
+    Code.DATA_WAIT: ("data", "Waiting for data takes"),
+    Code.PADDING: (PADDING, "Padding takes"),
+    Code.STRAGGLER: (WAIT, "Ranks wait for each other for"),
+    Code.STALL: ("stall", "Stalls take"),
+}
 
 
 def rank_fixes(
@@ -46,39 +53,62 @@ def rank_fixes(
     stragglers: Sequence[Straggler],
     bubble: Bubble | None,
     findings: Sequence[Finding],
-    is_of_wall_time: bool,
+    *,
+    is_recompute_known: bool,
+    mfu_name: str,
 ) -> tuple[tuple[Fix, ...], list[Finding]]:
-    """The fixes, the most valuable first, and all the findings, with those of fixes in front."""
-    window_s, steps_s = waterfall.window_s, waterfall.steps_s
-    losses = list(_run_losses(waterfall, steps_s, stragglers))
-    if traced:
-        losses += (*idle_losses(traced), *communication_losses(traced, bubble))
-        losses += kernel_losses(traced)
-    losses.append(TimeLoss(Code.STALL, waterfall.seconds["stall"]))
+    """The fixes, the most valuable first, and all the findings, with those of fixes in front.
 
-    known_findings = {finding.code: finding for finding in findings}
-    # Of two losses with one code, the later has more evidence: a trace's, or a record's.
-    worth_naming = {
-        loss.code: loss
-        for loss in losses
-        if (_is_large(loss, steps_s) if loss.message else loss.code in known_findings)
-    }
-    mfu = waterfall.seconds[MODEL] / window_s
-    fixes, fix_findings = [], []
-    for loss in sorted(worth_naming.values(), key=_likely_saving_s, reverse=True):
-        code, saved_s = loss.code, loss.seconds * (loss.recoverable or 0)
-        has_gain = mfu and loss.recoverable is not None and window_s > saved_s
-        gain = mfu * saved_s / (window_s - saved_s) if has_gain else None
-        fixes.append(
-            Fix(code=str(code), share=loss.seconds / window_s, seconds=saved_s, mfu_gain=gain)
+    `mfu_name` is what the MFU at the waterfall's end is called.
+    """
+    steps_s = waterfall.steps_s
+    losses = [
+        each for each in _run_losses(waterfall, is_recompute_known) if _is_large(each, steps_s)
+    ]
+    losses += _recorded_losses(waterfall, stragglers, findings)
+    if traced:
+        in_trace = (
+            *idle_losses(traced),
+            *communication_losses(traced, bubble),
+            *kernel_losses(traced),
         )
-        finding = code.warning(loss.message, loss.action) if loss.message else known_findings[code]
-        states_its_cost = code is Code.STRAGGLER and not loss.message
-        if gain and not states_its_cost:
-            worth = points(gain).replace("MFU", "sustained MFU" if is_of_wall_time else "MFU")
-            finding = replace(finding, message=f"{finding.message} Worth {worth}.")
-        fix_findings.append(finding)
-    return tuple(fixes), fix_findings + [f for f in findings if f.code not in worth_naming]
+        losses += (loss for loss in in_trace if _is_large(loss, steps_s))
+    # Of two losses with one code, the later has more evidence: a record's, or a trace's.
+    by_code = {loss.code: loss for loss in losses}
+
+    fixes: list[Fix] = []
+    fix_findings = []
+    for loss in sorted(by_code.values(), key=_likely_saving_s, reverse=True):
+        fix = _fix(loss, waterfall)
+        if fix.parts and not any(set(fix.parts) & set(other.parts) for other in fixes):
+            fixes.append(fix)
+            fix_findings.append(loss.code.warning(loss.message + _gain(fix, mfu_name), loss.action))
+    fixed_codes = {fix.code for fix in fixes}
+    return tuple(fixes), fix_findings + [f for f in findings if f.code not in fixed_codes]
+
+
+def _fix(loss: TimeLoss, waterfall: Waterfall) -> Fix:
+    window_s, lost_s = waterfall.window_s, waterfall.seconds_of(loss.parts)
+    saved_s = loss.seconds * (loss.recoverable or 0)
+    # The slow rank's own delay is in another part than the others' wait for it.
+    if loss.code is not Code.STRAGGLER:
+        saved_s = min(saved_s, lost_s)
+    mfu = waterfall.seconds[MODEL] / window_s
+    has_gain = mfu and loss.recoverable is not None and window_s > saved_s
+    return Fix(
+        code=str(loss.code),
+        parts=waterfall.present(loss.parts),
+        share=lost_s / window_s,
+        seconds=saved_s,
+        mfu_gain=mfu * saved_s / (window_s - saved_s) if has_gain else None,
+    )
+
+
+def _gain(fix: Fix, mfu_name: str) -> str:
+    """What a fix is worth: in points of MFU, or in time where those would say nothing."""
+    if fix.mfu_gain and fix.mfu_gain >= _LEAST_NAMED_GAIN:
+        return f" Fixing it could gain {points(fix.mfu_gain, mfu_name)}."
+    return f" Fixing it could save {duration(fix.seconds)}." if fix.seconds else ""
 
 
 def _likely_saving_s(loss: TimeLoss) -> float:
@@ -90,45 +120,52 @@ def _is_large(loss: TimeLoss, steps_s: float) -> bool:
     return time_s > LEAST_SHARE * steps_s and loss.recoverable != 0
 
 
-def _run_losses(
-    waterfall: Waterfall, steps_s: float, stragglers: Sequence[Straggler]
+def _recorded_losses(
+    waterfall: Waterfall, stragglers: Sequence[Straggler], findings: Sequence[Finding]
 ) -> Iterator[TimeLoss]:
+    """The run's own findings that have a part of the waterfall, each with its size put first."""
+    by_code = {finding.code: finding for finding in findings}
+    for code, (part, subject) in _RECORDED_LOSSES.items():
+        if code in by_code and waterfall.present([part]):
+            seconds = waterfall.seconds[part]
+            if code is Code.STRAGGLER and stragglers:
+                seconds = stragglers[0].share * waterfall.steps_s
+            message = f"{subject} {waterfall.size(part)}. {by_code[code].message}"
+            yield TimeLoss(code, [part], seconds, message, by_code[code].action)
+
+
+def _run_losses(waterfall: Waterfall, is_recompute_known: bool) -> Iterator[TimeLoss]:
     """The losses that show without a trace.
 
     Start-up and compilation are not among them: they shrink by themselves as a run gets longer.
     """
     seconds = waterfall.seconds
-
-    def step_share(part: str) -> str:
-        return percent(seconds[part] / (steps_s or 1))
-
-    for name, (code, what, action) in _PAUSE_ADVICE.items():
-        share = percent(seconds[name] / waterfall.window_s)
-        message = f"{what} take {duration(seconds[name])}, {share} of the wall time."
-        yield TimeLoss(code, seconds[name], message, action)
+    for part, (code, what, action) in _PAUSE_ADVICE.items():
+        message = f"{what} take {duration(seconds[part])}, {waterfall.size(part)}."
+        yield TimeLoss(code, [part], seconds[part], message, action)
     yield TimeLoss(
         Code.GENERATION_TIME,
+        [GENERATION],
         seconds[GENERATION],
-        f"Generation takes {step_share(GENERATION)} of a step beyond its arithmetic. Decoding "
-        "reads all the weights for each token.",
+        f"Generation takes {waterfall.size(GENERATION)} beyond its arithmetic. Decoding reads all "
+        "the weights for each token.",
         "Generate more sequences at once, or with an inference engine such as vLLM.",
         RECOVERABLE_SHARE,
     )
     yield TimeLoss(
         Code.OPTIMIZER_MATMULS,
+        [OPTIMIZER],
         seconds[OPTIMIZER],
-        f"Some {step_share(OPTIMIZER)} of a step is the optimizer's own matmuls. They count in "
-        "HFU, and not in MFU.",
+        f"The optimizer's own matmuls take {waterfall.size(OPTIMIZER)}. MFU does not count them.",
         "Use a larger batch for each step, or divide the optimizer's work among the ranks.",
         RECOVERABLE_SHARE,
     )
-    yield TimeLoss(Code.DATA_WAIT, seconds["data"])
-    yield TimeLoss(Code.PADDING, seconds[PADDING])
-    yield TimeLoss(Code.STRAGGLER, stragglers[0].share * steps_s if stragglers else 0)
-    yield TimeLoss(
-        Code.RECOMPUTE,
-        seconds[RECOMPUTE],
-        f"{step_share(RECOMPUTE)} of a step is work that is done again, as activation "
-        "checkpointing does it.",
-        "If memory allows, checkpoint fewer layers, or only what is cheap to run again.",
-    )
+    if is_recompute_known:
+        yield TimeLoss(
+            Code.RECOMPUTE,
+            [RECOMPUTE],
+            seconds[RECOMPUTE],
+            f"Work that is done again, as by activation checkpointing, takes "
+            f"{waterfall.size(RECOMPUTE)}.",
+            "If memory allows, checkpoint fewer layers, or only what is cheap to run again.",
+        )

@@ -29,8 +29,9 @@ def idle_losses(job: TracedJob) -> Iterator[TimeLoss]:
     profile = job.profile
     yield TimeLoss(
         Code.DATA_WAIT,
-        job.seconds[DATA],
-        f"The {_worker(job)} is idle for {job.share_of_part(DATA)} while the DataLoader fetches.",
+        [DATA],
+        job.own_s(DATA),
+        f"The {_worker(job)} is idle for {job.size(DATA)} while the DataLoader fetches.",
         "Add loader workers or prefetching, or prepare the data ahead of time.",
     )
     late_gaps = [gap for gap in profile.idle_gaps if gap.in_window and gap.part == LAUNCH]
@@ -42,7 +43,7 @@ def idle_losses(job: TracedJob) -> Iterator[TimeLoss]:
         late_s, long_gaps_s = late_s - delay_s, long_gaps_s - delay_s
     if late_gaps and 2 * long_gaps_s > late_s:
         # A host that is ahead by a few kernels would come to such a gap just the same.
-        yield _long_gaps(job, late_gaps, job.seconds[LAUNCH] + job.seconds[SYNC])
+        yield _long_gaps(job, late_gaps)
     else:
         yield _launch_bound(job)
         yield _host_sync(job)
@@ -53,11 +54,11 @@ def _worker(job: TracedJob) -> str:
     return "device" if job.profile.on_device else "training thread"
 
 
-def _long_gaps(job: TracedJob, gaps: list[IdleGap], idle_s: float) -> TimeLoss:
+def _long_gaps(job: TracedJob, gaps: list[IdleGap]) -> TimeLoss:
     longest = gaps[0]
     message = (
-        f"The {_worker(job)} is idle for {job.share(idle_s)}, most of it in a few long gaps. The "
-        f"longest lasts {_place(longest, job.profile)}, {_host_activity(longest)}."
+        f"The {_worker(job)} is idle for {job.size(LAUNCH, SYNC)}, most of it in a few long gaps. "
+        f"The longest lasts {_place(longest, job.profile)}, {_host_activity(longest)}."
     )
     other_hosts = dict.fromkeys(
         gap.host for gap in gaps if gap.host != longest.host and 4 * gap.seconds > longest.seconds
@@ -67,7 +68,7 @@ def _long_gaps(job: TracedJob, gaps: list[IdleGap], idle_s: float) -> TimeLoss:
     action = _gap_advice(longest)
     if job.profile.window != "steps":
         action += " If it is start-up, leave it out with --time-range."
-    return TimeLoss(Code.IDLE_GAP, idle_s, message, action)
+    return TimeLoss(Code.IDLE_GAP, [LAUNCH, SYNC], job.own_s(LAUNCH, SYNC), message, action)
 
 
 def _gap_advice(gap: IdleGap) -> str:
@@ -86,16 +87,17 @@ def _launch_bound(job: TracedJob) -> TimeLoss:
         f"There are {plural(round(profile.kernel_count), 'kernel')}, of "
         f"{duration(busy_s / (profile.kernel_count or 1))} on average. The profiler adds to this."
     )
-    idle = f"is idle for {job.share_of_part(LAUNCH)}"
+    idle = f"is idle for {job.size(LAUNCH)}"
     if not profile.on_device:
         return TimeLoss(
             Code.LAUNCH_BOUND,
-            job.seconds[LAUNCH],
+            [LAUNCH],
+            job.own_s(LAUNCH),
             f"The training thread {idle}, outside operators. {kernels}",
             "Move Python work out of the step. Saving, and loaders other than torch's, are here.",
         )
     message = f"The device {idle}, before the host has launched the next kernel. {kernels}"
-    return TimeLoss(Code.LAUNCH_BOUND, job.seconds[LAUNCH], message, _launch_advice(job))
+    return TimeLoss(Code.LAUNCH_BOUND, [LAUNCH], job.own_s(LAUNCH), message, _launch_advice(job))
 
 
 def _launch_advice(job: TracedJob) -> str:
@@ -119,8 +121,9 @@ def _launch_advice(job: TracedJob) -> str:
 def _host_sync(job: TracedJob) -> TimeLoss:
     return TimeLoss(
         Code.HOST_SYNC,
-        job.seconds[SYNC],
-        f"The device runs dry for {job.share_of_part(SYNC)} because the host waited for it, "
+        [SYNC],
+        job.own_s(SYNC),
+        f"The device is idle for {job.size(SYNC)} because the host waited for it, "
         f"longest in {job.profile.synchroniser}.",
         "Keep .item(), .cpu(), printing and branches on tensors out of the step.",
     )
@@ -128,10 +131,9 @@ def _host_sync(job: TracedJob) -> TimeLoss:
 
 def _kernel_gaps(job: TracedJob) -> TimeLoss:
     profile = job.profile
-    idle_s = profile.seconds.get(OTHER_IDLE, 0)
+    idle_s, own_s = profile.seconds.get(OTHER_IDLE, 0), job.own_s(OTHER_IDLE)
     message = (
-        f"The device shows no kernel for {job.share(job.seconds[OTHER_IDLE])}, and no late launch "
-        "explains it."
+        f"The device shows no kernel for {job.size(OTHER_IDLE)}, and no late launch explains it."
     )
     gaps = [gap for gap in profile.idle_gaps if gap.in_window and gap.part == OTHER_IDLE]
     if gaps and 2 * profile.unseen_s > idle_s:
@@ -140,7 +142,7 @@ def _kernel_gaps(job: TracedJob) -> TimeLoss:
             "The profiler has probably missed kernels of the graphs. Profile with a newer CUDA, or "
             "with Nsight Systems."
         )
-        return TimeLoss(Code.KERNEL_GAPS, job.seconds[OTHER_IDLE], message, action, None)
+        return TimeLoss(Code.KERNEL_GAPS, [OTHER_IDLE], own_s, message, action, None)
     if gaps and 2 * sum(gap.seconds for gap in gaps) > idle_s * len(profile.ranks):
         message += f" The longest gap lasts {_place(gaps[0], profile)}, {_host_activity(gaps[0])}."
         action = "Look for another process on the device, or for an event that a stream waits on."
@@ -150,7 +152,7 @@ def _kernel_gaps(job: TracedJob) -> TimeLoss:
             "A few microseconds is the cost of starting one, so run fewer and larger kernels. More "
             "means that another process shares the device."
         )
-    return TimeLoss(Code.KERNEL_GAPS, job.seconds[OTHER_IDLE], message, action, RECOVERABLE_SHARE)
+    return TimeLoss(Code.KERNEL_GAPS, [OTHER_IDLE], own_s, message, action, RECOVERABLE_SHARE)
 
 
 def edge_gap_findings(profile: Profile) -> Iterator[Finding]:

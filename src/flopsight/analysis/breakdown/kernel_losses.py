@@ -35,23 +35,18 @@ _TILE = 128
 def kernel_losses(job: TracedJob) -> Iterator[TimeLoss]:
     """An operator belongs to one loss at most, so `rest` shrinks as the causes take theirs."""
     rest = dict(job.profile.operators)
-    explained: Operators = {}
     for cause in _CAUSES:
-        if rest and (found := cause(job, rest)) and found[0].seconds > LEAST_SHARE * job.steps_s:
-            loss, operators = found
+        if rest and (loss := cause(job, rest)):
             yield loss
-            explained |= operators
-            rest = {operator: work for operator, work in rest.items() if operator not in operators}
+            rest = {op: work for op, work in rest.items() if op not in job.cause_of}
 
-    yield from _memory_bound(job, _in_parts(rest, *MEMORY.values()), explained)
-    yield from _copies(job, _in_parts(rest, COPIES), explained)
+    yield from _memory_bound(job, _in_parts(rest, *MEMORY.values()))
+    yield from _copies(job, _in_parts(rest, COPIES))
     if job.is_decode and job.profile.on_device:
         yield from _decode_bandwidth(job, _in_parts(rest, *ARITHMETIC))
-    elif job.seconds[MODEL]:
+    elif job.waterfall.seconds[MODEL]:
         for group in ARITHMETIC:
-            yield from _slow_kernels(
-                job, group, _in_parts(rest, group), _in_parts(explained, group)
-            )
+            yield from _slow_kernels(job, group, _in_parts(rest, group))
     elif job.profile.on_device:
         yield from _costly_kernels(job, _in_parts(rest, *ARITHMETIC, UNEXPLAINED))
 
@@ -60,17 +55,18 @@ def _in_parts(operators: Operators, *parts: str) -> Operators:
     return {operator: work for operator, work in operators.items() if operator.part in parts}
 
 
-def _memory_bound(job: TracedJob, operators: Operators, explained: Operators) -> Iterator[TimeLoss]:
+def _memory_bound(job: TracedJob, operators: Operators) -> Iterator[TimeLoss]:
     if not operators:
         return
-    explained_s = job.time_of(_in_parts(explained, *MEMORY.values()))
-    time_s = sum(job.seconds[part] for part in MEMORY.values()) - explained_s
-    kernels = "Other kernels" if explained_s else "Kernels"
+    parts = tuple(MEMORY.values())
+    time_s = job.own_s(*parts)
+    kernels = "Other kernels" if any(op.part in parts for op in job.cause_of) else "Kernels"
     costliest, work = next(iter(operators.items()))
     yield TimeLoss(
         Code.MEMORY_BOUND,
+        parts,
         time_s,
-        f"{kernels} that only move memory take {job.share(time_s)}. The costliest is "
+        f"{kernels} that only move memory take {job.size(*parts)}. The costliest is "
         f"{describe_operator(costliest, work)}.",
         _fusion_advice(job, costliest, work, time_s),
         RECOVERABLE_SHARE,
@@ -80,7 +76,7 @@ def _memory_bound(job: TracedJob, operators: Operators, explained: Operators) ->
 def _fusion_advice(
     job: TracedJob, costliest: ProfiledOperator, work: OperatorWork, time_s: float
 ) -> str:
-    optimizer_s = job.seconds[MEMORY["optimizer"]]
+    optimizer_s = job.own_s(MEMORY["optimizer"])
     if 2 * optimizer_s > time_s:
         if job.has(Trait.FUSED_OPTIMIZER):
             return "Most is the optimizer, which is fused already. Give each step a larger batch."
@@ -105,10 +101,9 @@ def _fusion_advice(
     return f"Fuse them, with {alternatives(remedies)}."
 
 
-def _copies(job: TracedJob, operators: Operators, explained: Operators) -> Iterator[TimeLoss]:
+def _copies(job: TracedJob, operators: Operators) -> Iterator[TimeLoss]:
     if not operators:
         return
-    time_s = job.seconds[COPIES] - job.time_of(_in_parts(explained, COPIES))
     costliest, work = next(iter(operators.items()))
     if "DtoD" in work.kernel or "Memset" in work.kernel:
         action = "These stay on the device. Reuse buffers, and leave out needless clones."
@@ -119,15 +114,13 @@ def _copies(job: TracedJob, operators: Operators, explained: Operators) -> Itera
     else:
         action = "Pin host memory, and copy with non_blocking=True on another stream."
     message = (
-        f"Copies that no compute hides take {job.share(time_s)}. The costliest is "
+        f"Copies that no compute hides take {job.size(COPIES)}. The costliest is "
         f"{describe_operator(costliest, work)}."
     )
-    yield TimeLoss(Code.COPIES, time_s, message, action)
+    yield TimeLoss(Code.COPIES, [COPIES], job.own_s(COPIES), message, action)
 
 
-def _slow_kernels(
-    job: TracedJob, group: str, operators: Operators, explained: Operators
-) -> Iterator[TimeLoss]:
+def _slow_kernels(job: TracedJob, group: str, operators: Operators) -> Iterator[TimeLoss]:
     """Matmul or attention below its ceiling. The operator named lags most behind the best."""
     if not operators:
         return
@@ -139,9 +132,8 @@ def _slow_kernels(
         counted or operators, key=lambda op: lag_s.get(op, 0) + operators[op].seconds * 1e-3
     )
 
-    peak = job.rates.flops_per_s or best_rate
-    explained_s = job.scaled(sum(work.seconds - work.flops / peak for work in explained.values()))
-    lost_s = max(0.0, job.seconds[BELOW_PEAK[group]] - explained_s)
+    part = BELOW_PEAK[group]
+    lost_s = job.own_s(part)
     recoverable = RECOVERABLE_SHARE
     if lost_s and not job.profile.on_device:
         # A CPU's peak is that of one ideal matmul, so the job's own best is the fairer mark.
@@ -149,8 +141,9 @@ def _slow_kernels(
     is_matmul = group == MATMUL
     yield TimeLoss(
         Code.SLOW_MATMUL if is_matmul else Code.SLOW_ATTENTION,
+        [part],
         lost_s,
-        f"{group.capitalize()} kernels lose {job.share(lost_s)} by running below their ceiling. "
+        f"{group.capitalize()} kernels lose {job.size(part)} by running below their ceiling. "
         f"The most is lost in {describe_operator(worst, operators[worst])}.",
         _matmul_advice(job, worst) if is_matmul else _attention_advice(worst, operators[worst]),
         recoverable,
@@ -192,10 +185,11 @@ def _largest_kernels(job: TracedJob, operators: Operators) -> tuple[float, str]:
     ranked = sorted(seconds.items(), key=lambda item: -item[1])[:_MOST_NAMED_KERNELS]
     largest = [item for item in ranked if item[1] > _LEAST_KERNEL_SHARE * job.steps_s] or ranked[:1]
     total_s = sum(time_s for _, time_s in largest)
-    share = job.share(total_s)
+    window_s, window_name = job.waterfall.window_s, job.waterfall.window_name
+    share = f"{percent(total_s / window_s)} of {window_name}"
     if len(largest) == 1:
         return total_s, f"The costliest kernel, {kernel_label(largest[0][0])}, takes {share}."
-    names = [f"{kernel_label(name)} ({percent(s / job.steps_s)})" for name, s in largest]
+    names = [f"{kernel_label(name)} ({percent(s / window_s)})" for name, s in largest]
     return total_s, f"The {len(largest)} costliest kernels take {share}: {', '.join(names)}."
 
 
@@ -205,11 +199,14 @@ def _costly_kernels(job: TracedJob, operators: Operators) -> Iterator[TimeLoss]:
     if job.profile.counted or not operators:
         return
     time_s, sentence = _largest_kernels(job, operators)
+    parts = (*ARITHMETIC, UNEXPLAINED)
     if time_s > _LEAST_KERNELS_SHARE * job.steps_s:
         yield TimeLoss(
             Code.COSTLY_KERNELS,
+            parts,
             time_s,
-            f"{sentence} The trace does not show how near to the peak that work runs.",
+            f"Kernels that may do arithmetic take {job.size(*parts)}, and the trace does not show "
+            f"how near to the peak they run. {sentence}",
             "Look here first for a faster kernel or a narrower dtype. To compare its rate with "
             "the peak, give --model and check the peak.",
             None,
@@ -221,15 +218,20 @@ def _decode_bandwidth(job: TracedJob, operators: Operators) -> Iterator[TimeLoss
     if not operators:
         return
     largest_s, sentence = _largest_kernels(job, operators)
+    parts = (*ARITHMETIC, *BELOW_PEAK.values())
+    kernels = f"Decode's matmul and attention kernels take {job.size(*parts)}"
+    if job.waterfall.seconds[MODEL]:
+        kernels += " beyond their arithmetic"
     if job.has(Trait.EXPERTS):
         sentence += " The model is an MoE, so a step reads every expert that any token picks."
     if job.mbu is None:
         yield TimeLoss(
             Code.DECODE_BANDWIDTH,
+            parts,
             largest_s,
-            f"This is decode, which is bound by memory bandwidth, and not by FLOPs. {sentence}",
-            "Give --model, to see the share of the bandwidth that it reaches (MBU). More sequences "
-            "in a step, or narrower weights, cut the bytes for each token.",
+            f"{kernels}. They are bound by memory bandwidth, and not by FLOPs. {sentence}",
+            "Give --model, to see the Model Bandwidth Utilization (MBU). More sequences in a step, "
+            "or narrower weights, cut the bytes for each token.",
             None,
         )
         return
@@ -238,9 +240,10 @@ def _decode_bandwidth(job: TracedJob, operators: Operators) -> Iterator[TimeLoss
     if bandwidth_share < _GOOD_BANDWIDTH_SHARE:
         yield TimeLoss(
             Code.DECODE_BANDWIDTH,
+            parts,
             kernels_s * (1 - bandwidth_share),
-            f"Decode's matmul and attention kernels take {job.share(kernels_s)}, and read at "
-            f"{percent(bandwidth_share)} of the memory's bandwidth. {sentence}",
+            f"{kernels}, and read at {percent(bandwidth_share)} of the memory's bandwidth. "
+            f"{sentence}",
             "Tune those kernels for this batch size. More sequences in a step, or narrower "
             "weights, cut the bytes for each token.",
             RECOVERABLE_SHARE,

@@ -18,8 +18,15 @@ from flopsight.analysis.breakdown.losses import (
 from flopsight.analysis.breakdown.operator_names import kernel_label, operator_label
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ATTENTION
-from flopsight.core.quantities import duration, percent, plural
-from flopsight.reports.waterfall_parts import COPIES, MEMORY, RECOMPUTE, UNEXPLAINED
+from flopsight.core.quantities import duration, plural
+from flopsight.reports.waterfall_parts import (
+    COPIES,
+    LARGE_LOGITS,
+    MEMORY,
+    RECOMPUTE,
+    UNEXPLAINED,
+    UNFUSED_ATTENTION,
+)
 from flopsight.sources.profiler.profile import ProfiledOperator, Trait
 
 _MOVING_PARTS = (*MEMORY.values(), COPIES, UNEXPLAINED, RECOMPUTE)
@@ -44,8 +51,8 @@ _LEAVE_MATH_BACKEND = (
 )
 
 
-def unfused_attention(job: TracedJob, operators: Operators) -> tuple[TimeLoss, Operators] | None:
-    """The loss with its operators, if scores go from a matmul through a softmax into a matmul."""
+def unfused_attention(job: TracedJob, operators: Operators) -> TimeLoss | None:
+    """The loss, if scores go from a matmul through a softmax into a matmul."""
     sizes = dict.fromkeys(_score_sizes(operators))
     if not sizes:
         return None if job.profile.has_shapes else _softmax_without_shapes(job, operators)
@@ -55,14 +62,17 @@ def unfused_attention(job: TracedJob, operators: Operators) -> tuple[TimeLoss, O
         for operator, work in operators.items()
         if _may_handle_scores(operator) and not scores.isdisjoint(_tensors(operator))
     }
+    if not job.is_large(own):
+        return None
+    job.claim(UNFUSED_ATTENTION, own)
     _, queries, keys = next(iter(sizes))
     names = dict.fromkeys(operator_label(operator).removeprefix("aten::") for operator in own)
     traced_s = sum(work.seconds for work in own.values())
     kernels_s = sum(w.seconds for op, w in job.profile.operators.items() if op.part != COPIES)
     message = (
-        f"Attention is not fused: its {queries}×{keys} scores go through memory, in "
-        f"{', '.join(list(names)[:4])}. That takes {duration(traced_s)} of the "
-        f"{duration(kernels_s)} of kernels, and {job.share(job.time_of(own))}."
+        f"Attention that is not fused loses {job.size(UNFUSED_ATTENTION)}. Its {queries}×{keys} "
+        f"scores go through memory, in {', '.join(list(names)[:4])}. With their arithmetic, those "
+        f"run for {duration(traced_s)} of the {duration(kernels_s)} of kernels."
     )
     if keys % _ALIGNMENT:
         message += f" The length of {keys} is no multiple of {_ALIGNMENT}"
@@ -73,7 +83,8 @@ def unfused_attention(job: TracedJob, operators: Operators) -> tuple[TimeLoss, O
         fused_s = sum(w.flops for w in own.values()) / job.rates.flops_per_s / _FUSED_EFFICIENCY
         recoverable = max(0.0, 1 - fused_s / traced_s)
     action = _LEAVE_MATH_BACKEND if job.has(Trait.MATH_ATTENTION) else _FUSE_ATTENTION
-    return TimeLoss(Code.UNFUSED_ATTENTION, job.time_of(own), message, action, recoverable), own
+    parts = [UNFUSED_ATTENTION]
+    return TimeLoss(Code.UNFUSED_ATTENTION, parts, job.time_of(own), message, action, recoverable)
 
 
 def _may_handle_scores(operator: ProfiledOperator) -> bool:
@@ -114,9 +125,7 @@ def _tensor(batch: int, rows: int, columns: int) -> tuple[int, int]:
     return batch * rows * columns, columns
 
 
-def _softmax_without_shapes(
-    job: TracedJob, operators: Operators
-) -> tuple[TimeLoss, Operators] | None:
+def _softmax_without_shapes(job: TracedJob, operators: Operators) -> TimeLoss | None:
     """A costly softmax in every layer is attention's, if no fused attention kernel runs."""
     profile = job.profile
     own = {
@@ -131,16 +140,20 @@ def _softmax_without_shapes(
     is_in_every_layer = calls >= _LEAST_SOFTMAX_CALLS * (profile.steps or 1)
     if job.operators_in([ATTENTION]) or share < _LEAST_SOFTMAX_SHARE or not is_in_every_layer:
         return None
+    if not job.is_large(own):
+        return None
+    job.claim(UNFUSED_ATTENTION, own)
     message = (
         f"No fused attention kernel runs, and {plural(round(calls), 'call')} of a softmax "
-        f"({kernel_label(next(iter(own.values())).kernel)}) take {percent(share)} of the kernels' "
-        "time. So attention's scores go through memory, which slows the matmuls around it too."
+        f"({kernel_label(next(iter(own.values())).kernel)}) take {job.size(UNFUSED_ATTENTION)}. "
+        "So attention's scores go through memory, which slows the matmuls around it too."
     )
-    return TimeLoss(Code.UNFUSED_ATTENTION, job.time_of(own), message, _FUSE_ATTENTION), own
+    parts = [UNFUSED_ATTENTION]
+    return TimeLoss(Code.UNFUSED_ATTENTION, parts, job.time_of(own), message, _FUSE_ATTENTION)
 
 
-def large_logits(job: TracedJob, operators: Operators) -> tuple[TimeLoss, Operators] | None:
-    """The loss with its operators, if the head writes logits that other kernels pass over."""
+def large_logits(job: TracedJob, operators: Operators) -> TimeLoss | None:
+    """The loss, if the head writes logits that other kernels pass over."""
     if job.has(Trait.FUSED_LOSS) or job.is_decode:
         return None
     sizes = dict.fromkeys(_logit_sizes(job, operators))
@@ -152,11 +165,12 @@ def large_logits(job: TracedJob, operators: Operators) -> tuple[TimeLoss, Operat
         and not operator.matmul
         and not logits.isdisjoint(_tensors(operator))
     }
-    if not own:
+    if not job.is_large(own):
         return None
+    job.claim(LARGE_LOGITS, own)
     _, tokens, vocabulary = next(iter(sizes))
     message = (
-        f"Passes over logits of {tokens}×{vocabulary} take {job.share(job.time_of(own))}, in "
+        f"Passes over logits of {tokens}×{vocabulary} take {job.size(LARGE_LOGITS)}, in "
         f"{plural(len(own), 'operator')}. The costliest is {operator_label(next(iter(own)))}."
     )
     if job.is_training:
@@ -169,7 +183,8 @@ def large_logits(job: TracedJob, operators: Operators) -> tuple[TimeLoss, Operat
             "Compute logits only where they are needed (logits_to_keep=1 in transformers). For a "
             "loss, fuse it with the head."
         )
-    return TimeLoss(Code.LARGE_LOGITS, job.time_of(own), message, action, RECOVERABLE_SHARE), own
+    parts = [LARGE_LOGITS]
+    return TimeLoss(Code.LARGE_LOGITS, parts, job.time_of(own), message, action, RECOVERABLE_SHARE)
 
 
 def _logit_sizes(job: TracedJob, operators: Operators) -> Iterator[tuple[int, int, int]]:

@@ -6,10 +6,16 @@ from typing import NamedTuple
 
 from flopsight.analysis.breakdown.waterfall import Waterfall
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import percent
 from flopsight.hardware.device import Device
 from flopsight.reports.report import Report
-from flopsight.reports.waterfall_parts import UNEXPLAINED, WAIT
+from flopsight.reports.waterfall_parts import (
+    BELOW_PEAK,
+    MODEL,
+    RECOMPUTE,
+    UNEXPLAINED,
+    UNREACHABLE,
+    WAIT,
+)
 from flopsight.sources.profiler.profile import OperatorWork, Profile, ProfiledOperator, Trait
 
 # A loss is worth naming if it is over this share of the steps' time.
@@ -24,15 +30,16 @@ Operators = dict[ProfiledOperator, OperatorWork]
 
 
 class TimeLoss(NamedTuple):
-    """Time that one cause takes, and the share of it that a fix could save, or None if unknown.
+    """One cause of lost time, whose size is that of its `parts` of the waterfall.
 
-    With no `message`, the run's finding of that code tells it.
+    A fix works on `seconds`, and could save the `recoverable` share of them. None is not known.
     """
 
     code: Code
+    parts: Collection[str]
     seconds: float
-    message: str = ""
-    action: str = ""
+    message: str
+    action: str
     recoverable: float | None = 1.0
 
 
@@ -56,8 +63,7 @@ class DeviceRates(NamedTuple):
 class TracedJob:
     """A profile beside the waterfall that it is a part of, whose steps take `steps_s`.
 
-    A straggler's own delay and the others' wait for it are one fault. `seconds` are the
-    waterfall's parts without them, so that no other loss counts that time again.
+    `cause_of` has the operators whose lost time has moved to the part of a named cause.
     """
 
     def __init__(
@@ -69,19 +75,30 @@ class TracedJob:
         is_decode: bool,
         mbu: float | None,
     ) -> None:
+        self.waterfall = waterfall
         self.steps_s = waterfall.steps_s
         self.profile = profile
         self.rates = rates
         self.is_decode = is_decode
         self.mbu = mbu
-        self.seconds = waterfall.seconds.copy()
-        self._seconds_with_straggler = waterfall.seconds
-        self.straggler_s = 0.0
-        if profile.stragglers:
-            self.straggler_s = profile.stragglers[0].share * self.steps_s
-            delay_s = self.straggler_s * len(profile.stragglers) / len(profile.ranks)
-            self.seconds[profile.slow_part or UNEXPLAINED] -= delay_s
-            self.seconds[WAIT] = max(0.0, self.seconds[WAIT] - self.straggler_s + delay_s)
+        self.cause_of: dict[ProfiledOperator, str] = {}
+        self.straggler_s = profile.stragglers[0].share * self.steps_s if profile.stragglers else 0.0
+
+    def size(self, *parts: str) -> str:
+        return self.waterfall.size(*parts)
+
+    def own_s(self, *parts: str) -> float:
+        """The time of these parts, without what fixing a straggler would save of it.
+
+        A straggler's own delay and the others' wait for it are one fault.
+        """
+        profile, seconds = self.profile, self.waterfall.seconds_of(parts)
+        delay_s = self.straggler_s * len(profile.stragglers) / len(profile.ranks)
+        if (profile.slow_part or UNEXPLAINED) in parts:
+            seconds -= delay_s
+        if WAIT in parts:
+            seconds -= self.straggler_s - delay_s
+        return max(0.0, seconds)
 
     def has(self, trait: Trait) -> bool:
         return trait in self.profile.traits
@@ -102,13 +119,42 @@ class TracedJob:
         """The operators of these parts of the waterfall, the costliest first."""
         return {op: work for op, work in self.profile.operators.items() if op.part in parts}
 
-    def share(self, time_s: float) -> str:
-        return f"{percent(time_s / self.steps_s)} of the time"
+    def is_large(self, operators: Operators) -> bool:
+        return self.time_of(operators) > LEAST_SHARE * self.steps_s
 
-    def share_of_part(self, part: str) -> str:
-        share = self.share(self.seconds[part])
-        is_reduced = self.seconds[part] < self._seconds_with_straggler[part]
-        return f"{share}, the slow rank aside" if is_reduced else share
+    def claim(self, cause: str, operators: Operators) -> None:
+        """Move the time that these operators lose out of their classes' parts, into `cause`."""
+        waterfall = self.waterfall
+        for kernel_class in dict.fromkeys(operator.part for operator in operators):
+            if kernel_class == RECOMPUTE:
+                continue  # It has a fix of its own.
+            source = self._part_of_class(kernel_class)
+            alike = self.operators_in([kernel_class])
+            lost_s = {op: self._lost_s(op, work) for op, work in alike.items()}
+            own_s = sum(lost_s[op] for op in alike if op in operators)
+            rest_s = sum(lost_s[op] for op in alike if op not in self.cause_of)
+            # A part may hold less than its operators' time, as where padding has a share of it.
+            share_s = waterfall.seconds[source] * own_s / rest_s if rest_s else 0
+            waterfall.move(min(share_s, self.scaled(own_s)), cause, [source])
+            if source in waterfall.modelled:
+                waterfall.modelled.add(cause)
+            self.cause_of |= {op: cause for op in alike if op in operators}
+
+    def part_of(self, operator: ProfiledOperator) -> str:
+        """The part of the waterfall that has the time which an operator loses."""
+        return self.cause_of.get(operator) or self._part_of_class(operator.part)
+
+    def _part_of_class(self, kernel_class: str) -> str:
+        has_mfu = self.waterfall.seconds[MODEL] > 0
+        return BELOW_PEAK.get(kernel_class, kernel_class) if has_mfu else kernel_class
+
+    def _lost_s(self, operator: ProfiledOperator, work: OperatorWork) -> float:
+        """An operator's time beyond what its FLOPs need at the ceiling."""
+        seconds, peak = self.waterfall.seconds, self.rates.peak_of(operator.dtype)
+        if not (peak and seconds[MODEL]):
+            return work.seconds
+        ceiling = peak * seconds[MODEL] / (seconds[MODEL] + seconds[UNREACHABLE])
+        return max(0.0, work.seconds - work.flops / ceiling)
 
 
 def alternatives(choices: list[str]) -> str:

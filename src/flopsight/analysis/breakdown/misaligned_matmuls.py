@@ -7,8 +7,10 @@ from flopsight.analysis.breakdown.operator_names import describe_operator
 from flopsight.core.dtypes import BITS
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import MATMUL
+from flopsight.reports.waterfall_parts import MISALIGNED_MATMUL
 from flopsight.sources.profiler.profile import ProfiledOperator
 
+_PARTS = (MISALIGNED_MATMUL,)
 _ALIGNMENT_BITS = 128
 # Tiles are filled, too, at a multiple of this.
 _PADDED_MULTIPLE = 64
@@ -19,8 +21,8 @@ _ALIGNED_EFFICIENCY = 0.6
 _SLOW_SHARE = 0.5
 
 
-def misaligned_matmuls(job: TracedJob, operators: Operators) -> tuple[TimeLoss, Operators] | None:
-    """The loss with its operators, if slow matmuls have such a size."""
+def misaligned_matmuls(job: TracedJob, operators: Operators) -> TimeLoss | None:
+    """The loss, if slow matmuls have such a size."""
     if not (job.rates.flops_per_s and job.profile.on_device) or job.is_decode:
         return None
     matmuls = {op: work for op, work in operators.items() if op.part == MATMUL and op.matmul}
@@ -41,35 +43,39 @@ def misaligned_matmuls(job: TracedJob, operators: Operators) -> tuple[TimeLoss, 
     }
     if not own:
         return _by_kernel_names(job, operators)
+    if not job.is_large(own):
+        return None
+    job.claim(MISALIGNED_MATMUL, own)
     worst, worst_work = next(iter(own.items()))
     own_sizes = dict.fromkeys(size for op in own for size in misaligned_sides(op))
     size = next(iter(own_sizes))
     message = (
-        f"Matmuls with a side of {size}, which is no multiple of {_multiple(worst)}, take "
-        f"{job.share(job.time_of(own))}. The costliest is {describe_operator(worst, worst_work)}."
+        f"Matmuls with a side of {size}, which is no multiple of {_multiple(worst)}, lose "
+        f"{job.size(MISALIGNED_MATMUL)}. The costliest is {describe_operator(worst, worst_work)}."
     )
     paddings = [f"{n} to {-(-n // _PADDED_MULTIPLE) * _PADDED_MULTIPLE}" for n in own_sizes]
     action = f"Pad {', and '.join(paddings[:3])}, the next multiple of {_PADDED_MULTIPLE}."
     aligned_s = sum(map(time_at_peak, own)) / _ALIGNED_EFFICIENCY
     recoverable = 1 - aligned_s / sum(work.seconds for work in own.values())
-    return TimeLoss(Code.MISALIGNED_MATMUL, job.time_of(own), message, action, recoverable), own
+    return TimeLoss(Code.MISALIGNED_MATMUL, _PARTS, job.time_of(own), message, action, recoverable)
 
 
-def _by_kernel_names(job: TracedJob, operators: Operators) -> tuple[TimeLoss, Operators] | None:
+def _by_kernel_names(job: TracedJob, operators: Operators) -> TimeLoss | None:
     """With no shapes, a kernel's name may still say that it was chosen for unaligned rows."""
     own = {
         operator: work
         for operator, work in operators.items()
         if operator.part == MATMUL and not work.flops and UNALIGNED_KERNEL.search(work.kernel)
     }
-    if not own:
+    if not job.is_large(own):
         return None
+    job.claim(MISALIGNED_MATMUL, own)
     message = (
-        f"Kernels for matrices with unaligned rows take {job.share(job.time_of(own))}. The "
+        f"Kernels for matrices with unaligned rows lose {job.size(MISALIGNED_MATMUL)}. The "
         f"costliest is {describe_operator(*next(iter(own.items())))}."
     )
     action = f"Pad each width to a multiple of {_PADDED_MULTIPLE}. Shapes would show which."
-    return TimeLoss(Code.MISALIGNED_MATMUL, job.time_of(own), message, action, None), own
+    return TimeLoss(Code.MISALIGNED_MATMUL, _PARTS, job.time_of(own), message, action, None)
 
 
 def _sides(operator: ProfiledOperator) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flopsight.analysis.breakdown.losses import DeviceRates
+from flopsight.analysis.breakdown.losses import DeviceRates, TracedJob
 from flopsight.core.literals import Bound
 from flopsight.core.peak import utilization
 from flopsight.hardware.device import Device
@@ -16,7 +16,7 @@ _MOST_ERROR = 0.05
 
 
 def operator_totals(
-    report: Report, profile: Profile, device: Device | None
+    report: Report, profile: Profile, device: Device | None, traced: TracedJob | None
 ) -> Iterator[OperatorTotals]:
     """Every operator against its roofline, the costliest first.
 
@@ -36,6 +36,7 @@ def operator_totals(
         bound = max(least_s, key=least_s.__getitem__)
         yield OperatorTotals(
             name=operator.name,
+            part=traced.part_of(operator) if traced else operator.part,
             shapes=operator.shapes,
             dtype=operator.dtype,
             kernel=work.kernel,

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from flopsight.analysis.run import Hardware, Run
 from flopsight.core.kernel_classes import ARITHMETIC
+from flopsight.core.quantities import percent
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import WaterfallPart
 from flopsight.reports.results.training import ComponentShare, LostTime, RunTotals
@@ -27,10 +28,14 @@ _ROUNDING = 1e-9
 
 
 class Waterfall:
-    """The seconds of each part. Those that are `modelled` are estimates, and not measurements."""
+    """The seconds of each part. Those that are `modelled` are estimates, and not measurements.
 
-    def __init__(self, seconds: Mapping[str, float]) -> None:
+    `window_name` is what its messages call the window, such as "the wall time".
+    """
+
+    def __init__(self, seconds: Mapping[str, float], window_name: str = "a step") -> None:
         self.seconds = defaultdict(float, seconds)
+        self.window_name = window_name
         self.window_s = sum(seconds.values())
         # A wait is inferred from other ranks, and the cost of a synchronisation from a what-if.
         self.modelled = {
@@ -43,8 +48,18 @@ class Waterfall:
     @property
     def steps_s(self) -> float:
         """The time of the steps, which includes their wait for data."""
-        outside = (name for name in waterfall_parts.OUTSIDE if name != "data")
-        return self.window_s - sum(self.seconds[name] for name in outside)
+        return sum(s for name, s in self.seconds.items() if waterfall_parts.is_in_a_step(name))
+
+    def present(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those of these parts that have any time."""
+        return tuple(name for name in names if self.seconds[name] > _ROUNDING * self.window_s)
+
+    def seconds_of(self, names: Iterable[str]) -> float:
+        return sum(self.seconds[name] for name in self.present(names))
+
+    def size(self, *names: str) -> str:
+        """The share of these parts in words: "12.5% of the wall time"."""
+        return f"{percent(self.seconds_of(names) / self.window_s)} of {self.window_name}"
 
     def move(self, seconds: float, target: str, sources: Iterable[str]) -> float:
         """Move time to `target` from each source in turn, and return how much they lacked."""
@@ -59,12 +74,12 @@ class Waterfall:
         return tuple(
             WaterfallPart(
                 name=name,
-                seconds=self.seconds[name],
-                share=self.seconds[name] / self.window_s,
+                seconds=self.seconds_of([name]),
+                share=self.seconds_of([name]) / self.window_s,
                 measured=name not in self.modelled,
             )
             for name in waterfall_parts.PART_LABELS
-            if self.seconds[name] > _ROUNDING * self.window_s or name == UNEXPLAINED
+            if self.present([name]) or name == UNEXPLAINED
         )
 
     def split_arithmetic(self, at_peak_s: Mapping[str, float], reachable_share: float) -> bool:
@@ -125,7 +140,8 @@ def run_waterfall(
     inside = {}
     if profile:
         inside = _inside_the_steps(profile, steps_s, run.equivalent_steps, "data" in outside)
-    waterfall = Waterfall(outside | (inside or {UNEXPLAINED: steps_s}))
+    window_name = "the steady steps" if totals.wall_time_s is None else "the wall time"
+    waterfall = Waterfall(outside | (inside or {UNEXPLAINED: steps_s}), window_name)
     waterfall.modelled |= {"warm-up", "profiler", *inside} - {UNEXPLAINED}
     arithmetic_s = min(steps_s, (mfu or 0) * wall_s)
     if run.recorded:

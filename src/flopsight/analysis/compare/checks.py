@@ -31,6 +31,13 @@ class CommonBasis(NamedTuple):
     def status(self, name: str) -> CheckStatus:
         return next(check.status for check in self.checks if check.name == name)
 
+    def mfu_factor(self, side: ComparedReport) -> float:
+        """The factor from a side's own MFU to its MFU on this basis."""
+        factor = side.convention_factor(self.convention) if self.convention else 1
+        if self.peak and side.peak_flops_per_s:
+            factor *= side.peak_flops_per_s / self.peak
+        return factor
+
 
 def common_basis(a: ComparedReport, b: ComparedReport, asked: str | None) -> CommonBasis:
     """`asked` is the convention that the user chose."""
@@ -154,5 +161,9 @@ def _describe_batch(side: ComparedReport) -> str:
         return plural(side.global_batch, "sequence")
     if not side.tokens_per_step and side.step_flops:
         return si(side.step_flops, "FLOP")
-    sizes = {"tokens": side.tokens_per_step, "long": side.seq_len, "a pass": side.micro_batch}
-    return ", ".join(f"{short(n)} {name}" for name, n in sizes.items() if n)
+    sizes = {
+        "{} tokens": side.tokens_per_step,
+        "length {}": side.seq_len,
+        "micro-batch {}": side.micro_batch,
+    }
+    return ", ".join(phrase.format(short(size)) for phrase, size in sizes.items() if size)

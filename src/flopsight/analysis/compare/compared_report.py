@@ -29,6 +29,7 @@ class ComparedReport(msgspec.Struct, kw_only=True):
 
     mfu: Size | None
     convention: str | None
+    hfu: Size | None = None
     findings: list[Finding] = []
     mfu_by_convention: dict[str, Size] = {}
     mfu_vs_16bit_peak: Size | None = None

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from flopsight.analysis.compare.checks import DIFFERS, RESCORED, CommonBasis
 from flopsight.analysis.compare.compared_report import ComparedReport
-from flopsight.core.dtypes import BITS
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import speed
@@ -46,9 +45,10 @@ def difference_findings(
     for check in basis.checks:
         if advice := _consequence_and_action(check, a, b, basis, devices):
             consequence, action = advice
+            before, after = check.before or "?", check.after or "?"
             yield _CODE_OF_CHECK[check.name].finding(
                 severity="warning" if check.status == DIFFERS else "info",
-                message=f"From {check.before or '?'} to {check.after or '?'}. {consequence}",
+                message=f"Before: {before}. After: {after}. {consequence}",
                 action=action,
             )
 
@@ -71,10 +71,13 @@ def _consequence_and_action(
             cause = "One counts real tokens, and the other cannot see its padding."
         return cause, "Measure both in one way, and give --model for each."
     if check.name == "precision":
-        narrow, wide = sorted((a, b), key=lambda s: BITS.get((s.dtype or "").partition("+")[0], 16))
+        has_higher_peak = (b.peak_flops_per_s or 0) > (a.peak_flops_per_s or 0)
+        peak, effect = ("higher", "lowers") if has_higher_peak else ("lower", "raises")
+        consequence = f"The peak is {peak} in {b.dtype}, which {effect} MFU at equal speed."
+        if not (a.peak_flops_per_s and b.peak_flops_per_s) or a.device != b.device:
+            consequence = "Each precision has its own peak."
         return (
-            f"Each has its own peak, so a switch from {narrow.dtype} to {wide.dtype} raises MFU at "
-            "equal speed, and the higher MFU can be the slower job.",
+            f"{consequence} So the higher MFU can be the slower job.",
             "Judge by tokens per second.",
         )
     if check.name == "device" and basis.peak is None and a.device != b.device:

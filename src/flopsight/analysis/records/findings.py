@@ -6,7 +6,7 @@ from flopsight.analysis.records.ranks import JobAttempt
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import percent, plural
+from flopsight.core.quantities import duration, percent, plural
 from flopsight.core.record import Interval
 
 _FEW_STEPS = 5
@@ -45,16 +45,16 @@ def record_findings(
             "The device's peak is not known, so there is no MFU.",
             "Give --device or --peak-tflops to `flopsight report`.",
         )
-    if steady.data_s > _DATA_WAIT_SHARE * steady.step_s:
+    if steady.steps and steady.data_s > _DATA_WAIT_SHARE * steady.step_s:
+        step, wait = (duration(time_s / steady.steps) for time_s in (steady.step_s, steady.data_s))
         yield Code.DATA_WAIT.warning(
-            f"{percent(steady.data_s / steady.step_s)} of a steady step is spent waiting for "
-            "data: the loader does not keep up.",
+            f"The loader does not keep up: a steady step of {step} waits {wait} for its batch.",
             "Add loader workers or prefetching, or tokenise ahead of time.",
         )
     if (run.speed.padding_share or 0) > _PADDING_SHARE:
         yield Code.PADDING.warning(
-            f"{percent(run.speed.padding_share or 0)} of the positions are padding, which takes "
-            "time and counts for nothing. Sequences of unlike length share a batch.",
+            f"Sequences of different lengths share a batch, so "
+            f"{percent(run.speed.padding_share or 0)} of its positions are padding.",
             "Pack sequences, or batch them by length.",
         )
     if unlike_attempts:

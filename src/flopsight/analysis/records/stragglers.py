@@ -12,7 +12,7 @@ from flopsight.analysis.records.ranks import JobAttempt, RankSummary
 from flopsight.analysis.records.warmup import work_size
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import duration, percent, points
+from flopsight.core.quantities import duration, percent
 from flopsight.core.rank_names import name_ranks
 from flopsight.reports.results.breakdown import Straggler
 
@@ -96,10 +96,8 @@ def _straggler_finding(ranks: Sequence[RankSummary], stragglers: Sequence[Stragg
     worst, *others = stragglers
     slow_rank = next(rank for rank in ranks if rank.number == worst.rank)
     cause, action = _cause_and_action(slow_rank, ranks, worst.delay_s)
-    cost = f", which costs {points(worst.mfu_cost)}" if worst.mfu_cost else ""
     message = (
-        f"Rank {worst.rank} keeps the others waiting for {duration(worst.delay_s)} a step, "
-        f"{percent(worst.share)} of its time{cost}. {cause}"
+        f"Rank {worst.rank} keeps the others waiting for {duration(worst.delay_s)} a step. {cause}"
     )
     if others:
         verb = "is" if len(others) == 1 else "are"

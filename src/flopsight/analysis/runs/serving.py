@@ -284,7 +284,7 @@ def _judge_server(
 ) -> tuple[Verdict | None, list[Finding]]:
     """A server mixes the phases, so it is judged as the one that uses more of the device."""
     if idle := _idle_engines(basis, load.stretches):
-        return Verdict.of_finding("not-judged", idle), [idle]
+        return Verdict(status="not-judged", message=idle.message, finding_code=idle.code), [idle]
     is_mostly_prefill = (prefill.mfu or 0) > max(decode.mfu or 0, decode.mbu or 0)
     return _judge(basis, "prefill" if is_mostly_prefill else "decode", shares, load.batch or 2)
 

@@ -3,6 +3,7 @@
 Jinja escapes all text, apart from the text in charts, which `figures` escapes.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -18,11 +19,15 @@ from flopsight.reports.document import (
     Command,
     Document,
     Facts,
+    Links,
+    LongName,
     Section,
     Table,
     TextOnly,
+    split_commands,
     visible_blocks,
 )
+from flopsight.reports.html.bars import place_bars, place_gauge
 from flopsight.reports.html.figures import plotly_figure
 
 
@@ -36,21 +41,36 @@ def render_html(document: Document) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters.update(printable=printable, plotly_figure=plotly_figure)
+    environment.filters.update(
+        printable=printable,
+        plotly_figure=plotly_figure,
+        place_bars=place_bars,
+        place_gauge=place_gauge,
+        split_commands=split_commands,
+        anchor=_anchor,
+    )
     environment.tests.update(
         table=lambda block: isinstance(block, Table),
         command=lambda block: isinstance(block, Command),
         facts=lambda block: isinstance(block, Facts),
         finding=lambda block: isinstance(block, Finding),
+        links=lambda block: isinstance(block, Links),
+        long_name=lambda cell: isinstance(cell, LongName),
+        bars=lambda chart: isinstance(chart, BarChart),
     )
     sections = list(_visible_sections(document))
-    has_charts = any(section.chart for section in sections)
+    needs_plotly = any(each.chart and not isinstance(each.chart, BarChart) for each in sections)
     return environment.get_template("page.html").render(
         first_screen=document.first_screen,
         sections=sections,
+        titles=[section.title for section in sections],
         version=__version__,
-        plotly=get_plotlyjs() if has_charts else None,
+        plotly=get_plotlyjs() if needs_plotly else None,
     )
+
+
+def _anchor(title: str) -> str:
+    return re.sub(r"\W+", "-", title.lower()).strip("-")
 
 
 def _visible_sections(document: Document) -> Iterator[Section]:

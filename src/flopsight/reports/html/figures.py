@@ -13,13 +13,11 @@ from flopsight.core.quantities import shorten_name
 from flopsight.core.safe_text import printable
 from flopsight.reports.charts import (
     Axis,
-    Bar,
-    BarChart,
-    Chart,
     ChartSeries,
     LineChart,
     RooflineChart,
     StackedChart,
+    TimelineChart,
 )
 
 # A figure or any part of one, in Plotly's JSON schema.
@@ -31,18 +29,19 @@ _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star", "cross")
 _PATTERNS = ("", "/", ".", "x")
 
-_TICK_FORMATS = {"percent": ".3~%", "signed percent": "+.3~%", "si": "~s", "integer": "d"}
+_TICK_FORMATS = {"percent": ".3~%", "integer": "d"}
 _BACKGROUND: Spec = {"type": "rect", "layer": "below", "line": {"width": 0}}
 _PATTERN: Spec = {"fgcolor": "--paper", "size": 7, "fillmode": "overlay"}
-_BAR_ROW_PX = 42
+_LANE_PX = 38
+_LONGEST_HOVER = 100
 # A stacked chart with more positions than this is drawn as areas.
 _MAX_STACKED_BARS = 64
 
 
-def plotly_figure(chart: Chart) -> Spec:
+def plotly_figure(chart: TimelineChart | LineChart | StackedChart | RooflineChart) -> Spec:
     match chart:
-        case BarChart():
-            return _bar_figure(chart)
+        case TimelineChart():
+            return _timeline_figure(chart)
         case LineChart():
             return _line_figure(chart)
         case StackedChart():
@@ -77,65 +76,37 @@ def _axis(axis: Axis) -> Spec:
     return spec
 
 
-def _bar_figure(chart: BarChart) -> Spec:
-    bars = chart.bars
-    labels: list[Spec] = []
-    tracks: list[Spec] = []
-    for row, bar in enumerate(bars):
-        labels += _bar_labels(row, bar)
-        extent = {"xref": "paper", "x0": 0, "x1": 1, "y0": row - 0.18, "y1": row + 0.18}
-        tracks.append({**_BACKGROUND, **extent, "fillcolor": "--card"})
-    has_negatives = any(bar.value < 0 for bar in bars)
-    layout = {
-        "height": _BAR_ROW_PX * len(bars) + 56,
-        "margin": {"l": 12, "r": 16, "t": 4, "b": 40},
-        "annotations": labels,
-        "shapes": tracks,
-        "xaxis": {"zeroline": has_negatives, "showgrid": False, **_axis(chart.axis)},
-        "yaxis": {"visible": False, "range": [len(bars) - 0.6, -0.7]},
-    }
-    return {"data": [_bar_trace(bars)], "layout": layout}
-
-
-def _bar_labels(row: int, bar: Bar) -> list[Spec]:
-    """A bar's label and value. They stand above it, so that no screen is too narrow for them."""
-    above = {"xref": "paper", "y": row - 0.23, "yanchor": "bottom"}
-    style = {"showarrow": False, "borderpad": 0, "bgcolor": "--paper"}
-    return [
-        {**above, **style, "x": 0, "xanchor": "left", "text": _escape(bar.label, 38)},
-        {**above, **style, "x": 1, "xanchor": "right", "text": f"<b>{_escape(bar.value_text)}</b>"},
-    ]
-
-
-def _bar_trace(bars: Sequence[Bar]) -> Spec:
-    colours = [f"--{bar.colour}" for bar in bars]
-    hatching = ["/" if bar.hatched else "" for bar in bars]
-    trace: Spec = {
-        "type": "bar",
-        "orientation": "h",
-        "y": list(range(len(bars))),
-        "x": [bar.value for bar in bars],
-        "base": [bar.start for bar in bars],
-        "width": 0.36,
-        "marker": {
-            "color": colours,
-            "line": {"color": colours, "width": 1},
-            "pattern": {**_PATTERN, "shape": hatching, "fgopacity": 0.9},
-        },
-        "hoverinfo": "skip",
-    }
-    if any(bar.interval for bar in bars):
-        trace["error_x"] = {
-            "array": [bar.interval[1] - bar.value if bar.interval else 0 for bar in bars],
-            "arrayminus": [bar.value - bar.interval[0] if bar.interval else 0 for bar in bars],
-            "color": "--ink",
-            "thickness": 1.2,
-        }
-    return trace
+def _timeline_figure(chart: TimelineChart) -> Spec:
+    traces = []
+    for index, (lane, bars) in enumerate(chart.lanes.items()):
+        colour = _nth(_COLOURS, index)
+        traces.append(
+            {
+                "type": "bar",
+                "orientation": "h",
+                "name": lane,
+                "y": [lane] * len(bars),
+                "base": [round(bar.start, 5) for bar in bars],
+                "x": [round(bar.length, 5) for bar in bars],
+                "hovertext": [_escape(bar.hover_text, _LONGEST_HOVER) for bar in bars],
+                "hoverinfo": "text",
+                "marker": {"color": colour, "line": {"color": colour, "width": 0.3}},
+            }
+        )
+    x_axis = _axis(Axis(chart.unit, maximum=chart.end)) | {"fixedrange": False}
+    x_axis |= {"minallowed": 0, "maxallowed": chart.end}
+    return _xy_figure(
+        traces,
+        x_axis,
+        {"autorange": "reversed", "ticksuffix": " "},
+        height=_LANE_PX * len(traces) + 70,
+        showlegend=False,
+        barmode="overlay",
+    )
 
 
 def _scatter_trace(style_index: int, series: ChartSeries) -> Spec:
-    colour = _nth(_COLOURS, style_index)
+    colour = f"--{series.colour}" if series.colour else _nth(_COLOURS, style_index)
     symbol = _nth(_SYMBOLS, style_index)
     trace: Spec = {
         "type": "scatter",
@@ -147,7 +118,7 @@ def _scatter_trace(style_index: int, series: ChartSeries) -> Spec:
         "marker": {"color": colour, "size": 8, "symbol": symbol},
     }
     if series.hover_texts is not None:
-        trace["hovertext"] = [_escape(text, 100) for text in series.hover_texts]
+        trace["hovertext"] = [_escape(text, _LONGEST_HOVER) for text in series.hover_texts]
         trace["hoverinfo"] = "text"
     if series.hollow is not None:
         symbols = [f"{symbol}-open" if hollow else symbol for hollow in series.hollow]

@@ -20,9 +20,35 @@ function draw() {
       legend: { orientation: "h", x: 0, y: 1.04, yanchor: "bottom", traceorder: "normal" },
       ...layout, xaxis: { ...axis, ...layout.xaxis }, yaxis: { ...axis, ...layout.yaxis },
     };
-    Plotly.react(chart, data, fullLayout, { displayModeBar: false, responsive: true });
+    Plotly.react(chart, data, fullLayout, { displayModeBar: false, responsive: true, showTips: false });
   }
   document.body.dataset.drawn = "yes";
 }
+
+// Buttons do what dragging and a double click do, for a phone and for the keyboard.
+function addZoomButtons(chart) {
+  const { maxallowed: end } = chart.layout.xaxis;
+  const buttons = document.createElement("p");
+  buttons.className = "zoom";
+  const moves = {
+    "Zoom in": [0.25, -0.25], "Zoom out": [-0.5, 0.5], "Earlier": [-0.5, -0.5], "Later": [0.5, 0.5],
+    "Whole": [-Infinity, Infinity],
+  };
+  for (const [name, [moveStart, moveEnd]] of Object.entries(moves)) {
+    const button = buttons.appendChild(document.createElement("button"));
+    button.textContent = name;
+    button.addEventListener("click", () => {
+      const [from, to] = chart.layout.xaxis.range;
+      const width = Math.min(end, (to - from) * (1 + moveEnd - moveStart));
+      const start = Math.max(0, Math.min(end - width, from + (to - from) * moveStart));
+      Plotly.relayout(chart, { "xaxis.range": [start, start + width] });
+    });
+  }
+  chart.before(buttons);
+}
+
 draw();
+for (const chart of document.querySelectorAll(".chart")) {
+  if (!chart.layout.xaxis.fixedrange) addZoomButtons(chart);
+}
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);

@@ -3,9 +3,11 @@
 Field names are the JSON keys. Times are means over the ranks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from flopsight.core.literals import Bound, WaterfallWindow
+from flopsight.reports.result import NOT_IN_JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +27,13 @@ class WaterfallPart:
 class Fix:
     """A loss worth fixing, named by its finding's code.
 
-    It takes a `share` of the window, of which `seconds` could be saved, or 0 if that is not known.
-    The waterfall's MFU would then be higher by `mfu_gain`.
+    Its size is its `share` of the window, which is the sum of its `parts` of the waterfall. No part
+    belongs to two fixes. It could save `seconds`, or 0 if that is not known, and the waterfall's
+    MFU would then be higher by `mfu_gain`.
     """
 
     code: str
+    parts: tuple[str, ...]
     share: float
     seconds: float
     mfu_gain: float | None
@@ -107,10 +111,11 @@ class OperatorTotals:
     """The totals of one operator at one set of input shapes in a trace.
 
     `intensity` is FLOPs per byte. `roofline_share` is its rate over the rate that its `bound`
-    (compute or memory) allows.
+    (compute or memory) allows. `part` is the part of the waterfall that has the time it loses.
     """
 
     name: str
+    part: str
     shapes: tuple[tuple[int, ...], ...]
     dtype: str | None
     kernel: str
@@ -194,18 +199,43 @@ class Straggler:
     mfu_cost: float | None
 
 
+class TimelineBlock(NamedTuple):
+    """A kernel on a step's timeline, or several `kernels` that are too short to draw apart.
+
+    Those have the `name` and the `kind` of the longest. Times are from the step's start.
+    """
+
+    name: str
+    kind: str
+    start_s: float
+    seconds: float
+    kernels: int
+
+
+class StepTimeline(NamedTuple):
+    """What one rank's device ran in one step, or in the start of a window that has no steps."""
+
+    rank: int
+    is_one_step: bool
+    seconds: float
+    blocks: tuple[TimelineBlock, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
     """The waterfall from the peak down to the MFU, with its evidence.
 
-    The waterfall's parts are disjoint and sum to `window_s`. The fields from `traces` on need
-    profiler traces.
+    The waterfall's parts are disjoint and sum to `window_s`, which `window_name` puts in words.
+    `profile_advice` says which time only a profile could explain, and how to record one. The fields
+    from `traces` on need profiler traces.
     """
 
     waterfall: tuple[WaterfallPart, ...] = ()
     window: WaterfallWindow | None = None
     window_s: float | None = None
+    window_name: str = field(default="", metadata=NOT_IN_JSON)
     fixes: tuple[Fix, ...] = ()
+    profile_advice: str | None = None
     ceiling: Ceiling | None = None
     stragglers: tuple[Straggler, ...] = ()
 
@@ -222,3 +252,4 @@ class Breakdown:
     collectives: tuple[CollectiveTotals, ...] = ()
     link_bytes_per_s: float | None = None  # What a device's links in a node carry in one direction.
     bubble: Bubble | None = None
+    step_timeline: StepTimeline | None = field(default=None, metadata=NOT_IN_JSON)

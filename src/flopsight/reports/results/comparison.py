@@ -24,18 +24,26 @@ class BasisCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class MetricChange:
-    """The change in one metric: `after` over `before`, less 1, with its 95% confidence interval."""
+    """The change in one metric: `after` over `before`, less 1, with its 95% confidence interval.
+
+    It is not `comparable` if it means something else on each side, as a larger step's time does.
+    """
 
     name: str
     before: float
     after: float
     change: float
     interval: tuple[float, float] | None
+    comparable: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class WaterfallChange:
-    """The change in one part of the waterfall: its shares, and its seconds per step if known."""
+    """The change in one part of the waterfall: its shares of the window, and its seconds.
+
+    A part inside the steps has a `slowdown`: what it adds to the time of the same work, as a share
+    of that time before. The slowdowns add up to the change in the leading figure's time.
+    """
 
     name: str
     before: float
@@ -43,6 +51,9 @@ class WaterfallChange:
     change: float
     before_step_s: float | None
     after_step_s: float | None
+    before_s: float
+    after_s: float
+    slowdown: float | None
 
 
 @dataclass(frozen=True, kw_only=True)

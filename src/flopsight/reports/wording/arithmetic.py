@@ -1,15 +1,23 @@
 """A report's worked arithmetic: each step from the inputs to the MFU, and related figures."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import MAIN_CONVENTIONS
 from flopsight.core.quantities import duration, figures, percent, plural, short, si, speed
-from flopsight.reports.charts import Bar, BarChart, percent_axis
-from flopsight.reports.document import Facts, Placement, Row, Section, SectionBlock
+from flopsight.reports.charts import Bar, BarChart
+from flopsight.reports.document import Facts, Placement, Priority, Row, Section, SectionBlock
 from flopsight.reports.report import Report
+from flopsight.reports.results.breakdown import Breakdown, Ceiling
 from flopsight.reports.results.training import LoggedFigures
+from flopsight.reports.wording import terms
 from flopsight.reports.wording.flop_count import ORIGINS, parameter_counts
+from flopsight.reports.wording.method import hfu_differs
 
+# The rows that a terminal leaves out first. The others are the figure's basis.
+_DETAILS = ("work", "achieved", "MFU", "batch", "traced", "counted")
+_PHASES = {"train": "training", "unknown": "training or inference"}
+_CEILING_SOURCES = {"user": "as given", "measured": "as measured"}
 _GROUP_LABELS = {
     "attention": "attention projections",
     "attention_core": "attention scores",
@@ -22,20 +30,35 @@ def arithmetic_section(*blocks: SectionBlock) -> Section:
     return Section("The arithmetic", blocks, placement=Placement.BOTTOM)
 
 
-def derivation_section(report: Report) -> Section:
-    """Each step from the inputs to the MFU, or from a target MFU to a speed, with units."""
+def facts_section(rows: Iterable[Row], priority: Priority) -> Section:
+    return arithmetic_section(Facts(list(rows)))._replace(priority=priority)
+
+
+def related_figures_section(report: Report) -> Section:
+    """It comes before the tables that use its terms, since it spells them out."""
+    return facts_section(_related_figures(report), Priority.BASIS)
+
+
+def sections(report: Report, verbose: bool) -> Iterator[Section]:
+    """Each step from the inputs to the MFU, or from a target MFU to a speed, and then the rest."""
     steps = _mfu_from_speed(report) if report.target_mfu is None else _speed_from_target(report)
-    rows = [*_model(report), *steps, *_time_to_train(report), *_memory_limits(report)]
-    return arithmetic_section(Facts(rows))
-
-
-def context_section(report: Report) -> Section:
-    """The same run by other conventions and peaks, its batch, and what was assumed."""
-    rows = [*_other_mfus(report), *_batch(report)]
+    rows = [*_model(report), *steps, *_time_to_train(report)]
     if report.logged:
-        rows = [*_logged_figures(report.logged), *rows]
-    assumptions = [("assumed", assumption) for assumption in report.assumptions]
-    return arithmetic_section(Facts(rows), Facts(assumptions))
+        rows += _generation(report.logged)
+        if not _is_logs_figure_in_a_finding(report, verbose):
+            rows += _logs_own_figure(report.logged)
+    if report.expected_basis and report.verdict.status != "above-peak":
+        rows.append(("expected for", report.expected_basis))
+    rows += _batch(report)
+    if report.breakdown:
+        rows += _trace_basis(report.breakdown, verbose)
+    if verbose:
+        rows += _other_mfus(report)
+    for row in rows:
+        yield facts_section([row], Priority.ARITHMETIC if row[0] in _DETAILS else Priority.BASIS)
+    for assumption in report.assumptions:
+        section = facts_section([("assumed", assumption)], Priority.DOUBT)
+        yield section._replace(if_left_out="assumptions")
 
 
 def flop_shares_section(report: Report) -> Section:
@@ -43,7 +66,7 @@ def flop_shares_section(report: Report) -> Section:
         Bar(_GROUP_LABELS.get(group, group), share, percent(share))
         for group, share in report.flops_share_by_group.items()
     ]
-    chart = BarChart("The model's FLOPs by part", bars, percent_axis())
+    chart = BarChart("The model's FLOPs by part", bars)
     return Section("The model's FLOPs", note="Each part's share of the exact count.", chart=chart)
 
 
@@ -63,7 +86,10 @@ def _model(report: Report) -> Iterator[Row]:
     if report.params:
         sizes = parameter_counts(report.params, report.active_params, report.trainable_params)
         notes = [report.model, *sizes, ORIGINS.get(report.origin)]
-        yield "model", f"{', '.join(filter(None, notes))}; {report.phase}"
+        yield (
+            "model",
+            f"{', '.join(filter(None, notes))}; {_PHASES.get(report.phase, report.phase)}",
+        )
     if report.model_flops_per_token:
         work = _flops_per_token(report)
         yield "work", f"{report.formula} = {work}" if report.formula else work
@@ -113,12 +139,17 @@ def _peak(report: Report) -> str:
     device = report.device_name
     if report.device and report.device != "cpu":
         device = f"{device} ({report.device})"
+    each = ""
+    if (report.num_devices or 1) > 1:
+        each, device = " each", f"{report.num_devices:,} × {device or 'device'}"
     basis = {
         "datasheet": f"dense {report.dtype}, from the datasheet",
         "blended": f"dense {report.dtype}, blended by each precision's share of the work",
         "measured": f"{report.dtype}, measured as the {report.peak_source}",
     }.get(report.peak_basis or "", f"{report.dtype}, given by the user")
-    return f"{speed(report.peak_flops_per_s or 0)}: " + ", ".join(filter(None, (device, basis)))
+    return f"{speed(report.peak_flops_per_s or 0)}{each}: " + ", ".join(
+        filter(None, (device, basis))
+    )
 
 
 def _time_to_train(report: Report) -> Iterator[Row]:
@@ -131,24 +162,77 @@ def _time_to_train(report: Report) -> Iterator[Row]:
         yield "time to train", f"{formula} = {time}"
 
 
-def _memory_limits(report: Report) -> Iterator[Row]:
-    """The MBU of inference, and the ceiling that its roofline sets."""
+def _related_figures(report: Report) -> Iterator[Row]:
+    """How sure the MFU is, its HFU, and for inference the MBU and the roofline's ceiling."""
+    if report.mfu is not None and report.mfu_range:
+        yield "range", f"{terms.mfu_range_text(report.mfu_range)}, by what the count leaves open"
+    if report.hfu is not None and hfu_differs(report):
+        extra = f"{report.recompute} recompute"
+        if report.recompute in ("none", "unknown", "traced"):
+            extra = "work that is done again"
+        yield "HFU", f"{percent(report.hfu)} ({terms.HFU}), with {extra}"
+    if report.mfu is not None and report.ofu is not None:
+        yield "OFU", f"{percent(report.ofu)} ({terms.OFU}), by the hardware's counters"
+    if report.mfu_vs_16bit_peak is not None:
+        yield "of 16-bit peak", percent(report.mfu_vs_16bit_peak)
     if report.mbu is not None and (bandwidth := report.bandwidth_bytes_per_s):
         moved = f"{si(bandwidth * report.mbu, 'B/s')} of weights and cache"
-        yield "MBU", f"{moved} ÷ {si(bandwidth, 'B/s')} = {percent(report.mbu)}"
+        yield "MBU", f"{percent(report.mbu)} ({terms.MBU}): {moved} ÷ {si(bandwidth, 'B/s')}"
     if report.mfu_ceiling and report.ceiling_share:
         rate = f"{short(report.tokens_per_s_ceiling or 0)} tokens/s"
-        ceiling = f"{percent(report.mfu_ceiling)} MFU, or {rate}, by {report.bound}"
-        yield "ceiling", f"{ceiling}; {report.ceiling_share:.0%} of it is reached"
+        yield "ceiling", f"{rate}, bound by {report.bound}"
 
 
-def _logged_figures(logged: LoggedFigures) -> Iterator[Row]:
+def _trace_basis(breakdown: Breakdown, verbose: bool) -> Iterator[Row]:
+    if ranks := breakdown.ranks:
+        mean_window_s = sum(rank.window_s for rank in ranks) / len(ranks)
+        traced = f"{duration(mean_window_s)} of {plural(len(ranks), 'rank')}"
+        if breakdown.profiled_steps:
+            traced += f", {plural(breakdown.profiled_steps, 'step')}"
+        if breakdown.window == "all":
+            traced += ", first kernel to last"
+        yield "traced", traced
+    if breakdown.flops_coverage is not None:
+        work = f"{si(breakdown.trace_flops, 'FLOP')} a rank, " if breakdown.trace_flops else ""
+        share = percent(breakdown.flops_coverage)
+        yield "counted", f"{work}in {share} of the arithmetic kernels' time"
+    if breakdown.ceiling and (verbose or breakdown.ceiling.basis != "catalogue"):
+        yield "best rate", _ceiling(breakdown.ceiling)
+    if bubble := breakdown.bubble:
+        theory = "for its size in theory, give --pp and --micro-batches"
+        if bubble.theory_share is not None:
+            theory = (
+                f"{percent(bubble.theory_share)} of a step in theory, for {bubble.stages} stages "
+                f"and {bubble.micro_batches} micro-batches"
+            )
+        yield "bubble", theory
+
+
+def _ceiling(ceiling: Ceiling) -> str:
+    rate = speed(ceiling.flops_per_s)
+    if ceiling.clock_hz and ceiling.rated_clock_hz:
+        clock, rated = (f"{hz / 1e6:,.0f} MHz" for hz in (ceiling.clock_hz, ceiling.rated_clock_hz))
+        return f"{rate}, at {clock} of the {rated} that the peak is rated at"
+    source = _CEILING_SOURCES.get(ceiling.basis, "which large matmuls sustain on this device")
+    return f"{rate}, {source}"
+
+
+def _is_logs_figure_in_a_finding(report: Report, verbose: bool) -> bool:
+    """A note that explains the figure is for --verbose."""
+    codes = {finding.code for finding in report.findings}
+    return Code.REPORTED_UNEXPLAINED in codes or (verbose and Code.REPORTED_EXPLAINED in codes)
+
+
+def _generation(logged: LoggedFigures) -> Iterator[Row]:
     if logged.generation_share and logged.update_mfu:
         yield (
             "in a step",
-            f"generation takes {logged.generation_share:.0%} of the time; the update alone has "
+            f"generation takes {logged.generation_share:.0%} of it; the update alone has "
             f"an MFU of {percent(logged.update_mfu)}",
         )
+
+
+def _logs_own_figure(logged: LoggedFigures) -> Iterator[Row]:
     claims = []
     if logged.reported_mfu:
         claims.append(f"MFU {percent(logged.reported_mfu)}")
@@ -156,7 +240,8 @@ def _logged_figures(logged: LoggedFigures) -> Iterator[Row]:
         claims.append(f"{speed(logged.reported_flops_per_s_per_device)} per device")
     if not claims:
         return
-    claims.append(f"by {logged.reported_convention or 'no known rule'}")
+    convention = logged.reported_convention
+    claims.append(f"by the rule of {convention}" if convention else "by no known rule")
     if logged.reported_peak_flops_per_s:
         claims.append(f"of {speed(logged.reported_peak_flops_per_s)}")
     yield "the log says", ", ".join(claims)
@@ -171,16 +256,11 @@ def _other_mfus(report: Report) -> Iterator[Row]:
         )
     if by_framework := {name: mfus[name] for name in mfus if name not in MAIN_CONVENTIONS}:
         yield "by framework", _mfu_list(by_framework)
-    if report.hfu is not None and report.mfu is not None and report.hfu > report.mfu:
-        extra = "repeated work" if report.recompute == "none" else f"{report.recompute} recompute"
-        yield "HFU", f"{percent(report.hfu)}, with {extra}"
     if report.mfu_vs_sustained_peak is not None:
         share = percent(report.mfu_vs_sustained_peak)
         rate = speed(report.sustained_peak_flops_per_s or 0)
         source = "as measured" if report.sustained_peak_basis == "measured" else "as published"
         yield "of matmul rate", f"{share} of the {rate} that large matmuls sustain, {source}"
-    if report.mfu_vs_16bit_peak is not None:
-        yield "of 16-bit peak", percent(report.mfu_vs_16bit_peak)
 
 
 def _mfu_list(mfus: Mapping[str, float]) -> str:

@@ -24,8 +24,13 @@ from flopsight.reports.results.benchmark import (
     SustainedRate,
 )
 from flopsight.reports.wording.findings import findings_section, top_findings
+from flopsight.reports.wording.terms import MFU
 
 _MAX_SHAPES = 12
+_PROBES_NOTE = (
+    "Those figures are sustained over the whole window, and are the ones to quote. The batch was "
+    "chosen by brief probes, which may read higher on a cool device, or lower on a busy one."
+)
 _STOP_REASONS = {
     "saturated": "saturated",
     "memory": "memory ran out",
@@ -71,7 +76,7 @@ def _headline(benchmark: Benchmark) -> str:
     if mfus := [workload.mfu for workload in benchmark.workloads if workload.mfu]:
         low, high = percent(min(mfus)), percent(max(mfus))
         span = low if low == high else f"{low} to {high}"
-        return f"MFU {span} in {dtype}, at the best batch"
+        return f"MFU {span} ({MFU}) in {dtype}, sustained at the best batch"
     if any(workload.batch for workload in benchmark.workloads):
         return f"Throughput in {dtype}, at the best batch"
     for matmul in benchmark.matmuls:
@@ -212,7 +217,7 @@ def _model_shapes(benchmark: Benchmark) -> Iterator[Block]:
     yield Paragraph(footnote, "dim")
 
 
-def _workload_tables(workloads: Sequence[Saturation]) -> Iterator[Table]:
+def _workload_tables(workloads: Sequence[Saturation]) -> Iterator[Block]:
     """Every workload at its best batch, and then each one's throughput by batch."""
     rows = [
         [
@@ -226,6 +231,7 @@ def _workload_tables(workloads: Sequence[Saturation]) -> Iterator[Table]:
         for workload in workloads
     ]
     yield Table(["workload", "batch", "samples/s", "95%", "tokens/s", "MFU"], rows)
+    yield Paragraph(_PROBES_NOTE, "dim")
     for workload in workloads:
         rows = [
             [f"batch {point.batch:,}", short(point.samples_per_s), or_dash(point.mfu, percent)]
@@ -233,7 +239,9 @@ def _workload_tables(workloads: Sequence[Saturation]) -> Iterator[Table]:
         ]
         if rows:
             stop_reason = _STOP_REASONS.get(workload.stopped, workload.stopped)
-            yield Table([f"{workload.name}: {stop_reason}", "samples/s", "MFU"], rows)
+            yield Table(
+                [f"{workload.name}: {stop_reason}", "probe's samples/s", "probe's MFU"], rows
+            )
 
 
 def _spread_table(benchmark: Benchmark) -> Table:
@@ -266,7 +274,7 @@ def _memory_chart(benchmark: Benchmark) -> Section:
     for rate in benchmark.kernels:
         text = si(rate.bytes_per_s, "B/s")
         bars.append(Bar(rate.kernel, rate.bytes_per_s, text, interval=rate.window.interval))
-    return Section("Memory", chart=BarChart("Bandwidth", bars, Axis("bytes/s", "si")))
+    return Section("Memory", chart=BarChart("Bandwidth", bars))
 
 
 def _matmul_chart(matmuls: Sequence[MatmulRate]) -> Section:
@@ -283,7 +291,7 @@ def _matmul_chart(matmuls: Sequence[MatmulRate]) -> Section:
                 bars.append(
                     Bar(f"{matmul.dtype}, {name}", rate, speed(rate), "plain", hatched=True)
                 )
-    chart = BarChart("Matmul rates", bars, Axis("FLOP/s", "si"))
+    chart = BarChart("Matmul rates", bars)
     return Section("Matmuls", note="A whisker is the 95% interval.", chart=chart)
 
 
@@ -298,9 +306,12 @@ def _saturation_chart(workloads: Sequence[Saturation]) -> Section:
         y = [point.mfu if all_have_mfu else point.samples_per_s for point in workload.curve]
         series.append(ChartSeries(workload.name, x, y, "lines+markers"))
     batches = sorted({batch for curve in series for batch in curve.x})
+    note = "Each point is a brief probe, so it may differ from the sustained figure above."
     x_axis = Axis("batch", log=True, ticks=batches)
     y_axis = percent_axis("MFU") if all_have_mfu else Axis("samples/s", from_zero=True)
-    return Section("Saturation", chart=LineChart("Throughput by batch", series, x_axis, y_axis))
+    return Section(
+        "Saturation", note=note, chart=LineChart("Throughput by batch", series, x_axis, y_axis)
+    )
 
 
 def _rank_chart(spreads: Sequence[RankSpread]) -> Section:

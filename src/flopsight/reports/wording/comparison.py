@@ -14,11 +14,14 @@ from flopsight.core.quantities import (
     speed,
 )
 from flopsight.reports import waterfall_parts
-from flopsight.reports.charts import Axis, Bar, BarChart
+from flopsight.reports.charts import Bar, BarChart, Colour
 from flopsight.reports.document import (
+    Block,
+    Cell,
     Document,
     Facts,
     FirstScreen,
+    LongName,
     Paragraph,
     Placement,
     Section,
@@ -28,8 +31,10 @@ from flopsight.reports.document import (
 )
 from flopsight.reports.results.comparison import ComparisonResult, MetricChange, TimeChange
 from flopsight.reports.wording.findings import findings_section, gate_sentence, top_findings
+from flopsight.reports.wording.terms import MFU, count_name
 
-_MAX_MOVES_IN_TABLE = 10
+_MAX_MOVES = 8
+_LEAST_SLOWDOWN = 0.002
 _MAX_TIME_CHANGES = 6
 # An operator or a kernel gets a row if it moved by this share of all their time.
 _LEAST_TIME_CHANGE = 0.005
@@ -56,7 +61,11 @@ _OUTCOMES = {
     "noise": "No change beyond noise",
     "unknown": "Too noisy to tell",
 }
-_CHANGE_AXIS = Axis(tick_format="signed percent")
+_OUTCOME_COLOURS: dict[str, Colour] = {"better": "good", "worse": "loss"}
+_PROFILE_ADVICE = (
+    "Only profiles can explain the unexplained time. To record them, start each job with "
+    "`flopsight run --profile 3 -- COMMAND`."
+)
 _HATCHING_NOTE = "A hatched bar is for the worse."
 
 
@@ -78,10 +87,12 @@ def document(compared: ComparisonResult) -> Document:
     sections = [Section(blocks=opening)]
     if compared.changes:
         sections.append(_changes_section(compared))
-    sections.append(_checks_section(compared))
-    if compared.waterfall:
-        sections.append(_waterfall_section(compared))
-    sections.append(_profile_section(compared))
+    sections += [
+        _causes_section(compared),
+        _profile_section(compared),
+        _outside_section(compared),
+        _checks_section(compared),
+    ]
     first_screen = _first_screen(compared, headline)
     sections.append(findings_section(compared.findings, first_screen))
     return Document(headline, first_screen, sections)
@@ -111,8 +122,10 @@ def _headline(compared: ComparisonResult) -> str:
         return "These two cannot be compared: the findings say why"
     main = compared.changes[0]
     row = _change_row(main)
-    label = f"{row.label} by {compared.convention}" if main.name == "mfu" else row.label
+    label = f"MFU ({MFU}, {count_name(compared.convention)})" if main.name == "mfu" else row.label
     outcome = _OUTCOMES[compared.outcome]
+    if compared.outcome in _OUTCOME_COLOURS and not main.interval:
+        outcome += ", unless it is noise"
     headline = f"{outcome}: {label} went from {row.before} to {row.after}, {row.change}"
     if main.interval:
         headline += f" (95%: {row.interval})"
@@ -138,56 +151,78 @@ def _first_screen(compared: ComparisonResult, headline: str) -> FirstScreen:
         verdict=verdict,
         findings=top_findings(compared.findings),
         findings_title="Bear in mind",
+        colour=_OUTCOME_COLOURS.get(compared.outcome, "plain") if compared.interval else "plain",
     )
 
 
-def _change_bar(label: str, change: float, text: str, *, is_better: bool) -> Bar:
-    return Bar(label, change, text, "good" if is_better else "loss", hatched=not is_better)
+def _change_bar(label: str, change: float, *, is_better: bool) -> Bar:
+    colour: Colour = "good" if is_better else "loss"
+    return Bar(label, change, _signed(change), colour, hatched=not is_better)
 
 
 def _changes_section(compared: ComparisonResult) -> Section:
-    rows = [_change_row(change) for change in compared.changes]
-    bars = []
-    for change, row in zip(compared.changes, rows, strict=True):
-        is_better = change.change <= 0 if change.name == "step_time_s" else change.change > 0
-        bar = _change_bar(row.label, change.change, row.change, is_better=is_better)
+    """A figure that does not mean the same on both sides is listed, and is not judged."""
+    rows, bars = [], []
+    for change in compared.changes:
+        row = _change_row(change)
+        if not change.comparable:
+            rows.append(row._replace(change="-", interval="not comparable"))
+            continue
+        rows.append(row)
+        is_better = change.change <= 0 if change.name == "step_time_s" else change.change >= 0
+        bar = _change_bar(row.label, change.change, is_better=is_better)
+        if change.interval and change.interval[0] <= 0 <= change.interval[1]:
+            bar = bar._replace(colour="plain", hatched=False)
         bars.append(bar._replace(interval=change.interval))
     note = _HATCHING_NOTE
     if compared.interval:
-        note += " A whisker is the 95% interval."
+        note += " A whisker is the 95% interval, and a grey bar is within it of no change."
     table = Table(["", "before", "after", "change", "95% interval"], rows)
-    chart = BarChart("The change in each figure", bars, _CHANGE_AXIS)
-    return Section("What changed", [table], note, chart)
+    return Section("What changed", [table], note, BarChart("The change in each figure", bars))
 
 
 def _checks_section(compared: ComparisonResult) -> Section:
-    rows = [
-        [check.name, check.status, check.before or "-", check.after or "-"]
-        for check in compared.checks
-    ]
+    rows = []
+    for check in compared.checks:
+        is_repeated = check.status == "same" and check.before == check.after
+        after = "" if is_repeated else check.after or "-"
+        rows.append([check.name, check.status, check.before or "-", after])
     table = Table(["basis", "", "before", "after"], rows, text_columns=4)
     return Section("Can the two be compared?", [table], placement=Placement.BOTTOM)
 
 
-def _waterfall_section(compared: ComparisonResult) -> Section:
-    rows = []
-    bars = []
-    for move in compared.waterfall:
-        label = waterfall_parts.PART_LABELS[move.name]
-        moved = f"{move.change * 100:+.1f}"
-        points = [f"{share * 100:.1f}" for share in (move.before, move.after)]
+def _causes_section(compared: ComparisonResult) -> Section:
+    """The parts of a step, by the time that each adds to the same work."""
+    moves = [move for move in compared.waterfall if abs(move.slowdown or 0) >= _LEAST_SLOWDOWN]
+    moves.sort(key=lambda move: -abs(move.slowdown or 0))
+    rows, bars = [], []
+    for move in moves[:_MAX_MOVES]:
+        label, slowdown = waterfall_parts.PART_LABELS[move.name], move.slowdown or 0
         times = [or_dash(time_s, duration) for time_s in (move.before_step_s, move.after_step_s)]
-        rows.append([label, *points, moved, " to ".join(times)])
-        # Every part but the model's own arithmetic is a loss.
-        is_better = move.change > 0 if move.name == waterfall_parts.MODEL else move.change <= 0
-        bars.append(_change_bar(label, move.change, moved, is_better=is_better))
+        rows.append([label, *times, _signed(slowdown)])
+        bars.append(_change_bar(label, slowdown, is_better=slowdown <= 0))
+    if not rows:
+        return Section()
+    blocks: list[Block] = [Table(["in a step", "before", "after", "time for the same work"], rows)]
+    if moves[0].name == waterfall_parts.UNEXPLAINED and not compared.operators:
+        blocks.append(Paragraph(_PROFILE_ADVICE))
+    note = (
+        "What each part of a step adds to the time of the same work, as a share of that time "
+        f"before. {_HATCHING_NOTE}"
+    )
+    return Section("Where it came from", blocks, note, BarChart("What moved", bars))
 
-    # The losses come largest first, and then the model's arithmetic, which is always shown.
-    *loss_rows, last_row = rows
-    header = ["waterfall, in points", "before", "after", "moved", "for each step"]
-    table = Table(header, [*loss_rows[: _MAX_MOVES_IN_TABLE - 1], last_row])
-    note = f"Points of the waterfall that moved. {_HATCHING_NOTE}"
-    return Section("Where it came from", [table], note, BarChart("What moved", bars, _CHANGE_AXIS))
+
+def _outside_section(compared: ComparisonResult) -> Section:
+    rows = [
+        [waterfall_parts.PART_LABELS[move.name], duration(move.before_s), duration(move.after_s)]
+        for move in compared.waterfall
+        if not waterfall_parts.is_in_a_step(move.name)
+    ]
+    if not rows:
+        return Section()
+    table = Table(["outside the steps, in the whole run", "before", "after"], rows)
+    return Section("Outside the steps", [table], "This time is no part of the steady change above.")
 
 
 def _profile_section(compared: ComparisonResult) -> Section:
@@ -201,7 +236,7 @@ def _profile_section(compared: ComparisonResult) -> Section:
 
 def _time_table(title: str, changes: Sequence[TimeChange]) -> Table:
     least_s = _LEAST_TIME_CHANGE * sum(change.before_s for change in changes)
-    rows = []
+    rows: list[list[Cell]] = []
     for change in changes[:_MAX_TIME_CHANGES]:
         if abs(change.change_s) > least_s:
             name = short_kernel_name(change.name.removeprefix("aten::"), 32)
@@ -210,5 +245,8 @@ def _time_table(title: str, changes: Sequence[TimeChange]) -> Table:
                 duration(time_s) if time_s else "-" for time_s in (change.before_s, change.after_s)
             ]
             moved = ("+" if change.change_s > 0 else "-") + duration(abs(change.change_s))
-            rows.append([f"{name} {shapes(change.shapes)}".strip(), calls, *times, moved])
+            label = LongName(
+                *(f"{each} {shapes(change.shapes)}".strip() for each in (name, change.name))
+            )
+            rows.append([label, calls, *times, moved])
     return Table([title, "calls", "before", "after", "moved"], rows)

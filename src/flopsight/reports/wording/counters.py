@@ -7,12 +7,24 @@ tensor activity, scaled by the clock.
 
 from collections.abc import Iterator, Sequence
 
-from flopsight.core.quantities import figures, percent, plural, shorten_name
-from flopsight.reports.charts import Bar, BarChart, percent_axis
-from flopsight.reports.document import Block, Facts, Row, Section, Table, first_and_more, or_dash
+from flopsight.core.quantities import figures, percent, plural, shorten_middle, shorten_name
+from flopsight.reports.charts import Bar, BarChart
+from flopsight.reports.document import (
+    Cell,
+    Facts,
+    LongName,
+    Priority,
+    Row,
+    Section,
+    Table,
+    first_and_more,
+    or_dash,
+)
 from flopsight.reports.report import Report
 from flopsight.reports.results.counters import CounterReadings, GpuReadings, HardwareCounters
+from flopsight.reports.wording.terms import OFU
 
+_TITLE = "Hardware counters"
 _MAX_GPUS = 8
 _MIN_NOTABLE_SHARE = 0.005
 _MIN_HEADLINE_IDLE_SHARE = 0.1
@@ -31,25 +43,28 @@ _RISE_CAUSES = {"OFU": "the clock is above the one that the peak is rated at"}
 def headline(hardware: HardwareCounters) -> str | None:
     """The headline of a report that has counters but no MFU."""
     if hardware.ofu is not None:
-        line = f"OFU {percent(hardware.ofu)}, by the hardware's counters"
+        line = f"OFU {percent(hardware.ofu)} ({OFU}, by the hardware's counters)"
         means = hardware.counters
         if means and means.busy_ofu and means.idle_share >= _MIN_HEADLINE_IDLE_SHARE:
-            line += f"   {percent(means.busy_ofu)} while the GPUs are busy"
+            line += f", and {percent(means.busy_ofu)} while the GPUs are busy"
         return line
     if readings := hardware.counters:
         shares = {"tensor activity": readings.tensor_active, "GPU utilisation": readings.gpu_util}
         known = [f"{name} {percent(share)}" for name, share in shares.items() if share is not None]
-        return "   ".join(["No OFU", *known])
+        return ", ".join([f"No OFU ({OFU})", *known])
     return "Watts against MFU" if hardware.power_fits else None
 
 
-def section(report: Report, hardware: HardwareCounters) -> Section:
+def sections(report: Report, hardware: HardwareCounters) -> Iterator[Section]:
+    # Beside a job's own evidence, the counters are a check.
+    priority = Priority.MAIN_EVIDENCE if report.mfu is None else Priority.LATER_FIX
     readings = hardware.counters
     if readings is None:
-        return Section("Power", [Facts(list(_power(hardware)))])
+        yield Section(
+            "Power", [Facts(list(_power(hardware)))], priority=priority, if_left_out="power"
+        )
+        return
 
-    rows = [*_counter_facts(hardware, readings, report.claimed_mfu), *_power(hardware)]
-    blocks: list[Block] = [Facts(rows)]
     rungs = {
         "GPU utilisation": readings.gpu_util,
         "SM activity": readings.sm_active,
@@ -63,13 +78,15 @@ def section(report: Report, hardware: HardwareCounters) -> Section:
         for name, share in rungs.items()
         if share is not None
     ]
-    if bars:
-        blocks.append(_ladder_table(rungs, readings.idle_share))
-    if len(hardware.gpus) > 1:
-        blocks.append(_gpu_table(hardware.gpus))
     note = "From any kernel running, down to arithmetic that the model needed."
-    chart = BarChart("The counters' ladder", bars, percent_axis(maximum=1))
-    return Section("Hardware counters", blocks, note, chart)
+    chart = BarChart("The counters' ladder", bars, maximum=1)
+    ladder = [_ladder_table(rungs, readings.idle_share)] if bars else []
+    yield Section(_TITLE, ladder, note, chart, priority=priority, if_left_out="the counters")
+    if len(hardware.gpus) > 1:
+        table = _gpu_table(hardware.gpus)
+        yield Section(_TITLE, [table], priority=Priority.ARITHMETIC, if_left_out="each GPU")
+    rows = [*_counter_facts(hardware, readings, report.claimed_mfu), *_power(hardware)]
+    yield Section(_TITLE, [Facts(rows)], priority=max(priority, Priority.BASIS))
 
 
 def _ladder_table(rungs: dict[str, float | None], idle_share: float) -> Table:
@@ -145,11 +162,11 @@ def _gpu_table(gpus: Sequence[GpuReadings]) -> Table:
     if len(gpus) > _MAX_GPUS:
         title = "the slowest GPUs"
         gpus = sorted(gpus, key=lambda gpu: (-(gpu.slower_by or 0), gpu.ofu or gpu.gpu_util or 0))
-    rows = []
+    rows: list[list[Cell]] = []
     for gpu in gpus[:_MAX_GPUS]:
         shares = gpu.gpu_util, gpu.sm_active, gpu.tensor_active, gpu.ofu
         clock = or_dash(gpu.sm_clock_hz, lambda hz: f"{hz / 1e6:,.0f}")
         power = or_dash(gpu.power_w, lambda watts: f"{watts:,.0f}")
         percents = [or_dash(share, percent) for share in shares]
-        rows.append([shorten_name(gpu.name, 44), *percents, clock, power])
+        rows.append([LongName(shorten_middle(gpu.name, 44), gpu.name), *percents, clock, power])
     return Table([title, "utilisation", "SMs", "tensor", "OFU", "MHz", "W"], rows)

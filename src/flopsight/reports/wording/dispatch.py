@@ -23,10 +23,10 @@ from flopsight.reports.wording import (
 )
 
 
-def build_document(result: Result) -> Document:
+def build_document(result: Result, verbose: bool) -> Document:
     match result:
         case Report():
-            return report.document(result)
+            return report.document(result, verbose)
         case ComparisonResult():
             return comparison.document(result)
         case Plan():

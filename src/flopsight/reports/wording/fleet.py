@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from datetime import datetime, timezone
 
-from flopsight.core.quantities import duration, figures, percent, plural, shorten_name
-from flopsight.reports.charts import Axis, Bar, BarChart
+from flopsight.core.quantities import duration, figures, percent, plural, shorten_middle
+from flopsight.reports.charts import Bar, BarChart
 from flopsight.reports.document import (
+    Cell,
     Document,
     Facts,
     FirstScreen,
     HtmlOnly,
+    LongName,
     Placement,
     Row,
     Section,
@@ -19,11 +21,13 @@ from flopsight.reports.document import (
 )
 from flopsight.reports.results.fleet import Fleet
 from flopsight.reports.wording.findings import findings_section, top_findings
+from flopsight.reports.wording.terms import OFU
 
 _MAX_JOBS_IN_TEXT = 20
 _MAX_JOBS_IN_HTML = 1000
 _MAX_JOBS_IN_CHART = 12
 _MAX_FINDINGS_IN_TEXT = 12
+_LONGEST_NAME = 120
 
 
 def document(fleet: Fleet) -> Document:
@@ -41,9 +45,9 @@ def _headline(fleet: Fleet) -> str:
     if fleet.jobs:
         headline = f"{figures(fleet.lost_gpu_hours)} of {figures(fleet.gpu_hours)} GPU-hours lost"
     if fleet.ofu is not None:
-        headline += f"   OFU {percent(fleet.ofu)}"
+        headline += f", at an OFU of {percent(fleet.ofu)} ({OFU})"
     if fleet.partial:
-        headline += "   PARTIAL DATA"
+        headline += ". PARTIAL DATA"
     return headline
 
 
@@ -53,7 +57,7 @@ def _first_screen(fleet: Fleet) -> FirstScreen:
         ("GPU-hours in jobs", figures(fleet.gpu_hours)),
     ]
     if fleet.ofu is not None:
-        main_figures.append(("OFU", percent(fleet.ofu)))
+        main_figures.append((f"{OFU} (OFU)", percent(fleet.ofu)))
     if fleet.lost_cost:
         main_figures.append(("cost of the loss", f"{fleet.lost_cost:,.0f}"))
     with_findings = [job for job in fleet.jobs if job.codes]
@@ -93,10 +97,13 @@ def _basis(fleet: Fleet) -> Iterator[Row]:
 def _chart_section(fleet: Fleet) -> Section:
     bars = []
     for job in fleet.jobs[:_MAX_JOBS_IN_CHART]:
-        bar = Bar(job.name, job.lost_gpu_hours, figures(job.lost_gpu_hours), "loss")
+        name = shorten_middle(job.name, _LONGEST_NAME)
+        bar = Bar(name, job.lost_gpu_hours, figures(job.lost_gpu_hours), "loss")
         bars.append(bar if job.codes else bar._replace(colour="plain", hatched=True))
-    chart = BarChart("The jobs that lose most", bars, Axis("GPU-hours lost"))
-    return Section("Who loses most", note="A solid bar is a job with a finding.", chart=chart)
+    chart = BarChart("The jobs that lose most", bars)
+    return Section(
+        "Who loses most", note="GPU-hours lost. A solid bar is a job with a finding.", chart=chart
+    )
 
 
 def _jobs_section(fleet: Fleet) -> Section:
@@ -105,7 +112,8 @@ def _jobs_section(fleet: Fleet) -> Section:
         header.append("lost cost")
     rows = []
     for job in fleet.jobs[:_MAX_JOBS_IN_HTML]:
-        row = [shorten_name(job.name, 60), " ".join(job.codes)]
+        name = LongName(shorten_middle(job.name, _LONGEST_NAME), job.name)
+        row: list[Cell] = [name, " ".join(job.codes)]
         row += map(figures, (job.devices, job.gpu_hours, job.lost_gpu_hours))
         row += [or_dash(job.ofu, percent), or_dash(job.mfu, percent)]
         if job.lost_cost is not None:

@@ -8,6 +8,7 @@ from flopsight.core.quantities import percent, plural, short, si
 from flopsight.reports.document import Block, Document, Facts, Paragraph, Row, Table
 from flopsight.reports.results.flop_count import FlopCount, VerificationLine
 from flopsight.reports.wording.findings import plain_document
+from flopsight.reports.wording.terms import count_name
 
 # `traced` is the count of a module's operators, and `trace` that of a profile's.
 ORIGINS = {
@@ -24,7 +25,7 @@ def document(count: FlopCount) -> Document:
     unit = "token" if count.tokens else "sample"
     unit_count = count.tokens or count.sequences
     flops_per_unit = f"{si(count.model_flops / unit_count, 'FLOP')}/{unit}"
-    headline = f"{count.model or 'Model'}: {flops_per_unit} by {count.convention}"
+    headline = f"{count.model or 'Model'}: {flops_per_unit} ({count_name(count.convention)})"
     blocks: list[Block] = [Facts(list(_facts(count)))]
     if count.entries:
         blocks.append(_component_table(count, unit, unit_count))

@@ -6,6 +6,7 @@ from flopsight.core.quantities import duration, percent, plural, short, si, spee
 from flopsight.core.version import __version__
 from flopsight.reports.document import HtmlOnly, Paragraph, Placement, Section
 from flopsight.reports.report import Report
+from flopsight.reports.wording.terms import count_name
 
 _CONVENTIONS = {
     "exact": "the matrix multiplications and convolutions that the model needs, with any "
@@ -24,13 +25,13 @@ _PEAKS = {
 }
 
 
-def basis_line(report: Report) -> str:
-    parts = [_devices(report)]
+def basis_line(report: Report, *, with_model: bool) -> str:
+    parts = [report.model if with_model and report.origin != "log" else None, _devices(report)]
     if report.peak_flops_per_s:
         parts.append(f"{speed(report.peak_flops_per_s)} {_peak_kind(report)}, in {report.dtype}")
     if report.convention:
-        parts.append(f"FLOPs by {report.convention}")
-    parts += [_time_window(report), _partial_ranks(report)]
+        parts.append(count_name(report.convention))
+    parts += [time_window(report), _partial_ranks(report)]
     return " · ".join(filter(None, parts))
 
 
@@ -65,18 +66,18 @@ def _peak_kind(report: Report) -> str:
     return _PEAKS.get(report.peak_basis or "", "given peak")
 
 
-def _time_window(report: Report) -> str:
+def time_window(report: Report) -> str:
     """The time that the MFU is taken over."""
     if report.totals:
         steps = report.totals.steady_steps
-        return f"{steps:,} steady steps" if steps else "the logged steps"
+        return plural(steps, "steady step") if steps else "the logged steps"
     if report.serving:
         return f"{duration(report.serving.steady_time_s)} under load"
     if report.breakdown and report.breakdown.traces:
         steps_traced = report.breakdown.profiled_steps
         if steps_traced:
             return plural(steps_traced, "profiled step")
-        return "the whole of a profiler trace"
+        return "a part of a trace" if report.breakdown.window == "range" else "a whole trace"
     return ""
 
 
@@ -90,7 +91,7 @@ def _partial_ranks(report: Report) -> str:
 
 def _definition(report: Report, mfu: float, peak_flops_per_s: float) -> str:
     figure = percent(mfu)
-    if window := _time_window(report):
+    if window := time_window(report):
         figure += f" over {window}"
     if report.tokens_per_s:
         figure += f", at {short(report.tokens_per_s)} tokens/s"
@@ -128,7 +129,8 @@ def _related_figures(report: Report) -> Iterator[str]:
     if by_other_conventions:
         yield f"It is {' and '.join(by_other_conventions)}."
     if report.hfu and hfu_differs(report):
-        yield f"With recomputed and repeated work, hardware utilization is {percent(report.hfu)}."
+        hfu = percent(report.hfu)
+        yield f"With recomputed and repeated work, Hardware FLOPS Utilization (HFU) is {hfu}."
     totals = report.totals
     if totals and totals.sustained_mfu and totals.wall_time_s:
         yield (

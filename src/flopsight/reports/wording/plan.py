@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from flopsight.core.quantities import duration, gibibytes, percent, plural, short, si
-from flopsight.reports.charts import Axis, ChartSeries, LineChart, percent_axis
+from flopsight.reports.charts import Axis, ChartSeries, Colour, LineChart, percent_axis
 from flopsight.reports.document import (
     Command,
     Document,
@@ -18,10 +18,16 @@ from flopsight.reports.document import (
 )
 from flopsight.reports.results.breakdown import Breakdown
 from flopsight.reports.results.plan import Change, Plan, PlannedLayout, TriedLayout
-from flopsight.reports.wording.breakdown import waterfall_section
+from flopsight.reports.wording import terms, waterfall
 from flopsight.reports.wording.findings import findings_section, top_findings
 
 _FIT_LABELS = {"yes": "fits", "tight": "tight", "no": "does not fit"}
+_CHART_COLOURS: dict[str, Colour] = {
+    "fits": "good",
+    "tight": "loss",
+    "does not fit": "plain",
+    "best": "good",
+}
 # The chart leaves out layouts that need over this many times a device's memory.
 _MOST_CHARTED_CAPACITY = 3
 
@@ -31,23 +37,23 @@ def document(plan: Plan) -> Document:
     first_screen = FirstScreen(
         title=f"A plan for {plan.model or 'the model'} on {_devices(plan)}",
         figures=[
-            ("MFU", percent(best.mfu)),
+            (f"{terms.MFU} (MFU)", percent(best.mfu)),
             ("a step", duration(best.step_time_s)),
             ("on the fullest device", gibibytes(best.memory_bytes)),
         ],
-        basis=f"Predicted, by {plan.convention}. Eight runs in ten should lie in the range.",
+        basis=f"Predicted ({terms.count_name(plan.convention)}). "
+        "Eight runs in ten should lie in the range.",
         verdict=f"{best.description}: {_mfu_range(best)}. {_comparison(plan)}".strip(),
         findings=top_findings(plan.findings),
         findings_title="Look at first",
     )
+    step = Breakdown(waterfall=best.waterfall, window_s=best.step_time_s, window_name="a step")
     sections = [
         Section("The job", [Facts(list(_job_rows(plan)))], placement=Placement.BOTTOM),
         _layouts_section(plan),
         _changes_section(plan),
         _memory_section(plan),
-        waterfall_section(
-            Breakdown(waterfall=best.waterfall, window="steps", window_s=best.step_time_s)
-        )._replace(placement=Placement.MIDDLE),
+        waterfall.section(step, None, verbose=True)._replace(placement=Placement.MIDDLE),
         _scaling_section(plan),
         _flags_section(plan),
         _limits_section(plan),
@@ -66,9 +72,11 @@ def _mfu_range(layout: PlannedLayout) -> str:
 
 def _headline(plan: Plan) -> str:
     best = plan.layouts[0]
-    headline = f"MFU {percent(best.mfu)} by {plan.convention} ({_mfu_range(best)})"
-    headline += f"   {duration(best.step_time_s)} a step"
-    return headline if best.fits == "yes" else f"{headline}   {_FIT_LABELS[best.fits]}"
+    headline = f"MFU {percent(best.mfu)} ({terms.MFU}, {terms.count_name(plan.convention)})"
+    headline += (
+        f" predicted, in a range of {_mfu_range(best)}, at {duration(best.step_time_s)} a step"
+    )
+    return headline if best.fits == "yes" else f"{headline}. Memory: {_FIT_LABELS[best.fits]}"
 
 
 def _comparison(plan: Plan) -> str:
@@ -187,6 +195,7 @@ def _memory_chart(plan: Plan) -> LineChart:
             "markers",
             [layout.description for layout in layouts],
             hollow=[label != "best"] * len(layouts),
+            colour=_CHART_COLOURS[label],
         )
         for label, layouts in groups.items()
         if layouts

@@ -6,50 +6,57 @@ from flopsight.reports.document import Document, Section
 from flopsight.reports.report import Report
 from flopsight.reports.wording import (
     arithmetic,
-    breakdown,
     counters,
     method,
+    next_steps,
     peers,
     profile,
+    ranks,
     roofline,
     serving,
     summary,
     training,
+    waterfall,
 )
 from flopsight.reports.wording.findings import findings_section
 
+MAX_LINES = 45
 
-def document(report: Report) -> Document:
-    first_screen = summary.first_screen(report)
-    in_html = list(report.findings)
-    if report.mfu and report.verdict.status != "not-judged" and not report.gate:
-        # The first screen shows the verdict alone, so a finding that repeats it is left out.
-        in_html = [finding for finding in in_html if finding.code != report.verdict.finding_code]
+
+def document(report: Report, verbose: bool) -> Document:
+    """It leads with the MFU, whether that is good, and what to do next."""
+    findings = next_steps.ordered_findings(report, verbose)
+    first_screen = summary.first_screen(report, findings.urgent)
     sections = [
-        *_sections(report),
-        findings_section(in_html, first_screen, in_text=report.findings),
+        summary.verdict_section(report),
+        *next_steps.urgent_sections(report, findings.urgent),
+        *_evidence(report, verbose),
+        *next_steps.note_sections(findings.notes),
+        findings_section([*findings.urgent, *findings.notes], first_screen, in_text=()),
         method.section(report),
     ]
-    return Document(summary.headline(report), first_screen, sections)
+    max_lines = None if verbose else MAX_LINES
+    return Document(summary.headline(report), first_screen, sections, max_lines)
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    yield summary.opening_section(report)
-    yield arithmetic.derivation_section(report)
+def _evidence(report: Report, verbose: bool) -> Iterator[Section]:
+    breakdown = report.breakdown
+    if breakdown and breakdown.waterfall:
+        yield waterfall.section(breakdown, report.totals, verbose=verbose)
+    if report.recorded:
+        yield training.components_section(report.recorded.components)
+    yield arithmetic.related_figures_section(report)
     if report.serving:
         yield serving.section(report, report.serving)
-    yield arithmetic.context_section(report)
+    if report.hardware_counters:
+        yield from counters.sections(report, report.hardware_counters)
+    yield from arithmetic.sections(report, verbose)
     if report.totals:
         yield from training.sections(report, report.totals)
-    if report.breakdown:
-        yield breakdown.ranks_section(report, report.breakdown)
-    if report.hardware_counters:
-        yield counters.section(report, report.hardware_counters)
-    if report.breakdown and report.breakdown.waterfall:
-        yield breakdown.waterfall_section(report.breakdown)
-        yield profile.kernels_section(report.breakdown)
+    if breakdown:
+        yield from profile.sections(breakdown, verbose)
+        yield ranks.section(report, breakdown)
     yield roofline.report_section(report)
     yield arithmetic.flop_shares_section(report)
-    if report.peers:
+    if verbose:
         yield peers.section(report)
-    yield summary.closing_section(report)

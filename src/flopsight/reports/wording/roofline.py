@@ -16,12 +16,17 @@ from flopsight.reports.report import Report
 from flopsight.reports.results.inference import PassLimits, Roofline
 from flopsight.reports.wording.arithmetic import arithmetic_section
 from flopsight.reports.wording.findings import findings_section, top_findings
+from flopsight.reports.wording.terms import MFU, count_name
 
 
 def document(roofline: Roofline) -> Document:
     at_most = "It does not fit; else at most" if roofline.fits is False else "At most"
-    ceiling = f"{percent(roofline.mfu_ceiling)} MFU, or {short(roofline.tokens_per_s_ceiling)}"
-    headline = f"{at_most} {ceiling} tokens/s: {roofline.bound}-bound"
+    headline = (
+        f"{at_most} {percent(roofline.mfu_ceiling)} MFU ({MFU}), or "
+        f"{short(roofline.tokens_per_s_ceiling)} tokens/s: {roofline.bound}-bound"
+    )
+    if roofline.context:
+        headline += f" at {roofline.context:,} tokens of context"
     facts = Facts([*_workload_facts(roofline), *_limit_facts(roofline)])
     assumptions = Facts([("assumed", assumption) for assumption in roofline.assumptions])
     first_screen = _first_screen(roofline)
@@ -37,21 +42,31 @@ def document(roofline: Roofline) -> Document:
 def _first_screen(roofline: Roofline) -> FirstScreen:
     bandwidth = si(roofline.bandwidth_bytes_per_s, "B/s")
     basis = [
-        f"{roofline.phase}, batch {roofline.batch:,}",
+        _workload(roofline),
         f"{roofline.num_devices} × {roofline.device_name or 'device'}",
         f"{speed(roofline.peak_flops_per_s)} in {roofline.dtype} and {bandwidth}",
-        f"FLOPs by {roofline.convention}",
+        count_name(roofline.convention),
     ]
     verdict = "It does not fit. " if roofline.fits is False else ""
-    verdict += f"It is {roofline.bound}-bound. "
-    if roofline.compute_bound_batch:
-        verdict += f"It is compute-bound from batch {roofline.compute_bound_batch:,} on."
+    at_length = f"At {roofline.context:,} tokens of context" if roofline.context else "Here"
+    if roofline.bound == "compute":
+        verdict += (
+            f"{at_length} it is compute-bound, from batch {roofline.compute_bound_batch or 1:,} on."
+        )
+    elif roofline.compute_bound_batch:
+        verdict += (
+            f"{at_length} it is memory-bound, up to batch {roofline.compute_bound_batch - 1:,}."
+        )
     else:
-        verdict += "No batch makes it compute-bound, since the cache grows with the batch."
+        verdict += (
+            f"{at_length} it is memory-bound at any batch, since the cache grows with the batch."
+        )
+        if any(point.bound == "compute" for point in roofline.sweep):
+            verdict += " With a shorter context, a large batch is compute-bound."
     return FirstScreen(
         title=f"The ceiling of {roofline.model or 'a model'}",
         figures=[
-            ("MFU at most", percent(roofline.mfu_ceiling)),
+            (f"{MFU} (MFU) at most", percent(roofline.mfu_ceiling)),
             ("tokens/s at most", short(roofline.tokens_per_s_ceiling)),
             ("held on each device", si(roofline.memory_bytes, "B")),
         ],
@@ -59,6 +74,11 @@ def _first_screen(roofline: Roofline) -> FirstScreen:
         verdict=verdict,
         findings=top_findings(roofline.findings),
     )
+
+
+def _workload(roofline: Roofline) -> str:
+    length = f" × {roofline.context:,} tokens" if roofline.context else ""
+    return f"{roofline.phase}, batch {roofline.batch:,}{length}"
 
 
 def _weights_and_cache(weight_bytes: float, cache_bytes: float) -> str:
@@ -70,9 +90,7 @@ def _workload_facts(roofline: Roofline) -> Iterator[Row]:
     bits = f"weights in {roofline.weight_bits:.3g} bits, cache in {roofline.cache_bits:g}"
     yield "model", f"{', '.join(filter(None, (roofline.model, size)))}; {bits}"
 
-    workload = f"{roofline.phase}, batch {roofline.batch:,}"
-    if roofline.context:
-        workload += f" × {roofline.context:,} tokens"
+    workload = _workload(roofline)
     if roofline.num_devices > 1:
         workload += f", over {roofline.num_devices} devices"
     yield "workload", workload
@@ -82,7 +100,8 @@ def _workload_facts(roofline: Roofline) -> Iterator[Row]:
     yield "device", ": ".join(filter(None, (roofline.device_name, rates)))
 
     compute_time = duration(roofline.flops / roofline.peak_flops_per_s)
-    yield "work", f"{si(roofline.flops, 'FLOP')} a pass by {roofline.convention}: {compute_time}"
+    work = f"{si(roofline.flops, 'FLOP')} a pass ({count_name(roofline.convention)})"
+    yield "work", f"{work}: {compute_time}"
     moved = _weights_and_cache(roofline.weight_bytes, roofline.cache_bytes)
     yield "bytes", f"{moved}: {duration(roofline.bytes / roofline.bandwidth_bytes_per_s)}"
     ridge = figures(roofline.ridge_flops_per_byte)
@@ -91,9 +110,9 @@ def _workload_facts(roofline: Roofline) -> Iterator[Row]:
 
 def _limit_facts(roofline: Roofline) -> Iterator[Row]:
     if roofline.compute_bound_batch:
-        yield "bound", f"compute-bound from batch {roofline.compute_bound_batch:,}"
+        yield "bound", f"by compute from batch {roofline.compute_bound_batch:,} on, at this length"
     else:
-        yield "bound", "no batch is compute-bound at this length"
+        yield "bound", "by memory for every batch, at this length"
 
     weight_bytes = roofline.held_weight_bytes
     memory = _weights_and_cache(weight_bytes, roofline.memory_bytes - weight_bytes)

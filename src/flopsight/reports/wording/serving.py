@@ -4,26 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from flopsight.core.quantities import duration, percent, plural, short
 from flopsight.reports.charts import ChartSeries, LineChart, percent_axis, time_axis
-from flopsight.reports.document import Facts, Placement, Row, Section, Table, or_dash
+from flopsight.reports.document import Facts, Placement, Priority, Row, Section, Table, or_dash
 from flopsight.reports.report import Report
 from flopsight.reports.results.serving import ServingFigures, ServingPoint
-from flopsight.reports.wording.training import mfu_range_text
+from flopsight.reports.wording.terms import MFU
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "generate": "generate()"}
 _POLL_COLUMNS = "time", "prefill/s", "decode/s", "running", "waiting", "MFU", "MBU", "ceiling"
 _POLLS_PER_HEADER = 25
 
 
-def headline(report: Report, serving: ServingFigures) -> str:
-    if report.mfu is None:
-        prefill = short(serving.prefill.tokens_per_s or 0)
-        decode = short(serving.decode.tokens_per_s or 0)
-        mfu = f"MFU {mfu_range_text(report.mfu_range)}" if report.mfu_range else "No MFU"
-        return f"{mfu}   prefill {prefill} tokens/s   decode {decode} tokens/s"
-    line = f"MFU {percent(report.mfu)} by {report.convention}   MBU {or_dash(report.mbu, percent)}"
-    if report.ceiling_share:
-        line += f"   {report.ceiling_share:.0%} of the ceiling"
-    return line
+def headline_without_mfu(serving: ServingFigures) -> str:
+    prefill = short(serving.prefill.tokens_per_s or 0)
+    decode = short(serving.decode.tokens_per_s or 0)
+    return f"No MFU ({MFU}): prefill {prefill} tokens/s, decode {decode} tokens/s"
 
 
 def section(report: Report, serving: ServingFigures) -> Section:
@@ -31,8 +25,9 @@ def section(report: Report, serving: ServingFigures) -> Section:
     chart = None
     if report.mfu is not None and len(serving.timeline) >= 3:
         chart = _timeline_chart(serving.timeline)
-    blocks = (Facts(list(_server_facts(serving))), table)
-    return Section("Serving", blocks, chart=chart, placement=Placement.TOP)
+    blocks = (table, Facts(list(_server_facts(serving))))
+    section = Section("Serving", blocks, chart=chart, placement=Placement.TOP)
+    return section._replace(priority=Priority.MAIN_EVIDENCE, if_left_out="the server's figures")
 
 
 def _amounts(*values: float | None) -> list[str]:

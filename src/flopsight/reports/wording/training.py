@@ -3,39 +3,45 @@
 from collections.abc import Iterator, Sequence
 
 from flopsight.core.quantities import duration, percent, plural, si
-from flopsight.reports.charts import Axis, ChartSeries, LineChart, percent_axis, time_axis
-from flopsight.reports.document import Facts, Row, Section, Table, TextOnly, first_and_more, or_dash
+from flopsight.reports.charts import (
+    Axis,
+    Bar,
+    BarChart,
+    ChartSeries,
+    LineChart,
+    percent_axis,
+    time_axis,
+)
+from flopsight.reports.document import (
+    Placement,
+    Priority,
+    Row,
+    Section,
+    Table,
+    first_and_more,
+)
 from flopsight.reports.report import Report
-from flopsight.reports.results.training import ComponentShare, LostTime, RecordDetails, RunTotals
-from flopsight.reports.wording.arithmetic import arithmetic_section
+from flopsight.reports.results.training import ComponentShare, RecordDetails, RunTotals
+from flopsight.reports.wording.arithmetic import facts_section
 
-_MIN_LOST_SHARE = 0.0005
+COMPONENTS = "The components of a step"
+OVER_TIME = "MFU over time"
 _MAX_PAUSE_KINDS = 6
 # A pause is shaded in the chart if it is longer than this share of the run.
 _MIN_SHADED_SHARE = 0.003
 
 
 def sections(report: Report, totals: RunTotals) -> Iterator[Section]:
-    rows = list(_totals(totals))
-    if report.logged and report.logged.log:
-        rows.append(("log", f"{report.logged.log} ({report.logged.framework})"))
+    yield facts_section(_totals(totals), Priority.BASIS)
     if report.recorded:
-        rows += _record_details(report, report.recorded)
-    yield arithmetic_section(Facts(rows))
-
-    if report.recorded and len(report.recorded.components) > 1:
-        yield Section("The components of a step", [_components(report.recorded.components)])
-
-    blocks = []
-    if losses := [loss for loss in totals.lost_time if loss.share >= _MIN_LOST_SHARE]:
-        blocks.append(TextOnly(_lost_time(losses)))
+        yield facts_section(_record_details(report, report.recorded), Priority.ARITHMETIC)
+        if report.recorded.record:
+            yield facts_section([("record", report.recorded.record)], Priority.BASIS)
+    if report.logged and report.logged.log:
+        log = f"{report.logged.log} ({report.logged.framework})"
+        yield facts_section([("log", log)], Priority.NOTE)
     note = "The line is the steps' own pace. A marker ends each pause, and a long one is shaded."
-    yield Section("MFU over time", blocks, note if totals.pauses else "", _mfu_over_time(totals))
-
-
-def mfu_range_text(bounds: tuple[float, float | None]) -> str:
-    low, high = bounds
-    return f"at least {percent(low)}" if high is None else f"{percent(low)} to {percent(high)}"
+    yield Section(OVER_TIME, note=note if totals.pauses else "", chart=_mfu_over_time(totals))
 
 
 def _totals(totals: RunTotals) -> Iterator[Row]:
@@ -47,14 +53,11 @@ def _totals(totals: RunTotals) -> Iterator[Row]:
     if totals.total_model_flops:
         amounts.append(si(totals.total_model_flops, "FLOP"))
     if amounts:
+        time = (
+            "" if totals.wall_time_s is None else f" in {duration(totals.wall_time_s)} of wall time"
+        )
         starts = f", over {totals.attempts} starts" if totals.attempts > 1 else ""
-        yield "run", ", ".join(amounts) + _in_time(totals.wall_time_s) + starts
-    if totals.steady_steps is not None:
-        yield "steady", plural(totals.steady_steps, "step") + _in_time(totals.steady_time_s)
-
-
-def _in_time(time_s: float | None) -> str:
-    return "" if time_s is None else f" in {duration(time_s)}"
+        yield "whole run", ", ".join(amounts) + time + starts
 
 
 def _record_details(report: Report, recorded: RecordDetails) -> Iterator[Row]:
@@ -62,21 +65,19 @@ def _record_details(report: Report, recorded: RecordDetails) -> Iterator[Row]:
         outcome = f"{plural(check.steps, 'step')} observed"
         if check.error:
             outcome += f", which the count missed by {percent(check.error)}"
-        if report.mfu is not None and report.mfu_range:
-            outcome += f"; MFU is {mfu_range_text(report.mfu_range)}"
         yield "count check", outcome
     if report.world and report.world.world_size > 1:
         degrees = recorded.layout
         split = " × ".join(f"{name} {n}" for name, n in degrees.items() if name != "ep" and n > 1)
         experts = f", experts over {degrees['ep']}" if degrees["ep"] > 1 else ""
         yield "ranks", f"{report.world.world_size:,}: {split}{experts}"
-    if recorded.record:
-        yield "record", recorded.record
     if recorded.profiles:
         yield "profile", first_and_more(recorded.profiles)
 
 
-def _components(components: Sequence[ComponentShare]) -> Table:
+def components_section(components: Sequence[ComponentShare]) -> Section:
+    if len(components) < 2:
+        return Section()
     total_flops = sum(component.model_flops for component in components) or 1
     total_s = sum(component.seconds for component in components) or 1
     rows = [
@@ -90,15 +91,20 @@ def _components(components: Sequence[ComponentShare]) -> Table:
         ]
         for component in components
     ]
-    return Table(["component", "role", "work", "share", "time", "share"], rows, text_columns=2)
-
-
-def _lost_time(losses: Sequence[LostTime]) -> Table:
-    rows = []
-    for loss in losses:
-        points = or_dash(loss.mfu_cost, lambda cost: f"{cost * 100:.1f}")
-        rows.append([loss.name, duration(loss.seconds), percent(loss.share), points])
-    return Table(["lost to", "time", "of wall", "cost in MFU points"], rows)
+    table = Table(["component", "role", "work", "of all", "time", "of the steps"], rows, 2)
+    bars = [
+        Bar(f"{each.name} ({each.role})", each.seconds, percent(each.seconds / total_s))
+        for each in components
+    ]
+    return Section(
+        COMPONENTS,
+        [table],
+        "Each model that a step runs, by its share of the steps' time.",
+        BarChart(COMPONENTS, bars, maximum=total_s),
+        Placement.TOP,
+        priority=Priority.BASIS,
+        if_left_out="the components",
+    )
 
 
 def _mfu_over_time(totals: RunTotals) -> LineChart | None:

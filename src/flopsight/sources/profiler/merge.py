@@ -76,10 +76,14 @@ def merge(summaries: Iterable[TraceSummary], pp: int | None = None) -> Profile |
             else:
                 job = job or _JobTotals(summary, len(entries))
                 job.add(summary, transfers, pipelined)
-    if job is None:
-        return None
-    job.findings += left_out
-    return job.profile(pipelined, pp)
+        if job is None:
+            return None
+        job.findings += left_out
+        profile = job.profile(pipelined, pp)
+        shown_rank = (profile.stragglers or profile.ranks)[0].rank
+        spool.seek(min(e for e in _with_ranks(entries) if e.rank == shown_rank).offset)
+        timeline = pickle.load(spool).step_timeline
+    return replace(profile, step_timeline=timeline and timeline._replace(rank=shown_rank))
 
 
 def _with_ranks(entries: list[_SpoolEntry]) -> list[_SpoolEntry]:

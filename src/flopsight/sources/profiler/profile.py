@@ -16,6 +16,7 @@ from flopsight.reports.results.breakdown import (
     IdleGap,
     KernelTotals,
     RankTimes,
+    StepTimeline,
     Straggler,
 )
 from flopsight.reports.waterfall_parts import UNEXPLAINED
@@ -23,7 +24,7 @@ from flopsight.sources.profiler.served_requests import ServedStep
 
 WINDOWS: tuple[ProfileWindow, ...] = ("steps", "all")
 MOST_OPERATORS = 5000
-LONGEST_NAME = 300
+LONGEST_NAME = 2000
 # A trace's own count is used if it has this share of the arithmetic kernels' time, and the true
 # work can differ from it by no more than this.
 LEAST_COVERAGE = 0.9
@@ -178,6 +179,7 @@ class Profile:
     seconds: Mapping[str, float]  # By part of the waterfall. They sum to `window_s`.
     long_gaps_s: float  # The part of the host's lateness that lies in long gaps.
     idle_gaps: tuple[IdleGap, ...]
+    step_timeline: StepTimeline | None = None  # Of the slowest rank, or else of the first.
 
     has_shapes: bool
     how_to_record_shapes: str
@@ -216,6 +218,7 @@ class Profile:
             ranks=(),
             seconds={**dict.fromkeys(self.seconds, 0.0), UNEXPLAINED: self.window_s},
             idle_gaps=(),
+            step_timeline=None,
             uncounted={},
             coverage=None,
             operators={},

@@ -16,7 +16,7 @@ from flopsight.core.kernel_classes import COLLECTIVES, UNKNOWN
 from flopsight.core.literals import ProfileWindow
 from flopsight.core.quantities import shorten_name
 from flopsight.reports import waterfall_parts
-from flopsight.reports.results.breakdown import IdleGap, RankTimes
+from flopsight.reports.results.breakdown import IdleGap, RankTimes, StepTimeline
 from flopsight.sources.profiler import kernel_costs, modules, served_steps
 from flopsight.sources.profiler.collectives import CollectiveCalls, collective_calls
 from flopsight.sources.profiler.embedded_batches import embedded_sequences
@@ -43,6 +43,7 @@ from flopsight.sources.profiler.profile import (
     WindowRequest,
 )
 from flopsight.sources.profiler.served_requests import ServedStep
+from flopsight.sources.profiler.step_timeline import step_timeline
 from flopsight.sources.profiler.trace import Tag, Trace
 from flopsight.sources.profiler.trace_window import TraceWindow
 from flopsight.sources.profiler.window import choose_window
@@ -99,6 +100,7 @@ class TraceSummary:
     seconds: dict[str, float]
     idle: IdleTime
     idle_gaps: list[IdleGap]
+    step_timeline: StepTimeline | None
     work: TraceWork
     collectives: list[CollectiveCalls]
     has_peers: bool  # A collective runs, be it outside the window.
@@ -173,6 +175,7 @@ def summarise(
         seconds=dict(zip(_PARTS, part_s.tolist(), strict=True)) | idle.seconds,
         idle=idle,
         idle_gaps=idle_gaps,
+        step_timeline=step_timeline(trace, kernels, window, owned_ns),
         work=_work(trace, host, kernels, window, owned_ns),
         collectives=collectives,
         has_peers=bool(kernels.is_kind(*COLLECTIVES).any()),
