@@ -27,7 +27,7 @@ def test_the_fallback_to_an_a100s_peak(cli, device):
     [
         ("h100", MFU * 64, ["claim-device-count"], "all 64 devices are divided by the peak of one"),
         ("h100", MFU / 64, ["claim-device-count"], "divided by the peak of all 64"),
-        ("h100", MFU * 8, ["claim-device-count"], "peak is that of 8 of the 64"),
+        ("h100", MFU * 8, ["claim-device-count"], "peak covers only 8 of the 64"),
         ("h100", MFU / 8, ["claim-device-count"], "tokens of 8 of the 64"),
         ("h100", MFU * 2, ["claim-device-count"], "counted 2 times"),
         ("h100", MFU / 2, ["sparse-peak"], "sparse"),

@@ -78,8 +78,11 @@ def test_what_cannot_be_predicted_is_set_against_the_matmul_rate(cli):
         ("--model llama-3-8b --device h100 -n 8 --pp 3", "multiple of 3 devices"),
         ("--model llama-3-8b --device h100 -n 6 --cp 3", "6 equal parts"),
         ("--model gpt2 --device h100 -n 64 --global-batch 8 --framework hf", "multiple of 64"),
-        ("--model llama-3-8b --peak-tflops 900 --zero 3", "--zero is for the expected MFU"),
-        ("--model llama-3-8b --device h100 --phase prefill --pp 2", "--pp is for the expected MFU"),
+        ("--model llama-3-8b --peak-tflops 900 --zero 3", "--zero applies to the expected MFU"),
+        (
+            "--model llama-3-8b --device h100 --phase prefill --pp 2",
+            "--pp applies to the expected MFU",
+        ),
     ],
 )
 def test_a_layout_that_is_impossible_or_of_no_use_is_refused(command, cause, cli):

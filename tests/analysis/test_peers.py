@@ -67,7 +67,7 @@ def test_long_context_has_long_peers(cli):
 def test_with_no_near_peer_it_says_so(job, cli):
     report = cli("calc --model mixtral-8x7b --seq-len 4k --tokens-per-s 500", job)
     assert (report["peers"], report["peer_verdict"]["status"]) == ([], "not-judged")
-    assert "No published run is near" in report["peer_verdict"]["message"]
+    assert "No published run is comparable" in report["peer_verdict"]["message"]
 
 
 def test_only_sound_rows_are_evidence_and_doubts_are_shown(cli):

@@ -227,7 +227,7 @@ def test_a_log_that_begins_with_nccl_tests_is_both(cli, tmp_path):
     log.write_text(fake_nccl.printed(1, bytes_per_s=200e9) + log.read_text())
     plan = cli("plan", log, "--device h100")
     assert plan["current"]["step_time_s"] == approx(2.5, rel=1e-3)
-    assert "nccl-tests found on 8 ranks in 1 node" in plan["assumptions"][-1]
+    assert "nccl-tests measured on 8 ranks in 1 node" in plan["assumptions"][-1]
 
 
 def test_the_slowest_of_like_tests_counts_in_any_order(cli, tmp_path):
@@ -252,7 +252,7 @@ def test_a_run_that_fits_against_our_count_is_still_a_candidate(cli, tmp_path):
     plan = cli("plan", log, "--device a100-sxm-40")
     assert plan["current"]["fits"] == "tight"
     assert plan["layouts"][0]["step_time_s"] <= plan["current"]["step_time_s"]
-    assert any("would not fit" in assumption for assumption in plan["assumptions"])
+    assert any("estimated not to fit" in assumption for assumption in plan["assumptions"])
 
 
 def test_an_option_that_describes_the_run_does_not_pin_the_search(cli, tmp_path):

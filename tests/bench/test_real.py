@@ -241,7 +241,7 @@ def test_all_devices_at_once(kind, tmp_path):
         ("matmul --device h100", "this machine"),
         ("matmul --dtype fp4", "--dtype"),
         ("matmul --seq-len 8k", "--model"),
-        ("matmul --out tiny.json", "no benchmark"),
+        ("matmul --out tiny.json", "not a matmul benchmark"),
         ("matmul --out tiny.json/x", "cannot write"),
         ("matmul --model llama-3-8b --tp 7", "32 heads"),
         ("memory --model gpt2", "no option --model"),

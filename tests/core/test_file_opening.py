@@ -129,7 +129,7 @@ def test_the_limits_of_depth_and_of_layers(saved):
     for _ in range(4):
         data = gzip.compress(data)
     assert read_json(saved(data))
-    with pytest.raises(InputError, match="packed over 4 times"):
+    with pytest.raises(InputError, match="more than 4 layers of compression"):
         read_json(saved(gzip.compress(data)))
 
 

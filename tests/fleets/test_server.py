@@ -132,7 +132,11 @@ def test_a_server_that_goes_away_leaves_partial_data(proxy, cli):
 @fake_cluster.needs_prometheus
 @pytest.mark.parametrize(
     ("answer", "said"),
-    [((500, ""), "no answer"), ((200, "<html>"), "no reply of"), ((302, ""), "redirect")],
+    [
+        ((500, ""), "no answer"),
+        ((200, "<html>"), "not a Prometheus reply"),
+        ((302, ""), "redirect"),
+    ],
 )
 def test_what_is_no_prometheus(answer, said, proxy, cli):
     proxy.refuse = lambda _: answer

@@ -210,7 +210,7 @@ def test_a_window_with_unlike_sides_gives_a_lower_bound(kernel):
         return kernel(*qkv, None, False, (2, -1))
 
     report = train(attend, lambda model, _: model(ids(2, LENGTH)), 4)
-    assert any("lopsided window" in gap for gap in report.gaps)
+    assert any("asymmetric window" in gap for gap in report.gaps)
 
 
 def test_fewer_queries_than_keys_are_the_last_of_the_sequence():

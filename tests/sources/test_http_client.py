@@ -57,7 +57,7 @@ def test_secrets_are_sent_and_never_shown(server):
     assert address.public_url("/metrics") == f"http://{server.host}/metrics"
     with closing(HttpClient(address, token="t0ken", timeout=1, refusal="")) as client:
         assert client.redact("w/rd\nb3BzOncvcmQ= key=k3y t0ken") == "*** *** *** ***"
-    with pytest.raises(InputError, match="no header may"):
+    with pytest.raises(InputError, match="not allowed in an HTTP header"):
         fetch(url, token="two\nlines")
 
 

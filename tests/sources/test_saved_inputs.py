@@ -269,7 +269,7 @@ def test_a_pipe_says_which_kinds_must_be_files(cli, saved, pipe_in):
     }
     for kind, text in texts.items():
         pipe_in(text)
-        assert f"holds {kind}, which is not read from a pipe" in cli.error("report -")
+        assert f"holds {kind}, which cannot be read from a pipe" in cli.error("report -")
     pipe_in(json.dumps(ROWS))
     assert cli("report -", TABLE_JOB)["mfu"] == approx(mfu(2.5))
 

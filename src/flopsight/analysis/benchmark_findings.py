@@ -20,9 +20,11 @@ _LEAST_SHARE_OF_BANDWIDTH = 0.6
 _LEAST_SHARE_OF_MEDIAN_RANK = 0.95
 _MOST_DRIFT = 0.03
 _MARGIN = 1.1
-_CHECK_DEVICE = "Check that nothing else uses it, then its power limit, cooling and clocks."
+_CHECK_DEVICE = (
+    "Check that nothing else uses the device, then check its power limit, cooling and clocks."
+)
 _EARLY_STOPS = {
-    "time": ("a step became too long for the window", "Give a longer --duration."),
+    "time": ("a step became too long for the timing window", "Give a longer --duration."),
     "max-batch": ("it reached --max-batch", "Raise --max-batch."),
 }
 
@@ -31,14 +33,15 @@ def findings(benchmark: Benchmark) -> Iterator[Finding]:
     """All that a benchmark shows to be wrong, with the device or with the measurement."""
     if not benchmark.complete:
         yield Code.INTERRUPTED.warning(
-            "It stopped early. What had finished is kept.", "Run it again."
+            "The benchmark stopped early. The measurements that had finished are kept.",
+            "Run it again.",
         )
     yield from _matmul_findings(benchmark)
     yield from _alignment_findings(benchmark)
     measured, rated = benchmark.bandwidth_bytes_per_s, benchmark.peak_bytes_per_s
     if measured and rated and measured < _LEAST_SHARE_OF_BANDWIDTH * rated:
         share = f"{percent(measured / rated)} of the datasheet's {si(rated, 'B/s')}"
-        message = f"Its memory moves {si(measured, 'B/s')}, {share}."
+        message = f"The device's memory bandwidth is {si(measured, 'B/s')}, {share}."
         yield Code.BELOW_PUBLISHED.warning(message, _CHECK_DEVICE)
     yield from _workload_findings(benchmark)
     yield from _timing_findings(benchmark)
@@ -56,8 +59,9 @@ def _matmul_findings(benchmark: Benchmark) -> Iterator[Finding]:
             )
         elif measured and published and measured < _LEAST_SHARE_OF_PUBLISHED * published:
             yield Code.BELOW_PUBLISHED.warning(
-                f"It sustains {speed(measured)} in {matmul.dtype}, {percent(measured / published)} "
-                f"of the {speed(published)} that is published for {benchmark.device}.",
+                f"The device sustains {speed(measured)} in {matmul.dtype}, "
+                f"{percent(measured / published)} of the {speed(published)} that is published for "
+                f"{benchmark.device}.",
                 _CHECK_DEVICE,
             )
 
@@ -70,8 +74,8 @@ def _alignment_findings(benchmark: Benchmark) -> Iterator[Finding]:
         names = dict.fromkeys(name for shape in shapes for name in shape.components)
         yield Code.BADLY_ALIGNED.finding(
             "warning" if time > 1.1 * padded_time else "info",
-            f"{', '.join(names)}: rows of {size:,} are no multiple of 16 bytes, which the fastest "
-            f"kernels of a GPU need. At {shapes[0].padded:,}, these products ran "
+            f"{', '.join(names)}: rows of {size:,} are not a multiple of 16 bytes, which the "
+            f"fastest kernels of a GPU need. Padded to {shapes[0].padded:,}, these matmuls ran "
             f"{time / padded_time:.2f} times as fast here.",
             f"Pad that size to {shapes[0].padded:,}.",
         )
@@ -81,10 +85,12 @@ def _workload_findings(benchmark: Benchmark) -> Iterator[Finding]:
     for workload in benchmark.workloads:
         if workload.batch is None:
             message = f"{workload.name} does not fit even at batch 1."
-            action = "Raise --max-memory if you gave it, or take a device with more memory."
+            action = "Raise --max-memory if you gave it, or use a device with more memory."
             yield Code.DOES_NOT_FIT.warning(message, action)
         elif (workload.mfu or 0) > 1:
-            message = f"{workload.name} is over the peak, which was probably measured under load."
+            message = (
+                f"{workload.name} ran faster than the peak, which was probably measured under load."
+            )
             yield Code.ABOVE_PEAK.error(message, "Measure again on an idle machine.")
     for stop, (cause, action) in _EARLY_STOPS.items():
         if names := [each.name for each in benchmark.workloads if each.stopped == stop]:
@@ -104,9 +110,9 @@ def _timing_findings(benchmark: Benchmark) -> Iterator[Finding]:
             noisy.append(name)
     if drifting:
         yield Code.DRIFT.warning(
-            f"The rate moved during its window: {', '.join(drifting)}. The device was still "
+            f"The rate changed while it was measured: {', '.join(drifting)}. The device was still "
             "heating up, or is shared.",
-            "Give a longer --duration, on a machine that does nothing else.",
+            "Give a longer --duration, on a machine that is idle.",
         )
     if noisy:
         message = f"The 95% interval is wider than ±10% for {', '.join(noisy)}."
@@ -122,8 +128,9 @@ def _straggler_findings(benchmark: Benchmark) -> Iterator[Finding]:
     if worst := max(uneven, key=lambda spread: spread.cost, default=None):
         share = percent(min(worst.values) / median(worst.values))
         yield Code.STRAGGLER.warning(
-            f"Rank {worst.slowest} ({benchmark.ranks[worst.slowest]}) holds {share} of the median "
-            f"in {worst.name}. A synchronous job loses {percent(worst.cost)} by waiting for it.",
+            f"Rank {worst.slowest} ({benchmark.ranks[worst.slowest]}) sustains {share} of the "
+            f"median rate in {worst.name}. A synchronous job loses {percent(worst.cost)} by "
+            "waiting for it.",
             _CHECK_DEVICE,
         )
 
@@ -133,8 +140,8 @@ def check_device(benchmarks: Sequence[Benchmark], device: str | None) -> None:
     for benchmark in benchmarks:
         if device and benchmark.device != device:
             raise InputError(
-                f"{benchmark.saved or 'the benchmark'} is of "
-                f"{benchmark.device or benchmark.device_name}, and the device here is {device}. "
+                f"{benchmark.saved or 'the benchmark'} was measured on "
+                f"{benchmark.device or benchmark.device_name}, but the device here is {device}. "
                 "Give a benchmark of the same kind of device."
             )
 
@@ -172,9 +179,13 @@ def attach_benchmarks(report: Report, run: Run) -> Report:
     job_rate = report.model_flops_per_s_per_device
     warnings = [f for each in benchmarks for f in each.findings if f.code == Code.BELOW_PUBLISHED]
     if job_rate and job_rate > _MARGIN * burst:
-        message = f"The job's {speed(job_rate)} are over the benchmark's burst of {speed(burst)}."
+        message = (
+            f"The job's {speed(job_rate)} is above the benchmark's burst rate of {speed(burst)}."
+        )
         warnings.append(
-            Code.CEILING_EXCEEDED.warning(message, "Check that both are of the same device.")
+            Code.CEILING_EXCEEDED.warning(
+                message, "Check that the job and the benchmark ran on the same kind of device."
+            )
         )
     return replace(
         report,

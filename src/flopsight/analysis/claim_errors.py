@@ -110,7 +110,7 @@ def _work_errors(run: Run) -> Iterator[AccountingError]:
             Code.TOTAL_VS_ACTIVE,
             "weights",
             with_every_expert,
-            f"all {short(params)} parameters are charged, though a token visits {short(active)}",
+            f"all {short(params)} parameters are counted, though a token uses only {short(active)}",
             "Count active parameters only.",
         )
     if model.phase == "train" and devices > 1:
@@ -118,7 +118,7 @@ def _work_errors(run: Run) -> Iterator[AccountingError]:
             Code.CLAIM_DEVICE_COUNT,
             "weights",
             with_one_shard,
-            f"only one device's shard of the parameters is charged, 1/{devices:,} of them",
+            f"only one device's shard of the parameters is counted, 1/{devices:,} of them",
             "Count the parameters before FSDP or ZeRO shards them.",
             is_rare=True,
         )
@@ -151,7 +151,7 @@ def _device_count_errors(run: Run) -> Iterator[AccountingError]:
             counted = f"{devices // n:,} of the {devices:,} devices"
             yield rare_error(
                 n,
-                f"the peak is that of {counted}, or each token is counted {n:,} times, as by "
-                "the ranks that share one model",
+                f"the peak covers only {counted}, or each token is counted {n:,} times, once by "
+                "each rank that shares one model",
             )
             yield rare_error(1 / n, f"only the tokens of {counted} are counted")

@@ -46,7 +46,7 @@ def explain(claim: float, run: Run) -> list[Finding]:
     tolerance = _tolerance(claim)
     if abs(mfu - claim) <= tolerance:
         message = f"The claimed {percent(claim)} agrees with {percent(mfu)}."
-        action = f"Quote it with its convention, {convention}."
+        action = f"Quote it with its FLOP convention, `{convention}`."
         return [Code.CLAIM_MATCHES.info(message=message, action=action)]
 
     fits = [each for each in _explanations(run) if abs(each.mfu - claim) <= tolerance]
@@ -63,7 +63,8 @@ def explain(claim: float, run: Run) -> list[Finding]:
     best = [fit for fit in fits if fit.complexity == simplest] if fits[0].changes == 1 else fits[:1]
     findings = [
         error.code.warning(
-            f"The claimed {percent(claim)} comes out, as {percent(fit.mfu)}, if {error.cause}.",
+            f"The claimed {percent(claim)} can be reproduced (as {percent(fit.mfu)}) if "
+            f"{error.cause}.",
             error.action,
         )
         for fit in best
@@ -73,8 +74,8 @@ def explain(claim: float, run: Run) -> list[Finding]:
         names = ", ".join(f"{fit.convention} ({percent(fit.mfu)})" for fit in others[:4])
         findings.append(
             Code.CLAIM_CONVENTION.info(
-                message=f"The claimed {percent(claim)} fits another convention than "
-                f"{convention}: {names}.",
+                message=f"The claimed {percent(claim)} matches a different FLOP convention from "
+                f"`{convention}`: {names}.",
                 action="Compare figures only under one convention; --convention chooses it.",
             )
         )
@@ -117,12 +118,12 @@ def _error_sets(errors: list[AccountingError]) -> Iterator[tuple[AccountingError
 
 def _unexplained_finding(claim: float, mfu: float) -> Finding:
     if claim > mfu:
-        causes = "padding and a timer that omits the loader both raise a claim"
+        causes = "padding and a timer that omits data loading both raise a claim"
     else:
         causes = "start-up, evaluation and parameters counted after sharding all lower a claim"
     return Code.CLAIM_UNEXPLAINED.warning(
         message=f"The claimed {percent(claim)} is {claim / mfu:.2f}x this figure, and no "
         "convention, peak or known accounting error gives it.",
-        action=f"Ask which tokens and which time were used: {causes}. --model lets more "
-        "conventions be tried.",
+        action=f"Ask how its tokens and time were counted: {causes}. Give --model to try more "
+        "conventions.",
     )

@@ -45,7 +45,8 @@ def find_ceiling(
     if given := limits.sustained_flops_per_s:
         if given > peak:
             raise InputError(
-                f"--sustained-tflops is over the peak of {speed(peak)}. Correct it, or --dtype."
+                f"--sustained-tflops is over the peak of {speed(peak)}. Correct that option or "
+                "--dtype."
             )
         return Ceiling(flops_per_s=given, basis="user")
     rated_hz = limits.rated_clock_hz

@@ -256,23 +256,25 @@ def _describe(printed: PrintedFigures) -> str:
 def _explained_finding(
     printed: PrintedFigures, best: _LogExplanation, peak: float | None, report: Report
 ) -> Finding:
-    message = f"The log gives {_describe(printed)}, which comes from the rule {best.convention}"
-    message += f", over a peak of {speed(peak)}." if peak else "."
+    message = (
+        f"The log gives {_describe(printed)}, which comes from the `{best.convention}` FLOP formula"
+    )
+    message += f", divided by a peak of {speed(peak)}." if peak else "."
     error = Code.HFU_AS_MFU if best.convention == _RULE_WITH_RECOMPUTE else best.error
     if error is Code.HFU_AS_MFU:
         message += " That counts recomputed work too, which makes it HFU."
     elif error is Code.TOTAL_VS_ACTIVE:
         message += (
-            f" That charges all {short(report.params or 0)} parameters, though a token visits "
+            f" That counts all {short(report.params or 0)} parameters, though a token uses only "
             f"{short(report.active_params or 0)}."
         )
     elif error is Code.REPORTED_VOCABULARY:
         message += (
-            " That is with another model's vocabulary: NeMo picks its formula by the run's name."
+            " That uses another model's vocabulary size: NeMo picks its formula by the run's name."
         )
     if report.mfu:
         message += (
-            f" This report's {percent(report.mfu)} is by the `{report.convention}` convention."
+            f" This report's {percent(report.mfu)} uses the `{report.convention}` convention."
         )
     action = "Compare figures only under one convention and one peak; --convention chooses it."
     if error:
@@ -285,14 +287,15 @@ def _unexplained_finding(
 ) -> Finding:
     nearest = _nearest(explanations)
     action = (
-        "Check the model, --seq-len, --num-devices and the batch. A fork may have its own rule."
+        "Check the model, --seq-len, --num-devices and the batch. A fork may have its own FLOP "
+        "formula."
     )
     if report.origin == "params":
-        action = "Give --model: a framework's rule needs the architecture."
+        action = "Give --model: a framework's FLOP formula needs the architecture."
     return Code.REPORTED_UNEXPLAINED.warning(
         message=f"The log gives {_describe(printed)}, and no known convention or peak explains "
-        f"that. The nearest is {nearest.convention}, of whose count it is {nearest.ratio:.3f} "
-        "times.",
+        f"that. It is {nearest.ratio:.3f} times the count of the nearest convention, "
+        f"`{nearest.convention}`.",
         action=action,
     )
 
@@ -310,8 +313,8 @@ def _peak_findings(log_peak: float | None, run: Run) -> Iterator[Finding]:
     elif log_peak == A100_PEAK:
         cause = "an A100's, which frameworks take by default"
     yield code.warning(
-        message=f"The log's MFU is over a peak of {speed(log_peak)}, which is {cause}. This job's "
+        message=f"The log's MFU assumes a peak of {speed(log_peak)}, which is {cause}. This job's "
         f"{run.hardware.dtype} peak is {speed(job_peak)}, so that alone makes the log's figure "
         f"{job_peak / log_peak:.2f} times what it would be.",
-        action="Quote the figure of this report.",
+        action="Quote this report's MFU instead.",
     )

@@ -83,7 +83,7 @@ def with_unseen_work(work: LoggedWork, logged: LoggedRun) -> LoggedWork:
         finding = Code.LOG_LABELS_ONLY.warning(
             message="The log's rate counts only the tokens that have a loss, so masked prompts are "
             "missing from it. If no token is masked, the range's lower end is the MFU.",
-            action="If so, give --plain-steps. `flopsight run` counts every token.",
+            action="If no token is masked, give --plain-steps. `flopsight run` counts every token.",
         )
         work = work.with_uncertainty((1, None), finding)
     return work
@@ -113,16 +113,16 @@ def _objective(work: LoggedWork, logged: LoggedRun) -> tuple[Bounds | None, str]
             "reference model's, and two for the KL term."
         )
     if settings.objective == "reward-model":
-        message = f"The job trains a reward model, which may lack the vocabulary's head. {pairs}"
+        message = f"The job trains a reward model, which may lack the language-model head. {pairs}"
         return (1 - _head_share(work), 1) if work.is_itemised else None, message
     if settings.objective == "distillation":
         return (1, None), "The job distils a teacher, whose passes the log does not show."
     forward_passes = logged.median("forward_passes")
     epochs = settings.update_epochs or 1
     return (epochs, epochs + forward_passes * forward if forward_passes else None), (
-        "The job trains by RL (GRPO, PPO or the like), so a step also generates and scores its "
-        "samples. The range's lower end counts only training on each token, over the whole "
-        "step's time."
+        "The job trains by RL (such as GRPO or PPO), so a step also generates and scores its "
+        "samples. The range's lower end counts only training on each token, over the whole step's "
+        "time."
     )
 
 

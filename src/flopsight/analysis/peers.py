@@ -43,8 +43,8 @@ _SHAPE_COLUMNS = "layers hidden heads kv_heads head_dim ffn vocab gated tied pos
 _ADVICE = {
     "below-peers": (
         Code.BELOW_PEERS,
-        "Published runs are the best of their tuning. Profile to see where yours loses: "
-        "`flopsight run --profile 3`.",
+        "Published runs are heavily tuned. Profile to see where yours loses time: `flopsight run "
+        "--profile 3`.",
     ),
     "above-peers": (
         Code.ABOVE_PEERS,
@@ -105,7 +105,7 @@ def _is_twin(row: Row, report: Report) -> bool:
 
 
 def _without_below_band_advice(report: Report) -> Report:
-    message = f"{report.verdict.message} Yet it is about as fast as the published runs like it."
+    message = f"{report.verdict.message} Yet it is about as fast as similar published runs."
     findings = [finding for finding in report.findings if finding.code != Code.BELOW_BAND]
     verdict = replace(report.verdict, message=message, finding_code=None)
     return replace(report, verdict=verdict, band_verdict=verdict, findings=by_severity(findings))
@@ -211,8 +211,8 @@ def _peer_verdict(report: Report, peers: tuple[Peer, ...], near: list[Row]) -> V
     assert report.mfu
     if not peers:
         message = (
-            f"No published run is near: on this chip, at this precision, within {_SIZE_FACTOR}x of "
-            f"this size and {_CONTEXT_FACTOR}x of this context."
+            "No published run is comparable: none on this chip at this precision is within "
+            f"{_SIZE_FACTOR}x of this model size and {_CONTEXT_FACTOR}x of this context length."
         )
         if dtypes := sorted({row["dtype"] for row in near} - {report.dtype, "16-bit"}):
             message += f" There are some in {' and '.join(dtypes)}."

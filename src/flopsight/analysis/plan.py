@@ -135,8 +135,9 @@ def _smallest_or_refuse(search: LayoutSearch, setup: JobSetup) -> Trial:
             remedy = f"It fits on {larger.num_devices:,}: raise --num-devices."
             break
     raise InputError(
-        f"no layout fits in the memory of {plural(job.num_devices, 'device')}. The leanest "
-        f"({smallest.layout.describe()}) {_why_it_does_not_fit(job, smallest)} {remedy}"
+        f"no layout fits in the memory of {plural(job.num_devices, 'device')}. The layout that "
+        f"needs least ({smallest.layout.describe()}) {_why_it_does_not_fit(job, smallest)} "
+        f"{remedy}"
     )
 
 
@@ -158,10 +159,13 @@ def _why_it_does_not_fit(job: TrainingJob, trial: Trial) -> str:
 
 def _fit_findings(job: TrainingJob, best: PlannedLayout) -> list[Finding]:
     if best.reason:
-        action = "Leave out a layout option, to have it searched, or raise --num-devices."
+        action = "Leave out a layout option so that the planner chooses it, or raise --num-devices."
         return [Code.DOES_NOT_FIT.warning(f"The layout {best.reason}", action)]
     if job.chip.capacity_bytes is None:
-        message = "The device's memory is not in the catalogue, so no layout is ruled out by it."
+        message = (
+            "The device's memory is not in the catalogue, so the plan cannot check that a layout "
+            "fits."
+        )
         return [Code.MEMORY_UNKNOWN.warning(message, "Give memory_gb in a --devices-file.")]
     return []
 

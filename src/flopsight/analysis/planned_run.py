@@ -67,8 +67,8 @@ def plan_run(run: Run) -> PlannedRun:
     tokens, model_flops = run.flops.counts.get(TOKENS), run.flops.model_flops
     if run.model.phase not in ("train", "unknown") or _generates(run):
         raise InputError(
-            "a plan is of plain training, and this run generates or serves. For inference, use "
-            "`flopsight roofline`."
+            "a plan covers only plain training, but this run generates or serves. For inference, "
+            "use `flopsight roofline`."
         )
     shape = _as_trained(run.model.shape, run.model) if run.model.shape else shape_by_size(run.model)
     if not (shape and tokens and model_flops and run.model.phase == "train"):
@@ -85,8 +85,8 @@ def plan_run(run: Run) -> PlannedRun:
     work_over_shape /= flops_per_token(shape, round(run.seq_len or seq_len) or 1)
     if run.model.shape is None and work_over_shape and not _is_transformer(run, work_over_shape):
         raise InputError(
-            "a plan is of one transformer, and this run trains another kind of model. For a rough "
-            "one, give its size with --params in place of the run."
+            "a plan covers one transformer, but this run trains another kind of model. For a rough "
+            "plan, give the model's size with --params in place of the run."
         )
 
     num_devices = run.hardware.num_devices or run.setup.replica_devices
@@ -105,11 +105,15 @@ def plan_run(run: Run) -> PlannedRun:
     )
     dividing = _with_dividing_batch(run, _with_known_rates(run, job))
     if dividing.global_batch != job.global_batch:
-        assumptions.append(f"a batch of {dividing.global_batch:,}, which the layout divides")
+        assumptions.append(
+            f"a batch of {dividing.global_batch:,}, which divides evenly in this layout"
+        )
     job, trial = _find_layout(run, dividing)
     is_own_size = job.num_devices == num_devices
     if not is_own_size:
-        assumptions.append(f"each device as fast in a job of {job.num_devices:,}, where it fits")
+        assumptions.append(
+            f"the same speed per device on {job.num_devices:,} devices, where the model fits"
+        )
     is_layout_known = is_own_size and _is_layout_known(job, run.setup)
     if is_layout_known:
         assumptions += _guessed_choices(run.setup, trial.layout)
@@ -131,7 +135,7 @@ def _accelerator(run: Run) -> tuple[Device, str]:
     dtype = (run.hardware.dtype or "").partition("+")[0]
     if not (device and dtype in device.peak_flops_per_s):
         raise InputError(
-            "a plan is for accelerators, and the run was on a CPU or on no known device. Give the "
+            "a plan is for accelerators, but the run was on a CPU or an unknown device. Give the "
             "model and --device in place of the run."
         )
     return device, dtype

@@ -18,18 +18,19 @@ _CEILING_MARGIN = 1.02
 _FAR_BELOW_ADVICE = {
     "decode": (
         "That points to batching or cache fragmentation",
-        ": passes run with fewer sequences than they could, or wait for the host",
+        ": forward passes run with fewer sequences than they could, or wait for the host",
         "Use continuous batching, a paged cache and CUDA graphs, and look for preempted requests.",
     ),
     "prefill": (
         "That points to missing fused attention, whose scores then go through memory",
         "",
-        "Use FlashAttention or a like kernel. If it is on, look at tensor-parallel traffic.",
+        "Use FlashAttention or a similar kernel. If that is already on, look at tensor-parallel "
+        "traffic.",
     ),
 }
 NO_BATCH = Code.NO_CEILING.info(
     message="Decode's ceiling depends on its batch, which is not known.",
-    action="Give --batch, the sequences that are decoded together.",
+    action="Give --batch, the number of sequences decoded together.",
 )
 NO_BANDWIDTH = replace(
     NO_BATCH,
@@ -74,8 +75,8 @@ def judge(
     summary = ceiling_summary(phase, bound, mfu, mfu_ceiling)
     if share > _CEILING_MARGIN:
         message = (
-            f"{summary} So fewer bytes move than were counted: a larger batch, a shorter context, "
-            "quantised weights, shared prefixes or speculative decoding."
+            f"{summary} So fewer bytes move than were counted, perhaps because of a larger batch, "
+            "a shorter context, quantised weights, shared prefixes or speculative decoding."
         )
         if on_cpu:
             message += " A small model may also stay in a CPU's cache."
@@ -88,14 +89,14 @@ def judge(
             "all the weights for one sequence."
         )
         action = (
-            "Measure with many sequences at once. For one, judge by MBU and the time of a token."
+            "Measure with a larger batch. For one sequence, judge by MBU and the time per token."
         )
         finding = Code.BATCH_TOO_SMALL.info(message, action)
         return _with_finding("not-judged", finding)
     if share >= near:
         return Verdict(status="near-ceiling", message=f"{summary} That is well optimised."), []
     if share >= far or on_cpu:
-        return Verdict(status="under-ceiling", message=f"{summary} There is room to gain."), []
+        return Verdict(status="under-ceiling", message=f"{summary} There is room to improve."), []
     cause, detail, action = _FAR_BELOW_ADVICE[phase]
     finding = Code.BELOW_CEILING.warning(f"{summary} {cause}{detail}.", action)
     return _with_finding("below-ceiling", finding)
@@ -117,7 +118,8 @@ def does_not_fit_findings(point: PassLimits) -> list[Finding]:
     if point.fits is not False:
         return []
     finding = Code.DOES_NOT_FIT.warning(
-        message=f"Each device would hold {si(point.memory_bytes, 'B')}, which is more than it has.",
+        message=f"Each device would need {si(point.memory_bytes, 'B')} of memory, which is more "
+        "than it has.",
         action="Give a higher --tp, a narrower --weight-dtype or --kv-dtype, or a smaller batch.",
     )
     return [finding]

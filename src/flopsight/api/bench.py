@@ -198,7 +198,7 @@ def _refuse_unused(kind: str, options: _BenchmarkKeywords) -> None:
     of_other_kinds = options.keys() - _OPTIONS_BY_KIND[kind]
     refuse_options(given, of_other_kinds, f"`bench {kind}` has no option {{option}}. Leave it out.")
     if kind == "matmul" and "model" not in given:
-        refuse_options(given, options, "{option} sizes a model's shapes. Give --model.")
+        refuse_options(given, options, "{option} applies to a model's matmul shapes. Give --model.")
 
 
 def _parse_dtypes(given: str | Sequence[str] | None) -> list[str]:
@@ -258,6 +258,6 @@ def _judge_and_save(
     except OSError as error:
         not_saved = Code.NOT_SAVED.warning(
             message=f"The result could not be saved: {error.strerror}.",
-            action="Keep this output, or free some space and measure again.",
+            action="Keep this output, or free some disk space and measure again.",
         )
         return replace(result, findings=(not_saved, *findings))

@@ -159,8 +159,8 @@ def _model_matmuls(options: PlanOptions) -> _ModelMatmuls:
     layers = _linear_layers(source, span, batch)
     if not (layers and (source.model or _holds_forward_flops(layers, count))):
         raise InputError(
-            f"the work of {source.name} is not that of linear layers which each see every token, "
-            "so its shapes are not known. Use `bench model`."
+            f"{source.name} is not made of linear layers that each see every token, so its matmul "
+            "shapes are not known. Use `bench model`."
         )
     with_heads = source.with_bytes(Ledger(origin="config")) if source.model else None
     tp = devices_per_copy(options.tp, None, with_heads)
@@ -316,7 +316,7 @@ def _suite_tasks(options: PlanOptions) -> list[tuple[SuiteTask, Mapping[str, Any
 def _model_tasks(options: PlanOptions) -> list[tuple[SuiteTask, Mapping[str, Any]]]:
     """Training and inference of --model, or the one of them that --phase names."""
     if options.only:
-        raise InputError("--only chooses from the suite. Leave it out, or --model.")
+        raise InputError("--only chooses from the suite. Leave out either --only or --model.")
     source = _read_config(options.model)
     length = _seq_len(source, options.seq_len, _MODEL_SEQ_LEN)
     if source.max_len and length > source.max_len:

@@ -158,8 +158,8 @@ def _refuse_unused(given: list[str], model: GivenModel, workload: WorkloadOption
         refuse_options(given, {"seq_len", "lengths", "context", *MemoryOptions._fields}, message)
     if not has_roofline(model, workload):
         message = (
-            "{option} is for the bytes of inference. Give a model with --phase prefill or decode, "
-            "or leave it out."
+            "{option} applies only to the memory traffic of inference. Give a model with --phase "
+            "prefill or decode, or leave it out."
         )
         refuse_options(given, MemoryKeywords.__annotations__, message)
     if workload.phase != "decode" and not (workload.seq_len or workload.lengths):

@@ -75,7 +75,9 @@ def compare(
         gate = None if most_loss is None else benchmarks.gate(compared, second, most_loss)
         return replace(compared, gate=gate)
     if isinstance(first, Benchmark) or isinstance(second, Benchmark):
-        raise InputError("only one side is a benchmark. Give two, or pass it to --bench.")
+        raise InputError(
+            "only one side is a benchmark. Give two benchmarks, or pass this one to --bench."
+        )
 
     if isinstance(first, ComparedReport) and isinstance(second, ComparedReport):
         refuse_options(given_options(keywords), keywords.keys() - _ALWAYS_USED, _NOTHING_TO_SCORE)

@@ -53,7 +53,7 @@ def score_counters(counters: Counters, options: ReportOptions) -> Run:
     device = options.hardware.device or common_device(counters, options)
     if options.model.is_known != bool(options.step_s or options.tokens_per_s):
         raise InputError(
-            "to set an MFU against the counters, give the model (--model or --params) and its "
+            "to compare an MFU with the counters, give the model (--model or --params) and its "
             "speed (--tokens-per-s, or --step-time and --tokens). Or give the job's log or record."
         )
     if not options.model.is_known:

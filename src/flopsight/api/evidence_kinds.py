@@ -79,8 +79,8 @@ _USES = (
     _OptionUse(
         MemoryKeywords.__annotations__.keys(),
         _Kind.INFERENCE_RECORD | _Kind.COUNTERS_WITH_INFERENCE_SPEED | _Kind.LEADING_TRACES,
-        "{option} is for the bytes of inference. Give a record of `watch` or of a meter around "
-        "generate(), or a trace of decode.",
+        "{option} applies only to the memory traffic of inference. Give a record of `watch` or of "
+        "a meter around generate(), or a trace of decode.",
     ),
     _OptionUse(
         {"dtype"},
@@ -90,13 +90,13 @@ _USES = (
     _OptionUse(
         {"peak_tflops", "convention"},
         _TIMED_STEPS | _Kind.INFERENCE_RECORD | _Kind.COUNTERS_WITH_SPEED,
-        "{option} is for an MFU, and counters alone give none. Give the model and its speed too, "
-        "or leave it out.",
+        "{option} applies to an MFU, which counters alone do not give. Give the model and its "
+        "speed too, or leave it out.",
     ),
     _OptionUse(
         {"tokens", "global_batch"},
         _Kind.LEADING_LOG | _Kind.LEADING_TRACES | _Kind.COUNTERS_WITH_SPEED,
-        "a record has the size of its steps, and counters need it only with a model and "
+        "a record already has its batch size, and counters need one only with a model and "
         "--step-time. Leave out {option}.",
     ),
     _OptionUse(
@@ -115,53 +115,56 @@ _USES = (
         {"window", "time_range", "steps", "step_name", "micro_batches", "kernels_file"}
         | {"jobs", "dask", "executor"},
         _Kind.TRACES,
-        "{option} is for traces, and there is none. Leave it out, or record one with "
+        "{option} applies to traces, and no trace was given. Leave it out, or record one with "
         "`flopsight run --profile 3`.",
     ),
     _OptionUse(
         {"job_name", "gpus"},
         _Kind.COUNTERS,
-        "{option} chooses from counters, and there are none. Give a dump of them, or leave it out.",
+        "{option} applies to hardware counters, and none were given. Give a dump of them, or leave "
+        "it out.",
     ),
     _OptionUse(
         {"tokens_per_s"},
         _Kind.COUNTERS_WITH_SPEED,
-        "the job has a speed of its own. Leave out {option}.",
+        "the job's speed is already known. Leave out {option}.",
     ),
     _OptionUse(
         {"claimed_mfu"},
         _Kind.COUNTERS | _Kind.NSIGHT_TRACES | _Kind.TRAINING_RECORD,
-        "{option} is set against counters, and there are none. Give a dump of them, or check the "
-        "claim with `flopsight calc`.",
+        "{option} is checked against hardware counters, and none were given. Give a dump of them, "
+        "or check the claim with `flopsight calc`.",
     ),
     _OptionUse(
         {"run"},
         _Kind.LOG | _Kind.SERVING_BENCHMARK,
-        "{option} is for logs, and there is none. Leave it out.",
+        "{option} applies to logs, and no log was given. Leave it out.",
     ),
     _OptionUse(
         {"ep"}, _PREDICTED | _Kind.INFERENCE_RECORD, "{option} needs the model. Give --model."
     ),
     _OptionUse({"plain_steps"}, _Kind.LEADING_LOG, "{option} is for a log. Leave it out."),
     _OptionUse(
-        {"columns"}, _Kind.TABLE, "{option} is for logs that are tables. Give one, or leave it out."
+        {"columns"},
+        _Kind.TABLE,
+        "{option} applies to logs in table form. Give a table, or leave it out.",
     ),
     _OptionUse(
         {"step_time"},
         _Kind.LEADING_LOG_WITHOUT_TIME | _Kind.COUNTERS_WITH_SPEED,
-        "the job has the time of its steps, or a rate and a batch that give it. Leave out "
+        "the job's step time is already known, or follows from its rate and batch. Leave out "
         "{option}.",
     ),
     _OptionUse(
         {"sustained_tflops"},
         _TIMED_STEPS,
-        "{option} is the ceiling of a waterfall, and counters alone give none. Give the job's "
-        "record, log or traces too, or leave it out.",
+        "{option} sets the ceiling of a waterfall, which counters alone do not give. Give the "
+        "job's record, log or traces too, or leave it out.",
     ),
     _OptionUse(
         {"rated_clock_mhz"},
         _Kind.COUNTERS | _Kind.NSIGHT_TRACES | _Kind.TRAINING_RECORD | _Kind.GIVEN_CLOCK,
-        "{option} is set against the job's own clock, which is not known. Give --clock-mhz too, "
+        "{option} is compared with the job's own clock, which is not known. Give --clock-mhz too, "
         "or leave it out.",
     ),
 )

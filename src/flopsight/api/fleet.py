@@ -124,7 +124,7 @@ def fleet(
         suspects = "--since and --match" if match else "--since"
         raise InputError(
             f"{server.shown} has no samples of dcgm-exporter or AMD's exporter in that "
-            f"range{errors}. Check {suspects}, and that it scrapes one."
+            f"range{errors}. Check {suspects}, and that it scrapes one of those exporters."
         )
     terms = RankingTerms(
         prometheus=server.shown,
@@ -166,7 +166,9 @@ def _parse_labels(given: str | Sequence[str] | Mapping[str, str]) -> dict[str, s
             raise InputError("write --match like cluster=west.")
         given = {name: value for name, _, value in pairs}
         if len(given) < len(pairs):
-            raise InputError("--match names a label twice, and a GPU has one value. Give one.")
+            raise InputError(
+                "--match names a label twice, but a GPU has only one value for it. Give it once."
+            )
     return {
         jobs.check_label_name(name, "a label in --match"): value for name, value in given.items()
     }

@@ -102,7 +102,9 @@ def flops(
         from flopsight.api.jax_flops import count_call
 
         given = given_options({"batch": batch, "verify": verify, **options})
-        refuse_options(given, given, "a JAX function shows its own work. Leave out {option}.")
+        refuse_options(
+            given, given, "a JAX function is counted as it is written. Leave out {option}."
+        )
         return _itemise(_CountedBatch(*count_call(model, inputs)), convention, dtype)
     given_model = GivenModel(model, options, media)
     if inputs is None:
@@ -117,7 +119,9 @@ def flops(
 
     count = _itemise(counted, convention, dtype)
     if dtype and not count.entries:
-        raise InputError("--dtype labels components, and a size alone has none. Give --model.")
+        raise InputError(
+            "--dtype labels components, which a parameter count alone does not give. Give --model."
+        )
     findings = [*count.findings, *counted.findings]
     source = given_model.source
     if source:
@@ -128,7 +132,10 @@ def flops(
             findings.append(_too_long(source.max_len))
     if verify:
         if source is None or source.model is None:
-            raise InputError("--verify needs a model that a config reader covers. Leave it out.")
+            raise InputError(
+                "--verify needs a model whose architecture flopsight can count from its config. "
+                "Leave out --verify."
+            )
         comparisons, mismatches = verification.compare(source, counted.workload)
         count = replace(count, verification=comparisons, verified=not mismatches)
         findings += mismatches
@@ -184,14 +191,14 @@ def _count_by_inputs(
 def _too_long(max_len: int) -> Finding:
     return Code.PAST_MAX_LENGTH.info(
         message=f"The sequence is longer than the {max_len:,} positions that the config declares.",
-        action="Check the length. The count holds for a model that was extended to it.",
+        action="Check the length. The count is right if the model was extended to that length.",
     )
 
 
 def _assumed_length(seq_len: int, workload: Workload) -> Finding:
     option = "--context" if workload.phase == "decode" else "--seq-len"
     return Code.SEQ_LEN_ASSUMED.info(
-        message=f"No length was given, so attention is counted at {seq_len:,} tokens.",
+        message=f"No sequence length was given, so attention is counted at {seq_len:,} tokens.",
         action=f"Give {option} for your own job's figure.",
     )
 

@@ -134,7 +134,9 @@ class GivenModel:
     def _ledger_from_size(self, workload: Workload) -> Ledger:
         active = self._active_params or self._params
         if active is None:
-            raise InputError("no model. Give --model, --params, or the shape (--layers and so on).")
+            raise InputError(
+                "no model was given. Give --model, --params, or the shape (--layers and so on)."
+            )
         if workload.lora_rank or workload.frozen_layers or workload.mtp or workload.dtypes:
             raise InputError(
                 "--lora-rank, --frozen-layers, --mtp and --component-dtype need the architecture. "
@@ -181,7 +183,7 @@ def _attention_width(sizes: dict[str, int]) -> int:
     width = sizes.get("heads", 0) * sizes.get("head_dim", 0) or sizes.get("hidden")
     if not width or "layers" not in sizes:
         raise InputError(
-            "the shape is incomplete. Beside --params, give --layers, --heads and --head-dim, or "
+            "the shape is incomplete. With --params, give --layers, --heads and --head-dim, or "
             "none of them."
         )
     return sizes["layers"] * width

@@ -158,7 +158,7 @@ def _check_one_speed(given: GivenSpeed) -> None:
     is_timed = given.tokens_per_s or given.step_s
     if given.target_mfu and (is_timed or given.flops_per_s_per_device):
         raise InputError(
-            "--target-mfu solves for the speed, which is given too. Leave out one; to check "
+            "--target-mfu solves for the speed, but a speed was given too. Leave out one; to check "
             "someone's figure, use --claimed-mfu."
         )
     if given.flops_per_s_per_device and is_timed:
@@ -169,8 +169,8 @@ def _check_one_speed(given: GivenSpeed) -> None:
         )
     if not (given.tokens_per_s or given.flops_per_s_per_device or given.target_mfu):
         raise InputError(
-            "no speed. Give --step-time with --tokens (or --global-batch and --seq-len), or "
-            "--tokens-per-s, --tflops or --target-mfu."
+            "no speed was given. Give --step-time with --tokens (or --global-batch and --seq-len), "
+            "or --tokens-per-s, --tflops or --target-mfu."
         )
     if given.micro_batch and given.global_batch and given.micro_batch > given.global_batch:
         raise InputError(

@@ -47,12 +47,16 @@ def with_roofline(
     )
     assumptions = [*ledger.footprint.assumptions]
     if devices > 1 and given_tp is None:
-        assumptions.append(f"The {devices:,} devices share one copy of the model. Give --tp.")
+        assumptions.append(
+            f"The {devices:,} devices share one copy of the model. If not, give --tp."
+        )
     if not workload.spans and ledger.footprint.caches:
-        assumptions.append(f"The cache is empty. Give {'--context' if is_decode else '--seq-len'}.")
+        assumptions.append(
+            f"The KV cache is empty. If not, give {'--context' if is_decode else '--seq-len'}."
+        )
     if is_decode and given_batch is None:
         assumptions.append(
-            f"A step makes one token a sequence, so the batch is {step_tokens:,.0f}."
+            f"A step generates one token per sequence, so the batch is {step_tokens:,.0f}."
         )
 
     spans = workload.spans or {Span(1 if is_decode else int(step_tokens or _LONG_PROMPT)): 1}

@@ -26,7 +26,7 @@ from flopsight.sources.profiler.profile import Profile
 from flopsight.sources.record.folder import latest_profiles, open_record
 from flopsight.sources.serving.benchmark_results import is_benchmark_output
 
-_NO_JOB = "a benchmark is no job. Give the job's record, log or traces beside it."
+_NO_JOB = "a benchmark is not a job. Give the job's record, log or traces with it."
 
 
 def _is_serving_benchmark(files: InputFiles) -> bool:
@@ -35,7 +35,7 @@ def _is_serving_benchmark(files: InputFiles) -> bool:
     if outputs and has_others:
         raise InputError(
             f"{outputs[0].name} is from a serving benchmark, and is reported by itself. Leave out "
-            "the rest."
+            "the other files."
         )
     return bool(outputs)
 
@@ -62,7 +62,9 @@ class JobEvidence:
         self._inference = self._record.inference() if self._record else None
         has_other_evidence = files.traces or files.logs or files.counters
         if self._inference and has_other_evidence:
-            raise InputError("a record of inference is reported by itself. Leave out the rest.")
+            raise InputError(
+                "a record of inference is reported by itself. Leave out the other files."
+            )
         if not (self._record or has_other_evidence):
             raise InputError(_NO_JOB)
         self._is_serving_benchmark = _is_serving_benchmark(files)

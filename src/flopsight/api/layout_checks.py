@@ -34,7 +34,7 @@ def refuse_unused_layout(
     if run.model.phase == "train" and run.model.shape and find_device(run):
         plan_run(run)  # Its error names the constraint.
     message = (
-        "{option} is for the expected MFU, which needs the training of a known transformer on "
-        "a known accelerator. Give --model and --device, or leave it out."
+        "{option} applies to the expected MFU, which needs a known transformer that trains on a "
+        "known accelerator. Give --model and --device, or leave it out."
     )
     refuse_options(given, keywords, message)

@@ -53,7 +53,9 @@ def check_sample_options(name: str, workload: WorkloadOptions) -> None:
             "and --phase decode."
         )
     if workload.seq_len and workload.target_len:
-        raise InputError(f"{name} has one text, which its decoder makes. Leave out --seq-len.")
+        raise InputError(
+            f"{name} has no input text, only what its decoder generates. Leave out --seq-len."
+        )
 
 
 def _height_and_width(given: ImageSize) -> tuple[int, int]:

@@ -90,9 +90,11 @@ def plan(
     of nccl-tests. Bad input, and a layout that is impossible, raise `InputError`.
     """
     given = given_options(options)
-    refuse_options(given, _NOT_TRAINING, "{option} is not for training a decoder. Leave it out.")
+    refuse_options(
+        given, _NOT_TRAINING, "{option} does not apply to training a decoder. Leave it out."
+    )
     if WorkloadOptions.read(options).phase not in (None, "train"):
-        raise InputError("a plan is of training. For inference, use `flopsight roofline`.")
+        raise InputError("a plan covers only training. For inference, use `flopsight roofline`.")
     run_paths, measurements = _sort_files(paths, options.get("bench"))
     convention = None if convention is None else convention_name(convention)
     if run_paths:
@@ -144,7 +146,7 @@ def _request_from_options(
 ) -> PlanRequest:
     model = GivenModel(options.get("model"), options)
     if not model.is_known:
-        raise InputError("no model. Give --model, --params, or a run's log or record.")
+        raise InputError("no model was given. Give --model, --params, or a run's log or record.")
     hardware = HardwareOptions.read(*map(options.get, HardwareOptions._fields))
     setup, workload = read_setup(options), WorkloadOptions.read(options)
     assumptions = []

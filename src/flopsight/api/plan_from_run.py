@@ -72,7 +72,7 @@ def request_from_run(
         assumptions.append(f"that the run's layout was the best, {planned.trial.layout.describe()}")
     if planned.trial.fits == "no":
         assumptions.append(
-            "none of the run's own ways to save memory: by our count it would not fit"
+            "none of the run's own memory savings, without which it is estimated not to fit"
         )
     filled = [flag(key) for key in (*_JOB, *LAYOUT_FIELDS) if of_run.get(key) is not None]
     if filled:

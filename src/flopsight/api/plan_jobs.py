@@ -115,8 +115,8 @@ def _usual_shape(ledger: Ledger) -> TransformerShape:
     shape = shape_by_size(ledger) if is_one_stack else None
     if shape is None:
         raise InputError(
-            f"a plan is of a transformer with one stack of layers, and {ledger.name} is not one. "
-            "For a rough one, give its size with --params."
+            f"a plan covers a transformer with one stack of layers, and {ledger.name} is not one. "
+            "For a rough plan, give its size with --params."
         )
     return shape
 
@@ -133,16 +133,16 @@ def planned_device(hardware: HardwareOptions, measurements: Measurements) -> tup
         name = measurements.benchmarks[-1].device
     if name is None:
         raise InputError(
-            "no device. Give --device, such as h100. One that `flopsight devices` does not list "
-            "needs a --devices-file with its memory and its bandwidth."
+            "no device was given. Give --device, such as h100. A device that `flopsight devices` "
+            "does not list needs a --devices-file with its memory and its bandwidth."
         )
     peak = None if str(name).lower() == "cpu" else hardware._replace(device=name).peak()
     if peak is None or peak.device in (None, "cpu"):
-        raise InputError("a plan is for accelerators, and not for a CPU. Give --device.")
+        raise InputError("a plan is for accelerators, not for a CPU. Give --device.")
     assert peak.device
     device = find(peak.device, catalogue(hardware.devices_file))
     if peak.dtype not in device.peak_flops_per_s or peak.dtype == "fp64":
-        raise InputError(f"{device.name} has no rate for training in {peak.dtype}. Change --dtype.")
+        raise InputError(f"{device.name} has no peak for training in {peak.dtype}. Change --dtype.")
     return device, peak
 
 
@@ -174,11 +174,11 @@ def cluster_assumptions(job: TrainingJob, setup: JobSetup, measured: Measurement
         assumptions.append(f"a memory bandwidth of {si(job.chip.bytes_per_s, 'B/s')}")
     for ring in measured.chosen_rings():
         assumptions.append(
-            f"rings of {si(ring.bytes_per_s, 'B/s')}, as nccl-tests found on {ring.ranks} ranks in "
-            f"{plural(ring.nodes, 'node')}"
+            f"a collective bandwidth of {si(ring.bytes_per_s, 'B/s')}, as nccl-tests measured on "
+            f"{ring.ranks} ranks in {plural(ring.nodes, 'node')}"
         )
     is_network_known = setup.network_bytes_per_s or any(ring.nodes > 1 for ring in measured.rings)
     if job.num_devices > cluster.linked_devices and not is_network_known:
-        whose = "the usual node's" if cluster.device.network_bytes_per_s else "a guess"
+        whose = "typical of such a node" if cluster.device.network_bytes_per_s else "a guess"
         assumptions.append(f"a network of {si(cluster.network_bytes_per_s, 'B/s')}, {whose}")
     return assumptions

@@ -68,7 +68,7 @@ def _apply_options(
     if (tp, pp) != (basis.tp, basis.pp):
         if ledger is None and (basis.ledger is None or basis.ledger.origin != "config"):
             raise InputError(
-                "the meter counted the part of the model that one rank holds. With --tp or "
+                "the meter counted only the part of the model that one rank holds. With --tp or "
                 "--pp, give --model or --params too."
             )
         basis = basis.changed(tp=tp, pp=pp, repeated=(), observed=False)

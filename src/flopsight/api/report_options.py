@@ -117,7 +117,7 @@ def read_report_options(options: Mapping[str, Any]) -> ReportOptions:
 
 def _read_limits(options: Mapping[str, Any]) -> DeviceLimits:
     if options.get("sustained_tflops") is not None and options.get("clock_mhz") is not None:
-        raise InputError("--sustained-tflops and --clock-mhz each give the ceiling. Leave out one.")
+        raise InputError("--sustained-tflops and --clock-mhz both set the ceiling. Leave out one.")
     devices_file = options.get("devices_file")
     return DeviceLimits(
         sustained_flops_per_s=parse_option(options, "sustained_tflops", quantities.tflops),
@@ -131,7 +131,7 @@ def _read_trace_options(options: Mapping[str, Any]) -> TraceOptions:
     readers = given_options({name: options.get(name) for name in ("jobs", "dask", "executor")})
     if len(readers) > 1:
         raise InputError(
-            f"{flag(readers[0])} and {flag(readers[1])} each say where traces are read. Leave out "
+            f"{flag(readers[0])} and {flag(readers[1])} both say where traces are read. Leave out "
             "one."
         )
     return TraceOptions(
@@ -148,7 +148,7 @@ def _read_trace_options(options: Mapping[str, Any]) -> TraceOptions:
 def _read_window(options: Mapping[str, Any]) -> WindowRequest:
     window, time_range = options.get("window"), options.get("time_range")
     if window is not None and time_range is not None:
-        raise InputError("--window and --time-range each say what part to report. Leave out one.")
+        raise InputError("--window and --time-range both say what part to report. Leave out one.")
     step_name = options.get("step_name")
     if step_name is not None and not str(step_name).strip():
         raise InputError("--step-name is empty. Give the name of a range that is one step.")

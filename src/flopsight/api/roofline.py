@@ -86,7 +86,9 @@ def roofline(
     devices = hardware.count_devices(num_devices)
     tp = devices_per_copy(memory_options.tp or devices, devices, ledger)
     if num_devices is not None and devices != tp:
-        raise InputError("a roofline is of one copy of the model. Give --tp without --num-devices.")
+        raise InputError(
+            "a roofline describes one copy of the model. Give --tp without --num-devices."
+        )
     storage = memory_options.storage(given_model, peak.dtype, workload)
     counts = workload.counts(ledger.measures())
     peak = peak_for_ledger(peak, ledger, counts)
@@ -166,9 +168,11 @@ def _assumptions(workload: Workload, assumed_len: int | None) -> list[str]:
     assumptions = []
     if assumed_len:
         option = "--context" if workload.phase == "decode" else "--seq-len"
-        assumptions.append(f"Sequences have {assumed_len:,} tokens. Give {option}.")
+        assumptions.append(f"Sequences have {assumed_len:,} tokens. If not, give {option}.")
     if workload.phase == "train":
-        assumptions.append("Training holds AdamW's state, unsharded. Activations are not counted.")
+        assumptions.append(
+            "Training memory includes AdamW's state, unsharded. Activations are not counted."
+        )
     return assumptions
 
 

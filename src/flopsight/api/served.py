@@ -17,8 +17,8 @@ from flopsight.counting.load_config import built_in_configs, plain_name
 from flopsight.counting.source import serving_workloads
 
 # A record keeps these assumptions as text, until an option settles them.
-ONE_DEVICE = "Each engine has one device. Give --tp or --num-devices."
-AS_CONFIGURED = "Weights are as the model's config has them, or in 16 bits. Give --weight-dtype."
+ONE_DEVICE = "Each engine has one device. If not, give --tp or --num-devices."
+AS_CONFIGURED = "Weights have the config's dtype, or else 16 bits. If not, give --weight-dtype."
 
 
 def inference_kinds(basis: ServingBasis | None, options: ReportOptions) -> EvidenceKind:
@@ -45,7 +45,10 @@ def apply_options(basis: ServingBasis, options: ReportOptions) -> ServingBasis:
     model = _served_model(basis, options.model)
     if model.is_known:
         if model.source and model.source.has_decoder and basis.engine != GENERATE:
-            raise InputError("a server of an encoder-decoder cannot be scored. Use `calc`.")
+            raise InputError(
+                "a server that runs an encoder-decoder model is not supported. Use `flopsight "
+                "calc`."
+            )
         workloads = serving_workloads(model.source)
         prefill, decode = (model.with_bytes(model.ledger(workload)) for workload in workloads)
         basis = basis.changed(prefill=prefill, decode=decode, later_states=())
@@ -136,7 +139,9 @@ def _with_ep(basis: ServingBasis, ep: int | None) -> ServingBasis:
     if ep is None or (ep == 1 and not (basis.ep or basis.pools_experts)):
         return basis
     if ep % basis.tp:
-        raise InputError(f"--ep must be a multiple of an engine's devices, which are {basis.tp}.")
+        raise InputError(
+            f"--ep must be a multiple of the number of devices per engine, {basis.tp}."
+        )
     basis = basis.changed(ep=ep)
     if basis.decode and not sharing_devices(basis):
         raise InputError("--ep is for a model with experts, and this has none. Leave it out.")

@@ -33,8 +33,8 @@ def score_benchmark(texts: Sequence[TextInput], options: ReportOptions) -> Run:
     knows_devices = result.devices or options.num_devices or options.tp
     if basis.decode and basis.peak and not knows_devices:
         raise InputError(
-            f"{source} does not say how many devices served it. Give --num-devices, and --tp too "
-            "if they held several copies of the model."
+            f"{source} does not say how many devices the server had. Give --num-devices, and --tp "
+            "too if they held several copies of the model."
         )
     served.refuse_engines_too_small(basis)
     line = result.served
@@ -55,7 +55,9 @@ def _choose_result(
 ) -> tuple[str, BenchmarkResult, list[Finding]]:
     results = [(text.name, figures) for text in texts for figures in read_results(text)]
     if not results:
-        raise InputError(f"{texts[0].name} ends before the benchmark's result. Give all of it.")
+        raise InputError(
+            f"{texts[0].name} ends before the benchmark's result. Give the whole output."
+        )
     if number and number > len(results):
         raise InputError(f"--run cannot be {number}: the last result is number {len(results)}.")
     findings = [finding for text in texts for finding in text.findings]

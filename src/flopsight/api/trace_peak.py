@@ -111,7 +111,11 @@ def _traced_device(
     """The user's device, or else the trace's. With --peak-tflops, neither need be known."""
     if profile.card is None:
         if not hardware.names_device:
-            what = "its device" if profile.on_device else "its CPU; `--device cpu` is this one"
+            what = (
+                "its device"
+                if profile.on_device
+                else ("its CPU; `--device cpu` uses this machine's")
+            )
             raise InputError(f"The trace does not name {what}.")
         return hardware.device, []
     if hardware.device is not None:
@@ -131,7 +135,7 @@ def _device_mismatch(traced_name: str, given_name: str, known: tuple[Device, ...
         return []
     return [
         Code.DEVICE_OVERRIDDEN.warning(
-            message=f"--device is {given.id}, and the trace is of {traced.id}.",
+            message=f"--device is {given.id}, but the trace is from {traced.id}.",
             action="Leave out --device to use the trace's own.",
         )
     ]

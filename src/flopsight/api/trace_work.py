@@ -12,8 +12,12 @@ from flopsight.core.measures import CAUSAL, PADDED, SEQUENCES, TOKENS, Span
 from flopsight.sources.profiler.profile import Profile
 from flopsight.sources.profiler.served_requests import Requests
 
-_TAKEN_FOR_TRAINING = "The job trains, which the trace does not show. If it does not, give --phase."
-_LAST_LOGITS = "The head runs on each sequence's last token. If it runs on all, give --all-logits."
+_TAKEN_FOR_TRAINING = (
+    "The job is training, though the trace does not show it. If not, give --phase."
+)
+_LAST_LOGITS = (
+    "The output head runs on each sequence's last token. If it runs on all, give --all-logits."
+)
 
 
 def model_work(profile: Profile, options: ReportOptions, num_devices: int) -> ModelWork:
@@ -103,7 +107,9 @@ def _served_work(profile: Profile, options: ReportOptions, num_devices: int) -> 
         counts |= {name: pairs for name in (CAUSAL, PADDED + CAUSAL) if name in counts}
     assumptions = []
     if num_devices > 1 and not options.tp:
-        assumptions.append(f"The {num_devices:,} devices share one copy of the model. Give --tp.")
+        assumptions.append(
+            f"The {num_devices:,} devices share one copy of the model. If not, give --tp."
+        )
     return ModelWork(
         ledger=ledger,
         workload=workload,

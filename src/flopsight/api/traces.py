@@ -72,8 +72,8 @@ def _with_given_steps(profile: Profile, given: int) -> Profile:
         agrees_with(basis.periods) or agrees_with(found / max(1, round(found / steps)))
     ):
         mismatch = Code.STEPS_INFERRED.warning(
-            message=f"--steps is {given:,}, and the trace seems to hold "
-            f"{figures(found / basis.share_of_steps)}. The step time is by --steps.",
+            message=f"--steps is {given:,}, but the trace seems to hold "
+            f"{figures(found / basis.share_of_steps)}. The step time follows --steps.",
             action="Correct --steps, or leave it out.",
         )
         findings.append(mismatch)
@@ -99,7 +99,7 @@ def _count_devices(profile: Profile, options: ReportOptions) -> int:
     if least > profile.world_size and is_batch_given:
         raise InputError(
             f"the profile has {plural(profile.world_size, 'device')} of a job with {least:,} or "
-            "more, and does not say how many. Give --num-devices."
+            "more, but does not give the total. Give --num-devices."
         )
     return max(profile.world_size, options.tp or 0)
 
@@ -126,7 +126,10 @@ def score_profile(
     )
     if is_decode(profile, run.model.phase):
         return _with_bandwidth(run, profile, work, options)
-    message = "{option} is for the bytes of decode, and the trace is not of that. Leave it out."
+    message = (
+        "{option} applies only to the memory traffic of decode, and the trace does not show "
+        "decode. Leave it out."
+    )
     refuse_options(options.given, MemoryKeywords.__annotations__, message)
     return run
 

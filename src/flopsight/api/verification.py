@@ -46,8 +46,9 @@ def compare(
         return lines, []
     gaps = f" The trace leaves out {'; '.join(traced.gaps)}." if traced.gaps else ""
     finding = Code.VERIFY_MISMATCH.warning(
-        message=f"The reader and the tracer differ in: {', '.join(differing)}. The installed "
-        f"transformers builds something other than the config describes, or one is wrong.{gaps}",
+        message="The count from the config and the traced count differ in: "
+        f"{', '.join(differing)}. The installed transformers builds something other than the "
+        f"config describes, or one count is wrong.{gaps}",
         action="For the model that you run, pass the module itself to flopsight.flops or Meter.",
     )
     return lines, [finding]

@@ -147,7 +147,8 @@ def _describe_server(first: servers.ServerReading, server: str) -> ServingBasis:
         )
     if first.lumpy:
         assumptions.append(
-            "It counts tokens only as requests end, so watch it for many requests' time."
+            "The server counts tokens only as requests end, so watch it long enough for many to "
+            "finish."
         )
     return ServingBasis(
         engine=first.engine,
@@ -201,7 +202,9 @@ class _ServerWatcher:
                         break
                     continue
                 if self._is_another_server(reading):
-                    changed = "The server has another model or more engines, so the watch ended."
+                    changed = (
+                        "The server now has a different model or more engines, so the watch ended."
+                    )
                     self.record.warn_once(Code.SERVER_CHANGED, changed, "Watch it again.")
                     break
                 self._add_reading(reading)
@@ -231,7 +234,7 @@ class _ServerWatcher:
         elif line := self._differ.since(reading, now_s, now_s - self._last_answer_s):
             self.record.add(line)
             if self._differ.restarts:
-                self.record.warn_once(Code.SERVER_RESTARTED, "The server's counters began again.")
+                self.record.warn_once(Code.SERVER_RESTARTED, "The server's counters were reset.")
             if self._on_poll:
                 stretch = read_stretch(self._basis, line)
                 self._on_poll(timeline_point(self._basis, [stretch], self._convention))
@@ -253,7 +256,10 @@ class _WatchRecord:
         self._writer = RecordWriter(lambda: place, self.log, self._on_write_error)
 
     def _on_write_error(self, error: Exception) -> None:
-        action = "Free some space, or choose another --out. This report has the whole time."
+        action = (
+            "Free some disk space, or choose another --out. This report still covers the whole "
+            "time."
+        )
         self.warn_once(Code.RECORD_FAILED, f"The record is cut short: {error}.", action)
 
     def add(self, line: RecordLine) -> None:
@@ -262,7 +268,9 @@ class _WatchRecord:
             self._writer.write(line)
 
     def warn_once(self, code: Code, message: str, action: str = "") -> None:
-        action = action or "Look at the server's log. The figures are of the time that was seen."
+        action = action or (
+            "Look at the server's log. The figures cover only the time that was observed."
+        )
         if all(finding.code != code for finding in self.log.findings):
             self.add(FindingLine(finding=code.warning(message, action)))
 

@@ -67,14 +67,14 @@ class WorkloadOptions(NamedTuple):
         """`batch` repeats the sequences. There are none if nothing gives a length."""
         workload = self._without_sequences()
         if self.target_len and not is_encoder_decoder:
-            raise InputError("the model is no encoder-decoder. Leave out --target-len.")
+            raise InputError("the model is not an encoder-decoder. Leave out --target-len.")
         if self.context and workload.phase == "train":
             raise InputError(
-                "--context is a cache, which training has none of. Use --seq-len, or --phase "
-                "prefill or decode."
+                "--context is the length of a KV cache, which training does not have. Use "
+                "--seq-len, or --phase prefill or decode."
             )
         if self.packed and not self.lengths:
-            raise InputError("--packed needs --lengths, the sequences in the packs.")
+            raise InputError("--packed needs --lengths, the lengths of the packed sequences.")
         if workload.phase == "decode":
             return replace(workload, spans=self._decode_spans(is_encoder_decoder, batch))
 
@@ -134,19 +134,21 @@ class WorkloadOptions(NamedTuple):
             raise InputError("--context must be greater than zero, not 0.")
         if self.packed or self.target_len or (lengths and context):
             raise InputError(
-                "decode takes --context, or --lengths for unlike contexts, and neither --packed "
-                "nor --target-len."
+                "decode takes --context, or --lengths for contexts of different lengths. It does "
+                "not take --packed or --target-len."
             )
         source_len = 0
         if is_encoder_decoder:
             if not (seq_len and (context or lengths)):
                 raise InputError(
                     "an encoder-decoder's decode needs --seq-len, the source's length, and "
-                    "--context, the target's so far."
+                    "--context, the target's length so far."
                 )
             source_len = seq_len
         elif seq_len and (lengths or context not in (None, seq_len)):
-            raise InputError("decode makes one token a sequence. Give --context without --seq-len.")
+            raise InputError(
+                "decode generates one token per sequence. Give --context without --seq-len."
+            )
         if not lengths and (keys := context or seq_len):
             lengths = [(keys, 1)]
         spans: Counter[Span] = Counter()

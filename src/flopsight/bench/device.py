@@ -46,7 +46,7 @@ def select_device(name: str | None) -> "BenchRig":
             "cuda:N or cpu."
         )
     if match[1] and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise InputError(f"every rank would take {word}. Leave out --device.")
+        raise InputError(f"every rank would use {word}. Leave out --device.")
     count = torch.cuda.device_count()
     index = int(match[1] or os.environ.get("LOCAL_RANK", 0))
     if index >= count:

@@ -110,7 +110,7 @@ def _load(name: str, device: torch.device) -> tuple[Any, Any]:
         is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_encoder = is_masked_lm and not getattr(config, "is_decoder", False)
         if is_encoder or getattr(config, "is_encoder_decoder", False):
-            raise InputError(f"{name} is no causal language model, so it has no perplexity.")
+            raise InputError(f"{name} is not a causal language model, so it has no perplexity.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, trust_remote_code=False, **dtype_keyword("auto")
@@ -177,7 +177,7 @@ def _compare(model: Any, rows: Iterator[list[int]], recipe: str, rig: BenchRig) 
         agreements += int((top_tokens[0] == top_tokens[1]).sum())
     baseline, fp8 = torch.cat(losses[False]), torch.cat(losses[True])
     if not (baseline.isfinite().all() and fp8.isfinite().all()):
-        raise InputError("the model's scores are not finite on this text. Check its weights.")
+        raise InputError("the model's logits are not finite on this text. Check its weights.")
     change = float((fp8 - baseline).mean())
     margin = _Z_95 * float((fp8 - baseline).std()) / math.sqrt(len(baseline))
     return Fp8Accuracy(

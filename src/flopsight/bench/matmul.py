@@ -56,10 +56,10 @@ def measure(session: BenchSession, dtype: str) -> MatmulRate:
         burst = max(_burst_rate(session, matmuls, shape) for shape in burst_shapes)
         shape = group.gather(_best_sustained_shape(session, matmuls, shapes))[0]
         error = matmuls.error(shape)
-        wrong = None if error <= _TOLERANCE[dtype] else f"the product is off by {error:.2g}"
+        wrong = None if error <= _TOLERANCE[dtype] else f"the matmul's result is off by {error:.2g}"
         if reason := session.objection(wrong):
             return MatmulRate(dtype=dtype, status="wrong", reason=reason, shape=shape[:3])
-        session.tell(f"{dtype}: holding {shape.m} × {shape.n} × {shape.k}")
+        session.tell(f"{dtype}: timing {shape.m} × {shape.n} × {shape.k}")
         sustained, best_slice = session.hold(dtype, matmuls.matmul(shape), shape.flops)
     return MatmulRate(
         dtype=dtype,

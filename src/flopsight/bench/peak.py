@@ -32,7 +32,7 @@ def resolve_peak(
     if device is None:
         if given is None:
             raise InputError(
-                "no device. Give --device (h100, say, or local for this machine's) or "
+                "no device was given. Give --device (such as h100, or local for this machine's) or "
                 "--peak-tflops."
             )
         return peaks.user_peak(given, None, None, precision)

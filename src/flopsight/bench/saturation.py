@@ -132,7 +132,7 @@ def saturate(
     result = replace(task, stopped=stopped, curve=tuple(sweep.curve))
     if batch is None:
         return result
-    session.tell(f"{task.name}: holding batch {batch:,}")
+    session.tell(f"{task.name}: timing batch {batch:,}")
     with rig.precision(task.dtype):
         window, _ = session.hold(task.name, sweep.step(batch), batch, settle=rig.is_gpu)
     tokens_per_s = window.rate * task.seq_len if task.seq_len else None

@@ -168,7 +168,9 @@ def _zip_members(archive: zipfile.ZipFile, name: str) -> Iterator[_Member]:
             try:
                 file = archive.open(entry)
             except NotImplementedError:
-                raise InputError(f"{name} has a rare compression. Unpack it first.") from None
+                raise InputError(
+                    f"{name} uses an unsupported compression method. Unpack it first."
+                ) from None
             with closing(file):
                 yield from pieces_of(file)
 

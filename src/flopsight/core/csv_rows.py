@@ -60,7 +60,7 @@ def read_rows(
             if any(cells[len(names) :]):
                 raise InputError(
                     f"{source}, line {line}: more cells than the header has columns. Put quotes "
-                    "round a cell that holds the separator."
+                    "around a cell that holds the separator."
                 )
             if any(cells):
                 yield line, cells

@@ -93,7 +93,7 @@ def open_unpacked(path: Path, *, keep_archive: bool) -> Iterator[tuple[bytes, io
                 file = stream_of(stack.enter_context(closing(_unpack(file, form, name))))
     except OSError as error:
         raise cannot_read(path, error) from None
-    raise InputError(f"{name} is packed over {_MOST_LAYERS} times. Unpack it first.")
+    raise InputError(f"{name} has more than {_MOST_LAYERS} layers of compression. Unpack it first.")
 
 
 def read_head(path: Path, size: int) -> bytes:

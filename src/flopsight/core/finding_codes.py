@@ -58,9 +58,10 @@ class Code(str, Enum):
     BELOW_EXPECTED = (
         "below-expected",
         Topic.FIGURE,
-        "Below what the [planner expects](calc.md#verdicts), with the likely causes",
+        "The MFU is below what the [planner expects](reports.md#verdicts); the message gives the "
+        "likely causes",
     )
-    ABOVE_EXPECTED = ("above-expected", Topic.FIGURE, "Above what the planner expects")
+    ABOVE_EXPECTED = ("above-expected", Topic.FIGURE, "The MFU is above what the planner expects")
     FASTER_LAYOUT = (
         "faster-layout",
         Topic.FIGURE,
@@ -71,30 +72,56 @@ class Code(str, Enum):
         Topic.DEVICE,
         "A plan cannot say what fits, since the device's memory is not known",
     )
-    ABOVE_BAND = ("above-band", Topic.FIGURE, "Above the [published band](calc.md#published-bands)")
-    BELOW_BAND = ("below-band", Topic.FIGURE, "Below the [published band](calc.md#published-bands)")
+    ABOVE_BAND = (
+        "above-band",
+        Topic.FIGURE,
+        "The MFU is above the [published band](reports.md#published-bands)",
+    )
+    BELOW_BAND = (
+        "below-band",
+        Topic.FIGURE,
+        "The MFU is below the [published band](reports.md#published-bands)",
+    )
     ABOVE_PEERS = (
         "above-peers",
         Topic.FIGURE,
-        "An MoE or a long context is above its [published peers](peers.md)",
+        "A mixture-of-experts or long-context run has a higher MFU than its [published "
+        "peers](reports.md#published-peers)",
     )
     BELOW_PEERS = (
         "below-peers",
         Topic.FIGURE,
-        "An MoE or a long context is below its [published peers](peers.md)",
+        "A mixture-of-experts or long-context run has a lower MFU than its [published "
+        "peers](reports.md#published-peers)",
     )
-    IMPLAUSIBLY_LOW = ("implausibly-low", Topic.FIGURE, "So low that a unit is probably wrong")
-    NO_HFU = ("no-hfu", Topic.FIGURE, "Selective recompute, with attention's size unknown")
+    IMPLAUSIBLY_LOW = (
+        "implausibly-low",
+        Topic.FIGURE,
+        "The MFU is so low that an input probably has the wrong unit",
+    )
+    NO_HFU = (
+        "no-hfu",
+        Topic.FIGURE,
+        "There is no HFU, since selective recompute repeats attention, whose size is not known",
+    )
 
-    CLAIM_MATCHES = ("claim-matches", Topic.CLAIM, "The claim agrees")
-    CLAIM_CONVENTION = ("claim-convention", Topic.CLAIM, "The claim fits another convention")
+    CLAIM_MATCHES = ("claim-matches", Topic.CLAIM, "The claimed MFU agrees with the computed one")
+    CLAIM_CONVENTION = (
+        "claim-convention",
+        Topic.CLAIM,
+        "The claimed MFU matches a different FLOP convention",
+    )
     SPARSE_PEAK = (
         "sparse-peak",
         Topic.CLAIM,
-        "A claim or a log divides by the sparse peak, or `--peak-tflops` is one",
+        "A claim or a log divides by the 2:4-sparse peak, or `--peak-tflops` is a sparse peak",
     )
     HFU_AS_MFU = ("hfu-as-mfu", Topic.CLAIM, "A claim or a log counts recomputed work")
-    TOTAL_VS_ACTIVE = ("total-vs-active", Topic.CLAIM, "A claim or a log charges every expert")
+    TOTAL_VS_ACTIVE = (
+        "total-vs-active",
+        Topic.CLAIM,
+        "A claim or a log counts every expert, not just the active ones",
+    )
     CLAIM_16BIT_PEAK = (
         "claim-16bit-peak",
         Topic.CLAIM,
@@ -110,22 +137,30 @@ class Code(str, Enum):
         Topic.CLAIM,
         "The claim takes its work from one number of devices, and its peak from another",
     )
-    CLAIM_UNEXPLAINED = ("claim-unexplained", Topic.CLAIM, "The claim fits nothing known")
+    CLAIM_UNEXPLAINED = (
+        "claim-unexplained",
+        Topic.CLAIM,
+        "No known convention, peak or accounting error gives the claimed MFU",
+    )
 
     SM_COUNT_MISMATCH = (
         "sm-count-mismatch",
         Topic.DEVICE,
-        "The card has other SMs than its catalogue entry",
+        "The card has a different number of SMs from its catalogue entry",
     )
     UNVERIFIED_PEAK = ("unverified-peak", Topic.DEVICE, "No source confirms this peak")
-    DEVICE_NOTE = ("device-note", Topic.DEVICE, "What counts as one device of this part")
+    DEVICE_NOTE = (
+        "device-note",
+        Topic.DEVICE,
+        "Explains what counts as one device on this hardware",
+    )
 
     COUNT_HAS_GAPS = ("count-has-gaps", Topic.COUNT, "Some work is not counted; `gaps` names it")
     COUNT_ESTIMATED = (
         "count-estimated",
         Topic.COUNT,
-        "A trace bounds the work, or a sample of a live job's steps estimates it, so it [has a "
-        "range](live-count.md#how-far-to-trust-it)",
+        "The FLOP count [is a range](live-count.md#how-far-to-trust-it), since a trace only bounds "
+        "it, or it is estimated from a sample of a live job's steps",
     )
     OUTSIDE_ENGINE = (
         "outside-engine",
@@ -135,53 +170,78 @@ class Code(str, Enum):
     OUTSIDE_WAIT = (
         "outside-wait",
         Topic.COUNT,
-        "The process sleeps before its steps, as it does for an engine outside it",
+        "The process sleeps before its steps, as it does when it waits for an external rollout "
+        "engine",
     )
-    NO_SEQ_LEN = ("no-seq-len", Topic.COUNT, "With no length, the figure is by `6nd`")
-    SEQ_LEN_ASSUMED = ("seq-len-assumed", Topic.COUNT, "`flops` chose the length")
+    NO_SEQ_LEN = (
+        "no-seq-len",
+        Topic.COUNT,
+        "The sequence length is not known, so the count uses the `6nd` convention",
+    )
+    SEQ_LEN_ASSUMED = (
+        "seq-len-assumed",
+        Topic.COUNT,
+        "No sequence length was given, so `flopsight flops` assumed one",
+    )
     MEDIA_SIZES = (
         "media-sizes",
         Topic.COUNT,
-        "The sizes at which an image, a video or a sound was counted, and what was assumed",
+        "States the image, video or audio sizes that were counted, and which were assumed",
     )
-    PAST_MAX_LENGTH = ("past-max-length", Topic.COUNT, "The length is over the config's limit")
-    CONFIG_DEFAULTS = ("config-defaults", Topic.COUNT, "The config omits main sizes")
+    PAST_MAX_LENGTH = (
+        "past-max-length",
+        Topic.COUNT,
+        "The sequence is longer than the config's limit",
+    )
+    CONFIG_DEFAULTS = (
+        "config-defaults",
+        Topic.COUNT,
+        "The config omits important sizes, so defaults were used",
+    )
     REMOTE_CODE_IGNORED = (
         "remote-code-ignored",
         Topic.COUNT,
-        "The config names code of its own; the standard architecture is counted",
+        "The config names custom code, which is not run; the standard architecture is counted",
     )
-    MTP_NOT_COUNTED = ("mtp-not-counted", Topic.COUNT, "The config declares multi-token prediction")
-    SCAN_COUNTED = ("scan-counted", Topic.COUNT, "How a scan is counted")
+    MTP_NOT_COUNTED = (
+        "mtp-not-counted",
+        Topic.COUNT,
+        "The config declares multi-token prediction, which is not counted",
+    )
+    SCAN_COUNTED = ("scan-counted", Topic.COUNT, "Explains how a state-space scan is counted")
     COUNTED_AT_ONE_SIZE = (
         "counted-at-one-size",
         Topic.COUNT,
-        "Some traced products hold exactly only at the traced size",
+        "The count of some traced matmuls is exact only at the traced size",
     )
     HFU_UPPER_BOUND = (
         "hfu-upper-bound",
         Topic.COUNT,
-        "A checkpoint keeps some results, and HFU counts them as recomputed",
+        "Activation checkpointing keeps some results, but HFU counts them as recomputed",
     )
-    VERIFY_MISMATCH = ("verify-mismatch", Topic.COUNT, "The reader and the tracer differ")
+    VERIFY_MISMATCH = (
+        "verify-mismatch",
+        Topic.COUNT,
+        "The count from the config and the traced count differ",
+    )
 
     DATA_WAIT = ("data-wait", Topic.RUN, "Over 5% of a steady step is spent waiting for data")
     PADDING = ("padding", Topic.RUN, "Over 10% of positions are padding")
     SLOWDOWN = ("slowdown", Topic.RUN, "From some step on, the same work takes over 10% longer")
-    STALL = ("stall", Topic.RUN, "Pauses that nothing explains take over 5% of the time")
-    FEW_STEPS = ("few-steps", Topic.RUN, "Under five steady steps")
+    STALL = ("stall", Topic.RUN, "Unexplained pauses take over 5% of the time")
+    FEW_STEPS = ("few-steps", Topic.RUN, "There are fewer than five steady steps")
     NO_WORK = ("no-work", Topic.RUN, "There is no MFU, since no work was counted")
     NO_MODEL = ("no-model", Topic.RUN, "There is no MFU, since the model is not known")
     NO_PEAK = ("no-peak", Topic.RUN, "There is no MFU, since the device's peak is not known")
     JOB_CHANGED = (
         "job-changed",
         Topic.RUN,
-        "A resumed run, or a log midway, changed its model, precision or devices",
+        "The model, precision or devices changed when a run resumed, or midway through a log",
     )
     SEQ_LEN_UNUSED = (
         "seq-len-unused",
         Topic.RUN,
-        "`--seq-len` was given, and the record's own lengths are counted",
+        "`--seq-len` is ignored, since the record has its own sequence lengths",
     )
     LATEST_RUN = ("latest-run", Topic.RUN, "The folder, or the log, holds other runs too")
     UNFINISHED = ("unfinished", Topic.RUN, "The job is running, or was killed")
@@ -192,14 +252,18 @@ class Code(str, Enum):
     RANKS_DIFFER = (
         "ranks-differ",
         Topic.RANKS,
-        "The ranks hold unlike models, and no pipeline is known",
+        "The ranks hold models of different sizes, and no pipeline layout is known",
     )
     SAME_BATCH = (
         "same-batch",
         Topic.RANKS,
         "Ranks that count as data-parallel began with the same batch",
     )
-    MIXED_DEVICES = ("mixed-devices", Topic.RANKS, "The peak is the mean of unlike devices")
+    MIXED_DEVICES = (
+        "mixed-devices",
+        Topic.RANKS,
+        "The ranks run on different devices, so the peak is their mean",
+    )
     LAYOUT_UNKNOWN = (
         "layout-unknown",
         Topic.RANKS,
@@ -208,21 +272,21 @@ class Code(str, Enum):
     LAYOUT_UNREAD = (
         "layout-unread",
         Topic.RANKS,
-        "The degrees of parallelism do not divide the ranks",
+        "The degrees of parallelism do not divide the number of ranks",
     )
     SHARD_SCALED = (
         "shard-scaled",
         Topic.RANKS,
-        "The count is the sum of hand-made slices, so a layer that is whole on every rank "
-        "counts once for each",
+        "The model is sharded by hand and the count is the sum of the shards, so a replicated "
+        "layer counts once per rank",
     )
 
     LAUNCH_BOUND = ("launch-bound", Topic.FIXES, "The device waits for the host to launch kernels")
     IDLE_GAP = (
         "idle-gap",
         Topic.FIXES,
-        "The device waits in a few long gaps for one thing on the host. As `info`, such a gap was "
-        "left out at the window's edge",
+        "The device is idle in a few long gaps while it waits for one thing on the host. At `info` "
+        "severity, such a gap at the start or end of the trace was left out",
     )
     HOST_SYNC = ("host-sync", Topic.FIXES, "The host waits for the device, and then falls behind")
     KERNEL_GAPS = (
@@ -230,21 +294,21 @@ class Code(str, Enum):
         Topic.FIXES,
         "There are gaps between kernels that were launched in time",
     )
-    PIPELINE_BUBBLE = ("pipeline-bubble", Topic.FIXES, "Stages wait for their neighbours")
+    PIPELINE_BUBBLE = ("pipeline-bubble", Topic.FIXES, "Pipeline stages wait for their neighbours")
     EXPOSED_COMMUNICATION = (
         "exposed-communication",
         Topic.FIXES,
-        "Transfers are not hidden by compute",
+        "Communication does not overlap with compute",
     )
     SLOW_COLLECTIVE = (
         "slow-collective",
         Topic.FIXES,
-        "Large transfers that compute does not hide run far below what the link can carry",
+        "Large transfers that do not overlap with compute run far below the link's bandwidth",
     )
     UNEVEN_RANKS = (
         "uneven-ranks",
         Topic.FIXES,
-        "Ranks take turns to be late, for over 10% of the time",
+        "Different ranks are late at different times, which costs over 10% of the time",
     )
     UNFUSED_ATTENTION = (
         "unfused-attention",
@@ -255,12 +319,13 @@ class Code(str, Enum):
     MISALIGNED_MATMUL = (
         "misaligned-matmul",
         Topic.FIXES,
-        "Matmuls are slow at a size that tensor cores cannot load in whole rows",
+        "Matmuls are slow, since one of their sizes is not aligned for the tensor cores",
     )
     DECODE_BANDWIDTH = (
         "decode-bandwidth",
         Topic.FIXES,
-        "Decode's kernels read memory far below its bandwidth, or their bytes are not known",
+        "Decode's kernels read memory far below its bandwidth, or their memory traffic is not "
+        "known",
     )
     COSTLY_KERNELS = (
         "costly-kernels",
@@ -268,12 +333,12 @@ class Code(str, Enum):
         "A few kernels whose FLOPs are not known take much of the time",
     )
     MEMORY_BOUND = ("memory-bound", Topic.FIXES, "Time goes to kernels that only move memory")
-    COPIES = ("copies", Topic.FIXES, "Time goes to copies that no compute hides")
+    COPIES = ("copies", Topic.FIXES, "Time goes to copies that do not overlap with compute")
     RECOMPUTE = ("recompute", Topic.FIXES, "Time goes to activation checkpointing")
     GENERATION_TIME = (
         "generation-time",
         Topic.FIXES,
-        "Time goes to generation inside training, beyond its arithmetic",
+        "Generation inside training takes more time than its FLOPs need",
     )
     OPTIMIZER_MATMULS = (
         "optimizer-matmuls",
@@ -282,7 +347,7 @@ class Code(str, Enum):
     )
     SLOW_MATMUL = ("slow-matmul", Topic.FIXES, "Matmul kernels run below the ceiling")
     SLOW_ATTENTION = ("slow-attention", Topic.FIXES, "Attention kernels run below the ceiling")
-    CHECKPOINT_TIME = ("checkpoint-time", Topic.FIXES, "Time goes to checkpoints")
+    CHECKPOINT_TIME = ("checkpoint-time", Topic.FIXES, "Time goes to saving checkpoints")
     EVALUATION_TIME = ("evaluation-time", Topic.FIXES, "Time goes to evaluation")
     RESTART_TIME = ("restart-time", Topic.FIXES, "Time goes to the gaps between restarts")
     BETWEEN_STEPS = (
@@ -294,42 +359,50 @@ class Code(str, Enum):
     LOW_COVERAGE = (
         "low-coverage",
         Topic.TRACES,
-        "The trace does not give the work to within 5%",
+        "The trace does not give the FLOP count to within 5%",
     )
     DTYPE_ASSUMED = (
         "dtype-assumed",
         Topic.TRACES,
-        "Neither shapes nor names show the matmuls' dtype",
+        "Neither recorded shapes nor kernel names show the matmuls' dtype, so it is assumed",
     )
     FP32_MATMULS = (
         "fp32-matmuls",
         Topic.TRACES,
-        "Much of the time goes to matmuls off the tensor cores",
+        "Much of the time goes to matmuls that do not use the tensor cores",
     )
     GRAPHS_MATCHED = (
         "graphs-matched",
         Topic.TRACES,
-        "A graph is matched to its capture by the order of its kernels alone",
+        "A replayed CUDA graph is matched to its capture only by the order of its kernels",
     )
     STEPS_INFERRED = (
         "steps-inferred",
         Topic.TRACES,
-        "The number of steps comes from the period of the device's kernels, or disagrees with it",
+        "The number of steps is inferred from how often the kernels repeat, or disagrees with that",
     )
-    COUNT_MISMATCH = ("count-mismatch", Topic.TRACES, "The trace's count and the model's disagree")
+    COUNT_MISMATCH = (
+        "count-mismatch",
+        Topic.TRACES,
+        "The trace's FLOP count disagrees with the model's",
+    )
     KERNELS_ABOVE_PEAK = (
         "kernels-above-peak",
         Topic.TRACES,
-        "The work does not fit in its kernels' time, so the count or the peak is wrong",
+        "Kernels appear to run faster than the peak, so the count or the peak is wrong",
     )
     TRACE_DAMAGED = ("trace-damaged", Topic.TRACES, "A part of a trace could not be read")
     TRACE_UNREAD = ("trace-unread", Topic.TRACES, "A whole trace could not be read")
     DEVICE_INFERRED = (
         "device-inferred",
         Topic.TRACES,
-        "The device was known by its sizes, not by its name",
+        "The device was identified by its specifications, not by its name",
     )
-    DEVICE_OVERRIDDEN = ("device-overridden", Topic.TRACES, "`--device` is not the trace's own")
+    DEVICE_OVERRIDDEN = (
+        "device-overridden",
+        Topic.TRACES,
+        "`--device` differs from the device in the trace",
+    )
     CEILING_EXCEEDED = (
         "ceiling-exceeded",
         Topic.TRACES,
@@ -339,7 +412,7 @@ class Code(str, Enum):
     SEVERAL_DEVICES = (
         "several-devices",
         Topic.TRACES,
-        "A rank's kernels on a further device are left out, or ranks share a device",
+        "A rank's kernels on an additional device are left out, or ranks share a device",
     )
     RANKS_UNTRACED = ("ranks-untraced", Topic.TRACES, "Some ranks left no trace")
     TRACES_POOLED = (
@@ -351,21 +424,33 @@ class Code(str, Enum):
     REPORTED_EXPLAINED = (
         "reported-explained",
         Topic.LOGS,
-        "A known rule and peak give the log's own figure",
+        "A known FLOP formula and peak reproduce the log's own figure",
     )
     REPORTED_UNEXPLAINED = (
         "reported-unexplained",
         Topic.LOGS,
-        "No known rule and peak give the log's own figure",
+        "No known FLOP formula and peak reproduce the log's own figure",
     )
-    REPORTED_PEAK = ("reported-peak", Topic.LOGS, "The log divides by another peak than this job's")
+    REPORTED_PEAK = (
+        "reported-peak",
+        Topic.LOGS,
+        "The log's MFU uses a different peak from this job's",
+    )
     REPORTED_VOCABULARY = (
         "reported-vocabulary",
         Topic.LOGS,
         "NeMo counted with another model's vocabulary",
     )
-    LOG_OVERRIDDEN = ("log-overridden", Topic.LOGS, "An option says other than the log")
-    LOG_COUNTS_PADDING = ("log-counts-padding", Topic.LOGS, "The framework counts whole rows")
+    LOG_OVERRIDDEN = (
+        "log-overridden",
+        Topic.LOGS,
+        "An option overrides a different value in the log",
+    )
+    LOG_COUNTS_PADDING = (
+        "log-counts-padding",
+        Topic.LOGS,
+        "The framework's token count includes padding",
+    )
     LOG_LORA = ("log-lora", Topic.LOGS, "The log shows [adapters](logs.md#what-a-step-does)")
     LOG_FROZEN = (
         "log-frozen",
@@ -377,92 +462,107 @@ class Code(str, Enum):
         Topic.LOGS,
         "A step is [more than one forward and backward pass](logs.md#what-a-step-does)",
     )
-    LOG_MULTIMODAL = ("log-multimodal", Topic.LOGS, "The log does not show the images or the audio")
+    LOG_MULTIMODAL = (
+        "log-multimodal",
+        Topic.LOGS,
+        "The model has a vision or audio tower, whose inputs the log does not show",
+    )
     LOG_LABELS_ONLY = ("log-labels-only", Topic.LOGS, "The log's rate leaves out masked prompts")
-    LOG_PRECISION = ("log-precision", Topic.LOGS, "The log leaves the matmuls' precision open")
+    LOG_PRECISION = ("log-precision", Topic.LOGS, "The log does not settle the matmuls' precision")
     LOG_MISREAD = (
         "log-misread",
         Topic.LOGS,
         "The model in the log's header does not give the log's own FLOP rate",
     )
     FP32_TRAINING = ("fp32-training", Topic.LOGS, "The job trains in 32 bits")
-    BATCH_GROWS = ("batch-grows", Topic.LOGS, "The steps get much longer, so the batch may grow")
+    BATCH_GROWS = (
+        "batch-grows",
+        Topic.LOGS,
+        "The steps get much longer, so the batch size may have grown",
+    )
     PARTIAL_TIMER = ("partial-timer", Topic.LOGS, "The framework times only a part of each step")
     LOG_DAMAGED = ("log-damaged", Topic.LOGS, "A compressed file is cut off, or JSON is broken")
-    BAR_READ = ("bar-read", Topic.LOGS, "A progress bar alone gave the speed")
-    COLUMNS_READ = ("columns-read", Topic.LOGS, "Which columns of a table gave the speed")
+    BAR_READ = ("bar-read", Topic.LOGS, "The speed comes only from a progress bar")
+    COLUMNS_READ = ("columns-read", Topic.LOGS, "States which columns of a table gave the speed")
     STEP_TIME_INFERRED = (
         "step-time-inferred",
         Topic.LOGS,
-        "The step time is from timestamps, since the log has no batch",
+        "The step time comes from timestamps, since the log has no batch size",
     )
     PAUSES_IN_STEPS = (
         "pauses-in-steps",
         Topic.LOGS,
-        "Most lines follow a checkpoint or an evaluation",
+        "Most log lines follow a checkpoint or an evaluation, so step times may include them",
     )
     WHOLE_RUN = ("whole-run", Topic.LOGS, "Only the Trainer's final summary has a speed")
     LINES_LEFT_OUT = (
         "lines-left-out",
         Topic.LOGS,
-        "Slow lines are not steady, and there are no timestamps to account for them",
+        "Slow log lines are left out of the steady steps, and there are no timestamps to account "
+        "for them",
     )
     CLOCK_MISMATCH = (
         "clock-mismatch",
         Topic.LOGS,
-        "The timestamps leave less time than the steps took",
+        "The timestamps span less time than the logged step times add up to",
     )
 
     COUNTER_MISMATCH = (
         "counter-mismatch",
         Topic.COUNTERS,
-        "An MFU is [far over the counters](counters.md#the-rules)",
+        "An MFU is [far above what the hardware counters show](counters.md#the-rules)",
     )
-    COUNTERS_HIGHER = ("counters-higher", Topic.COUNTERS, "An MFU is far under the counters")
+    COUNTERS_HIGHER = (
+        "counters-higher",
+        Topic.COUNTERS,
+        "An MFU is far below what the hardware counters show",
+    )
     BUSY_NOT_COMPUTING = (
         "busy-not-computing",
         Topic.COUNTERS,
-        "Kernels always run, and the tensor cores hardly do",
+        "Kernels run nonstop, but the tensor cores are nearly idle",
     )
     THROTTLED = (
         "throttled",
         Topic.COUNTERS,
-        "Power, heat or the hardware holds a device's clock down",
+        "A device's clock is throttled by power, heat or a hardware slowdown",
     )
     COUNTERS_OTHER_DEVICE = (
         "counters-other-device",
         Topic.COUNTERS,
-        "The counters are of another kind of GPU than the job",
+        "The counters are from a different kind of GPU than the job's",
     )
     SEVERAL_JOBS = (
         "several-jobs",
         Topic.COUNTERS,
-        "The counters have several jobs, and none was chosen",
+        "The counters cover several jobs, and none was chosen",
     )
     COUNTER_OVER_ONE = (
         "counter-over-one",
         Topic.COUNTERS,
-        "A share was over 100%, and is taken as that",
+        "An activity reading was over 100%, and is taken as 100%",
     )
     IDLE_LEFT_OUT = (
         "idle-left-out",
         Topic.COUNTERS,
-        "A dump has idle GPUs, or idle time [around the job](counters.md#the-jobs-samples)",
+        "Idle GPUs, or idle time [around the job](counters.md#the-jobs-samples), are left out of a "
+        "counter dump",
     )
     OTHER_WORK_LEFT_OUT = (
         "other-work-left-out",
         Topic.COUNTERS,
-        "A dump has work that is [not taken for the job's](counters.md#the-jobs-samples)",
+        "Work that [does not seem to be the job's](counters.md#the-jobs-samples) is left out of a "
+        "counter dump",
     )
     GPUS_INFERRED = (
         "gpus-inferred",
         Topic.COUNTERS,
-        "The number of a dump's GPUs is [inferred](counters.md#the-number-of-gpus)",
+        "The number of GPUs in a counter dump is [inferred](counters.md#the-number-of-gpus)",
     )
     GPUS_UNNAMED = (
         "gpus-unnamed",
         Topic.COUNTERS,
-        "A dump does not show how many GPUs its readings are of",
+        "A counter dump does not show how many GPUs it covers",
     )
     NO_OFU = ("no-ofu", Topic.COUNTERS, "A field that OFU needs is missing")
     OFU_UNVALIDATED = (
@@ -473,10 +573,14 @@ class Code(str, Enum):
     NO_POWER_FIT = (
         "no-power-fit",
         Topic.COUNTERS,
-        "A table has too few rows, or too narrow a range, for a fit",
+        "A table has too few rows, or too narrow a range of MFU, to fit power against MFU",
     )
-    IDLE_ALLOCATION = ("idle-allocation", Topic.COUNTERS, "A job holds GPUs and does not use them")
-    PARTIAL_DATA = ("partial-data", Topic.COUNTERS, "Samples do not cover the range")
+    IDLE_ALLOCATION = (
+        "idle-allocation",
+        Topic.COUNTERS,
+        "A job has GPUs allocated and does not use them",
+    )
+    PARTIAL_DATA = ("partial-data", Topic.COUNTERS, "The samples do not cover the whole time range")
     NO_JOBS = ("no-jobs", Topic.COUNTERS, "No GPU has the label that names a job")
     MFU_UNMATCHED = (
         "mfu-unmatched",
@@ -487,37 +591,41 @@ class Code(str, Enum):
     BELOW_CEILING = (
         "below-ceiling",
         Topic.INFERENCE,
-        "Far under [its ceiling](inference.md#verdicts)",
+        "Inference runs far below [its ceiling](inference.md#verdicts)",
     )
     ABOVE_CEILING = (
         "above-ceiling",
         Topic.INFERENCE,
-        "Over [its ceiling](inference.md#verdicts), so an input is wrong",
+        "Inference runs above [its ceiling](inference.md#verdicts), so an input is wrong",
     )
     BATCH_TOO_SMALL = (
         "batch-too-small",
         Topic.INFERENCE,
-        "One sequence says nothing about the device",
+        "A batch of one sequence is too small to judge the device",
     )
-    NO_CEILING = ("no-ceiling", Topic.INFERENCE, "The batch or the bandwidth is not known")
-    IDLE_SERVER = ("idle-server", Topic.INFERENCE, "No token was computed")
+    NO_CEILING = (
+        "no-ceiling",
+        Topic.INFERENCE,
+        "There is no ceiling, since the batch size or the memory bandwidth is not known",
+    )
+    IDLE_SERVER = ("idle-server", Topic.INFERENCE, "The server computed no tokens")
     IDLE_ENGINES = (
         "idle-engines",
         Topic.INFERENCE,
         "Over a fifth of a server's engines have no request",
     )
     SERVER_AWAY = ("server-away", Topic.INFERENCE, "The server did not answer for a time")
-    SERVER_RESTARTED = ("server-restarted", Topic.INFERENCE, "The server's counters began again")
+    SERVER_RESTARTED = ("server-restarted", Topic.INFERENCE, "The server's counters were reset")
     SERVER_CHANGED = (
         "server-changed",
         Topic.INFERENCE,
-        "The server has another model or more engines",
+        "The server now has a different model or more engines",
     )
 
     BELOW_PUBLISHED = (
         "below-published",
         Topic.BENCHMARKS,
-        "Matmuls sustain under 85% of the published rate, or memory moves under 60% of the "
+        "Matmuls sustain under 85% of the published rate, or memory bandwidth is under 60% of the "
         "datasheet's",
     )
     WRONG_PRODUCT = (
@@ -525,15 +633,23 @@ class Code(str, Enum):
         Topic.BENCHMARKS,
         "A matmul's result is wrong, so it has no rate",
     )
-    BADLY_ALIGNED = ("badly-aligned", Topic.BENCHMARKS, "A model's size is no multiple of 16 bytes")
-    DRIFT = ("drift", Topic.BENCHMARKS, "The rate moved by over 3% during its window")
-    NOISY = ("noisy", Topic.BENCHMARKS, "The rate's interval is wider than ±10%")
+    BADLY_ALIGNED = (
+        "badly-aligned",
+        Topic.BENCHMARKS,
+        "One of a model's matmul sizes is not a multiple of 16 bytes",
+    )
+    DRIFT = ("drift", Topic.BENCHMARKS, "The rate changed by over 3% while it was measured")
+    NOISY = ("noisy", Topic.BENCHMARKS, "The rate's 95% interval is wider than ±10%")
     NOT_SATURATED = (
         "not-saturated",
         Topic.BENCHMARKS,
-        "The batch stopped growing before the rate did",
+        "The batch search stopped while the rate was still rising",
     )
-    DOES_NOT_FIT = ("does-not-fit", Topic.BENCHMARKS, "The work needs more memory than there is")
+    DOES_NOT_FIT = (
+        "does-not-fit",
+        Topic.BENCHMARKS,
+        "The workload needs more memory than the device has",
+    )
     INTERRUPTED = ("interrupted", Topic.BENCHMARKS, "The benchmark was stopped")
     NOT_SAVED = ("not-saved", Topic.BENCHMARKS, "The benchmark's file could not be written")
 
@@ -556,38 +672,54 @@ class Code(str, Enum):
     DEVICE_DIFFERS = ("device-differs", Topic.COMPARING, "The two sides run on different devices")
     MODEL_DIFFERS = ("model-differs", Topic.COMPARING, "The two sides have different models")
     BATCH_DIFFERS = ("batch-differs", Topic.COMPARING, "The two sides have different batches")
-    NO_INTERVAL = ("no-interval", Topic.COMPARING, "A side is a single measurement")
-    LOG_INCOMPLETE = ("log-incomplete", Topic.COMPARING, "A log gives a speed, and no MFU")
+    NO_INTERVAL = (
+        "no-interval",
+        Topic.COMPARING,
+        "One side is a single measurement, so its noise is not known",
+    )
+    LOG_INCOMPLETE = ("log-incomplete", Topic.COMPARING, "A log gives a speed, but no MFU")
 
     MODEL_UNREAD = (
         "model-unread",
         Topic.METER,
-        "The model could not be worked out. `report` can add it",
+        "The meter could not count the model. Give it to `flopsight report` later",
     )
     PEAK_UNKNOWN = (
         "peak-unknown",
         Topic.METER,
-        "The device could not be worked out. `report` can add it",
+        "The meter could not identify the device. Give it to `flopsight report` later",
     )
     WORK_UNREAD = ("work-unread", Topic.METER, "A batch could not be read")
     MASK_UNREAD = ("mask-unread", Topic.METER, "A batch's mask could not be read")
-    OPTION_UNREAD = ("option-unread", Topic.METER, "An argument could not be read, and is left out")
+    OPTION_UNREAD = (
+        "option-unread",
+        Topic.METER,
+        "An argument of the meter could not be read, and is ignored",
+    )
     FLOPS_MIXED = ("flops-mixed", Topic.METER, "Some steps gave `flops=` and others did not")
     STEP_IN_PHASE = ("step-in-phase", Topic.METER, "Steps inside a phase were left out")
-    STEP_AFTER_CLOSE = ("step-after-close", Topic.METER, "Steps after the close were left out")
+    STEP_AFTER_CLOSE = (
+        "step-after-close",
+        Topic.METER,
+        "Steps after the meter was closed were left out",
+    )
     PHASE_IN_STEP = (
         "phase-in-step",
         Topic.METER,
-        "A phase comes with every step, so its time stays in the step",
+        "A phase runs in every step, so its time counts as part of the step",
     )
     RECORD_FAILED = ("record-failed", Topic.METER, "The record could not be written")
     RECORD_UNREAD = ("record-unread", Topic.METER, "The record could not be read back")
     RUN_IN_USE = (
         "run-in-use",
         Topic.METER,
-        "Another job had the run that was to be resumed, so a new run began",
+        "Another job was using the run that was to be resumed, so a new run began",
     )
-    NO_OPTIMIZER = ("no-optimizer", Topic.METER, "Each backward pass is taken as a step")
+    NO_OPTIMIZER = (
+        "no-optimizer",
+        Topic.METER,
+        "The job has no torch optimizer, so each backward pass counts as a step",
+    )
     NO_STEPS = ("no-steps", Topic.METER, "No step was found")
     PROFILE_MISSED = ("profile-missed", Topic.METER, "The job was too short to profile")
     PROFILE_FAILED = ("profile-failed", Topic.METER, "The profiler failed")
@@ -596,8 +728,12 @@ class Code(str, Enum):
         Topic.METER,
         "The job's own profiler left too few steps free for `--profile`",
     )
-    SINK_FAILED = ("sink-failed", Topic.METER, "A sink gave an error")
-    TELEMETRY_UNREAD = ("telemetry-unread", Topic.METER, "NVML gave an error")
+    SINK_FAILED = ("sink-failed", Topic.METER, "A metrics sink raised an error")
+    TELEMETRY_UNREAD = (
+        "telemetry-unread",
+        Topic.METER,
+        "NVML gave an error, so the device's clock and power are not recorded",
+    )
     METER_STOPPED = ("meter-stopped", Topic.METER, "The meter switched itself off")
 
 

@@ -286,8 +286,8 @@ class Record:
 def check_layout(world_size: int, tp: int, pp: int, cp: int) -> None:
     if world_size % (tp * pp * cp):
         raise InputError(
-            f"tp {tp} × pp {pp} × cp {cp} does not divide the job's ranks, which are {world_size}. "
-            "For one process that drives several devices, give their number alone."
+            f"tp {tp} × pp {pp} × cp {cp} does not divide the job's number of ranks, {world_size}. "
+            "For one process that drives several devices, give only the number of devices."
         )
 
 

@@ -39,7 +39,9 @@ class Config:
             return
         for other in spellings.split():
             if type(self.data.get(other)) is int and self.data[other] != taken:
-                raise self.error(f"it has {other}, which is not read", f"Rename it to {key}")
+                raise self.error(
+                    f"it has {other}, which flopsight does not read", f"Rename it to {key}"
+                )
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.optional(key, default, least=least)

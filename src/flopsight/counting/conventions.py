@@ -9,8 +9,9 @@ from flopsight.core.literals import Phase, Recompute
 from flopsight.core.measures import FULL, TOKENS
 
 SCAN_NOTE = Code.SCAN_COUNTED.info(
-    message="Scans are counted in recurrent form: one multiply-add for each state element in each "
-    "pass (two passes for Mamba, three for the delta rule). Chunked kernels execute more.",
+    message="State-space scans are counted in recurrent form: one multiply-add for each state "
+    "element in each pass (two passes for Mamba, three for the delta rule). Chunked kernels "
+    "execute more.",
     action="Expect hardware counters to read somewhat above this count.",
 )
 

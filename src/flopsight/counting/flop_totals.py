@@ -26,8 +26,8 @@ Bounds = tuple[float, float | None]
 MOST_UNCERTAINTY = 0.05
 _MOST_NAMED_GAPS = 5
 _NO_SEQ_LEN = Code.NO_SEQ_LEN.warning(
-    message="The sequence length is not known, so attention cannot be counted and the figure is "
-    "by 6nd.",
+    message="The sequence length is not known, so attention cannot be counted and the figure uses "
+    "the `6nd` convention (weights only).",
     action="Give --seq-len, or seq_len= to the meter, for the exact count.",
 )
 _NO_HFU = Code.NO_HFU.info(
@@ -130,7 +130,7 @@ def choose_among(possible: Collection[str], ledger: Ledger, asked: str | None) -
         need = "needs the sequence length. Give --seq-len"
     elif ledger.origin in ("config", "shapes", "log", "traced"):
         choices = ", ".join(shown_conventions(possible))
-        need = f"has no rule for this model and phase. Choose from {choices}"
+        need = f"has no formula for this model and phase. Choose from {choices}"
     elif asked == "palm":
         need = "needs the model's shape. Give --model, or --params, --layers, --heads, --head-dim"
     elif asked == "6nd":

@@ -23,7 +23,7 @@ from flopsight.counting.phases import runs_in_decoder
 # Tensor parallelism keeps a whole copy of these projections on each device.
 _REPLICATED_NAMES = ("_a_proj", "_latent_proj")
 _UNQUANTIZED_GROUPS = ("head", "router")
-_NO_CACHE = "The cache is not counted. Give --model, or --layers, --kv-heads and --head-dim."
+_NO_CACHE = "The KV cache is not counted. Give --model, or --layers, --kv-heads and --head-dim."
 _HEADS_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 _KV_HEADS_KEYS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "n_kv_heads")
 
@@ -94,9 +94,11 @@ def of_size(params: int, active: int, sizes: Mapping[str, int]) -> Footprint:
     if not cached:
         assumptions.append(_NO_CACHE)
     elif "kv_heads" not in sizes:
-        assumptions.append("Every head has keys of its own. Give --kv-heads.")
+        assumptions.append(
+            "Every attention head has its own keys and values. If not, give --kv-heads."
+        )
     if active < params:
-        assumptions.append("All weights are taken for experts. Give --model.")
+        assumptions.append("All weights are expert weights. For the real split, give --model.")
     return Footprint(
         weights=(WeightGroup(group="other", elements=params, visited=active / params),),
         caches=(KvCache(measure=CAUSAL, elements=cached, shards=kv_heads),) if cached else (),

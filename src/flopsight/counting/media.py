@@ -21,7 +21,8 @@ AUDIO_GAP = (
     "with --audio-seconds)"
 )
 DEFAULT_TOWER = Code.CONFIG_DEFAULTS.warning(
-    message="The config does not describe its tower, so transformers' default one was counted.",
+    message="The config does not describe its vision or audio tower, so transformers' default one "
+    "was counted.",
     action="Add the model's vision_config or audio_config to the config.",
 )
 

@@ -58,9 +58,13 @@ def from_shapes(
             "give --experts and --top-k together, with --top-k no more than --experts."
         )
     if head_dim is None and hidden % heads:
-        raise InputError(f"--hidden {hidden} is no multiple of --heads {heads}. Give --head-dim.")
+        raise InputError(
+            f"--hidden {hidden} is not a multiple of --heads {heads}. Give --head-dim."
+        )
     if heads % (kv_heads or heads):
-        raise InputError(f"--heads {heads} is no multiple of --kv-heads {kv_heads}. Correct one.")
+        raise InputError(
+            f"--heads {heads} is not a multiple of --kv-heads {kv_heads}. Correct one."
+        )
     config = Config({"num_hidden_layers": depth}, f"{depth} layers of width {hidden}")
     shape = read_shape(
         config, depth=depth, hidden=hidden, heads=heads, kv_heads=kv_heads, head_dim=head_dim

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _TRACE_LENGTH = 128
 _SERVING_LENGTH = 4096
 _REMOTE_CODE_NOTE = Code.REMOTE_CODE_IGNORED.info(
-    message="The config names code of its own (auto_map), which is never run. The count is of the "
+    message="The config names custom code (auto_map), which is never run. The count is for the "
     "standard architecture for its model_type.",
     action="If that code differs, load the model yourself and pass it to flopsight.flops.",
 )

@@ -84,7 +84,7 @@ class PrometheusServer:
     def __init__(self, url: str, token: str | None, basic: str | None, tenant: str | None) -> None:
         address = parse_address(
             url.strip(),
-            refusal="--prometheus is no URL. Write it like http://localhost:9090, with a "
+            refusal="--prometheus is not a URL. Write it like http://localhost:9090, with a "
             "password's special characters percent-encoded.",
         )
         address = replace(address, login=address.login or basic)
@@ -104,7 +104,8 @@ class PrometheusServer:
             token=token,
             headers=headers,
             timeout=_TIMEOUT,
-            refusal="the token or the tenant has a character that no header may. Check it.",
+            refusal="the token or the tenant has a character that is not allowed in an HTTP "
+            "header. Check it.",
         )
 
     def close(self) -> None:
@@ -154,7 +155,7 @@ class PrometheusServer:
         elif error:
             remedy = "Check --mfu-metric and --match."
         elif status == httpx.codes.OK:
-            answer = "something that is no reply of Prometheus"
+            answer = "something that is not a Prometheus reply"
         kind = QueryRefused if status in _REFUSED_QUERY_STATUSES else InputError
         return kind(f"{self.shown} answered with {answer}. {remedy}")
 

@@ -220,18 +220,21 @@ def _idle_allocation(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
     if idle_hours < _IDLE_SHARE * hours or max(use.idle_s for use in uses) < _LEAST_IDLE_S:
         return
     message = (
-        f"Its GPUs are held and idle for {idle_hours:,.1f} GPU-hours, "
+        f"Its GPUs are allocated but idle for {idle_hours:,.1f} GPU-hours, "
         f"{percent(idle_hours / hours)} of their time."
     )
     if unused := sum(use.idle_s > _NEARLY_ALL * use.seconds for use in uses):
         message += f" {unused:,} of {len(uses):,} did next to nothing."
-    action = "Ask its owner to give them back, or end idle jobs automatically."
+    action = "Ask its owner to release the GPUs, or end idle jobs automatically."
     yield Code.IDLE_ALLOCATION.warning(message, action)
 
 
 def _partial_data(survey: ClusterCounters, coverage: float) -> Finding:
-    message = f"Samples cover {percent(coverage)} of the range, and the figures are of those alone."
-    action = "Check the retention, and exporters that were down."
+    message = (
+        f"Samples cover {percent(coverage)} of the time range, and the figures describe only that "
+        "part."
+    )
+    action = "Check Prometheus' retention time, and whether any exporter was down."
     if survey.failed_s:
         message += f" The server gave nothing for {duration(survey.failed_s)} of it."
     if survey.errors:
@@ -262,7 +265,7 @@ def _missing_data(
         )
     elif jobs and survey.exported and not any(_exported_mfu(job, survey.exported) for job in jobs):
         yield Code.MFU_UNMATCHED.warning(
-            f"Jobs export an MFU, and none of those series has a GPU's label for --by {terms.by}.",
+            f"Jobs export an MFU, but none of those series has a GPU's label for --by {terms.by}.",
             "Add that label to the jobs' targets in Prometheus' scrape config.",
         )
 
@@ -277,7 +280,7 @@ def _no_ofu(uses: Sequence[GpuUsage], parts: DeviceLookup) -> Finding:
             "gpu_prof_tensor_active_percent and gpu_clock)."
         )
     return Code.NO_OFU.warning(
-        f"There is no OFU for {plural(len({use.gpu for use in uses}), 'GPU')}. A job that has "
-        "none loses only its idle hours here.",
+        f"There is no OFU for {plural(len({use.gpu for use in uses}), 'GPU')}. For a job without "
+        "an OFU, only idle hours count as lost.",
         action,
     )

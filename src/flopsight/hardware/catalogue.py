@@ -91,7 +91,9 @@ def find(name: str, devices: tuple[Device, ...]) -> Device:
         return matches[0]
     if matches:
         options = " or ".join(f"{device.id} ({device.sm_count} units)" for device in matches)
-        raise InputError(f"the driver gives the name {name!r} to several parts. Choose {options}.")
+        raise InputError(
+            f"the driver gives the name {name!r} to several devices. Choose {options}."
+        )
     if mig_slice := mig.parse_name(name):
         return mig.slice_of(find(mig_slice.card, devices), mig_slice)
     if tpu_slice := tpu_slices.parse_name(name):

@@ -115,9 +115,9 @@ def _with_decimal_points(rows: list[DeviceRow], path: Path, may_use_comma: bool)
         is_ambiguous = _AMBIGUOUS.match(cell)
         if is_ambiguous and is_undecided:
             raise InputError(
-                f"{path}, row {row.number}: {column} {cell[:40]!r} is ambiguous, since its mark "
-                "could be a decimal mark or a thousands separator. Write thousands with no "
-                "separator, and decimals with other than three digits."
+                f"{path}, row {row.number}: {column} {cell[:40]!r} is ambiguous, since its comma "
+                "or point could be a decimal mark or a thousands separator. Write thousands with "
+                "no separator, and decimals with other than three digits."
             )
         if uses_comma and (is_ambiguous or _HAS_DECIMAL_COMMA.match(cell)):
             row.cells[column] = cell.replace(".", "").replace(",", ".")

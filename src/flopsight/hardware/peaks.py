@@ -28,9 +28,9 @@ def identify(local: LocalDevice, devices: tuple[Device, ...]) -> tuple[Device, l
         return device, []
     return device, [
         Code.SM_COUNT_MISMATCH.warning(
-            message=f"This {local.name} has {local.sm_count} SMs, and the catalogue's "
-            f"{device.id} has {device.sm_count}. It is probably a partition or another variant, "
-            "so the catalogue's peak is not this card's.",
+            message=f"This {local.name} has {local.sm_count} SMs, but the catalogue's {device.id} "
+            f"has {device.sm_count}. It is probably a partition or another variant, so the "
+            "catalogue's peak is not this card's.",
             action="Give its own peak with --peak-tflops. At the same clock that is "
             f"{local.sm_count / device.sm_count:.3f} of the catalogue's.",
         )

@@ -59,8 +59,8 @@ def parse_name(name: str) -> TpuSlice | None:
         chips, spare_cores = divmod(int(match["size"]), generation.cores_per_chip)
         if spare_cores:
             raise InputError(
-                f"{name!r} is no TPU slice: its number counts cores, and a chip has two. Correct "
-                f"it, or give --device {generation.device} and --num-devices."
+                f"{name!r} is not a TPU slice: its number counts cores, and a chip has two. "
+                f"Correct it, or give --device {generation.device} and --num-devices."
             )
     chips *= int(match["slices"] or 1)
     return TpuSlice(generation.device, chips * generation.devices_per_chip, chips)

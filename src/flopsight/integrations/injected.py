@@ -82,8 +82,8 @@ def _start(start: Callable[[], None], torch: object) -> None:
         start()
     except Exception as error:
         print_diagnostic(
-            f"this process is not metered: {error!r}. Install flopsight for {sys.executable}, "
-            "with torch 2.6 or newer. The job goes on."
+            f"this process is not metered: {error!r}. Install flopsight for {sys.executable}, with "
+            "torch 2.6 or newer. The job continues."
         )
 
 
@@ -107,7 +107,7 @@ def _meter_jax(orders: dict[str, Any], process_started: float, jax: object) -> N
         version = getattr(jax, "__version__", "of no known version")
         print_diagnostic(
             f"JAX {version} is not metered: {error!r}. Install a newer flopsight for "
-            f"{sys.executable}, or give flopsight.Meter the model's config. The job goes on."
+            f"{sys.executable}, or give flopsight.Meter the model's config. The job continues."
         )
 
 

@@ -128,7 +128,9 @@ def run(
     except ValueError as error:
         raise InputError(f"cannot split the command ({error}). Give it as a list.") from None
     if not words:
-        raise InputError("no command. Put it after --, as in `flopsight run -- python train.py`.")
+        raise InputError(
+            "no command was given. Put it after --, as in `flopsight run -- python train.py`."
+        )
     given = {"seq_len": seq_len, "recompute": recompute, "device": device, "dtype": dtype}
     given |= {"peak_tflops": peak_tflops, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
     options = _meter_options(given, model)
@@ -246,7 +248,7 @@ def _writable_folder(out: str | os.PathLike[str], cleanup: ExitStack) -> Path:
     nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return path
-    print_diagnostic(f"cannot write to {out}, so the record will not be kept. The job goes on.")
+    print_diagnostic(f"cannot write to {out}, so the record will not be kept. The job continues.")
     from tempfile import TemporaryDirectory
 
     with suppress(OSError):
@@ -269,9 +271,9 @@ def _report(records: list[Path], returncode: int) -> "Report | None":
         if returncode == 0:
             print_diagnostic(
                 "no torch model was trained, and no jitted JAX function took a gradient, so there "
-                "is no report. Python's -I, -E and -S, a "
-                "container or a replaced PYTHONPATH hide a job. For a Ray cluster that is already "
-                "running, use flopsight.integrations.ray.meter_worker. For other frameworks, use "
+                "is no report. Python's -I, -E and -S, a container or a replaced PYTHONPATH can "
+                "hide a job from flopsight. For a Ray cluster that is already running, use "
+                "flopsight.integrations.ray.meter_worker. For other frameworks, use "
                 "flopsight.Meter."
             )
         return None

@@ -32,7 +32,7 @@ def meter_worker(out: str | os.PathLike[str] | None = None, **options: Any) -> N
     if not out:
         print_diagnostic(
             "this Ray worker is not metered, since it has no folder for its record. Set "
-            f"{OUT_VARIABLE} in the runtime environment's env_vars. The job goes on."
+            f"{OUT_VARIABLE} in the runtime environment's env_vars. The job continues."
         )
         return
     began = perf_counter()

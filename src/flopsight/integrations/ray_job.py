@@ -47,7 +47,7 @@ class RayJob(Job):
         else:
             print_diagnostic(
                 f"the tasks of Ray {sys.modules['ray'].__version__} cannot be followed, so a "
-                "worker that is killed loses its last steps. The job goes on."
+                "worker that is killed loses its last steps. The job continues."
             )
 
     def _own_meter(self) -> DrivenMeter | None:

@@ -202,7 +202,10 @@ class _FigureCollector:
         if "peak_flops_per_s" in figures:
             peak = figures["peak_flops_per_s"] * figures["num_devices"] / world
             yield metric(
-                GaugeMetricFamily, "peak_flops_per_second", peak, "Of this rank's devices."
+                GaugeMetricFamily,
+                "peak_flops_per_second",
+                peak,
+                "Peak FLOP/s of this rank's devices.",
             )
 
 

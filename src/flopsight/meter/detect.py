@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # Without a bound on what later batches hold, this is how far a window is looked for.
 _LONGEST_EXPECTED = 8192 + 8
-_RESCORE = "The work and time are recorded, so `flopsight report` can score them later with"
+_RESCORE = "The work and time are recorded, so `flopsight report` can compute MFU later with"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +144,9 @@ class JobDetector:
         size, cp = first.size, basis.cp
         observed = observe(share) if observe else None
         basis.dtype_is_given = self._options.dtype is not None
-        with self._guard(Code.PEAK_UNKNOWN, "There is no peak", f"{_RESCORE} --device."):
+        with self._guard(
+            Code.PEAK_UNKNOWN, "The device's peak is not known", f"{_RESCORE} --device."
+        ):
             if observed and observed.dtype and not basis.dtype_is_given:
                 basis.dtype = observed.dtype
             else:
@@ -264,7 +266,9 @@ class JobDetector:
         tp = options.tp or 1
         basis = ServingBasis(engine=GENERATE, tp=tp, devices=options.num_devices or tp)
         device = self.torch_device(FirstBatch())
-        with self._guard(Code.PEAK_UNKNOWN, "There is no peak", f"{_RESCORE} --device."):
+        with self._guard(
+            Code.PEAK_UNKNOWN, "The device's peak is not known", f"{_RESCORE} --device."
+        ):
             self.close()
             dtype = self._dtype(self._autocast, device)
             basis.peak = self._peak(device, dtype)

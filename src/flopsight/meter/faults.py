@@ -36,7 +36,7 @@ class Faults:
         self.note(code.warning(message, action))
         if not self._warned:
             self._warned = True
-            _issue_warning(f"flopsight: {message} The job goes on.")
+            _issue_warning(f"flopsight: {message} The job continues.")
 
 
 def _issue_warning(text: str) -> None:

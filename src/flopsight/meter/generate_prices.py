@@ -26,7 +26,9 @@ _MOST_ADDED_WORK = 1.1
 _COMPARED_LENGTH = 64
 _UNPRICED = "calls whose prefill was not observed"
 _OTHER_RANKS = "the work of the other tensor-parallel ranks"
-_UNCHECKED = "The model is counted by its config. Its operators could not be checked against that."
+_UNCHECKED = (
+    "The model is counted from its config. That count could not be checked against its operators."
+)
 
 
 @dataclass(kw_only=True)

@@ -355,9 +355,9 @@ class Meter:
             ):
                 return self._report(record)
         except Exception as error:
-            action = "Run `flopsight report` on the record when the disk is well again."
+            action = "Run `flopsight report` on the record once the disk can be read again."
             self._faults.warn(
-                Code.RECORD_UNREAD, "The report is of this process alone", error, action
+                Code.RECORD_UNREAD, "The report covers only this process", error, action
             )
         try:
             log = self._recorder.so_far()
@@ -428,8 +428,8 @@ class Meter:
         return ended
 
     def _bad_option(self, error: Exception) -> None:
-        action = "Correct the argument. `flopsight report` can score the record with it."
-        self._faults.warn(Code.OPTION_UNREAD, "An argument of the meter is left out", error, action)
+        action = "Correct the argument. `flopsight report` can apply it to the record later."
+        self._faults.warn(Code.OPTION_UNREAD, "An argument of the meter is ignored", error, action)
 
     def _now(self) -> float:
         try:

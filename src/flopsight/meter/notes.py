@@ -17,7 +17,7 @@ STEP_AFTER_CLOSE = Code.STEP_AFTER_CLOSE.warning(
 )
 FLOPS_MIXED = Code.FLOPS_MIXED.warning(
     message="Some steps gave flops= and others did not. The first step decides how a run is "
-    "counted, and a step that does not follow it counts for nothing.",
+    "counted, and a step that does not follow it is counted as no work.",
     action="Give flops= in every step, or in none.",
 )
 NO_OPTIMIZER = Code.NO_OPTIMIZER.info(
@@ -38,20 +38,20 @@ WAITS_OUTSIDE = Code.OUTSIDE_WAIT.info(
 NO_STEPS = Code.NO_STEPS.warning(
     message="A model was called, but no optimizer stepped after a backward pass through it.",
     action="If the job failed before its first step, look at its own error. If it trains in "
-    "another way, give --accumulation: the passes in one step.",
+    "another way, give --accumulation, the number of passes in one step.",
 )
 PROFILE_MISSED = Code.PROFILE_MISSED.warning(
     message="The job ended before its steps were steady, so nothing was profiled.",
     action="Run at least four steps after the last compilation.",
 )
 PROFILE_YIELDED = Code.PROFILE_YIELDED.warning(
-    message="The job's own profiler left too few steps free, so --profile kept no trace.",
+    message="The job's own profiler left too few steps free, so --profile recorded no trace.",
     action="Give the job's own trace to `flopsight report`, or turn its profiler off.",
 )
 
 
 def phase_in_step(name: str) -> Finding:
     return Code.PHASE_IN_STEP.info(
-        message=f"The phase {name!r} comes with every step, so its time is part of the step.",
+        message=f"The phase {name!r} runs in every step, so its time is part of the step.",
         action="Keep meter.phase for what interrupts training, such as a checkpoint.",
     )

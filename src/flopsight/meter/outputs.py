@@ -183,7 +183,7 @@ class Outputs:
             self._own_run.discard(writer.path)
 
     def _record_failed(self, error: Exception) -> None:
-        action = "Free some space, or choose another `out`. meter.report() still has the run."
+        action = "Free some disk space, or choose another `out`. meter.report() still has the run."
         self._faults.warn(
             Code.RECORD_FAILED, f"The record in {self._out} is cut short", error, action
         )
@@ -193,7 +193,9 @@ class Outputs:
         action = "Check the sink's settings and its server. The record has every figure."
         if isinstance(error, ImportError):
             action = "Install the sink's library where the job runs. The record has every figure."
-        self._faults.warn(Code.SINK_FAILED, f"The sink {name} misses figures", error, action)
+        self._faults.warn(
+            Code.SINK_FAILED, f"The sink {name} did not receive some figures", error, action
+        )
 
 
 def _run_in_use(latest: Path, new: Path) -> Finding:

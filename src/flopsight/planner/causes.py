@@ -60,7 +60,9 @@ def _compute_causes(
         "the host has launched the next",
     )
     yield Cause(parts.get(RECOMPUTE, 0), RECOMPUTE_WORDS[layout.recompute])
-    yield Cause(parts.get(OPTIMIZER, 0), "the optimizer's step, after so small a batch")
+    yield Cause(
+        parts.get(OPTIMIZER, 0), "the optimizer's step, which is costly for so small a batch"
+    )
     if not job.has_fused_attention:
         yield Cause(parts.get(SOFTMAX, 0), "attention that writes its scores to memory")
     if not job.framework.fuses_norm:

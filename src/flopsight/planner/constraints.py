@@ -26,13 +26,13 @@ def check_setup(
     if setup.cp and setup.cp > 1 and seq_len and seq_len % (2 * setup.cp):
         reason = reason or (
             f"--cp {setup.cp} cuts a sequence into {2 * setup.cp} equal parts, two for each rank, "
-            f"and {seq_len:,} tokens do not divide so. Change --cp or --seq-len."
+            f"and {seq_len:,} tokens do not divide evenly. Change --cp or --seq-len."
         )
     pieces = (setup.tp or 1) * (setup.cp or 1)
     if setup.sequence_parallel and seq_len and seq_len % pieces:
         reason = reason or (
             f"sequence parallelism cuts a sequence into {pieces} equal parts, and {seq_len:,} "
-            "tokens do not divide so. Change --seq-len, or give --no-sequence-parallel."
+            "tokens do not divide evenly. Change --seq-len, or give --no-sequence-parallel."
         )
     if num_devices:
         reason = reason or _device_conflict(setup, num_devices, global_batch)

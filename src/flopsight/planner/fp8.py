@@ -44,14 +44,14 @@ def hardware_answer(device: Device | None, name: str, matmul_error: str | None) 
                 f"{name} is rated at {speed(rates['fp8'])} in FP8, and {speed(rate_16)} in 16 bits."
             )
         elif not has_fp8:
-            evidence.append(f"{name} has no FP8 arithmetic. FP8 weights would save memory alone.")
+            evidence.append(f"{name} has no FP8 arithmetic. FP8 weights would only save memory.")
     if matmul_error:
         evidence.append(f"FP8 did not run here: {matmul_error}.")
     elif matmul_error is not None:
-        evidence.append("An FP8 product ran on it here.")
+        evidence.append("An FP8 matmul ran on this machine's device.")
     elif device is None:
         evidence.append(
-            "This is a CPU. torch's FP8 calls succeed on one by emulation, which proves nothing."
+            "This is a CPU. torch's FP8 calls succeed on a CPU by emulation, which proves nothing."
         )
         evidence.append("For another device, give --device.")
     return Fp8Answer(answer="yes" if has_fp8 else "no", evidence=tuple(evidence))
@@ -73,7 +73,10 @@ def software_answer(versions: Mapping[str, str], matmul_error: str | None) -> Fp
         answer = "yes"
     else:
         answer = "marginal"
-        evidence.append("torch alone multiplies. To convert a model, install torchao or an engine.")
+        evidence.append(
+            "torch alone only runs FP8 matmuls. To convert a model, install torchao or an FP8 "
+            "engine."
+        )
     return Fp8Answer(answer=answer, evidence=tuple(evidence))
 
 
@@ -88,7 +91,7 @@ def accuracy_answer(result: Fp8Accuracy | None) -> Fp8Answer:
     evidence = [
         f"Perplexity goes from {result.perplexity:.2f} in {result.dtype} to "
         f"{result.fp8_perplexity:.2f}: {change:+.2%} (95%: {low:+.2%} to {high:+.2%}).",
-        f"The top token is the same for {agreement} of {result.tokens:,}.",
+        f"The top prediction is the same for {agreement} of {result.tokens:,} tokens.",
         f"Weights and activations are e4m3 with {result.recipe} scales, {how}.",
     ]
     if result.worst_layers:
@@ -137,7 +140,7 @@ def memory_answer(before: MemoryFit, in_fp8: MemoryFit, device_bytes: float | No
     evidence = [_describe_fit(before, device_bytes), _describe_fit(in_fp8, device_bytes)]
     if not device_bytes:
         answer = "unknown"
-        evidence.append("For the devices that they need, give --device.")
+        evidence.append("To see how many devices the weights need, give --device.")
     elif (in_fp8.devices or inf) < (before.devices or inf):
         answer = "yes"
     else:

@@ -132,7 +132,7 @@ class LayoutSearch:
         job, setup = self.job, self._setup
         if LayoutSearch(job, setup._replace(vpp=None, schedule=None)).has_layouts():
             return (
-                "no pipeline here can be interleaved so: that needs a multiple of --pp "
+                "no pipeline here can be interleaved that way: that needs a multiple of --pp "
                 f"micro-batches in a step, and chunks that share the {job.shape.layers} layers "
                 "evenly. Change --vpp, --pp or --global-batch."
             )

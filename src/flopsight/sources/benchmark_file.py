@@ -30,7 +30,7 @@ def read(path: Path) -> Benchmark:
     data = read_json(path)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError(
-            f"{display_name(path)} is no benchmark. Give a file that `flopsight bench` saved."
+            f"{display_name(path)} is not a benchmark. Give a file that `flopsight bench` saved."
         )
     if isinstance(data.get("version"), int) and data["version"] > VERSION:
         raise InputError(
@@ -42,7 +42,7 @@ def read(path: Path) -> Benchmark:
         return msgspec.convert({**data, "shapes": shapes, "saved": str(path)}, Benchmark)
     except (msgspec.ValidationError, KeyError, TypeError) as error:
         raise InputError(
-            f"{display_name(path)} is damaged ({error}). Copy it again, or measure."
+            f"{display_name(path)} is damaged ({error}). Copy it again, or rerun the benchmark."
         ) from None
 
 
@@ -58,7 +58,7 @@ class BenchmarkSaver:
         self._draft = self._folder / f".{kind}.{os.getpid()}"
         try:
             if self._path and out.exists() and not (is_benchmark(out) and read(out).kind == kind):
-                raise InputError(f"{out} exists, and is no benchmark of {kind}. Change --out.")
+                raise InputError(f"{out} exists, and is not a {kind} benchmark. Change --out.")
             self._folder.mkdir(parents=True, exist_ok=True)
             self._draft.touch()
             self._draft.unlink()

@@ -45,7 +45,7 @@ def without_noise(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
         return
     for magic, kind, remedy in _KNOWN_FORMATS:
         if re.match(magic, head):
-            raise NotText(f"{name} is {kind}, which is not read. {remedy}")
+            raise NotText(f"{name} is {kind}, which flopsight does not read. {remedy}")
     refusal = NotText(f"{name} is binary, not text. Give a log, a table, a record or a trace.")
     noise_bytes = 0
     has_text = False

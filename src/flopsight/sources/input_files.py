@@ -92,8 +92,8 @@ def _refuse_kinds_that_need_a_file(pipe: TextInput) -> None:
     for kind, pattern in _KINDS_THAT_NEED_A_FILE.items():
         if re.search(pattern, head):
             raise InputError(
-                f"{pipe.name} holds {kind}, which is not read from a pipe. Save it as a file, and "
-                "give its path."
+                f"{pipe.name} holds {kind}, which cannot be read from a pipe. Save it as a file, "
+                "and give its path."
             )
 
 
@@ -132,9 +132,9 @@ def _add_path(path: Path, files: InputFiles, text_paths: list[Path]) -> None:
 
 
 def _no_profile(path: Path) -> InputError:
-    cause = "does not begin as one" if path.stat().st_size else "is empty"
+    cause = "does not have that format" if path.stat().st_size else "is empty"
     return InputError(
-        f"{display_name(path)} is named as a profile of Nsight Systems, but {cause}. Copy or "
+        f"{display_name(path)} is named like an Nsight Systems profile, but {cause}. Copy or "
         "export it again."
     )
 

@@ -130,8 +130,8 @@ def _ring(test: _Test, source: str) -> MeasuredRing:
     large = [row for row in rows if row.size_bytes >= _LEAST_LARGE_BYTES]
     if not large:
         raise InputError(
-            f"{source} has no message of {_LEAST_LARGE_BYTES // 2**20} MiB or more, on which the "
-            "bandwidth shows. Run the test with -b 1M -e 2G -f 2."
+            f"{source} has no message of {_LEAST_LARGE_BYTES // 2**20} MiB or more, which is "
+            "needed to measure bandwidth. Run the test with -b 1M -e 2G -f 2."
         )
     best = max(large, key=lambda row: row.bus_bytes_per_s)
     # The bus rate is 2(n − 1)/n of the algorithm's for an all-reduce, and (n − 1)/n for the others.

@@ -110,14 +110,14 @@ class CellParser:
         if number is None:
             if (duration_s := parse_duration(cell)) is not None:
                 return duration_s / unit_s
-            raise self._error(name, cell, line, "is no number. Correct it, or empty the cell.")
+            raise self._error(name, cell, line, "is not a number. Correct it, or empty the cell.")
         digits, suffix = number.groups()
         mark = _decimal_mark_of(digits) or self._decimal_mark
         is_ambiguous = "," in digits or ("." in digits and self._delimiter == ";")
         if mark is None and self._delimiter != "," and is_ambiguous:
             problem = (
-                "is ambiguous, since its mark could be a decimal mark or a thousands separator. "
-                "Save it with commas between the cells, and a point for decimals."
+                "is ambiguous, since its comma or point could be a decimal mark or a thousands "
+                "separator. Save it with commas between the cells, and a point for decimals."
             )
             raise self._error(name, cell, line, problem)
         thousands_mark = "." if mark == "," else ","
@@ -163,7 +163,7 @@ class CellParser:
             try:
                 timestamps[index] = _parse_date(cell, day_first)
             except (ValueError, OverflowError):
-                problem = "is no date. Write it as 2025-03-04 12:00:00, or empty the cell."
+                problem = "is not a date. Write it as 2025-03-04 12:00:00, or empty the cell."
                 raise self._error(name, cell, lines[index], problem) from None
         return timestamps
 

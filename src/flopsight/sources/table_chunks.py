@@ -118,7 +118,7 @@ def _json_rows(
         findings.append(
             Code.LOG_DAMAGED.warning(
                 message=f"{source} has {plural(broken_count, 'line')} that cannot be read as JSON, "
-                f"the first at line {first_broken}. The report is of the rest.",
+                f"the first at line {first_broken}. The report covers the rest.",
                 action="Export it again, with one object on each line.",
             )
         )
@@ -134,7 +134,7 @@ def _array_rows(
         findings.append(
             Code.LOG_DAMAGED.warning(
                 message=f"{source} is a JSON array that is cut off or damaged at line "
-                f"{broken.line}. The report is of what comes before that.",
+                f"{broken.line}. The report covers what comes before that.",
                 action="Export it again.",
             )
         )

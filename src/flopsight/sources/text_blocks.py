@@ -128,7 +128,7 @@ def _read_bytes(path: Path, findings: list[Finding]) -> Iterator[bytes]:
             raise damage.refusal() from None
         findings.append(
             Code.LOG_DAMAGED.warning(
-                message=f"{damage} The report is of what comes before that.",
+                message=f"{damage} The report covers what comes before that.",
                 action="Copy the log again.",
             )
         )

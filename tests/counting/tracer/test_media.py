@@ -386,7 +386,7 @@ def test_the_command_line_gives_the_sizes_that_it_counted(cli, tmp_path):
         (llava, {"images": 3, "seq_len": 40}, "48 tokens, which do not fit"),
         (llava, {"images": 1, "phase": "decode"}, "before decoding"),
         (qwen2_vl, {"images": 1}, "Give image_size="),
-        (lambda: [whisper()], {"image_size": 224}, "takes sound"),
+        (lambda: [whisper()], {"image_size": 224}, "takes audio"),
         (lambda: [whisper()], {"target_len": 449}, "up to 448 tokens"),
         (lambda: [whisper()], {"lengths": [3, 4]}, "Leave out lengths="),
     ],

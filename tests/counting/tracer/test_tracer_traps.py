@@ -225,7 +225,7 @@ def test_experts_are_charged_for_the_tokens_that_chose_them(model):
 )
 def test_a_choice_that_cannot_be_matched_with_its_experts_is_a_gap(choose, bank):
     model = mixture(lambda self, x: x @ self.bank, choose, bank=torch.ones(bank))
-    assert "which weights the choice" in flopsight.flops(model, inputs=torch.ones(10, 8)).gaps[0]
+    assert "which weights the routing" in flopsight.flops(model, inputs=torch.ones(10, 8)).gaps[0]
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def test_timestamps_that_cannot_be_true_give_no_sustained_mfu(report):
         ("hello\nworld\n", "no step line"),
         (random.Random(0).randbytes(5000), "is binary"),
         (megatron_header(), "no step line"),
-        ('{"log_history": [{"loss": 1', "no whole trainer_state.json"),
+        ('{"log_history": [{"loss": 1', "not a complete trainer_state.json"),
         ("".join(fake_logs.nanogpt(n % 5 * 9 + 1, 1, 0) for n in range(12_000)), "2,000 times"),
         ("".join(megatron_header(seed=n) + printed(megatron, [2.5]) for n in range(2100)), "2,000"),
     ],

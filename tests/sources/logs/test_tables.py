@@ -124,7 +124,7 @@ def test_one_of_several_runs_is_chosen(cli, tmp_path):
         (
             "step,step_time\n1,2.5\n2,fast\n",
             "",
-            "line 3: 'fast' in the column 'step_time' is no number",
+            "line 3: 'fast' in the column 'step_time' is not a number",
         ),
         ("step,step_time\n1,2.5\n2,2,5\n", "", "line 3: more cells"),
         ("step,throughput\n1,400\n2,401\n", "", "Its other columns are 'throughput'"),

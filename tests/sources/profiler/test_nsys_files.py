@@ -180,10 +180,10 @@ def test_a_broken_export_is_refused_with_the_cause(cli, export, statements, caus
         (lambda data: data[:40], "cut off after 40"),
         (lambda data: data[:-100], "cut off after"),
         (lambda data: data[:100] + bytes(len(data) - 100), "malformed"),
-        (lambda data: bytes(16) + data[16:], "does not begin as one"),
+        (lambda data: bytes(16) + data[16:], "does not have that format"),
         (lambda data: gzip.compress(data)[:-200], "Copy it again"),
         (lambda data: gzip.compress(data)[:30], "Copy"),
-        (lambda data: foreign_database("other.db").read_bytes(), "no export of Nsight Systems"),
+        (lambda data: foreign_database("other.db").read_bytes(), "not an Nsight Systems export"),
     ],
 )
 def test_a_damaged_file_is_refused_with_the_cause(cli, data, change, cause):

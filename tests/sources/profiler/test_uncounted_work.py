@@ -222,7 +222,7 @@ def test_decode_is_known_by_its_shapes(reported):
 
 
 def test_options_for_decodes_bytes_are_refused_for_other_traces(cli, tmp_path):
-    assert "bytes of decode" in cli.error("report", simple().save(tmp_path), "--kv-dtype fp8")
+    assert "traffic of decode" in cli.error("report", simple().save(tmp_path), "--kv-dtype fp8")
 
 
 def test_one_pooling_query_does_not_make_decode(reported):

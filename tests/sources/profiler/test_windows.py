@@ -114,12 +114,12 @@ def test_a_time_range_may_be_open(given, ms, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--time-range 5:6", "holds no kernel. They run from 0.000000 s to 0.001000 s"),
+        ("--time-range 5:6", "holds no kernel. The kernels run from 0.000000 s to 0.001000 s"),
         ("--time-range 2:1", "ends before it starts"),
         ("--time-range 2", "START:END"),
         ("--time-range a:b", "--time-range"),
         ("--time-range 0:1 --window all", "Leave out one"),
-        ("--step-name train", "no range named 'train'. Its longest are 'ProfilerStep'"),
+        ("--step-name train", "no range named 'train'. Its longest ranges are 'ProfilerStep'"),
     ],
 )
 def test_a_window_that_cannot_be_is_refused(options, cause, cli, tmp_path):

@@ -194,7 +194,7 @@ def test_a_file_may_be_compressed_or_renamed(tmp_path, cli):
         (lambda data: b"", "is empty"),
         (lambda data: data.decode(errors="replace").encode(), "damaged XPlane"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "damaged XPlane"),
-        (lambda data: message((1, message((2, "/host:CPU")))), "no operation"),
+        (lambda data: message((1, message((2, "/host:CPU")))), "no device operations"),
     ],
 )
 def test_a_damaged_file_names_its_cause(damage, cause, tmp_path, cli):

@@ -36,11 +36,11 @@ _FIELDS_TO_ENABLE = {
     ),
 }
 _NO_FIT = Code.NO_POWER_FIT.warning(
-    message="The table gives no fit of watts against MFU.",
+    message="The table has too little data to fit power against MFU.",
     action="Give at least five rows for a device, whose MFU spans five points or more.",
 )
 _CLAIM_UNCHECKED = Code.CLAIM_UNEXPLAINED.warning(
-    message="There are no hardware counters to set the claimed MFU against, so it is not checked.",
+    message="There are no hardware counters to compare the claimed MFU with, so it is not checked.",
     action="Give a dump of the job's counters, or check the claim with `flopsight calc`.",
 )
 
@@ -162,8 +162,8 @@ def _mfu_findings(report: Report, readings: CounterReadings) -> Iterator[Finding
 
 def _other_device(counters_device: str, job_device: str | None) -> Finding:
     return Code.COUNTERS_OTHER_DEVICE.warning(
-        message=f"The counters are of {counters_device}, and the job's device is "
-        f"{job_device}. So neither is set against the other.",
+        message=f"The counters are from {counters_device}, but the job's device is {job_device}, "
+        "so the two are not compared.",
         action="Give the counters of the job's own GPUs, or correct --device.",
     )
 
@@ -179,13 +179,16 @@ def _ofu_findings(counters: Counters, readings: CounterReadings) -> Iterator[Fin
             cause, action = "the SM clock", f"Enable {clock}, or give --clock-mhz and --device."
         busy = ""
         if readings.gpu_util:
-            busy = f" A utilisation of {percent(readings.gpu_util)} says only that some kernel ran."
+            busy = (
+                f" A GPU utilisation of {percent(readings.gpu_util)} says only that some kernel "
+                "ran."
+            )
         yield Code.NO_OFU.warning(
             message=f"OFU needs {cause}, which the counters do not give.{busy}",
             action=action,
         )
     elif "AMD" in counters.tool:
         yield Code.OFU_UNVALIDATED.info(
-            message="OFU has been validated on NVIDIA's counters, and not on AMD's.",
+            message="OFU has been validated on NVIDIA's counters, but not on AMD's.",
             action="Check it once against a large matmul of known speed.",
         )

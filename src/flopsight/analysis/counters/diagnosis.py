@@ -71,12 +71,11 @@ def mismatch_findings(what: str, figure: float, busy_ofu: float) -> Iterator[Fin
     """A warning if an MFU, which `what` names, is more than the tensor cores can have done."""
     if is_far_above(figure, busy_ofu):
         yield Code.COUNTER_MISMATCH.warning(
-            message=f"{what} is {percent(figure)}, and the counters give an OFU of "
+            message=f"{what} is {percent(figure)}, but the counters give an OFU of "
             f"{percent(busy_ofu)} while the GPUs are busy. The tensor cores cannot have done that "
-            "much, so the formula probably charges work that the model does not do, as for "
-            "experts, latent projections or state-space layers. Or FP8 work is set against the "
-            "16-bit peak.",
-            action="Count the model with `flopsight flops`, and check that the counters are of "
+            "much, so the formula probably counts work that the model does not do, as for experts, "
+            "latent projections or state-space layers. Or FP8 work is divided by the 16-bit peak.",
+            action="Count the model with `flopsight flops`, and check that the counters are from "
             "this job's GPUs.",
         )
 
@@ -103,16 +102,18 @@ def activity_findings(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
     if tensor is None:
         return
     if util and util >= _ALWAYS_BUSY and tensor < _BARELY_ACTIVE:
-        cause = "That figure counts any kernel, even one that waits for a collective on a few SMs."
+        cause = (
+            "GPU utilisation counts any kernel, even one that waits for a collective on a few SMs."
+        )
         yield Code.BUSY_NOT_COMPUTING.warning(
-            message=f"GPU utilisation is {percent(util)}, and the tensor cores work "
+            message=f"GPU utilisation is {percent(util)}, but the tensor cores are active only "
             f"{percent(tensor)} of the time. {cause}",
             action="Look for a hung or waiting collective, tiny kernels, or matmuls in fp32.",
         )
     elif (stuck := mean_reading(uses, STUCK, busy=True) or 0) >= _OFTEN_STUCK:
         yield Code.BUSY_NOT_COMPUTING.warning(
-            message=f"For {percent(stuck)} of their busy time, kernels always run and the tensor "
-            "cores stand still, as when a job hangs.",
+            message=f"For {percent(stuck)} of the GPUs' busy time, kernels run nonstop while the "
+            "tensor cores are idle, as when a job hangs.",
             action="Look for a hung or waiting collective, and set a timeout on it.",
         )
     if sms and sms >= _MOSTLY_ACTIVE and tensor < _LEAST_TENSOR_SHARE_OF_SM * sms:
@@ -147,8 +148,8 @@ def _throttle_cause(use: GpuUsage, lookup: DeviceLookup) -> tuple[str, Severity]
         return None
     device = lookup.named(use.gpu.model)
     if device and device.power_w and _busy_mean(use, POWER) > _CAPPED_POWER * device.power_w:
-        return "its power cap, to judge by its watts", "warning"
-    return "heat, a power limit or a set clock", "warning"
+        return "its power cap, judging by its power draw", "warning"
+    return "heat, a power limit or a fixed clock setting", "warning"
 
 
 def throttling_findings(
@@ -160,7 +161,7 @@ def throttling_findings(
         if cause := _throttle_cause(use, lookup):
             by_cause[cause].append(use)
     for (why, severity), throttled in by_cause.items():
-        message = f"{_gpu_names(throttled)}: the clock is held down by {why}."
+        message = f"{_gpu_names(throttled)}: the clock is throttled by {why}."
         model = throttled[0].gpu.model
         clock_hz, rated_hz = mean_reading(throttled, CLOCK, busy=True), lookup.rated(model)
         if clock_hz and rated_hz:
@@ -205,7 +206,7 @@ def find_slow_gpus(uses: Sequence[GpuUsage], lookup: DeviceLookup) -> list[SlowG
                 why = f"{clock_hz / 1e6:,.0f} MHz against their {usual_hz / 1e6:,.0f}"
                 slow.append(SlowGpu(use, 1 - clock_hz / usual_hz, why))
             elif can_compare_work and work is not None and work / _LESS_WORK < usual_work:
-                why = f"tensor work of {percent(work)} against their {percent(usual_work)}"
+                why = f"tensor activity of {percent(work)} against their {percent(usual_work)}"
                 slow.append(SlowGpu(use, 1 - work / usual_work, why))
     return sorted(slow, key=lambda gpu: -gpu.share)
 

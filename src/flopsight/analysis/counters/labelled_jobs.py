@@ -11,7 +11,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, shorten_name
 
 _UNLABELLED = "unlabelled work"
-_CHOOSE = "Give --job-name, with this one's names."
+_CHOOSE = "Give --job-name with the name or names of the job to report."
 
 
 def _uses_by_job(counters: Counters) -> dict[str, list[GpuUsage]]:
@@ -40,8 +40,8 @@ def several_jobs(job_ofus: Mapping[str, float | None]) -> Finding:
         for name, figure in job_ofus.items()
     )
     return Code.SEVERAL_JOBS.warning(
-        message=f"The counters are of several jobs ({shorten_name(listed, 300)}). The readings "
-        "are means over them, and are not set against an MFU.",
+        message=f"The counters cover several jobs ({shorten_name(listed, 300)}). The readings are "
+        "averaged over those jobs, and are not compared with an MFU.",
         action=_CHOOSE,
     )
 
@@ -55,5 +55,5 @@ def count_doubt(counters: Counters) -> Finding | None:
         return None
     names = shorten_name(", ".join(_uses_by_job(counters)), 200)
     return Code.SEVERAL_JOBS.warning(
-        message=f"The counters are of several jobs on different GPUs ({names}).", action=_CHOOSE
+        message=f"The counters cover several jobs on different GPUs ({names}).", action=_CHOOSE
     )

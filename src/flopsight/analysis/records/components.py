@@ -169,13 +169,14 @@ def estimate_finding(margin: float, check: CountCheck | None, basis: TrainingBas
             severity="warning" if is_withheld else "info",
             message=f"The work is known to within {percent(margin)}, since an attention mask or a "
             "branch depends on the batch's values.",
-            action="If the mask is causal and the rows are full, the range's upper end is right.",
+            action="If the mask is causal and the sequences have no padding, the range's upper end "
+            "is right.",
         )
     observed = f" from {check.steps:,} observed steps" if check else ""
     return Code.COUNT_ESTIMATED.finding(
         severity="warning" if is_withheld else "info",
         message=f"The work is estimated{observed}, to within {percent(margin)}. Either it varies "
-        "in a way that the calls' inputs do not predict, as with random depth, or some calls were "
-        "unlike any that was observed.",
+        "in a way that the calls' inputs do not predict, as with random depth, or some calls "
+        "differed from all those that were observed.",
         action="A longer run narrows the range. For an exact count, give flops= to Meter.step.",
     )

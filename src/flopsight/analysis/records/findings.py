@@ -37,7 +37,7 @@ def record_findings(
         )
     elif has_work and run.flops.convention is None:
         yield Code.NO_MODEL.warning(
-            "The work was recorded, but there is no count of the model to price it with.",
+            "The work was recorded, but the model is not known, so its FLOPs cannot be counted.",
             "Give --model or --params to `flopsight report`, or flops= to meter.step.",
         )
     if has_work and run.hardware.peak is None:
@@ -48,7 +48,8 @@ def record_findings(
     if steady.steps and steady.data_s > _DATA_WAIT_SHARE * steady.step_s:
         step, wait = (duration(time_s / steady.steps) for time_s in (steady.step_s, steady.data_s))
         yield Code.DATA_WAIT.warning(
-            f"The loader does not keep up: a steady step of {step} waits {wait} for its batch.",
+            f"The data loader does not keep up: a steady step of {step} waits {wait} for its "
+            "batch.",
             "Add loader workers or prefetching, or tokenise ahead of time.",
         )
     if (run.speed.padding_share or 0) > _PADDING_SHARE:
@@ -59,7 +60,7 @@ def record_findings(
         )
     if unlike_attempts:
         yield Code.JOB_CHANGED.warning(
-            f"{plural(unlike_attempts, 'earlier attempt')} had another model, precision or "
+            f"{plural(unlike_attempts, 'earlier attempt')} had a different model, precision or "
             "number of devices. The steady figures leave those out; the totals and sustained MFU "
             "do not.",
             "Start a new run, without resuming, to measure a changed job.",
@@ -67,5 +68,6 @@ def record_findings(
     if not last.lead.ended:
         yield Code.UNFINISHED.info(
             "The record has no end: the job is still running, or it was killed.",
-            "Report again later, if it is running. Steps after the last interval are not included.",
+            "If the job is running, report again later. Steps after the last recorded interval are "
+            "not included.",
         )

@@ -118,7 +118,9 @@ def slowdown_finding(
 def _cause_and_action(before: Interval, after: Interval) -> tuple[str, str]:
     added_s = after.step_s / after.steps - before.step_s / before.steps
     if after.data_s / after.steps - before.data_s / before.steps > added_s / 2:
-        return "The wait for data has grown.", "Look at the loader, and the disk that it reads."
+        return "The wait for data has grown.", (
+            "Look at the data loader, and the disk that it reads."
+        )
     if after.blocked_s / after.steps - before.blocked_s / before.steps > added_s / 2:
         return "The wait for other ranks has grown.", "Look for a slow rank, or a slow link."
     before_hz, after_hz = ((side.device or {}).get(CLOCK, 0) for side in (before, after))
@@ -127,7 +129,7 @@ def _cause_and_action(before: Interval, after: Interval) -> tuple[str, str]:
         return f"The device's clock fell {drop}.", "Check its cooling and its power limit."
     return (
         "Heat, another job on the machine, or a change of schedule can do that.",
-        "Compare the job's log and the machine's at that step.",
+        "Check the job's log and the machine's system log around that step.",
     )
 
 
@@ -148,8 +150,8 @@ def stall_findings(stalls: Sequence[NumberedInterval], steady: Interval) -> Iter
     last = first + longest.steps - 1
     where = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
     yield Code.STALL.warning(
-        message=f"The job stood still for {duration(lost_s)} in {plural(len(stalls), 'stall')}. "
-        f"The longest is in {where}.",
+        message=f"The job was paused for {duration(lost_s)} in {plural(len(stalls), 'stall')}. The "
+        f"longest is in {where}.",
         action="If that is a checkpoint or an evaluation, put it in meter.phase. Otherwise "
         "look at the job's log at that step.",
     )

@@ -235,7 +235,9 @@ def _whole_model_basis(lead: TrainingBasis, ranks: Sequence[RankSummary]) -> Tra
         return lead
     parts = [stages[stage] for stage in sorted(stages, key=lambda stage: stage or 0)]
     ledger = join_ledgers([part.ledger for part in parts if part.ledger])
-    gaps = [f"pipeline stage {n}, which has no count" for n in range(lead.pp) if n not in stages]
+    gaps = [
+        f"pipeline stage {n}, whose FLOPs are not known" for n in range(lead.pp) if n not in stages
+    ]
     return lead.changed(
         ledger=replace(ledger, gaps=(*ledger.gaps, *gaps)),
         repeated=tuple(rate for part in parts for rate in part.repeated),
@@ -271,7 +273,7 @@ def _with_mean_peak(basis: TrainingBasis, ranks: Sequence[RankSummary]) -> Train
     if basis.peak is None or len(names) < 2:
         return basis
     mixed = Code.MIXED_DEVICES.info(
-        message=f"The ranks run on unlike devices: {', '.join(names)}. The peak is their mean.",
+        message=f"The ranks run on different devices: {', '.join(names)}. The peak is their mean.",
         action="Unless the work is split to match, the slowest device sets the pace.",
     )
     peak = replace(

@@ -71,22 +71,24 @@ def rank_findings(attempt: JobAttempt, stragglers: Sequence[Straggler]) -> Itera
     if missing := attempt.missing_ranks:
         yield Code.MISSING_RANKS.warning(
             message=f"{name_ranks(missing)} of {attempt.world_size} left no record here: no meter "
-            "ran there, or the file is on another machine. The mean of the others stands in.",
-            action="Meter every rank, and give `flopsight report` each machine's folder.",
+            "ran there, or the file is on another machine. The mean of the other ranks is used "
+            "instead.",
+            action="Run the meter on every rank, and give `flopsight report` each machine's "
+            "folder.",
         )
     sizes = {r.basis.ledger.params for r in attempt.ranks if r.basis.ledger and r.basis.pp == 1}
     if len(sizes) > 1 and basis.pp == 1:
         yield Code.RANKS_DIFFER.warning(
-            message="The ranks hold models of unlike size, as pipeline stages do, and are counted "
-            f"as copies of rank {attempt.lead.number}'s.",
+            message="The ranks hold models of different sizes, as pipeline stages do, and are "
+            f"counted as copies of rank {attempt.lead.number}'s.",
             action="Give --pp to `flopsight run` or pp= to the meter; or --pp and --model to "
             "`flopsight report`.",
         )
     copies = Counter(rank.basis.batch_id for rank in attempt.ranks if rank.basis.batch_id)
     if (most := max(copies.values(), default=0)) > basis.tp * basis.pp * basis.cp:
         yield Code.SAME_BATCH.info(
-            message=f"{most} ranks began with the same batch, and each is counted as work of its "
-            "own. That is right for synthetic data, and wrong if they split one model.",
+            message=f"{most} ranks began with the same batch, and each is counted as separate "
+            "work. That is right for synthetic data, and wrong if they split one model.",
             action="If they split the model, give --tp or --pp. If not, give each rank its own "
             "data, as DistributedSampler does.",
         )
@@ -116,9 +118,10 @@ def _cause_and_action(
     peers = [rank.steady for rank in ranks if rank.basis.stage == slow_rank.basis.stage]
     least_work = min(work_size(peer) / peer.steps for peer in peers)
     if least_work and (excess := work_size(slow) / slow.steps / least_work - 1) > _LEAST_SHARE:
-        return f"Its batches are {percent(excess)} larger.", "Balance the batches by their tokens."
+        return f"Its batches are {percent(excess)} larger.", "Balance the batches by token count."
     return (
         "Its batches are no larger, so its device or host is slow, or it does something that the "
         "others do not.",
-        "Check its clocks and temperature, and what else runs there. If it is the node, swap it.",
+        "Check its clocks and temperature, and what else runs there. If the node is at fault, swap "
+        "it.",
     )

@@ -229,7 +229,7 @@ def _findings(
     steady = logged.steady
     if steady.steps < _FEW_STEPS and not any(f.code == Code.WHOLE_RUN for f in logged.log.findings):
         yield Code.FEW_STEPS.warning(
-            f"The figure rests on {plural(steady.lines, 'line')} of the log.",
+            f"The figure is based on only {plural(steady.lines, 'line')} of the log.",
             "Give a log of at least ten steps.",
         )
     if has_clock and not clock_agrees:
@@ -237,36 +237,38 @@ def _findings(
             f"By their timestamps, the steady steps took {duration(steady.wall_s)}. By the log's "
             f"own figures they took {duration(steady.seconds * (units.scale or 1))}, which is "
             "longer. So there is no sustained MFU.",
-            "Check the batch and --num-devices. A launcher may also stamp lines when it gets them.",
+            "Check the batch and --num-devices. A launcher may also add timestamps late, when it "
+            "receives the lines.",
         )
     if (change := _charged_work_variation(logged)) > _MOST_WORK_VARIATION:
         yield Code.JOB_CHANGED.warning(
-            f"The work that the log charges a device for a token varies {change:.1f}-fold. So the "
-            "devices, the model or the length changed midway, and this MFU is of neither part.",
-            "Report the lines of each part by themselves.",
+            f"The log's FLOPs per token and device vary {change:.1f}-fold. So the devices, the "
+            "model or the sequence length changed midway, and this MFU describes neither part.",
+            "Split the log, and report each part separately.",
         )
     if units.timer_share < 1:
         yield Code.PARTIAL_TIMER.info(
             f"The log's own timer sees only {units.timer_share:.0%} of each step, so the speed is "
-            "by its timestamps.",
-            "The rest is outside the engine: loading data, generating, or another model's passes.",
+            "taken from the log's timestamps.",
+            "The rest is outside the training engine: loading data, generating, or another model's "
+            "passes.",
         )
     if units.inferred and logged.log.has_partial_timer:
         yield Code.PARTIAL_TIMER.warning(
-            "The speed is by a timer that sees only the engine's own passes. With no batch, the "
-            "timestamps cannot show how much of a step that leaves out.",
+            "The speed comes from a timer that covers only the training engine's passes. Without a "
+            "batch size, the timestamps cannot show how much of a step that leaves out.",
             "Give --global-batch or --tokens.",
         )
     elif units.inferred:
         yield Code.STEP_TIME_INFERRED.info(
-            "The log has a rate and no batch, so the step time is from its timestamps. Time that "
-            "is lost in every step does not show in sustained MFU.",
+            "The log has a rate but no batch size, so the step time is from its timestamps. Time "
+            "that is lost in every step does not show in sustained MFU.",
             "Give --global-batch or --tokens.",
         )
     if _steps_may_hold_pauses(logged, units, whole):
         yield Code.PAUSES_IN_STEPS.warning(
-            "Most lines follow a checkpoint or an evaluation, whose time may be inside their "
-            "steps'.",
+            "Most log lines follow a checkpoint or an evaluation, so their step times may include "
+            "it.",
             "Log more often than you save or evaluate.",
         )
     if not (has_clock and clock_agrees):
@@ -307,7 +309,7 @@ def _slow_line_findings(logged: LoggedRun, whole: LoggedTotals) -> Iterator[Find
     if not lines_by_kind:
         return
     kinds = ", ".join(f"{lines} for {kind}" for kind, lines in lines_by_kind.items())
-    message = f"Slow lines are left out of the steady steps: {kinds}."
+    message = f"Slow log lines are left out of the steady steps: {kinds}."
     if logged.log.rule != "nanogpt":
         share = sum(whole.lost[kind] for kind in lines_by_kind) / whole.wall_s
         message += f" They add {percent(share)} to the logged time."

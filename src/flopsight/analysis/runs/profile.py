@@ -138,8 +138,9 @@ def _with_assumed_dtype(run: Run, peak: Peak) -> Run:
     if run.flops.model_flops is None:
         return run
     finding = Code.DTYPE_ASSUMED.warning(
-        message="Neither shapes nor the kernels' names show the matmuls' dtype, so the peak is "
-        f"that of {peak.dtype}. With another, MFU is several times higher or lower.",
+        message="Neither shapes nor the kernels' names show the matmuls' dtype, so the "
+        f"{peak.dtype} peak is used. With another dtype, MFU would be several times higher or "
+        "lower.",
         action="Give --dtype.",
     )
     return replace(run, findings=(*run.findings, finding))
@@ -176,8 +177,9 @@ def _with_unknown_attention(
     bounds = 1, 1 + attention_s * peak.flops_per_s * num_devices / flops.model_flops
     finding = Code.COUNT_ESTIMATED.finding(
         severity="warning" if is_too_wide(bounds) else "info",
-        message="The server's marks give each step's tokens, and not the length of their caches.",
-        action="Give --context, the mean length, or turn on the server's detailed annotations.",
+        message="The server's annotations give each step's tokens, but not their context lengths.",
+        action="Give --context, the mean context length, or turn on the server's detailed "
+        "annotations.",
     )
     return replace(flops, bounds=bounds, findings=(*flops.findings, finding))
 

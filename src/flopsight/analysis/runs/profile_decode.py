@@ -79,6 +79,6 @@ def without_guesses(run: Run) -> Run:
     summary = roofline_verdict.ceiling_summary(
         "decode", roofline.bound, run.mfu, roofline.mfu_ceiling
     )
-    verdict = Verdict(status="below-ceiling", message=f"{summary} That is far below it.")
+    verdict = Verdict(status="below-ceiling", message=f"{summary} That is far below the ceiling.")
     findings = tuple(each for each in roofline.findings if each.code != Code.BELOW_CEILING)
     return replace(run, roofline=replace(roofline, verdict=verdict, findings=findings))

@@ -49,7 +49,7 @@ from flopsight.reports.results.training import (
 from flopsight.sources.profiler.profile import Profile
 
 _SEQ_LEN_UNUSED = Code.SEQ_LEN_UNUSED.info(
-    message="The record has the lengths of its sequences, and they are counted, not --seq-len.",
+    message="The record has its own sequence lengths, so --seq-len is ignored.",
     action="If the meter was given a wrong seq_len, use `flopsight calc` with the rate above.",
 )
 
@@ -300,12 +300,13 @@ def _check_same_job(profile: Profile, attempt: JobAttempt, device: str | None) -
         attempt.basis.devices,
     ):
         raise InputError(
-            f"the record has {plural(attempt.world_size, 'rank')}, and the traces' job "
+            f"the record has {plural(attempt.world_size, 'rank')}, but the traces' job has "
             f"{profile.world_size}. Give the record and the traces of one job."
         )
     if profile.on_device and device == "cpu":
         raise InputError(
-            "the record is of a CPU, and the traces are of a GPU. Give those of one job."
+            "the record is from a CPU, but the traces are from a GPU. Give the record and the "
+            "traces of one job."
         )
 
 

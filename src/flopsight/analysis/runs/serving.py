@@ -33,7 +33,9 @@ _MOSTLY_BUSY = 0.8
 _RESCORE = "to `flopsight report` or `watch`"
 _NO_CEILING = Verdict(status="not-judged", message="There is no ceiling to judge by.")
 
-_PARTIAL_COUNT = Verdict(status="not-judged", message="The work is not known well enough.")
+_PARTIAL_COUNT = Verdict(
+    status="not-judged", message="The server's FLOPs are not known well enough."
+)
 
 
 class ServedStretch(NamedTuple):
@@ -363,7 +365,10 @@ def _assumptions(
 ) -> Iterator[str]:
     lines = [each.line for each in steady if each.decode.tokens]
     if context and not basis.context and any(line.guessed or not line.context for line in lines):
-        yield f"The server does not expose its context: {context:,.0f} tokens. Give --context."
+        yield (
+            f"The server does not expose its context length, so {context:,.0f} tokens are assumed. "
+            "Give --context."
+        )
     if any(line.accepted_drafts or line.rejected_drafts for line in lines):
         yield "The draft model's FLOPs and bytes are not counted, nor the FLOPs of rejected drafts."
     if basis.engines > 1 and sharing_devices(basis) == basis.devices:
@@ -376,13 +381,13 @@ def _assumptions(
 def _input_findings(basis: ServingBasis, work: InferenceWork) -> Iterator[Finding]:
     if not work.tokens:
         yield Code.IDLE_SERVER.warning(
-            "No token was computed in this time.", "Watch it under load."
+            "No token was computed in this time.", "Watch the server while it is under load."
         )
     if basis.decode is None:
         name = f" The server calls it {basis.served_name[:100]}." if basis.served_name else ""
         yield Code.NO_MODEL.warning(f"The model is not known.{name}", f"Give --model {_RESCORE}.")
     elif weight_bytes := oversized_weights(basis):
-        message = f"Weights of {si(weight_bytes, 'B')} on each device cannot be, so MBU is wrong."
+        message = f"Weights of {si(weight_bytes, 'B')} cannot fit on each device, so MBU is wrong."
         yield Code.DOES_NOT_FIT.warning(message, f"Give --tp or --weight-dtype {_RESCORE}.")
     if basis.peak is None:
         yield Code.NO_PEAK.warning("The device is not known.", f"Give --device {_RESCORE}.")

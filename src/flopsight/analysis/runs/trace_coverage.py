@@ -35,13 +35,13 @@ def mismatch_findings(
     if counted > (1 + _TOLERANCE) * model.most:
         cause = "The job does more than the model needs: padding, a second model, repeated work"
     elif counted < (1 - _TOLERANCE) * model.least:
-        cause = "The job does less than that: frozen layers, shared work, unseen kernels"
+        cause = "The job does less than the model needs: frozen layers, shared work, unseen kernels"
     else:
         return
     yield Code.COUNT_MISMATCH.warning(
-        message=f"A rank's operators come to {si(counted, 'FLOP')}, and the model to "
-        f"{si(model.least, 'FLOP')}: {counted / model.least:.2f} times. MFU is by the "
-        f"{mfu_source}'s count. {cause}, or another batch.",
+        message=f"A rank's operators add up to {si(counted, 'FLOP')}, {counted / model.least:.2f} "
+        f"times the model's {si(model.least, 'FLOP')}. MFU uses the {mfu_source}'s count. {cause}, "
+        "or a different batch.",
         action="Check --model, --tokens, --seq-len, --phase, --all-logits and --tp.",
     )
 
@@ -62,7 +62,7 @@ def count_gap_findings(profile: Profile, gaps: Sequence[str]) -> Iterator[Findin
         )
     if profile.flops_spread > _LEAST_SPREAD * profile.total_flops:
         yield Code.COUNT_ESTIMATED.info(
-            message=f"{_bounded_operators(profile)}. The count takes the middle of those bounds.",
+            message=f"{_bounded_operators(profile)}. The count is the middle of those bounds.",
             action="For the exact count, measure the job with `flopsight run`.",
         )
 
@@ -72,12 +72,16 @@ def low_coverage_findings(profile: Profile, has_model: bool) -> Iterator[Finding
         return
     problem, remedy = _coverage_problem_and_remedy(profile)
     if has_model:
-        action = f"{remedy}." if remedy else "Nothing, if the model and its batch are right."
-        yield Code.LOW_COVERAGE.info(f"{problem}. So MFU is by the model's count.", action)
+        action = (
+            f"{remedy}."
+            if remedy
+            else ("No action is needed if the model and its batch are right.")
+        )
+        yield Code.LOW_COVERAGE.info(f"{problem}. So MFU uses the model's FLOP count.", action)
         return
     options = "--model gives" if profile.served else "--model, --tokens and --seq-len give"
     action = f"{remedy}. {options} an MFU." if remedy else f"{options} an MFU."
-    yield Code.LOW_COVERAGE.warning(f"{problem}. So the waterfall is of time alone.", action)
+    yield Code.LOW_COVERAGE.warning(f"{problem}. So the waterfall shows only time.", action)
 
 
 def _coverage_problem_and_remedy(profile: Profile) -> tuple[str, str | None]:
@@ -91,7 +95,7 @@ def _coverage_problem_and_remedy(profile: Profile) -> tuple[str, str | None]:
     uncounted_s = sum(profile.uncounted.values())
     if 2 * profile.uncounted[GRAPHS] > uncounted_s:
         return (
-            "The work is in graphs that were recorded as a whole",
+            "The work is in graphs whose kernels were not recorded separately",
             "To see their kernels, profile with --cuda-graph-trace=node",
         )
     is_mostly_replayed = 2 * (profile.uncounted_replays_s + profile.unseen_s) > uncounted_s
@@ -119,8 +123,8 @@ def _coverage_problem_and_remedy(profile: Profile) -> tuple[str, str | None]:
 def _bounded_operators(profile: Profile) -> str:
     names = [operator_label(op) for op, work in profile.operators.items() if work.flops_spread]
     return (
-        f"The trace bounds the work of {_first_names(names)}, and does not show the lengths or "
-        "masks that decide it"
+        f"The trace gives only bounds for the work of {_first_names(names)}, since it does not "
+        "show the lengths or masks that decide it"
     )
 
 

@@ -21,7 +21,7 @@ def with_doubtful_frozen_weights(work: LoggedWork, if_frozen: LoggedWork) -> Log
     if not is_too_wide(bounds):
         return work
     finding = Code.LOG_LORA.warning(
-        message=f"The log shows adapters or frozen weights {_DOUBT}. The range spans both.",
+        message=f"The log shows adapters or frozen weights {_DOUBT}. The range covers both cases.",
         action="Give --lora-rank, or --frozen-layers 0 if every weight is trained.",
     )
     return work.with_uncertainty(bounds, finding)
@@ -33,7 +33,7 @@ def with_doubtful_objective(work: LoggedWork, settings: LoggedSettings) -> Logge
         return work
     finding = Code.LOG_OBJECTIVE.warning(
         message=f"The log shows a step of more than one pass, as in DPO or RL, {_DOUBT}. The "
-        "range's lower end is that of plain training.",
+        "range's lower end assumes plain training.",
         action="If a step is one plain pass over text, give --plain-steps.",
     )
     return work.with_uncertainty((1, None), finding)
@@ -46,7 +46,8 @@ def with_doubtful_precision(work: LoggedWork, settings: LoggedSettings, peak: Pe
     if peak.basis == "user" or low_precision_peak <= peak.flops_per_s:
         return work
     finding = Code.LOG_PRECISION.warning(
-        message=f"The log shows {dtype} {_DOUBT}. The range spans its peak and {peak.dtype}'s.",
+        message=f"The log shows {dtype} {_DOUBT}. The range covers both that peak and the "
+        f"{peak.dtype} peak.",
         action="Give --dtype.",
     )
     return work.with_uncertainty((peak.flops_per_s / low_precision_peak, 1), finding)

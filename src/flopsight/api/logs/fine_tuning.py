@@ -37,7 +37,7 @@ _LIKELY_ADAPTER_SHARE = 0.015
 # ms-swift prints its counts to the nearest hundred.
 _COUNT_ROUNDING = 50
 _SHARD_TOLERANCE, _HALF_TOLERANCE = 0.005, 1e-7
-_ASK_FOR_LORA = "If that is not the job's, give --lora-rank and --lora-targets."
+_ASK_FOR_LORA = "If the job's adapters differ, give --lora-rank and --lora-targets."
 
 
 def with_frozen_weights(
@@ -158,7 +158,7 @@ def _count_adapters(
         f"{', '.join(targets)}, with no gradients for the frozen weights."
     )
     if other_params and trainable:
-        message += f" The log's count has {short(round(other_params))} trainable parameters more."
+        message += f" The log counts {short(round(other_params))} more trainable parameters."
     return work.with_uncertainty(
         bounds, uncertainty_finding(Code.LOG_LORA, bounds, message, _ASK_FOR_LORA)
     )
@@ -211,7 +211,7 @@ def _bound_adapters(full: LoggedWork, adapter_params: float) -> LoggedWork:
     finding = Code.LOG_LORA.warning(
         message="The log shows that the job trains adapters, which is about two thirds of the work "
         "of training every weight.",
-        action="For one figure, give --model and --seq-len.",
+        action="For a single figure in place of a range, give --model and --seq-len.",
     )
     return full.with_uncertainty(bounds, finding)
 
@@ -219,7 +219,7 @@ def _bound_adapters(full: LoggedWork, adapter_params: float) -> LoggedWork:
 def _bound_possible_adapters(full: LoggedWork) -> LoggedWork:
     passes = pass_flops(full)
     finding = Code.LOG_LORA.warning(
-        message="The log has a LoRA rank, and does not say whether the job uses it. With adapters, "
+        message="The log has a LoRA rank, but does not say whether the job uses it. With adapters, "
         "the range's lower end is the MFU.",
         action="Give --lora-rank, or --frozen-layers 0 if every weight is trained.",
     )
@@ -246,8 +246,8 @@ def _bound_frozen_weights(
     finding = uncertainty_finding(
         Code.LOG_FROZEN,
         bounds,
-        f"The log says that {how_many} of the {short(params)} parameters are trained, and "
-        "not which. That decides how much of the backward pass runs.",
+        f"The log says that {how_many} of the {short(params)} parameters are trained, but not "
+        "which. That decides how much of the backward pass runs.",
         "Give --frozen-layers, or --lora-rank and --lora-targets.",
     )
     work = replace(full, ledger=replace(full.ledger, trainable_params=printed))

@@ -52,7 +52,9 @@ def missing_options(
         missing["--seq-len"] = ""
     counts_rows = log.unit in (SEQUENCES, STEPS) and not (settings.counted_tokens or options.tokens)
     if settings.is_multimodal and counts_rows and not options.workload.seq_len:
-        missing["--seq-len"] = "a row's mean length, since rows are padded only to their content"
+        missing["--seq-len"] = (
+            "the mean padded length, since batches are padded only to their longest sequence"
+        )
     if log.has_partial_timer and settings.objective == "rl" and (units.inferred or not units.scale):
         missing["--global-batch"] = "its timer leaves out generation"
     return missing
@@ -64,7 +66,9 @@ def _model_hint(settings: LoggedSettings) -> str:
     if settings.name:
         return f"the log names {shorten_name(settings.name, 80)}"
     if settings.params:
-        return f"the log has {short(settings.params)} parameters, and not how many are active"
+        return (
+            f"the log has {short(settings.params)} parameters, but does not say how many are active"
+        )
     return ""
 
 
@@ -80,7 +84,8 @@ def ask_for_options(logged: LoggedRun, missing: Mapping[str, str]) -> str:
     tflops = logged.median("tflops")
     if tflops and "--model" in missing and log.unit == STEPS:
         message += (
-            f" Or take the log's own count: `flopsight calc --tflops {tflops:.4g} --device DEVICE`."
+            f" Or use the log's own FLOP rate: `flopsight calc --tflops {tflops:.4g} --device "
+            "DEVICE`."
         )
     return message
 
@@ -95,7 +100,7 @@ def disagreements(
         if given and logged and differ(given, logged, tolerance):
             noun = " parameters" if keyword == "model" else ""
             differences.append(
-                f"{flag(keyword)} gives {short(given)}{noun}, and the log {short(logged)}"
+                f"{flag(keyword)} gives {short(given)}{noun}, but the log says {short(logged)}"
             )
 
     check("seq_len", options.workload.seq_len, settings.seq_len, 0)
@@ -111,7 +116,7 @@ def disagreements(
         check("model", ledger.params, logged_params, _OTHER_MODEL_TOLERANCE)
     entry = find_printed_name(settings.device, catalogue(options.hardware.devices_file))
     if entry and peak and peak.device and entry.id.split("-")[0] != peak.device.split("-")[0]:
-        differences.append(f"--device is {peak.device}, and the log's {entry.id}")
+        differences.append(f"--device is {peak.device}, but the log says {entry.id}")
     if differences:
         listed = "; ".join(differences)
         yield Code.LOG_OVERRIDDEN.warning(

@@ -34,7 +34,7 @@ from flopsight.sources.text_blocks import TextInput
 
 _WHOLE_RANKS_TOLERANCE = 0.003
 _PRECISION_NOT_GIVEN = Code.LOG_PRECISION.warning(
-    message="The log does not give the precision, so the peak is bf16's. Most of MLPerf's "
+    message="The log does not give the precision, so the bf16 peak is used. Most of MLPerf's "
     "submissions use FP8 or FP4, against whose peaks the MFU is a half or a quarter of this.",
     action="Give --dtype.",
 )
@@ -221,8 +221,8 @@ def _checked_against_printed_rate(work: LoggedWork, ratio: float | None) -> Logg
         return work
     finding = Code.LOG_MISREAD.warning(
         message=f"The log's own FLOP rate is {ratio:.2f} times what the model in its header gives, "
-        "so the model, the length or the devices may not be what the header seems to say. The "
-        "range spans both counts.",
+        "so the model, the sequence length or the devices may not be what the header seems to say. "
+        "The range covers both counts.",
         action="Give --model, and check --seq-len and --num-devices.",
     )
     return work.with_uncertainty((min(1, ratio), max(1, ratio)), finding)
@@ -235,7 +235,7 @@ def _with_uncertain_precision(work: LoggedWork, settings: LoggedSettings, peak: 
         return work
     finding = Code.LOG_PRECISION.warning(
         message=f"The experts run in {settings.expert_dtype} and the rest in {peak.dtype}, and "
-        "their share of the work is not known. The range spans both peaks.",
+        "their share of the work is not known. The range covers both peaks.",
         action="Give --model.",
     )
     return work.with_uncertainty((peak.flops_per_s / expert_peak, 1), finding)
@@ -252,7 +252,7 @@ def _peak_of_32_bit_training(peak: Peak, steady: Run) -> tuple[Peak, list[Findin
     if peak.dtype == "fp32" and tf32_peak and peak.basis != "user":
         if (steady.mfu or 0) > 1:
             message += (
-                " It is faster than plain fp32 can be, so TF32 is on, and the peak is TF32's."
+                " It is faster than plain fp32 can be, so TF32 is on, and the TF32 peak is used."
             )
             peak = replace(peak, dtype="tf32", flops_per_s=tf32_peak, sustained_flops_per_s=None)
         else:

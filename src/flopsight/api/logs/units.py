@@ -82,9 +82,8 @@ def log_units(
         if given_tokens and differ(given_tokens, logged_tokens):
             option = "--tokens" if options.tokens else "--global-batch"
             raise InputError(
-                f"{option} makes a step of {given_tokens:,.0f} tokens, and the lines of "
-                f"{log.source} one of {logged_tokens:,.0f}. Leave it out, or correct --seq-len or "
-                "--num-devices."
+                f"{option} makes a step of {given_tokens:,.0f} tokens, but {log.source} shows "
+                f"{logged_tokens:,.0f}. Leave it out, or correct --seq-len or --num-devices."
             )
         if not step_tokens or differ(step_tokens, logged_tokens):
             step_tokens = logged_tokens

@@ -62,7 +62,7 @@ def read_model(data: Mapping[str, Any], name: str) -> Model | None:
         if not isinstance(text, dict):
             raise config.error("text_config must be an object")
         if not text and MAJOR_SIZES.intersection(data) - {"vocab_size"}:
-            raise config.error("its sizes are outside text_config", "Move them into it")
+            raise config.error("its sizes are outside text_config", "Move them into text_config")
         config = Config({**text, "architectures": None}, name)
         gaps = (VISION_GAP,)
         model_type = config.text("model_type", MULTIMODAL[model_type])
@@ -95,7 +95,7 @@ def _default_size_findings(config: Config, model_type: str) -> tuple[Finding, ..
     taken = ", ".join(f"{key}={value}" for key, value in config.defaulted.items())
     return (
         Code.CONFIG_DEFAULTS.warning(
-            message=f"The config omits sizes that matter, so {model_type}'s defaults were taken: "
+            message=f"The config omits sizes that matter, so {model_type}'s defaults were used: "
             f"{taken}.",
             action="If the model has other sizes, add them to the config.",
         ),

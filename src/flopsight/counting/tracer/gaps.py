@@ -52,13 +52,19 @@ def list_gaps(
         yield f"a kernel that bypasses PyTorch's dispatcher, in {_module_list(paths)}"
     attentions = [(each.node.path, each.attention) for each in survey.matmuls if each.attention]
     if paths := [path for path, attention in attentions if not attention.mask.allowed]:
-        yield f"attention in {_module_list(paths)}, whose mask allows no pair for these inputs"
+        yield (
+            f"attention in {_module_list(paths)}, whose mask allows no query-key pair for these "
+            "inputs"
+        )
     if call.is_made_up and attentions and all(attention.keys == 1 for _, attention in attentions):
-        yield "attention, which met one key: for a model that takes (length, batch), give inputs="
+        yield (
+            "attention, which saw only one key: for a model that takes (length, batch), give "
+            "inputs="
+        )
     if paths := [each.node.path for each in survey.matmuls if _makes_bare_scores(each, call.width)]:
-        yield f"any mask on the scores in {_module_list(paths)}: every pair is counted"
+        yield f"any mask on the scores in {_module_list(paths)}: every query-key pair is counted"
     if paths := routing.unexplained_paths:
-        yield f"which weights the choice in {_module_list(paths)} spares: all that ran are counted"
+        yield f"which weights the routing in {_module_list(paths)} skips: all that ran are counted"
     if paths := dangling_paths:
         yield f"the backward pass of {_module_list(paths)}, whose result is not among the outputs"
     if paths := [path for path, attention in attentions if attention.mask.has_unseen_part]:
@@ -85,14 +91,14 @@ def list_findings(
         yield conventions.SCAN_NOTE
     if one_size_components:
         yield Code.COUNTED_AT_ONE_SIZE.info(
-            message=f"Products of activations in {_name_list(one_size_components)} follow no "
-            "pattern that is known for every size. They are counted as they ran in the trace, and "
-            "in proportion for other batches.",
+            message=f"Matmuls between activations in {_name_list(one_size_components)} scale with "
+            "size in no known way. They are counted as they ran in the trace, and scaled in "
+            "proportion for other batches.",
             action="If your inputs vary much in size, count a typical one with flopsight.flops.",
         )
     if graph.has_selective_checkpoints:
         yield Code.HFU_UPPER_BOUND.info(
-            message="A checkpoint has a policy for what to keep, which a trace cannot follow. HFU "
-            "counts all of it as recomputed.",
+            message="Activation checkpointing uses a policy for what to keep, which a trace cannot "
+            "follow. HFU counts all the checkpointed work as recomputed.",
             action="Give recompute='selective' if only attention is recomputed. MFU is unaffected.",
         )

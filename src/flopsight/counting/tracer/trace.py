@@ -179,12 +179,17 @@ def _length_gaps(
     """What a trace of `width` tokens cannot tell of a sequence of `length`."""
     at_one_size = any(finding.code == Code.COUNTED_AT_ONE_SIZE for finding in ledger.findings)
     if at_one_size and width not in (None, length):
-        yield f"how products of activations grow from {width:,} tokens, as traced, to {length:,}"
+        yield (
+            f"how matmuls between activations grow from {width:,} tokens, as traced, to {length:,}"
+        )
     too_wide = [size for size in windows if width and size >= width]
     if too_wide and any(term.group == "attention_core" for term in ledger.terms):
-        yield f"the window of {min(too_wide):,} tokens, which a trace of {width:,} cannot see"
+        yield (
+            f"the attention window of {min(too_wide):,} tokens, which a trace of {width:,} cannot "
+            "see"
+        )
     elif may_hide_window and any(term.rate.measure.endswith(CAUSAL) for term in ledger.terms):
-        yield f"any window of over {width:,} tokens, which the trace cannot see"
+        yield f"any attention window of over {width:,} tokens, which the trace cannot see"
 
 
 def _run_forward(graph: TraceGraph, module: nn.Module, call: ExampleCall) -> Any:

@@ -50,7 +50,7 @@ class Profiling:
                 action()
         except Exception as error:
             self._capture, self.left = None, 0
-            remedy = "Check the space beside the record."
+            remedy = "Check that the record's folder has free disk space."
             self._faults.warn(Code.PROFILE_FAILED, "There is no profile", error, remedy)
 
     def _advance(self) -> None:

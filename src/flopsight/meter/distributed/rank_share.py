@@ -15,7 +15,7 @@ _KINDS = ("tp", "pp", "cp", "ep")
 _CHECKED_TOKENS = 4096
 SLICED_BY_HAND = Code.SHARD_SCALED.warning(
     message="Each rank holds a slice of the model as plain weights, so the count is the sum of the "
-    "slices' work. A layer that every rank holds whole is counted once for each.",
+    "slices' work. A layer that every rank holds whole is counted once per rank.",
     action="Give --model, or give the meter the model's config, for an exact count.",
 )
 
@@ -66,14 +66,14 @@ def batch_id(data: Any) -> int | None:
 
 def _unknown(dimensions: set[str]) -> Finding:
     return Code.LAYOUT_UNKNOWN.warning(
-        message=f"The device mesh has the dimension {', '.join(sorted(dimensions))}, whose kind "
-        "is not known. Its ranks are counted as having data of their own.",
+        message=f"The device mesh has the dimension {', '.join(sorted(dimensions))}, whose kind is "
+        "not known. Its ranks are counted as data-parallel.",
         action="If they share their batches, give --tp, --pp or --cp, or the same to the meter.",
     )
 
 
 def _unread(error: InputError) -> Finding:
     return Code.LAYOUT_UNREAD.warning(
-        message=f"Every rank is counted as having data of its own: {error}",
+        message=f"Every rank is counted as data-parallel: {error}",
         action="Correct --tp, --pp and --cp. `flopsight report` takes the first two.",
     )

@@ -76,7 +76,7 @@ class Listener:
             return None
         if self._call:
             if self._call.thread != get_ident():
-                raise InputError("it overlaps one in another thread.")
+                raise InputError("it overlaps a call in another thread.")
             self._call.inner_calls += 1
             return self._inner_call_ends
         ids = next((each for each in (*args[1:2], kwargs.get("inputs")) if each is not None), None)
@@ -84,7 +84,7 @@ class Listener:
         cached = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0
         prompt = peft.learned_prompt(self._model)
         if prompt and prompt.is_prefix and self._model.config.is_encoder_decoder:
-            raise InputError("prefix tuning of an encoder-decoder cannot be priced.")
+            raise InputError("prefix tuning of an encoder-decoder cannot be counted.")
         self._call = _Open(
             given={"input_ids": ids, **kwargs},
             cached=max(0, cached - prompt.tokens) if prompt else cached,

@@ -64,8 +64,8 @@ class JaxMeter(Meter):
             basis.dtype = self._main_dtype(count)
             basis.peak = self._peak(own[0], basis)
         except Exception as error:
-            action = "The work and time are recorded. Give `flopsight report` the --device."
-            self.faults.warn(Code.PEAK_UNKNOWN, "There is no peak", error, action)
+            action = "The work and time are recorded. Give --device to `flopsight report`."
+            self.faults.warn(Code.PEAK_UNKNOWN, "The device's peak is not known", error, action)
         if named_model := self._detector.source:
             basis.ledger, basis.observed = named_model.ledger(Workload()), False
         measures = frozenset(basis.ledger.measures() if basis.ledger else ())

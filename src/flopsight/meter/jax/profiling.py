@@ -49,7 +49,7 @@ class Profiling:
             action()
         except Exception as error:
             self._left = 0
-            remedy = "Check the space beside the record."
+            remedy = "Check that the record's folder has free disk space."
             self._meter.faults.warn(Code.PROFILE_FAILED, "There is no profile", error, remedy)
 
     def _advance(self) -> None:

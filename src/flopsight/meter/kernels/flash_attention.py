@@ -73,7 +73,7 @@ def forward_work(arguments: Arguments) -> KernelWork:
     query, key, value = _inputs(arguments)
     matmul = _matmul(arguments)
     if not is_symmetric_or_causal(matmul, *_window(arguments)):
-        return KernelWork(name="flash attention with a lopsided window", matmul=None)
+        return KernelWork(name="flash attention with an asymmetric window", matmul=None)
     documents = None
     if matmul.is_packed:
         queries = _first(arguments, "cu_seqlens_q", "cu_seq_q")

@@ -74,7 +74,7 @@ def _attention(arguments: Arguments) -> KernelWork:
         dtype=precision.operand_dtype(query, "attention"),
     )
     if not is_symmetric_or_causal(matmul, left, right):
-        return KernelWork(name=f"{_NAME} with a lopsided window", matmul=None)
+        return KernelWork(name=f"{_NAME} with an asymmetric window", matmul=None)
     documents = None
     if matmul.is_packed:
         documents = DocumentOffsets(arguments["cu_seqlens_q"], arguments["cu_seqlens_kv"])

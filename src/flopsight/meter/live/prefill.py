@@ -26,7 +26,9 @@ from flopsight.meter.live.models import is_within
 from flopsight.meter.live.tokens import CALLS, ROWS, SHIFTED_TOKENS, CallTokens, call_tokens
 
 _ATTENTION = "attention_core"
-_OTHER_WORK = "matmuls whose rows are not the tokens, such as a tower's or a product of weights"
+_OTHER_WORK = (
+    "matmuls whose rows are not the tokens, such as in a vision tower or between two weights"
+)
 _PARTIAL_ADAPTERS = "adapters' work that is not on every token, as with DoRA or adapter_names="
 # After a group, it marks the decoder's work on the encoder's output.
 _ON_SOURCE = ".cross"

@@ -28,7 +28,7 @@ from flopsight.meter.live.tokens import (
 )
 from flopsight.pytorch.wrappers import find_transformers_model
 
-NEVER_OBSERVED = "calls of a kind that there was no chance to observe"
+NEVER_OBSERVED = "kinds of model call that the meter had no chance to observe"
 
 _AGREES_WITH_CONFIG = 0.002
 _MOST_KINDS = 512

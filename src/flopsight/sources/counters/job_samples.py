@@ -51,8 +51,8 @@ def choose_uses(uses: Sequence[UseSamples], choice: GpuChoice) -> Sequence[UseSa
     """Those that the options name. It is an error to name a job or a GPU that is not there."""
     if choice.indices and any(use.gpu.is_pooled for use in uses):
         raise InputError(
-            "--gpus: the counters do not say which GPU each reading is of. Record them again with "
-            "the GPU's index, or leave out --gpus."
+            "--gpus: the counters do not say which GPU each reading is from. Record them again "
+            "with the GPU's index, or leave out --gpus."
         )
     uses = _select(uses, "--job-name", choice.job_names, _job_name)
     return _select(uses, "--gpus", choice.indices, _gpu_index)
@@ -176,8 +176,8 @@ def _several_jobs(rivals: Sequence[Workload]) -> Finding:
         first, last = job.stretches[0].first + 1, job.stretches[0].last + 1
         described.append(f"{_gpu_names(uses)} in samples {first:,} to {last:,}")
     return Code.SEVERAL_JOBS.warning(
-        message=f"The counters seem to be of {len(rivals)} jobs ({'; '.join(described)}). The "
-        "readings are means over them, so no OFU is given as the job's.",
+        message=f"The counters seem to cover {len(rivals)} jobs ({'; '.join(described)}). The "
+        "readings are averaged over those jobs, so there is no OFU for this one.",
         action="Give --gpus with the job's GPUs, or cut the dump to the job's time.",
     )
 
@@ -197,8 +197,10 @@ def _idle_left_out(uses: Sequence[UseSamples], kept: Flags) -> list[Finding]:
         return []
     return [
         Code.IDLE_LEFT_OUT.info(
-            message=f"The counters' figures are of the job, and leave out {', and '.join(parts)}.",
-            action="If the job held the GPUs all that time, find out why they did no work.",
+            message="The counters' figures cover only the job, and leave out "
+            f"{', and '.join(parts)}.",
+            action="If the GPUs were allocated to the job all that time, find out why they did no "
+            "work.",
         )
     ]
 
@@ -220,6 +222,7 @@ def _work_left_out(uses: Sequence[UseSamples], kept: Flags) -> list[Finding]:
             severity="warning" if on_other_gpus else "info",
             message=f"The job is taken to be the main work of {_gpu_names(job_uses)}. The "
             f"counters' figures leave out {', and '.join(parts)}.",
-            action="If the job is another, give --gpus with its GPUs, or cut the dump to its time.",
+            action="If you meant a different job, give --gpus with its GPUs, or cut the dump to "
+            "its time.",
         )
     ]

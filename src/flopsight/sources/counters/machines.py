@@ -83,8 +83,8 @@ class MachineSigns:
         if sign := self.sign_of_several():
             return [
                 Code.GPUS_UNNAMED.warning(
-                    message=f"{self._source} {sign}. It may be of several machines, which number "
-                    "their GPUs alike, so the number of GPUs is not known.",
+                    message=f"{self._source} {sign}. It may come from several machines that use "
+                    "the same GPU numbers, so the number of GPUs is not known.",
                     action="Give each machine a file of its own, or record with `srun --label`.",
                 )
             ]
@@ -92,8 +92,8 @@ class MachineSigns:
             return [
                 Code.GPUS_INFERRED.info(
                     message=f"The {self._recordings:,} polls of {self._source}, each under a "
-                    "header, are taken to be of one machine.",
-                    action="If they are of several, give --num-devices.",
+                    "header, are assumed to come from one machine.",
+                    action="If they come from several machines, give --num-devices.",
                 )
             ]
         return []

@@ -40,12 +40,12 @@ _SMI_CELL = re.compile(
     r"|\d{4}/\d\d/\d\d \d\d:\d\d:\d\d\.\d{3}|GPU-[-0-9a-f]{36}|[0-9A-F]{8}:[0-9A-F:]{5}\.\d|P\d"
 )
 _GPUS_UNNAMED = Code.GPUS_UNNAMED.warning(
-    message="The counters do not say which GPU each reading is of. Their figures are means over "
-    "all the machine's GPUs, any idle ones included.",
+    message="The counters do not say which GPU each reading is from. Their figures are averaged "
+    "over all the machine's GPUs, any idle ones included.",
     action="Record them with the GPU's index: for nvidia-smi, add `index` to --query-gpu.",
 )
 _LABELS_AS_MACHINES = Code.GPUS_INFERRED.info(
-    message="Each label at the start of the counters' lines is taken to be a machine of its own.",
+    message="Each label at the start of the counters' lines is assumed to be a separate machine.",
     action="If several tasks listed the same GPUs, give --num-devices.",
 )
 _EXPORTERS = (dumps.EXPORTER, dumps.AMD_EXPORTER)
@@ -135,7 +135,7 @@ def read_counters(texts: Sequence[tuple[str, TextInput]], choice: GpuChoice) -> 
             Code.COUNTER_OVER_ONE.warning(
                 message=f"Activity is over 100% in {plural(tally.clipped, 'reading')}, and is "
                 "taken as 100%. DCGM has been seen to do that for MIG instances.",
-                action="Take the figures of partitions as rough.",
+                action="Treat the figures for MIG instances as approximate.",
             )
         )
     return Counters(
@@ -186,8 +186,8 @@ def _bytes_per_sample(tool: str, text: TextInput) -> float:
 
 def _too_many_samples(text: TextInput) -> InputError:
     return InputError(
-        f"{text.name} takes the counters over the limit of {MOST_SAMPLES:,} readings. "
-        "Give a shorter stretch, or use `flopsight fleet`."
+        f"{text.name} takes the counters over the limit of {MOST_SAMPLES:,} readings. Give a "
+        "shorter time range, or use `flopsight fleet`."
     )
 
 

@@ -256,8 +256,8 @@ def _note_signs(
 
 def _count_inferred(source: str, gpu_count: int) -> Finding:
     return Code.GPUS_INFERRED.info(
-        message=f"{source} does not name its GPUs. By the rows that seem to make one poll, it is "
-        f"taken to be of {plural(gpu_count, 'GPU')}.",
+        message=f"{source} does not name its GPUs. From the rows that seem to make one poll, it is "
+        f"assumed to cover {plural(gpu_count, 'GPU')}.",
         action="If that is wrong, give --num-devices, or add `index` to --query-gpu.",
     )
 

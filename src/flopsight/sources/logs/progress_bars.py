@@ -231,8 +231,9 @@ class BarSplitter:
             findings.append(
                 Code.BAR_READ.info(
                     message=f"The speed is from a progress bar of {training[-1].total:,.0f} steps, "
-                    "which is taken for the Trainer's, with an optimizer's step in each.",
-                    action="If it counts micro-batches, give --global-batch as the size of one.",
+                    "which are assumed to be the Trainer's optimizer steps.",
+                    action="If it counts micro-batches, give the size of one micro-batch as "
+                    "--global-batch.",
                 )
             )
         return replace(
@@ -328,8 +329,8 @@ def _only_long_bar(bars: Sequence[_Bar], source: str) -> list[_Bar]:
     if len(totals) > 1:
         listed = ", ".join(f"{total:,.0f}" for total in sorted(totals)[:5])
         raise InputError(
-            f"{source} has progress bars of {listed} steps, and nothing shows which is training's. "
-            "Give the job's standard output too."
+            f"{source} has progress bars of {listed} steps, and nothing shows which one is for "
+            "training. Give the job's standard output too."
         )
     return [longest]
 

@@ -141,7 +141,7 @@ def _why_no_log(first_block: str) -> str:
     if '"schema"' in first_block[:100] and '"findings"' in first_block[:200]:
         return "is a saved report already. `flopsight compare` reads those."
     return (
-        "is no record, trace or dump of counters, and has no step line of a framework that "
+        "is not a record, a trace or a counter dump, and has no step line from a framework that "
         f"flopsight reads. {CALC_HINT} If it is a table, name its columns with --columns, as in "
         "step_time=NAME."
     )

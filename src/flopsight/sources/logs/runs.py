@@ -69,7 +69,7 @@ def choose_run(log: TrainingLog, number: int | None) -> tuple[LoggedRun, list[Fi
     runs = _group_into_runs(log.starts)
     if number and number > len(runs):
         raise InputError(
-            f"--run is {number}, and {log.source} holds {len(runs)}. Give a lower one."
+            f"--run is {number}, but {log.source} holds only {len(runs)}. Give a lower number."
         )
     findings = []
     if not number and len(runs) > 1:
@@ -107,15 +107,15 @@ def at_final_batch(run: LoggedRun) -> tuple[LoggedRun, list[Finding]]:
     steps, seconds = map(sum, zip(*final, strict=True))
     growth = f"The steps get {last_s / first_s:.1f} times as long"
     if steps < _LEAST_FINAL_SHARE * run.steady.steps:
-        message = f"{growth} near the end. The figure takes that for a slowdown at one batch size."
-        action = "If the batch grew, report the lines of each size by themselves."
+        message = f"{growth} near the end. That is treated as a slowdown at a constant batch size."
+        action = "If the batch grew, split the log, and report each batch size separately."
         return run, [Code.BATCH_GROWS.warning(message, action)]
     start = JobStart(settings=run.settings, batches=final)
     start.steady[BETWEEN] = LineSums(lines=len(final), steps=steps, amount=steps, seconds=seconds)
     finding = Code.BATCH_GROWS.warning(
-        message=f"{growth} as the run goes on, so one "
-        f"batch size may not hold for all. The figure is of the last {steps:,.0f} steps alone.",
-        action="Give the final batch. If the batch never changed, the job has slowed down.",
+        message=f"{growth} as the run goes on, so the batch size may have grown. The figure covers "
+        f"only the last {steps:,.0f} steps.",
+        action="Give the final batch size. If the batch never changed, the job has slowed down.",
     )
     return LoggedRun(replace(run.log, numbered=False, clocked=False), (start,)), [finding]
 

@@ -27,8 +27,8 @@ _NO_TIMESTAMPS = np.zeros(0)
 def refuse_too_many_starts(count: int, source: str) -> None:
     if count > MOST_STARTS:
         raise InputError(
-            f"the steps in {source} begin again over {MOST_STARTS:,} times. If it mixes several "
-            "jobs' lines, give those of one."
+            f"the steps in {source} restart more than {MOST_STARTS:,} times. If it mixes several "
+            "jobs' lines, give the lines of one job."
         )
 
 

@@ -78,7 +78,9 @@ def read_table_log(
             splitter.add(parser.parse(chunk))
     run_count = len(run_filter.names)
     if run and 1 < run_count < run:
-        raise InputError(f"--run is {run}, and {source} holds {run_count}. Give a lower one.")
+        raise InputError(
+            f"--run is {run}, but {source} holds only {run_count}. Give a lower number."
+        )
 
     splitter.add_settings(describe_metric_names(parser.unused_columns()))
     log = splitter.finish("table")
@@ -95,9 +97,9 @@ def read_table_log(
         if _step_gives_work(splitter.columns):
             name = parser.roles["step"]
             raise InputError(
-                f"{source} has no step but {name!r}, which may count the calls to log() and not "
-                "the steps of training. Export the job's own step too. If it does count steps, "
-                f"give --columns 'step={name}'."
+                f"{source} has no step column except {name!r}, which may count the calls to log() "
+                "and not the steps of training. Export the job's own step too. If it does count "
+                f"steps, give --columns 'step={name}'."
             )
     findings = (_columns_read(parser.roles, splitter.columns), *damage)
     return replace(log, findings=findings)
@@ -150,8 +152,9 @@ class _RowParser:
         if has_ranks and "tokens_per_s" in self.roles and "tokens_per_s" not in self._given:
             name = self.roles["tokens_per_s"]
             raise InputError(
-                f"{self._source} has a row for each rank, so {name!r} may be the rate of one or of "
-                f"all. Give --columns 'device_tokens_per_s={name}', or 'tokens_per_s={name}'."
+                f"{self._source} has a row for each rank, so {name!r} may be the rate of one rank "
+                f"or of all ranks. Give --columns 'device_tokens_per_s={name}', or "
+                f"'tokens_per_s={name}'."
             )
 
     def unused_columns(self) -> tuple[str, ...]:
@@ -227,7 +230,8 @@ def _columns_read(roles: Mapping[str, str], columns: SpeedColumns) -> Finding:
     is_doubtful = _step_gives_work(columns) and is_tracker_step(used.get("step", ""))
     if is_doubtful:
         message += (
-            " That step is taken as one of training, though a tracker may count its own calls."
+            " That step column is assumed to count training steps, though a tracker may count its "
+            "own logging calls."
         )
     return Code.COLUMNS_READ.finding(
         severity="warning" if is_doubtful else "info",

@@ -58,7 +58,7 @@ def refuse_mixed_runs(rows: Rows, source: str) -> None:
     if sign := _sign_of_mixed_runs(rows):
         raise InputError(
             f"{source} has {sign}, so it mixes several runs. Add a column called `run` that names "
-            "each row's, or export one run."
+            "each row's run, or export one run."
         )
 
 
@@ -82,7 +82,7 @@ def _sign_of_mixed_runs(rows: Rows) -> str | None:
     if name != "step_s" and len(speeds) >= _FEWEST_ROWS:
         returns = abs(speeds[2:] - speeds[:-2]) / speeds[2:] < _SAME_RUN_TOLERANCE
         if (returns & (jumps[1:] > _ALTERNATION)).mean() > _MOSTLY:
-            return f"rates of about {speeds[0]:g} and {speeds[1]:g} by turns"
+            return f"rates of about {speeds[0]:g} and {speeds[1]:g} in alternation"
     return None
 
 

@@ -91,10 +91,10 @@ def _decode_state(blocks: Iterable[str], source: str) -> _TrainerState:
         state = msgspec.json.decode(text, type=_TrainerState)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(
-            f"{source} is no whole trainer_state.json: {error}. Copy it again."
+            f"{source} is not a complete trainer_state.json: {error}. Copy it again."
         ) from None
     if state.global_step < 1:
-        raise InputError(f"{source} holds no training step. Give a later checkpoint's.")
+        raise InputError(f"{source} holds no training step. Give the file from a later checkpoint.")
     return state
 
 

@@ -47,8 +47,8 @@ def identify(card: Card, devices: tuple[Device, ...]) -> tuple[Device, list[Find
     same_peaks = ", with the same peaks" if len(matches) > 1 else ""
     return matches[0], [
         Code.DEVICE_INFERRED.info(
-            message=f"The device {name} is known by its build alone ({build}), which is that of "
-            f"{ids}{same_peaks}.",
-            action="If it is another part, give --device.",
+            message=f"The device {name} was identified only by its specifications ({build}), which "
+            f"match {ids}{same_peaks}.",
+            action="If it is a different device, give --device.",
         )
     ]

@@ -59,13 +59,13 @@ def read_traces(path: Path) -> Iterator[Trace]:
         for events in stream:
             builder.add(events)
     except (OverflowError, struct.error):
-        raise InputError(f"{path} has an id of over 64 bits, so it is no trace.") from None
+        raise InputError(f"{path} has an id of over 64 bits, so it is not a trace.") from None
     operators, runtime_calls, device, frames = builder.tables()
     if not (len(operators) or len(device)):
         cut_note = ", and its end is missing" if stream.cut else ""
         raise InputError(
             f"{path} has no PyTorch operator and no kernel{cut_note}. Give a trace in which "
-            "torch.profiler was active for a step. Of a JAX profile, give the .xplane.pb file."
+            "torch.profiler was active for a step. For a JAX profile, give the .xplane.pb file."
         )
     findings = _damage_findings(stream, builder.dropped, path)
     unread_device: tuple[str, ...] = ()
@@ -154,8 +154,8 @@ def _damage_findings(stream: EventStream[Any], dropped: int, path: Path) -> list
     notes = []
     if stream.cut:
         notes.append(
-            f"it is cut off after {si(stream.size, 'B')} and {plural(stream.events, 'event')}, "
-            "and all that followed is lost, so the window is what is left"
+            f"it is cut off after {si(stream.size, 'B')} and {plural(stream.events, 'event')}, and "
+            "all that followed is lost, so the report covers only what is left"
         )
     if stream.lost_size > _LEAST_HOLE_BYTES * max(1, stream.lost):
         lost = dropped
@@ -169,7 +169,7 @@ def _damage_findings(stream: EventStream[Any], dropped: int, path: Path) -> list
         share = percent(lost / (stream.events + stream.lost))
         notes.append(f"{plural(lost, 'event')} ({share}) could not be read, and their time is lost")
     if stream.mended:
-        notes.append(f"{plural(stream.mended, 'event')} with bad characters could be mended")
+        notes.append(f"{plural(stream.mended, 'event')} with bad characters could be repaired")
     if not notes:
         return []
     is_whole = not (stream.lost or dropped or stream.cut)

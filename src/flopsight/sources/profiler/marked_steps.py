@@ -38,7 +38,7 @@ def _other_names(host: HostTimeline) -> str:
     longest = np.argsort(-seconds)[: np.count_nonzero(seconds)].tolist()
     names = dict.fromkeys(re.sub(r"[\W_]*\d+$", "", host.names[name]) for name in longest)
     offered = [repr(shorten_name(name, 60)) for name in list(names)[:_MOST_NAMES_OFFERED]]
-    return f" Its longest are {', '.join(offered)}." if offered else ""
+    return f" Its longest ranges are {', '.join(offered)}." if offered else ""
 
 
 def marked_window(

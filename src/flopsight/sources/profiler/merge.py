@@ -103,7 +103,9 @@ def _as_rank(summary: TraceSummary, rank: int) -> TraceSummary:
 def _note_left_out(finding: Finding) -> Finding:
     if finding.code != Code.TRACE_DAMAGED:
         return finding
-    return replace(finding, message=f"{finding.message} It is left out, since so little is left.")
+    return replace(
+        finding, message=f"{finding.message} That trace is left out, since so little of it remains."
+    )
 
 
 def _shows_pipeline(summary: TraceSummary) -> bool:
@@ -225,7 +227,7 @@ class _JobTotals:
             other = same_rank[0]
             reason = f"both are rank {summary.times.rank}"
         elif _may_be_other_run(first, summary) and _work_differs(first, summary):
-            reason = "they run unlike kernels, and have no collective in common"
+            reason = "they run different kernels, and have no collective in common"
         else:
             self.may_mix_runs |= _may_be_other_run(first, summary)
             return
@@ -298,22 +300,23 @@ class _JobTotals:
     def _rank_findings(self, missing: list[int], world_size: int) -> Iterator[Finding]:
         if missing:
             yield Code.RANKS_UNTRACED.info(
-                message=f"{name_ranks(missing)} of {world_size} left no trace here, and the mean "
-                "of the others stands in. A wait for a rank that is not here counts as transfer.",
+                message=f"{name_ranks(missing)} of {world_size} left no trace here, so the mean of "
+                "the other ranks is used instead. Waiting for a missing rank counts as transfer "
+                "time.",
                 action="To find a slow rank, or for a pipeline, give the traces of all ranks.",
             )
         if self.may_mix_runs:
             yield Code.TRACES_POOLED.warning(
-                message="These files are taken for the ranks of one job, though they have no rank "
-                "in their names and no collective in common.",
+                message="These files are assumed to be the ranks of one job, though they have no "
+                "rank in their names and no collective in common.",
                 action="If they are separate runs, report one, or give two to `flopsight compare`.",
             )
         if pooled := [rank for rank, sources in self.sources.items() if len(sources) > 1]:
             yield Code.TRACES_POOLED.warning(
                 message=f"{name_ranks(pooled)}: there are several traces, and they are added up as "
-                "stretches of one job.",
-                action="If they are of unlike jobs, give one file. If they are of unlike ranks, "
-                "put rank0, rank1 and so on in their names.",
+                "periods of one job.",
+                action="If they are from different jobs, give one file. If they are from different "
+                "ranks, put rank0, rank1 and so on in their names.",
             )
 
 
@@ -335,6 +338,6 @@ def _first_few(findings: list[Finding]) -> Iterator[Finding]:
     for alike in by_code.values():
         shown = alike[:_MOST_FINDINGS_OF_A_CODE]
         if more := len(alike) - len(shown):
-            note = f" The like holds for {plural(more, 'more trace')}."
+            note = f" The same applies to {plural(more, 'more trace')}."
             shown[-1] = replace(shown[-1], message=shown[-1].message + note)
         yield from shown

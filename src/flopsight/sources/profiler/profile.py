@@ -32,8 +32,8 @@ _MOST_ERROR = 0.05
 # An operator's rate says something of the job if it takes this share of the counted time.
 _LEAST_OPERATOR_SHARE = 0.01
 NO_KERNELS = Code.NO_KERNELS.warning(
-    message="The trace is from a machine with a GPU, and has no kernel. If the job ran on the GPU, "
-    "the trace has the times of launching its work, not of doing it, and they give no MFU.",
+    message="The trace is from a machine with a GPU, but has no kernel. If the job ran on the GPU, "
+    "the trace times only the launches, not the work, so it gives no MFU.",
     action="Profile with ProfilerActivity.CUDA, and check that CUPTI loads. Kernels come last in "
     "a file, so one that is cut off may have lost them.",
 )

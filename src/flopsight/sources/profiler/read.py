@@ -99,7 +99,7 @@ def read_profile(
         Code.TRACE_UNREAD.warning(
             message=f"{plural(len(job.errors), 'trace')} of {len(paths)} could not be read: "
             f"{first}",
-            action="The report is of the rest. Export or copy the trace again.",
+            action="The report covers the other traces. Export or copy the trace again.",
         )
     ]
 

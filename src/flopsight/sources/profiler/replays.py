@@ -23,8 +23,9 @@ from flopsight.sources.profiler.kernel_table import KINDS, KernelTable
 from flopsight.sources.profiler.trace import Trace
 
 _MATCHED_BY_ORDER = Code.GRAPHS_MATCHED.info(
-    message="Replayed graphs are priced from a capture that has kernels of the same classes in the "
-    "same order. Nothing in the traces confirms that it has their batch size.",
+    message="The FLOPs of replayed graphs are counted from a capture that has kernels of the same "
+    "classes in the same order. Nothing in the traces confirms that the capture has the same batch "
+    "size.",
     action="Check that the capture is this job's. Profiling its warm-up run too would confirm it.",
 )
 # A replay's kernel names, as bytes, and the tokens of its step.

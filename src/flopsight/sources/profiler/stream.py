@@ -155,7 +155,7 @@ class EventStream(Generic[Event]):
         self._searched = 0 if boundaries else max(0, len(text) - _OVERLAP)
         last_event_start = boundaries[-1].end() if boundaries else 0
         if len(text) - last_event_start > _MAX_EVENT_BYTES:
-            raise InputError(f"{self._path} has an event of over 32 MiB, so it is no trace.")
+            raise InputError(f"{self._path} has an event of over 32 MiB, so it is not a trace.")
         if not boundaries:
             return [], text
         events, unread = self._decode_events(text[: boundaries[-1].start() + 1], is_final=False)

@@ -280,8 +280,8 @@ def _no_kernel_findings(trace: Trace, blind: bool) -> list[Finding]:
     if trace.unread_device:
         names = shorten_name(", ".join(name or "no category" for name in trace.unread_device), 100)
         finding = Code.NO_KERNELS.warning(
-            message=f"The trace has device events that are not read ({names}). So it gives no "
-            "kernel's time, and no MFU.",
+            message=f"The trace has device events that flopsight cannot read ({names}), so it "
+            "gives no kernel times and no MFU.",
             action="Give the step time and the model to `flopsight calc`, or report the job's log.",
         )
         return [finding]

@@ -35,8 +35,8 @@ def usual_step_s(window: TraceWindow, steps: float, kernels: KernelTable) -> flo
 def _warm_up_sentence(step_s: Floats) -> str:
     slow_count = warm_up_steps(step_s)
     return (
-        f"The trace begins with {plural(slow_count, 'step')} of warm-up, in "
-        f"{duration(step_s[:slow_count].sum())}, where the usual one takes "
+        f"The trace begins with {plural(slow_count, 'step')} of warm-up, lasting "
+        f"{duration(step_s[:slow_count].sum())}, while a typical step takes "
         f"{duration(float(np.median(step_s)))}."
     )
 
@@ -49,7 +49,7 @@ def with_warm_up_named(window: TraceWindow, kernels: KernelTable) -> TraceWindow
         return window
     steady_start_s = window.start / 1e9 + step_s[:slow_count].sum()
     finding = Code.STEPS_INFERRED.warning(
-        message=f"{_warm_up_sentence(step_s)} Every figure includes it.",
+        message=f"{_warm_up_sentence(step_s)} Every figure includes the warm-up.",
         action=f"To leave it out, give --time-range {steady_start_s:.6f}:{window.end / 1e9:.6f}.",
     )
     return window._replace(findings=(*window.findings, finding))
@@ -69,7 +69,7 @@ def without_warm_up(
     if steady is None:
         return window
     finding = Code.STEPS_INFERRED.info(
-        message=f"{_warm_up_sentence(step_s)} That is left out.",
+        message=f"{_warm_up_sentence(step_s)} The warm-up is left out.",
         action="To include it, give --window all.",
     )
     return steady._replace(findings=(finding,))

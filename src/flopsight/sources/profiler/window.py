@@ -31,10 +31,11 @@ _SAME_COUNT_TOLERANCE = 0.02
 _SAME_TIME_TOLERANCE = 0.05
 _NAME_STEPS = "If that is not the job's step, give --steps, or --step-name with a range's name."
 _INFERRED_ELSEWHERE = Code.STEPS_INFERRED.info(
-    "The trace marks no steps, so they are counted by the period of its kernels.", _NAME_STEPS
+    "The trace marks no steps, so they are counted from how often its kernels repeat.", _NAME_STEPS
 )
 _INFERRED_WHEN_CUT = Code.STEPS_INFERRED.info(
-    "The trace is cut off, so its steps are counted by its kernels' period, with any warm-up.",
+    "The trace is cut off, so its steps are counted from how often its kernels repeat, including "
+    "any warm-up.",
     "If that is not the job's step, give --steps.",
 )
 
@@ -146,7 +147,7 @@ def _time_range(
     end = whole.end if end_s is None else min(round(end_s * 1e9), whole.end)
     if not ((events.start < end) & (events.end > start)).any():
         raise InputError(
-            f"--time-range holds no kernel. They run from {whole.start / 1e9:.6f} s to "
+            f"--time-range holds no kernel. The kernels run from {whole.start / 1e9:.6f} s to "
             f"{whole.end / 1e9:.6f} s of the trace."
         )
     return whole.narrowed(events, start, end)._replace(name="range")
@@ -184,13 +185,14 @@ def _checked_against_period(
     )
     if marks_micro_batches:
         finding = Code.STEPS_INFERRED.warning(
-            message=f"{message} So a step here is a micro-batch, and so is that of --tokens.",
+            message=f"{message} So a step here is a micro-batch, and --tokens means the tokens of "
+            "one micro-batch.",
             action=f"For the optimizer's steps, give --steps {figures(repeats.times)}.",
         )
         return window._replace(findings=(*window.findings, finding))
     finding = Code.STEPS_INFERRED.warning(
         message=f"{message} That count is used.",
-        action="If the marks are right, give --steps.",
+        action="If the trace's step marks are right, give --steps.",
     )
     return window._replace(
         step=_step_of_kernels(events, repeats),
@@ -209,7 +211,7 @@ def _with_inferred_steps(window: TraceWindow, kernels: KernelTable) -> TraceWind
     if repeats is None:
         return window
     message = (
-        f"The trace marks no steps, and is taken to hold {figures(repeats.times)}, since "
+        f"The trace marks no steps, and is assumed to hold {figures(repeats.times)}, since "
         f"{repeats.evidence}."
     )
     window = window._replace(steps=repeats.times, step=_step_of_kernels(kernels.events, repeats))
@@ -222,7 +224,7 @@ def _with_inferred_steps(window: TraceWindow, kernels: KernelTable) -> TraceWind
             window = window.narrowed(kernels.events, start, end)
             step = np.searchsorted(boundaries[1:-1], kernels.events.start, "right")
             window = window._replace(name="steps", steps=whole_steps, step=step)
-            message += f" The report is of {plural(whole_steps, 'whole period')} of that"
+            message += f" The report covers {plural(whole_steps, 'whole step')}"
             message += ", after the warm-up." if slow_count else "."
     basis = StepBasis(is_guessed=True, periods=window.steps)
     return window._replace(basis=basis, findings=(Code.STEPS_INFERRED.info(message, _NAME_STEPS),))

@@ -165,8 +165,8 @@ def _has_steps(line: RecordLine) -> bool:
 
 def _not_a_record(path: Path) -> InputError:
     return InputError(
-        f"{display_name(path)} is not a flopsight record or a profiler trace. Give the folder "
-        "that a meter wrote, or what export_chrome_trace did."
+        f"{display_name(path)} is not a flopsight record or a profiler trace. Give the folder that "
+        "a meter wrote, or the file that export_chrome_trace wrote."
     )
 
 
@@ -195,7 +195,7 @@ def _read_header(first: bytes, path: Path) -> RankLog:
         raise _not_a_record(path) from None
     if head.world_size > MAX_RANKS:
         raise InputError(
-            f"{display_name(path)} is of a job with {head.world_size:,} ranks, which is over the "
+            f"{display_name(path)} is from a job with {head.world_size:,} ranks, which is over the "
             f"limit of {MAX_RANKS:,}. Check that it is the right file."
         )
     if not 0 <= head.rank < head.world_size:

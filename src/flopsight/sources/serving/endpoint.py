@@ -33,14 +33,16 @@ class MetricsEndpoint:
         url = str(url).strip()
         if "://" not in url:
             url = f"http://{url}"
-        address = parse_address(url, refusal="that is no URL. Write it like http://localhost:8000.")
+        address = parse_address(
+            url, refusal="the server's address is not a URL. Write it like http://localhost:8000."
+        )
         self._path = "/metrics" if address.path.rstrip("/") in ("", "/v1") else address.path
         self.shown = address.public_url(self._path)
         self._client = HttpClient(
             address,
             token=(token or "").strip(),
             timeout=httpx.Timeout(10),
-            refusal="the token has a character that no header may. Check it.",
+            refusal="the token has a character that is not allowed in an HTTP header. Check it.",
         )
 
     def close(self) -> None:

@@ -35,7 +35,7 @@ class AudioInput(NamedTuple):
 
 
 def audio_sample(model: Any, media: Media, name: str) -> MediaSample:
-    media.allow_only(f"{name} takes sound", "audio_seconds")
+    media.allow_only(f"{name} takes audio", "audio_seconds")
     config = model.config
     sound = made_up_sound(config, model.main_input_name, media.audio_seconds, name)
     kwargs: dict[str, Any] = {model.main_input_name: sound.features}
@@ -77,7 +77,7 @@ def made_up_sound(config: Any, input_name: str, seconds: float | None, name: str
         rate = getattr(config, "sampling_rate", None) or _SAMPLES_PER_S
         channels = [config.audio_channels] if hasattr(config, "audio_channels") else []
         waveform = ones(1, *channels, round(seconds * rate))
-        return AudioInput(waveform, seconds, 1, f"{seconds:g} s of sound at {rate:,} Hz")
+        return AudioInput(waveform, seconds, 1, f"{seconds:g} s of audio at {rate:,} Hz")
 
     rate = _FRAMES_PER_S
     width = bins or getattr(config, "input_feat_per_channel", None)
@@ -90,12 +90,12 @@ def made_up_sound(config: Any, input_name: str, seconds: float | None, name: str
             f"the audio features of {name} cannot be made from a length. {PASS_AN_EXAMPLE}"
         )
     spectrogram = ones(1, round(seconds * rate), width)
-    return AudioInput(spectrogram, seconds, 1, f"{seconds:g} s of sound at {rate} frames a second")
+    return AudioInput(spectrogram, seconds, 1, f"{seconds:g} s of audio at {rate} frames a second")
 
 
 def _in_windows(features: torch.Tensor, window_s: float, seconds: float | None) -> AudioInput:
     seconds = seconds or window_s
     windows = max(math.ceil(round(seconds / window_s, 9)), 1)
     cut = f"{windows:,} windows" if windows > 1 else "one window"
-    description = f"{seconds:g} s of sound, padded to {cut} of {window_s:g} s"
+    description = f"{seconds:g} s of audio, padded to {cut} of {window_s:g} s"
     return AudioInput(features, seconds, windows, description)

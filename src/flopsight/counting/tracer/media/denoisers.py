@@ -231,7 +231,7 @@ def denoiser_sample(module: Any, media: Media, name: str) -> MediaSample:
         media=counted,
         finding=sizes_finding(
             f"{description}. The VAE and any text encoder are not counted.",
-            f"What was not given is assumed. Set it with {', '.join(options)}.",
+            f"Sizes that were not given are assumed. Set them with {', '.join(options)}.",
         ),
     )
 

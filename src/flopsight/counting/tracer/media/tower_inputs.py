@@ -63,7 +63,7 @@ def tower_sample(module: nn.Module, media: Media, name: str) -> MediaSample:
     text_paths = towers.text_model_paths(module)
     _check_gradients(module, text_paths, name)
     if media.audio_seconds and getattr(model.config, "audio_config", None) is not None:
-        media.allow_only("a count takes either sound or images", "audio_seconds")
+        media.allow_only("a count takes either audio or images", "audio_seconds")
         sample = _sound_sample(model, media, name)
     elif getattr(model.config, "vision_config", None) is None:
         raise InputError(f"{name} has no vision tower. Of the sizes, give only --audio-seconds.")
@@ -88,8 +88,8 @@ def _check_gradients(module: nn.Module, text_paths: tuple[str, ...], name: str) 
     for path, weight in module.named_parameters():
         if weight.requires_grad and not towers.is_within(path, text_paths):
             raise InputError(
-                f"{name} trains a tower or a projector, and not its embedding, so the whole of it "
-                f"must be traced at once. {PASS_AN_EXAMPLE}"
+                f"{name} trains a tower or a projector, but not its embedding, so the whole model "
+                f"must be traced in one pass. {PASS_AN_EXAMPLE}"
             )
 
 

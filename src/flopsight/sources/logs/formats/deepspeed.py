@@ -10,7 +10,7 @@ from flopsight.sources.logs.log import LoggedSettings
 from flopsight.sources.logs.step_lines import NUMBER, TIMESTAMP, LineField, LogFormat
 
 COUNTS_PADDING = Code.LOG_COUNTS_PADDING.info(
-    message="This log counts whole rows, padding and all. If batches are padded, the true MFU is "
+    message="This log counts tokens with their padding. If batches are padded, the true MFU is "
     "lower by that share.",
     action="`flopsight run` counts the real tokens.",
 )

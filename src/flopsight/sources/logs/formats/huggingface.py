@@ -40,8 +40,8 @@ _TOKEN_TOTALS = {
 _SUMMARY_ROUNDING = 0.0005
 WHOLE_RUN = Code.WHOLE_RUN.warning(
     message="The log has only the Trainer's final summary, so MFU is over the whole run, with "
-    "warm-up and evaluation. After a resume that it does not show, the summary of an older Trainer "
-    "counts earlier steps' work too.",
+    "warm-up and evaluation. If the run was resumed and the log does not show it, an older "
+    "Trainer's summary counts the earlier steps' work too.",
     action="For steady steps, train with include_num_input_tokens_seen, or give the progress bar, "
     "which is in standard error.",
 )

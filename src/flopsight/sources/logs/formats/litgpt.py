@@ -49,8 +49,8 @@ STEPS = LogFormat(
     derive=_time_of_whole_steps,
     findings=(
         Code.PARTIAL_TIMER.info(
-            message="litgpt times single micro-batches, without their loading. Where it prints "
-            "only a step's last, the optimizer's time counts once for each of them.",
+            message="litgpt times single micro-batches, without data loading. If it prints only "
+            "the last one of each step, the optimizer's time is counted once per micro-batch.",
             action="`flopsight run` times whole steps.",
         ),
     ),

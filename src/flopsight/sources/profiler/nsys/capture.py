@@ -52,7 +52,7 @@ def _work_ns(events: EventTable) -> int:
 def _no_gpu_work(export: Export) -> InputError:
     if not any(map(export.has, database.TABLES)):
         return InputError(
-            f"{export.source} is a SQLite database, but no export of Nsight Systems: it has no "
+            f"{export.source} is a SQLite database, but not an Nsight Systems export: it has no "
             f"table such as {database.KERNELS}. Give the file that `nsys export --type sqlite` "
             "writes. If this one holds a job's metrics, export their table as CSV."
         )

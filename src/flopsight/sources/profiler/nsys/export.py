@@ -115,8 +115,8 @@ def _needs_nsys(path: Path, is_packed: bool) -> InputError:
     output, report_word = _shell_word(report.with_suffix(".sqlite")), _shell_word(report)
     return InputError(
         f"{path} is an Nsight Systems report, which only nsys can read, and nsys is not on PATH. "
-        f"{first_step} make the export to give in its place: "
-        f"nsys export --type sqlite --include-json true --output {output} {report_word}"
+        f"{first_step} export it, and give the export instead: nsys export --type sqlite "
+        f"--include-json true --output {output} {report_word}"
     )
 
 

@@ -119,7 +119,7 @@ def _findings(capture: ExportEvents, reported: list[DeviceKey], path: Path) -> I
     if len(gpus) < len(reported):
         yield Code.SEVERAL_DEVICES.warning(
             message=f"{path.name} has {len(reported)} processes on {plural(len(gpus), 'GPU')}. "
-            "Each is a rank here, and is shown as idle while another has its GPU.",
+            "Each is a rank here, and is shown as idle while another uses its GPU.",
             action="For the MFU, give --num-devices with the model and its batch.",
         )
     strays = [key for key, work_ns in capture.work_ns.items() if work_ns and key not in reported]

@@ -49,12 +49,12 @@ def read_traces(path: Path) -> Iterator[Trace]:
     except DecodeError as error:
         cause = str(error).partition(" with type")[0].replace("Error parsing message", "")
         raise InputError(
-            f"{path} is a damaged XPlane file: {cause or 'a part of it is no valid message'}. Copy "
-            "it again, as a binary file."
+            f"{path} is a damaged XPlane file: {cause or 'a part of it is not a valid message'}. "
+            "Copy it again, as a binary file."
         ) from None
     if not traces:
         raise InputError(
-            f"{path} has no operation of a device. Profile some steps, and wait for their results "
+            f"{path} has no device operations. Profile some steps, and wait for their results "
             "before the profiler stops."
         )
     # A device that a job has only touched is not one of its own.
@@ -77,7 +77,9 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def _read_bytes(path: Path) -> bytearray:
-    too_large = InputError(f"{path} is over 2 GiB, which no XPlane file is. Profile fewer steps.")
+    too_large = InputError(
+        f"{path} is over 2 GiB, the most that an XPlane file can hold. Profile fewer steps."
+    )
     if path.stat().st_size > MAX_BYTES:
         raise too_large
     data = bytearray()
