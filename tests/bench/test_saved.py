@@ -49,9 +49,9 @@ def test_calc_sets_the_measured_rate_beside_the_datasheets(cli, saved):
     result = cli(CALC, "--bench", saved())
     assert (result["mfu"], result["mfu_vs_sustained_peak"]) == approx((400 / 989.4, 400 / 760))
     assert (result["device"], result["sustained_peak_basis"]) == ("h100-sxm", "measured")
-    assert "is of h100-sxm" in cli.error(CALC, "--device b200 --bench", saved())
+    assert "was measured on h100-sxm" in cli.error(CALC, "--device b200 --bench", saved())
     assert "--dtype fp8" in cli.error(CALC, "--dtype fp8 --bench", saved())
-    assert "is of NVIDIA" in cli.error(CALC, "--device h100 --bench", saved(device=None))
+    assert "was measured on NVIDIA" in cli.error(CALC, "--device h100 --bench", saved(device=None))
     unknown = cli(CALC, "--bench", saved(device=None))
     assert (unknown["mfu"], unknown["peak_basis"]) == (approx(400 / 850), "measured")
 
@@ -79,7 +79,7 @@ def test_roofline_sets_the_measured_ceiling_beside_the_datasheets(cli, saved):
     assert one["tokens_per_s_ceiling"] == approx(3.35e12 / 16e9)
     assert one["measured_tokens_per_s_ceiling"] == approx(3e12 / 16e9)
     assert "at the benchmark's rates, 76.8%" in cli.text(words, saved(), "--batch 1024")
-    assert "is of h100-sxm" in cli.error(words, saved(), "--device b200")
+    assert "was measured on h100-sxm" in cli.error(words, saved(), "--device b200")
 
 
 def test_two_devices_side_by_side(cli, saved):

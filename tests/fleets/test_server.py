@@ -148,8 +148,8 @@ def test_what_is_no_prometheus(answer, said, proxy, cli):
     ("words", "said"),
     [
         ("", "Give --prometheus"),
-        (f"--prometheus ops:{SECRET}@host", "no URL"),
-        (f"--prometheus http://ops:x/{SECRET}@host", "no URL"),
+        (f"--prometheus ops:{SECRET}@host", "not a URL"),
+        (f"--prometheus http://ops:x/{SECRET}@host", "not a URL"),
         ("--prometheus http://x.invalid --since yesterday", "--since"),
         ("--prometheus http://x.invalid --since 401d", "400 days"),
         ("--prometheus http://x.invalid --by a-b", "--by"),
