@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 import flopsight
+from flopsight.counting.jaxpr.program import count_program
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -341,3 +342,47 @@ def test_a_function_needs_inputs_that_it_can_take():
         count(layer, array(2, 3), array(4, 5))
     with pytest.raises(flopsight.InputError, match="seq_len"):
         flopsight.flops(layer, inputs=(array(2, 3), array(3, 5)), seq_len=8)
+
+
+def test_logits_that_are_cut_and_joined_again_are_no_attention():
+    def logits(x, w):
+        z = x @ w
+        return jax.nn.log_softmax(jnp.concatenate([z[:, :3], z[:, 7:], jnp.zeros((ROWS, 1))], 1))
+
+    counted = count(logits, array(ROWS, WIDTH), array(WIDTH, WIDTH))
+    assert [(entry.group, entry.flops) for entry in counted.entries] == [("other", PRODUCT)]
+
+
+def test_the_outputs_of_a_long_unrolled_loop_are_counted():
+    def unrolled_rnn(h, w):
+        outputs = h @ w
+        for _ in range(199):
+            h = jnp.tanh(h)
+            outputs = jnp.concatenate([outputs, h @ w + 1])
+        return jax.nn.log_softmax(outputs)
+
+    assert count(unrolled_rnn, array(ROWS, WIDTH), array(WIDTH, WIDTH)).model_flops == 200 * PRODUCT
+
+
+def test_a_stack_of_masks_is_followed():
+    def mask_half_of_the_heads(scores):
+        return scores + jnp.stack([causal_bias(LENGTH), jnp.zeros((LENGTH, LENGTH))] * (HEADS // 2))
+
+    found = attention_flops(
+        written_out(mask_half_of_the_heads), (2, LENGTH, HEADS, HEAD), "float32"
+    )
+    assert found == (12 * HEADS * HEAD * (pairs(LENGTH, LENGTH) + LENGTH**2), [])
+
+
+@pytest.mark.parametrize(("argument", "may_train"), [(0, True), (1, False)])
+def test_a_gradient_of_the_inputs_alone_trains_no_weights(argument, may_train):
+    def energy(w, x):
+        return jnp.tanh(jnp.tanh(x @ (w / 4)) @ (w / 4)).sum()
+
+    inputs = array(WIDTH, WIDTH), array(ROWS, WIDTH)
+    program = count_program(jax.make_jaxpr(jax.grad(energy, argument))(*inputs))
+    assert (program.trains, program.may_train_weights) == (True, may_train)
+    ensemble = jax.vmap(jax.grad(energy))
+    assert count_program(
+        jax.make_jaxpr(ensemble)(*(array(3, *x.shape) for x in inputs))
+    ).may_train_weights

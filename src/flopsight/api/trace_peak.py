@@ -99,8 +99,8 @@ def _dtype_mix(profile: Profile) -> _DtypeMix:
 
 
 def _xla_cpu_peak(profile: Profile, dtype: object) -> Peak:
-    """XLA multiplies narrower floats in fp32 there. One host's virtual devices share its cores."""
-    peak = resolve_peak("cpu", dtype or "fp32", library="jax")
+    """One host's virtual devices share its cores."""
+    peak = resolve_peak("cpu", dtype, library="jax")
     sharing = len(profile.ranks) / len(set(profile.traces))
     return replace(peak, flops_per_s=peak.flops_per_s / sharing)
 

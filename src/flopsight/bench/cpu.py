@@ -34,7 +34,9 @@ _ROW_LENGTH = 4096
 def cpu_peak(dtype: str | None, *, library: CpuLibrary = "torch") -> Peak:
     """The fastest matmul that `library` reaches on this process's threads, or else numpy."""
     dtype = dtype or "fp32"
-    if library == "jax" and dtype in ("fp32", "fp64") and find_spec("jax"):
+    if library == "jax" and dtype != "fp64":
+        dtype = "fp32"  # XLA multiplies narrower floats in that.
+    if library == "jax" and find_spec("jax"):
         description = _jax_description()
         flops_per_s = _cached_rate(_peak_key(dtype, description)) or _measure_jax_apart(dtype)
     else:
@@ -79,16 +81,21 @@ def _measure_jax_apart(dtype: str) -> float:
     }
     command = [sys.executable, "-m", __name__, dtype]
     try:
-        printed = subprocess.check_output(
+        finished = subprocess.run(
             command,
             env=environment | settings,
             stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
             timeout=_LONGEST_JAX_S,
         )
-    except (OSError, subprocess.SubprocessError) as error:
-        raise InputError(f"JAX could not measure this CPU: {error}. Give --peak-tflops.") from None
-    return float(printed.split()[-1])
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = str(error)
+    else:
+        if finished.returncode == 0:
+            return float(finished.stdout.split()[-1])
+        cause = finished.stderr.strip().rpartition("\n")[2]
+    raise InputError(f"JAX could not measure this CPU ({cause}). Give --peak-tflops.")
 
 
 def cpu_bandwidth() -> float:

@@ -29,10 +29,7 @@ UNSEEN_MASK = Share(0, 1)
 def band_share(
     queries: int, keys: int, before: int | None, after: int | None, *, offset: int = 0
 ) -> Share:
-    """Query q sees the keys from `before` its own, which is q + `offset`, to `after` it.
-
-    None is no limit.
-    """
+    """Query q sees the keys q + offset − before through q + offset + after. None is no limit."""
     if queries > _MOST_QUERIES:
         raise ValueError("the sequence is too long")
     own = np.arange(queries) + offset

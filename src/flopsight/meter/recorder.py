@@ -16,7 +16,6 @@ from flopsight.meter.tally import BatchTally, CountingRecipe
 from flopsight.meter.work_tally import WorkTally
 
 DATA = "data"
-_STEPS_BEFORE_PROFILING = 3
 METER = "meter"
 COMPILATION = "compilation"
 BLOCKED = " blocked"  # No phase can have this name.
@@ -58,6 +57,9 @@ class _Open:
     observed: bool = False
     first: int = 0
     readings: dict[str, float] | None = None
+
+
+_STEPS_BEFORE_PROFILING, _STEPS_SINCE_COMPILING = 3, 2
 
 
 class Recorder:
@@ -125,7 +127,9 @@ class Recorder:
     @property
     def is_ready_to_profile(self) -> bool:
         """Whether warm-up is over. It looks at no clock, so that all ranks take the same steps."""
-        return self.total_steps >= max(_STEPS_BEFORE_PROFILING, self.compiled_in + 2)
+        return self.total_steps >= max(
+            _STEPS_BEFORE_PROFILING, self.compiled_in + _STEPS_SINCE_COMPILING
+        )
 
     def free_since(self) -> float:
         """The end of the last step, or of what has been set aside since."""

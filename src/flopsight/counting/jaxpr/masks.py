@@ -4,9 +4,9 @@ A mask is built from index grids and constants, so numpy can evaluate any of its
 depends on the batch, as padding does, each value has two bounds, and so does the share.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from flopsight.counting.xla_formulas import UNSEEN_MASK, Shape, Share
 
 # No mask takes more operations. Longer chains, such as rotary embeddings', are not followed.
-_MOST_OPERATIONS = 300
+MOST_OPERATIONS = 300
 # A larger mask is evaluated at evenly spaced queries, which is exact for a causal one.
 _MOST_EVALUATED_PAIRS = 2**20
 _FEWEST_QUERIES = 64
@@ -138,10 +138,14 @@ def result_of(equation: Any, operands: Sequence[Formula]) -> Formula | None:
             (tuple(map(int, starts)), (1,) * len(starts)),
         )
     elif name in _SELECTIONS:
-        is_bias = "float" in str(result.dtype) and operands[0].size < _MOST_OPERATIONS
+        is_bias = "float" in str(result.dtype) and operands[0].size < MOST_OPERATIONS
         return any_part_of(operands[0], result.shape) if is_bias else None
     elif name == "concatenate":
         detail = params["dimension"]
+    elif name == "stack":
+        name, detail = "concatenate", params["axis"]
+        layer_shape = (*result.shape[:detail], 1, *result.shape[detail + 1 :])
+        operands = [combine("reshape", layer_shape, each) for each in operands]
     elif name == "convert_element_type":
         detail = {"b": bool, "i": np.int64, "u": np.int64}.get(result.dtype.kind, np.float32)
     elif name == "broadcast_in_dim":
@@ -158,7 +162,7 @@ def result_of(equation: Any, operands: Sequence[Formula]) -> Formula | None:
     is_logic = name in ("and", "or", "not") and result.dtype.kind == "b"
     has_bounds = formula.is_known or is_logic or name in _BOUNDED
     has_bounds &= name != "select_n" or len(operands) == 3
-    return formula if has_bounds and formula.size <= _MOST_OPERATIONS else None
+    return formula if has_bounds and formula.size <= MOST_OPERATIONS else None
 
 
 def whole_value(formula: Formula) -> Any:
@@ -202,8 +206,8 @@ def _bounds(formula: Formula, index: Sequence[Any]) -> tuple[Any, Any]:
         least, most = _bounds(operands[0], grid)
         return np.min(least), np.max(most)
     if operation == "concatenate":
-        least = _joined(formula, index, lambda part, at: _bounds(part, at)[0])
-        return least, _joined(formula, index, lambda part, at: _bounds(part, at)[1])
+        lows, highs = zip(*(_bounds(*part) for part in _parts_at(formula, index)), strict=True)
+        return _joined(formula, index, lows), _joined(formula, index, highs)
     if operation in REARRANGEMENTS:
         return _bounds(operands[0], _source_index(formula, index))
     ranges = [_bounds(each, _broadcast(each.shape, index)) for each in operands]
@@ -235,7 +239,7 @@ def _evaluate(formula: Formula, index: Sequence[Any]) -> Any:
     if operation == "convert_element_type":
         return np.asarray(_evaluate(operands[0], index)).astype(detail)
     if operation == "concatenate":
-        return _joined(formula, index, _evaluate)
+        return _joined(formula, index, [_evaluate(*part) for part in _parts_at(formula, index)])
     if operation in REARRANGEMENTS:
         return _evaluate(operands[0], _source_index(formula, index))
     values = [_evaluate(each, _broadcast(each.shape, index)) for each in operands]
@@ -248,18 +252,23 @@ def _spaced(size: int, count: int) -> Any:
     return np.unique(np.linspace(0, size - 1, count).round().astype(np.int64))
 
 
-def _joined(
-    formula: Formula, index: Sequence[Any], read: Callable[[Formula, Sequence[Any]], Any]
-) -> Any:
-    """What `read` gives of a concatenation's parts, each at the indices that fall in it."""
-    axis, start, joined = formula.detail, 0, None
+def _parts_at(formula: Formula, index: Sequence[Any]) -> Iterator[tuple[Formula, Sequence[Any]]]:
+    """Each part of a concatenation, with the indices moved and clipped into it."""
+    axis, start = formula.detail, 0
     for part in formula.operands:
         if size := part.shape[axis]:
-            inside = np.clip(index[axis] - start, 0, size - 1)
-            values = read(part, [*index[:axis], inside, *index[axis + 1 :]])
-            joined = values if joined is None else np.where(index[axis] < start, joined, values)
+            yield (
+                part,
+                [*index[:axis], np.clip(index[axis] - start, 0, size - 1), *index[axis + 1 :]],
+            )
             start += size
-    return joined
+
+
+def _joined(formula: Formula, index: Sequence[Any], values: Sequence[Any]) -> Any:
+    """A concatenation's values, from those of its `_parts_at` the same indices."""
+    axis = formula.detail
+    ends = accumulate(part.shape[axis] for part in formula.operands if part.shape[axis])
+    return np.select([index[axis] < end for end in ends], values, values[-1])
 
 
 def _broadcast(shape: Shape, index: Sequence[Any]) -> list[Any]:

@@ -33,7 +33,8 @@ class ProgramCount(NamedTuple):
     """A program's model FLOPs and recompute, as `parts`, and as their `totals` over the modules.
 
     `repeated_flops` are those that several devices do alike, or that only look up rows. `tokens`
-    are what its embedding looks up, in sequences of `seq_len`.
+    are what its embedding looks up, in sequences of `seq_len`. It `may_train_weights` unless its
+    gradients are plainly all of its inputs, as a force field's forces are.
     """
 
     parts: tuple[ProgramPart, ...]
@@ -44,15 +45,11 @@ class ProgramCount(NamedTuple):
     tokens: int
     seq_len: int | None
     params: int | None
+    may_train_weights: bool
 
     @property
     def trains(self) -> bool:
         return any(part.stage in ("input_grad", "weight_grad") for part in self.totals)
-
-    @property
-    def trains_weights(self) -> bool:
-        """False if its gradients are all of its inputs, as a force field's forces are."""
-        return any(part.stage == "weight_grad" for part in self.totals)
 
 
 def count_program(closed_jaxpr: Any) -> ProgramCount:
@@ -84,6 +81,9 @@ def count_program(closed_jaxpr: Any) -> ProgramCount:
         tokens=tokens,
         seq_len=seq_len,
         params=params or None,
+        may_train_weights=bool(
+            by_purpose["weight_grad"] or (by_purpose["input_grad"] and walk.has_batched_weights)
+        ),
     )
 
 

@@ -1,6 +1,6 @@
 """What is known of each array in a jaxpr, and how an equation passes that on to its results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from flopsight.counting.jaxpr import masks
@@ -34,7 +34,8 @@ class Value(NamedTuple):
 
     `formula` gives what is known of its elements. `input_number` is that of the program's argument
     or constant that it is a part of. It may be made from `scores`, before their softmax or after
-    it, and have a `mask` on them. If it is a concatenation, `joined` has all the scores in it.
+    it, and have a `mask` on them. If it is a concatenation, `joined` has all the scores in it, and
+    `is_score` says which of its elements those are.
     """
 
     formula: Formula | None = None
@@ -42,9 +43,15 @@ class Value(NamedTuple):
     scores: Scores | None = None
     mask: Formula | None = None
     joined: tuple[Scores, ...] = ()
-    is_one_hot: bool = False
-    is_flipped: bool = False
-    follows_backward: bool = False
+    is_score: Formula | None = None
+    is_one_hot: bool = False  # A matmul with it only picks rows.
+    is_flipped: bool = False  # As a convolution's kernel is, for the gradient of its input.
+    is_scaled_input: bool = False  # An argument times a constant, such as a weight over its fan-in.
+    follows_backward: bool = False  # It is made from a gradient.
+
+    @property
+    def may_be_weight(self) -> bool:
+        return self.input_number is not None or self.is_scaled_input
 
     @property
     def is_known(self) -> bool:
@@ -72,6 +79,9 @@ def results_of(equation: Any, operands: Sequence[Value]) -> list[Value]:
     result = Value(follows_backward=any(each.follows_backward for each in operands))
     if name == "rev":
         result = result._replace(is_flipped=True)
+    if name in ("mul", "div", *_KEEP_WEIGHTS):
+        unknown = [each for each in operands if each.may_be_weight or not each.is_known]
+        result = result._replace(is_scaled_input=len(unknown) == 1 and unknown[0].may_be_weight)
     if name in _KEEP_WEIGHTS:
         first = operands[0]
         result = result._replace(input_number=first.input_number, is_one_hot=first.is_one_hot)
@@ -97,32 +107,40 @@ def _is_index_grid(formula: Formula) -> bool:
 
 
 def _as_scores(result: Value, scores: Value, equation: Any, operands: Sequence[Value]) -> Value:
-    name, mask = equation.primitive.name, scores.mask
+    name, mask, is_score = equation.primitive.name, scores.mask, scores.is_score
     if name == "concatenate":
-        return _joined_scores(result._replace(scores=scores.scores), equation, operands)
+        return _joined_scores(result, equation, operands)
     if name in masks.REARRANGEMENTS:
-        if mask:
-            shape = shape_of(equation.outvars[0])
-            mask = masks.result_of(equation, [mask]) or masks.unknown(shape)
+        mask, is_score = _rearranged(mask, equation), _rearranged(is_score, equation)
     elif name not in _KEEP_SCORES:
         return result
     elif allowed := _allowed_by(equation, operands):
         mask = masks.both(mask, allowed, shape_of(equation.outvars[0]))
-    return result._replace(scores=scores.scores, mask=mask, joined=scores.joined)
+    return result._replace(scores=scores.scores, mask=mask, joined=scores.joined, is_score=is_score)
+
+
+def _rearranged(flags: Formula | None, equation: Any) -> Formula | None:
+    if flags is None:
+        return None
+    return masks.result_of(equation, [flags]) or masks.unknown(shape_of(equation.outvars[0]))
 
 
 def _joined_scores(result: Value, equation: Any, operands: Sequence[Value]) -> Value:
     """Scores beside those of a cache, or beside attention sinks, which are no pairs."""
-    parts = []
-    joined: list[Scores] = []
-    for value, variable in zip(operands, equation.invars, strict=True):
-        is_scores = masks.constant(value.scores is not None)
-        parts.append(masks.both(value.mask, is_scores, shape_of(variable)))
-        if value.scores:
-            joined += value.joined or (value.scores,)
-    shape, axis = shape_of(equation.outvars[0]), equation.params["dimension"]
-    mask = masks.combine("concatenate", shape, *parts, detail=axis)
-    return result._replace(mask=mask, joined=tuple(joined))
+
+    def concatenated(parts: Iterable[Formula]) -> Formula:
+        shaped = map(masks.both, [None] * len(operands), parts, map(shape_of, equation.invars))
+        shape, axis = shape_of(equation.outvars[0]), equation.params["dimension"]
+        return masks.combine("concatenate", shape, *shaped, detail=axis)
+
+    is_score = concatenated(each.is_score or masks.constant(bool(each.scores)) for each in operands)
+    if is_score.size > masks.MOST_OPERATIONS:
+        return result  # So many pieces are the outputs of a loop, and no attention's.
+    mask = None
+    if any(each.mask for each in operands):
+        mask = concatenated(each.mask or masks.constant(True) for each in operands)
+    joined = tuple(s for each in operands if each.scores for s in each.joined or (each.scores,))
+    return result._replace(scores=joined[0], mask=mask, joined=joined, is_score=is_score)
 
 
 def _allowed_by(equation: Any, operands: Sequence[Value]) -> Formula | None:

@@ -54,6 +54,8 @@ class Walk:
     embeddings: list[Embedding] = field(default_factory=list)
     forward_inputs: set[int] = field(default_factory=set)
     gaps: list[str] = field(default_factory=list)
+    # As an ensemble's or the experts' are. Their gradients look like attention's.
+    has_batched_weights: bool = False
     _shares: dict[Formula, Share] = field(default_factory=dict)
 
     def program(self, jaxpr: Any, inputs: Sequence[Value]) -> None:
@@ -151,6 +153,7 @@ class Walk:
             purpose = "weight_grad"
         flops = matmuls.flops_of(equation, purpose)
         is_batched = matmuls.has_batch_axes(equation)
+        self.has_batched_weights |= is_batched and any(each.may_be_weight for each in operands[:2])
         for position in (0, 1):
             if operands[position].is_one_hot:
                 if purpose == "forward" and operands[1 - position].input_number is not None:
@@ -171,17 +174,21 @@ class Walk:
         assert scores
         if mask and place.in_kernel:
             self.kernel_masks.append(mask)
+        elif mask and value.is_score:
+            # The share is of the scores, without the sinks beside them.
+            share = self._allowed_share(masks.both(mask, value.is_score, shape), shape)
+            of_scores = self._allowed_share(value.is_score, shape).most or 1
+            share = Share(share.least / of_scores, share.most / of_scores)
         elif mask:
-            if mask not in self._shares:
-                self._shares[mask] = masks.allowed_share(mask, shape)
-            share = self._shares[mask]
-            if value.joined:
-                # The share is of the scores, without the sinks beside them.
-                growth = prod(shape) / sum(prod(each.shape) for each in value.joined)
-                share = Share(min(1, share.least * growth), min(1, share.most * growth))
+            share = self._allowed_share(mask, shape)
         if scores.is_batched or share.most < 1:
             for each in value.joined or (scores,):
                 each.share = share
+
+    def _allowed_share(self, mask: Formula, shape: Shape) -> Share:
+        if mask not in self._shares:
+            self._shares[mask] = masks.allowed_share(mask, shape)
+        return self._shares[mask]
 
     def _fused_attention(
         self, equation: Any, attention: FusedAttention, operands: list[Value], place: _Place
@@ -326,7 +333,7 @@ def _is_weight_gradient(equation: Any, operands: Sequence[Value]) -> bool:
     """For a matmul of the backward pass. A convolution's other gradient flips its kernel."""
     if equation.primitive.name == matmuls.CONVOLUTION:
         return not operands[1].is_flipped
-    has_weight = any(each.input_number is not None for each in operands[:2])
+    has_weight = any(each.may_be_weight for each in operands[:2])
     is_over_rows = matmuls.sums_over_rows(equation) or not has_weight
     return is_over_rows and not matmuls.has_batch_axes(equation)
 
@@ -362,7 +369,7 @@ def _with_default_formula(value: Value, variable: Any, place: _Place) -> Value:
 
 def _in_any_iteration(value: Value) -> Value:
     """What holds of a loop's carried or stacked array."""
-    return value._replace(formula=None, scores=None, mask=None, joined=())
+    return value._replace(formula=None, scores=None, mask=None, joined=(), is_score=None)
 
 
 def _one_of_a_stack(stack: Value, variable: Any) -> Value:

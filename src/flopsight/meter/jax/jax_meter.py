@@ -137,9 +137,7 @@ class JaxMeter(Meter):
             named = "cpu"
         is_measured = named == "cpu" and not options.peak_tflops
         if is_measured:
-            # XLA multiplies narrower floats in fp32 there. The cores must be free to be measured.
-            dtype = "fp64" if dtype == "fp64" else "fp32"
-            self.clock.wait()
+            self.clock.wait()  # The cores must be free to be measured.
         elif self._platform == "tpu" and dtype == "fp32" and not options.dtype:
             dtype = "bf16"  # The highest precision is several passes of that.
         resolve = resolve_peak if options.dtype else resolve_observed_peak

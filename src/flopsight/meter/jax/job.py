@@ -82,8 +82,9 @@ class JaxJob:
 
     def called(self, program: JittedProgram, results: Any, began: float) -> None:
         with self._lock:
-            self._trains_weights |= program.count.trains_weights
-            trains = program.count.trains_weights if self._trains_weights else program.count.trains
+            count = program.count
+            self._trains_weights |= count.may_train_weights
+            trains = count.may_train_weights if self._trains_weights else count.trains
             if trains:
                 self._thread = threading.get_ident()
             self._add_call(program, results, began, trains)
