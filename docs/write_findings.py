@@ -9,11 +9,13 @@ INTRODUCTION = """\
 
 <!-- write_findings.py writes this page from core/finding_codes.py. -->
 
-A finding has a stable `code`, a `severity` (info, warning or error), a `message` with the
-observation and its likely cause, and an `action`.
+Look up a warning or a note here by its code. A finding has a stable `code`, a `severity` (info,
+warning or error), a `message` with the observation and its likely cause, and an `action` to take.
+Findings speak of Model FLOPS Utilization (MFU), Hardware FLOPS Utilization (HFU), Overall FLOP
+Utilization (OFU) and Model Bandwidth Utilization (MBU).
 """
 NOTES = {
-    Topic.FIXES: "These come first, [ranked](waterfall.md#fixes) with `data-wait`, `padding` and "
+    Topic.FIXES: "These come first, [ranked](reports.md#fixes) with `data-wait`, `padding` and "
     "`straggler`.",
     Topic.COMPARING: "Each [check](compare.md#the-basis) that finds a difference has a code.",
 }

@@ -1,9 +1,10 @@
 """An ordinary training script, which knows nothing of flopsight. docs/walk.md makes it faster.
 
-It trains a small Llama on Python's own reference manual.
+It trains a small Llama on Python's own reference manual, alone or with a frozen teacher.
 """
 
 import argparse
+import copy
 import random
 import re
 from collections import Counter
@@ -41,6 +42,7 @@ def main():
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--ahead", action="store_true", help="tokenise before training")
     parser.add_argument("--pack", action="store_true", help="fill every row with text")
+    parser.add_argument("--teacher", action="store_true", help="distil from a frozen model too")
     args = parser.parse_args()
 
     texts = random.Random(0).choices(TEXTS, k=args.steps * BATCH)
@@ -55,9 +57,15 @@ def main():
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
     config = LlamaConfig(vocab_size=2048, num_hidden_layers=2, use_cache=False, **sizes)
     model = LlamaForCausalLM(config).to(device)
+    teacher = copy.deepcopy(model).requires_grad_(False) if args.teacher else None
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     for batch in loader:
-        loss = model(**{name: part.to(device) for name, part in batch.items()}).loss
+        batch = {name: part.to(device) for name, part in batch.items()}
+        output = model(**batch)
+        loss = output.loss
+        if teacher:
+            targets = teacher(batch["input_ids"], batch["attention_mask"]).logits
+            loss = loss + torch.nn.functional.mse_loss(output.logits, targets)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -18,6 +18,12 @@ from flopsight.reports import waterfall_parts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SPELLED_OUT = {
+    "MFU": "Model FLOPS",
+    "HFU": "Hardware FLOPS",
+    "OFU": "Overall FLOP",
+    "MBU": "Model Bandwidth",
+}
 NEEDS_THE_HUB = "microsoft/"
 COUNTERS = "".join(
     f'DCGM_FI_{name}{{gpu="0",modelName="NVIDIA H100 80GB HBM3"}} {value}\n'
@@ -82,8 +88,28 @@ def test_commands_run_and_links_lead_somewhere(page, scene, capsys):
             if line.startswith("flopsight ") and NEEDS_THE_HUB not in line:
                 words = shlex.split(line, comments=True)[1:]
                 run(words, capsys) if language == "sh" else _parser(words[0]).parse_args(words)
-    for link in re.findall(r"\]\(([\w/.]+)(?:#[\w-]+)?\)", page.read_text()):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), (link, anchor)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_spells_out_its_terms(page):
+    text = " ".join(page.read_text().split())
+    for term, words in SPELLED_OUT.items():
+        assert term not in text or f"{words} Utilization" in text, term
+
+
+def test_the_readmes_report_is_what_its_profile_gives(reference):
+    shown = blocks(ROOT / "README.md", "text")[0]
+    printed = str(flopsight.report(reference.parent / "samples/traces/h100_qwen05b_infer"))
+    assert printed.startswith(shown)
 
 
 def test_the_page_of_findings_is_written_from_the_registry():
@@ -92,7 +118,7 @@ def test_the_page_of_findings_is_written_from_the_registry():
 
 
 def test_every_part_of_the_waterfall_is_documented():
-    documented = set(re.findall(r"`([a-z-]+)`", (ROOT / "docs/waterfall.md").read_text()))
+    documented = set(re.findall(r"`([a-z-]+)`", (ROOT / "docs/reports.md").read_text()))
     assert set(waterfall_parts.PART_LABELS) - documented == set()
 
 
@@ -132,8 +158,7 @@ def test_help_fits_and_its_examples_work(command, scene, capsys, monkeypatch):
     assert max(map(len, text.splitlines())) <= 80
     examples = re.findall(r"^  (flopsight .*)", text.replace("\\\n", ""), re.MULTILINE)
     assert examples
-    terms = {"MFU": "Model FLOPS", "HFU": "Hardware FLOPS", "OFU": "Overall FLOP"}
-    for term, words in (terms | {"MBU": "Model Bandwidth"}).items():
+    for term, words in SPELLED_OUT.items():
         before, found, _ = " ".join(text.split()).partition(term)
         assert not found or before.endswith(f"{words} Utilization (")
     for line in examples:
@@ -151,6 +176,7 @@ def test_the_walk_finds_both_faults_and_sees_them_fixed(tmp_path):
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | path, check=True)
     before, after = (flopsight.report(tmp_path / "runs" / name) for name in ("before", "after"))
+    assert {each.role for each in before.components} == {"trained", "frozen"}
     assert {"padding", "data-wait"} <= {fix.code for fix in before.fixes}
     assert not {"padding", "data-wait"} & {fix.code for fix in after.fixes}
     assert {page.name for page in tmp_path.glob("*.html")} == {"before.html", "change.html"}

@@ -109,7 +109,7 @@ def test_the_least_mfu(least, status, log, capsys):
 def test_a_gate_with_nothing_to_judge_is_an_error(log, cli, tmp_path, saved):
     trace = fake_traces.simple(card=None).save(tmp_path)
     assert "--device" in cli.error("report", trace, "--min-mfu 10%")
-    assert "no sound MFU" in cli.error("report", log("a", 0.1), "--device h100 --min-mfu 10%")
+    assert "no valid MFU" in cli.error("report", log("a", 0.1), "--device h100 --min-mfu 10%")
     rate = saved("rate.json", "calc --tflops 400 --device h100")
     assert "differ in counting" in cli.error(
         "compare", rate, log("a", 2.5), "--device h100 --max-regression 1%"
@@ -162,12 +162,12 @@ def test_a_smaller_step_and_a_shorter_warm_up_are_no_gain(cli, tmp_path):
     sides = log_of("a", 40, 2.5, 16), log_of("b", 20, 1.5, 8)
     compared = cli("compare", *sides, "--device h100 --html", page := tmp_path / "a.html")
     changes = {each["name"]: each for each in compared["changes"]}
-    assert (compared["outcome"], changes["step_time_s"]["comparable"]) == ("worse", False)
+    assert (compared["outcome"], changes["step_time_s"]["judged"]) == ("worse", False)
     slowdowns = {each["name"]: each["slowdown"] for each in compared["waterfall"]}
     assert slowdowns.pop("warm-up") is None
     assert sum(filter(None, slowdowns.values())) == approx(0.2, abs=0.002)
     labels = re.findall('<span class="label">(.*?)<', page.read_text())
-    assert "unexplained" in labels and not {"step time", "warm-up"} & set(labels)
+    assert "not measured" in labels and not {"step time", "warm-up"} & set(labels)
     assert 'class="figures loss"' in page.read_text()
 
 
@@ -261,8 +261,8 @@ def test_markdown_keeps_a_users_words_as_words(log, cli):
     ("content", "cause"),
     [
         ('{"schema": 2, "mfu": 0.3}', "newer flopsight"),
-        ('{"schema": 1, "devices": []}', "is no report"),
-        ('{"schema": 1, "mfu": "high", "convention": null}', "is no report"),
+        ('{"schema": 1, "devices": []}', "is not a report"),
+        ('{"schema": 1, "mfu": "high", "convention": null}', "is not a report"),
         ('{"schema": 1, "mfu": 0.3', "not valid JSON"),
     ],
 )

@@ -28,7 +28,7 @@ def test_the_arithmetic_is_printed_with_units(cli):
     assert headline == "MFU 53.9% (Model FLOPS Utilization, 6ND rule)"
     assert " ".join(arithmetic.partition("  expected for")[0].split()) == " ".join(
         [
-            "model 70.6B parameters, known by its size alone; training",
+            "model 70.6B parameters, counted from its size alone; training",
             "work 6 × 70.6B parameters = 423.6 GFLOP/token",
             "throughput 4M tokens ÷ 6.2 s = 645,161 tokens/s",
             "achieved 423.6 GFLOP/token × 645,161 tokens/s ÷ 512 devices = 533.8 TFLOP/s",

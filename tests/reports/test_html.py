@@ -272,9 +272,9 @@ def test_a_million_steps_on_1024_ranks(opened, fake_time, tmp_path):
 
 def test_a_file_that_is_no_page_is_not_replaced(cli, log, tmp_path):
     before = log.read_text()
-    assert "is no page" in cli.error("report --html", log, log)
+    assert "is not an HTML report" in cli.error("report --html", log, log)
     (mine := tmp_path / "mine.html").write_text("<!doctype html><p>mine")
-    assert "is no page" in cli.error("report", log, "--html", mine)
+    assert "is not an HTML report" in cli.error("report", log, "--html", mine)
     for _ in range(2):
         cli.text("report", log, "--device a100 --html", ours := tmp_path / "ours.html")
     # Over 100% on an A100, so there is nothing to paste into a paper.

@@ -58,5 +58,5 @@ def test_what_shows_no_link_is_refused(text, cause, tmp_path):
 
 def test_an_all_to_all_that_only_its_file_names_is_no_ring(tmp_path):
     text = fake_nccl.printed(2, "alltoall", is_old=True)
-    with pytest.raises(InputError, match="no rows of all_reduce_perf"):
+    with pytest.raises(InputError, match="all-to-all by its name"):
         read_nccl_tests(save(tmp_path, text, "alltoall_2nodes.txt"))

@@ -11,12 +11,13 @@ from flopsight.analysis.verdict import judge
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
 from flopsight.core.finding_codes import Code
-from flopsight.reports.report import Report
+from flopsight.reports.report import Report, Verdict
 
 if TYPE_CHECKING:
     from flopsight.analysis.attached_evidence import AttachedEvidence
 
 _SECONDS_PER_DAY = 86400
+_CONTRADICTIONS = (Code.KERNELS_ABOVE_PEAK, Code.COUNTER_MISMATCH)
 _ADVICE_FOR_A_MEASURED_SPEED = (
     Code.ABOVE_EXPECTED,
     Code.BELOW_EXPECTED,
@@ -49,6 +50,10 @@ def analyze(run: Run) -> Report:
     if run.evidence:
         report = _attach_evidence(report, run, run.evidence, planned)
     findings = list(report.findings)
+    doubt = next((each for each in findings if each.code in _CONTRADICTIONS), None)
+    if doubt and report.mfu and report.verdict.status != "above-peak":
+        message = f"Other evidence contradicts this figure, as {doubt.code} says."
+        report = replace(report, verdict=Verdict(status="not-judged", message=message))
     if run.target_mfu:
         # A target has no timer to doubt and no job to profile. The verdict says where it lies.
         findings = [each for each in findings if each.code not in _ADVICE_FOR_A_MEASURED_SPEED]

@@ -69,9 +69,7 @@ def _basis(planned: PlannedRun) -> str:
 def _verdict(report: Report, planned: PlannedRun) -> Verdict:
     assert report.expected_mfu
     low, high = report.expected_mfu
-    least, most = report.mfu_range or (0, None)
-    if report.mfu is not None:
-        least = most = report.mfu
+    least, most = report.mfu_bounds
     whose = "its layout" if planned.is_layout_known else "the best layout"
     expected = f"the {percent(low)} to {percent(high)} that {whose} should reach"
 
@@ -83,7 +81,7 @@ def _verdict(report: Report, planned: PlannedRun) -> Verdict:
     elif least >= low:
         side, status = "within" if most and most <= high else "at or above", "within-expected"
     else:
-        side, status = "too wide a range to set against", "not-judged"
+        side, status = "too wide a range to compare with", "not-judged"
     return Verdict(
         status=status,
         message=f"{_figure(report)} is {side} {expected}.",
@@ -95,8 +93,8 @@ def _verdict(report: Report, planned: PlannedRun) -> Verdict:
 def _figure(report: Report) -> str:
     """The headline's MFU, at the start of a sentence."""
     if report.mfu is not None:
-        return percent(report.mfu).capitalize()
-    least, most = report.mfu_range or (0, None)
+        return percent(report.mfu)
+    least, most = report.mfu_bounds
     return f"At least {percent(least)}" if most is None else f"{percent(least)} to {percent(most)}"
 
 
@@ -107,8 +105,8 @@ def _findings(verdict: Verdict, run: Run, planned: PlannedRun, peak: float) -> l
     elif verdict.status == "above-expected":
         findings.append(
             Code.ABOVE_EXPECTED.info(
-                message="One run in ten is this fast. So is one with a short timer or a generous "
-                "token count.",
+                message="Only one run in ten should be this fast. A timer that misses a part of "
+                "the step, or too high a token count, looks the same.",
                 action="Check that the step time includes the data loader and the optimizer, and "
                 "that padding is not counted as tokens.",
             )
@@ -139,14 +137,14 @@ def _below_expected(run: Run, planned: PlannedRun) -> Finding:
         causes += likely_causes(planned.job, planned.trial)
     else:
         causes.append("a slower layout than the best")
-        action = f"Give --tp, --pp and --micro-batch to be judged by the job's own. {action}"
+        action = f"Give --tp, --pp and --micro-batch to judge the job by its own layout. {action}"
     if len(causes) < 2 and planned.job.num_devices == 1:
         causes.append("the data loader, or a device that is throttled or shared")
     elif len(causes) < 2:
         causes.append("the data loader, a slow network or a slow rank")
     message = "Nine in ten such runs should be faster."
     if untimed := untimed_parts(planned.job, planned.trial.layout):
-        message = f"It is slower than predicted, though no measured run has tested {untimed[0]}."
+        message = f"The prediction is less sure here: no measured run has tested {untimed[0]}."
     message += f" Likely causes: {'; '.join(causes)}."
     return Code.BELOW_EXPECTED.warning(message, action)
 
@@ -160,8 +158,9 @@ def _faster_layout(planned: PlannedRun, peak: float) -> list[Finding]:
     if speedup < _LEAST_WORTHWHILE_SPEEDUP:
         return []
     finding = Code.FASTER_LAYOUT.info(
-        message=f"With {best.layout.describe()}, the same devices should be {speedup:.1f} times as "
-        f"fast, at an MFU of about {planned.mfu_at(best.step_s, peak):.0%}.",
+        message=f"With {best.layout.describe()}, the same devices should be {speedup:.1f} times "
+        "as fast as is predicted for this layout, at an MFU of about "
+        f"{planned.mfu_at(best.step_s, peak):.0%}.",
         action="Give the same input to `flopsight plan`, which ranks each change by its gain.",
     )
     return [finding]
@@ -177,11 +176,9 @@ def attach_matmul_verdict(report: Report, run: Run) -> Report:
         return report
     profile = run.evidence.profile if run.evidence else None
     if report.phase == "decode" or (profile and _is_decode(profile, report)):
-        message = "Decode is bound by memory bandwidth, so its MFU says little. Give --model."
+        message = "Decode is bound by memory bandwidth, so its MFU says little."
         return replace(report, verdict=Verdict(status="not-judged", message=message))
-    least, most = report.mfu_range or (0, None)
-    if report.mfu is not None:
-        least = most = report.mfu
+    least, most = report.mfu_bounds
     if not least or report.serving:
         return report
 
@@ -207,7 +204,7 @@ def _matmul_rate(report: Report, run: Run, peak: float) -> tuple[float, str]:
     if rate := report.sustained_peak_flops_per_s:
         return rate, f" here, where large matmuls sustain {speed(rate)}"
     if report.peak_basis == "measured":
-        return peak, " of the measured matmul rate"
+        return peak, " of the peak, which is the measured matmul rate"
     device = find_device(run)
     dtype = (report.dtype or "").partition("+")[0]
     if device and dtype in device.peak_flops_per_s:
@@ -216,7 +213,7 @@ def _matmul_rate(report: Report, run: Run, peak: float) -> tuple[float, str]:
             rate *= peak / device.peak_flops_per_s[dtype]
         if rate < peak:
             return rate, f" here, where large matmuls should sustain {speed(rate)}"
-    return peak, " of the rate of large matmuls, for which the peak stands in here"
+    return peak, " of the peak"
 
 
 def _status_by_share(share_of_matmul_rate: float) -> VerdictStatus:

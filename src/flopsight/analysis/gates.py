@@ -9,12 +9,16 @@ from flopsight.reports.results.gate import Gate
 
 _ROUNDING = 1e-9
 _LEAST_SUSTAINED_LOSS = 0.02
-_REASONS_NOT_TO_JUDGE = REASONS_FOR_NO_MFU | {Code.ABOVE_PEAK, Code.COUNT_MISMATCH}
+_REASONS_NOT_TO_JUDGE = REASONS_FOR_NO_MFU | {
+    Code.ABOVE_PEAK,
+    Code.KERNELS_ABOVE_PEAK,
+    Code.COUNT_MISMATCH,
+}
 
 
 def min_mfu_gate(report: Report, least: float) -> Gate:
     """The gate of --min-mfu."""
-    if report.mfu is None or report.verdict.status == "above-peak":
+    if report.mfu is None or any(finding.severity == "error" for finding in report.findings):
         cause = next((f for f in report.findings if f.code in _REASONS_NOT_TO_JUDGE), None)
         why = (
             f"{cause.message} {cause.action}"
@@ -23,7 +27,10 @@ def min_mfu_gate(report: Report, least: float) -> Gate:
         )
         raise InputError(f"--min-mfu has no valid MFU to judge. {why}")
     passed = report.mfu >= least - _ROUNDING
-    message = f"MFU {percent(report.mfu)} is {'at least' if passed else 'below'} {percent(least)}."
+    mfu, limit = percent(report.mfu), percent(least)
+    if mfu == limit and not passed:
+        mfu, limit = f"{report.mfu:.3%}", f"{least:.3%}"
+    message = f"MFU {mfu} is {'at least' if passed else 'below'} {limit}."
     return Gate(passed=passed, limit=least, value=report.mfu, message=message)
 
 

@@ -107,7 +107,8 @@ def _judge_by_band(run: Run, mfu: float, peak: Peak) -> tuple[Verdict, list[Find
 
 
 _ABOVE_BAND_ADVICE = (
-    "That is more often a short timer or a generous token count than a faster job.",
+    "That is more often a timer that misses a part of the step, or too high a token count, than "
+    "a faster job.",
     "Check that the step time includes the data loader and the optimizer, and that padding is "
     "not counted as tokens.",
 )
@@ -122,8 +123,8 @@ def _below_band_advice(share_of_band: float, devices: int) -> tuple[str, str]:
         return (
             "A gap this wide usually means several faults at once. On several nodes, it points "
             "first to the parallel layout and the topology.",
-            "Keep tensor parallelism inside a node, check the links between nodes, and set one "
-            "node's MFU beside this. Then profile, before adding GPUs.",
+            "Keep tensor parallelism inside a node, check the links between nodes, and compare "
+            "with the MFU on one node. Then profile, before adding GPUs.",
         )
     if share_of_band < 25 / 35:
         cause = "A gap this wide usually means several faults at once."

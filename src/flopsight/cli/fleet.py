@@ -1,5 +1,5 @@
 """rank a cluster's jobs by the GPU-hours that they lose, from Prometheus
-Hardware counters give each job's Overall FLOP Utilization (OFU), which stands in for its Model
+Hardware counters give each job's Overall FLOP Utilization (OFU), which estimates its Model
 FLOPS Utilization (MFU).
 For a bearer token, set FLOPSIGHT_PROMETHEUS_TOKEN. For basic auth, set FLOPSIGHT_PROMETHEUS_AUTH to
 user:password.
@@ -37,7 +37,7 @@ def configure(parser: ArgumentParser) -> None:
 def handle(as_json: bool, html: options.HtmlFile | None, csv: bool, **given: Any) -> int:
     if name := given.pop("print"):
         if html or given:
-            raise InputError("--print asks no server and writes no page. Give it alone.")
+            raise InputError("--print queries no server and writes no HTML. Give it alone.")
         folder = Path(flopsight.__file__).with_name("integrations") / "monitoring"
         file_name = _MONITORING_FILES[parse_choice(name, list(_MONITORING_FILES), "--print")]
         print((folder / file_name).read_text(), end="")

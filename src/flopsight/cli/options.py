@@ -89,7 +89,7 @@ class HtmlFile:
         except OSError as error:
             raise ArgumentTypeError(f"cannot write {name}: {error.strerror}") from None
         if head and b'name="generator" content="flopsight"' not in head:
-            raise ArgumentTypeError(f"{name} exists, and is no page of flopsight's to replace")
+            raise ArgumentTypeError(f"{name} exists, and is not an HTML report of flopsight's")
 
     def write(self, result: Result) -> None:
         try:

@@ -201,7 +201,7 @@ def points(share: float, of: str = "MFU") -> str:
 def percent(share: float) -> str:
     """A share to one decimal place, with more where that would read as zero."""
     if 0 < share < 1e-5:
-        return "under 0.001%"
+        return "<0.001%"
     return f"{share:,.1%}" if share == 0 or abs(share) >= 0.001 else f"{share * 100:.2g}%"
 
 

@@ -97,8 +97,8 @@ class Priority(IntEnum):
     ERROR = 1
     NEXT_STEP = 2
     MAIN_EVIDENCE = 3
-    BASIS = 4
-    DOUBT = 5
+    DOUBT = 4
+    BASIS = 5
     LATER_FIX = 6
     ARITHMETIC = 7
     NOTE = 8

@@ -1,4 +1,4 @@
-"""Lays out a document for a pull request. All text is escaped, so none is read as markup."""
+"""Lays out a document for a pull request. Text is escaped or set as code, so none is markup."""
 
 import re
 
@@ -32,7 +32,8 @@ def _block(block: Block) -> str:
         title = f"**{block.severity}: {_escape(block.code)}.**"
         return f"> {title} {_prose(block.message)}\\\n> Next: {_prose(block.action)}"
     if isinstance(block, Facts):
-        return "\n".join(f"- {_escape(label)}: {_escape(value)}" for label, value in block.rows)
+        items = (f"{label}: {value}" if label else value for label, value in block.rows)
+        return "\n".join(f"- {_escape(item)}" for item in items)
     if isinstance(block, Command):
         # Indented code has no fence that its own text could close.
         lines = "\n".join(f"    {printable(line)}" for line in block.lines)

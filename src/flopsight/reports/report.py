@@ -157,6 +157,11 @@ class Report(Result):
     serving: "ServingFigures | None" = None
 
     @property
+    def mfu_bounds(self) -> tuple[float, float | None]:
+        """The least and the most that the headline's MFU may be."""
+        return (self.mfu_range or (0, None)) if self.mfu is None else (self.mfu, self.mfu)
+
+    @property
     def ofu(self) -> float | None:
         """The utilization that the hardware counters show, if there are any."""
         return self.hardware_counters.ofu if self.hardware_counters else None

@@ -72,7 +72,7 @@ def _footer(left_out: Sequence[Section]) -> Paragraph:
     by_priority = sorted(left_out, key=lambda section: section.priority)
     names = list(dict.fromkeys(each.if_left_out for each in by_priority if each.if_left_out))
     if not names:
-        return Paragraph("--verbose adds other conventions, peers and every detail.", "dim")
+        return Paragraph("--verbose prints every detail.", "dim")
     while True:
         text = f"--verbose adds {', '.join(names)} and more."
         if len(textwrap.wrap(text, WIDTH, break_on_hyphens=False)) < _FOOTER_LINES:
@@ -119,7 +119,7 @@ def _block(block: Block, label_width: int) -> RenderableType:
 
 def _facts(facts: Facts, label_width: int) -> RenderableType:
     grid = RichTable.grid(padding=(0, 2))
-    grid.add_column(overflow="fold", width=label_width)
+    grid.add_column(overflow="fold", width=label_width or None)
     grid.add_column(overflow="fold")
     for label, value in facts.rows:
         grid.add_row(_text(label, "dim"), _text(value))

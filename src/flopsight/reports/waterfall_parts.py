@@ -68,7 +68,7 @@ PART_LABELS = {
     OPTIMIZER: "the optimizer's matmuls",
     PADDING: "padding",
     **{name: f"{group} below peak" for group, name in BELOW_PEAK.items()},
-    UNREACHABLE: "out of any kernel's reach",
+    UNREACHABLE: "peak that no kernel sustains",
     UNEXPLAINED: "unexplained",
     # These two stay whole where there is no MFU to split them by.
     MATMUL: "matmul kernels",

@@ -60,6 +60,11 @@ def read_nccl_tests(path: Path) -> list[MeasuredRing]:
         tests = _printed_tests(_LAUNCHER_PREFIX.sub("", TERMINAL_CODE.sub("", text)))
     names = _RINGS if _ALL_TO_ALL_FILE.search(path.name) else (None, *_RINGS)
     rings = [_ring(test, source) for test in tests if test.rows and test.name in names]
+    if not rings and None not in names:
+        raise InputError(
+            f"{source} is taken for an all-to-all by its name, and that shows no ring. Give the "
+            "output of all_reduce_perf, all_gather_perf or reduce_scatter_perf."
+        )
     if not rings:
         raise InputError(
             f"{source} has no rows of all_reduce_perf, all_gather_perf or reduce_scatter_perf. "

@@ -284,7 +284,7 @@ def test_a_matmul_is_misaligned_in_its_own_dtype_alone(reported):
     report = reported(matmul(trace, 4096, 768, 50257, 0.1))
     # It takes a third of the time, and needs a tenth of that.
     assert share_of(report, "misaligned-matmul") == pytest.approx(0.9 / 3, rel=0.02)
-    assert "no multiple of 8" in finding(report, "misaligned-matmul")
+    assert "not a multiple of 8" in finding(report, "misaligned-matmul")
 
 
 def test_a_kernel_is_in_one_finding(reported):

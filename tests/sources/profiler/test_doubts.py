@@ -59,3 +59,17 @@ def test_what_a_fix_could_save_is_not_called_the_time_that_it_takes(cli, tmp_pat
     assert "take 80.0% of the profiled step" in text
     # 100 us of arithmetic in 600 us, against 1,000 us.
     assert "could gain 6.7 points of MFU" in text
+
+
+def test_work_that_does_not_fit_in_its_kernels_is_neither_judged_nor_gated(cli, tmp_path):
+    """At 40 TFLOP/s the matmul needs 250 us, and it took 200."""
+    path = (
+        Trace()
+        .step(0, 500)
+        .mm(0, 200, 0)
+        .kernel("elementwise_kernel", 200, 500, at=5)
+        .save(tmp_path)
+    )
+    report = cli("report", path, "--peak-tflops 40")
+    assert (report["codes"][0], report["verdict"]["status"]) == ("kernels-above-peak", "not-judged")
+    assert "no valid MFU" in cli.error("report", path, "--peak-tflops 40 --min-mfu 30%")

@@ -99,7 +99,13 @@ def test_a_record_alone_gives_a_coarser_waterfall(fake_time, tmp_path):
     assert "flopsight run --profile" in report["profile_advice"]
     assert report["fixes"] == [
         pytest.approx(
-            {"code": "checkpoint-time", "share": 0.2, "seconds": 5, "mfu_gain": 0.5 - 0.4}
+            {
+                "code": "checkpoint-time",
+                "share": 0.2,
+                "seconds": 5,
+                "mfu_gain": 0.5 - 0.4,
+                "steady_mfu_gain": None,
+            }
         )
     ]
 
@@ -157,3 +163,25 @@ def test_a_trace_of_this_gpu(profiled):
     report = profiled(step, "--window all")
     assert (report["trace_flops"], report["flops_coverage"]) == (20 * 2 * 4096**3, 1)
     assert 0.1 < report["mfu"] < 1
+
+
+def test_a_fix_inside_the_steps_has_its_gain_in_both_mfus(fake_time, tmp_path):
+    """Steps of 1 s need 0.25 s at the peak, and wait 0.5 s for data. A checkpoint takes 20 s."""
+
+    def slow_batches():
+        for batch in range(20):
+            fake_time.sleep(0.5)
+            yield batch
+
+    with flopsight.Meter(out=tmp_path, peak_tflops=4) as meter:
+        for _ in meter.iter(slow_batches()):
+            fake_time.sleep(0.5)
+            meter.step(flops=1e12)
+        with meter.phase("checkpoint"):
+            fake_time.sleep(20)
+    report = flopsight.report(tmp_path)
+    fix = next(fix for fix in report.fixes if fix.code == "data-wait")
+    # The first wait is warm-up. The other 19 take 9.5 s, of 19.5 s of steps and 40 s in all.
+    expected = 9.5 / 40, 0.25 * 19.5 / 10 - 0.25, 5 / 30.5 - 5 / 40
+    assert (fix.share, fix.steady_mfu_gain, fix.mfu_gain) == pytest.approx(expected)
+    assert "points of MFU, and 3.9 points of sustained MFU" in " ".join(str(report).split())

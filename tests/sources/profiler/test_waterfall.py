@@ -67,6 +67,7 @@ def test_every_part_of_one_step(report):
             "share": 0.15,
             "seconds": 150e-6,
             "mfu_gain": 200 / 850 - 0.2,
+            "steady_mfu_gain": None,
         }
     )
     gains = [fix["mfu_gain"] for fix in found["fixes"]]
@@ -129,6 +130,7 @@ def test_waiting_stands_apart_from_transfer(report):
             "share": 3 / 4 * 300 / 800,
             "seconds": 900e-6,
             "mfu_gain": 100 / 500 - 100 / 800,
+            "steady_mfu_gain": None,
         }
     )
     assert "Rank 2" in finding(found, "straggler")

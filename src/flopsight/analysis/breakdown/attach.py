@@ -33,7 +33,7 @@ _CEILING_MARGIN = 1.05
 _LEAST_UNSEEN_SHARE = 0.05
 _TOO_FAST = Code.KERNELS_ABOVE_PEAK.error(
     message="The counted work does not fit in its kernels' time even at the peak, so the count or "
-    "the peak is wrong. The waterfall is of time alone.",
+    "the peak is wrong. The waterfall shows only time.",
     action="Check --device and --dtype; with --model, check --tokens, --phase and --steps too.",
 )
 
@@ -58,6 +58,8 @@ def attach_waterfall(
         return replace(report, breakdown=Breakdown(stragglers=run.stragglers))
 
     readings = report.hardware_counters.counters if report.hardware_counters else None
+    if any(finding.code == Code.COUNTERS_OTHER_DEVICE for finding in report.findings):
+        readings = None
     ceiling = find_ceiling(report, limits, readings.held_clock_hz if readings else None)
     findings = list(report.findings)
     if mfu and report.peak_flops_per_s:
@@ -84,9 +86,10 @@ def attach_waterfall(
         slow_ranks,
         bubble,
         findings,
+        recorded_findings=run.findings,
         # A prediction may only have guessed at it.
         is_recompute_known=bool(profile or not planned or planned.setup.recompute),
-        mfu_name="sustained MFU" if window == "wall" else "MFU",
+        steady_mfu=run.mfu if window == "wall" else None,
     )
     breakdown = Breakdown(
         waterfall=waterfall.parts(),
@@ -163,7 +166,8 @@ def _over_the_ceiling(profile: Profile, ceiling_flops_per_s: float) -> Iterator[
     if (fastest := max(rates, default=0)) > _CEILING_MARGIN * ceiling_flops_per_s:
         yield Code.CEILING_EXCEEDED.warning(
             message=f"Kernels here run at {speed(fastest)}, over the ceiling of "
-            f"{speed(ceiling_flops_per_s)} that was given. So less is out of reach than is shown.",
+            f"{speed(ceiling_flops_per_s)} that was given. So the real ceiling is higher than the "
+            "waterfall shows.",
             action="Correct --sustained-tflops or --clock-mhz.",
         )
 

@@ -35,7 +35,7 @@ def communication_losses(job: TracedJob, bubble: Bubble | None) -> Iterator[Time
     profile = job.profile
     sends = any(each.name == SEND_RECV and each.exposed_s for each in profile.collectives)
     # Ranks that wait to send and receive may be the stages of an undeclared pipeline.
-    hint = f" {_PIPELINE_HINT}" if sends and not bubble else ""
+    hint = f" {_PIPELINE_HINT}" if sends and not (bubble or profile.stages) else ""
     if profile.stragglers:
         yield _straggler(job, hint)
     if bubble:
@@ -48,8 +48,8 @@ def communication_losses(job: TracedJob, bubble: Bubble | None) -> Iterator[Time
             Code.UNEVEN_RANKS,
             [WAIT],
             job.own_s(WAIT),
-            f"Ranks wait for each other for {job.size(WAIT)}. They take turns to be late, or their "
-            "profilers did not start together.",
+            f"Ranks wait for each other for {job.size(WAIT)}. Different ranks are late at "
+            "different times, or their profilers did not start together.",
             "Balance the batches by their size, and look for pauses such as garbage collection."
             + hint,
         )
@@ -64,8 +64,8 @@ def _straggler(job: TracedJob, hint: str) -> TimeLoss:
     profile = job.profile
     worst, *others = profile.stragglers
     message = (
-        f"Ranks wait for each other for {job.size(WAIT)}. Rank {worst.rank} comes to its "
-        f"collectives {duration(worst.delay_s)} a step after most, and loses the most in "
+        f"Ranks wait for each other for {job.size(WAIT)}. Rank {worst.rank} reaches its "
+        f"collectives {duration(worst.delay_s)} a step later than most, and loses the most in "
         f"'{PART_LABELS[profile.slow_part or UNEXPLAINED]}'."
     )
     gap = next((gap for gap in profile.idle_gaps if gap.rank == worst.rank and gap.host), None)
@@ -74,7 +74,7 @@ def _straggler(job: TracedJob, hint: str) -> TimeLoss:
     if others:
         message += f" Slow too: {name_ranks([other.rank for other in others]).lower()}."
     if _are_ranks_uneven(job):
-        message += " The others take turns to be late."
+        message += " The others are late at times too."
     action = "Look at that rank's data, clocks and host. If it is the node, swap it."
     if (profile.steps or 0) < 2:
         message += " With one step, its profiler may just have started later."
@@ -86,15 +86,16 @@ def _pipeline_bubble(job: TracedJob, bubble: Bubble) -> TimeLoss:
     message = f"A stage waits for its neighbours for {job.size(BUBBLE)}."
     if bubble.theory_share is not None:
         message += (
-            f" {bubble.stages} equal stages with {bubble.micro_batches} micro-batches idle "
-            f"for {percent(bubble.theory_share)} of a step in theory."
+            f" At {bubble.stages} equal stages and a micro-batch count of {bubble.micro_batches}, "
+            f"that is {percent(bubble.theory_share)} of a step in theory."
         )
     return TimeLoss(
         Code.PIPELINE_BUBBLE,
         [BUBBLE],
         job.own_s(BUBBLE),
         message,
-        "Use more micro-batches or an interleaved schedule. Above the theory, balance stages.",
+        "Use more micro-batches or an interleaved schedule. If the bubble is larger than in "
+        "theory, balance the stages.",
     )
 
 
@@ -110,18 +111,18 @@ def _slow_collective(job: TracedJob) -> TimeLoss | None:
         return None
     collective, worst, link, _ = max(slow, key=lambda each: each.message.exposed_s)
     message = (
-        f"Communication that no compute hides takes {job.size(*_TRANSFERS)}. The most is "
-        f"{collective} of {si(worst.bytes, 'B')} among {worst.group_size:,} ranks, in "
-        f"{duration(worst.seconds / worst.calls)} a call. That is a bus bandwidth of "
+        f"Communication that does not overlap with compute takes {job.size(*_TRANSFERS)}. The "
+        f"largest part is {collective} of {si(worst.bytes, 'B')} among {worst.group_size:,} "
+        f"ranks, in {duration(worst.seconds / worst.calls)} a call. That is a bus bandwidth of "
         f"{si(worst.bus_bytes_per_s, 'B/s')}, where {link.description} carries "
         f"{si(link.bytes_per_s, 'B/s')}."
     )
     test_links = "the links with nccl-tests, and read which transport NCCL_DEBUG=INFO shows."
     if job.profile.missing_ranks or len(job.profile.ranks) < worst.group_size:
-        message += " So a rank that was not traced comes late, or a link is bad or is a slower one."
+        message += " So a rank that was not traced comes late, or a link is faulty or slow."
         action = f"Give the traces of all ranks, to find a late one. If none is, test {test_links}"
     else:
-        message += " Waits for late ranks are not in that, so a link is bad or is a slower one."
+        message += " That excludes waits for late ranks, so a link is faulty or slow."
         action = f"Test {test_links}"
     saved_s = sum(each.message.exposed_s * (1 - each.needed_share) for each in slow)
     recoverable = min(1.0, job.scaled(saved_s) / (_transfer_s(job) or 1))
@@ -150,8 +151,8 @@ def _exposed_communication(job: TracedJob) -> TimeLoss:
         Code.EXPOSED_COMMUNICATION,
         _TRANSFERS,
         _transfer_s(job),
-        f"Communication that no compute hides takes {job.size(*_TRANSFERS)}. The most is "
-        f"{worst.name}: {plural(round(worst.calls), 'call')}{rate}. Compute hides "
+        f"Communication that does not overlap with compute takes {job.size(*_TRANSFERS)}. The "
+        f"largest part is {worst.name}: {plural(round(worst.calls), 'call')}{rate}. Compute hides "
         f"{percent(1 - worst.exposed_s / (worst.seconds or 1))} of its time.",
         _overlap_advice(job, worst),
     )
@@ -160,7 +161,7 @@ def _exposed_communication(job: TracedJob) -> TimeLoss:
 def _overlap_advice(job: TracedJob, totals: CollectiveTotals) -> str:
     collective = totals.name
     if collective == SEND_RECV:
-        return _PIPELINE_HINT
+        return "Overlap it with compute." if job.profile.stages else _PIPELINE_HINT
     if collective == "all-to-all":
         if job.has(Trait.EXPERTS):
             return "Overlap it with another micro-batch, or keep the experts on fewer nodes."

@@ -1,6 +1,6 @@
 """What to fix first: the parts of the waterfall as findings, by the MFU that each could gain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from flopsight.analysis.breakdown.communication_losses import communication_losses
 from flopsight.analysis.breakdown.idle_losses import idle_losses
@@ -11,10 +11,19 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, points
 from flopsight.reports.results.breakdown import Bubble, Fix, Straggler
-from flopsight.reports.waterfall_parts import GENERATION, MODEL, OPTIMIZER, PADDING, RECOMPUTE, WAIT
+from flopsight.reports.waterfall_parts import (
+    GENERATION,
+    MODEL,
+    OPTIMIZER,
+    PADDING,
+    RECOMPUTE,
+    WAIT,
+    is_in_a_step,
+)
 
-_LEAST_NAMED_GAIN = 0.001
-# These name a cause, so they are worth naming by the time that it takes, and not by the saving.
+# Under this MFU, a gain in points reads as nothing, so it is given as a speed-up.
+_LEAST_MFU_FOR_POINTS = 0.01
+# These are reported if their kernels take a large share of the time, however little could be saved.
 _KNOWN_CAUSES = (
     Code.UNFUSED_ATTENTION,
     Code.LARGE_LOGITS,
@@ -54,18 +63,22 @@ def rank_fixes(
     bubble: Bubble | None,
     findings: Sequence[Finding],
     *,
+    recorded_findings: Sequence[Finding],
     is_recompute_known: bool,
-    mfu_name: str,
+    steady_mfu: float | None,
 ) -> tuple[tuple[Fix, ...], list[Finding]]:
     """The fixes, the most valuable first, and all the findings, with those of fixes in front.
 
-    `mfu_name` is what the MFU at the waterfall's end is called.
+    A cause that a trace names gets a part of its own here, so this changes the `waterfall`.
+    `recorded_findings` are those of the `findings` that are from the run's record or log.
+    `steady_mfu` is the headline's, if the waterfall is of the wall time and ends at another.
     """
     steps_s = waterfall.steps_s
     losses = [
         each for each in _run_losses(waterfall, is_recompute_known) if _is_large(each, steps_s)
     ]
-    losses += _recorded_losses(waterfall, stragglers, findings)
+    recorded = {finding.code: finding for finding in recorded_findings}
+    losses += _recorded_losses(waterfall, stragglers, recorded)
     if traced:
         in_trace = (
             *idle_losses(traced),
@@ -79,36 +92,62 @@ def rank_fixes(
     fixes: list[Fix] = []
     fix_findings = []
     for loss in sorted(by_code.values(), key=_likely_saving_s, reverse=True):
-        fix = _fix(loss, waterfall)
+        fix = _fix(loss, waterfall, steady_mfu)
         if fix.parts and not any(set(fix.parts) & set(other.parts) for other in fixes):
             fixes.append(fix)
-            fix_findings.append(loss.code.warning(loss.message + _gain(fix, mfu_name), loss.action))
+            fix_findings.append(
+                loss.code.warning(
+                    loss.message + _gain(fix, loss, waterfall, steady_mfu), loss.action
+                )
+            )
+    # The run's own finding of a fix's code is in the fix now. One from the counters is not.
     fixed_codes = {fix.code for fix in fixes}
-    return tuple(fixes), fix_findings + [f for f in findings if f.code not in fixed_codes]
+    folded = [finding for code, finding in recorded.items() if code in fixed_codes]
+    return tuple(fixes), fix_findings + [each for each in findings if each not in folded]
 
 
-def _fix(loss: TimeLoss, waterfall: Waterfall) -> Fix:
+def _fix(loss: TimeLoss, waterfall: Waterfall, steady_mfu: float | None) -> Fix:
     window_s, lost_s = waterfall.window_s, waterfall.seconds_of(loss.parts)
     saved_s = loss.seconds * (loss.recoverable or 0)
-    # The slow rank's own delay is in another part than the others' wait for it.
+    # A fix saves no more than its parts, but for a straggler's: the slow rank's own delay lies in
+    # another part than the others' wait for it.
     if loss.code is not Code.STRAGGLER:
         saved_s = min(saved_s, lost_s)
     mfu = waterfall.seconds[MODEL] / window_s
     has_gain = mfu and loss.recoverable is not None and window_s > saved_s
+    steady_gain = None
+    if (
+        has_gain
+        and steady_mfu
+        and all(map(is_in_a_step, loss.parts))
+        and waterfall.steps_s > saved_s
+    ):
+        steady_gain = steady_mfu * saved_s / (waterfall.steps_s - saved_s)
     return Fix(
         code=str(loss.code),
         parts=waterfall.present(loss.parts),
         share=lost_s / window_s,
         seconds=saved_s,
         mfu_gain=mfu * saved_s / (window_s - saved_s) if has_gain else None,
+        steady_mfu_gain=steady_gain,
     )
 
 
-def _gain(fix: Fix, mfu_name: str) -> str:
-    """What a fix is worth: in points of MFU, or in time where those would say nothing."""
-    if fix.mfu_gain and fix.mfu_gain >= _LEAST_NAMED_GAIN:
-        return f" Fixing it could gain {points(fix.mfu_gain, mfu_name)}."
-    return f" Fixing it could save {duration(fix.seconds)}." if fix.seconds else ""
+def _gain(fix: Fix, loss: TimeLoss, waterfall: Waterfall, steady_mfu: float | None) -> str:
+    """A sentence on what a fix is worth, if that is known."""
+    window_s = waterfall.window_s
+    if not 0 < fix.seconds < window_s:
+        return ""
+    fixing = "Halving it" if loss.recoverable == RECOVERABLE_SHARE else "Fixing it"
+    mfu = steady_mfu or waterfall.seconds[MODEL] / window_s
+    if not fix.mfu_gain or mfu < _LEAST_MFU_FOR_POINTS:
+        return (
+            f" {fixing} could make the run {window_s / (window_s - fix.seconds):.2f} times as fast."
+        )
+    gain = points(fix.mfu_gain, "sustained MFU" if steady_mfu else "MFU")
+    if fix.steady_mfu_gain:
+        gain = f"{points(fix.steady_mfu_gain)}, and {gain}"
+    return f" {fixing} could gain {gain}."
 
 
 def _likely_saving_s(loss: TimeLoss) -> float:
@@ -121,10 +160,9 @@ def _is_large(loss: TimeLoss, steps_s: float) -> bool:
 
 
 def _recorded_losses(
-    waterfall: Waterfall, stragglers: Sequence[Straggler], findings: Sequence[Finding]
+    waterfall: Waterfall, stragglers: Sequence[Straggler], by_code: Mapping[str, Finding]
 ) -> Iterator[TimeLoss]:
     """The run's own findings that have a part of the waterfall, each with its size put first."""
-    by_code = {finding.code: finding for finding in findings}
     for code, (part, subject) in _RECORDED_LOSSES.items():
         if code in by_code and waterfall.present([part]):
             seconds = waterfall.seconds[part]

@@ -94,7 +94,8 @@ def _launch_bound(job: TracedJob) -> TimeLoss:
             [LAUNCH],
             job.own_s(LAUNCH),
             f"The training thread {idle}, outside operators. {kernels}",
-            "Move Python work out of the step. Saving, and loaders other than torch's, are here.",
+            "Move Python work out of the step. This time includes saving, and any loader but "
+            "torch's.",
         )
     message = f"The device {idle}, before the host has launched the next kernel. {kernels}"
     return TimeLoss(Code.LAUNCH_BOUND, [LAUNCH], job.own_s(LAUNCH), message, _launch_advice(job))

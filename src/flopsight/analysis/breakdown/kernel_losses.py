@@ -79,8 +79,8 @@ def _fusion_advice(
     optimizer_s = job.own_s(MEMORY["optimizer"])
     if 2 * optimizer_s > time_s:
         if job.has(Trait.FUSED_OPTIMIZER):
-            return "Most is the optimizer, which is fused already. Give each step a larger batch."
-        return "Most is the optimizer. Use a fused one (fused=True), or a larger batch for a step."
+            return "Most of it is the optimizer, which is fused already. Use a larger batch."
+        return "Most of it is the optimizer. Use a fused one (fused=True), or a larger batch."
     if job.is_decode and job.has(Trait.GRAPHS):
         return "In decode, each is too short to fill the device. Put more sequences in a step."
     if job.profile.served:
@@ -207,7 +207,7 @@ def _costly_kernels(job: TracedJob, operators: Operators) -> Iterator[TimeLoss]:
             time_s,
             f"Kernels that may do arithmetic take {job.size(*parts)}, and the trace does not show "
             f"how near to the peak they run. {sentence}",
-            "Look here first for a faster kernel or a narrower dtype. To compare its rate with "
+            "Look here first for a faster kernel or a lower precision. To compare its rate with "
             "the peak, give --model and check the peak.",
             None,
         )
@@ -231,7 +231,7 @@ def _decode_bandwidth(job: TracedJob, operators: Operators) -> Iterator[TimeLoss
             largest_s,
             f"{kernels}. They are bound by memory bandwidth, and not by FLOPs. {sentence}",
             "Give --model, to see the Model Bandwidth Utilization (MBU). More sequences in a step, "
-            "or narrower weights, cut the bytes for each token.",
+            "or lower-precision weights, cut the bytes for each token.",
             None,
         )
         return
@@ -244,7 +244,7 @@ def _decode_bandwidth(job: TracedJob, operators: Operators) -> Iterator[TimeLoss
             kernels_s * (1 - bandwidth_share),
             f"{kernels}, and read at {percent(bandwidth_share)} of the memory's bandwidth. "
             f"{sentence}",
-            "Tune those kernels for this batch size. More sequences in a step, or narrower "
-            "weights, cut the bytes for each token.",
+            "Tune those kernels for this batch size. More sequences in a step, or "
+            "lower-precision weights, cut the bytes for each token.",
             RECOVERABLE_SHARE,
         )

@@ -75,7 +75,7 @@ def unfused_attention(job: TracedJob, operators: Operators) -> TimeLoss | None:
         f"run for {duration(traced_s)} of the {duration(kernels_s)} of kernels."
     )
     if keys % _ALIGNMENT:
-        message += f" The length of {keys} is no multiple of {_ALIGNMENT}"
+        message += f" The length of {keys} is not a multiple of {_ALIGNMENT}"
         slow = (UNALIGNED_KERNEL.search(work.kernel) for work in own.values())
         message += next((f", hence the slow {each[0]} kernels." for each in slow if each), ".")
     recoverable = RECOVERABLE_SHARE

@@ -94,7 +94,7 @@ class TracedJob:
         """
         profile, seconds = self.profile, self.waterfall.seconds_of(parts)
         delay_s = self.straggler_s * len(profile.stragglers) / len(profile.ranks)
-        if (profile.slow_part or UNEXPLAINED) in parts:
+        if self._part_of_class(profile.slow_part or UNEXPLAINED) in parts:
             seconds -= delay_s
         if WAIT in parts:
             seconds -= self.straggler_s - delay_s

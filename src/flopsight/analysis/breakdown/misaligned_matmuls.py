@@ -50,7 +50,7 @@ def misaligned_matmuls(job: TracedJob, operators: Operators) -> TimeLoss | None:
     own_sizes = dict.fromkeys(size for op in own for size in misaligned_sides(op))
     size = next(iter(own_sizes))
     message = (
-        f"Matmuls with a side of {size}, which is no multiple of {_multiple(worst)}, lose "
+        f"Matmuls with a dimension of {size}, which is not a multiple of {_multiple(worst)}, lose "
         f"{job.size(MISALIGNED_MATMUL)}. The costliest is {describe_operator(worst, worst_work)}."
     )
     paddings = [f"{n} to {-(-n // _PADDED_MULTIPLE) * _PADDED_MULTIPLE}" for n in own_sizes]
@@ -74,7 +74,9 @@ def _by_kernel_names(job: TracedJob, operators: Operators) -> TimeLoss | None:
         f"Kernels for matrices with unaligned rows lose {job.size(MISALIGNED_MATMUL)}. The "
         f"costliest is {describe_operator(*next(iter(own.items())))}."
     )
-    action = f"Pad each width to a multiple of {_PADDED_MULTIPLE}. Shapes would show which."
+    action = (
+        f"Pad each width to a multiple of {_PADDED_MULTIPLE}. Recorded shapes would show which."
+    )
     return TimeLoss(Code.MISALIGNED_MATMUL, _PARTS, job.time_of(own), message, action, None)
 
 

@@ -19,10 +19,11 @@ from flopsight.reports.results.noise import Noise
 _NO_VERDICT_CODES = (Code.WRONG_PRODUCT, Code.DOES_NOT_FIT, Code.INTERRUPTED)
 _DOUBTS = {
     "precision": Code.PRECISION_DIFFERS.warning(
-        "The models ran in unlike precisions.", "Give both the same --dtype."
+        "The models ran in different precisions.", "Give both the same --dtype."
     ),
     "window": Code.WINDOW_DIFFERS.warning(
-        "A longer window finds more heat, and a lower rate.", "Give the same --duration."
+        "A longer measurement heats the device more, which lowers its rate.",
+        "Give the same --duration.",
     ),
 }
 

@@ -66,16 +66,18 @@ def compare(
     basis = common_basis(a, b, convention)
     before, after = _figures(a, basis), _figures(b, basis)
     metrics = [name for name in _fair_metrics(a, b, basis) if name in before and name in after]
+    judged = {*metrics}
+    if _MFU in metrics:
+        judged.add(_SUSTAINED_MFU)
+    if a.device == b.device:
+        judged.add(_MFU_OF_16_BITS)
     changes = []
     for name in dict.fromkeys([*metrics, *before]):
         if name in after:
             # The noise is that of steady steps, and says nothing of pauses.
             noises = (None, None) if name == _SUSTAINED_MFU else (a.noise, b.noise)
             change = change_of(name, before[name], after[name], *noises)
-            is_fair = name in (*metrics, _MFU_OF_16_BITS) or (
-                name == _SUSTAINED_MFU and _MFU in metrics
-            )
-            changes.append(replace(change, comparable=is_fair))
+            changes.append(replace(change, judged=name in judged))
     lead = changes[0] if metrics else None
 
     findings = list(difference_findings(a, b, basis, devices))

@@ -106,5 +106,6 @@ def read_compared_report(data: Any, source: str) -> ComparedReport:
         return msgspec.convert(data, ComparedReport)
     except msgspec.ValidationError as error:
         raise InputError(
-            f"{source} is no report of `report`, `run` or `calc`: {error}. Save one with --json."
+            f"{source} is not a report from `report`, `run` or `calc`: {error}. Save one with "
+            "--json."
         ) from None

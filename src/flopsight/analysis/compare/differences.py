@@ -25,8 +25,8 @@ _CODE_OF_CHECK = {
 _ADVICE = {
     "window": (
         "A profiler slows the steps, and a whole run has warm-up and pauses in it. So a part of "
-        "the change may be the way of timing.",
-        "Measure both in one way.",
+        "the change may come from how each was timed.",
+        "Measure both the same way.",
     ),
     "model": (
         "A token is not the same work in both, and larger matmuls reach a higher MFU.",
@@ -69,7 +69,7 @@ def _consequence_and_action(
         cause = "No convention counts both, so MFU is not compared."
         if basis.convention:
             cause = "One counts real tokens, and the other cannot see its padding."
-        return cause, "Measure both in one way, and give --model for each."
+        return cause, "Measure both the same way, and give --model for each."
     if check.name == "precision":
         has_higher_peak = (b.peak_flops_per_s or 0) > (a.peak_flops_per_s or 0)
         peak, effect = ("higher", "lowers") if has_higher_peak else ("lower", "raises")
@@ -84,12 +84,12 @@ def _consequence_and_action(
         return (
             "Each has its own peak, so the higher MFU can be the slower job."
             + _bandwidth_note(a, b, devices),
-            "Judge by tokens per second, and by what the devices cost.",
+            "Judge by speed, and by what the devices cost.",
         )
     if check.name == "device":
         return (
             "MFU is for one device, so it shows how the job scales.",
-            "See both MFU and tokens per second.",
+            "Look at both the MFU and the speed.",
         )
     return _ADVICE.get(check.name)
 

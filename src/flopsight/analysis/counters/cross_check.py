@@ -11,7 +11,7 @@ from flopsight.core.counters import POWER, Counters, Gpu, GpuUsage, mean_reading
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.peak import utilization
-from flopsight.core.quantities import percent, shorten_name
+from flopsight.core.quantities import percent, shorten_middle
 from flopsight.hardware.catalogue import find_printed_name
 from flopsight.reports.report import Report
 from flopsight.reports.results.counters import (
@@ -104,7 +104,7 @@ def _activity_findings(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
     for use in uses:
         by_job[use.job].append(use)
     for job, job_uses in by_job.items():
-        prefix = f"{shorten_name(job[0], 80)}: " if job and len(by_job) > 1 else ""
+        prefix = f"{shorten_middle(job[0], 80)}: " if job and len(by_job) > 1 else ""
         for finding in diagnosis.activity_findings(job_uses):
             yield replace(finding, message=prefix + finding.message)
 

@@ -8,9 +8,10 @@ from flopsight.analysis.counters.readings import DeviceLookup, ofu
 from flopsight.core.counters import Counters, Gpu, GpuUsage
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import percent, shorten_name
+from flopsight.core.quantities import percent, shorten_middle
 
 _UNLABELLED = "unlabelled work"
+_MOST_LISTED, _LONGEST_NAME = 6, 120
 _CHOOSE = "Give --job-name with the name or names of the job to report."
 
 
@@ -34,13 +35,22 @@ def are_far_apart(job_ofus: Mapping[str, float | None]) -> bool:
     return bool(known) and is_far_above(max(known), min(known))
 
 
+def _listed(job_ofus: Mapping[str, float | None]) -> str:
+    """The first few jobs, by names that can be given to --job-name."""
+    phrases = [
+        shorten_middle(name, _LONGEST_NAME)
+        + ("" if figure is None else f" at an OFU of {percent(figure)}")
+        for name, figure in list(job_ofus.items())[:_MOST_LISTED]
+    ]
+    if len(job_ofus) > _MOST_LISTED:
+        phrases.append(f"and {len(job_ofus) - _MOST_LISTED:,} more")
+    return ", ".join(phrases)
+
+
 def several_jobs(job_ofus: Mapping[str, float | None]) -> Finding:
-    listed = ", ".join(
-        name if figure is None else f"{name} at an OFU of {percent(figure)}"
-        for name, figure in job_ofus.items()
-    )
+    listed = _listed(job_ofus)
     return Code.SEVERAL_JOBS.warning(
-        message=f"The counters cover several jobs ({shorten_name(listed, 300)}). The readings are "
+        message=f"The counters cover several jobs ({listed}). The readings are "
         "averaged over those jobs, and are not compared with an MFU.",
         action=_CHOOSE,
     )
@@ -53,7 +63,7 @@ def count_doubt(counters: Counters) -> Finding | None:
         gpus_by_owner[name.partition("/")[0]].update(use.gpu for use in uses)
     if len({frozenset(gpus) for gpus in gpus_by_owner.values()}) < 2:
         return None
-    names = shorten_name(", ".join(_uses_by_job(counters)), 200)
+    names = _listed(dict.fromkeys(_uses_by_job(counters)))
     return Code.SEVERAL_JOBS.warning(
         message=f"The counters cover several jobs on different GPUs ({names}).", action=_CHOOSE
     )

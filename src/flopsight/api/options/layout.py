@@ -12,7 +12,7 @@ from flopsight.core.layout import ATTENTION_KERNELS, RECOMPUTE_POLICIES, SCHEDUL
 from flopsight.planner.frameworks import find_framework
 
 LAYOUT = HelpSection(
-    "parallel layout", "For what is not given, the fastest choice is searched for."
+    "parallel layout", "The prediction takes the fastest choice for what is not given."
 )
 SOFTWARE = HelpSection("software and cluster", "These change the MFU that is expected.")
 _OTHER_ATTENTION_NAMES = {

@@ -29,7 +29,8 @@ class Fix:
 
     Its size is its `share` of the window, which is the sum of its `parts` of the waterfall. No part
     belongs to two fixes. It could save `seconds`, or 0 if that is not known, and the waterfall's
-    MFU would then be higher by `mfu_gain`.
+    MFU would then be higher by `mfu_gain`. If that is the sustained MFU, and the fix is inside the
+    steps, the headline's would be higher by `steady_mfu_gain`.
     """
 
     code: str
@@ -37,6 +38,7 @@ class Fix:
     share: float
     seconds: float
     mfu_gain: float | None
+    steady_mfu_gain: float | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ class BasisCheck:
 class MetricChange:
     """The change in one metric: `after` over `before`, less 1, with its 95% confidence interval.
 
-    It is not `comparable` if it means something else on each side, as a larger step's time does.
+    It is not `judged` if it means something else on each side, as a larger step's time does.
     """
 
     name: str
@@ -34,7 +34,7 @@ class MetricChange:
     after: float
     change: float
     interval: tuple[float, float] | None
-    comparable: bool = True
+    judged: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,11 @@ from flopsight.reports.wording import terms
 from flopsight.reports.wording.flop_count import ORIGINS, parameter_counts
 from flopsight.reports.wording.method import hfu_differs
 
-# The rows that a terminal leaves out first. The others are the figure's basis.
-_DETAILS = ("work", "achieved", "MFU", "batch", "traced", "counted")
+# By a row's label. The rows that are not here are the figure's basis.
+_PRIORITIES = {
+    "peak": Priority.MAIN_EVIDENCE,
+    **dict.fromkeys(("work", "achieved", "MFU", "batch", "traced", "counted"), Priority.ARITHMETIC),
+}
 _PHASES = {"train": "training", "unknown": "training or inference"}
 _CEILING_SOURCES = {"user": "as given", "measured": "as measured"}
 _GROUP_LABELS = {
@@ -36,7 +39,7 @@ def facts_section(rows: Iterable[Row], priority: Priority) -> Section:
 
 def related_figures_section(report: Report) -> Section:
     """It comes before the tables that use its terms, since it spells them out."""
-    return facts_section(_related_figures(report), Priority.BASIS)
+    return facts_section(_related_figures(report), Priority.MAIN_EVIDENCE)
 
 
 def sections(report: Report, verbose: bool) -> Iterator[Section]:
@@ -55,7 +58,7 @@ def sections(report: Report, verbose: bool) -> Iterator[Section]:
     if verbose:
         rows += _other_mfus(report)
     for row in rows:
-        yield facts_section([row], Priority.ARITHMETIC if row[0] in _DETAILS else Priority.BASIS)
+        yield facts_section([row], _PRIORITIES.get(row[0], Priority.BASIS))
     for assumption in report.assumptions:
         section = facts_section([("assumed", assumption)], Priority.DOUBT)
         yield section._replace(if_left_out="assumptions")
@@ -165,7 +168,10 @@ def _time_to_train(report: Report) -> Iterator[Row]:
 def _related_figures(report: Report) -> Iterator[Row]:
     """How sure the MFU is, its HFU, and for inference the MBU and the roofline's ceiling."""
     if report.mfu is not None and report.mfu_range:
-        yield "range", f"{terms.mfu_range_text(report.mfu_range)}, by what the count leaves open"
+        yield (
+            "range",
+            f"{terms.mfu_range_text(report.mfu_range)}, since some of the work is only bounded",
+        )
     if report.hfu is not None and hfu_differs(report):
         extra = f"{report.recompute} recompute"
         if report.recompute in ("none", "unknown", "traced"):
@@ -192,7 +198,7 @@ def _trace_basis(breakdown: Breakdown, verbose: bool) -> Iterator[Row]:
         if breakdown.window == "all":
             traced += ", first kernel to last"
         yield "traced", traced
-    if breakdown.flops_coverage is not None:
+    if breakdown.flops_coverage:
         work = f"{si(breakdown.trace_flops, 'FLOP')} a rank, " if breakdown.trace_flops else ""
         share = percent(breakdown.flops_coverage)
         yield "counted", f"{work}in {share} of the arithmetic kernels' time"
@@ -203,7 +209,7 @@ def _trace_basis(breakdown: Breakdown, verbose: bool) -> Iterator[Row]:
         if bubble.theory_share is not None:
             theory = (
                 f"{percent(bubble.theory_share)} of a step in theory, for {bubble.stages} stages "
-                f"and {bubble.micro_batches} micro-batches"
+                f"and a micro-batch count of {bubble.micro_batches}"
             )
         yield "bubble", theory
 
@@ -243,7 +249,7 @@ def _logs_own_figure(logged: LoggedFigures) -> Iterator[Row]:
     convention = logged.reported_convention
     claims.append(f"by the rule of {convention}" if convention else "by no known rule")
     if logged.reported_peak_flops_per_s:
-        claims.append(f"of {speed(logged.reported_peak_flops_per_s)}")
+        claims.append(f"against a peak of {speed(logged.reported_peak_flops_per_s)}")
     yield "the log says", ", ".join(claims)
 
 

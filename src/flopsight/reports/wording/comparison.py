@@ -27,7 +27,6 @@ from flopsight.reports.document import (
     Section,
     Table,
     TextOnly,
-    or_dash,
 )
 from flopsight.reports.results.comparison import ComparisonResult, MetricChange, TimeChange
 from flopsight.reports.wording.findings import findings_section, gate_sentence, top_findings
@@ -63,10 +62,10 @@ _OUTCOMES = {
 }
 _OUTCOME_COLOURS: dict[str, Colour] = {"better": "good", "worse": "loss"}
 _PROFILE_ADVICE = (
-    "Only profiles can explain the unexplained time. To record them, start each job with "
+    "Only profiles can explain the time that is not measured. To record them, start each job with "
     "`flopsight run --profile 3 -- COMMAND`."
 )
-_HATCHING_NOTE = "A hatched bar is for the worse."
+_HATCHING_NOTE = "A hatched bar is a change for the worse."
 
 
 class _ChangeRow(NamedTuple):
@@ -165,7 +164,7 @@ def _changes_section(compared: ComparisonResult) -> Section:
     rows, bars = [], []
     for change in compared.changes:
         row = _change_row(change)
-        if not change.comparable:
+        if not change.judged:
             rows.append(row._replace(change="-", interval="not comparable"))
             continue
         rows.append(row)
@@ -195,15 +194,23 @@ def _causes_section(compared: ComparisonResult) -> Section:
     """The parts of a step, by the time that each adds to the same work."""
     moves = [move for move in compared.waterfall if abs(move.slowdown or 0) >= _LEAST_SLOWDOWN]
     moves.sort(key=lambda move: -abs(move.slowdown or 0))
+    step_s = next((each.before for each in compared.changes if each.name == "step_time_s"), None)
     rows, bars = [], []
     for move in moves[:_MAX_MOVES]:
         label, slowdown = waterfall_parts.PART_LABELS[move.name], move.slowdown or 0
-        times = [or_dash(time_s, duration) for time_s in (move.before_step_s, move.after_step_s)]
+        if move.name == waterfall_parts.UNEXPLAINED and not compared.operators:
+            label = "not measured"
+        times = ["-", "-"]
+        if step_s and move.before_step_s is not None:
+            after_s = max(0, round(move.before_step_s + slowdown * step_s, 9))
+            times = [duration(move.before_step_s), duration(after_s)]
         rows.append([label, *times, _signed(slowdown)])
         bars.append(_change_bar(label, slowdown, is_better=slowdown <= 0))
     if not rows:
         return Section()
-    blocks: list[Block] = [Table(["in a step", "before", "after", "time for the same work"], rows)]
+    blocks: list[Block] = [
+        Table(["for the same work as a step before", "before", "after", "of that step"], rows)
+    ]
     if moves[0].name == waterfall_parts.UNEXPLAINED and not compared.operators:
         blocks.append(Paragraph(_PROFILE_ADVICE))
     note = (
@@ -222,7 +229,9 @@ def _outside_section(compared: ComparisonResult) -> Section:
     if not rows:
         return Section()
     table = Table(["outside the steps, in the whole run", "before", "after"], rows)
-    return Section("Outside the steps", [table], "This time is no part of the steady change above.")
+    return Section(
+        "Outside the steps", [table], "This time is not part of the steady change above."
+    )
 
 
 def _profile_section(compared: ComparisonResult) -> Section:

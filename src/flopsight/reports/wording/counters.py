@@ -101,11 +101,11 @@ def _ladder_table(rungs: dict[str, float | None], idle_share: float) -> Table:
         if abs(drop) < _MIN_NOTABLE_SHARE:
             cause = ""
         elif drop < 0:
-            cause = _RISE_CAUSES.get(name, "higher than the rung above, which is no cause of it")
+            cause = _RISE_CAUSES.get(name, "higher than the row above")
         elif not rows and idle_share >= drop:
             cause = "the GPUs are idle"
         elif follows_unknown_rung:
-            cause = f"{_DROP_CAUSES[name]}; or a rung that is not known"
+            cause = f"{_DROP_CAUSES[name]}; or a measure that is missing"
         else:
             cause = _DROP_CAUSES[name]
         # Adding 0.0 turns -0.0 into 0.0.

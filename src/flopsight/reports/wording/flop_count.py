@@ -17,7 +17,7 @@ ORIGINS = {
     "log": "read from the log",
     "traced": "counted operator by operator",
     "trace": "counted from the trace's shapes",
-    "params": "known by its size alone",
+    "params": "counted from its size alone",
 }
 
 

@@ -3,6 +3,7 @@
 from flopsight.reports.document import Block, Document, Facts, Paragraph
 from flopsight.reports.results.inference import Fp8Report
 from flopsight.reports.wording.findings import plain_document
+from flopsight.reports.wording.terms import MFU
 
 
 def document(fp8: Fp8Report) -> Document:
@@ -14,14 +15,14 @@ def document(fp8: Fp8Report) -> Document:
     ]
     headline = "FP8: " + ", ".join(f"{topic} {reply.answer}" for topic, _, reply in questions)
     blocks: list[Block] = [
-        Facts([("model", fp8.model or "known by its size"), ("device", fp8.device_name)])
+        Paragraph(f"For {fp8.model or 'a model of this size'} on {fp8.device_name}.")
     ]
     for _, question, reply in questions:
         blocks.append(Paragraph(f"{question} {reply.answer.capitalize()}.", "bold"))
-        blocks.append(Facts([("-", line) for line in reply.evidence]))
+        blocks.append(Facts([("", line) for line in reply.evidence]))
     trap = (
-        f"The trap: where FP8's peak is {fp8.peak_ratio:.3g} times that of 16 bits, a speed-up of "
-        f"{fp8.speedup:g} times makes MFU against it {fp8.mfu_ratio:.2f} of what it was. Judge by "
-        "tokens per second."
+        f"Where FP8's peak is {fp8.peak_ratio:.3g} times that of 16 bits, a speed-up of "
+        f"{fp8.speedup:g} times makes {MFU} (MFU) {fp8.mfu_ratio:.2f} of what it was. "
+        "So judge by tokens per second."
     )
     return plain_document(headline, [*blocks, Paragraph(trap)], fp8.findings)

@@ -115,7 +115,7 @@ def _how_flops_are_counted(report: Report) -> Iterator[str]:
     elif report.totals or report.world:
         yield "Any padding counts as work, since the evidence cannot tell it apart."
     if ranks := _partial_ranks(report):
-        yield f"The evidence is {ranks}, which stand for the rest."
+        yield f"The evidence is {ranks}, which are taken to represent the rest."
     if report.gaps:
         yield f"The count leaves out: {'; '.join(report.gaps[:5])}."
 

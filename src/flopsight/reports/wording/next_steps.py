@@ -63,7 +63,7 @@ def urgent_sections(report: Report, urgent: Sequence[Finding]) -> Iterator[Secti
             name, priority = f"{name} ({percent(fixes[name].share)})", Priority.LATER_FIX
         if finding.code == first_fix:
             priority = Priority.NEXT_STEP
-        if place == 0:
+        if place == 0 or finding.severity == "error":
             priority = Priority.ERROR
         yield Section(blocks=[TextOnly(finding)], priority=priority, if_left_out=name)
     if report.breakdown and (advice := report.breakdown.profile_advice):

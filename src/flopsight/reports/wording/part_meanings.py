@@ -8,8 +8,8 @@ PART_MEANINGS = {
     "compilation": "The time in which the job compiles its model.",
     "warm-up": "What the first steps take beyond a steady step's time.",
     "data": "The training loop waits for its next batch.",
-    "checkpoint": "Training stands still while a checkpoint is saved.",
-    "evaluation": "Training stands still while the model is evaluated.",
+    "checkpoint": "Training pauses while a checkpoint is saved.",
+    "evaluation": "Training pauses while the model is evaluated.",
     parts.OTHER_PHASES: "Phases outside the steps that the job has named itself.",
     "stall": "What a few steps take beyond a steady step's time, for no known reason.",
     "between-steps": "Time between the log's lines that the framework's own timer leaves out.",
@@ -32,8 +32,8 @@ PART_MEANINGS = {
     parts.UNFUSED_ATTENTION: "Kernels that write and read attention's scores, less the time that "
     "their FLOPs need.",
     parts.LARGE_LOGITS: "Kernels that pass over the logits, which a fused loss would not write.",
-    parts.MISALIGNED_MATMUL: "Matmuls whose rows are no multiple of 16 bytes, less the time that "
-    "their FLOPs need.",
+    parts.MISALIGNED_MATMUL: "Matmuls whose rows are not a multiple of 16 bytes, less the time "
+    "that their FLOPs need.",
     parts.COPIES: "Only a copy or a memset runs.",
     parts.GRAPHS: "CUDA graphs whose kernels the profiler did not record.",
     parts.RECOMPUTE: "The backward pass runs parts of the forward pass again, to save memory.",
@@ -42,9 +42,9 @@ PART_MEANINGS = {
     **dict.fromkeys(
         parts.BELOW_PEAK.values(),
         "What these kernels take beyond the time that their FLOPs need at the ceiling, the best "
-        "rate that the device holds.",
+        "rate that the device sustains.",
     ),
-    parts.UNREACHABLE: "Even the best matmul does not hold the datasheet's peak, because of the "
+    parts.UNREACHABLE: "Even the best matmul does not sustain the datasheet's peak, because of the "
     "device's power limit and clocks.",
     parts.UNEXPLAINED: "Time whose cause the evidence does not show.",
     MATMUL: "Matmul kernels run. Their FLOPs or the peak are not known.",

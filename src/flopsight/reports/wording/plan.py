@@ -53,7 +53,7 @@ def document(plan: Plan) -> Document:
         _layouts_section(plan),
         _changes_section(plan),
         _memory_section(plan),
-        waterfall.section(step, None, verbose=True)._replace(placement=Placement.MIDDLE),
+        waterfall.section(step, None, verbose=False)._replace(placement=Placement.MIDDLE),
         _scaling_section(plan),
         _flags_section(plan),
         _limits_section(plan),
@@ -120,7 +120,7 @@ def _layouts_section(plan: Plan) -> Section:
     ]
     title = "best layouts" if len(rows) > 1 else "layout"
     table = Table([title, "step", "80% range, s", "MFU", "memory", "fits"], rows)
-    rejected = [("faster, but", f"{each.description} {each.reason}") for each in plan.rejected]
+    rejected = [("does not fit", f"{each.description} {each.reason}") for each in plan.rejected]
     blocks: list[SectionBlock] = [table, Facts(rejected)]
     if comparison := _comparison(plan):
         blocks.insert(1, Facts([("the best", comparison.removeprefix("That is "))]))
@@ -145,7 +145,7 @@ def _changes_section(plan: Plan) -> Section:
         for change in plan.changes
     ]
     table = Table([title.lower(), "speed", "step", "MFU", "memory", "fits"], rows)
-    note = "Each is alone, at the same global batch. Another dtype's MFU is of its own peak."
+    note = "Each change is made alone, at the same global batch. Each dtype has its own peak."
     if any(" to " in row[1] for row in rows):
         note += " A range depends on why the run is slow, which a profile would show."
     return Section(title, [table], note, placement=Placement.TOP)
@@ -221,12 +221,12 @@ def _scaling_section(plan: Plan) -> Section:
         advice = f"This global batch does not divide among twice as many as {most}."
     elif plan.most_useful_devices:
         advice = (
-            f"At this global batch, more than {plural(plan.most_useful_devices, 'device')} stop "
-            "paying: twice as many are not 1.5 times as fast."
+            f"At this global batch, more than {plural(plan.most_useful_devices, 'device')} gain "
+            "little: twice as many are not 1.5 times as fast."
         )
     else:
-        advice = f"More devices still pay at {plan.scaling[-1].num_devices:,}."
-    table = Table(["devices", "best step", "MFU", "speed over half as many"], rows)
+        advice = f"Doubling the devices still gains much at {plan.scaling[-1].num_devices:,}."
+    table = Table(["devices", "best step", "MFU", "speed-up from doubling"], rows)
     blocks = [table] if len(rows) > 1 else []
     return Section("More devices", [*blocks, Paragraph(advice)])
 

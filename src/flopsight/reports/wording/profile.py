@@ -31,7 +31,6 @@ from flopsight.reports.waterfall_parts import COPIES, PART_LABELS
 
 TIMELINE = "Timeline"
 MODULES = "Modules"
-GAPS = "Idle gaps"
 COLLECTIVES = "Collectives"
 _MAX_OPERATORS_IN_BRIEF, _MAX_OPERATORS_IN_TEXT, _MAX_OPERATORS_IN_HTML = 5, 8, 15
 _MAX_MODULE_KINDS = 7
@@ -72,7 +71,7 @@ def sections(breakdown: Breakdown, verbose: bool) -> Iterator[Section]:
     if len(breakdown.step_phases) > 1:
         yield section("Phases", _phase_table(breakdown.step_phases))
     if gaps := [gap for gap in breakdown.idle_gaps if gap.in_window and gap.seconds >= least_s]:
-        yield section(GAPS, _gap_table(gaps[:_MAX_GAPS], has_several_ranks))
+        yield section("Idle gaps", gap_table(gaps, has_several_ranks))
     if collectives := breakdown.collectives:
         yield section(COLLECTIVES, _collective_table(collectives, has_several_ranks, least_s))
 
@@ -162,9 +161,9 @@ def _phase_table(phases: Sequence[PhaseTotals]) -> Table:
     return Table(["phases", "kernel time", "work", "MFU in that time"], rows)
 
 
-def _gap_table(gaps: Sequence[IdleGap], has_several_ranks: bool) -> Table:
+def gap_table(gaps: Sequence[IdleGap], has_several_ranks: bool) -> Table:
     rows: list[list[Cell]] = []
-    for gap in gaps:
+    for gap in gaps[:_MAX_GAPS]:
         rank = f"rank {gap.rank}: " if has_several_ranks else ""
         host = rank + (gap.host or "not recorded")
         stack = rank + " > ".join(gap.stack) if gap.stack else host

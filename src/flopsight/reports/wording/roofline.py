@@ -20,7 +20,9 @@ from flopsight.reports.wording.terms import MFU, count_name
 
 
 def document(roofline: Roofline) -> Document:
-    at_most = "It does not fit; else at most" if roofline.fits is False else "At most"
+    at_most = (
+        "It does not fit in memory. If it did, at most" if roofline.fits is False else "At most"
+    )
     headline = (
         f"{at_most} {percent(roofline.mfu_ceiling)} MFU ({MFU}), or "
         f"{short(roofline.tokens_per_s_ceiling)} tokens/s: {roofline.bound}-bound"
@@ -150,7 +152,9 @@ def _sweep_section(roofline: Roofline) -> Section:
     cells = {(point.batch, point.context): _sweep_cell(point) for point in roofline.sweep}
     header = ["batch", *(f"at {context:,}" if context else "ceiling" for context in contexts)]
     rows = [[f"{batch:,}", *(cells[batch, context] for context in contexts)] for batch in batches]
-    key = Paragraph("The MFU ceiling by batch and length. In brackets, it does not fit.", "dim")
+    key = Paragraph(
+        "The MFU ceiling by batch and length. Values in brackets do not fit in memory.", "dim"
+    )
 
     series = []
     for context in contexts:

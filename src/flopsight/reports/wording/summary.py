@@ -133,12 +133,10 @@ def _main_figures(report: Report) -> list[tuple[str, str]]:
 
 def _gauge(report: Report) -> Gauge | None:
     expected = report.verdict.band
-    least, most = report.mfu_range or (0, None)
-    if report.mfu is not None:
-        least = most = report.mfu
+    least, most = report.mfu_bounds
     if not (expected and least):
         return None
-    label = "The mark is this run's MFU, and the band is the expected range."
+    label = f"The mark is this run. The band is the expected {terms.mfu_range_text(expected)}."
     return Gauge((least, most or least), expected, label)
 
 

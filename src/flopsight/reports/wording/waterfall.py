@@ -1,8 +1,10 @@
 """The waterfall as a report shows it: one row for each cause, and the evidence behind each."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC
 from flopsight.core.quantities import duration, percent
 from flopsight.reports import waterfall_parts
@@ -33,10 +35,10 @@ _FAMILIES = {
     "exposed communication": tuple(waterfall_parts.COMM.values()),
 }
 # What to call the other fixes that have several parts.
-_FIX_LABELS = {
-    "idle-gap": "idle: long gaps",
-    "costly-kernels": "kernels that may do arithmetic",
-    "decode-bandwidth": "decode's matmuls and attention",
+_FIX_LABELS: dict[str | None, str] = {
+    Code.IDLE_GAP: "idle: long gaps",
+    Code.COSTLY_KERNELS: "kernels that may do arithmetic",
+    Code.DECODE_BANDWIDTH: "decode's matmuls and attention",
 }
 
 
@@ -101,6 +103,9 @@ def _causes(breakdown: Breakdown) -> list[_Cause]:
     family_of = {name: label for label, names in _FAMILIES.items() for name in names}
     grouped: dict[tuple[str | None, str | None], list[WaterfallPart]] = {}
     for part in breakdown.waterfall:
+        if part.name == MODEL and breakdown.window:
+            # Its time is worked out from the FLOPs, but its share is the MFU that was measured.
+            part = replace(part, measured=True)
         code = fix_of.get(part.name)
         grouped.setdefault(
             (code, None if code else family_of.get(part.name, part.name)), []
@@ -111,7 +116,7 @@ def _causes(breakdown: Breakdown) -> list[_Cause]:
         first = parts[0].name
         label = PART_LABELS[first]
         if len(parts) > 1:
-            label = family_of.get(first) or _FIX_LABELS[code or ""]
+            label = family_of.get(first) or _FIX_LABELS.get(code, label)
         elif first == MODEL:
             label += " (sustained MFU)" if breakdown.window == "wall" else " (MFU)"
         causes.append(_Cause(label, tuple(parts), code))
@@ -184,12 +189,14 @@ def _evidence(
     if len(names) > 1:
         rows = [[PART_LABELS[p.name], duration(p.seconds), percent(p.share)] for p in cause.parts]
         yield Table(["part", "time", f"share of {breakdown.window_name}"], rows)
-    if names in ([MODEL], [UNREACHABLE]):
+    if names == [MODEL]:
         operators = [each for each in breakdown.operators if each.flops_per_s]
     else:
         operators = [each for each in breakdown.operators if each.part in names]
     if operators:
         yield profile.operator_table(operators[:_MAX_OPERATORS], with_parts=False)
+    if gaps := [gap for gap in breakdown.idle_gaps if gap.in_window and gap.part in names]:
+        yield profile.gap_table(gaps, len(breakdown.ranks) > 1)
     if pauses := [pause for pause in totals.pauses if pause.name in names] if totals else []:
         longest = max(pauses, key=lambda pause: pause.seconds)
         place = "" if longest.step is None else f", near step {longest.step:,}"
@@ -207,5 +214,5 @@ def _sections_behind(part: str, *, has_operators: bool) -> list[str]:
     if part in (waterfall_parts.GENERATION, waterfall_parts.FROZEN):
         return [training.COMPONENTS]
     if part in waterfall_parts.IDLE:
-        return [profile.GAPS, profile.TIMELINE]
+        return [profile.TIMELINE]
     return [training.OVER_TIME] if part in waterfall_parts.OUTSIDE else []

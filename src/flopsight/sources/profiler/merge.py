@@ -67,6 +67,7 @@ def merge(summaries: Iterable[TraceSummary], pp: int | None = None) -> Profile |
 
         job = None
         left_out: list[Finding] = []
+        offset_of_rank: dict[int, int] = {}
         for entry in sorted(_with_ranks(entries)):
             spool.seek(entry.offset)
             summary = _as_rank(pickle.load(spool), entry.rank)
@@ -76,12 +77,13 @@ def merge(summaries: Iterable[TraceSummary], pp: int | None = None) -> Profile |
             else:
                 job = job or _JobTotals(summary, len(entries))
                 job.add(summary, transfers, pipelined)
+                offset_of_rank.setdefault(entry.rank, entry.offset)
         if job is None:
             return None
         job.findings += left_out
         profile = job.profile(pipelined, pp)
         shown_rank = (profile.stragglers or profile.ranks)[0].rank
-        spool.seek(min(e for e in _with_ranks(entries) if e.rank == shown_rank).offset)
+        spool.seek(offset_of_rank[shown_rank])
         timeline = pickle.load(spool).step_timeline
     return replace(profile, step_timeline=timeline and timeline._replace(rank=shown_rank))
 

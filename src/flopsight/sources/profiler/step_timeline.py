@@ -19,7 +19,10 @@ _SLICES = 1000
 def step_timeline(
     trace: Trace, kernels: KernelTable, window: TraceWindow, owned_ns: Ints
 ) -> StepTimeline | None:
-    """The window's middle step, from the end of the one before. Of a long one, its start alone."""
+    """The window's middle step, from the end of the one before. Of a long one, its start alone.
+
+    `owned_ns` is the time of the waterfall that each kernel was given.
+    """
     events = kernels.events
     is_shown = window.includes
     if not len(trace.device_events):
@@ -40,7 +43,8 @@ def step_timeline(
 
     group = np.arange(len(rows))
     if len(rows) > _MOST_BLOCKS:
-        group = start * _SLICES // (step_end - step_start + 1) * len(KINDS) + kernels.kind[rows]
+        slice_index = start * _SLICES // (step_end - step_start + 1)
+        group = slice_index * len(KINDS) + kernels.kind[rows]
     # Within a group, the longest kernel comes first.
     order = np.lexsort((start - end, group))
     _, firsts, counts = np.unique(group[order], return_index=True, return_counts=True)
