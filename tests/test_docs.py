@@ -17,7 +17,7 @@ from flopsight.cli.main import _parser, main
 from flopsight.reports import waterfall_parts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SPELLED_OUT = {
     "MFU": "Model FLOPS",
     "HFU": "Hardware FLOPS",
