@@ -12,7 +12,7 @@ from flopsight.analysis.planned_run import USUAL_SEQ_LEN
 from flopsight.api.given_model import GivenModel
 from flopsight.api.hardware_options import HardwareOptions, read_benchmarks
 from flopsight.api.options.declaration import HelpSection, Option, parse_option, with_options
-from flopsight.api.options.evidence import LOGS, TRACES
+from flopsight.api.options.evidence import LOGS, TRACES, Columns
 from flopsight.api.options.layout import LayoutKeywords, read_setup
 from flopsight.api.options.shared import (
     Convention,
@@ -58,15 +58,7 @@ class PlanKeywords(CountKeywords, HardwareKeywords, LayoutKeywords, total=False)
     tokens: Annotated[
         Number, Option("N", "the number of tokens in a step, in place of --global-batch", _JOB)
     ]
-    columns: Annotated[
-        str | Sequence[str] | Mapping[str, str] | None,
-        Option(
-            "ROLE=NAME",
-            "the column of a table that holds a quantity, such as step_time=Value",
-            LOGS,
-            takes="several",
-        ),
-    ]
+    columns: Columns
     run: Annotated[Number, Option("N", "the run to calibrate on, if the log holds several", LOGS)]
     step_time: Annotated[
         Number, Option("SECONDS", "the time of one step, if the log has no times", LOGS)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import tiny
+from support import fake_traces, tiny
 from support.fake_traces import finding, micros
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
@@ -185,3 +185,15 @@ def test_a_fix_inside_the_steps_has_its_gain_in_both_mfus(fake_time, tmp_path):
     expected = 9.5 / 40, 0.25 * 19.5 / 10 - 0.25, 5 / 30.5 - 5 / 40
     assert (fix.share, fix.steady_mfu_gain, fix.mfu_gain) == pytest.approx(expected)
     assert "points of MFU, and 3.9 points of sustained MFU" in " ".join(str(report).split())
+
+
+def test_profiled_steps_that_were_disturbed_do_not_refute_the_count(fake_time, tmp_path):
+    """Steps of 250 us need 100 us at the peak. The profiled one took 1,000, with 200 of matmul."""
+    with flopsight.Meter(out=tmp_path / "run", peak_tflops=100) as meter:
+        for _ in range(20):
+            fake_time.sleep(250e-6)
+            meter.step(flops=1e10)
+    trace = fake_traces.Trace().step(0, 1000).mm(0, 200, 0).kernel(fake_traces.ADD, 200, 1000, 1)
+    report = flopsight.report(tmp_path / "run", trace.save(tmp_path / "traces")).to_dict()
+    assert micros(report) == pytest.approx({"memory-elementwise": 3000, "model-arithmetic": 2000})
+    assert "kernels-above-peak" not in [finding["code"] for finding in report["findings"]]

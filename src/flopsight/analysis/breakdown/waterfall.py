@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from flopsight.analysis.run import Hardware, Run
-from flopsight.core.kernel_classes import ARITHMETIC
+from flopsight.core.kernel_classes import ARITHMETIC, MATMUL
 from flopsight.core.quantities import percent
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import WaterfallPart
@@ -24,6 +24,8 @@ _PADDED_PARTS = (
     "memory-elementwise",
     waterfall_parts.RECOMPUTE,
 )
+# The parts that the model's arithmetic may lie in.
+_ARITHMETIC_PARTS = (*ARITHMETIC, waterfall_parts.GRAPHS, UNEXPLAINED)
 _ROUNDING = 1e-9
 
 
@@ -88,7 +90,7 @@ class Waterfall:
         `at_peak_s` is the time that each group's work needs at the peak, and `reachable_share` the
         ceiling's share of the peak. If the work cannot fit, and so is miscounted, return False.
         """
-        pool = (*ARITHMETIC, waterfall_parts.GRAPHS, UNEXPLAINED)
+        pool = _ARITHMETIC_PARTS
         if sum(at_peak_s.values()) > sum(self.seconds[name] for name in pool) * (1 + _ROUNDING):
             return False
 
@@ -154,9 +156,28 @@ def run_waterfall(
         for name in _PADDED_PARTS:
             padding_s = waterfall.seconds[name] * (run.speed.padding_share or 0)
             waterfall.move(padding_s, waterfall_parts.PADDING, [name])
+        _make_room_for_arithmetic(waterfall, profile, arithmetic_s, run.equivalent_steps)
     else:
         _estimate_without_a_profile(waterfall, run, arithmetic_s, is_predicted)
     return waterfall
+
+
+def _make_room_for_arithmetic(
+    waterfall: Waterfall, profile: Profile, arithmetic_s: float, equivalent_steps: float
+) -> None:
+    """Give the matmuls back the time that the model's work needs, if the profile shows it fits.
+
+    Profiled steps that were disturbed, or had more padding than most, are shrunk too far.
+    """
+    profiled_s = sum(profile.seconds.get(name, 0) for name in _ARITHMETIC_PARTS)
+    if not profile.steps or profiled_s * equivalent_steps / profile.steps < arithmetic_s:
+        return
+    lacking_s = arithmetic_s - waterfall.seconds_of(_ARITHMETIC_PARTS)
+    others = waterfall.present(sorted(waterfall.modelled.difference(_ARITHMETIC_PARTS)))
+    others = tuple(filter(waterfall_parts.is_in_a_step, others))
+    others_s = waterfall.seconds_of(others)
+    for name in others if lacking_s > 0 else ():
+        waterfall.move(lacking_s * waterfall.seconds[name] / others_s, MATMUL, [name])
 
 
 def _outside_the_steps(lost_time: Iterable[LostTime], wall_s: float) -> dict[str, float]:

@@ -23,6 +23,16 @@ CEILING = HelpSection("ceiling", "Give one if the device cannot hold its datashe
 TRACES = HelpSection("traces")
 COUNTERS = HelpSection("counters", "These apply to a dump of hardware counters.")
 
+Columns = Annotated[
+    str | Sequence[str] | Mapping[str, str] | None,
+    Option(
+        "ROLE=NAME",
+        "the column of a table that holds a quantity, such as step_time=Value",
+        LOGS,
+        takes="several",
+    ),
+]
+
 
 class EvidenceKeywords(
     HardwareKeywords, ShapeKeywords, WorkloadKeywords, MemoryKeywords, LayoutKeywords, total=False
@@ -40,15 +50,7 @@ class EvidenceKeywords(
             "N", "the number of sequences in one step, over all ranks", JOB, aliases=("--batch",)
         ),
     ]
-    columns: Annotated[
-        str | Sequence[str] | Mapping[str, str] | None,
-        Option(
-            "ROLE=NAME",
-            "the column of a table that holds a quantity, such as step_time=Value",
-            LOGS,
-            takes="several",
-        ),
-    ]
+    columns: Columns
     plain_steps: Annotated[
         bool,
         Option(

@@ -165,7 +165,7 @@ def _changes_section(compared: ComparisonResult) -> Section:
     for change in compared.changes:
         row = _change_row(change)
         if not change.judged:
-            rows.append(row._replace(change="-", interval="not comparable"))
+            rows.append(row._replace(interval="not comparable"))
             continue
         rows.append(row)
         is_better = change.change <= 0 if change.name == "step_time_s" else change.change >= 0
