@@ -12,7 +12,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist worksteal --ignore tests/stacks
 
 test-stacks: $(VENV)/.stacks $(VENV)/.gpu-libraries
-	$(BIN)/pytest -n auto tests/stacks
+	$(BIN)/pytest -n auto tests/stacks $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
