@@ -173,10 +173,12 @@ def _make_room_for_arithmetic(
     if not profile.steps or profiled_s * equivalent_steps / profile.steps < arithmetic_s:
         return
     lacking_s = arithmetic_s - waterfall.seconds_of(_ARITHMETIC_PARTS)
-    others = waterfall.present(sorted(waterfall.modelled.difference(_ARITHMETIC_PARTS)))
-    others = tuple(filter(waterfall_parts.is_in_a_step, others))
+    if lacking_s <= 0:
+        return
+    modelled = sorted(waterfall.modelled.difference(_ARITHMETIC_PARTS))
+    others = waterfall.present(filter(waterfall_parts.is_in_a_step, modelled))
     others_s = waterfall.seconds_of(others)
-    for name in others if lacking_s > 0 else ():
+    for name in others:
         waterfall.move(lacking_s * waterfall.seconds[name] / others_s, MATMUL, [name])
 
 
