@@ -14,7 +14,14 @@ _IDENTITIES = frozenset(
 )
 # After these, a weight is still a weight.
 _KEEP_WEIGHTS = frozenset(
-    (*masks.REARRANGEMENTS, "convert_element_type", "dynamic_slice", "all_gather", "split")
+    (
+        *masks.REARRANGEMENTS,
+        "convert_element_type",
+        "dynamic_slice",
+        "all_gather",
+        "split",
+        "unstack",
+    )
 )
 # What scores go through on the way to their softmax, and from there to the values.
 _KEEP_SCORES = frozenset(

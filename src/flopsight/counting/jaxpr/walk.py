@@ -60,12 +60,15 @@ class Walk:
 
     def program(self, jaxpr: Any, inputs: Sequence[Value]) -> None:
         """`inputs` are the values of its constants and then of its arguments."""
-        self._jaxpr(jaxpr, inputs, _Place())
+        self._equations(jaxpr, inputs, _Place())
 
     def _jaxpr(self, jaxpr: Any, inputs: Sequence[Value], place: _Place) -> list[Value]:
         if hasattr(jaxpr, "consts"):
             inputs = [*(Value(masks.constant(each)) for each in jaxpr.consts), *inputs]
             jaxpr = jaxpr.jaxpr
+        return self._equations(jaxpr, inputs, place)
+
+    def _equations(self, jaxpr: Any, inputs: Sequence[Value], place: _Place) -> list[Value]:
         variables = [*jaxpr.constvars, *jaxpr.invars]
         values = dict(zip(variables, inputs, strict=True)) if len(inputs) == len(variables) else {}
 
@@ -229,8 +232,8 @@ class Walk:
 
     def _scan(self, equation: Any, operands: Sequence[Value], place: _Place) -> list[Value]:
         params = equation.params
-        fixed = params["num_consts"]
-        stacked = fixed + params["num_carry"]
+        fixed, carried = _scan_input_counts(params)
+        stacked = fixed + carried
         inputs = [*operands[:fixed], *map(_in_any_iteration, operands[fixed:stacked])]
         inputs += map(_one_of_a_stack, operands[stacked:], equation.invars[stacked:])
         inside = place._replace(times=place.times * params["length"])
@@ -315,6 +318,14 @@ def _pallas_share(equation: Any, operands: Sequence[Value], scores_shape: Shape)
     has_segments = "segmented" in attention_kernels.kernel_name(equation)
     least = 0 if has_segments else max(blocks.least, min(share.least, blocks.most))
     return Share(least, min(share.most, blocks.most))
+
+
+def _scan_input_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many inputs a scan keeps fixed, and how many it carries. The rest are stacked."""
+    if "ft_in" in params:  # From JAX 0.11.
+        fixed, carried, _ = params["ft_in"].unpack()
+        return len(fixed), len(carried)
+    return params["num_consts"], params["num_carry"]
 
 
 def _holds_matmuls(params: Iterable[Any]) -> bool:
