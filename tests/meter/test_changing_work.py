@@ -330,9 +330,10 @@ class Transcriber(nn.Module):
         return self.text(self.embedding(input_ids)) + self.sound(input_features).mean(1, True)
 
 
-def test_a_length_that_equals_a_size_of_another_input_by_chance(no_budget):
-    """The second batch has 10 tokens in a row, and every batch has 30 frames of 10 features."""
-    lengths = [7, 10, 13, *[8, 9, 11, 12] * 5]
+@pytest.mark.parametrize("first", [(7, 10, 13), (10, 7, 13), (30, 7, 13), (7, 30, 13)])
+def test_a_length_that_equals_a_size_of_another_input_by_chance(first, no_budget):
+    """Every batch has 30 frames of 10 features."""
+    lengths = [*first, *[8, 9, 11, 12] * 5]
     with metered() as job:
         model = Transcriber()
         optimizer = sgd(model)
@@ -341,4 +342,73 @@ def test_a_length_that_equals_a_size_of_another_input_by_chance(no_budget):
     text = 3 * 2 * (2 * sum(lengths)) * 8 * 16
     sound = 2 * 2 * (2 * 30 * len(lengths)) * 10 * 16
     assert job.report.total_model_flops == approx(text + sound, rel=1e-6)
-    assert job.report.mfu_range is None
+    # A first batch with a frame for each token teaches nothing, and two are too few for a law.
+    assert (job.report.mfu_range is None) == (first[0] != 30)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 8, bias=False)
+
+    def forward(self, states, mask=None):
+        heads = self.project(states)[:, None]
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)[:, 0]
+
+
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patch, self.layer = nn.Conv2d(3, 8, 2, stride=2, bias=False), Attending()
+
+    def forward(self, pixels):
+        return self.layer(self.patch(pixels).flatten(2).mT)
+
+
+class TwoTowers(nn.Module):
+    """The tower is one submodule, or is written out here with parts whose name is `prefix`."""
+
+    def __init__(self, prefix):
+        super().__init__()
+        self.embedding, self.text, self.prefix = nn.Embedding(50, 8), Attending(), prefix
+        tower = Patches()
+        if prefix:
+            self.add_module(f"{prefix}_patch", tower.patch)
+            self.add_module(f"{prefix}_layer", tower.layer)
+        else:
+            self.other = tower
+
+    def forward(self, input_ids, attention_mask, pixels):
+        if self.prefix:
+            patches = self.get_submodule(f"{self.prefix}_patch")(pixels).flatten(2).mT
+            image = self.get_submodule(f"{self.prefix}_layer")(patches)
+        else:
+            image = self.other(pixels)
+        text = self.text(self.embedding(input_ids), attention_mask[:, None, None].bool())
+        return text.mean(1) * image.mean(1)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "widths"),
+    [
+        ("", [16] * 20),
+        ("vision", [16] * 20),
+        ("", [16, 9, 12, 20] * 5),
+        ("unnamed", [9, 16, 12, 20] * 5),
+    ],
+)
+def test_the_padding_of_a_text_is_not_taken_from_an_image_of_as_many_patches(prefix, widths):
+    """Two images of 16 patches, beside a full row of text and one of 3 tokens."""
+
+    def attending(length):
+        return 3 * 2 * length * 8 * 8 + 12 * 8 * length**2
+
+    with metered() as job:
+        model = TwoTowers(prefix)
+        optimizer = sgd(model)
+        for width in widths:
+            mask = (torch.arange(width) < torch.tensor([[width], [3]])).long()
+            descend(optimizer, model(mask, mask, torch.ones(2, 3, 8, 8)))
+    image = 2 * (2 * 2 * 16 * 12 * 8 + attending(16))
+    by_hand = sum(image + attending(width) + attending(3) for width in widths)
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)

@@ -45,7 +45,8 @@ class AttentionRates:
         width = tokens.target_width if is_target else tokens.width
         # In decode, the heads that share a key may be passed as further queries of one head.
         has_token_queries = forward.queries == width or (tokens.cached and width == 1)
-        if not (tokens.rows and has_token_queries and forward.matmul.batch % tokens.rows == 0):
+        has_token_rows = tokens.rows and forward.matmul.batch % tokens.rows == 0
+        if forward.inside_tower or not (has_token_queries and has_token_rows):
             return _needed_and_masked(CALLS, self._allowed_share(forward), 1)
 
         pairs = tokens.rows * width * forward.keys
@@ -77,7 +78,7 @@ class AttentionRates:
         tokens, measure = self._tokens, masks.measure_by_flags(forward.matmul)
         executed = forward.queries * forward.keys
         allowed, unmasked = forward.allowed.values if forward.allowed else (executed, executed)
-        if tokens.rows and not tokens.target_width:
+        if tokens.rows and not (tokens.target_width or forward.inside_tower):
             if tokens.cached and forward.queries == tokens.positions:
                 return {RateKey(_GROUP, measure if forward.matmul.window else CAUSAL): 1 / executed}
             if tokens.slices > 1 and forward.queries == tokens.slices * tokens.positions:

@@ -62,6 +62,8 @@ class ForwardMatmul:
     # The context-parallel ranks that compute it together.
     shared_by: int = 1
     inside_scan: bool = False
+    # It works on another input than the tokens, such as an image.
+    inside_tower: bool = False
     under_no_grad: bool = False
     # A frozen model's head, in a loss that is fused with the heads of student and teacher.
     is_teachers: bool = False

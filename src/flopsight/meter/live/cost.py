@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopsight.core.measures import TARGET, TOKENS
+from flopsight.meter.live import towers
 from flopsight.meter.live.attention import AttentionRates, is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.dtype_mix import DtypeMix
@@ -96,6 +97,9 @@ class _ObservedCall:
             split.experts_are_split,
         )
         self._attention = AttentionRates(self._model, tokens)
+        self._has_other_inputs = bool(tokens.rows) and self._finds_other_inputs()
+        if self._has_other_inputs:
+            self._mark_towers()
         self._row_measures = self._measures_of_rows()
 
     def cost(self) -> CallCost:
@@ -199,7 +203,7 @@ class _ObservedCall:
 
     def _measure_of_site(self, forward: ForwardMatmul, rows: list[int]) -> str:
         tokens, path = self._tokens, self._places[forward][-1]
-        if not tokens.rows:
+        if forward.inside_tower or not tokens.rows:
             return CALLS
         side = TARGET if is_on_target_side(path, tokens) else ""
         units = {side + TOKENS: self._positions(side)}
@@ -207,9 +211,7 @@ class _ObservedCall:
             units[SHIFTED_TOKENS] = tokens.positions - tokens.rows
         units |= {LABELS: tokens.labels[0], SHIFTED_LABELS: tokens.labels[1]}
         # With other inputs, such as images, a matmul may have the tokens' rows by chance.
-        if self._has_other_inputs() and forward not in self._experts:
-            if path in self._model.paths_without_tokens:
-                return CALLS
+        if self._has_other_inputs and forward not in self._experts:
             fitting = [m for m, n in units.items() if max(rows) <= n and _is_multiple(rows, n)]
             if not fitting and path == forward.path:
                 self._model.paths_without_tokens.add(path)
@@ -223,7 +225,24 @@ class _ObservedCall:
     def _positions(self, side: str) -> int:
         return self._tokens.rows * (self._tokens.target_width if side else self._tokens.width)
 
-    def _has_other_inputs(self) -> bool:
+    def _mark_towers(self) -> None:
+        """Add the towers that are known by their names, or from the sizes of an earlier call."""
+        without_tokens = self._model.paths_without_tokens
+        for forward, paths in self._places.items():
+            if forward.path and (forward.inside_tower or self._attends_to_something_else(forward)):
+                without_tokens.add(forward.path)
+            if paths[-1] in without_tokens or all(map(towers.is_named_as_tower, paths)):
+                forward.inside_tower = True
+
+    def _attends_to_something_else(self, forward: ForwardMatmul) -> bool:
+        """Whether it is self-attention over a sequence that is not as long as the tokens'."""
+        tokens = self._tokens
+        if forward.matmul.is_packed or tokens.cached or tokens.slices > 1:
+            return False
+        is_self_attention = forward.queries == forward.keys > 0
+        return is_self_attention and forward.queries not in (tokens.width, tokens.target_width)
+
+    def _finds_other_inputs(self) -> bool:
         """Whether this call, or an earlier one like it, had an input that is not along the tokens.
 
         One batch's length may equal a size of that input by chance, such as its mel bins.

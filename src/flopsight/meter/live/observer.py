@@ -16,7 +16,7 @@ from flopsight.meter import precision
 from flopsight.meter.hooks import autograd, operator_hooks
 from flopsight.meter.kernels import flash_attention
 from flopsight.meter.kernels.work import DocumentOffsets
-from flopsight.meter.live import hidden_kernels, masks
+from flopsight.meter.live import hidden_kernels, masks, towers
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
 from flopsight.meter.live.inductor_padding import without_inductors_padding
 from flopsight.meter.live.matmuls import Matmul
@@ -85,6 +85,7 @@ class OperatorObserver:
         self._depth_at_call = 0
         self._modules: list[_RunningModule] = []
         self._real_tokens: torch.Tensor | None = None
+        self._side_shapes: frozenset[towers.Shape] = frozenset()
         # Batched matmuls whose results may be attention scores, by the shape of the result.
         self._scores: dict[tuple[int, int, int], ForwardMatmul] = {}
 
@@ -112,6 +113,8 @@ class OperatorObserver:
         self._depth_at_call = len(self.running_backwards)
         self.follows_backward = False
         self._scores.clear()
+        if call and call.observation:
+            self._side_shapes = towers.side_input_shapes(call)
         self.switch(call is not None and call.observation is not None)
 
     def forget_call(self) -> None:
@@ -178,6 +181,9 @@ class OperatorObserver:
                 if dtype := precision.layer_dtype(running.module):
                     for forward in observation.forward[running.matmuls_before :]:
                         forward.layer_dtype = dtype
+                if self._side_shapes and towers.takes_only_side_inputs(inputs, self._side_shapes):
+                    for forward in observation.forward[running.matmuls_before :]:
+                        forward.inside_tower = True
         except Exception as error:
             self._on_fault(error)
         self.overhead_s += perf_counter() - started

@@ -161,7 +161,11 @@ class Pricer:
         history.outcomes[call.sizes] = history.latest_outcome = call.backward_passes, call.nodes
         prices = history.prices[call.backward_passes]
 
+        towers_before = _paths_without_tokens(call)
         cost = observed_cost(call, tokens, split)
+        if _paths_without_tokens(call) != towers_before:
+            # Earlier calls may have had the tower's work on their tokens, if sizes met by chance.
+            prices.law = ScalingLaw()
         rates, gaps = cost.rates, list(call.observation.gaps)
         gaps += unpriced_kernel_gaps(call.observation)
         if compiled := self.compiled.get((call.kind.model, call.kind.makes_graph)):
@@ -270,6 +274,10 @@ def _lacks_megatrons_attention(model: LiveModel, observation: Observation) -> bo
     if not is_causal_model(model.module()) or any(each.keys for each in observation.forward):
         return False
     return any(path.endswith(".core_attention") for path in model.paths.values())
+
+
+def _paths_without_tokens(call: ModelCall) -> int:
+    return len(call.kind.model.paths_without_tokens) if call.kind.model else 0
 
 
 def _nodes(call: ModelCall) -> int:
