@@ -9,8 +9,10 @@ from pytest import approx
 
 import flopsight
 from flopsight.counting.jaxpr.program import count_program
+from flopsight.counting.jaxpr.walk import Walk
 
 jax = pytest.importorskip("jax")
+self_check = pytest.importorskip("flopsight.counting.jaxpr.self_check")
 jnp, lax = jax.numpy, jax.lax
 
 ROWS, WIDTH, LAYERS = 8, 16, 6
@@ -386,3 +388,14 @@ def test_a_gradient_of_the_inputs_alone_trains_no_weights(argument, may_train):
     assert count_program(
         jax.make_jaxpr(ensemble)(*(array(3, *x.shape) for x in inputs))
     ).may_train_weights
+
+
+def test_a_newer_jax_is_counted_only_if_a_known_program_comes_out_right(monkeypatch):
+    inputs = array(LAYERS, WIDTH, WIDTH), array(ROWS, WIDTH)
+    monkeypatch.setattr(jax, "__version_info__", (9, 0, 0))
+    monkeypatch.setattr(self_check, "miscount", self_check.miscount.__wrapped__)
+    assert count(scanned, *inputs).model_flops == LAYERS * PRODUCT
+    # As if its softmax had become a primitive of another name.
+    monkeypatch.setattr(Walk, "_softmax", lambda *arguments: None)
+    with pytest.raises(flopsight.InputError, match="cannot count the programs of JAX"):
+        count(scanned, *inputs)

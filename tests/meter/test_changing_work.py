@@ -342,8 +342,7 @@ def test_a_length_that_equals_a_size_of_another_input_by_chance(first, no_budget
     text = 3 * 2 * (2 * sum(lengths)) * 8 * 16
     sound = 2 * 2 * (2 * 30 * len(lengths)) * 10 * 16
     assert job.report.total_model_flops == approx(text + sound, rel=1e-6)
-    # A first batch with a frame for each token teaches nothing, and two are too few for a law.
-    assert (job.report.mfu_range is None) == (first[0] != 30)
+    assert job.report.mfu_range is None
 
 
 class Attending(nn.Module):

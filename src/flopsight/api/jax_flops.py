@@ -15,6 +15,7 @@ from flopsight.core.quantities import short
 from flopsight.core.workload import Workload
 from flopsight.counting.jaxpr.matmuls import ROUNDED_FP32
 from flopsight.counting.jaxpr.program import ProgramCount, count_program
+from flopsight.counting.jaxpr.self_check import require_known_jax
 
 _CALLS = "calls"
 
@@ -25,6 +26,7 @@ def count_call(function: Any, inputs: Any) -> tuple[Ledger, Counts, Workload]:
         raise InputError(
             "a JAX function needs its arguments. Give inputs=, with arrays or jax.ShapeDtypeStruct."
         )
+    require_known_jax()
     args = inputs if isinstance(inputs, tuple) else () if isinstance(inputs, Mapping) else (inputs,)
     kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
     name = getattr(function, "__name__", type(function).__name__)

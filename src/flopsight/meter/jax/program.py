@@ -10,12 +10,14 @@ from weakref import WeakKeyDictionary
 import jax
 
 from flopsight.counting.jaxpr.program import ProgramCount, count_program
+from flopsight.counting.jaxpr.self_check import require_known_jax
 
 _counts: WeakKeyDictionary[Any, ProgramCount] = WeakKeyDictionary()
 
 
 def count_once(jaxpr: Any) -> ProgramCount:
     if jaxpr not in _counts:
+        require_known_jax()
         _counts[jaxpr] = count_program(jaxpr)
     return _counts[jaxpr]
 
