@@ -83,11 +83,20 @@ def _read_blocks(path: Path, findings: list[Finding]) -> Iterator[str]:
             continue
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if block := _without_codes(data):
+            yield block
+
+
+def _without_codes(data: bytes) -> str:
+    """Looking for one character is many times faster than replacing, so that comes first."""
+    if b"\x1b" in data:
         # Every frame of a nested progress bar ends with this code, and a regex is slow on so many.
         data = data.replace(b"\x1b[A", b"")
+    text = decode_text(data)
+    if "\ufeff" in text:
         # Files that were joined with `cat` keep their byte-order marks.
-        if block := TERMINAL_CODE.sub("", decode_text(data).replace("\ufeff", "")):
-            yield block
+        text = text.replace("\ufeff", "")
+    return TERMINAL_CODE.sub("", text) if "\x1b" in text else text
 
 
 def _end_at_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:

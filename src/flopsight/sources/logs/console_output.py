@@ -2,16 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress, pairwise, repeat
-from operator import contains
+from itertools import pairwise
 
 import numpy as np
 
 from flopsight.core.arrays import Floats, Ints
 from flopsight.sources.logs import signs
 from flopsight.sources.logs.header import HeaderBuffer, LogHeader
+from flopsight.sources.logs.lines import Lines
 from flopsight.sources.logs.log import (
     CHECKPOINT,
     EVALUATION,
@@ -81,12 +80,12 @@ class FormatReader:
     def feed(self, text: str, has_marker: bool) -> None:
         if has_marker:
             text = self.format.prepare(text)
-            lines = text.split("\n")
+            lines = Lines(text)
             rows, step_indices = self._parse_step_lines(lines)
             if len(step_indices):
-                rows["mark"] = self._marks(text, step_indices)
-                self._add_trailing_fields(rows, text, lines, step_indices)
-                self._add_steps(rows, text, lines, step_indices)
+                rows["mark"] = self._marks(lines, step_indices)
+                self._add_trailing_fields(rows, lines, step_indices)
+                self._add_steps(rows, lines, step_indices)
                 return
         self._extend_gap(text)
 
@@ -125,11 +124,10 @@ class FormatReader:
                 if any(phrase in text for phrase in phrases):
                     self._gap_mark = max(self._gap_mark, mark)
 
-    def _parse_step_lines(self, lines: list[str]) -> tuple[Rows, Ints]:
-        marker = self.format.marker
-        has_marker = bytes(map(contains, lines, repeat(marker)))
-        indices = np.flatnonzero(np.frombuffer(has_marker, bool))
-        rows = parse_fields(self.format.fields, list(compress(lines, has_marker)))
+    def _parse_step_lines(self, lines: Lines) -> tuple[Rows, Ints]:
+        indices = lines.holding(self.format.marker)
+        marked = lines.select(indices)
+        rows = parse_fields(self.format.fields, marked) | self.format.parse_together(marked)
         rows = self.format.derive(rows)
         is_step = np.full(len(indices), row_count(rows) > 0)
         for name in self.format.requires:
@@ -138,35 +136,33 @@ class FormatReader:
             return rows, indices
         return select_rows(rows, is_step), indices[is_step]
 
-    def _marks(self, text: str, step_indices: Ints) -> Floats:
+    def _marks(self, lines: Lines, step_indices: Ints) -> Floats:
         """The `mark` column. The last gap's mark is kept for the next block's first step line."""
         gap_marks = np.zeros(len(step_indices) + 1)
         for mark, phrases in self._mark_texts.items():
-            gap_marks[np.searchsorted(step_indices, _lines_with(text, phrases))] = mark
+            gap_marks[np.searchsorted(step_indices, lines.holding(*phrases))] = mark
         gap_marks[0] = max(gap_marks[0], self._gap_mark)
         self._gap_mark = int(gap_marks[-1])
         return gap_marks[:-1]
 
-    def _add_trailing_fields(
-        self, rows: Rows, text: str, lines: list[str], step_indices: Ints
-    ) -> None:
+    def _add_trailing_fields(self, rows: Rows, lines: Lines, step_indices: Ints) -> None:
         for marker, field in self.format.trailing_fields.items():
-            if field.column in rows or not len(indices := _lines_with(text, [marker])):
+            if field.column in rows or not len(indices := lines.holding(marker)):
                 continue
-            parsed = parse_fields([field], [lines[index] for index in indices])
+            parsed = parse_fields([field], lines.select(indices))
             # A line before the first step line gets index -1, the spare entry at the end.
             steps = np.searchsorted(step_indices, indices, "right") - 1
             values = np.full(len(step_indices) + 1, np.nan)
             values[steps] = parsed.get(field.column, np.nan)
             rows[field.column] = values[:-1]
 
-    def _add_steps(self, rows: Rows, text: str, lines: list[str], step_indices: Ints) -> None:
+    def _add_steps(self, rows: Rows, lines: Lines, step_indices: Ints) -> None:
         """Passes the rows on, beginning a start after each gap in which the job started."""
-        start_lines = _lines_with(text, self.format.start_texts)
+        start_lines = lines.holding(*self.format.start_texts)
         start_gaps = set(np.searchsorted(step_indices, start_lines).tolist())
         if self._gap_has_start:
             start_gaps.add(0)
-        metrics = self._metrics_by_gap(text, step_indices)
+        metrics = self._metrics_by_gap(lines, step_indices)
         last_gap = len(step_indices)
         # The steps go on in pieces, from each gap that has a start or metrics to the next.
         for gap, next_gap in pairwise(sorted(start_gaps | metrics.keys() | {0, last_gap})):
@@ -180,11 +176,11 @@ class FormatReader:
         self.blocks_with_steps += 1
         self._gap_has_start = last_gap in start_gaps
 
-    def _metrics_by_gap(self, text: str, step_indices: Ints) -> dict[int, list[tuple[str, int]]]:
+    def _metrics_by_gap(self, lines: Lines, step_indices: Ints) -> dict[int, list[tuple[str, int]]]:
         """Some of the lines of metrics, each as its kind's phrase and its index."""
         metrics = defaultdict(list)
         for phrase in self.format.metrics_texts:
-            indices = _lines_with(text, [phrase])
+            indices = lines.holding(phrase)
             if len(indices) > _METRICS_LINES:
                 indices = indices[np.linspace(0, len(indices) - 1, _METRICS_LINES).astype(int)]
             # Metrics on a step's own line come after that step.
@@ -194,7 +190,7 @@ class FormatReader:
         return metrics
 
     def _read_gap(
-        self, gap: int, lines: list[str], step_indices: Ints, metrics: list[tuple[str, int]]
+        self, gap: int, lines: Lines, step_indices: Ints, metrics: list[tuple[str, int]]
     ) -> None:
         """Puts a gap's text in `_gap`, and passes on its lines of metrics.
 
@@ -206,7 +202,7 @@ class FormatReader:
             # Buffered output goes on in a progress bar's line.
             first_line = step_indices[gap - 1] + (0 if self.format.is_progress_bar else 1)
         end = step_indices[gap] if gap < len(step_indices) else len(lines)
-        self._gap.add("\n".join(lines[first_line:end]))
+        self._gap.add(lines.text_of(first_line, end))
         if metrics and not self._has_metrics:
             # Buffered output comes late, with the first line of metrics, and may hold settings.
             self._splitter.add_settings(self._settings(self._gap.header()))
@@ -240,19 +236,4 @@ class FormatReader:
         lines = header.text.split("\n", _TIMESTAMP_LINES)[:_TIMESTAMP_LINES]
         lines += header.text.rsplit("\n", _TIMESTAMP_LINES)[1:]
         fields = [field for field in self.format.fields if field.column == "at"]
-        return column_or_nan(parse_fields(fields, lines), "at")
-
-
-def _lines_with(text: str, phrases: Sequence[str]) -> Ints:
-    """The indices of the lines that hold each phrase. This is faster than testing every line."""
-    indices = []
-    for phrase in phrases:
-        line_index = counted_to = 0
-        position = text.find(phrase)
-        while position >= 0:
-            line_index += text.count("\n", counted_to, position)
-            indices.append(line_index)
-            counted_to = position
-            next_line = text.find("\n", position) + 1 or len(text)
-            position = text.find(phrase, next_line)
-    return np.array(indices, np.int64)
+        return column_or_nan(parse_fields(fields, Lines("\n".join(lines))), "at")

@@ -91,11 +91,14 @@ def _try_formats(jobs: Iterable[Iterable[str]], source: str) -> list[FormatReade
 
 def _feed(readers: Sequence[FormatReader], block: str) -> None:
     # No format needs more than ASCII, which is the fastest to search.
-    ascii_block = block.replace("\xa0", " ").encode("ascii", "ignore").decode()
+    if not block.isascii():
+        if "\xa0" in block:
+            block = block.replace("\xa0", " ")
+        block = block.encode("ascii", "ignore").decode()
     markers = {reader.format.marker for reader in readers}
-    present = {marker for marker in markers if marker in ascii_block}
+    present = {marker for marker in markers if marker in block}
     for reader in readers:
-        reader.feed(ascii_block, reader.format.marker in present)
+        reader.feed(block, reader.format.marker in present)
 
 
 def _is_decided(reader: FormatReader) -> bool:

@@ -31,6 +31,7 @@ from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.finding import Finding
 from flopsight.sources.durations import parse_duration
 from flopsight.sources.logs.header import LogHeader
+from flopsight.sources.logs.lines import Lines
 from flopsight.sources.logs.log import (
     BETWEEN,
     CHECKPOINT,
@@ -52,6 +53,8 @@ NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:[eE][+-]?\d{1,2})?)"
 WITH_COMMAS = r"(\d[\d,]{0,20}(?:\.\d{1,9})?)"
 # A progress bar's time so far, for `parse_clock`.
 BAR_CLOCK = r" \[(\d[\d:]{4,10})<"
+_BAR_COUNTERS = re.compile(r"\| ([0-9]{1,15}/[0-9]{1,15} \[[0-9][0-9:]{4,10})<")
+_BAR_PUNCTUATION = str.maketrans("/", " ", "[:")
 # Only the median of these is used, so of many lines the first are enough.
 _SAMPLED_COLUMNS = ("tflops", "mfu", "seq_len", "loss_tokens", "remaining_s")
 _MANY_LINES, _SAMPLE_LINES = 2000, 200
@@ -67,9 +70,26 @@ def parse_clock(texts: Sequence[str]) -> Floats:
     if not all(texts):
         texts = [text or "-1" for text in texts]
     # Without its colons, each is one number whose digits are HHMMSS. That is fast to read.
-    digits = np.fromstring(" ".join(texts).replace(":", ""), np.int64, sep=" ")
+    return _seconds_of_clock(np.fromstring(" ".join(texts).replace(":", ""), np.int64, sep=" "))
+
+
+def _seconds_of_clock(digits: Ints) -> Floats:
     seconds = digits // 10_000 * 3600 + digits // 100 % 100 * 60 + digits % 100
     return np.where(digits < 0, np.nan, seconds)
+
+
+def parse_bar_counters(lines: Lines) -> Rows:
+    """The `step`, `total` and `clock` of tqdm's frames. One search is faster than three."""
+    texts = _find_in_each(_BAR_COUNTERS, lines)
+    if not all(texts):
+        texts = [text or "-1 -1 -1" for text in texts]
+    numbers = np.fromstring(" ".join(texts).translate(_BAR_PUNCTUATION), np.int64, sep=" ")
+    step, total, clock = numbers.reshape(-1, 3).T
+    return {
+        "step": np.where(step < 0, np.nan, step),
+        "total": np.where(total < 0, np.nan, total),
+        "clock": _seconds_of_clock(clock),
+    }
 
 
 def parse_durations(texts: Sequence[str]) -> Floats:
@@ -113,6 +133,8 @@ class LogFormat:
     rule: str | None = None
     marker: str
     fields: tuple[LineField, ...]
+    # Gives further columns, which are faster to read together than as fields.
+    parse_together: Callable[[Lines], Rows] = lambda lines: {}
     requires: tuple[str, ...]
     describe: Callable[[LogHeader], LoggedSettings]
     # What the job prints when it starts, evaluates, saves or writes a profile.
@@ -141,11 +163,12 @@ class LogFormat:
     findings: tuple[Finding, ...] = ()
 
 
-def parse_fields(fields: Sequence[LineField], lines: Sequence[str]) -> Rows:
+def parse_fields(fields: Sequence[LineField], lines: Lines) -> Rows:
     """The columns of `lines`. Of two fields with one column, the second fills the first's gaps."""
-    text = "\n".join(lines)
-    sample = lines[:_SAMPLE_LINES] if len(lines) > _MANY_LINES else lines
-    sample_and_last = "\n".join((*sample, *lines[-1:]))
+    sample, sample_and_last = lines, lines.text
+    if len(lines) > _MANY_LINES:
+        sample = lines.select(np.arange(_SAMPLE_LINES))
+        sample_and_last = f"{sample.text}\n{lines[-1]}"
     rows = Rows()
     for column, pattern, scale, parse in fields:
         regex = re.compile(pattern, re.ASCII)
@@ -154,14 +177,12 @@ def parse_fields(fields: Sequence[LineField], lines: Sequence[str]) -> Rows:
         if first is None:
             continue
         values = np.full(len(lines), np.nan)
-        if len(lines) > _MANY_LINES and _is_in_every_line(first, text, len(lines)):
+        if len(lines) > _MANY_LINES and _is_in_every_line(first, lines):
             values[:] = parse([first[1]])
         elif column in _SAMPLED_COLUMNS:
             values[: len(sample)] = parse(_search_each(regex, sample))
         else:
-            # One search of all the text is faster, and serves if each line has one match.
-            texts = regex.findall(text)
-            values = parse(texts if len(texts) == len(lines) else _search_each(regex, lines))
+            values = parse(_find_in_each(regex, lines))
         values = values * scale
         if column in rows:
             values = np.where(np.isnan(rows[column]), values, rows[column])
@@ -169,14 +190,20 @@ def parse_fields(fields: Sequence[LineField], lines: Sequence[str]) -> Rows:
     return rows
 
 
-def _is_in_every_line(match: re.Match[str], text: str, line_count: int) -> bool:
+def _is_in_every_line(match: re.Match[str], lines: Lines) -> bool:
     """Whether a field never changes, which is far faster to see than to read it from each line."""
     with_next_character = match.string[match.start() : match.end() + 1]
     is_repeated = match.string.count(with_next_character) >= _SAMPLE_LINES
-    return is_repeated and text.count(with_next_character) == line_count
+    return is_repeated and lines.text.count(with_next_character) == len(lines)
 
 
-def _search_each(regex: re.Pattern[str], lines: Sequence[str]) -> list[str]:
+def _find_in_each(regex: re.Pattern[str], lines: Lines) -> list[str]:
+    """One search of all the text is faster, and serves if each line has one match."""
+    texts = regex.findall(lines.text)
+    return texts if len(texts) == len(lines) else _search_each(regex, lines)
+
+
+def _search_each(regex: re.Pattern[str], lines: Lines) -> list[str]:
     return [match[1] if match else "" for match in map(regex.search, lines)]
 
 

@@ -17,11 +17,11 @@ from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import LoggedSettings, TokenTotal, TrainerSummary
 from flopsight.sources.logs.signs import objective
 from flopsight.sources.logs.step_lines import (
-    BAR_CLOCK,
     NUMBER,
     LineField,
     LogFormat,
     Rows,
+    parse_bar_counters,
     parse_clock,
 )
 
@@ -208,12 +208,8 @@ TOKENS = LogFormat(
 BAR = replace(
     TOKENS,
     marker="%|",
-    fields=(
-        LineField("step", r"\| ([0-9]{1,15})/"),
-        LineField("total", r"/([0-9]{1,15}) "),
-        LineField("clock", BAR_CLOCK, parse=parse_clock),
-        LineField("remaining_s", r"\d<(\d[\d:]{4,10}),", parse=parse_clock),
-    ),
+    fields=(LineField("remaining_s", r"<(\d[\d:]{4,10}),", parse=parse_clock),),
+    parse_together=parse_bar_counters,
     requires=("step", "total", "clock"),
     is_progress_bar=True,
     evaluation_texts=("{'eval_", "***** Running Evaluation", "***** Running Prediction"),
