@@ -1,6 +1,7 @@
 """A compiled program's HLO, as a profile stores it."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ INDEX_TYPES = (2, 3, 4, 5)
 _DTYPES = {2: "int8", 10: "fp16", 11: "fp32", 12: "fp64", 16: "bf16", 32: "fp4"}
 _DTYPES |= dict.fromkeys((19, 20, 23, 24, 25, 28, 29), "fp8")
 _ELEMENT_BYTES = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 16: 2}
+# These give their operand's elements in another order, shape or type.
+_REARRANGEMENTS = ("bitcast", "reshape", "transpose", "copy", "convert")
+_LONGEST_CHAIN = 64
 _MOST_AXES = 32
 _DEEPEST_CALL = 16
 
@@ -27,8 +31,12 @@ class Array(NamedTuple):
         return _DTYPES.get(self.element_type)
 
     @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
     def bytes(self) -> int:
-        return prod(self.shape) * _ELEMENT_BYTES.get(self.element_type, 1)
+        return self.size * _ELEMENT_BYTES.get(self.element_type, 1)
 
 
 class Instruction(NamedTuple):
@@ -59,6 +67,32 @@ class HloProgram:
         self._computations = {each.id: _instructions(each) for each in module.computations}
         self.entry = self._computations.get(module.entry_id, [])
         self.by_name = {each.name: each for body in self._computations.values() for each in body}
+        self._root_ids = {each.id: each.root_id for each in module.computations}
+
+    def origin(self, instruction: Instruction) -> Instruction:
+        """What made an array's elements, behind any fusions and rearrangements."""
+        for _ in range(_LONGEST_CHAIN):
+            if instruction.name in self._same_array:
+                instruction = self._same_array[instruction.name]
+            elif instruction.opcode in _REARRANGEMENTS and instruction.operands:
+                instruction = instruction.operands[0]
+            else:
+                break
+        return instruction
+
+    @cached_property
+    def _same_array(self) -> dict[str, Instruction]:
+        """A fusion is its body's root, and each parameter of the body is an operand of it."""
+        same = {}
+        for fusion in self.by_name.values():
+            for called in fusion.message.called_ids[:1] if fusion.opcode == "fusion" else ():
+                for each in self._computations.get(called, ()):
+                    number = each.message.parameter_number
+                    if each.opcode == "parameter" and 0 <= number < len(fusion.operands):
+                        same[each.name] = fusion.operands[number]
+                    if each.message.id == self._root_ids[called]:
+                        same[fusion.name] = each
+        return same
 
     def inside(self, instruction: Instruction, depth: int = 0) -> Iterator[Instruction]:
         """The instruction, and all that a fusion or an asynchronous call of it holds."""

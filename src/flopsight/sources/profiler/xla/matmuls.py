@@ -5,8 +5,6 @@ import re
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from flopsight.counting.xla_formulas import (
     EVERY_PAIR,
     UNSEEN_MASK,
@@ -15,11 +13,15 @@ from flopsight.counting.xla_formulas import (
     attention_flops,
     band_share,
     causal_share,
-    convolution_taps,
     dot_flops,
-    gradient_taps,
 )
-from flopsight.sources.profiler.xla.hlo import Instruction
+from flopsight.sources.profiler.xla.compiler_zeros import ragged_groups
+from flopsight.sources.profiler.xla.convolutions import (
+    Convolution,
+    ProgramConvolutions,
+    is_convolution,
+)
+from flopsight.sources.profiler.xla.hlo import HloProgram, Instruction
 from flopsight.sources.profiler.xla.messages import text
 
 _SPLASH = re.compile(r"splash_m[hq]a_(fwd|dkv|dq)")
@@ -27,111 +29,72 @@ _TE_SETTING = re.compile(r"(\w+) = (-?\d+) :")
 # Transformer Engine's `NVTE_Mask_Type`.
 _TE_CAUSAL_MASKS, _TE_PADDING_MASKS = (2, 3, 4, 5), (1, 3, 5)
 _TE_BOTTOM_RIGHT_MASKS = (4, 5)
-_LONGEST_AXIS, _MOST_TAPS = 2**22, 2**26
 
 
 class Arithmetic(NamedTuple):
     """An instruction's FLOPs with no mask. Fused attention has the `share` that its mask allows.
 
     A dot with batch axes may be attention that is written out, and `shapes` are its three arrays'.
+    If the work is not known exactly, `flops` is the most that it can be.
     """
 
     flops: int
     share: Share | None = None
     shapes: tuple[Shape, ...] = ()
+    least_flops: int | None = None
 
 
-def arithmetic_of(instruction: Instruction) -> Arithmetic | None:
-    """None if it is no matmul, or one that is not known. Damaged shapes raise."""
+class ProgramArithmetic:
+    """Finds the arithmetic of one program's instructions."""
+
+    def __init__(self, program: HloProgram) -> None:
+        self._program = program
+        self._convolutions = ProgramConvolutions(program)
+
+    def of(self, instruction: Instruction) -> Arithmetic | None:
+        """None if it is no matmul, or one that is not known. Damaged shapes raise."""
+        if is_convolution(instruction):
+            return self._convolution(Convolution.of(instruction))
+        if axes := _right_operands_axes(instruction):
+            return self._dot(instruction, *axes)
+        if instruction.opcode != "custom-call":
+            return None
+        if instruction.target.startswith("__cudnn$fmha"):
+            return _cudnn_attention(instruction)
+        if instruction.target.startswith("te_fused_attn"):
+            return _transformer_engine_attention(instruction)
+        if splash := _SPLASH.search(f"{instruction.name} {instruction.scope}"):
+            return _splash_attention(instruction, splash[1])
+        return None
+
+    def _dot(self, instruction: Instruction, contracted: Any, batch: Any) -> Arithmetic:
+        lhs, rhs = (operand.result.shape for operand in instruction.operands[:2])
+        flops = dot_flops(lhs, rhs, (*contracted, *batch))
+        shapes = (instruction.result.shape, lhs, rhs) if len(batch) else ()
+        return Arithmetic(flops // ragged_groups(self._program, instruction), shapes=shapes)
+
+    def _convolution(self, convolution: Convolution) -> Arithmetic:
+        if convolution.is_dot:
+            shapes = convolution.outputs, convolution.inputs, convolution.kernel
+            is_batched = convolution.has_holes
+            return Arithmetic(convolution.flops_as_dot(), shapes=shapes if is_batched else ())
+        least, most = self._convolutions.flops_range(convolution)
+        return Arithmetic(most, least_flops=least)
+
+
+def _right_operands_axes(instruction: Instruction) -> tuple[Any, Any] | None:
+    """A dot's contracted axes and its batch axes. None for what is no dot."""
     opcode, message = instruction.opcode, instruction.message
     if opcode in ("dot", "scaled-dot"):
-        return _dot(instruction, message.dot_axes.rhs_contracted, message.dot_axes.rhs_batch)
+        return message.dot_axes.rhs_contracted, message.dot_axes.rhs_batch
     if opcode == "ragged-dot":
         axes = message.ragged_dot_axes
-        shared = *axes.dot_axes.rhs_contracted, *axes.dot_axes.rhs_batch, *axes.rhs_group
-        return _dot(instruction, shared, ())
-    if opcode == "convolution":
-        return _convolution(instruction)
-    if opcode != "custom-call":
-        return None
-    target = instruction.target
-    if target.startswith("__cublas"):
+        return (*axes.dot_axes.rhs_contracted, *axes.dot_axes.rhs_batch, *axes.rhs_group), ()
+    if instruction.target.startswith("__cublas"):
         axes = _setting(instruction, "gemm_backend_config")["dot_dimension_numbers"]
-        contracted, batch = (
-            list(map(int, axes.get(f"rhs_{kind}_dimensions", ())))
-            for kind in ("contracting", "batch")
-        )
-        return _dot(instruction, contracted, batch)
-    if target.startswith("__cudnn$conv"):
-        return _convolution(instruction)
-    if target.startswith("__cudnn$fmha"):
-        return _cudnn_attention(instruction)
-    if target.startswith("te_fused_attn"):
-        return _transformer_engine_attention(instruction)
-    if splash := _SPLASH.search(f"{instruction.name} {instruction.scope}"):
-        return _splash_attention(instruction, splash[1])
+        contracted = list(map(int, axes.get("rhs_contracting_dimensions", ())))
+        return contracted, list(map(int, axes.get("rhs_batch_dimensions", ())))
     return None
-
-
-def _dot(instruction: Instruction, contracted: Any, batch: Any) -> Arithmetic:
-    lhs, rhs = (operand.result.shape for operand in instruction.operands[:2])
-    shapes = (instruction.result.shape, lhs, rhs) if len(batch) else ()
-    return Arithmetic(dot_flops(lhs, rhs, (*contracted, *batch)), shapes=shapes)
-
-
-def _convolution(instruction: Instruction) -> Arithmetic:
-    """cuDNN's gradients keep the forward's axes, and make one of its operands."""
-    axes, target = instruction.message.convolution_axes, instruction.target
-    first, second = (operand.result.shape for operand in instruction.operands[:2])
-    inputs, kernel, outputs = first, second, instruction.result.shape
-    if "BackwardInput" in target:
-        inputs, outputs = outputs, first
-    elif "BackwardFilter" in target:
-        kernel, outputs = outputs, second
-    sizes_in = [inputs[axis] for axis in axes.input_spatial]
-    sizes_out = [outputs[axis] for axis in axes.output_spatial]
-    channels = outputs[axes.output_batch] * outputs[axes.output_feature] * kernel[axes.kernel_input]
-    has_holes = any(axis.input_dilation > 1 for axis in instruction.message.window.axes)
-    if not instruction.scope.endswith("dot_general"):
-        widths = [kernel[axis] for axis in axes.kernel_spatial]
-        if "transpose(" in instruction.scope and "Backward" not in target:
-            taps = _gradient_taps(instruction, sizes_in, widths, sizes_out)
-        else:
-            taps = convolution_taps(sizes_in, widths, sizes_out, is_transposed=has_holes)
-        return Arithmetic(2 * channels * taps)
-    # A TPU writes a dot as a convolution, whose windows mostly meet padding and holes.
-    windows = zip(instruction.message.window.axes, sizes_in, sizes_out, strict=True)
-    taps = prod(_real_taps(*each) for each in windows)
-    return Arithmetic(2 * channels * taps, shapes=(outputs, inputs, kernel) if has_holes else ())
-
-
-def _gradient_taps(
-    instruction: Instruction, lhs: list[int], rhs: list[int], result: list[int]
-) -> int:
-    """HLO does not say which gradient it is. A kernel is taken to be smaller than its maps."""
-    windows = instruction.message.window.axes
-    return gradient_taps(
-        lhs,
-        rhs,
-        result,
-        is_of_weights=prod(rhs) > prod(result),
-        is_strided=any(axis.stride > 1 for axis in windows),
-        has_holes=any(axis.input_dilation > 1 for axis in windows),
-    )
-
-
-def _real_taps(window: Any, size_in: int, size_out: int) -> int:
-    """How often a window meets an element of its input along one axis."""
-    if window.size * size_out > _MOST_TAPS or max(window.size, size_out) > _LONGEST_AXIS:
-        raise ValueError("the window is too large")
-    starts = np.arange(size_out) * max(1, window.stride) - window.padding_low
-    offsets = np.arange(window.size) * max(1, window.kernel_dilation)
-    spacing, taps = max(1, window.input_dilation), 0
-    shorter, longer = sorted((starts, offsets), key=len)
-    for each in shorter:
-        index, remainder = np.divmod(longer + each, spacing)
-        taps += int(((remainder == 0) & (index >= 0) & (index < size_in)).sum())
-    return taps
 
 
 def _setting(instruction: Instruction, name: str) -> Any:

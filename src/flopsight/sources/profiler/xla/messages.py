@@ -32,13 +32,14 @@ _MESSAGES = {
     # xla/service/hlo.proto and xla/xla_data.proto
     "Hlo": {"module": "1 Module"},
     "Module": {"computations": "3 *Computation", "entry_id": "6 int64"},
-    "Computation": {"instructions": "2 *Instruction", "id": "5 int64"},
+    "Computation": {"instructions": "2 *Instruction", "id": "5 int64", "root_id": "6 int64"},
     "Instruction": {
         "name": "1 bytes",
         "opcode": "2 bytes",
         "shape": "3 Shape",
         "metadata": "7 OpMetadata",
         "literal": "8 Literal",
+        "parameter_number": "9 int64",
         "window": "15 Window",
         "convolution_axes": "16 ConvolutionAxes",
         "target": "28 bytes",
@@ -70,6 +71,7 @@ _MESSAGES = {
         "padding_low": "3 int64",
         "kernel_dilation": "5 int64",
         "input_dilation": "6 int64",
+        "is_reversed": "7 bool",
     },
 }
 

@@ -11,7 +11,7 @@ from flopsight.sources.profiler.operators.calls import OperatorCost
 from flopsight.sources.profiler.trace import CompiledOperation
 from flopsight.sources.profiler.xla.hlo import HloProgram, Instruction
 from flopsight.sources.profiler.xla.masks import attention_shares
-from flopsight.sources.profiler.xla.matmuls import Arithmetic, arithmetic_of
+from flopsight.sources.profiler.xla.matmuls import Arithmetic, ProgramArithmetic
 
 _COLLECTIVES = {
     "reduce-scatter|all-reduce-scatter": "reduce-scatter",
@@ -50,6 +50,7 @@ class ProgramOperations:
     def __init__(self, program: HloProgram) -> None:
         self.program = program
         self.once_a_call = {each.name for each in program.entry}
+        self._arithmetic = ProgramArithmetic(program)
         self._shares = attention_shares(program)
         self._after_backward: set[str] = set()
         for each in program.entry:
@@ -65,7 +66,7 @@ class ProgramOperations:
         cost = OperatorCost(shapes[:4], instruction.result.dtype)
         main, kind = instruction, _plain_class(inside)
         try:
-            if priced := [(each, found) for each in inside if (found := arithmetic_of(each))]:
+            if priced := [(each, found) for each in inside if (found := self._arithmetic.of(each))]:
                 main = max(priced, key=lambda pair: pair[1].flops)[0]
                 cost = self._cost(main, [found for _, found in priced], moved_bytes)
                 kind = cost.group or MATMUL
@@ -77,7 +78,8 @@ class ProgramOperations:
             cost = OperatorCost()
         scope = main.scope or instruction.scope
         path = module_path(scope.partition("/")[2], "/").split("/")
-        if kind == MATMUL and "jvp(" not in scope and instruction.name in self._after_backward:
+        is_outside_model = scope and "jvp(" not in scope
+        if kind == MATMUL and is_outside_model and instruction.name in self._after_backward:
             kind = "optimizer"
         return CompiledOperation(
             name="/".join(path[-_NAMED_LEVELS:]) or instruction.name,
@@ -93,7 +95,7 @@ class ProgramOperations:
         shares = [self._share(each) for each in found]
         least = most = 0.0
         for each, share in zip(found, shares, strict=True):
-            least += each.flops * (share or EVERY_PAIR).least
+            least += (each.least_flops or each.flops) * (share or EVERY_PAIR).least
             most += each.flops * (share or EVERY_PAIR).most
         operands = [each.result for each in main.operands if each.result.dtype]
         floats = [each for each in operands if each.dtype != "int8"] or operands

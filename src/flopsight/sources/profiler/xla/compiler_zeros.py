@@ -1,0 +1,48 @@
+"""Zeros that the compiler puts into a matmul's arrays, which are no work of the model's."""
+
+from flopsight.sources.profiler.xla.hlo import HloProgram, Instruction
+
+
+def ragged_groups(program: HloProgram, dot: Instruction) -> int:
+    """The number of groups of the `ragged_dot` that a dense dot stands for, or else 1.
+
+    Such a dot has a copy of all the rows for each group, with zeros outside the group's range.
+    """
+    for operand in dot.operands[:2]:
+        select = program.origin(operand)
+        if select.opcode != "select":
+            continue
+        mask, *choices = map(program.origin, select.operands)
+        if not _is_range_of_rows(program, mask):
+            continue
+        if all(each.opcode == "broadcast" for each in choices):
+            rows = max(each.operands[0].result.size for each in choices)
+            if rows > 1:
+                return select.result.size // rows
+    return 1
+
+
+def _is_range_of_rows(program: HloProgram, mask: Instruction) -> bool:
+    """Whether it is `start <= index < end`."""
+    bounds = list(map(program.origin, mask.operands))
+    if mask.opcode != "and" or any(each.opcode != "compare" for each in bounds):
+        return False
+    return all("iota" in [program.origin(side).opcode for side in each.operands] for each in bounds)
+
+
+def widened_gradients(program: HloProgram) -> dict[str, int]:
+    """By its name, how many times a convolution's result is larger than the gradient in it.
+
+    The weights' gradient of a depthwise convolution is made for every pair of channels. All but the
+    diagonal is then set to zero, and summed away.
+    """
+    factors = {}
+    for total in program.by_name.values():
+        if total.opcode != "reduce-window" or not total.result.size:
+            continue
+        select = program.origin(total.operands[0])
+        if select.opcode == "select":
+            made = program.origin(select.operands[1])
+            if made.opcode == "convolution":
+                factors[made.name] = max(1, made.result.size // total.result.size)
+    return factors
