@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from flopsight.analysis.expected import attach_expectation, attach_matmul_verdict
+from flopsight.analysis.expected import attach_expectation
+from flopsight.analysis.matmul_verdict import attach_matmul_verdict, attach_verdict_by_bounds
 from flopsight.analysis.peers import attach_peers
 from flopsight.analysis.planned_run import PlannedRun, plan_run
 from flopsight.analysis.run import Run
@@ -49,6 +50,7 @@ def analyze(run: Run) -> Report:
         report = attach_matmul_verdict(report, run)
     if run.evidence:
         report = _attach_evidence(report, run, run.evidence, planned)
+        report = attach_verdict_by_bounds(report, run)
     findings = list(report.findings)
     doubt = next((each for each in findings if each.code in _CONTRADICTIONS), None)
     if doubt and report.mfu and report.verdict.status != "above-peak":

@@ -1,33 +1,22 @@
 """The verdict on a training run: against the MFU that the planner expects of it."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from flopsight.analysis.planned_run import PlannedRun, find_device
+from flopsight.analysis.matmul_verdict import mfu_phrase
+from flopsight.analysis.planned_run import PlannedRun
 from flopsight.analysis.run import Run
 from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import percent, speed
+from flopsight.core.quantities import percent
 from flopsight.planner import interval
-from flopsight.planner.chip import describe_chip
 from flopsight.planner.search import LayoutSearch
 from flopsight.planner.step_time import StepTimer
 from flopsight.reports.report import Report, Verdict, VerdictStatus
-
-if TYPE_CHECKING:
-    from flopsight.sources.profiler.profile import Profile
 
 # These judge by other people's runs, whatever the layout. Beside a prediction they only inform.
 _PUBLISHED_CODES = (Code.ABOVE_BAND, Code.BELOW_BAND, Code.ABOVE_PEERS, Code.BELOW_PEERS)
 _LEAST_WORTHWHILE_SPEEDUP = 1.2
 _LEAST_NAMED_SHARE = 0.05
-# Well-tuned training reaches over the first share of the rate of large matmuls.
-_NEAR_MATMUL_RATE, _FAR_BELOW_MATMUL_RATE = 0.45, 0.2
-_JUDGEMENTS = {
-    "near-ceiling": "is in the expected range",
-    "under-ceiling": "leaves room to gain",
-    "below-ceiling": "leaves most of the device unused",
-}
 
 
 def attach_expectation(report: Report, run: Run, planned: PlannedRun) -> Report:
@@ -84,18 +73,10 @@ def _verdict(report: Report, planned: PlannedRun) -> Verdict:
         side, status = "too wide a range to compare with", "not-judged"
     return Verdict(
         status=status,
-        message=f"{_figure(report)} is {side} {expected}.",
+        message=f"{mfu_phrase(report)} is {side} {expected}.",
         convention=report.convention,
         band=(low, high),
     )
-
-
-def _figure(report: Report) -> str:
-    """The headline's MFU, at the start of a sentence."""
-    if report.mfu is not None:
-        return percent(report.mfu)
-    least, most = report.mfu_bounds
-    return f"At least {percent(least)}" if most is None else f"{percent(least)} to {percent(most)}"
 
 
 def _findings(verdict: Verdict, run: Run, planned: PlannedRun, peak: float) -> list[Finding]:
@@ -164,59 +145,3 @@ def _faster_layout(planned: PlannedRun, peak: float) -> list[Finding]:
         action="Give the same input to `flopsight plan`, which ranks each change by its gain.",
     )
     return [finding]
-
-
-def attach_matmul_verdict(report: Report, run: Run) -> Report:
-    """A run that nothing else can judge, set against the rate of large matmuls.
-
-    Decode is bound by memory, so that rate says nothing of it.
-    """
-    peak = report.peak_flops_per_s
-    if report.verdict.status != "not-judged" or run.roofline or not peak:
-        return report
-    profile = run.evidence.profile if run.evidence else None
-    if report.phase == "decode" or (profile and _is_decode(profile, report)):
-        message = "Decode is bound by memory bandwidth, so its MFU says little."
-        return replace(report, verdict=Verdict(status="not-judged", message=message))
-    least, most = report.mfu_bounds
-    if not least or report.serving:
-        return report
-
-    rate, basis = _matmul_rate(report, run, peak)
-    band = _NEAR_MATMUL_RATE * rate / peak, rate / peak
-    status = _status_by_share(least * peak / rate)
-    figure, judgement = _figure(report), _JUDGEMENTS[status]
-    if status != _status_by_share((most or 1) * peak / rate):
-        status, judgement = "not-judged", "is too wide a range to judge"
-    message = f"{figure} {judgement}. A good run reaches {band[0]:.0%} or more{basis}."
-    verdict = Verdict(status=status, message=message, convention=report.convention, band=band)
-    return replace(report, verdict=verdict)
-
-
-def _is_decode(profile: "Profile", report: Report) -> bool:
-    from flopsight.analysis.runs.profile_decode import is_decode
-
-    return is_decode(profile, report.phase)
-
-
-def _matmul_rate(report: Report, run: Run, peak: float) -> tuple[float, str]:
-    """The best rate that the device is known to hold, and the end of a sentence that says so."""
-    if rate := report.sustained_peak_flops_per_s:
-        return rate, f" here, where large matmuls sustain {speed(rate)}"
-    if report.peak_basis == "measured":
-        return peak, " of the peak, which is the measured matmul rate"
-    device = find_device(run)
-    dtype = (report.dtype or "").partition("+")[0]
-    if device and dtype in device.peak_flops_per_s:
-        rate = describe_chip(device, dtype, "te").flops_per_s
-        if report.peak_basis == "blended":
-            rate *= peak / device.peak_flops_per_s[dtype]
-        if rate < peak:
-            return rate, f" here, where large matmuls should sustain {speed(rate)}"
-    return peak, " of the peak"
-
-
-def _status_by_share(share_of_matmul_rate: float) -> VerdictStatus:
-    if share_of_matmul_rate >= _NEAR_MATMUL_RATE:
-        return "near-ceiling"
-    return "under-ceiling" if share_of_matmul_rate >= _FAR_BELOW_MATMUL_RATE else "below-ceiling"

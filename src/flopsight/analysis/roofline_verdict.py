@@ -99,7 +99,7 @@ def judge(
         return Verdict(status="under-ceiling", message=f"{summary} There is room to improve."), []
     cause, detail, action = _FAR_BELOW_ADVICE[phase]
     finding = Code.BELOW_CEILING.warning(f"{summary} {cause}{detail}.", action)
-    return _with_finding("below-ceiling", finding)
+    return Verdict(status="below-ceiling", message=summary, finding_code=finding.code), [finding]
 
 
 def _with_finding(status: VerdictStatus, finding: Finding) -> tuple[Verdict, list[Finding]]:

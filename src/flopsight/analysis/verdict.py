@@ -7,7 +7,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.peak import Peak
 from flopsight.core.quantities import percent
-from flopsight.reports.report import Verdict, VerdictStatus
+from flopsight.reports.report import NO_MFU, Verdict, VerdictStatus
 
 # What well-tuned large dense training reaches, by the first word of a catalogue id. The 800s are
 # the same chips with slower links.
@@ -32,7 +32,7 @@ def judge(run: Run) -> tuple[Verdict, list[Finding]]:
     if run.roofline:
         return run.roofline.verdict, list(run.roofline.findings)
     if counted_mfu is None or run.hardware.peak is None:
-        return Verdict(status="not-judged", message="There is no MFU to judge."), []
+        return NO_MFU, []
     if run.flops.is_too_uncertain:
         return Verdict(status="not-judged", message="The work is not known well enough."), []
     verdict, findings = _judge_by_band(run, counted_mfu, run.hardware.peak)

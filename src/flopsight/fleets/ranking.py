@@ -211,7 +211,7 @@ def _check_exported_mfu(
     working_share = 1 - (mean_reading(uses, STUCK, busy=True) or 0)
     if working_share > _LEAST_WORKING_SHARE:
         busy_ofu /= working_share
-    yield from diagnosis.mismatch_findings("The MFU that it exports", mfu, busy_ofu)
+    yield from diagnosis.mismatch_findings({"MFU that it exports": mfu}, busy_ofu)
 
 
 def _idle_allocation(uses: Sequence[GpuUsage]) -> Iterator[Finding]:

@@ -56,6 +56,9 @@ class Verdict:
     finding_code: str | None = field(default=None, metadata=NOT_IN_JSON)
 
 
+NO_MFU = Verdict(status="not-judged", message="There is no MFU to judge.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Peer:
     """A published run like this one. Its `mfu` is by the report's own convention and peak."""

@@ -146,7 +146,7 @@ def _describe_device(side: ComparedReport) -> str | None:
 
 
 def _describe_model(side: ComparedReport) -> str:
-    phrases = [side.model]
+    phrases = [side.model or "no model given"]
     if side.params:
         phrases.append(f"{short(side.params)} parameters")
     if side.phase not in ("train", "unknown"):

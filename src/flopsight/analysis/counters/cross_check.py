@@ -77,7 +77,7 @@ def attach_counters(report: Report, counters: Counters | None, limits: DeviceLim
         findings += _mfu_findings(report, readings)
     if counters.tool != METER:
         findings += _ofu_findings(counters, readings)
-    findings += _activity_findings(uses)
+    findings += _activity_findings(uses, may_decode=not (report.mfu and report.phase == "train"))
     job_peak = None if other_devices else report.peak_flops_per_s
     findings += diagnosis.throttling_findings(uses, lookup, job_peak)
     if all(finding.code != Code.STRAGGLER for finding in report.findings):
@@ -98,14 +98,14 @@ def attach_counters(report: Report, counters: Counters | None, limits: DeviceLim
     return replace(report, hardware_counters=section, findings=by_severity(findings))
 
 
-def _activity_findings(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
+def _activity_findings(uses: Sequence[GpuUsage], may_decode: bool) -> Iterator[Finding]:
     """Each job is diagnosed by itself, and named if there are several."""
     by_job: dict[tuple[str, ...], list[GpuUsage]] = defaultdict(list)
     for use in uses:
         by_job[use.job].append(use)
     for job, job_uses in by_job.items():
         prefix = f"{shorten_middle(job[0], 80)}: " if job and len(by_job) > 1 else ""
-        for finding in diagnosis.activity_findings(job_uses):
+        for finding in diagnosis.activity_findings(job_uses, may_decode):
             yield replace(finding, message=prefix + finding.message)
 
 
@@ -147,13 +147,11 @@ def _mfu_findings(report: Report, readings: CounterReadings) -> Iterator[Finding
     ofu = readings.ofu if readings.busy_ofu is None else readings.busy_ofu
     if ofu is None or "fp32" in (report.dtype or ""):
         return
-    figures = {"The counted MFU": report.mfu, "The claimed MFU": report.claimed_mfu}
+    figures = {"counted MFU": report.mfu, "claimed MFU": report.claimed_mfu}
     if logged := report.logged:
         by_rate = utilization(logged.reported_flops_per_s_per_device, 1, report.peak_flops_per_s)
-        figures["The log's MFU"] = logged.reported_mfu or by_rate
-    for what, figure in figures.items():
-        if figure:
-            yield from diagnosis.mismatch_findings(what, figure, ofu)
+        figures["log's MFU"] = logged.reported_mfu or by_rate
+    yield from diagnosis.mismatch_findings({k: mfu for k, mfu in figures.items() if mfu}, ofu)
     if report.mfu:
         yield from diagnosis.uncounted_work_findings(
             report.mfu, report.hfu, 1 - (report.padding_share or 0), ofu

@@ -1,7 +1,7 @@
 """What one job's counters show to be wrong. Only samples in which a GPU was busy are judged."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_high
 from typing import NamedTuple
 
@@ -67,11 +67,17 @@ def _busy_mean(use: GpuUsage, name: str) -> float:
     return mean_reading([use], name, busy=True) or 0
 
 
-def mismatch_findings(what: str, figure: float, busy_ofu: float) -> Iterator[Finding]:
-    """A warning if an MFU, which `what` names, is more than the tensor cores can have done."""
-    if is_far_above(figure, busy_ofu):
+def mismatch_findings(figures: Mapping[str, float], busy_ofu: float) -> Iterator[Finding]:
+    """A warning if any MFU, each by its name, is more than the tensor cores can have done."""
+    too_high = [
+        f"the {name} is {percent(figure)}"
+        for name, figure in figures.items()
+        if is_far_above(figure, busy_ofu)
+    ]
+    if too_high:
+        listed = " and ".join(too_high)
         yield Code.COUNTER_MISMATCH.warning(
-            message=f"{what} is {percent(figure)}, but the counters give an OFU of "
+            message=f"T{listed[1:]}, but the counters give an OFU of "
             f"{percent(busy_ofu)} while the GPUs are busy. The tensor cores cannot have done that "
             "much, so the formula probably counts work that the model does not do, as for experts, "
             "latent projections or state-space layers. Or FP8 work is divided by the 16-bit peak.",
@@ -94,7 +100,7 @@ def uncounted_work_findings(
         )
 
 
-def activity_findings(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
+def activity_findings(uses: Sequence[GpuUsage], may_decode: bool = True) -> Iterator[Finding]:
     """Warnings for GPUs that are busy while their tensor cores do little."""
     util, sms, tensor, dram = (
         mean_reading(uses, name, busy=True) for name in (UTIL, SM, TENSOR, DRAM)
@@ -118,9 +124,10 @@ def activity_findings(uses: Sequence[GpuUsage]) -> Iterator[Finding]:
         )
     if sms and sms >= _MOSTLY_ACTIVE and tensor < _LEAST_TENSOR_SHARE_OF_SM * sms:
         memory = f", with memory active {percent(dram)}" if dram else ""
+        usual = ", as is normal for decode" if may_decode else ""
         yield Code.MEMORY_BOUND.warning(
             message=f"The SMs are active {percent(sms)} of the time and the tensor cores "
-            f"{percent(tensor)}{memory}. The kernels mostly move memory, as is normal for decode.",
+            f"{percent(tensor)}{memory}. The kernels mostly move memory{usual}.",
             action="For training, fuse kernels with torch.compile, and use 16 bits and a larger "
             "micro-batch.",
         )

@@ -44,6 +44,7 @@ function addZoomButtons(chart) {
       Plotly.relayout(chart, { "xaxis.range": [start, start + width] });
     });
   }
+  buttons.append("Or drag across a stretch.");
   chart.before(buttons);
 }
 

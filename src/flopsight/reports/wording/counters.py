@@ -49,6 +49,8 @@ def headline(hardware: HardwareCounters) -> str | None:
             line += f", and {percent(means.busy_ofu)} while the GPUs are busy"
         return line
     if readings := hardware.counters:
+        if readings.ofu is not None:
+            return f"Several jobs, with a mean OFU of {percent(readings.ofu)} ({OFU})"
         shares = {"tensor activity": readings.tensor_active, "GPU utilisation": readings.gpu_util}
         known = [f"{name} {percent(share)}" for name, share in shares.items() if share is not None]
         return ", ".join([f"No OFU ({OFU})", *known])

@@ -92,7 +92,7 @@ def _timeline_section(timeline: StepTimeline, has_several_ranks: bool) -> Sectio
         note += (
             f" of rank {timeline.rank}" if timeline.is_one_step else f", on rank {timeline.rank}"
         )
-    note += ". Where every lane is empty, nothing runs. Drag across a stretch to zoom in."
+    note += ". Where every lane is empty, nothing runs."
     used_lanes = {lane: bars for lane, bars in lanes.items() if bars}
     chart = TimelineChart("The kernels over time", used_lanes, unit, timeline.seconds / unit_s)
     return Section(TIMELINE, note=note, chart=chart, placement=Placement.TOP)

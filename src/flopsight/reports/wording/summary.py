@@ -9,7 +9,7 @@ from flopsight.core.finding import Finding
 from flopsight.core.quantities import duration, percent, short, speed
 from flopsight.reports.charts import Colour
 from flopsight.reports.document import FirstScreen, Gauge, Paragraph, Section, TextOnly
-from flopsight.reports.report import Report
+from flopsight.reports.report import NO_MFU, Report
 from flopsight.reports.wording import counters, method, serving, terms, waterfall
 from flopsight.reports.wording.findings import MAX_ON_FIRST_SCREEN, gate_sentence
 
@@ -56,8 +56,8 @@ def _judgement(report: Report) -> tuple[str, Colour]:
 
 
 def _verdict(report: Report) -> str:
-    """With no MFU there is nothing to judge, and a finding says why."""
-    if not (_mfu_text(report) or report.verdict.finding_code):
+    """If there is nothing to judge, a finding says why."""
+    if report.verdict == NO_MFU:
         return ""
     return f"{_judgement(report)[0]}. {report.verdict.message}"
 
@@ -93,6 +93,8 @@ def _run_name(report: Report) -> str | None:
     paths: Sequence[str] = ()
     if report.recorded and report.recorded.record:
         paths = [report.recorded.record]
+    elif report.serving and report.serving.record:
+        paths = [report.serving.record]
     elif report.logged and report.logged.log:
         paths = [report.logged.log]
     elif report.breakdown and report.breakdown.traces:
@@ -108,7 +110,7 @@ def _run_name(report: Report) -> str | None:
         return last
     folder = next((name for name in reversed(folders) if not _NAMELESS.fullmatch(name)), "")
     # A folder of records has a number for each run, which is a part of the run's name.
-    return str(PurePath(folder, last)) if report.recorded else folder or last
+    return str(PurePath(folder, last)) if report.recorded or report.serving else folder or last
 
 
 def _main_figures(report: Report) -> list[tuple[str, str]]:
