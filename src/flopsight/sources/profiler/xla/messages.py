@@ -14,6 +14,18 @@ _MESSAGES = {
         "duration_ps": "3 int64",
         "stats": "4 *bytes",
     },
+    # Where a message is declared not to repeat, all of its kind merge into one. That has a column
+    # of each field's values, which is far faster to read than each event by itself.
+    "LineOfColumns": {"events": "4 EventColumns"},
+    "EventColumns": {
+        "metadata_id": "1 *int64",
+        "offset_ps": "2 *int64",
+        "duration_ps": "3 *int64",
+        "stats": "4 *bytes",
+    },
+    "LineOfStatIds": {"events": "4 EventStatIds"},
+    "EventStatIds": {"stats": "4 StatIds"},
+    "StatIds": {"metadata_id": "1 *int64"},
     # Several stats that are joined end to end read as one, with all of their values.
     "StatValues": {"unsigned": "3 *uint64", "signed": "4 *int64"},
     "Stat": {

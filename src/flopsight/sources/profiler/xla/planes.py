@@ -65,9 +65,9 @@ class Line:
         first = parse("Line", next(_pieces(data, 256), b""))
         self.name, self.start_ns = text(first.name), int(first.timestamp_ns)
 
-    def batches(self) -> Iterator[Any]:
-        """Its events, some thousands at a time."""
-        return (parse("Line", piece).events for piece in _pieces(self._data, _PIECE_BYTES))
+    def pieces(self) -> Iterator[memoryview]:
+        """Messages that are each a line with some thousands of its events."""
+        return _pieces(self._data, _PIECE_BYTES)
 
 
 def read_planes(data: bytes | bytearray) -> list[Plane]:

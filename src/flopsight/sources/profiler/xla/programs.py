@@ -10,7 +10,7 @@ from flopsight.core.arrays import Flags
 from flopsight.core.kernel_classes import COLLECTIVES, MATMUL, UNKNOWN
 from flopsight.sources.profiler.operators.calls import OperatorCost
 from flopsight.sources.profiler.trace import CompiledOperation
-from flopsight.sources.profiler.xla.events import Events, Work
+from flopsight.sources.profiler.xla.event_columns import Events, Work
 from flopsight.sources.profiler.xla.hlo import HloProgram, Instruction
 from flopsight.sources.profiler.xla.messages import text
 from flopsight.sources.profiler.xla.operations import ProgramOperations, class_of_opcode

@@ -24,12 +24,8 @@ from flopsight.sources.profiler.trace import (
     Tag,
     Trace,
 )
-from flopsight.sources.profiler.xla.events import (
-    Events,
-    HostEvents,
-    device_events,
-    host_events,
-)
+from flopsight.sources.profiler.xla.event_columns import Events
+from flopsight.sources.profiler.xla.events import HostEvents, device_events, host_events
 from flopsight.sources.profiler.xla.planes import Plane, read_planes
 from flopsight.sources.profiler.xla.programs import Programs
 from flopsight.sources.profiler.xla.steps import step_marks, step_rows
