@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from flopsight.analysis.planned_run import find_device
 from flopsight.analysis.run import Run
-from flopsight.core.quantities import percent, speed
+from flopsight.core.quantities import percent, percent_range, speed
 from flopsight.planner.chip import describe_chip
 from flopsight.reports import waterfall_parts
 from flopsight.reports.report import Report, Verdict, VerdictStatus
@@ -33,8 +33,7 @@ def mfu_phrase(report: Report) -> str:
     """The headline's MFU, at the start of a sentence."""
     if report.mfu is not None:
         return percent(report.mfu)
-    least, most = report.mfu_bounds
-    return f"At least {percent(least)}" if most is None else f"{percent(least)} to {percent(most)}"
+    return percent_range(report.mfu_bounds).capitalize()
 
 
 def attach_matmul_verdict(report: Report, run: Run) -> Report:

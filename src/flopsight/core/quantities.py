@@ -190,6 +190,11 @@ def figures(number: float) -> str:
     return f"{number:,.0f}" if abs(number) >= 999.95 else f"{number:.4g}"
 
 
+def percent_range(bounds: tuple[float, float | None]) -> str:
+    low, high = bounds
+    return f"at least {percent(low)}" if high is None else f"{percent(low)} to {percent(high)}"
+
+
 def points(share: float, of: str = "MFU") -> str:
     """A difference in MFU, in percentage points."""
     if share < 0.0001:

@@ -47,7 +47,8 @@ class Pace:
     def __init__(self, work: Timing, steps: Timing, usable: Flags, resolution_s: float = 0) -> None:
         self._work, self.steps = work, steps.amount
         self._deviations, self._scatters = [], []
-        for amount, seconds in (work, steps):
+        is_work_in_steps = all(map(np.array_equal, work, steps))
+        for amount, seconds in (steps,) if is_work_in_steps else (work, steps):
             with np.errstate(all="ignore"):
                 expected_s = amount * _median((seconds / amount)[usable], self.steps[usable])
                 differs = abs(seconds - expected_s) > resolution_s
@@ -58,11 +59,11 @@ class Pace:
 
     def off_by(self, least_deviation: float) -> Ints:
         """1 for an interval that is slower by more than this, -1 for a faster one, and else 0."""
-        by_work, by_step = (
-            np.sign(deviation) * (abs(deviation) > max(least_deviation, scatter))
-            for deviation, scatter in zip(self._deviations, self._scatters, strict=True)
-        )
-        return np.where(by_work == by_step, by_work, 0).astype(np.int64)
+        is_slower = is_faster = np.ones(len(self.steps), bool)
+        for deviation, scatter in zip(self._deviations, self._scatters, strict=True):
+            is_slower = is_slower & (deviation > max(least_deviation, scatter))
+            is_faster = is_faster & (deviation < -max(least_deviation, scatter))
+        return is_slower.astype(np.int64) - is_faster
 
     def warm_up_length(self, known: Flags) -> int:
         """How many intervals at the start are warm-up: at most ten, and at most half.
@@ -125,6 +126,8 @@ def _median(values: Floats, steps: Floats) -> float:
 
 def _lasting(flags: Flags, steps: Floats) -> Flags:
     """The flags in a row of six intervals, or in a final row of three that hold six steps."""
+    if not flags.any():
+        return flags
     window = np.ones(_INTERVALS_IN_A_SLOWDOWN)
     ends_a_row = np.convolve(flags, window) >= len(window)
     lasting: Flags = np.convolve(ends_a_row, window)[len(window) - 1 :][: len(flags)] > 0

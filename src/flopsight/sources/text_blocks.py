@@ -1,6 +1,6 @@
 """A text input of any size as blocks of whole lines, with terminal colours removed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
 from itertools import chain, islice
@@ -16,6 +16,7 @@ from flopsight.sources.binary_noise import without_noise
 BLOCK = 2**20
 # A read that meets damage returns nothing, so a block is read in small pieces.
 _PIECE = 2**16
+_BEYOND_ASCII = bytes(range(128, 256))
 
 
 class TextInput:
@@ -51,6 +52,12 @@ class TextInput:
             return chain(self._kept, self._unread)
         return _read_blocks(self._path, self.findings)
 
+    def ascii_blocks(self) -> Iterator[str]:
+        """The blocks without the characters outside ASCII, which are then fastest to search."""
+        if self.is_pipe:
+            return map(as_ascii, self.blocks())
+        return _read_blocks(self._path, self.findings, _decode_as_ascii)
+
     def head(self, line_count: int = BLOCK) -> "TextInput":
         """The first block, or its first lines, as an input from which to judge the whole."""
         head = copy(self)
@@ -77,22 +84,35 @@ class TextInput:
         return False
 
 
-def _read_blocks(path: Path, findings: list[Finding]) -> Iterator[str]:
+def as_ascii(text: str) -> str:
+    """A no-break space becomes a space, and other characters outside ASCII are dropped."""
+    return text.replace("\xa0", " ").encode("ascii", "ignore").decode()
+
+
+def _decode_as_ascii(data: bytes) -> str:
+    if b"\xa0" in data:
+        return as_ascii(decode_text(data))
+    return (data if data.isascii() else data.translate(None, _BEYOND_ASCII)).decode()
+
+
+def _read_blocks(
+    path: Path, findings: list[Finding], decode: Callable[[bytes], str] = decode_text
+) -> Iterator[str]:
     for data in without_noise(_end_at_lines(_read_bytes(path, findings)), display_name(path)):
         if len(data) > _PIECE and data.isspace():
             continue
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if block := _without_codes(data):
+        if block := _without_codes(data, decode):
             yield block
 
 
-def _without_codes(data: bytes) -> str:
+def _without_codes(data: bytes, decode: Callable[[bytes], str]) -> str:
     """Looking for one character is many times faster than replacing, so that comes first."""
     if b"\x1b" in data:
         # Every frame of a nested progress bar ends with this code, and a regex is slow on so many.
         data = data.replace(b"\x1b[A", b"")
-    text = decode_text(data)
+    text = decode(data)
     if "\ufeff" in text:
         # Files that were joined with `cat` keep their byte-order marks.
         text = text.replace("\ufeff", "")

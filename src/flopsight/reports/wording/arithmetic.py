@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import MAIN_CONVENTIONS
-from flopsight.core.quantities import duration, figures, percent, plural, short, si, speed
+from flopsight.core.quantities import (
+    duration,
+    figures,
+    percent,
+    percent_range,
+    plural,
+    short,
+    si,
+    speed,
+)
 from flopsight.reports.charts import Bar, BarChart
 from flopsight.reports.document import Facts, Placement, Priority, Row, Section, SectionBlock
 from flopsight.reports.report import Report
@@ -170,7 +179,7 @@ def _related_figures(report: Report) -> Iterator[Row]:
     if report.mfu is not None and report.mfu_range:
         yield (
             "range",
-            f"{terms.mfu_range_text(report.mfu_range)}, since some of the work is only bounded",
+            f"{percent_range(report.mfu_range)}, since some of the work is only bounded",
         )
     if report.hfu is not None and hfu_differs(report):
         extra = f"{report.recompute} recompute"

@@ -6,7 +6,7 @@ from os.path import abspath, commonpath
 from pathlib import PurePath
 
 from flopsight.core.finding import Finding
-from flopsight.core.quantities import duration, percent, short, speed
+from flopsight.core.quantities import duration, percent, percent_range, short, speed
 from flopsight.reports.charts import Colour
 from flopsight.reports.document import FirstScreen, Gauge, Paragraph, Section, TextOnly
 from flopsight.reports.report import NO_MFU, Report
@@ -47,7 +47,7 @@ def headline(report: Report) -> str:
 def _mfu_text(report: Report) -> str:
     if report.mfu is not None:
         return percent(report.mfu)
-    return terms.mfu_range_text(report.mfu_range) if report.mfu_range else ""
+    return percent_range(report.mfu_range) if report.mfu_range else ""
 
 
 def _judgement(report: Report) -> tuple[str, Colour]:
@@ -138,7 +138,7 @@ def _gauge(report: Report) -> Gauge | None:
     least, most = report.mfu_bounds
     if not (expected and least):
         return None
-    label = f"The mark is this run. The band is the expected {terms.mfu_range_text(expected)}."
+    label = f"The mark is this run. The band is the expected {percent_range(expected)}."
     return Gauge((least, most or least), expected, label)
 
 

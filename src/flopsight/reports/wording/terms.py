@@ -1,7 +1,5 @@
 """How reports spell out MFU and its relatives, and name a way of counting FLOPs."""
 
-from flopsight.core.quantities import percent
-
 MFU = "Model FLOPS Utilization"
 HFU = "Hardware FLOPS Utilization"
 OFU = "Overall FLOP Utilization"
@@ -17,8 +15,3 @@ _COUNTS = {
 
 def count_name(convention: str | None) -> str:
     return _COUNTS.get(convention or "", f"{convention}'s FLOP count")
-
-
-def mfu_range_text(bounds: tuple[float, float | None]) -> str:
-    low, high = bounds
-    return f"at least {percent(low)}" if high is None else f"{percent(low)} to {percent(high)}"

@@ -8,12 +8,12 @@ from flopsight.core.arrays import Ints
 
 
 class Lines:
-    """The lines of an ASCII `text` that are not empty."""
+    """The lines of an ASCII `text` that are not empty. `codes` are its bytes."""
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self._codes = np.frombuffer(text.encode("ascii"), np.uint8)
-        breaks = np.flatnonzero(self._codes == ord("\n"))
+        self.codes = np.frombuffer(text.encode("ascii"), np.uint8)
+        breaks = np.flatnonzero(self.codes == ord("\n"))
         starts, ends = np.append(0, breaks + 1), np.append(breaks, len(text))
         is_filled = ends > starts
         self._starts, self._ends = starts[is_filled], ends[is_filled]
@@ -33,15 +33,22 @@ class Lines:
         for phrase in phrases:
             # One character is found many times faster than a phrase.
             if all(character in self.text for character in phrase) and phrase in self.text:
-                holds[np.searchsorted(self._ends, self._positions_of(phrase))] = True
+                holds[self.line_of(self.positions_of(phrase))] = True
         return np.flatnonzero(holds)
 
-    def _positions_of(self, phrase: str) -> Ints:
+    def positions_of(self, phrase: str) -> Ints:
         first, *others = phrase.encode("ascii")
-        positions = np.flatnonzero(self._codes[: len(self._codes) - len(others)] == first)
+        positions = np.flatnonzero(self.codes[: len(self.codes) - len(others)] == first)
         for offset, code in enumerate(others, 1):
-            positions = positions[self._codes[offset:][positions] == code]
+            positions = positions[self.codes[offset:][positions] == code]
         return positions
+
+    def line_of(self, positions: Ints) -> Ints:
+        """`positions` are in order. Mostly each line has one, and then nothing is searched."""
+        starts, ends = self._starts, self._ends
+        if len(positions) == len(self) and ((starts <= positions) & (positions < ends)).all():
+            return np.arange(len(self))
+        return np.searchsorted(ends, positions)
 
     def select(self, indices: Ints) -> "Lines":
         """`indices` are in order, and none is there twice."""

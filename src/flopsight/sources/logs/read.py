@@ -16,7 +16,7 @@ from flopsight.sources.logs.starts import MOST_STARTS
 from flopsight.sources.logs.table import CALC_HINT, is_table, read_table_log
 from flopsight.sources.logs.trainer_state import is_trainer_state, read_trainer_state
 from flopsight.sources.table_chunks import find_layout
-from flopsight.sources.text_blocks import TextInput
+from flopsight.sources.text_blocks import TextInput, as_ascii
 
 # As in slurm-12.out, slurm-12_3.out (a task of an array), train-123456.err and train.o12.
 _JOB_NUMBER = re.compile(r"(?<=^slurm-)\d+(_\d+)?|\d{5,}(?=.*\.(out|err))|(?<=\.[oe])\d+$")
@@ -41,8 +41,7 @@ def read_log(
     if len(texts) > 1:
         source += f" and {len(texts) - 1} more"
     first = next(filter(None, (text.first_block() for text in texts)), "")
-    jobs = [_blocks_of(list(files)) for _, files in groupby(texts, _job_number)]
-    blocks = chain.from_iterable(jobs)
+    blocks = chain.from_iterable(text.blocks() for text in texts)
     layout = find_layout(first, partial(has_known_column, given=columns))
     if is_trainer_state(first):
         log = read_trainer_state(blocks, source)
@@ -53,13 +52,14 @@ def read_log(
         raise InputError(f"--columns is for tables, and no header in {source} has {name!r}.")
     else:
         _refuse_restart_loop(texts[0], first, source)
+        jobs = [_ascii_blocks_of(list(files)) for _, files in groupby(texts, _job_number)]
         log = _read_console_output(jobs, first, source)
     damage = [finding for text in texts for finding in text.findings]
     return replace(log, findings=(*log.findings, *damage))
 
 
-def _blocks_of(texts: Sequence[TextInput]) -> Iterator[str]:
-    return chain.from_iterable(text.blocks() for text in texts)
+def _ascii_blocks_of(texts: Sequence[TextInput]) -> Iterator[str]:
+    return chain.from_iterable(text.ascii_blocks() for text in texts)
 
 
 def _job_number(text: TextInput) -> str | None:
@@ -90,11 +90,8 @@ def _try_formats(jobs: Iterable[Iterable[str]], source: str) -> list[FormatReade
 
 
 def _feed(readers: Sequence[FormatReader], block: str) -> None:
-    # No format needs more than ASCII, which is the fastest to search.
     if not block.isascii():
-        if "\xa0" in block:
-            block = block.replace("\xa0", " ")
-        block = block.encode("ascii", "ignore").decode()
+        block = as_ascii(block)
     markers = {reader.format.marker for reader in readers}
     present = {marker for marker in markers if marker in block}
     for reader in readers:

@@ -155,7 +155,7 @@ class StartSummarizer:
         # A first line with no time only marks where the next interval begins.
         is_left_out[0] &= np.isfinite(intervals.seconds[0])
         for sums, chosen in ((self._start.steady, is_steady), (self._start.left_out, is_left_out)):
-            for kind in np.unique(kinds[chosen]).tolist():
+            for kind in np.flatnonzero(np.bincount(kinds[chosen])).tolist():
                 sums[LINE_KINDS[kind]] += _sum_lines(intervals, chosen & (kinds == kind))
 
     def _add_batches(self, amount: Floats, seconds: Floats) -> None:

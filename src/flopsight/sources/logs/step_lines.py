@@ -53,8 +53,6 @@ NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:[eE][+-]?\d{1,2})?)"
 WITH_COMMAS = r"(\d[\d,]{0,20}(?:\.\d{1,9})?)"
 # A progress bar's time so far, for `parse_clock`.
 BAR_CLOCK = r" \[(\d[\d:]{4,10})<"
-_BAR_COUNTERS = re.compile(r"\| ([0-9]{1,15}/[0-9]{1,15} \[[0-9][0-9:]{4,10})<")
-_BAR_PUNCTUATION = str.maketrans("/", " ", "[:")
 # Only the median of these is used, so of many lines the first are enough.
 _SAMPLED_COLUMNS = ("tflops", "mfu", "seq_len", "loss_tokens", "remaining_s")
 _MANY_LINES, _SAMPLE_LINES = 2000, 200
@@ -70,26 +68,9 @@ def parse_clock(texts: Sequence[str]) -> Floats:
     if not all(texts):
         texts = [text or "-1" for text in texts]
     # Without its colons, each is one number whose digits are HHMMSS. That is fast to read.
-    return _seconds_of_clock(np.fromstring(" ".join(texts).replace(":", ""), np.int64, sep=" "))
-
-
-def _seconds_of_clock(digits: Ints) -> Floats:
+    digits = np.fromstring(" ".join(texts).replace(":", ""), np.int64, sep=" ")
     seconds = digits // 10_000 * 3600 + digits // 100 % 100 * 60 + digits % 100
     return np.where(digits < 0, np.nan, seconds)
-
-
-def parse_bar_counters(lines: Lines) -> Rows:
-    """The `step`, `total` and `clock` of tqdm's frames. One search is faster than three."""
-    texts = _find_in_each(_BAR_COUNTERS, lines)
-    if not all(texts):
-        texts = [text or "-1 -1 -1" for text in texts]
-    numbers = np.fromstring(" ".join(texts).translate(_BAR_PUNCTUATION), np.int64, sep=" ")
-    step, total, clock = numbers.reshape(-1, 3).T
-    return {
-        "step": np.where(step < 0, np.nan, step),
-        "total": np.where(total < 0, np.nan, total),
-        "clock": _seconds_of_clock(clock),
-    }
 
 
 def parse_durations(texts: Sequence[str]) -> Floats:
@@ -177,12 +158,14 @@ def parse_fields(fields: Sequence[LineField], lines: Lines) -> Rows:
         if first is None:
             continue
         values = np.full(len(lines), np.nan)
-        if len(lines) > _MANY_LINES and _is_in_every_line(first, lines):
-            values[:] = parse([first[1]])
-        elif column in _SAMPLED_COLUMNS:
+        if column in _SAMPLED_COLUMNS:
             values[: len(sample)] = parse(_search_each(regex, sample))
+        elif len(lines) > _MANY_LINES and _is_in_every_line(first, lines):
+            values[:] = parse([first[1]])
         else:
-            values = parse(_find_in_each(regex, lines))
+            # One search of all the text is faster, and serves if each line has one match.
+            texts = regex.findall(lines.text)
+            values = parse(texts if len(texts) == len(lines) else _search_each(regex, lines))
         values = values * scale
         if column in rows:
             values = np.where(np.isnan(rows[column]), values, rows[column])
@@ -195,12 +178,6 @@ def _is_in_every_line(match: re.Match[str], lines: Lines) -> bool:
     with_next_character = match.string[match.start() : match.end() + 1]
     is_repeated = match.string.count(with_next_character) >= _SAMPLE_LINES
     return is_repeated and lines.text.count(with_next_character) == len(lines)
-
-
-def _find_in_each(regex: re.Pattern[str], lines: Lines) -> list[str]:
-    """One search of all the text is faster, and serves if each line has one match."""
-    texts = regex.findall(lines.text)
-    return texts if len(texts) == len(lines) else _search_each(regex, lines)
 
 
 def _search_each(regex: re.Pattern[str], lines: Lines) -> list[str]:

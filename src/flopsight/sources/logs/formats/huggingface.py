@@ -12,6 +12,7 @@ from flopsight.core.arrays import Floats
 from flopsight.core.finding_codes import Code
 from flopsight.core.model import Model
 from flopsight.counting.families import read_model
+from flopsight.sources.logs.bar_counters import parse_bar_counters
 from flopsight.sources.logs.formats import deepspeed
 from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.log import LoggedSettings, TokenTotal, TrainerSummary
@@ -21,7 +22,6 @@ from flopsight.sources.logs.step_lines import (
     LineField,
     LogFormat,
     Rows,
-    parse_bar_counters,
     parse_clock,
 )
 
