@@ -355,6 +355,13 @@ class Attending(nn.Module):
         return nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)[:, 0]
 
 
+def attending_flops(length):
+    return 3 * 2 * length * 8 * 8 + 12 * 8 * length**2
+
+
+IMAGES_FLOPS = 2 * (2 * 2 * 16 * 12 * 8 + attending_flops(16))
+
+
 class Patches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -398,16 +405,28 @@ class TwoTowers(nn.Module):
 )
 def test_the_padding_of_a_text_is_not_taken_from_an_image_of_as_many_patches(prefix, widths):
     """Two images of 16 patches, beside a full row of text and one of 3 tokens."""
-
-    def attending(length):
-        return 3 * 2 * length * 8 * 8 + 12 * 8 * length**2
-
     with metered() as job:
         model = TwoTowers(prefix)
         optimizer = sgd(model)
         for width in widths:
             mask = (torch.arange(width) < torch.tensor([[width], [3]])).long()
             descend(optimizer, model(mask, mask, torch.ones(2, 3, 8, 8)))
-    image = 2 * (2 * 2 * 16 * 12 * 8 + attending(16))
-    by_hand = sum(image + attending(width) + attending(3) for width in widths)
+    by_hand = sum(IMAGES_FLOPS + attending_flops(width) + attending_flops(3) for width in widths)
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["vision_language_model", "video_model"])
+def test_a_whole_model_may_have_a_towers_word_in_its_name(name):
+    class Wrapper(nn.Module):
+        def forward(self, input_ids, attention_mask, pixels):
+            return self.get_submodule(name)(input_ids, attention_mask, pixels)
+
+    with metered() as job:
+        model = Wrapper()
+        model.add_module(name, TwoTowers(""))
+        optimizer = sgd(model)
+        mask = (torch.arange(9) < torch.tensor([[9], [3]])).long()
+        for _ in range(5):
+            descend(optimizer, model(mask, mask, torch.ones(2, 3, 8, 8)))
+    by_hand = 5 * (IMAGES_FLOPS + attending_flops(9) + attending_flops(3))
     assert job.report.total_model_flops == approx(by_hand, rel=1e-6)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from flopsight.analysis.planned_run import find_device
 from flopsight.analysis.run import Run
+from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent, percent_range, speed
 from flopsight.planner.chip import describe_chip
 from flopsight.reports import waterfall_parts
@@ -16,8 +17,8 @@ _JUDGEMENTS = {
     "under-ceiling": "leaves room to gain",
     "below-ceiling": "leaves most of the device unused",
 }
-# Large matmuls hold about this share of a datasheet's peak, which an OFU is a share of.
-_USUAL_MATMUL_RATE = 0.8
+# An H100's large matmuls sustain 786 of its 989 TFLOP/s. An OFU is a share of the latter.
+_MATMUL_SHARE_OF_PEAK = 0.8
 # The parts of a profile in which the device runs nothing, and those in which it runs no matmul.
 _WAITING = {*waterfall_parts.IDLE, waterfall_parts.BUBBLE, waterfall_parts.WAIT}
 _WITHOUT_ARITHMETIC = {
@@ -37,9 +38,11 @@ def mfu_phrase(report: Report) -> str:
 
 
 def attach_matmul_verdict(report: Report, run: Run) -> Report:
-    """Decode is bound by memory, so the matmuls' rate says nothing of it."""
+    """Judge a run's MFU by the rate of large matmuls, unless it is decode, which memory bounds."""
     peak = report.peak_flops_per_s
     if report.verdict.status != "not-judged" or run.roofline or not peak:
+        return report
+    if not (report.mfu or report.mfu_range):
         return report
     if _is_decode(report, run):
         message = "Decode is bound by memory bandwidth, so its MFU says little."
@@ -61,7 +64,7 @@ def attach_matmul_verdict(report: Report, run: Run) -> Report:
 
 def attach_verdict_by_bounds(report: Report, run: Run) -> Report:
     """Where the work is not known, a profile's times or the counters still bound the MFU."""
-    if report.verdict.status != "not-judged" or report.serving:
+    if report.verdict.status != "not-judged" or report.verdict.finding_code or report.serving:
         return report
     profile = run.evidence.profile if run.evidence else None
     has_mfu = bool(report.mfu or report.mfu_range)
@@ -71,7 +74,7 @@ def attach_verdict_by_bounds(report: Report, run: Run) -> Report:
             verdict = _verdict_by_waiting(report)
         elif not has_mfu:
             verdict = _verdict_by_kernel_time(report)
-    elif report.ofu is not None and not has_mfu and report.phase != "decode":
+    elif report.ofu is not None and not has_mfu and _can_judge_by_ofu(report):
         verdict = _verdict_by_ofu(report)
     return replace(report, verdict=verdict or report.verdict)
 
@@ -107,13 +110,20 @@ def _verdict_by_kernel_time(report: Report) -> Verdict | None:
     return Verdict(status=status, message=message)
 
 
+def _can_judge_by_ofu(report: Report) -> bool:
+    """The counters miss fp32, which needs no tensor cores."""
+    is_other_device = any(each.code == Code.COUNTERS_OTHER_DEVICE for each in report.findings)
+    may_train = report.phase not in ("prefill", "decode")
+    return may_train and not is_other_device and "fp32" not in (report.dtype or "")
+
+
 def _verdict_by_ofu(report: Report) -> Verdict | None:
     """Idle time is a matter of its own, so the GPUs are judged while they are busy."""
     readings = report.hardware_counters.counters if report.hardware_counters else None
     if not (readings and readings.busy_ofu):
         return None
-    status = _status_by_share(readings.busy_ofu / _USUAL_MATMUL_RATE)
-    good = _NEAR_MATMUL_RATE * _USUAL_MATMUL_RATE
+    status = _status_by_share(readings.busy_ofu / _MATMUL_SHARE_OF_PEAK)
+    good = _NEAR_MATMUL_RATE * _MATMUL_SHARE_OF_PEAK
     message = (
         f"For training, the busy GPUs' OFU {_JUDGEMENTS[status]}. A good run reaches {good:.0%} "
         "or more, without its recompute and padding. Decode is always far lower."

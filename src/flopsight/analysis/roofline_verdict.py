@@ -72,7 +72,7 @@ def judge(
     """The verdict on a phase. `batch` is the sequences in one pass of one copy of the model."""
     share = mfu / mfu_ceiling
     near, far = _NEAR_AND_FAR[bound]
-    summary = ceiling_summary(phase, bound, mfu, mfu_ceiling)
+    summary = _ceiling_summary(phase, bound, mfu, mfu_ceiling)
     if share > _CEILING_MARGIN:
         message = (
             f"{summary} So fewer bytes move than were counted, perhaps because of a larger batch, "
@@ -106,7 +106,7 @@ def _with_finding(status: VerdictStatus, finding: Finding) -> tuple[Verdict, lis
     return Verdict(status=status, message=finding.message, finding_code=finding.code), [finding]
 
 
-def ceiling_summary(phase: Phase, bound: Bound, mfu: float, mfu_ceiling: float) -> str:
+def _ceiling_summary(phase: Phase, bound: Bound, mfu: float, mfu_ceiling: float) -> str:
     return (
         f"{phase.capitalize()} at {percent(mfu)} MFU reaches {mfu / mfu_ceiling:.0%} of the "
         f"{percent(mfu_ceiling)} that {bound} allows."

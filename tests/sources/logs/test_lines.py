@@ -8,6 +8,7 @@ import pytest
 
 from flopsight.sources.logs.bar_counters import parse_bar_counters
 from flopsight.sources.logs.lines import Lines
+from flopsight.sources.logs.step_lines import LineField, parse_fields
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -51,3 +52,11 @@ def test_the_counters_of_whole_and_broken_frames_are_those_of_a_regex(seed):
         np.testing.assert_array_equal(
             np.column_stack([*parse_bar_counters(lines).values()]), expected
         )
+
+
+@pytest.mark.parametrize("value_of", [lambda line: 2048, lambda line: line])
+def test_a_sampled_column_has_values_for_a_start_late_in_a_block(value_of):
+    lines = Lines("\n".join(f"length: {value_of(line)} |" for line in range(3000)))
+    values = parse_fields([LineField("seq_len", r"length: (\d+)")], lines)["seq_len"]
+    late = np.flatnonzero(np.isfinite(values[2900:])) + 2900
+    assert len(late) and values[late].tolist() == list(map(value_of, late))

@@ -52,3 +52,12 @@ def test_each_row_of_a_ragged_dot_meets_one_expert(tmp_path):
     forward = partial(lax.ragged_dot, group_sizes=jnp.array([100, 20, 0, 8, 128], "int32"))
     arrays = jnp.ones((256, 48)), jnp.ones((5, 48, 32))
     assert profiled_step_flops(forward, arrays, tmp_path) == 3 * 2 * 256 * 48 * 32
+
+
+def test_a_band_matrix_is_no_ragged_dot(tmp_path):
+    def forward(weights, x):
+        row, column = jnp.arange(64)[:, None], jnp.arange(64)
+        return jnp.where((column <= row) & (column > row - 8), weights, 0) @ x
+
+    arrays = jnp.ones(64), jnp.ones((64, 32))
+    assert profiled_step_flops(forward, arrays, tmp_path) == 3 * 2 * 64 * 64 * 32

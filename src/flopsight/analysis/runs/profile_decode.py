@@ -71,14 +71,11 @@ def _usual_rows(profile: Profile) -> int:
 
 
 def without_guesses(run: Run) -> Run:
-    """A verdict far below the ceiling names a likely cause. The trace's fixes name the real one."""
+    """The finding `below-ceiling` names a likely cause. The trace's fixes name the real one."""
     roofline = run.roofline
     if roofline is None or roofline.verdict.status != "below-ceiling":
         return run
-    assert roofline.bound and run.mfu and roofline.mfu_ceiling
-    summary = roofline_verdict.ceiling_summary(
-        "decode", roofline.bound, run.mfu, roofline.mfu_ceiling
-    )
-    verdict = Verdict(status="below-ceiling", message=f"{summary} That is far below the ceiling.")
+    message = f"{roofline.verdict.message} That is far below the ceiling."
+    verdict = Verdict(status="below-ceiling", message=message)
     findings = tuple(each for each in roofline.findings if each.code != Code.BELOW_CEILING)
     return replace(run, roofline=replace(roofline, verdict=verdict, findings=findings))

@@ -38,8 +38,10 @@ def miscount() -> str | None:
     except Exception as error:
         return describe_error(error)
     flops = sum(part.flops for part in count.totals if part.stage != "recompute")
-    if (flops, count.tokens, count.may_train_weights) != (derived, tokens, True):
+    if flops != derived:
         return f"a test program has {derived} FLOPs, and was counted as {flops}"
+    if count.tokens != tokens or not count.may_train_weights:
+        return "a test program's tokens or its weights' gradients were not found"
     return None
 
 

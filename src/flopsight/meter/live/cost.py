@@ -226,12 +226,14 @@ class _ObservedCall:
         return self._tokens.rows * (self._tokens.target_width if side else self._tokens.width)
 
     def _mark_towers(self) -> None:
-        """Add the towers that are known by their names, or from the sizes of an earlier call."""
+        """Have the model remember this call's towers, and mark the matmuls of all that it knows."""
         without_tokens = self._model.paths_without_tokens
+        embedding = self._model.token_embedding_path
         for forward, paths in self._places.items():
             if forward.path and (forward.inside_tower or self._attends_to_something_else(forward)):
                 without_tokens.add(forward.path)
-            if paths[-1] in without_tokens or all(map(towers.is_named_as_tower, paths)):
+            is_named = all(towers.is_named_as_tower(path, embedding) for path in paths)
+            if is_named or paths[-1] in without_tokens:
                 forward.inside_tower = True
 
     def _attends_to_something_else(self, forward: ForwardMatmul) -> bool:
@@ -245,7 +247,8 @@ class _ObservedCall:
     def _finds_other_inputs(self) -> bool:
         """Whether this call, or an earlier one like it, had an input that is not along the tokens.
 
-        One batch's length may equal a size of that input by chance, such as its mel bins.
+        One batch's length may equal a size of that input by chance, such as its mel bins. Only the
+        submodules that were given such an input show it then.
         """
         tokens = self._tokens
         widths = (tokens.width, tokens.target_width, tokens.width + tokens.cached)

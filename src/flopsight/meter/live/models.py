@@ -30,6 +30,7 @@ _REQUIRES_GRAD = attrgetter("requires_grad")
 _CACHED_STRUCTURE = (
     "paths",
     "paths_with_dropped_gradient",
+    "token_embedding_path",
     "weight_paths",
     "stacked_shapes",
     "expert_banks",
@@ -162,6 +163,14 @@ class LiveModel:
         """Each submodule's name, by its `id`."""
         module = self.module()
         return {} if module is None else {id(part): path for path, part in module.named_modules()}
+
+    @cached_property
+    def token_embedding_path(self) -> str | None:
+        """That of the embedding with the most rows."""
+        module = self.module()
+        parts = () if module is None else module.named_modules()
+        rows = {path: part.num_embeddings for path, part in parts if isinstance(part, nn.Embedding)}
+        return max(rows, key=rows.__getitem__, default=None)
 
     @cached_property
     def paths_with_dropped_gradient(self) -> set[str]:

@@ -71,6 +71,7 @@ class _Prices:
     latest_rates: Rates = field(default_factory=dict)
     dtypes: DtypeMix = field(default_factory=DtypeMix)
     calls_since_check: int = 0
+    known_tower_paths: int = 0
 
     def is_sure_of(self, sizes: Sizes, nodes: int, nodes_are_known: bool = True) -> bool:
         if self.config_rates is not None and nodes in self.node_counts:
@@ -161,11 +162,11 @@ class Pricer:
         history.outcomes[call.sizes] = history.latest_outcome = call.backward_passes, call.nodes
         prices = history.prices[call.backward_passes]
 
-        towers_before = _paths_without_tokens(call)
         cost = observed_cost(call, tokens, split)
-        if _paths_without_tokens(call) != towers_before:
+        tower_paths = len(call.kind.model.paths_without_tokens) if call.kind.model else 0
+        if tower_paths != prices.known_tower_paths:
             # Earlier calls may have had the tower's work on their tokens, if sizes met by chance.
-            prices.law = ScalingLaw()
+            prices.law, prices.known_tower_paths = ScalingLaw(), tower_paths
         rates, gaps = cost.rates, list(call.observation.gaps)
         gaps += unpriced_kernel_gaps(call.observation)
         if compiled := self.compiled.get((call.kind.model, call.kind.makes_graph)):
@@ -274,10 +275,6 @@ def _lacks_megatrons_attention(model: LiveModel, observation: Observation) -> bo
     if not is_causal_model(model.module()) or any(each.keys for each in observation.forward):
         return False
     return any(path.endswith(".core_attention") for path in model.paths.values())
-
-
-def _paths_without_tokens(call: ModelCall) -> int:
-    return len(call.kind.model.paths_without_tokens) if call.kind.model else 0
 
 
 def _nodes(call: ModelCall) -> int:

@@ -4,17 +4,18 @@ Sizes alone cannot tell: an image may have as many patches as a text has tokens.
 would then be taken out of the tower's work.
 """
 
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.models import is_within
 
 Shape = tuple[int, ...]
 
 _TOWER_WORDS = {"vision", "visual", "image", "video", "audio"}
+_TEXT_WORDS = {"language", "text", "llm", "lm"}
 _PLAIN_VALUES = (type(None), bool, int, float, str)
 
 
@@ -42,6 +43,15 @@ def takes_only_side_inputs(arguments: Sequence[Any], side_shapes: Collection[Sha
     return any(each.is_floating_point() and each.ndim > 1 for each in tensors)
 
 
-def is_named_as_tower(path: str) -> bool:
-    """For a tower that is several submodules, or that compiled code never calls."""
-    return not _TOWER_WORDS.isdisjoint(re.split(r"[._]", path.lower()))
+def is_named_as_tower(path: str, token_embedding_path: str | None) -> bool:
+    """For a tower that is several submodules, or that compiled code never calls.
+
+    A name such as `vision_language_model` is no tower's, nor is one around the tokens' embedding.
+    """
+    names = path.split(".")
+    for depth, name in enumerate(names, 1):
+        words = set(name.lower().split("_"))
+        holds_tokens = is_within(token_embedding_path or "", ".".join(names[:depth]))
+        if words & _TOWER_WORDS and not (words & _TEXT_WORDS or holds_tokens):
+            return True
+    return False

@@ -57,7 +57,8 @@ def _judgement(report: Report) -> tuple[str, Colour]:
 
 def _verdict(report: Report) -> str:
     """If there is nothing to judge, a finding says why."""
-    if report.verdict == NO_MFU:
+    is_idle_server = report.serving and not (_mfu_text(report) or report.verdict.finding_code)
+    if report.verdict == NO_MFU or is_idle_server:
         return ""
     return f"{_judgement(report)[0]}. {report.verdict.message}"
 

@@ -127,7 +127,7 @@ class FormatReader:
     def _parse_step_lines(self, lines: Lines) -> tuple[Rows, Ints]:
         indices = lines.holding(self.format.marker)
         marked = lines.select(indices)
-        rows = parse_fields(self.format.fields, marked) | self.format.parse_together(marked)
+        rows = parse_fields(self.format.fields, marked) | self.format.parse_columns(marked)
         rows = self.format.derive(rows)
         is_step = np.full(len(indices), row_count(rows) > 0)
         for name in self.format.requires:

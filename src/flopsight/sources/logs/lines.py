@@ -58,7 +58,7 @@ class Lines:
         return Lines("\n".join([self.text[start:end] for start, end in spans]))
 
     def text_of(self, first: int, end: int) -> str:
-        """The lines from `first` up to `end`, with the empty lines around them."""
+        """The lines from `first` to the one before `end`, with the empty lines around them."""
         start = self._ends[first - 1] + 1 if first else 0
         stop = max(start, self._starts[end] - 1) if end < len(self) else len(self.text)
         return self.text[start:stop]

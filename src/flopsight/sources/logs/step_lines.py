@@ -53,9 +53,9 @@ NUMBER = r"(\d{1,20}(?:\.\d{0,20})?(?:[eE][+-]?\d{1,2})?)"
 WITH_COMMAS = r"(\d[\d,]{0,20}(?:\.\d{1,9})?)"
 # A progress bar's time so far, for `parse_clock`.
 BAR_CLOCK = r" \[(\d[\d:]{4,10})<"
-# Only the median of these is used, so of many lines the first are enough.
+# Only the median of these is used, so of many lines a sample is enough.
 _SAMPLED_COLUMNS = ("tflops", "mfu", "seq_len", "loss_tokens", "remaining_s")
-_MANY_LINES, _SAMPLE_LINES = 2000, 200
+_MANY_LINES, _SAMPLE_LINES, _LATER_SAMPLE_LINES = 2000, 200, 100
 
 
 def parse_with_commas(texts: Sequence[str]) -> Floats:
@@ -115,7 +115,7 @@ class LogFormat:
     marker: str
     fields: tuple[LineField, ...]
     # Gives further columns, which are faster to read together than as fields.
-    parse_together: Callable[[Lines], Rows] = lambda lines: {}
+    parse_columns: Callable[[Lines], Rows] = lambda lines: {}
     requires: tuple[str, ...]
     describe: Callable[[LogHeader], LoggedSettings]
     # What the job prints when it starts, evaluates, saves or writes a profile.
@@ -146,22 +146,24 @@ class LogFormat:
 
 def parse_fields(fields: Sequence[LineField], lines: Lines) -> Rows:
     """The columns of `lines`. Of two fields with one column, the second fills the first's gaps."""
-    sample, sample_and_last = lines, lines.text
+    sampled = np.arange(len(lines))
     if len(lines) > _MANY_LINES:
-        sample = lines.select(np.arange(_SAMPLE_LINES))
-        sample_and_last = f"{sample.text}\n{lines[-1]}"
+        # The later ones are for a job that starts again among these lines.
+        later = np.linspace(_SAMPLE_LINES, len(lines) - 1, _LATER_SAMPLE_LINES).astype(np.int64)
+        sampled = np.append(sampled[:_SAMPLE_LINES], later)
+    sample = lines.select(sampled)
     rows = Rows()
     for column, pattern, scale, parse in fields:
         regex = re.compile(pattern, re.ASCII)
         is_complete = column in rows and not np.isnan(rows[column]).any()
-        first = None if is_complete else regex.search(sample_and_last)
+        first = None if is_complete else regex.search(sample.text)
         if first is None:
             continue
         values = np.full(len(lines), np.nan)
-        if column in _SAMPLED_COLUMNS:
-            values[: len(sample)] = parse(_search_each(regex, sample))
-        elif len(lines) > _MANY_LINES and _is_in_every_line(first, lines):
+        if len(lines) > _MANY_LINES and _is_in_every_line(first, lines):
             values[:] = parse([first[1]])
+        elif column in _SAMPLED_COLUMNS:
+            values[sampled] = parse(_search_each(regex, sample))
         else:
             # One search of all the text is faster, and serves if each line has one match.
             texts = regex.findall(lines.text)

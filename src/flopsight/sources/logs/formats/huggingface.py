@@ -209,7 +209,7 @@ BAR = replace(
     TOKENS,
     marker="%|",
     fields=(LineField("remaining_s", r"<(\d[\d:]{4,10}),", parse=parse_clock),),
-    parse_together=parse_bar_counters,
+    parse_columns=parse_bar_counters,
     requires=("step", "total", "clock"),
     is_progress_bar=True,
     evaluation_texts=("{'eval_", "***** Running Evaluation", "***** Running Prediction"),

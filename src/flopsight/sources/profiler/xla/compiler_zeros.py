@@ -23,11 +23,18 @@ def ragged_groups(program: HloProgram, dot: Instruction) -> int:
 
 
 def _is_range_of_rows(program: HloProgram, mask: Instruction) -> bool:
-    """Whether it is `start <= index < end`."""
+    """Whether it is `start <= index < end`. A band's bounds are indices too, and a group's not."""
     bounds = list(map(program.origin, mask.operands))
     if mask.opcode != "and" or any(each.opcode != "compare" for each in bounds):
         return False
-    return all("iota" in [program.origin(side).opcode for side in each.operands] for each in bounds)
+    return all(sum(_is_index(program, side) for side in each.operands) == 1 for each in bounds)
+
+
+def _is_index(program: HloProgram, instruction: Instruction) -> bool:
+    source = program.origin(instruction)
+    if source.opcode == "broadcast":
+        source = program.origin(source.operands[0])
+    return source.opcode == "iota"
 
 
 def widened_gradients(program: HloProgram) -> dict[str, int]:

@@ -2,6 +2,9 @@
 
 A gradient costs as much as its forward convolution. The compiler rewrites gradients freely, so
 each is priced by the forward convolution whose arrays are as large as its own.
+
+A tap is one product of a kernel's element and an input's, for one pair of channels. The holes of a
+transposed convolution are the zeros that dilate its input.
 """
 
 from functools import cached_property
@@ -107,7 +110,8 @@ class ProgramConvolutions:
     def flops_range(self, convolution: Convolution) -> tuple[int, int]:
         """The least and the most. They differ if a gradient fits forwards of several costs."""
         if not self._is_gradient(convolution.instruction):
-            return convolution.flops_as_forward(), convolution.flops_as_forward()
+            flops = convolution.flops_as_forward()
+            return flops, flops
         widening = self._widenings.get(convolution.instruction.name, 1)
         arrays = convolution.inputs, convolution.kernel
         sizes = sorted([*map(prod, arrays), prod(convolution.outputs) // widening])
