@@ -399,3 +399,24 @@ def test_a_newer_jax_is_counted_only_if_a_known_program_comes_out_right(monkeypa
     monkeypatch.setattr(Walk, "_softmax", lambda *arguments: None)
     with pytest.raises(flopsight.InputError, match="cannot count the programs of JAX"):
         count(scanned, *inputs)
+
+
+@pytest.mark.parametrize("windows", [(4, 16), (16, 4)])
+def test_branches_that_differ_in_their_masks_alone_give_a_range(windows):
+    def loss(q, choice):
+        def attend(window):
+            options = {"is_causal": True, "local_window_size": (window - 1, 0)}
+            return jax.nn.dot_product_attention(q, q, q, **options)
+
+        return lax.cond(choice, *(partial(attend, window) for window in windows)).sum()
+
+    jaxpr = jax.make_jaxpr(jax.value_and_grad(loss))(array(1, 16, 2, 8), True)
+    totals = count_program(jaxpr).totals
+    # A window of 4 has 1 + 2 + 3 + 13 × 4 pairs, and a causal mask 16 × 17 ÷ 2.
+    assert sum(part.least for part in totals) == 12 * 2 * 8 * 58
+    assert sum(part.most for part in totals) == 12 * 2 * 8 * 136
+
+
+def test_a_transposed_convolution_of_one_pixel_is_counted_by_its_input():
+    forward = partial(lax.conv_transpose, strides=(1, 1), padding="VALID")
+    assert count(forward, array(2, 1, 1, 8), array(4, 4, 8, 3)).model_flops == 2 * 2 * 16 * 8 * 3

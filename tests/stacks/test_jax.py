@@ -71,6 +71,12 @@ def test_recompute_and_repeated_work_are_in_hfu_alone(case, least, most, metered
     assert least <= report.hfu / report.mfu <= most
 
 
+def test_a_backward_pass_repeats_what_its_forward_pass_does(metered):
+    assert (
+        flopsight.report(metered("around_shard_map")[1]).total_model_flops == STEPS * step_flops()
+    )
+
+
 def test_each_call_is_counted_at_its_own_shape(metered):
     report = flopsight.report(metered("two_lengths")[1])
     assert report.total_model_flops == STEPS // 2 * (step_flops() + step_flops(LENGTH // 2))

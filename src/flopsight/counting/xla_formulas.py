@@ -61,9 +61,10 @@ def convolution_taps(
 ) -> int:
     """The products for one pair of channels, from the spatial sizes. Padding counts, as in torch.
 
-    A transposed convolution's input has holes, which taking the smaller side leaves out.
+    A transposed convolution's input has holes, which taking the smaller side leaves out. With no
+    stride it looks like a padded convolution, unless its input is one pixel, as in a generator.
     """
-    positions = map(min, inputs, outputs) if is_transposed else outputs
+    positions = map(min, inputs, outputs) if is_transposed or prod(inputs) == 1 else outputs
     return prod(kernel) * prod(positions)
 
 

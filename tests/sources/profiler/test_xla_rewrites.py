@@ -61,3 +61,13 @@ def test_a_band_matrix_is_no_ragged_dot(tmp_path):
 
     arrays = jnp.ones(64), jnp.ones((64, 32))
     assert profiled_step_flops(forward, arrays, tmp_path) == 3 * 2 * 64 * 64 * 32
+
+
+@pytest.mark.parametrize(("side", "width"), [(4, 4), (7, 7), (6, 1)])
+def test_a_depthwise_kernel_of_one_tap_or_of_the_whole_map(side, width, tmp_path):
+    axes = ("NHWC", "HWIO", "NHWC")
+    options = {"window_strides": (1, 1), "padding": "VALID", "feature_group_count": 8}
+    forward = partial(lax.conv_general_dilated, dimension_numbers=axes, **options)
+    arrays = jnp.ones((ROWS, side, side, 8)), jnp.ones((width, width, 1, 8))
+    forward_flops = 2 * ROWS * (side - width + 1) ** 2 * width**2 * 8
+    assert profiled_step_flops(forward, arrays, tmp_path) == 3 * forward_flops

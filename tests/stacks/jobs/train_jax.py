@@ -218,6 +218,19 @@ def shard_map():
     return train(jax.jit(step), plain_weights(), [batch()] * STEPS)
 
 
+def around_shard_map():
+    """The same, with the gradient taken outside."""
+    specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
+    logits = jax.shard_map(plain_logits, mesh=mesh(), check_vma=False, **specs)
+
+    @jax.jit
+    def step(weights, ids):
+        loss, slopes = jax.value_and_grad(lambda w: cross_entropy(logits(w, ids), ids))(weights)
+        return jax.tree.map(lambda weight, slope: weight - 0.1 * slope, weights, slopes), loss
+
+    return train(step, plain_weights(), [batch()] * STEPS)
+
+
 def pmap():
     weights = jax.tree.map(lambda each: jnp.stack([each] * 4), plain_weights())
     ids = np.asarray(batch()).reshape(4, -1, LENGTH)

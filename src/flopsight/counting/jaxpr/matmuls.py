@@ -5,7 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 from flopsight.core.dtypes import BITS, known_dtype
 from flopsight.counting.jaxpr.values import Scores, dtype_of, shape_of
-from flopsight.counting.xla_formulas import Shape, convolution_taps, dot_flops, gradient_taps
+from flopsight.counting.xla_formulas import (
+    EVERY_PAIR,
+    Shape,
+    Share,
+    convolution_taps,
+    dot_flops,
+    gradient_taps,
+)
 
 # `lookup` is a product with a one-hot matrix, which only picks rows.
 Purpose = Literal["forward", "input_grad", "weight_grad", "recompute", "after_backward", "lookup"]
@@ -31,6 +38,19 @@ class Matmul(NamedTuple):
     repeated_flops: int
     signature: tuple[Shape, ...]
     scores: Scores | None
+
+    @property
+    def share(self) -> Share | None:
+        """That of the pairs that its mask allows, if it is attention's in the forward pass."""
+        return self.scores.share if self.scores else None
+
+    @property
+    def least_masked_flops(self) -> float:
+        return self.least_flops * (self.share or EVERY_PAIR).least
+
+    @property
+    def most_masked_flops(self) -> float:
+        return self.most_flops * (self.share or EVERY_PAIR).most
 
 
 def flops_of(equation: Any, purpose: Purpose) -> int:

@@ -92,18 +92,18 @@ def _gradient_shares(matmuls: Sequence[Matmul]) -> dict[tuple[Shape, ...], Share
 
     Gradients of one signature cost the same, so their mean share prices them all exactly.
     """
-    by_signature: dict[tuple[Shape, ...], list[tuple[int, Share | None]]] = defaultdict(list)
+    by_signature: dict[tuple[Shape, ...], list[Matmul]] = defaultdict(list)
     for matmul in matmuls:
         if matmul.purpose == "forward":
-            share = matmul.scores.share if matmul.scores else None
-            by_signature[matmul.signature].append((matmul.least_flops + matmul.most_flops, share))
+            by_signature[matmul.signature].append(matmul)
     shares = {}
     for signature, alike in by_signature.items():
-        total = sum(flops for flops, _ in alike)
-        if total and any(share for _, share in alike):
-            least = sum(flops * (share or EVERY_PAIR).least for flops, share in alike)
-            most = sum(flops * (share or EVERY_PAIR).most for flops, share in alike)
-            shares[signature] = Share(least / total, most / total)
+        most = sum(each.most_flops for each in alike)
+        least = sum(each.least_flops for each in alike)
+        if (least or most) and any(each.share for each in alike):
+            least_share = sum(each.least_masked_flops for each in alike) / least if least else 0
+            most_share = sum(each.most_masked_flops for each in alike) / most if most else 1
+            shares[signature] = Share(least_share, most_share)
     return shares
 
 
@@ -114,7 +114,7 @@ def _parts(matmuls: Sequence[Matmul], shares: dict[tuple[Shape, ...], Share]) ->
             continue
         found = shares.get(matmul.signature)
         if matmul.purpose == "forward":
-            found = matmul.scores.share if matmul.scores else None
+            found = matmul.share
         group, share = ("attention_core", found) if found else ("other", EVERY_PAIR)
         total = totals[
             module_path(matmul.scope, ".") or "matmuls", group, matmul.purpose, matmul.dtype

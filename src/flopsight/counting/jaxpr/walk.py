@@ -56,6 +56,8 @@ class Walk:
     gaps: list[str] = field(default_factory=list)
     # As an ensemble's or the experts' are. Their gradients look like attention's.
     has_batched_weights: bool = False
+    # For each mesh, the axes along which a forward pass's `shard_map` splits its work.
+    _forward_splits: dict[Any, set[str]] = field(default_factory=dict)
     _shares: dict[Formula, Share] = field(default_factory=dict)
 
     def program(self, jaxpr: Any, inputs: Sequence[Value]) -> None:
@@ -258,8 +260,8 @@ class Walk:
             results.append(self._jaxpr(branch, operands, place))
             found.append(self.matmuls[first:])
             del self.matmuls[first:]
-        cheapest = min(found, key=lambda each: sum(matmul.least_flops for matmul in each))
-        costliest = max(found, key=lambda each: sum(matmul.most_flops for matmul in each))
+        cheapest = min(found, key=lambda each: sum(matmul.least_masked_flops for matmul in each))
+        costliest = max(found, key=lambda each: sum(matmul.most_masked_flops for matmul in each))
         if cheapest is costliest:
             self.matmuls += costliest
         else:
@@ -272,6 +274,12 @@ class Walk:
         sizes = dict(params["mesh"].shape)
         manual = params.get("newly_manual_axes") or params.get("manual_axes") or sizes
         split = {axis for spec in params["in_specs"] for axis in _axes_of(spec)}
+        of_forward = self._forward_splits.setdefault(params["mesh"], set())
+        if "transpose(" not in place.scope:
+            of_forward |= split
+        elif of_forward:
+            # What a backward pass keeps of the forward one is given as split along every axis.
+            split &= of_forward
         inside = place._replace(
             axes=tuple((dict(place.axes) | {axis: sizes[axis] for axis in manual}).items()),
             split_axes=place.split_axes | split,

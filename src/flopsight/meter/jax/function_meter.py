@@ -77,7 +77,10 @@ class FunctionMeter(JaxMeter):
             self.add_call(trace.name, trace.work)
             self.add_tokens(trace.work, checked_amount(tokens, "tokens"))
         except Exception as error:
-            action = "Give the meter the jitted function before its first call, and each batch."
+            action = (
+                "Give the meter the jitted function before its first call, and each batch. For a "
+                "step that is compiled ahead of time, use `flopsight run`."
+            )
             self._faults.warn(Code.WORK_UNREAD, "A step's work is not counted", error, action)
         self._has_call = True
 

@@ -1,10 +1,19 @@
 """Zeros that the compiler puts into a matmul's arrays, which are no work of the model's."""
 
+from typing import NamedTuple
+
 from flopsight.sources.profiler.xla.hlo import HloProgram, Instruction
 
 
-def ragged_groups(program: HloProgram, dot: Instruction) -> int:
-    """The number of groups of the `ragged_dot` that a dense dot stands for, or else 1.
+class RaggedGroups(NamedTuple):
+    """How many times a dot's work is the model's: at least, and at most."""
+
+    least: int = 1
+    most: int = 1
+
+
+def ragged_groups(program: HloProgram, dot: Instruction) -> RaggedGroups:
+    """The groups of the `ragged_dot` that a dense dot stands for, if it does.
 
     Such a dot has a copy of all the rows for each group, with zeros outside the group's range.
     """
@@ -13,13 +22,15 @@ def ragged_groups(program: HloProgram, dot: Instruction) -> int:
         if select.opcode != "select":
             continue
         mask, *choices = map(program.origin, select.operands)
-        if not _is_range_of_rows(program, mask):
+        if any(each.opcode != "broadcast" for each in choices):
             continue
-        if all(each.opcode == "broadcast" for each in choices):
-            rows = max(each.operands[0].result.size for each in choices)
-            if rows > 1:
-                return select.result.size // rows
-    return 1
+        rows = max(each.operands[0].result.size for each in choices)
+        copies = max(1, select.result.size // rows) if rows > 1 else 1
+        if _is_range_of_rows(program, mask):
+            return RaggedGroups(copies, copies)
+        if mask.opcode == "get-tuple-element":
+            return RaggedGroups(1, copies)  # It was made outside the loop, and cannot be seen.
+    return RaggedGroups()
 
 
 def _is_range_of_rows(program: HloProgram, mask: Instruction) -> bool:
@@ -38,7 +49,7 @@ def _is_index(program: HloProgram, instruction: Instruction) -> bool:
 
 
 def widened_gradients(program: HloProgram) -> dict[str, int]:
-    """By its name, how many times a convolution's result is larger than the gradient in it.
+    """By its name, how many times a matmul's result is larger than the gradient in it.
 
     The weights' gradient of a depthwise convolution is made for every pair of channels. All but the
     diagonal is then set to zero, and summed away.
@@ -50,6 +61,6 @@ def widened_gradients(program: HloProgram) -> dict[str, int]:
         select = program.origin(total.operands[0])
         if select.opcode == "select":
             made = program.origin(select.operands[1])
-            if made.opcode == "convolution":
+            if made.opcode in ("convolution", "dot"):
                 factors[made.name] = max(1, made.result.size // total.result.size)
     return factors

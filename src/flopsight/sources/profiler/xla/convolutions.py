@@ -24,6 +24,24 @@ def is_convolution(instruction: Instruction) -> bool:
     return instruction.opcode == "convolution" or instruction.target.startswith("__cudnn$conv")
 
 
+def products_of_rewritten_convolution(program: HloProgram, instruction: Instruction) -> int:
+    """A depthwise convolution of one tap becomes a product, and one of one output a sum of them.
+
+    The compiler gives that sum and its product no scope. Anything else has 0 such products.
+    """
+    if instruction.opcode == "reduce" and not instruction.scope and instruction.operands:
+        product = program.origin(instruction.operands[0])
+        is_rewritten = not product.scope and program.is_from_jax
+    else:
+        product, is_rewritten = instruction, instruction.scope.endswith("conv_general_dilated")
+    if product.opcode != "multiply" or not is_rewritten:
+        return 0
+    for factor in map(program.origin, product.operands):
+        if factor.opcode == "broadcast" and factor.operands[0].result.size == 1:
+            return 0
+    return product.result.size
+
+
 class Convolution(NamedTuple):
     """An instruction with its three arrays, in the roles that its axes are numbered for."""
 
@@ -112,7 +130,7 @@ class ProgramConvolutions:
         if not self._is_gradient(convolution.instruction):
             flops = convolution.flops_as_forward()
             return flops, flops
-        widening = self._widenings.get(convolution.instruction.name, 1)
+        widening = self.widenings.get(convolution.instruction.name, 1)
         arrays = convolution.inputs, convolution.kernel
         sizes = sorted([*map(prod, arrays), prod(convolution.outputs) // widening])
         own = convolution.flops_as_gradient() // widening
@@ -128,7 +146,7 @@ class ProgramConvolutions:
         return "transpose(" in instruction.scope if instruction.scope else self._has_gradients
 
     @cached_property
-    def _widenings(self) -> dict[str, int]:
+    def widenings(self) -> dict[str, int]:
         return widened_gradients(self._program)
 
     @cached_property

@@ -69,6 +69,10 @@ class HloProgram:
         self.by_name = {each.name: each for body in self._computations.values() for each in body}
         self._root_ids = {each.id: each.root_id for each in module.computations}
 
+    @cached_property
+    def is_from_jax(self) -> bool:
+        return any(each.scope.startswith("jit(") for each in self.by_name.values())
+
     def origin(self, instruction: Instruction) -> Instruction:
         """What made an array's elements, behind any fusions and rearrangements."""
         for _ in range(_LONGEST_CHAIN):

@@ -20,6 +20,7 @@ from flopsight.sources.profiler.xla.convolutions import (
     Convolution,
     ProgramConvolutions,
     is_convolution,
+    products_of_rewritten_convolution,
 )
 from flopsight.sources.profiler.xla.hlo import HloProgram, Instruction
 from flopsight.sources.profiler.xla.messages import text
@@ -55,6 +56,8 @@ class ProgramArithmetic:
         """None if it is no matmul, or one that is not known. Damaged shapes raise."""
         if is_convolution(instruction):
             return self._convolution(Convolution.of(instruction))
+        if products := products_of_rewritten_convolution(self._program, instruction):
+            return Arithmetic(2 * products)
         if axes := _right_operands_axes(instruction):
             return self._dot(instruction, *axes)
         if instruction.opcode != "custom-call":
@@ -71,7 +74,9 @@ class ProgramArithmetic:
         lhs, rhs = (operand.result.shape for operand in instruction.operands[:2])
         flops = dot_flops(lhs, rhs, (*contracted, *batch))
         shapes = (instruction.result.shape, lhs, rhs) if len(batch) else ()
-        return Arithmetic(flops // ragged_groups(self._program, instruction), shapes=shapes)
+        flops //= self._convolutions.widenings.get(instruction.name, 1)
+        groups = ragged_groups(self._program, instruction)
+        return Arithmetic(flops // groups.least, shapes=shapes, least_flops=flops // groups.most)
 
     def _convolution(self, convolution: Convolution) -> Arithmetic:
         if convolution.is_dot:

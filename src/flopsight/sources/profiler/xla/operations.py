@@ -28,6 +28,7 @@ _MOVES = frozenset(
     """fusion parameter constant tuple get-tuple-element bitcast reshape transpose copy slice pad
     concatenate dynamic-slice dynamic-update-slice gather scatter broadcast""".split()
 )
+_SORTING_CALL = re.compile(r"TopK|RadixSort")
 _MULTIPLIES = ("dot", "convolution", "ragged-dot", "scaled-dot")
 _UNREADABLE = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError)
 # An operation is named by its primitive and the two modules around that.
@@ -123,6 +124,8 @@ def _plain_class(inside: Sequence[Instruction]) -> str:
         return kinds[0]
     if any(opcode in _MULTIPLIES for opcode in opcodes):
         return MATMUL
+    if any(_SORTING_CALL.search(each.target) for each in inside):
+        return "routing"
     if "custom-call" in opcodes:
         return UNKNOWN
     if "sort" in opcodes:
