@@ -40,3 +40,4 @@ def test_two_figures_that_the_counters_contradict_are_one_finding(tmp_path, cli)
     report = cli("report", counters(tmp_path / "a.prom", 0.12), speed)
     (message,) = [f["message"] for f in report["findings"] if f["code"] == "counter-mismatch"]
     assert "counted MFU is 40.0% and the claimed MFU is 50.0%" in message
+    assert not {"below-expected", "above-expected"} & set(report["codes"])

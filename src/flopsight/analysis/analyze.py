@@ -11,14 +11,13 @@ from flopsight.analysis.run import Run
 from flopsight.analysis.verdict import judge
 from flopsight.core.errors import InputError
 from flopsight.core.finding import by_severity
-from flopsight.core.finding_codes import Code
+from flopsight.core.finding_codes import CONTRADICTIONS, Code
 from flopsight.reports.report import Report, Verdict
 
 if TYPE_CHECKING:
     from flopsight.analysis.attached_evidence import AttachedEvidence
 
 _SECONDS_PER_DAY = 86400
-_CONTRADICTIONS = (Code.KERNELS_ABOVE_PEAK, Code.COUNTER_MISMATCH)
 _ADVICE_FOR_A_MEASURED_SPEED = (
     Code.ABOVE_EXPECTED,
     Code.BELOW_EXPECTED,
@@ -52,11 +51,12 @@ def analyze(run: Run) -> Report:
         report = _attach_evidence(report, run, run.evidence, planned)
         report = attach_verdict_by_bounds(report, run)
     findings = list(report.findings)
-    doubt = next((each for each in findings if each.code in _CONTRADICTIONS), None)
-    if doubt and report.mfu and report.verdict.status != "above-peak":
+    doubt = next((each for each in findings if each.code in CONTRADICTIONS), None)
+    is_contradicted = doubt and report.mfu and report.verdict.status != "above-peak"
+    if doubt and is_contradicted:
         message = f"Other evidence contradicts this figure, as {doubt.code} says."
         report = replace(report, verdict=Verdict(status="not-judged", message=message))
-    if run.target_mfu:
+    if run.target_mfu or is_contradicted:
         # A target has no timer to doubt and no job to profile. The verdict says where it lies.
         findings = [each for each in findings if each.code not in _ADVICE_FOR_A_MEASURED_SPEED]
     return replace(report, findings=by_severity(findings))

@@ -760,3 +760,5 @@ REASONS_FOR_NO_MFU = frozenset(
         Code.NO_WORK,
     )
 )
+# These show by other evidence that the MFU is wrong.
+CONTRADICTIONS = (Code.KERNELS_ABOVE_PEAK, Code.COUNTER_MISMATCH)

@@ -103,7 +103,7 @@ def test_labelled_jobs_are_named_and_their_mean_is_no_headline(option, cli, dump
     path = dump([15] * 10 + [55] * 10, label=lambda gpu, poll: f',hpc_job="{7 + poll // 10}"')
     result = cli("report", path, option)
     assert (result["ofu"], result["counters"]["ofu"]) == (None, approx(0.35))
-    assert "7 at an OFU of 15.0%, 8 at an OFU of 55.0%" in said(result, "several-jobs")
+    assert "job 7 at an OFU of 15.0%, job 8 at an OFU of 55.0%" in said(result, "several-jobs")
     assert cli("report", path, "--job-name 8")["ofu"] == approx(0.55)
 
 
@@ -123,3 +123,11 @@ def test_minor_unlabelled_work_is_not_the_labelled_jobs(cli, dump):
     result = cli("report", dump([50] * 20 + [9], [8] * 21, label=label))
     assert (result["ofu"], result["num_devices"]) == (approx(0.5), 1)
     assert "several-jobs" not in result["codes"]
+
+
+@pytest.mark.parametrize(("labelled", "severity"), [(2, "info"), (4, "warning")])
+def test_idle_gpus_that_the_job_holds_are_a_warning(labelled, severity, cli, dump):
+    gpus = [[60] * 5] * 2 + [[0] * 5] * 2
+    path = dump(*gpus, label=lambda gpu, poll: ',hpc_job="7"' if gpu < labelled else "")
+    findings = cli("report", path)["findings"]
+    assert [f["severity"] for f in findings if f["code"] == "idle-left-out"] == [severity]

@@ -8,7 +8,17 @@ import pytest
 import tqdm.std
 from pytest import approx
 from support import tiny
-from support.fake_logs import BATCH, JOB, TOKENS, megatron, megatron_header, mfu, printed, save
+from support.fake_logs import (
+    BATCH,
+    JOB,
+    TOKENS,
+    bar_frame,
+    megatron,
+    megatron_header,
+    mfu,
+    printed,
+    save,
+)
 
 SIZED = f"{JOB} --global-batch {BATCH}"
 
@@ -242,3 +252,21 @@ def test_the_real_trainer_with_evaluations(console, monkeypatch, cli, tmp_path):
     assert (report["step_time_s"], report["global_batch"], report["total_steps"]) == (2, 3, 40)
     # Two evaluations of 15 batches lie between its steps.
     assert report["wall_time_s"] == 80 + 2 * 30
+
+
+@pytest.mark.parametrize(
+    ("step_s", "every", "evaluation_s"), [(2, 5, 0.8), (2, 10, 1), (0.5, 10, 0.8), (0.3, 25, 1.1)]
+)
+def test_evaluations_too_short_for_the_bars_clock(
+    step_s, every, evaluation_s, console, cli, tmp_path
+):
+    job = console()
+    job.train(1000, step_s, evaluate=(every, 4, evaluation_s))
+    (path := tmp_path / "train.log").write_text(job.both.getvalue())
+    assert cli("report", path, SIZED)["step_time_s"] == approx(step_s, rel=0.02)
+
+
+def test_two_bars_that_are_drawn_at_once_are_refused(cli, tmp_path):
+    frames = [bar_frame(n, 2, 2 * n) + bar_frame(n - 3, 2, 2 * (n - 3)) for n in range(3, 200)]
+    (path := tmp_path / "train.log").write_text("".join(frames))
+    assert "drawn at once" in cli.error("report", path, SIZED)

@@ -104,7 +104,7 @@ def _activity_findings(uses: Sequence[GpuUsage], may_decode: bool) -> Iterator[F
     for use in uses:
         by_job[use.job].append(use)
     for job, job_uses in by_job.items():
-        prefix = f"{shorten_middle(job[0], 80)}: " if job and len(by_job) > 1 else ""
+        prefix = f"Job {shorten_middle(job[0], 80)}: " if job and len(by_job) > 1 else ""
         for finding in diagnosis.activity_findings(job_uses, may_decode):
             yield replace(finding, message=prefix + finding.message)
 

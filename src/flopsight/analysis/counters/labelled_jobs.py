@@ -38,7 +38,7 @@ def are_far_apart(job_ofus: Mapping[str, float | None]) -> bool:
 def _listed(job_ofus: Mapping[str, float | None]) -> str:
     """The first few jobs, by names that can be given to --job-name."""
     phrases = [
-        shorten_middle(name, _LONGEST_NAME)
+        (f"job {name}" if name.isdigit() else shorten_middle(name, _LONGEST_NAME))
         + ("" if figure is None else f" at an OFU of {percent(figure)}")
         for name, figure in list(job_ofus.items())[:_MOST_LISTED]
     ]

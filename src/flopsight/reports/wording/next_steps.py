@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from flopsight.core.finding import Finding
-from flopsight.core.finding_codes import REASONS_FOR_NO_MFU, Code
+from flopsight.core.finding_codes import CONTRADICTIONS, REASONS_FOR_NO_MFU, Code
 from flopsight.core.quantities import percent
 from flopsight.reports.document import Paragraph, Priority, Section, TextOnly
 from flopsight.reports.report import Report
@@ -49,8 +49,10 @@ def ordered_findings(report: Report, verbose: bool) -> OrderedFindings:
 
 
 def _spoils_the_figure(finding: Finding, report: Report) -> bool:
+    if finding.severity == "error" or finding.code in CONTRADICTIONS:
+        return True
     has_figure = report.mfu is not None or report.ofu is not None
-    return finding.severity == "error" or (not has_figure and finding.code in REASONS_FOR_NO_MFU)
+    return not has_figure and finding.code in REASONS_FOR_NO_MFU
 
 
 def urgent_sections(report: Report, urgent: Sequence[Finding]) -> Iterator[Section]:

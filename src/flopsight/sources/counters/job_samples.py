@@ -195,8 +195,13 @@ def _idle_left_out(uses: Sequence[UseSamples], kept: Flags) -> list[Finding]:
         parts.append(plural(len(idle_gpus), "idle GPU"))
     if not parts:
         return []
+    labels = {use.job for use in of_job_gpus if use.job}
+    is_allocated = any(use.gpu in idle_gpus and use.job in labels for use in uses)
+    if is_allocated:
+        parts[-1] += " with the job's own label"
     return [
-        Code.IDLE_LEFT_OUT.info(
+        Code.IDLE_LEFT_OUT.finding(
+            severity="warning" if is_allocated else "info",
             message="The counters' figures cover only the job, and leave out "
             f"{', and '.join(parts)}.",
             action="If the GPUs were allocated to the job all that time, find out why they did no "

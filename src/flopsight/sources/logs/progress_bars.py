@@ -35,6 +35,9 @@ from flopsight.sources.logs.step_lines import (
 # Only so many of the latest bars can still be drawn on.
 _OPEN_BARS = 4
 _FIRST_FRAMES = 200
+_SHORT_BAR_FRAMES = 200
+# Bars that take turns more often than this are being drawn at once.
+_MOST_TURNS = 3
 # A bar's clock has whole seconds, so two clocks may differ by this much for the same moment.
 _CLOCK_ERROR_S = 2
 # A product of two of the summary's figures, which have four digits, may be this far off.
@@ -78,6 +81,8 @@ class _Bar:
         self._source = source
         self._steps: StartSplitter | None = _splitter(source)
         self._last_step_clock = -1.0
+        self._has_fast_steps = False
+        self.frame_count = 0
 
     def continues_with(self, frames: Rows, after_s: float) -> bool:
         """Whether these frames may be its next, if at least `after_s` have passed."""
@@ -87,6 +92,7 @@ class _Bar:
     def add(self, frames: Rows) -> None:
         """Keeps a step's first frame. Of fast steps, it keeps the first in each second."""
         step, clock, marks = frames["step"], frames["clock"], frames["mark"]
+        self.frame_count += len(step)
         is_new = np.diff(step, prepend=self.step) > 0
         self.was_redrawn |= bool((~is_new & (step > 0) & (step < self.total)).any())
         kept = np.flatnonzero(is_new)
@@ -94,11 +100,15 @@ class _Bar:
         if len(kept):
             is_new_second = np.diff(clock[kept], prepend=self._last_step_clock) > 0
             self._last_step_clock = float(clock[kept[-1]])
+            self._has_fast_steps |= not is_new_second.all()
             kept = kept[is_new_second | (step[kept] == self.total)]
         # A frame that is kept takes the marks of those that were dropped before it.
         marks = np.append(marks, 0)
         marks[0] = max(marks[0], self.pending_mark)
         marks = np.maximum.reduceat(marks, np.append(0, kept + 1))
+        if self._has_fast_steps:
+            # The frame after a pause comes late in its second, so the next one shows the rest.
+            marks[1:] = np.maximum(marks[1:], marks[:-1])
         self.pending_mark = float(marks[-1])
         if len(kept) and self._steps:
             self.first_step = self.first_step or float(step[kept[0]])
@@ -155,6 +165,7 @@ class BarSplitter:
         # The bars that are not inside another, as far as is known.
         self._bars: list[_Bar] = []
         self._earlier_jobs_bars = 0
+        self._turns = 0
         # Those that came before the job's first bar, as when its `.out` is before its `.err`.
         self._early_metrics_lines: dict[str, str] = {}
 
@@ -181,6 +192,9 @@ class BarSplitter:
         bar.was_interrupted |= not bar.is_finished
 
     def add(self, rows: Rows) -> None:
+        self._turns += _count_turns(rows)
+        if self._turns > _MOST_TURNS:
+            return  # `finish` refuses it, unless the log is of another format.
         # The first frames may show which bar the others lie inside.
         self._add(select_rows(rows, slice(_FIRST_FRAMES)))
         if row_count(rows) > _FIRST_FRAMES:
@@ -208,7 +222,11 @@ class BarSplitter:
                     bar.was_interrupted = True
                 return bar
             inner_s = max(inner_s, bar.clock - bar.first_clock)
-        if len(self._bars) >= _OPEN_BARS:
+        # Short bars wait, so that a log with too many is refused before they are summed.
+        if (
+            len(self._bars) >= _OPEN_BARS
+            and self._bars[-_OPEN_BARS].frame_count > _SHORT_BAR_FRAMES
+        ):
             self._bars[-_OPEN_BARS].close()
         self._bars.append(_Bar(frames, self.settings, self._source))
         self._bars[-1].early_metrics_lines = self._early_metrics_lines
@@ -216,6 +234,11 @@ class BarSplitter:
 
     def finish(self, framework: str) -> TrainingLog | None:
         """The log of the training bars, if there are any."""
+        if self._turns > _MOST_TURNS:
+            raise InputError(
+                f"{self._source} has several progress bars of one length that are drawn at once, "
+                "as by two jobs or ranks. Give the output of one of them."
+            )
         refuse_too_many_starts(len(self._bars), self._source)
         for bar in self._bars:
             bar.close()
@@ -272,6 +295,13 @@ def _first_frames(rows: Rows) -> Ints:
     is_break = np.diff(rows["total"]) != 0
     is_break |= (np.diff(rows["step"]) < 0) | (np.diff(rows["clock"]) < 0)
     return np.append(0, np.flatnonzero(is_break) + 1)
+
+
+def _count_turns(rows: Rows) -> int:
+    """How often a frame of an earlier step lies between two that follow each other."""
+    step, clock, total = rows["step"], rows["clock"], rows["total"]
+    is_turn = (step[1:-1] < step[:-2]) & (step[2:] > step[:-2]) & (clock[2:] > clock[:-2])
+    return int((is_turn & (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])).sum())
 
 
 def _without_inner_bars(rows: Rows, outer_total: float) -> Rows:

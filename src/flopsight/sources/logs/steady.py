@@ -128,6 +128,10 @@ class StartSummarizer:
         if self._is_first_chunk:
             is_warm_up[: pace.warm_up_length(known=is_warm_up | ~is_timed)] = True
         is_paused = candidates & (kinds > 0) & (pace.off_by(_PAUSE_DEVIATION) > 0)
+        if resolution_s:
+            is_paused |= _paused_on_average(
+                intervals, kinds, candidates & ~(is_warm_up | is_paused)
+            )
         candidates_left = candidates & ~(is_warm_up | is_paused)
         # A log of rates alone has no true seconds yet.
         is_stalled = pace.stalls(candidates_left, LEAST_STALL_S if self._columns.timed else 0)
@@ -194,6 +198,23 @@ class StartSummarizer:
                 if name == "tflops_s":
                     medians["least"].append(float(np.quantile(values, 0.05)))
                     medians["most"].append(float(np.quantile(values, 0.95)))
+
+
+def _paused_on_average(intervals: LineIntervals, kinds: Ints, candidates: Flags) -> Flags:
+    """The lines after a kind of pause that is too short for a coarse clock to show in any one."""
+
+    def pace(chosen: Flags) -> float:
+        return float(intervals.seconds[chosen].sum() / intervals.amount[chosen].sum())
+
+    is_plain = candidates & (kinds == 0)
+    is_paused = np.zeros(len(kinds), bool)
+    if not is_plain.any():
+        return is_paused
+    for kind in np.unique(kinds[candidates & ~is_plain]):
+        is_of_kind = candidates & (kinds == kind)
+        if pace(is_of_kind) > (1 + _PAUSE_DEVIATION) * pace(is_plain):
+            is_paused |= is_of_kind
+    return is_paused
 
 
 def _time_scale(intervals: LineIntervals, chosen: Flags, resolution_s: float) -> float:
