@@ -70,14 +70,14 @@ def _busy_mean(use: GpuUsage, name: str) -> float:
 def mismatch_findings(figures: Mapping[str, float], busy_ofu: float) -> Iterator[Finding]:
     """A warning if any MFU, each by its name, is more than the tensor cores can have done."""
     too_high = [
-        f"the {name} is {percent(figure)}"
+        f"{name} is {percent(figure)}"
         for name, figure in figures.items()
         if is_far_above(figure, busy_ofu)
     ]
     if too_high:
-        listed = " and ".join(too_high)
+        listed = " and the ".join(too_high)
         yield Code.COUNTER_MISMATCH.warning(
-            message=f"T{listed[1:]}, but the counters give an OFU of "
+            message=f"The {listed}, but the counters give an OFU of "
             f"{percent(busy_ofu)} while the GPUs are busy. The tensor cores cannot have done that "
             "much, so the formula probably counts work that the model does not do, as for experts, "
             "latent projections or state-space layers. Or FP8 work is divided by the 16-bit peak.",
