@@ -56,7 +56,9 @@ def widened_gradients(program: HloProgram) -> dict[str, int]:
     """
     factors = {}
     for total in program.by_name.values():
-        if total.opcode != "reduce-window" or not total.result.size:
+        # The model's own sums of masked products, such as attention's, have other scopes.
+        is_of_convolution = total.scope.endswith("conv_general_dilated")
+        if total.opcode != "reduce-window" or not (is_of_convolution and total.result.size):
             continue
         select = program.origin(total.operands[0])
         if select.opcode == "select":
