@@ -6,7 +6,7 @@ from flopsight.sources.profiler.xla.hlo import HloProgram, Instruction
 
 
 class RaggedGroups(NamedTuple):
-    """How many times a dot's work is the model's: at least, and at most."""
+    """The fewest and the most groups that a dense dot may stand for. Each repeats the work."""
 
     least: int = 1
     most: int = 1

@@ -14,7 +14,7 @@ _DTYPES = {2: "int8", 10: "fp16", 11: "fp32", 12: "fp64", 16: "bf16", 32: "fp4"}
 _DTYPES |= dict.fromkeys((19, 20, 23, 24, 25, 28, 29), "fp8")
 _ELEMENT_BYTES = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 16: 2}
 # These give their operand's elements in another order, shape or type.
-_REARRANGEMENTS = ("bitcast", "reshape", "transpose", "copy", "convert")
+REARRANGEMENTS = ("bitcast", "reshape", "transpose", "copy", "convert")
 _LONGEST_CHAIN = 64
 _MOST_AXES = 32
 _DEEPEST_CALL = 16
@@ -78,7 +78,7 @@ class HloProgram:
         for _ in range(_LONGEST_CHAIN):
             if instruction.name in self._same_array:
                 instruction = self._same_array[instruction.name]
-            elif instruction.opcode in _REARRANGEMENTS and instruction.operands:
+            elif instruction.opcode in REARRANGEMENTS and instruction.operands:
                 instruction = instruction.operands[0]
             else:
                 break

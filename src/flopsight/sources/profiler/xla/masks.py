@@ -16,9 +16,15 @@ from flopsight.counting.xla_formulas import (
     causal_share,
     sorted_sizes,
 )
-from flopsight.sources.profiler.xla.hlo import INDEX_TYPES, PRED, HloProgram, Instruction
+from flopsight.sources.profiler.xla.hlo import (
+    INDEX_TYPES,
+    PRED,
+    REARRANGEMENTS,
+    HloProgram,
+    Instruction,
+)
 
-_MOVES = ("broadcast", "bitcast", "reshape", "transpose", "copy", "convert")
+_MOVES = ("broadcast", *REARRANGEMENTS)
 _LOGIC = ("compare", "and", "or", "not", "constant")
 
 
