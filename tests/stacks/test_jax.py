@@ -47,7 +47,9 @@ def test_the_count_is_the_derived_one(case, metered):
     assert report.mfu and not report.mfu_range
 
 
-@pytest.mark.parametrize("case", ["linen", "nnx", "equinox", "ahead_of_time", "pmap"])
+@pytest.mark.parametrize(
+    "case", ["linen", "linen_data_parallel", "nnx", "equinox", "ahead_of_time", "pmap"]
+)
 def test_the_profile_counts_what_the_jaxpr_does(case, metered):
     (profile,) = metered(case, "--profile", "3")[1].rglob("*.xplane.pb")
     report = flopsight.report(profile, peak_tflops=1)

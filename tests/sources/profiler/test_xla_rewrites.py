@@ -71,3 +71,17 @@ def test_a_depthwise_kernel_of_one_tap_or_of_the_whole_map(side, width, tmp_path
     arrays = jnp.ones((ROWS, side, side, 8)), jnp.ones((width, width, 1, 8))
     forward_flops = 2 * ROWS * (side - width + 1) ** 2 * width**2 * 8
     assert profiled_step_flops(forward, arrays, tmp_path) == 3 * forward_flops
+
+
+def test_groups_that_are_found_outside_a_loop_give_a_range(tmp_path):
+    @jax.jit
+    def forward(x, experts, sizes):
+        return lax.scan(lambda x, _: (lax.ragged_dot(x, experts, sizes), None), x, length=3)[0]
+
+    arrays = jnp.ones((32, 8)), jnp.ones((4, 8, 8)), jnp.array([8, 4, 0, 20], "int32")
+    jax.block_until_ready(forward(*arrays))
+    with jax.profiler.trace(tmp_path):
+        jax.block_until_ready(forward(*arrays))
+    report = flopsight.report(tmp_path, peak_tflops=1, window="all")
+    flops = [share * report.window_s * 1e12 for share in report.mfu_range]
+    assert flops == pytest.approx([3 * 2 * 32 * 8 * 8, 4 * 3 * 2 * 32 * 8 * 8])

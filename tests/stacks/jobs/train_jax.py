@@ -40,7 +40,7 @@ def cross_entropy(logits, ids):
     return optax.softmax_cross_entropy_with_integer_labels(logits, ids).mean()
 
 
-def linen():
+def linen(model_axis="model"):
     """Scan, remat, Flax's own mask, and weights that tensor parallelism divides."""
     import flax.linen as nn
 
@@ -59,10 +59,12 @@ def linen():
             return nn.Dense(VOCAB)(blocks(nn.Embed(VOCAB, WIDTH)(ids), None)[0])
 
     def place(weight):
-        spec = P(*["model" if size == 4 * WIDTH else None for size in weight.shape])
+        spec = P(*[model_axis if size == 4 * WIDTH else None for size in weight.shape])
         return jax.device_put(weight, NamedSharding(mesh(), spec))
 
-    model, ids = Decoder(), jax.device_put(batch(), NamedSharding(mesh(), P("data")))
+    model, ids = Decoder(), batch()
+    if model_axis:
+        ids = jax.device_put(ids, NamedSharding(mesh(), P("data")))
     weights = jax.tree.map(place, jax.jit(model.init)(jax.random.key(0), ids))
     state = optimizer.init(weights)
 
@@ -77,6 +79,11 @@ def linen():
     for _ in range(STEPS):
         weights, state, loss = step(weights, state, ids)
     return loss
+
+
+def linen_data_parallel():
+    """No device repeats another's work, so a profile shows just the model's."""
+    return linen(model_axis=None)
 
 
 def nnx():
