@@ -21,6 +21,7 @@ from support.fake_logs import (
 )
 
 SIZED = f"{JOB} --global-batch {BATCH}"
+MONITOR_PERIOD_S = 10
 
 
 class Console:
@@ -30,6 +31,20 @@ class Console:
         self.now = 1e9
         self.both, self.err, self.out = io.StringIO(), io.StringIO(), io.StringIO()
         self._buffer_size, self._buffered = buffer_size, ""
+        self._monitor_wakes_at = self.now + MONITOR_PERIOD_S
+
+    def wait(self, seconds):
+        """Meanwhile tqdm's monitor thread draws again any fast bar that has stood still."""
+        end = self.now + seconds
+        while self._monitor_wakes_at < end:
+            self.now = max(self.now, self._monitor_wakes_at)
+            self._monitor_wakes_at += MONITOR_PERIOD_S
+            for bar in tqdm.std.tqdm._instances:
+                is_ours = bar.fp == self
+                if is_ours and bar.miniters > 1 and self.now - bar.last_print_t >= bar.maxinterval:
+                    bar.miniters = 1
+                    bar.refresh()
+        self.now = end
 
     def write(self, text):
         self.both.write(text)
@@ -52,7 +67,7 @@ class Console:
     def evaluate(self, batches, seconds):
         with tqdm.std.tqdm(total=batches, file=self) as bar:
             for _ in range(batches):
-                self.now += seconds / batches
+                self.wait(seconds / batches)
                 bar.update()
             self.print({"eval_loss": 1.0, "eval_runtime": seconds})
 
@@ -61,7 +76,7 @@ class Console:
         steps, began = steps or range(1, total + 1), self.now
         with tqdm.std.tqdm(total=total, file=self) as bar:
             for step in steps:
-                self.now += step_s
+                self.wait(step_s)
                 bar.update(step - bar.n)
                 if step % log_every == 0:
                     self.print({"loss": 1.5, **(metrics(step) if metrics else {})})
@@ -79,13 +94,14 @@ def console(monkeypatch):
     def make(buffer_size=0):
         made = Console(buffer_size)
         monkeypatch.setattr(tqdm.std, "time", lambda: made.now)
-        monkeypatch.setattr(tqdm.std.tqdm, "monitor_interval", 0)
+        # The real monitor, which another test may have started, is on the real clock.
+        monkeypatch.setattr(tqdm.TMonitor, "get_instances", lambda monitor: [])
         return made
 
     return make
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(25), 29, 59, 148])
 def test_any_job_gives_its_steps_and_its_pace(seed, console, cli, tmp_path):
     draw = random.Random(seed)
     job = console(draw.choice([0, 300, 8192]))
@@ -270,3 +286,11 @@ def test_two_bars_that_are_drawn_at_once_are_refused(cli, tmp_path):
     frames = [bar_frame(n, 2, 2 * n) + bar_frame(n - 3, 2, 2 * (n - 3)) for n in range(3, 200)]
     (path := tmp_path / "train.log").write_text("".join(frames))
     assert "drawn at once" in cli.error("report", path, SIZED)
+
+
+@pytest.mark.parametrize("batches", [300, 3000])
+def test_a_fast_bar_that_is_drawn_again_during_each_evaluation(batches, console, cli, tmp_path):
+    job = console()
+    job.train(3000, 0.07, evaluate=(401, batches, 30))
+    report = cli("report", save(tmp_path, job.both.getvalue()), SIZED.replace("-n 8", "-n 800"))
+    assert (report["step_time_s"], report["total_steps"]) == (approx(0.07, rel=0.02), 3000)

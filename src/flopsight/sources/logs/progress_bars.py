@@ -38,6 +38,7 @@ _FIRST_FRAMES = 200
 _SHORT_BAR_FRAMES = 200
 # Bars that take turns more often than this are being drawn at once.
 _MOST_TURNS = 3
+_LEAST_FRAMES_BETWEEN_REDRAWS = 50
 # A bar's clock has whole seconds, so two clocks may differ by this much for the same moment.
 _CLOCK_ERROR_S = 2
 # A product of two of the summary's figures, which have four digits, may be this far off.
@@ -148,6 +149,11 @@ class _Bar:
         return self.step >= self.total
 
     @property
+    def is_at_its_end(self) -> bool:
+        """Whether under a second remains. A fast bar's last steps are drawn only as it closes."""
+        return self.is_finished or (self.total - self.step) * self.clock < self.step
+
+    @property
     def resumed_step(self) -> float:
         """The steps that were done before it. A resumed bar jumps over them."""
         return self.log.starts[0].steps_before if self.log else 0
@@ -189,9 +195,10 @@ class BarSplitter:
         bar = self._bars[-1]
         bar.metrics_lines[kind] = line
         bar.metrics_step = bar.step
-        bar.was_interrupted |= not bar.is_finished
+        bar.was_interrupted |= not bar.is_at_its_end
 
     def add(self, rows: Rows) -> None:
+        rows = _without_lone_redraws(rows)
         self._turns += _count_turns(rows)
         if self._turns > _MOST_TURNS:
             return  # `finish` refuses it, unless the log is of another format.
@@ -295,6 +302,24 @@ def _first_frames(rows: Rows) -> Ints:
     is_break = np.diff(rows["total"]) != 0
     is_break |= (np.diff(rows["step"]) < 0) | (np.diff(rows["clock"]) < 0)
     return np.append(0, np.flatnonzero(is_break) + 1)
+
+
+def _without_lone_redraws(rows: Rows) -> Rows:
+    """Drop a training bar's frame that lies amid those of an evaluation with as many batches.
+
+    A thread of tqdm draws a fast bar once more when it has stood still for ten seconds. Bars that
+    take turns all the time are not such.
+    """
+    step, clock, total = rows["step"], rows["clock"], rows["total"]
+    is_amid = (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])
+    is_amid &= (step[2:] > step[:-2]) & (clock[2:] >= clock[:-2]) & (clock[1:-1] > clock[2:])
+    amid = np.flatnonzero(is_amid) + 1
+    if not len(amid):
+        return rows
+    is_apart = np.diff(amid, prepend=-np.inf, append=np.inf) > _LEAST_FRAMES_BETWEEN_REDRAWS
+    is_kept = np.ones(len(step), bool)
+    is_kept[amid[is_apart[:-1] & is_apart[1:]]] = False
+    return select_rows(rows, is_kept)
 
 
 def _count_turns(rows: Rows) -> int:
