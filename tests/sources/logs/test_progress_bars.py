@@ -28,7 +28,7 @@ class Console:
     """A job's two streams. `both` is what `> log 2>&1` keeps, with stdout buffered or not."""
 
     def __init__(self, buffer_size=0):
-        self.now = 1e9
+        self.now, self.columns = 1e9, None
         self.both, self.err, self.out = io.StringIO(), io.StringIO(), io.StringIO()
         self._buffer_size, self._buffered = buffer_size, ""
         self._monitor_wakes_at = self.now + MONITOR_PERIOD_S
@@ -65,7 +65,7 @@ class Console:
         self._buffered = ""
 
     def evaluate(self, batches, seconds):
-        with tqdm.std.tqdm(total=batches, file=self) as bar:
+        with tqdm.std.tqdm(total=batches, file=self, ncols=self.columns) as bar:
             for _ in range(batches):
                 self.wait(seconds / batches)
                 bar.update()
@@ -74,7 +74,7 @@ class Console:
     def train(self, total, step_s, *, steps=None, log_every=10, evaluate=(0, 0, 0), metrics=None):
         """`steps` are those of this start. `evaluate` is how often, the batches and the time."""
         steps, began = steps or range(1, total + 1), self.now
-        with tqdm.std.tqdm(total=total, file=self) as bar:
+        with tqdm.std.tqdm(total=total, file=self, ncols=self.columns) as bar:
             for step in steps:
                 self.wait(step_s)
                 bar.update(step - bar.n)
@@ -294,3 +294,13 @@ def test_a_fast_bar_that_is_drawn_again_during_each_evaluation(batches, console,
     job.train(3000, 0.07, evaluate=(401, batches, 30))
     report = cli("report", save(tmp_path, job.both.getvalue()), SIZED.replace("-n 8", "-n 800"))
     assert (report["step_time_s"], report["total_steps"]) == (approx(0.07, rel=0.02), 3000)
+
+
+def test_counters_that_are_drawn_with_no_bar(console, cli, tmp_path):
+    job = console()
+    job.columns = 0
+    job.write("Map: 100% 900/900 [20:00<00:00, 1.00 examples/s]\n")
+    job.train(200, 2.5, evaluate=(70, 8, 20))
+    assert "|" not in job.both.getvalue()
+    report = cli("report", save(tmp_path, job.both.getvalue()), JOB)
+    assert (report["mfu"], report["total_steps"]) == (approx(mfu(2.5), rel=0.005), 200)

@@ -24,7 +24,9 @@ def parse_bar_counters(lines: Lines) -> Rows:
     total = reader.number()
     reader.expect("/")
     step = reader.number()
-    reader.expect("| ")
+    reader.expect(" ")
+    # With `ncols=0` there is no bar, and the counter follows the percentage.
+    reader.expect_one_of("|%")
 
     frames = np.flatnonzero(reader.matches)
     line = lines.line_of(reader.positions[frames] + 1)
@@ -51,6 +53,12 @@ class _BackwardReader:
         for character in reversed(text):
             self.matches &= (self._next() == ord(character)) & (self.positions >= 0)
             self.positions -= 1
+
+    def expect_one_of(self, characters: str) -> None:
+        codes = self._next()
+        is_any = np.logical_or.reduce([codes == ord(character) for character in characters])
+        self.matches &= is_any & (self.positions >= 0)
+        self.positions -= 1
 
     def number(self, most_digits: int = _LONGEST_NUMBER) -> Ints:
         return self._digits(np.ones(len(self.positions), bool), most_digits)

@@ -77,10 +77,13 @@ class _Bar:
         self.metrics_lines: dict[str, str] = {}
         self.metrics_step = 0.0
         self.early_metrics_lines: dict[str, str] = {}
-        self.pending_mark = 0.0
+        self._pending_mark = 0.0
+        # A short bar's frames wait, since most such bars are evaluations and are dropped unread.
+        self._waiting: list[Rows] = []
         self.log: TrainingLog | None = None
         self._source = source
         self._steps: StartSplitter | None = _splitter(source)
+        self._last_read_step = 0.0
         self._last_step_clock = -1.0
         self._has_fast_steps = False
         self.frame_count = 0
@@ -91,13 +94,31 @@ class _Bar:
         return bool(total == self.total and step >= self.step and clock >= self.clock + after_s)
 
     def add(self, frames: Rows) -> None:
+        self.frame_count += row_count(frames)
+        self.step, self.clock = float(frames["step"][-1]), float(frames["clock"][-1])
+        # A copy, so that the frames do not keep their whole block in memory.
+        self._waiting.append({name: frames[name].copy() for name in ("step", "clock", "mark")})
+        if self.frame_count > _SHORT_BAR_FRAMES:
+            self._read_waiting()
+
+    def note_evaluation(self) -> None:
+        """Another bar was drawn since its last frame."""
+        self._read_waiting()
+        self._pending_mark = _EVALUATION_MARK
+        self.was_interrupted = True
+
+    def _read_waiting(self) -> None:
+        for frames in self._waiting:
+            self._read(frames)
+        self._waiting.clear()
+
+    def _read(self, frames: Rows) -> None:
         """Keeps a step's first frame. Of fast steps, it keeps the first in each second."""
         step, clock, marks = frames["step"], frames["clock"], frames["mark"]
-        self.frame_count += len(step)
-        is_new = np.diff(step, prepend=self.step) > 0
+        is_new = np.diff(step, prepend=self._last_read_step) > 0
         self.was_redrawn |= bool((~is_new & (step > 0) & (step < self.total)).any())
         kept = np.flatnonzero(is_new)
-        self.step, self.clock = float(step[-1]), float(clock[-1])
+        self._last_read_step = float(step[-1])
         if len(kept):
             is_new_second = np.diff(clock[kept], prepend=self._last_step_clock) > 0
             self._last_step_clock = float(clock[kept[-1]])
@@ -105,12 +126,12 @@ class _Bar:
             kept = kept[is_new_second | (step[kept] == self.total)]
         # A frame that is kept takes the marks of those that were dropped before it.
         marks = np.append(marks, 0)
-        marks[0] = max(marks[0], self.pending_mark)
+        marks[0] = max(marks[0], self._pending_mark)
         marks = np.maximum.reduceat(marks, np.append(0, kept + 1))
         if self._has_fast_steps:
             # The frame after a pause comes late in its second, so the next one shows the rest.
             marks[1:] = np.maximum(marks[1:], marks[:-1])
-        self.pending_mark = float(marks[-1])
+        self._pending_mark = float(marks[-1])
         if len(kept) and self._steps:
             self.first_step = self.first_step or float(step[kept[0]])
             self._steps.add({"step": step[kept], "clock": clock[kept], "mark": marks[:-1]})
@@ -118,6 +139,7 @@ class _Bar:
     def close(self) -> None:
         """Summarises its steps as `log`, and frees the frames."""
         if self._steps:
+            self._read_waiting()
             if self.first_step == self.step and not self.is_finished:
                 self._steps = self._steps_of_lone_frame()
             self.log = self._steps.finish("")
@@ -225,8 +247,7 @@ class BarSplitter:
                 for _ in range(depth):
                     inner = self._bars.pop()
                     bar.metrics_lines |= inner.metrics_lines
-                    bar.pending_mark = _EVALUATION_MARK
-                    bar.was_interrupted = True
+                    bar.note_evaluation()
                 return bar
             inner_s = max(inner_s, bar.clock - bar.first_clock)
         # Short bars wait, so that a log with too many is refused before they are summed.

@@ -48,6 +48,7 @@ FORMATS = (
     deepspeed.PIPELINE,
     deepspeed.TIMER,
     huggingface.BAR,
+    huggingface.BARE_COUNTER,
     axolotl.RATE,
     llamafactory.RUNNING_LOG,
     huggingface.SUMMARY,
