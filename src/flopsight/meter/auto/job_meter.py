@@ -8,17 +8,17 @@ from typing import Any
 from flopsight.analysis.records.live_figures import Figures, LiveTotals
 from flopsight.core.measures import divide
 from flopsight.core.record import Interval, RecordLine
-from flopsight.meter.auto.profiling import Profiling
+from flopsight.meter.auto.profiling import TorchProfiling
 from flopsight.meter.detect import FirstBatch
 from flopsight.meter.distributed import rank_share, ranks
+from flopsight.meter.hooked_meter import HookedMeter
 from flopsight.meter.live.calls import TrackedStep
 from flopsight.meter.live.count import EndedStep
 from flopsight.meter.live.tracker import CallTracker
-from flopsight.meter.meter import Meter
 
 
-class DrivenMeter(Meter):
-    """The meter of a `Job`, which tells it of each step and closes it. It began `since_s` ago."""
+class DrivenMeter(HookedMeter):
+    """The meter of a `Job`, which tells it of each step and closes it."""
 
     def __init__(
         self,
@@ -27,22 +27,10 @@ class DrivenMeter(Meter):
         profile: int,
         options: dict[str, Any],
     ) -> None:
-        self._since_s, self._on_open, self._follows_calls = since_s, on_open, False
-        super().__init__(**options)
-        self.recorder, self.faults = self._recorder, self._faults
-        self._profiling = Profiling(profile, self.recorder, self.faults, self._record_path)
+        super().__init__(since_s, on_open, options)
+        self._profiling = TorchProfiling(profile, self.recorder, self.faults, self._record_path)
         self._unlogged: list[Interval] | None = None
         self._figures: LiveTotals | None = None
-
-    def _record_path(self) -> Path | None:
-        return self._outputs.path if self._outputs else None
-
-    @property
-    def on(self) -> bool:
-        return self._on
-
-    def fail(self, error: Exception) -> None:
-        self._switch_off(error)
 
     def waited(self, start: float) -> None:
         self._waited(start)

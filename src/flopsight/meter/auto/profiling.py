@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from flopsight.core.finding_codes import Code
 from flopsight.core.streams import standard_descriptors_reserved
 from flopsight.meter import notes
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks.torch_profiler import Capture, job_profilers, profiler_is_free
+from flopsight.meter.profiling import Profiling
 from flopsight.meter.recorder import Recorder
 from flopsight.sources.record.folder import TRACE_SUFFIX
 
@@ -17,21 +17,15 @@ from flopsight.sources.record.folder import TRACE_SUFFIX
 _MAX_TRIES = 3
 
 
-class Profiling:
-    """Saves a trace of `steps` steady steps beside the file that `record` gives.
-
-    `left` is the number of steps still to take. When the job starts a profiler of its own, the
-    steps so far are dropped, and are taken again once that has ended.
-    """
+class TorchProfiling(Profiling):
+    """Records the steps with `torch.profiler`."""
 
     def __init__(
         self, steps: int, recorder: Recorder, faults: Faults, record: Callable[[], Path | None]
     ) -> None:
-        self.left = self._steps = steps
-        self._recorder, self._faults, self._record = recorder, faults, record
+        super().__init__(steps, recorder, faults, record)
         self._capture: Capture | None = None
         self._tries = 0
-        self._has_yielded = False
         self._pid = os.getpid()
         if steps:
             job_profilers.watch()
@@ -49,9 +43,8 @@ class Profiling:
             with job_profilers.lock:
                 action()
         except Exception as error:
-            self._capture, self.left = None, 0
-            remedy = "Check that the record's folder has free disk space."
-            self._faults.warn(Code.PROFILE_FAILED, "There is no profile", error, remedy)
+            self._capture = None
+            self._give_up(error)
 
     def _advance(self) -> None:
         recorder, capture = self._recorder, self._capture
@@ -83,17 +76,16 @@ class Profiling:
         elif capture and not job_profilers.in_session:
             self._drop(capture)
         if self.left:
-            self._faults.note(notes.PROFILE_YIELDED if self._has_yielded else notes.PROFILE_MISSED)
+            self._note_no_profile()
 
     def _start(self) -> None:
         recorder = self._recorder
         recorder.cut()
-        start = recorder.now()
-        self._tries += 1
-        self._capture = Capture(first_step=recorder.total_steps)
-        job_profilers.before_start = lambda: self._guarded(self._give_way)
-        recorder.window.profiled = True
-        recorder.set_aside("profiler", start, recorder.now())
+        with self._outside_the_steps():
+            self._tries += 1
+            self._capture = Capture(first_step=recorder.total_steps)
+            job_profilers.before_start = lambda: self._guarded(self._give_way)
+            recorder.window.profiled = True
 
     def _give_way(self) -> None:
         """The job is about to prepare or start a profiler, perhaps in the middle of a step."""
@@ -106,10 +98,8 @@ class Profiling:
             self._capture.overrun = True
 
     def _drop(self, capture: Capture) -> None:
-        recorder = self._recorder
-        start = recorder.now()
-        self._stop(capture)
-        recorder.set_aside("profiler", start, recorder.now())
+        with self._outside_the_steps():
+            self._stop(capture)
         self.left = self._steps
         if self._tries == _MAX_TRIES:
             self.left = 0
@@ -120,12 +110,11 @@ class Profiling:
         recorder.cut()
         # In the next step a rank waits for those that take longer to save.
         recorder.window.profiled = recorder.log.world_size > 1
-        start = recorder.now()
-        self._stop(capture)
-        if record := self._record():
-            with standard_descriptors_reserved():
-                capture.save(record.with_suffix(TRACE_SUFFIX))
-        recorder.set_aside("profiler", start, recorder.now())
+        with self._outside_the_steps():
+            self._stop(capture)
+            if record := self._record():
+                with standard_descriptors_reserved():
+                    capture.save(record.with_suffix(TRACE_SUFFIX))
 
     def _stop(self, capture: Capture) -> None:
         self._capture = job_profilers.before_start = None

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 from functools import partial, wraps
 from operator import attrgetter
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -14,10 +13,11 @@ from flopsight.core.import_hooks import when_imported
 from flopsight.core.measures import divide
 from flopsight.meter.auto.plan import Plan
 from flopsight.meter.faults import Faults
+from flopsight.meter.hooked_meter import HookedMeter
 from flopsight.meter.jax.calls import watch_calls
 from flopsight.meter.jax.forward_calls import ForwardCalls
 from flopsight.meter.jax.jax_meter import JaxMeter
-from flopsight.meter.jax.profiling import Profiling
+from flopsight.meter.jax.profiling import JaxProfiling
 from flopsight.meter.jax.program import JittedProgram
 
 # The functions that save a checkpoint, by module.
@@ -37,21 +37,10 @@ _SAVERS = {
 _SHORTEST_SAVE_S = 0.005
 
 
-class _DrivenMeter(JaxMeter):
+class _JaxJobMeter(HookedMeter, JaxMeter):
     def __init__(self, plan: Plan) -> None:
-        self._since_s, self._on_open = perf_counter() - plan.began, plan.on_open
-        super().__init__(**plan.options)
-        self.profiling = Profiling(plan.profile, self, self._record_path)
-
-    def _record_path(self) -> Path | None:
-        return self._outputs.path if self._outputs else None
-
-    @property
-    def is_on(self) -> bool:
-        return self._on
-
-    def fail(self, error: Exception) -> None:
-        self._switch_off(error)
+        super().__init__(perf_counter() - plan.began, plan.on_open, plan.options)
+        self.profiling = JaxProfiling(plan.profile, self, self._record_path)
 
 
 class JaxJob:
@@ -65,7 +54,7 @@ class JaxJob:
     def __init__(self, plan: Plan) -> None:
         self.is_on = True
         self._plan = plan
-        self._meter: _DrivenMeter | None = None
+        self._meter: _JaxJobMeter | None = None
         self._thread: int | None = None
         self._lock = threading.RLock()
         self._last_compile = (0.0, 0.0)
@@ -122,7 +111,7 @@ class JaxJob:
         meter = self._meter
         assert meter
         try:
-            if self.is_on and meter.is_on:
+            if self.is_on and meter.on:
                 if self._trained:
                     self._end_step(meter)
                 if self._last_training:
@@ -133,15 +122,15 @@ class JaxJob:
         self.is_on = False
         meter.close()
 
-    def _own_meter(self) -> _DrivenMeter | None:
+    def _own_meter(self) -> _JaxJobMeter | None:
         """The job is the thread that last trained. Others, such as a loader's, are not."""
-        is_own = threading.get_ident() == self._thread and self._meter and self._meter.is_on
+        is_own = threading.get_ident() == self._thread and self._meter and self._meter.on
         return self._meter if is_own else None
 
     def _start(self, program: JittedProgram, results: Any, began: float) -> None:
-        meter = self._meter = _DrivenMeter(self._plan)
+        meter = self._meter = _JaxJobMeter(self._plan)
         exit_hooks.at_exit(self.close)
-        if not meter.is_on:
+        if not meter.on:
             return
         meter.recorder.set_aside("start-up", meter.recorder.origin, began)
         if self._last_compile[0] >= began:
@@ -150,7 +139,7 @@ class JaxJob:
         meter.begin(program.name, program.count, program.devices)
         self._trained_once(meter, program)
 
-    def _trained_once(self, meter: _DrivenMeter, program: JittedProgram) -> None:
+    def _trained_once(self, meter: _JaxJobMeter, program: JittedProgram) -> None:
         plan = self._plan
         if program.name in self._trained and not plan.accumulation:
             self._end_step(meter)
@@ -170,7 +159,7 @@ class JaxJob:
             self._end_step(meter)
             meter.profiling.stepped()
 
-    def _end_step(self, meter: _DrivenMeter) -> None:
+    def _end_step(self, meter: _JaxJobMeter) -> None:
         self._usually_trained, self._trained = self._trained, []
         self._forward_calls.end_step()
         meter.recorder.step(self._trained_until)
