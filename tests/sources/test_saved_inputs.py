@@ -82,6 +82,13 @@ def test_every_other_reader_takes_every_form(form, cli, saved):
         assert cli("compare", saved(pack(text)), saved(json.dumps(report), "plain"))
 
 
+def test_a_benchmark_whose_keys_were_reordered(cli, saved):
+    path = GOLDEN / "bench-1-matmul.json"
+    reordered = dict(reversed(json.loads(path.read_text()).items()))
+    report = cli("report", saved(json.dumps(reordered, indent=2)))
+    assert report | {"saved": str(path)} == cli("report", path)
+
+
 def test_a_folder_of_slurm_outputs_is_read_in_the_order_of_its_jobs(cli, saved, tmp_path):
     resumed = megatron_header() + printed(megatron, [30] + [2.5] * 19, first=41, at=300)
     files = {

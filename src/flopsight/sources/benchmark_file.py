@@ -12,7 +12,8 @@ from flopsight.core.file_opening import STDIN, display_name, read_head
 from flopsight.core.files import read_json
 from flopsight.reports.results.benchmark import FORMAT, VERSION, Benchmark
 
-_HEAD_BYTES = 4096
+# With its keys sorted, as by `jq -S`, the format comes after the findings and the layers.
+_HEAD_BYTES = 2**16
 
 
 def is_benchmark(path: Path) -> bool:

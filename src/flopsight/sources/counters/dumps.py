@@ -72,7 +72,7 @@ _MONITOR_COLUMNS: dict[str, dict[str, tuple[str, float]]] = {
     },
 }
 _VIOLATION_BITS = {"pviol": REASON_BITS["power_cap"], "tviol": REASON_BITS["thermal"]}
-_UNIT = re.compile(r"(?<=[\dA]) (W|%|\S?C|[MG]Hz|[MG]i?B|Mb/s)(?=\s|$)")
+_UNIT = re.compile(r"(?<=[\dA])\s(W|%|\S?C|[MG]Hz|[MG]i?B|Mb/s)(?=\s|$)")
 _ENTITY = re.compile(r"\s*(GPU(?:-C?I)?)\s+(?=\d)")
 _LONGEST_LINE = 2**14
 
