@@ -62,9 +62,9 @@ def test_a_limit_on_the_lines_keeps_the_first_priorities_in_their_places():
         table = Table([name], [["x"]] * (lines - 1))
         return Section(blocks=[table], priority=priority, if_left_out=name)
 
-    sections = [section("note", 2, Priority.NOTE), section("large", 9, Priority.BASIS)]
-    sections += [section("error", 4, Priority.ERROR), section("table", 2, Priority.TABLE)]
-    text = render_text(Document("Headline", FirstScreen("Title"), sections, max_lines=12))
+    sections = [section("note", 2, Priority.NOTE), section("large", 42, Priority.BASIS)]
+    sections += [section("error", 37, Priority.ERROR), section("table", 2, Priority.TABLE)]
+    text = render_text(Document("Headline", FirstScreen("Title"), sections, is_brief=True))
     assert text.replace("x", "").split() == (
         "Headline note error --verbose adds large, table and more.".split()
     )

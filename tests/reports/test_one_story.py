@@ -82,6 +82,12 @@ def test_the_forms_agree(command, request, monkeypatch):
             assert "flopsight run --profile 3" in form, name
         sentences = re.findall(r"[A-Z][^.|]{50,}\.", form)
         assert name == "html" or len(sentences) == len(set(sentences)), name
+    # Warnings ask for an option once. Notes may name one that a warning has asked for.
+    actions = [each["action"] for each in data["findings"] if each["severity"] != "info"]
+    asked = [name for action in actions for name in set(re.findall(r"--[a-z-]+", action))]
+    assert len(asked) == len(set(asked))
+    assert forms["text"].count("flopsight run --profile") <= 1
+    assert not forms["text"].startswith("MFU 0.0% to")
     for term, words in SPELLED_OUT.items():
         assert term not in forms["text"] or term == "MFU" or words in forms["text"]
 
@@ -98,3 +104,19 @@ def test_a_verdict_and_its_finding_share_no_sentence():
 
 def test_every_part_of_the_waterfall_has_a_meaning():
     assert PART_MEANINGS.keys() == PART_LABELS.keys()
+
+
+@pytest.mark.parametrize(
+    "command", [line.partition(": ")[2] for line in LINES if re.search(": (plan|compare) ", line)]
+)
+def test_a_plan_or_a_comparison_fits_one_screen(command, request, monkeypatch, capsys):
+    if "../shared" in command:
+        request.getfixturevalue("reference")
+    monkeypatch.chdir(ROOT)
+    main(command.split())
+    brief = capsys.readouterr().out.splitlines()
+    main([*command.split(), "--verbose"])
+    whole = capsys.readouterr().out.splitlines()
+    assert len(brief) <= 45
+    assert brief[-1].startswith("--verbose") or brief[-2].startswith("--verbose")
+    assert {one_line(line) for line in brief[:-2]} <= {one_line(line) for line in whole}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from flopsight.analysis.matmul_verdict import mfu_phrase
 from flopsight.analysis.planned_run import PlannedRun
 from flopsight.analysis.run import Run
-from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding import HOW_TO_PROFILE, Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import percent
 from flopsight.planner import interval
@@ -109,7 +109,7 @@ def _below_expected(run: Run, planned: PlannedRun) -> Finding:
             causes.append("the wait for data")
     if run.stragglers:
         causes.append(f"rank {run.stragglers[0].rank}, which is slow")
-    action = "To record a profile, start the job with `flopsight run --profile 3 -- COMMAND`."
+    action = HOW_TO_PROFILE
     if run.evidence and run.evidence.profile:
         action = "Start with the waterfall's largest loss."
     elif run.totals:

@@ -43,8 +43,7 @@ _SHAPE_COLUMNS = "layers hidden heads kv_heads head_dim ffn vocab gated tied pos
 _ADVICE = {
     "below-peers": (
         Code.BELOW_PEERS,
-        "Published runs are heavily tuned. Profile to see where yours loses time: `flopsight run "
-        "--profile 3`.",
+        "Published runs are heavily tuned. A profile shows where yours loses time.",
     ),
     "above-peers": (
         Code.ABOVE_PEERS,

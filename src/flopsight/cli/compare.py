@@ -21,14 +21,17 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("after", metavar="AFTER", help="the run to judge")
     options.add_options(parser, flopsight.compare)
     options.add_output_formats(parser)
+    options.add_verbose(parser, "print every finding and table")
 
 
 def handle(
     as_json: bool,
     markdown: bool,
     html: options.HtmlFile | None,
+    verbose: bool,
     before: str,
     after: str,
     **given: Any,
 ) -> int:
-    return options.emit(flopsight.compare(before, after, **given), as_json, markdown, html)
+    compared = flopsight.compare(before, after, **given)
+    return options.emit(compared, as_json, markdown, html, verbose=verbose)

@@ -51,12 +51,11 @@ def add_json(parser: _ActionsContainer) -> None:
     )
 
 
-def add_verbose(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--verbose",
-        action="store_true",
-        help="print every finding and table, with other conventions and published peers",
-    )
+def add_verbose(
+    parser: ArgumentParser,
+    help_text: str = "print every finding and table, with other conventions and published peers",
+) -> None:
+    parser.add_argument("--verbose", action="store_true", help=help_text)
 
 
 def add_html(parser: ArgumentParser) -> None:

@@ -26,9 +26,15 @@ def configure(parser: ArgumentParser) -> None:
     )
     options.add_options(parser, flopsight.plan)
     options.add_output_formats(parser)
+    options.add_verbose(parser, "print every table, and the settings for every framework")
 
 
 def handle(
-    as_json: bool, markdown: bool, html: options.HtmlFile | None, paths: list[str], **given: Any
+    as_json: bool,
+    markdown: bool,
+    html: options.HtmlFile | None,
+    verbose: bool,
+    paths: list[str],
+    **given: Any,
 ) -> int:
-    return options.emit(flopsight.plan(*paths, **given), as_json, markdown, html)
+    return options.emit(flopsight.plan(*paths, **given), as_json, markdown, html, verbose=verbose)

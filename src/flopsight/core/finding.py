@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["info", "warning", "error"]
+HOW_TO_PROFILE = "To record a profile, start the job with `flopsight run --profile 3 -- COMMAND`."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -192,7 +192,9 @@ def figures(number: float) -> str:
 
 def percent_range(bounds: tuple[float, float | None]) -> str:
     low, high = bounds
-    return f"at least {percent(low)}" if high is None else f"{percent(low)} to {percent(high)}"
+    if high is None:
+        return f"at least {percent(low)}"
+    return f"{percent(low)} to {percent(high)}" if low else f"at most {percent(high)}"
 
 
 def points(share: float, of: str = "MFU") -> str:

@@ -12,6 +12,7 @@ from flopsight.reports.charts import Chart, Colour
 _COMMAND = re.compile(r"`([^`]+)`")
 # A label and its value.
 Row = tuple[str, str]
+MAX_LINES = 45
 
 
 class Paragraph(NamedTuple):
@@ -122,6 +123,9 @@ class Section(NamedTuple):
     priority: Priority = Priority.HEADLINE
     if_left_out: str = ""
 
+    def at_priority(self, priority: Priority, if_left_out: str) -> "Section":
+        return self._replace(priority=priority, if_left_out=if_left_out)
+
     def text_blocks(self) -> list[Block]:
         return list(visible_blocks(self.blocks, without=HtmlOnly))
 
@@ -155,13 +159,13 @@ class FirstScreen(NamedTuple):
 class Document(NamedTuple):
     """A whole result. Text and Markdown open with the `headline`, HTML with the `first_screen`.
 
-    In a terminal, it takes `max_lines` at most.
+    In a terminal, one that `is_brief` takes `MAX_LINES` at most.
     """
 
     headline: str
     first_screen: FirstScreen
     sections: Sequence[Section]
-    max_lines: int | None = None
+    is_brief: bool = False
 
     def text_blocks(self) -> list[Block]:
         """Everything that text and Markdown show, in order."""

@@ -12,7 +12,16 @@ from rich.text import Text
 
 from flopsight.core.finding import Finding
 from flopsight.core.safe_text import printable
-from flopsight.reports.document import Block, Command, Document, Facts, Paragraph, Section, Table
+from flopsight.reports.document import (
+    MAX_LINES,
+    Block,
+    Command,
+    Document,
+    Facts,
+    Paragraph,
+    Section,
+    Table,
+)
 
 WIDTH = 80
 _INDENT = (0, 0, 0, 2)
@@ -46,7 +55,7 @@ def _plain_console(file: io.StringIO) -> Console:
 def _fitted(document: Document) -> list[Block]:
     """The document's blocks. Under a limit, those of the sections that fit, by their priority."""
     blocks = document.text_blocks()
-    if document.max_lines is None:
+    if not document.is_brief:
         return blocks
     console, label_width = _plain_console(io.StringIO()), _label_width(blocks)
     heights = {id(each): len(console.render_lines(_block(each, label_width))) for each in blocks}
@@ -62,7 +71,7 @@ def _fitted(document: Document) -> list[Block]:
 
     shown: list[int] = []
     for number in sorted(sections, key=lambda number: sections[number].priority):
-        if height([*shown, number]) <= document.max_lines - _FOOTER_LINES:
+        if height([*shown, number]) <= MAX_LINES - _FOOTER_LINES:
             shown.append(number)
     left_out = [section for number, section in sections.items() if number not in shown]
     return [*blocks_of(shown), _footer(left_out)]

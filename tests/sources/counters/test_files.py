@@ -153,6 +153,8 @@ def test_counters_beside_a_log(report, tmp_path):
         ({}, []),
         ({"util": 100, "sms": 0.01, "tensor": 0.002}, ["busy-not-computing"]),
         ({"tensor": 0.15}, ["memory-bound"]),
+        ({"util": 100, "sms": 0.9, "tensor": 0.05}, ["memory-bound"]),
+        ({"util": 100, "sms": 0.9, "tensor": 0.002}, ["memory-bound"]),
         ({"reasons": 0x4, "clock": 1830}, []),
         ({"reasons": 0x4, "clock": 1464}, ["throttled"]),
         ({"reasons": 0x40, "clock": 1464}, ["throttled"]),
@@ -212,6 +214,13 @@ def test_the_published_power_fit(cli, samples):
 )
 def test_real_dumps(name, key, value, cli, samples):
     assert cli("report", samples / name)["counters"][key] == approx(value)
+
+
+def test_a_monitor_that_was_pasted_with_no_break_spaces(cli, tmp_path):
+    text = "GPU  POWER  GPU_TEMP  GFX_UTIL  GFX_CLOCK\n  0  199 W  84 °C  99 %  1920 MHz\n"
+    (path := tmp_path / "monitor.txt").write_text(text.replace(" ", "\xa0"), encoding="utf-8")
+    readings = cli("report", path)["counters"]
+    assert (readings["gpu_util"], readings["sm_clock_hz"]) == approx((0.99, 1920e6))
 
 
 @pytest.mark.parametrize("name", ["nvidia_smi_query_na.csv", "nvidia_smi_query_not_supported.csv"])

@@ -15,7 +15,7 @@ from flopsight.analysis.clock_ceiling import find_ceiling
 from flopsight.analysis.planned_run import PlannedRun
 from flopsight.analysis.run import Run
 from flopsight.analysis.runs.profile_decode import is_decode
-from flopsight.core.finding import Finding, by_severity
+from flopsight.core.finding import HOW_TO_PROFILE, Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.literals import WaterfallWindow
@@ -121,7 +121,7 @@ def _profile_advice(
     advice = "Only a profile can explain the unexplained time."
     if planned and run.mfu:
         advice = "The losses inside a step are predicted. Only a profile can show the real ones."
-    return f"{advice} To record one, start the job with `flopsight run --profile 3 -- COMMAND`."
+    return f"{advice} {HOW_TO_PROFILE}"
 
 
 def _take_out_arithmetic(

@@ -26,6 +26,7 @@ _LEAST_KERNEL_SHARE = 0.1
 _LEAST_KERNELS_SHARE = 0.3
 _MOST_NAMED_KERNELS = 3
 # Decode's kernels are well tuned from this share of the bandwidth.
+_FEWER_BYTES = "More sequences in a step, or lower-precision weights, cut the bytes for each token."
 _GOOD_BANDWIDTH_SHARE = 0.65
 # A matmul with fewer rows than this is too small to fill a device.
 _FEW_ROWS = 4096
@@ -82,7 +83,7 @@ def _fusion_advice(
             return "Most of it is the optimizer, which is fused already. Use a larger batch."
         return "Most of it is the optimizer. Use a fused one (fused=True), or a larger batch."
     if job.is_decode and job.has(Trait.GRAPHS):
-        return "In decode, each is too short to fill the device. Put more sequences in a step."
+        return "In decode, each is too short to fill the device. Fuse neighbouring kernels."
     if job.profile.served:
         return (
             "A server's own kernels are fused already. See which fusion passes it has turned off."
@@ -207,8 +208,7 @@ def _costly_kernels(job: TracedJob, operators: Operators) -> Iterator[TimeLoss]:
             time_s,
             f"Kernels that may do arithmetic take {job.size(*parts)}, and the trace does not show "
             f"how near to the peak they run. {sentence}",
-            "Look here first for a faster kernel or a lower precision. To compare its rate with "
-            "the peak, give --model and check the peak.",
+            "Look here first for a faster kernel or a lower precision.",
             None,
         )
 
@@ -225,13 +225,16 @@ def _decode_bandwidth(job: TracedJob, operators: Operators) -> Iterator[TimeLoss
     if job.has(Trait.EXPERTS):
         sentence += " The model is an MoE, so a step reads every expert that any token picks."
     if job.mbu is None:
+        action = _FEWER_BYTES
+        # Where the trace counts no work, `low-coverage` has asked for the model already.
+        if job.profile.counted:
+            action = f"Give --model, to see the Model Bandwidth Utilization (MBU). {action}"
         yield TimeLoss(
             Code.DECODE_BANDWIDTH,
             parts,
             largest_s,
             f"{kernels}. They are bound by memory bandwidth, and not by FLOPs. {sentence}",
-            "Give --model, to see the Model Bandwidth Utilization (MBU). More sequences in a step, "
-            "or lower-precision weights, cut the bytes for each token.",
+            action,
             None,
         )
         return
@@ -244,7 +247,6 @@ def _decode_bandwidth(job: TracedJob, operators: Operators) -> Iterator[TimeLoss
             kernels_s * (1 - bandwidth_share),
             f"{kernels}, and read at {percent(bandwidth_share)} of the memory's bandwidth. "
             f"{sentence}",
-            "Tune those kernels for this batch size. More sequences in a step, or "
-            "lower-precision weights, cut the bytes for each token.",
+            f"Tune those kernels for this batch size. {_FEWER_BYTES}",
             RECOVERABLE_SHARE,
         )

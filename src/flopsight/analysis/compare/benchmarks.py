@@ -6,7 +6,7 @@ from math import hypot
 from statistics import geometric_mean
 
 from flopsight.analysis import gates
-from flopsight.analysis.compare.changes import change_of, outcome
+from flopsight.analysis.compare.changes import change_of, findings_of_sides, outcome
 from flopsight.analysis.compare.checks import DIFFERS, SAME
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
@@ -93,11 +93,7 @@ def compare(a: Benchmark, b: Benchmark, names: tuple[str, str]) -> ComparisonRes
     checks = tuple(_checks(a, b))
     differing = [check.name for check in checks if check.status == DIFFERS]
     doubts = [finding for name, finding in _DOUBTS.items() if name in differing]
-    doubts += (
-        replace(f, message=f"{name}: {f.message}")
-        for name, side in zip(names, (a, b), strict=True)
-        for f in side.findings
-    )
+    doubts += findings_of_sides(a.findings, b.findings)
     return ComparisonResult(
         findings=tuple(doubts),
         before=names[0],

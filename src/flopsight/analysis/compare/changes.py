@@ -1,6 +1,6 @@
 """What changed between two reports, by how much, and whether that is more than noise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -10,7 +10,7 @@ from flopsight.analysis.compare.compared_report import ComparedReport
 from flopsight.analysis.compare.differences import difference_findings
 from flopsight.analysis.compare.profiles import profile_changes
 from flopsight.analysis.compare.waterfalls import waterfall_changes
-from flopsight.core.finding import by_severity
+from flopsight.core.finding import Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.hardware.device import Device
 from flopsight.reports.results.comparison import ComparisonResult, MetricChange
@@ -83,10 +83,7 @@ def compare(
     findings = list(difference_findings(a, b, basis, devices))
     if lead and not lead.interval:
         findings.append(_NO_INTERVAL)
-    for word, side in (("Before", a), ("After", b)):
-        findings += (
-            replace(f, message=f"{word}: {f.message}") for f in side.findings if f.code in _DOUBTS
-        )
+    findings += (each for each in findings_of_sides(a.findings, b.findings) if each.code in _DOUBTS)
     is_alike = all(basis.status(name) != DIFFERS for name in ("counting", "window", "model"))
     return ComparisonResult(
         findings=by_severity(findings),
@@ -173,3 +170,14 @@ def _fair_metrics(a: ComparedReport, b: ComparedReport, basis: CommonBasis) -> l
         # More of the same devices are judged as MFU would judge them.
         return [_DEVICE_TOKEN_RATE, *speeds, _FLOP_RATE]
     return [*speeds, _FLOP_RATE]
+
+
+def findings_of_sides(before: Sequence[Finding], after: Sequence[Finding]) -> Iterator[Finding]:
+    """Each finding once, with the side that it is of."""
+    for finding in dict.fromkeys((*before, *after)):
+        side = "Both"
+        if finding not in after:
+            side = "Before"
+        elif finding not in before:
+            side = "After"
+        yield replace(finding, message=f"{side}: {finding.message}")

@@ -75,7 +75,7 @@ def _consequence_and_action(
         peak, effect = ("higher", "lowers") if has_higher_peak else ("lower", "raises")
         consequence = f"The peak is {peak} in {b.dtype}, which {effect} MFU at equal speed."
         if not (a.peak_flops_per_s and b.peak_flops_per_s) or a.device != b.device:
-            consequence = "Each precision has its own peak."
+            return "Each precision has its own peak.", "Judge by tokens per second."
         return (
             f"{consequence} So the higher MFU can be the slower job.",
             "Judge by tokens per second.",

@@ -80,7 +80,11 @@ def low_coverage_findings(profile: Profile, has_model: bool) -> Iterator[Finding
         yield Code.LOW_COVERAGE.info(f"{problem}. So MFU uses the model's FLOP count.", action)
         return
     options = "--model gives" if profile.served else "--model, --tokens and --seq-len give"
-    action = f"{remedy}. {options} an MFU." if remedy else f"{options} an MFU."
+    action = f"{options} an MFU."
+    if profile.marks_show_decode:
+        action = f"{options} an MFU and a Model Bandwidth Utilization (MBU)."
+    if remedy:
+        action = f"{remedy}. {action}"
     yield Code.LOW_COVERAGE.warning(f"{problem}. So the waterfall shows only time.", action)
 
 

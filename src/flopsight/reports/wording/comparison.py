@@ -1,8 +1,9 @@
 """The document of `compare`: what changed, where it came from, and whether the basis is equal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from flopsight.core.finding import HOW_TO_PROFILE
 from flopsight.core.kernel_symbols import short_kernel_name
 from flopsight.core.quantities import (
     duration,
@@ -24,12 +25,13 @@ from flopsight.reports.document import (
     LongName,
     Paragraph,
     Placement,
+    Priority,
     Section,
     Table,
     TextOnly,
 )
 from flopsight.reports.results.comparison import ComparisonResult, MetricChange, TimeChange
-from flopsight.reports.wording.findings import findings_section, gate_sentence, top_findings
+from flopsight.reports.wording.findings import brief_findings_sections, gate_sentence, top_findings
 from flopsight.reports.wording.terms import MFU, count_name
 
 _MAX_MOVES = 8
@@ -61,10 +63,7 @@ _OUTCOMES = {
     "unknown": "Too noisy to tell",
 }
 _OUTCOME_COLOURS: dict[str, Colour] = {"better": "good", "worse": "loss"}
-_PROFILE_ADVICE = (
-    "Only profiles can explain the time that is not measured. To record them, start each job with "
-    "`flopsight run --profile 3 -- COMMAND`."
-)
+_PROFILE_ADVICE = f"Only profiles of both can explain what is not measured. {HOW_TO_PROFILE}"
 _HATCHING_NOTE = "A hatched bar is a change for the worse."
 
 
@@ -78,7 +77,7 @@ class _ChangeRow(NamedTuple):
     interval: str
 
 
-def document(compared: ComparisonResult) -> Document:
+def document(compared: ComparisonResult, verbose: bool) -> Document:
     headline = _headline(compared)
     opening = [TextOnly(Facts([("before", compared.before), ("after", compared.after)]))]
     if compared.gate:
@@ -87,14 +86,14 @@ def document(compared: ComparisonResult) -> Document:
     if compared.changes:
         sections.append(_changes_section(compared))
     sections += [
-        _causes_section(compared),
-        _profile_section(compared),
-        _outside_section(compared),
-        _checks_section(compared),
+        _causes_section(compared).at_priority(Priority.MAIN_EVIDENCE, "the causes"),
+        *_profile_sections(compared),
+        _outside_section(compared).at_priority(Priority.NOTE, "the time outside the steps"),
+        _checks_section(compared).at_priority(Priority.ARITHMETIC, "the basis"),
     ]
     first_screen = _first_screen(compared, headline)
-    sections.append(findings_section(compared.findings, first_screen))
-    return Document(headline, first_screen, sections)
+    sections += brief_findings_sections(compared.findings, first_screen)
+    return Document(headline, first_screen, sections, is_brief=not verbose)
 
 
 def _signed(change: float) -> str:
@@ -234,13 +233,17 @@ def _outside_section(compared: ComparisonResult) -> Section:
     )
 
 
-def _profile_section(compared: ComparisonResult) -> Section:
+def _profile_sections(compared: ComparisonResult) -> Iterator[Section]:
+    title = "Operators and kernels that moved"
     unit = "for each step" if compared.per_step else "in each trace"
-    tables = [_time_table(f"operators, {unit}", compared.operators)]
+    operators = _time_table(f"operators, {unit}", compared.operators)
+    if operators.rows:
+        yield Section(title, [operators], priority=Priority.BASIS, if_left_out="operators")
     # With no operators in the traces, each kernel stands for its own.
     if {each.name for each in compared.operators} - {each.name for each in compared.kernels}:
-        tables.append(_time_table(f"kernels, {unit}", compared.kernels))
-    return Section("Operators and kernels that moved", [table for table in tables if table.rows])
+        kernels = _time_table(f"kernels, {unit}", compared.kernels)
+        if kernels.rows:
+            yield Section(title, [kernels], priority=Priority.TABLE, if_left_out="kernels")
 
 
 def _time_table(title: str, changes: Sequence[TimeChange]) -> Table:

@@ -28,9 +28,9 @@ def build_document(result: Result, verbose: bool) -> Document:
         case Report():
             return report.document(result, verbose)
         case ComparisonResult():
-            return comparison.document(result)
+            return comparison.document(result, verbose)
         case Plan():
-            return plan.document(result)
+            return plan.document(result, verbose)
         case Fleet():
             return fleet.document(result)
         case Roofline():

@@ -1,6 +1,6 @@
 """How any result shows its findings and its CI gate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from flopsight.core.finding import Finding
 from flopsight.reports.document import (
@@ -8,6 +8,7 @@ from flopsight.reports.document import (
     FirstScreen,
     HtmlOnly,
     Placement,
+    Priority,
     Section,
     SectionBlock,
     TextOnly,
@@ -44,6 +45,17 @@ def findings_section(
     title = "Other findings" if first_screen.findings else "Findings"
     note = f"The first {_MAX_IN_HTML} of {len(rest):,}." if len(rest) > _MAX_IN_HTML else ""
     return Section(title, blocks, note, placement=Placement.BOTTOM)
+
+
+def brief_findings_sections(
+    findings: Sequence[Finding], first_screen: FirstScreen
+) -> Iterator[Section]:
+    """The same list for a brief document, whose text keeps as many of them as fit."""
+    priorities = {"error": Priority.ERROR, "warning": Priority.DOUBT, "info": Priority.NOTE}
+    for finding in findings:
+        priority = priorities[finding.severity]
+        yield Section(blocks=[TextOnly(finding)], priority=priority, if_left_out=finding.code)
+    yield findings_section(findings, first_screen, in_text=())
 
 
 def plain_document(

@@ -18,6 +18,7 @@ _FOR_VERBOSE = (
     Code.ABOVE_PEERS,
     Code.BELOW_PEERS,
 )
+_DAMAGED_INPUT = (Code.TRACE_DAMAGED, Code.LOG_DAMAGED, Code.RECORD_DAMAGED)
 
 
 class OrderedFindings(NamedTuple):
@@ -28,7 +29,7 @@ class OrderedFindings(NamedTuple):
 
 
 def ordered_findings(report: Report, verbose: bool) -> OrderedFindings:
-    """Errors and the reason for no MFU, then the fixes by their gain, then other warnings."""
+    """What spoils the figure, then the fixes by their gain, then other warnings."""
     fix_codes = [fix.code for fix in report.breakdown.fixes] if report.breakdown else []
 
     def urgency(finding: Finding) -> tuple[bool, int]:
@@ -41,7 +42,8 @@ def ordered_findings(report: Report, verbose: bool) -> OrderedFindings:
         if is_verdicts:
             cause = finding.message.removeprefix(report.verdict.message).strip()
             finding = replace(finding, message=cause)
-        if finding.severity != "info" or is_verdicts or _spoils_the_figure(finding, report):
+        is_doubt = finding.code == Code.COUNTERS_HIGHER or _spoils_the_figure(finding, report)
+        if finding.severity != "info" or is_verdicts or is_doubt:
             urgent.append(finding)
         elif verbose or finding.code not in _FOR_VERBOSE:
             notes.append(finding)
@@ -49,7 +51,7 @@ def ordered_findings(report: Report, verbose: bool) -> OrderedFindings:
 
 
 def _spoils_the_figure(finding: Finding, report: Report) -> bool:
-    if finding.severity == "error" or finding.code in CONTRADICTIONS:
+    if finding.severity == "error" or finding.code in (*CONTRADICTIONS, *_DAMAGED_INPUT):
         return True
     has_figure = report.mfu is not None or report.ofu is not None
     return not has_figure and finding.code in REASONS_FOR_NO_MFU

@@ -11,6 +11,7 @@ from flopsight.reports.document import (
     FirstScreen,
     Paragraph,
     Placement,
+    Priority,
     Row,
     Section,
     SectionBlock,
@@ -19,7 +20,7 @@ from flopsight.reports.document import (
 from flopsight.reports.results.breakdown import Breakdown
 from flopsight.reports.results.plan import Change, Plan, PlannedLayout, TriedLayout
 from flopsight.reports.wording import terms, waterfall
-from flopsight.reports.wording.findings import findings_section, top_findings
+from flopsight.reports.wording.findings import brief_findings_sections, top_findings
 
 _FIT_LABELS = {"yes": "fits", "tight": "tight", "no": "does not fit"}
 _CHART_COLOURS: dict[str, Colour] = {
@@ -32,7 +33,7 @@ _CHART_COLOURS: dict[str, Colour] = {
 _MOST_CHARTED_CAPACITY = 3
 
 
-def document(plan: Plan) -> Document:
+def document(plan: Plan, verbose: bool) -> Document:
     best = plan.layouts[0]
     first_screen = FirstScreen(
         title=f"A plan for {plan.model or 'the model'} on {_devices(plan)}",
@@ -48,18 +49,19 @@ def document(plan: Plan) -> Document:
         findings_title="Look at first",
     )
     step = Breakdown(waterfall=best.waterfall, window_s=best.step_time_s, window_name="a step")
+    losses = waterfall.section(step, None, verbose=False)
     sections = [
         Section("The job", [Facts(list(_job_rows(plan)))], placement=Placement.BOTTOM),
         _layouts_section(plan),
-        _changes_section(plan),
-        _memory_section(plan),
-        waterfall.section(step, None, verbose=False)._replace(placement=Placement.MIDDLE),
-        _scaling_section(plan),
-        _flags_section(plan),
-        _limits_section(plan),
-        findings_section(plan.findings, first_screen),
+        _changes_section(plan).at_priority(Priority.NEXT_STEP, "single changes"),
+        _memory_section(plan).at_priority(Priority.BASIS, "memory"),
+        losses._replace(placement=Placement.MIDDLE, priority=Priority.ARITHMETIC),
+        *_scaling_sections(plan),
+        *_flags_sections(plan),
+        _limits_section(plan).at_priority(Priority.DOUBT, "assumptions"),
+        *brief_findings_sections(plan.findings, first_screen),
     ]
-    return Document(_headline(plan), first_screen, sections)
+    return Document(_headline(plan), first_screen, sections, is_brief=not verbose)
 
 
 def _devices(plan: Plan) -> str:
@@ -204,9 +206,9 @@ def _memory_chart(plan: Plan) -> LineChart:
     return LineChart("Memory against speed", series, x_axis, percent_axis("MFU"))
 
 
-def _scaling_section(plan: Plan) -> Section:
+def _scaling_sections(plan: Plan) -> Iterator[Section]:
     if not plan.scaling:
-        return Section()
+        return
     rows = [
         [
             f"{point.num_devices:,}",
@@ -227,13 +229,21 @@ def _scaling_section(plan: Plan) -> Section:
     else:
         advice = f"Doubling the devices still gains much at {plan.scaling[-1].num_devices:,}."
     table = Table(["devices", "best step", "MFU", "speed-up from doubling"], rows)
-    blocks = [table] if len(rows) > 1 else []
-    return Section("More devices", [*blocks, Paragraph(advice)])
+    title = "More devices"
+    if len(rows) > 1:
+        yield Section(title, [table], priority=Priority.NOTE, if_left_out="scaling")
+    yield Section(title, [Paragraph(advice)], priority=Priority.LATER_FIX, if_left_out="scaling")
 
 
-def _flags_section(plan: Plan) -> Section:
-    blocks = [Command(framework, text.splitlines()) for framework, text in plan.flags.items()]
-    return Section("Setting the best layout", blocks)
+def _flags_sections(plan: Plan) -> Iterator[Section]:
+    """The first settings are for the framework that the prediction is of."""
+    for place, (framework, text) in enumerate(plan.flags.items()):
+        yield Section(
+            "Setting the best layout",
+            [Command(framework, text.splitlines())],
+            priority=Priority.TABLE if place else Priority.MAIN_EVIDENCE,
+            if_left_out=f"{framework}'s settings",
+        )
 
 
 def _limits_section(plan: Plan) -> Section:

@@ -158,7 +158,7 @@ def _phase_table(phases: Sequence[PhaseTotals]) -> Table:
         flops = si(phase.flops, "FLOP") if phase.flops else "-"
         mfu = percent(phase.mfu) if phase.mfu else "-"
         rows.append([phase.name, duration(phase.seconds), flops, mfu])
-    return Table(["phases", "kernel time", "work", "MFU in that time"], rows)
+    return Table(["phases", "kernel time", "executed work", "of the peak"], rows)
 
 
 def gap_table(gaps: Sequence[IdleGap], has_several_ranks: bool) -> Table:

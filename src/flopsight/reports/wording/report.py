@@ -20,8 +20,6 @@ from flopsight.reports.wording import (
 )
 from flopsight.reports.wording.findings import findings_section
 
-MAX_LINES = 45
-
 
 def document(report: Report, verbose: bool) -> Document:
     """It leads with the MFU, whether that is good, and what to do next."""
@@ -35,8 +33,7 @@ def document(report: Report, verbose: bool) -> Document:
         findings_section([*findings.urgent, *findings.notes], first_screen, in_text=()),
         method.section(report),
     ]
-    max_lines = None if verbose else MAX_LINES
-    return Document(summary.headline(report), first_screen, sections, max_lines)
+    return Document(summary.headline(report), first_screen, sections, is_brief=not verbose)
 
 
 def _evidence(report: Report, verbose: bool) -> Iterator[Section]:
