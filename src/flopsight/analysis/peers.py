@@ -43,7 +43,8 @@ _SHAPE_COLUMNS = "layers hidden heads kv_heads head_dim ffn vocab gated tied pos
 _ADVICE = {
     "below-peers": (
         Code.BELOW_PEERS,
-        "Published runs are heavily tuned. A profile shows where yours loses time.",
+        "Published runs are heavily tuned. `flopsight run --profile 3` shows where yours loses "
+        "time.",
     ),
     "above-peers": (
         Code.ABOVE_PEERS,

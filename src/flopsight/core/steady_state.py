@@ -12,6 +12,8 @@ import numpy as np
 from flopsight.core.arrays import Flags, Floats, Ints
 
 MOST_WARM_UP_INTERVALS = 10
+# A figure from fewer steps than this gets a warning.
+FEWEST_STEADY_STEPS = 5
 # How far off the usual pace an interval must be, as a share of that pace.
 _WARM_UP_DEVIATION = 0.05
 _RECOMPILE_DEVIATION = 2.0

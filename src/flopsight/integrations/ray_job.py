@@ -15,7 +15,7 @@ from typing import Any
 
 from flopsight.core.streams import print_diagnostic
 from flopsight.meter.auto.job import Job
-from flopsight.meter.auto.job_meter import DrivenMeter
+from flopsight.meter.auto.job_meter import TorchJobMeter
 from flopsight.meter.auto.plan import Plan
 from flopsight.pytorch.patching import is_capturing_cuda_graph, next_node_number
 
@@ -37,7 +37,7 @@ class RayJob(Job):
         super().__init__(plan)
         core: Any = sys.modules["ray._private.worker"]
         self._ray_core_folder = os.path.dirname(core.__file__) + os.sep
-        self._written: tuple[DrivenMeter, int] | None = None
+        self._written: tuple[TorchJobMeter, int] | None = None
         self._writing_s = 0.0
         self._calls_before_provisional: int | None = None
         # Held by a thread that acts in the place of the job's own.
@@ -50,7 +50,7 @@ class RayJob(Job):
                 "worker that is killed loses its last steps. The job continues."
             )
 
-    def _own_meter(self) -> DrivenMeter | None:
+    def _own_meter(self) -> TorchJobMeter | None:
         with self._handover:
             if not self._is_on_own_thread() and _runs_a_task() and self._own_thread_is_idle():
                 self._follow_this_thread()
@@ -109,7 +109,7 @@ class RayJob(Job):
                 self._written = meter, meter.recorder.total_steps
         self._writing_s += perf_counter() - started
 
-    def _write_steps_so_far(self, meter: DrivenMeter) -> bool:
+    def _write_steps_so_far(self, meter: TorchJobMeter) -> bool:
         """Returns whether the record now has every step."""
         self._tracker.leave_routine()
         if self._is_on_own_thread():

@@ -20,7 +20,6 @@ class HookedMeter(Meter):
     ) -> None:
         self._since_s, self._on_open = since_s, on_open
         super().__init__(**options)
-        self.recorder, self.faults = self._recorder, self._faults
 
     def _record_path(self) -> Path | None:
         return self._outputs.path if self._outputs else None

@@ -28,7 +28,7 @@ class Console:
     """A job's two streams. `both` is what `> log 2>&1` keeps, with stdout buffered or not."""
 
     def __init__(self, buffer_size=0):
-        self.now, self.columns = 1e9, None
+        self.now, self.columns, self.leaves_evaluations = 1e9, None, True
         self.both, self.err, self.out = io.StringIO(), io.StringIO(), io.StringIO()
         self._buffer_size, self._buffered = buffer_size, ""
         self._monitor_wakes_at = self.now + MONITOR_PERIOD_S
@@ -65,7 +65,8 @@ class Console:
         self._buffered = ""
 
     def evaluate(self, batches, seconds):
-        with tqdm.std.tqdm(total=batches, file=self, ncols=self.columns) as bar:
+        options = {"ncols": self.columns, "leave": self.leaves_evaluations}
+        with tqdm.std.tqdm(total=batches, file=self, **options) as bar:
             for _ in range(batches):
                 self.wait(seconds / batches)
                 bar.update()
@@ -298,9 +299,33 @@ def test_a_fast_bar_that_is_drawn_again_during_each_evaluation(batches, console,
 
 def test_counters_that_are_drawn_with_no_bar(console, cli, tmp_path):
     job = console()
+    job.evaluate(30, 15)
     job.columns = 0
     job.write("Map: 100% 900/900 [20:00<00:00, 1.00 examples/s]\n")
     job.train(200, 2.5, evaluate=(70, 8, 20))
-    assert "|" not in job.both.getvalue()
+    assert "100% 200/200 [" in job.both.getvalue()
     report = cli("report", save(tmp_path, job.both.getvalue()), JOB)
     assert (report["mfu"], report["total_steps"]) == (approx(mfu(2.5), rel=0.005), 200)
+
+
+@pytest.mark.parametrize(("step_s", "evaluation_s"), [(2, 25), (2, 260), (0.3, 20), (30, 100)])
+def test_evaluations_that_end_short_of_an_equal_total(step_s, evaluation_s, console, cli, tmp_path):
+    """As in the Trainer, an inner bar is wiped, so its last frame may be of an earlier batch."""
+    job = console()
+    job.leaves_evaluations = False
+    job.train(500, step_s, evaluate=(100, 500, evaluation_s))
+    report = cli("report", save(tmp_path, job.both.getvalue()), SIZED.replace("-n 8", "-n 80"))
+    assert (report["total_steps"], report["attempts"]) == (500, 1)
+    assert report["step_time_s"] == approx(step_s, rel=0.02)
+
+
+def test_a_lone_bar_is_a_warning(cli, tmp_path):
+    text = "".join(bar_frame(n, 2.5, 2.5 * n) for n in range(1, 100))
+    findings = cli("report", save(tmp_path, text), SIZED)["findings"]
+    assert [each["severity"] for each in findings if each["code"] == "bar-read"] == ["warning"]
+
+
+def test_the_batch_of_slow_steps_is_whole(console, cli, tmp_path):
+    job = console()
+    job.train(20, 1100)  # The summary rounds 16 / 1100 samples a second to 0.015.
+    assert cli("report", save(tmp_path, job.both.getvalue()), JOB)["global_batch"] == BATCH

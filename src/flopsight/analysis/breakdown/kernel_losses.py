@@ -25,8 +25,8 @@ _CAUSES = (unfused_attention, large_logits, misaligned_matmuls)
 _LEAST_KERNEL_SHARE = 0.1
 _LEAST_KERNELS_SHARE = 0.3
 _MOST_NAMED_KERNELS = 3
-# Decode's kernels are well tuned from this share of the bandwidth.
 _FEWER_BYTES = "More sequences in a step, or lower-precision weights, cut the bytes for each token."
+# Decode's kernels are well tuned from this share of the bandwidth.
 _GOOD_BANDWIDTH_SHARE = 0.65
 # A matmul with fewer rows than this is too small to fill a device.
 _FEW_ROWS = 4096

@@ -173,7 +173,7 @@ def _fair_metrics(a: ComparedReport, b: ComparedReport, basis: CommonBasis) -> l
 
 
 def findings_of_sides(before: Sequence[Finding], after: Sequence[Finding]) -> Iterator[Finding]:
-    """Each finding once, with the side that it is of."""
+    """Each finding once, with "Before", "After" or "Both" in front of its message."""
     for finding in dict.fromkeys((*before, *after)):
         side = "Both"
         if finding not in after:

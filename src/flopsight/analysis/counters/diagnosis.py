@@ -96,7 +96,7 @@ def uncounted_work_findings(
             f"which recompute cannot explain from an MFU of {percent(mfu)}. The GPUs do work that "
             "is not counted: padding, small matmuls that fill their tiles badly, or a second "
             "model.",
-            action="Look for that work among the operators of a profile.",
+            action="Look for that work in a profile, which `flopsight run --profile 3` records.",
         )
 
 
@@ -107,23 +107,26 @@ def activity_findings(uses: Sequence[GpuUsage], may_decode: bool = True) -> Iter
     )
     if tensor is None:
         return
-    # Kernels that fill the SMs are at work, so they are not reported as waiting too.
-    fills_sms = (sms or 0) >= _MOSTLY_ACTIVE
+    sms = sms or 0
+    is_memory_bound = sms >= _MOSTLY_ACTIVE and tensor < _LEAST_TENSOR_SHARE_OF_SM * sms
     stuck = mean_reading(uses, STUCK, busy=True) or 0
-    if util and util >= _ALWAYS_BUSY and tensor < _BARELY_ACTIVE and not fills_sms:
+    if is_memory_bound:
+        # That explains the time in which the SMs are active. Only the rest can be a wait.
+        stuck = min(stuck, 1 - sms)
+    if util and util >= _ALWAYS_BUSY and tensor < _BARELY_ACTIVE and not is_memory_bound:
         yield Code.BUSY_NOT_COMPUTING.warning(
             message=f"GPU utilisation is {percent(util)}, but the tensor cores are active only "
             f"{percent(tensor)} of the time. GPU utilisation counts any kernel, even one that "
             "waits for a collective on a few SMs.",
             action="Look for a hung or waiting collective, tiny kernels, or matmuls in fp32.",
         )
-    elif stuck >= _OFTEN_STUCK and not (fills_sms and stuck > _MOSTLY_ACTIVE):
+    elif stuck >= _OFTEN_STUCK:
         yield Code.BUSY_NOT_COMPUTING.warning(
             message=f"For {percent(stuck)} of the GPUs' busy time, kernels run nonstop while the "
             "tensor cores are idle, as when a job hangs.",
             action="Look for a hung or waiting collective, and set a timeout on it.",
         )
-    if sms and fills_sms and tensor < _LEAST_TENSOR_SHARE_OF_SM * sms:
+    if is_memory_bound:
         memory = f", with memory active {percent(dram)}" if dram else ""
         usual = ", as is normal for decode" if may_decode else ""
         yield Code.MEMORY_BOUND.warning(

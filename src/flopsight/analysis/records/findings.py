@@ -8,8 +8,8 @@ from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, plural
 from flopsight.core.record import Interval
+from flopsight.core.steady_state import FEWEST_STEADY_STEPS
 
-_FEW_STEPS = 5
 _DATA_WAIT_SHARE = 0.05
 _PADDING_SHARE = 0.10
 
@@ -18,7 +18,7 @@ def record_findings(
     run: Run, steady: Interval, last: JobAttempt, has_work: bool, unlike_attempts: int
 ) -> Iterator[Finding]:
     """`unlike_attempts` is how many attempts had another model or other devices than the `last`."""
-    if steady.steps < _FEW_STEPS:
+    if steady.steps < FEWEST_STEADY_STEPS:
         yield Code.FEW_STEPS.warning(
             f"After warm-up there {'is' if steady.steps == 1 else 'are'} "
             f"{plural(steady.steps, 'steady step')}, too few for a reliable MFU.",

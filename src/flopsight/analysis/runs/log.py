@@ -16,12 +16,12 @@ from flopsight.core.ledger import Ledger
 from flopsight.core.measures import PADDED, TOKENS, Counts
 from flopsight.core.peak import Peak, utilization
 from flopsight.core.quantities import duration, percent, plural
+from flopsight.core.steady_state import FEWEST_STEADY_STEPS
 from flopsight.counting.flop_totals import Bounds, count_flops, peak_for_ledger
 from flopsight.reports.results.training import RunTotals
 from flopsight.sources.logs.log import BETWEEN, DEVICE_TOKENS, SEQUENCES, STEPS, WARM_UP
 from flopsight.sources.logs.runs import LoggedRun, LoggedTotals, totals
 
-_FEW_STEPS = 5
 # The timestamps must span this share of the time that the log's own figures add up to.
 _LEAST_CLOCK_SHARE = 0.9
 _LEAST_LOSS_TOKEN_SHARE = 0.95
@@ -227,7 +227,8 @@ def _findings(
     logged: LoggedRun, units: LogUnits, whole: LoggedTotals, has_clock: bool, clock_agrees: bool
 ) -> Iterator[Finding]:
     steady = logged.steady
-    if steady.steps < _FEW_STEPS and not any(f.code == Code.WHOLE_RUN for f in logged.log.findings):
+    is_whole_run = any(finding.code == Code.WHOLE_RUN for finding in logged.log.findings)
+    if steady.steps < FEWEST_STEADY_STEPS and not is_whole_run:
         yield Code.FEW_STEPS.warning(
             f"The figure is based on only {plural(steady.lines, 'line')} of the log.",
             "Give a log of at least ten steps.",

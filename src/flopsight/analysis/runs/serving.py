@@ -14,7 +14,7 @@ from flopsight.analysis.runs.serving_work import (
     prefill_and_decode_work,
     sum_work,
 )
-from flopsight.analysis.runs.timeline import chunks
+from flopsight.analysis.runs.timeline import MOST_CHART_POINTS, chunks
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import CONVENTIONS_BEST_FIRST, Ledger
@@ -28,7 +28,6 @@ from flopsight.reports.report import Verdict
 from flopsight.reports.results.serving import PhaseFigures, ServingFigures, ServingPoint
 
 GENERATE = "generate"
-_MOST_POINTS = 400
 _MOSTLY_BUSY = 0.8
 _RESCORE = "to `flopsight report` or `watch`"
 _NO_CEILING = Verdict(status="not-judged", message="There is no ceiling to judge by.")
@@ -313,7 +312,7 @@ def _serving_figures(
     points = []
     if not basis.lumpy:
         points = [timeline_point(basis, [each], convention) for each in stretches]
-    group_size = len(stretches) // _MOST_POINTS + 1
+    group_size = len(stretches) // MOST_CHART_POINTS + 1
     return ServingFigures(
         server=basis.server,
         engine=basis.engine,

@@ -11,7 +11,7 @@ from flopsight.sources.logs.runs import LoggedRun
 
 _T = TypeVar("_T")
 
-_MOST_POINTS = 400
+MOST_CHART_POINTS = 400
 _MOST_PAUSES = 100
 _LEAST_PAUSE_SHARE = 5e-5
 _START_UP = "start-up"
@@ -43,7 +43,7 @@ def _downsample(segments: Sequence[_Segment], pauses: Sequence[Pause]) -> RunTim
             end_s=group[-1].end_s,
             mfu=sum(each.mfu_seconds for each in group) / sum(each.seconds for each in group),
         )
-        for group in chunks(segments, len(segments) // _MOST_POINTS + 1)
+        for group in chunks(segments, len(segments) // MOST_CHART_POINTS + 1)
     )
     pause_groups = chunks(pauses, max(1, ceil(len(pauses) / _MOST_PAUSES)))
     longest = (max(group, key=lambda pause: pause.seconds) for group in pause_groups)

@@ -12,7 +12,7 @@ from flopsight.analysis.records.live_figures import Figures
 from flopsight.core import exit_hooks
 from flopsight.core.finding_codes import Code
 from flopsight.meter import notes
-from flopsight.meter.auto.job_meter import DrivenMeter
+from flopsight.meter.auto.job_meter import TorchJobMeter
 from flopsight.meter.auto.plan import Plan
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks import events
@@ -39,7 +39,7 @@ class Job:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.meter: DrivenMeter | None = None
+        self.meter: TorchJobMeter | None = None
         self._plan, self._pid = plan, os.getpid()
         self._own_run = own_run(plan.options.get("resume", False))
         self._expected: WeakSet[Any] = WeakSet()
@@ -93,14 +93,14 @@ class Job:
         else:
             Faults().warn(Code.METER_STOPPED, "The job is not metered", error, "")
 
-    def _own_meter(self) -> DrivenMeter | None:
+    def _own_meter(self) -> TorchJobMeter | None:
         """Threads that the job starts, such as a loader's, are not the job."""
         return self.meter if threading.get_ident() == self._tracker.observer.thread else None
 
-    def _start(self, began: float) -> DrivenMeter:
+    def _start(self, began: float) -> TorchJobMeter:
         plan = self._plan
         options = plan.options | {"resume": self._own_run}
-        self.meter = DrivenMeter(perf_counter() - began, plan.on_open, plan.profile, options)
+        self.meter = TorchJobMeter(perf_counter() - began, plan.on_open, plan.profile, options)
         self._pid, self._has_stepped = os.getpid(), False
         self._tracker.follow_this_thread()
         if self.meter.on:
@@ -198,7 +198,7 @@ class Job:
             self._possible_end = self._here(meter)
             tracker.idle_since = self._possible_end.moment
 
-    def _log_one_of_several(self, optimizer: Any, meter: DrivenMeter) -> bool:
+    def _log_one_of_several(self, optimizer: Any, meter: TorchJobMeter) -> bool:
         """Log an optimizer's step in the routine. False if the job has left its routine."""
         routine = self._tracker.routine
         if optimizer in self._stepped or not (routine and routine.calls_in_open_step):
@@ -213,7 +213,7 @@ class Job:
         self._possible_end = None
         return True
 
-    def _here(self, meter: DrivenMeter) -> _StepEnd:
+    def _here(self, meter: TorchJobMeter) -> _StepEnd:
         calls, backward_passes = self._tracker.progress()
         return _StepEnd(calls, meter.recorder.now(), backward_passes)
 
@@ -250,7 +250,7 @@ class Job:
         is_announced = bool(self._expected) and not (self._plan.accumulation or self._steps_unseen)
         meter.end_step(step, end.moment, is_announced or self._plan.told_of_steps)
 
-    def _meter_for(self, step: EndedStep, meter: DrivenMeter) -> DrivenMeter:
+    def _meter_for(self, step: EndedStep, meter: TorchJobMeter) -> TorchJobMeter:
         """Other models with an optimizer of their own are another training: a new attempt.
 
         An actor and a critic that take turns have their optimizers from the start.

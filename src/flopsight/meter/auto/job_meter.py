@@ -17,7 +17,7 @@ from flopsight.meter.live.count import EndedStep
 from flopsight.meter.live.tracker import CallTracker
 
 
-class DrivenMeter(HookedMeter):
+class TorchJobMeter(HookedMeter):
     """The meter of a `Job`, which tells it of each step and closes it."""
 
     def __init__(
@@ -28,6 +28,7 @@ class DrivenMeter(HookedMeter):
         options: dict[str, Any],
     ) -> None:
         super().__init__(since_s, on_open, options)
+        self.recorder, self.faults = self._recorder, self._faults
         self._profiling = TorchProfiling(profile, self.recorder, self.faults, self._record_path)
         self._unlogged: list[Interval] | None = None
         self._figures: LiveTotals | None = None

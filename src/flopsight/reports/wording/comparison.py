@@ -31,7 +31,11 @@ from flopsight.reports.document import (
     TextOnly,
 )
 from flopsight.reports.results.comparison import ComparisonResult, MetricChange, TimeChange
-from flopsight.reports.wording.findings import brief_findings_sections, gate_sentence, top_findings
+from flopsight.reports.wording.findings import (
+    gate_sentence,
+    prioritised_findings_sections,
+    top_findings,
+)
 from flopsight.reports.wording.terms import MFU, count_name
 
 _MAX_MOVES = 8
@@ -92,7 +96,7 @@ def document(compared: ComparisonResult, verbose: bool) -> Document:
         _checks_section(compared).at_priority(Priority.ARITHMETIC, "the basis"),
     ]
     first_screen = _first_screen(compared, headline)
-    sections += brief_findings_sections(compared.findings, first_screen)
+    sections += prioritised_findings_sections(compared.findings, first_screen)
     return Document(headline, first_screen, sections, is_brief=not verbose)
 
 

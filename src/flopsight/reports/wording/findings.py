@@ -47,15 +47,19 @@ def findings_section(
     return Section(title, blocks, note, placement=Placement.BOTTOM)
 
 
-def brief_findings_sections(
+def prioritised_findings_sections(
     findings: Sequence[Finding], first_screen: FirstScreen
 ) -> Iterator[Section]:
-    """The same list for a brief document, whose text keeps as many of them as fit."""
-    priorities = {"error": Priority.ERROR, "warning": Priority.DOUBT, "info": Priority.NOTE}
+    """The closing list of findings, a section for each, so that a brief text keeps what fits."""
+    priorities = {"error": Priority.ERROR, "warning": Priority.NEXT_STEP, "info": Priority.NOTE}
     for finding in findings:
-        priority = priorities[finding.severity]
-        yield Section(blocks=[TextOnly(finding)], priority=priority, if_left_out=finding.code)
+        yield finding_section(finding, priorities[finding.severity])
     yield findings_section(findings, first_screen, in_text=())
+
+
+def finding_section(finding: Finding, priority: Priority) -> Section:
+    """One finding, for text and Markdown."""
+    return Section(blocks=[TextOnly(finding)], priority=priority, if_left_out=finding.code)
 
 
 def plain_document(

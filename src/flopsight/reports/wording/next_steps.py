@@ -9,6 +9,7 @@ from flopsight.core.finding_codes import CONTRADICTIONS, REASONS_FOR_NO_MFU, Cod
 from flopsight.core.quantities import percent
 from flopsight.reports.document import Paragraph, Priority, Section, TextOnly
 from flopsight.reports.report import Report
+from flopsight.reports.wording.findings import finding_section
 
 # As notes, these only set the MFU beside other people's figures.
 _FOR_VERBOSE = (
@@ -69,11 +70,11 @@ def urgent_sections(report: Report, urgent: Sequence[Finding]) -> Iterator[Secti
             priority = Priority.NEXT_STEP
         if place == 0 or finding.severity == "error":
             priority = Priority.ERROR
-        yield Section(blocks=[TextOnly(finding)], priority=priority, if_left_out=name)
+        yield finding_section(finding, priority)._replace(if_left_out=name)
     if report.breakdown and (advice := report.breakdown.profile_advice):
         yield Section(blocks=[TextOnly(Paragraph(advice))], priority=Priority.NEXT_STEP)
 
 
 def note_sections(notes: Sequence[Finding]) -> Iterator[Section]:
     for note in notes:
-        yield Section(blocks=[TextOnly(note)], priority=Priority.NOTE, if_left_out=note.code)
+        yield finding_section(note, Priority.NOTE)

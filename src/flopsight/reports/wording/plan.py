@@ -20,7 +20,7 @@ from flopsight.reports.document import (
 from flopsight.reports.results.breakdown import Breakdown
 from flopsight.reports.results.plan import Change, Plan, PlannedLayout, TriedLayout
 from flopsight.reports.wording import terms, waterfall
-from flopsight.reports.wording.findings import brief_findings_sections, top_findings
+from flopsight.reports.wording.findings import prioritised_findings_sections, top_findings
 
 _FIT_LABELS = {"yes": "fits", "tight": "tight", "no": "does not fit"}
 _CHART_COLOURS: dict[str, Colour] = {
@@ -53,13 +53,13 @@ def document(plan: Plan, verbose: bool) -> Document:
     sections = [
         Section("The job", [Facts(list(_job_rows(plan)))], placement=Placement.BOTTOM),
         _layouts_section(plan),
-        _changes_section(plan).at_priority(Priority.NEXT_STEP, "single changes"),
+        _changes_section(plan).at_priority(Priority.MAIN_EVIDENCE, "single changes"),
         _memory_section(plan).at_priority(Priority.BASIS, "memory"),
         losses._replace(placement=Placement.MIDDLE, priority=Priority.ARITHMETIC),
         *_scaling_sections(plan),
         *_flags_sections(plan),
         _limits_section(plan).at_priority(Priority.DOUBT, "assumptions"),
-        *brief_findings_sections(plan.findings, first_screen),
+        *prioritised_findings_sections(plan.findings, first_screen),
     ]
     return Document(_headline(plan), first_screen, sections, is_brief=not verbose)
 
@@ -236,7 +236,7 @@ def _scaling_sections(plan: Plan) -> Iterator[Section]:
 
 
 def _flags_sections(plan: Plan) -> Iterator[Section]:
-    """The first settings are for the framework that the prediction is of."""
+    """A brief text has room for one framework's settings: the first that can run the layout."""
     for place, (framework, text) in enumerate(plan.flags.items()):
         yield Section(
             "Setting the best layout",

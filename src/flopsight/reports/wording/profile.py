@@ -149,7 +149,9 @@ def _module_table(modules: Sequence[ModuleTotals]) -> Table:
             mfu = percent(sum((each.mfu or 0) * each.seconds for each in alike) / seconds)
         name = LongName(shorten_name(alike[0].kind, 36), alike[0].kind)
         rows.append([name, f"{len(alike):,}", duration(seconds), flops, mfu])
-    return Table(["costliest modules", "number", "kernel time", "work", "MFU in that time"], rows)
+    return Table(
+        ["costliest modules", "number", "kernel time", "executed work", "of the peak"], rows
+    )
 
 
 def _phase_table(phases: Sequence[PhaseTotals]) -> Table:

@@ -3,6 +3,8 @@
 A log may have tens of millions of frames, so all those of a block are read at once with numpy.
 """
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,12 @@ from flopsight.sources.logs.lines import Lines
 from flopsight.sources.logs.step_lines import Rows
 
 _LONGEST_NUMBER = 15
+_BARE_COUNTER = re.compile(r"% (?=\d{1,15}/\d{1,15} \[)")
+
+
+def with_empty_bars(text: str) -> str:
+    """Put a bar in the frames that tqdm draws with none, as with `ncols=0` or in Colab."""
+    return _BARE_COUNTER.sub("%|| ", text)
 
 
 def parse_bar_counters(lines: Lines) -> Rows:
@@ -24,9 +32,7 @@ def parse_bar_counters(lines: Lines) -> Rows:
     total = reader.number()
     reader.expect("/")
     step = reader.number()
-    reader.expect(" ")
-    # With `ncols=0` there is no bar, and the counter follows the percentage.
-    reader.expect_one_of("|%")
+    reader.expect("| ")
 
     frames = np.flatnonzero(reader.matches)
     line = lines.line_of(reader.positions[frames] + 1)
@@ -53,12 +59,6 @@ class _BackwardReader:
         for character in reversed(text):
             self.matches &= (self._next() == ord(character)) & (self.positions >= 0)
             self.positions -= 1
-
-    def expect_one_of(self, characters: str) -> None:
-        codes = self._next()
-        is_any = np.logical_or.reduce([codes == ord(character) for character in characters])
-        self.matches &= is_any & (self.positions >= 0)
-        self.positions -= 1
 
     def number(self, most_digits: int = _LONGEST_NUMBER) -> Ints:
         return self._digits(np.ones(len(self.positions), bool), most_digits)

@@ -38,11 +38,14 @@ _FIRST_FRAMES = 200
 _SHORT_BAR_FRAMES = 200
 # Bars that take turns more often than this are being drawn at once.
 _MOST_TURNS = 3
+# Two redraws have ten seconds or more between them, in which a fast bar draws about 100 frames.
 _LEAST_FRAMES_BETWEEN_REDRAWS = 50
 # A bar's clock has whole seconds, so two clocks may differ by this much for the same moment.
 _CLOCK_ERROR_S = 2
 # A product of two of the summary's figures, which have four digits, may be this far off.
 _SUMMARY_ERROR = 0.002
+# The summary rounds its rates to three decimals.
+_RATE_ROUNDING = 0.0005
 # A shorter bar is too coarse, so the summary's time is better.
 _SHORTEST_BAR_S = 5
 # With no other sign, a bar is training's if every other takes under this share of its time.
@@ -92,6 +95,23 @@ class _Bar:
         """Whether these frames may be its next, if at least `after_s` have passed."""
         total, step, clock = (frames[name][0] for name in ("total", "step", "clock"))
         return bool(total == self.total and step >= self.step and clock >= self.clock + after_s)
+
+    def first_frame_after(self, inner: "_Bar", frames: Rows) -> int | None:
+        """The index of its own next frame among those that seem to be `inner`'s.
+
+        Where an evaluation has as many batches as training has steps, only the clock shows that
+        frame: it jumps ahead by the time that this bar had run before.
+        """
+        if inner.total != self.total or self.clock < _SHORTEST_BAR_S or not self.step:
+            return None
+        step_s = self.clock / self.step
+        extra_steps = frames["step"] - self.step
+        extra_s = np.diff(frames["clock"], prepend=inner.clock) - self.clock
+        is_own = (extra_steps >= 0) & (extra_steps <= 1 + 1 / step_s)
+        is_own &= (extra_s >= -_CLOCK_ERROR_S) & (extra_s <= _CLOCK_ERROR_S + self.clock / 2)
+        # A first frame shows a restart's loading time, and no evaluation comes before it.
+        is_own &= np.append(inner.step, frames["step"][:-1]) > 0
+        return int(is_own.argmax()) if is_own.any() else None
 
     def add(self, frames: Rows) -> None:
         self.frame_count += row_count(frames)
@@ -237,7 +257,22 @@ class BarSplitter:
             if len(self._bars) > MOST_STARTS:
                 return  # `finish` refuses it, unless the log is of another format.
             frames = select_rows(rows, slice(first, end))
-            self._bar_of(frames).add(frames)
+            self._add_run(frames)
+
+    def _add_run(self, frames: Rows) -> None:
+        """Adds frames that follow each other. An evaluation's may run on into the outer bar's."""
+        bar = self._bar_of(frames)
+        outer = self._bars[-2] if len(self._bars) > 1 else None
+        back_at = outer.first_frame_after(bar, frames) if outer else None
+        if outer is None or back_at is None:
+            bar.add(frames)
+            return
+        self._drop_inner_bar(outer)
+        outer.add(select_rows(frames, slice(back_at, None)))
+
+    def _drop_inner_bar(self, outer: _Bar) -> None:
+        outer.metrics_lines |= self._bars.pop().metrics_lines
+        outer.note_evaluation()
 
     def _bar_of(self, frames: Rows) -> _Bar:
         """The bar that the frames continue, or a new one. Bars that came between were inside it."""
@@ -245,9 +280,7 @@ class BarSplitter:
         for depth, bar in enumerate(reversed(self._bars[-_OPEN_BARS:])):
             if bar.continues_with(frames, max(0, inner_s - _CLOCK_ERROR_S)):
                 for _ in range(depth):
-                    inner = self._bars.pop()
-                    bar.metrics_lines |= inner.metrics_lines
-                    bar.note_evaluation()
+                    self._drop_inner_bar(bar)
                 return bar
             inner_s = max(inner_s, bar.clock - bar.first_clock)
         # Short bars wait, so that a log with too many is refused before they are summed.
@@ -278,13 +311,16 @@ class BarSplitter:
         if not (training and training[-1].log):
             return None
         findings = []
-        if not (any(lines) or training[-1].settings.total_steps):
+        last = training[-1]
+        if not (any(lines) or last.settings.total_steps):
             findings.append(
-                Code.BAR_READ.info(
-                    message=f"The speed is from a progress bar of {training[-1].total:,.0f} steps, "
+                Code.BAR_READ.finding(
+                    # A bar that nothing else came between may as well be that of preparing data.
+                    severity="info" if last.was_interrupted or last.was_redrawn else "warning",
+                    message=f"The speed is from a progress bar of {last.total:,.0f} steps, "
                     "which are assumed to be the Trainer's optimizer steps.",
-                    action="If it counts micro-batches, give the size of one micro-batch as "
-                    "--global-batch.",
+                    action="Check that it is training's bar. If it counts micro-batches, give the "
+                    "size of one micro-batch as --global-batch.",
                 )
             )
         return replace(
@@ -328,8 +364,8 @@ def _first_frames(rows: Rows) -> Ints:
 def _without_lone_redraws(rows: Rows) -> Rows:
     """Drop a training bar's frame that lies amid those of an evaluation with as many batches.
 
-    A thread of tqdm draws a fast bar once more when it has stood still for ten seconds. Bars that
-    take turns all the time are not such.
+    A thread of tqdm draws a fast bar once more when it has stood still for ten seconds. If such
+    frames come often, two bars are being drawn at once, and none is dropped.
     """
     step, clock, total = rows["step"], rows["clock"], rows["total"]
     is_amid = (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])
@@ -418,7 +454,8 @@ def _batch(bar: _Bar, summaries: Sequence[TrainerSummary]) -> float | None:
             # Older releases count the whole schedule's samples, and newer ones those of this start.
             candidates = bar.total, bar.step - bar.resumed_step
             batch = summary.samples / min(candidates, key=lambda steps: abs(steps - summary.steps))
-            return round(batch) if abs(round(batch) / batch - 1) < _SUMMARY_ERROR else batch
+            error = _SUMMARY_ERROR + _RATE_ROUNDING * summary.runtime_s / summary.samples
+            return round(batch) if abs(round(batch) / batch - 1) < error else batch
     return None
 
 

@@ -8,6 +8,7 @@ from itertools import chain, groupby
 from pathlib import PurePath
 
 from flopsight.core.errors import InputError
+from flopsight.sources.logs.bar_counters import with_empty_bars
 from flopsight.sources.logs.column_names import has_known_column
 from flopsight.sources.logs.console_output import FormatReader
 from flopsight.sources.logs.formats import FORMATS
@@ -92,6 +93,8 @@ def _try_formats(jobs: Iterable[Iterable[str]], source: str) -> list[FormatReade
 def _feed(readers: Sequence[FormatReader], block: str) -> None:
     if not block.isascii():
         block = as_ascii(block)
+    if any(reader.format.reads_bars for reader in readers):
+        block = with_empty_bars(block)
     markers = {reader.format.marker for reader in readers}
     present = {marker for marker in markers if marker in block}
     for reader in readers:

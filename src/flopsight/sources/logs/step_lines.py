@@ -138,6 +138,8 @@ class LogFormat:
     apply_settings: Callable[[Rows, LoggedSettings], Rows] = lambda rows, settings: rows
     # Whether a step line is a frame of a progress bar, which other bars' frames may interrupt.
     is_progress_bar: bool = False
+    # Whether any of its fields is in the frames of a tqdm bar.
+    reads_bars: bool = False
     # These two become the `TrainingLog`'s.
     has_partial_timer: bool = False
     batch_may_grow: bool = False

@@ -48,7 +48,6 @@ FORMATS = (
     deepspeed.PIPELINE,
     deepspeed.TIMER,
     huggingface.BAR,
-    huggingface.BARE_COUNTER,
     axolotl.RATE,
     llamafactory.RUNNING_LOG,
     huggingface.SUMMARY,

@@ -29,7 +29,7 @@ from flopsight.sources.logs.step_lines import (
 _BAR_AFTER = re.compile(r"\}\s{1,400}(?=\d{1,3}%\|[^|\n]{0,400}\| [1-9])")
 _STEP_WITH_TOTALS = re.compile(r"'loss': [^\n]{0,2000}'train_runtime'")
 # The Trainer's bars have no description, unlike `Map: 10%|`. A launcher's `[rank0]:` is none.
-_DESCRIBED_BAR = re.compile(r": (?<!\]: )(?<!Training: ) {0,2}\d{1,3}%(?:\|| \d+/)[^\n]*")
+_DESCRIBED_BAR = re.compile(r": (?<!\]: )(?<!Training: ) {0,2}\d{1,3}%\|[^\n]*")
 # The running totals of tokens, the truest first: TRL's, axolotl's and the Trainer's own.
 _TOKEN_TOTALS = {
     "num_tokens": TokenTotal(0, survives_resume=False, has_padding=False),
@@ -203,6 +203,7 @@ TOKENS = LogFormat(
     evaluation_texts=("{'eval_",),
     checkpoint_texts=("Saving model checkpoint",),
     prepare=_summary_as_a_step_line,
+    reads_bars=True,
     findings=(deepspeed.COUNTS_PADDING,),
 )
 BAR = replace(
@@ -217,8 +218,6 @@ BAR = replace(
     describe_metrics=describe_metrics,
     prepare=lambda text: _DESCRIBED_BAR.sub("", text),
 )
-# With `ncols=0`, or on a terminal of no width as in Colab, tqdm draws the counter and no bar.
-BARE_COUNTER = replace(BAR, marker="% ")
 SUMMARY = replace(
     TOKENS,
     marker="'train_samples_per_second'",
