@@ -76,6 +76,20 @@ def test_the_wait_for_data_is_inside_the_step(fake_time):
     assert "data-wait" in tiny.codes(report)
 
 
+def test_a_step_that_stalls_keeps_its_usual_wait_for_data(fake_time):
+    def loader():
+        for step in range(41):
+            fake_time.sleep(0.25)
+            yield step
+
+    with Meter(tiny.CONFIG, seq_len=10, **PEAK) as meter:
+        for step in meter.iter(loader()):
+            fake_time.sleep(30.75 if step == 20 else 0.75)
+            meter.step(tokens=10)
+    lost_s = lost(meter.report())
+    assert (lost_s["data"], lost_s["stall"]) == pytest.approx((40 * 0.25, 30))
+
+
 def test_evaluation_is_in_no_total(fake_time):
     with Meter(tiny.CONFIG, seq_len=10, **PEAK) as meter:
         run(meter, fake_time, [1] * 12, tokens=10)

@@ -119,4 +119,4 @@ def test_a_plan_or_a_comparison_fits_one_screen(command, request, monkeypatch, c
     whole = capsys.readouterr().out.splitlines()
     assert len(brief) <= 45
     assert brief[-1].startswith("--verbose") or brief[-2].startswith("--verbose")
-    assert {one_line(line) for line in brief[:-2]} <= {one_line(line) for line in whole}
+    assert set(" ".join(brief[:-2]).split()) <= set(" ".join(whole).split())

@@ -10,7 +10,7 @@ from flopsight.analysis.planned_run import PlannedRun, plan_run
 from flopsight.analysis.run import Run
 from flopsight.analysis.verdict import judge
 from flopsight.core.errors import InputError
-from flopsight.core.finding import by_severity
+from flopsight.core.finding import HOW_TO_PROFILE, by_severity
 from flopsight.core.finding_codes import CONTRADICTIONS, Code
 from flopsight.reports.report import Report, Verdict
 
@@ -49,7 +49,7 @@ def analyze(run: Run) -> Report:
         report = attach_matmul_verdict(report, run)
     if run.evidence:
         report = _attach_evidence(report, run, run.evidence, planned)
-        report = attach_verdict_by_bounds(report, run)
+        report = _with_next_step(attach_verdict_by_bounds(report, run))
     findings = list(report.findings)
     doubt = next((each for each in findings if each.code in CONTRADICTIONS), None)
     is_contradicted = doubt and report.mfu and report.verdict.status != "above-peak"
@@ -60,6 +60,16 @@ def analyze(run: Run) -> Report:
         # A target has no timer to doubt and no job to profile. The verdict says where it lies.
         findings = [each for each in findings if each.code not in _ADVICE_FOR_A_MEASURED_SPEED]
     return replace(report, findings=by_severity(findings))
+
+
+def _with_next_step(report: Report) -> Report:
+    """Counters alone can show that a run is slow, and not why."""
+    breakdown = report.breakdown
+    is_slow = report.verdict.status in ("under-ceiling", "below-ceiling")
+    if breakdown is None or breakdown.waterfall or not is_slow:
+        return report
+    advice = f"Only a profile can show where the rest goes. {HOW_TO_PROFILE}"
+    return replace(report, breakdown=replace(breakdown, profile_advice=advice))
 
 
 def _attach_evidence(

@@ -51,7 +51,11 @@ def explain(claim: float, run: Run) -> list[Finding]:
 
     fits = [each for each in _explanations(run) if abs(each.mfu - claim) <= tolerance]
     if not fits:
-        return [_unexplained_finding(claim, mfu)]
+        return [
+            _unexplained_finding(
+                claim, mfu, has_model=run.model.origin in ("config", "shapes", "log")
+            )
+        ]
     fits.sort(
         key=lambda fit: (
             fit.complexity,
@@ -116,14 +120,16 @@ def _error_sets(errors: list[AccountingError]) -> Iterator[tuple[AccountingError
             yield first, second
 
 
-def _unexplained_finding(claim: float, mfu: float) -> Finding:
+def _unexplained_finding(claim: float, mfu: float, *, has_model: bool) -> Finding:
     if claim > mfu:
         causes = "padding and a timer that omits data loading both raise a claim"
     else:
         causes = "start-up, evaluation and parameters counted after sharding all lower a claim"
+    action = f"Ask how its tokens and time were counted: {causes}."
+    if not has_model:
+        action += " Give --model to try more conventions."
     return Code.CLAIM_UNEXPLAINED.warning(
         message=f"The claimed {percent(claim)} is {claim / mfu:.2f}x this figure, and no "
         "convention, peak or known accounting error gives it.",
-        action=f"Ask how its tokens and time were counted: {causes}. Give --model to try more "
-        "conventions.",
+        action=action,
     )

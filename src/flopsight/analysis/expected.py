@@ -113,7 +113,7 @@ def _below_expected(run: Run, planned: PlannedRun) -> Finding:
     if run.evidence and run.evidence.profile:
         action = "Start with the waterfall's largest loss."
     elif run.totals:
-        action = "Check those causes, or profile the job."
+        action = "Check those causes."
     if planned.is_layout_known:
         causes += likely_causes(planned.job, planned.trial)
     else:

@@ -102,7 +102,7 @@ def _verdict_by_kernel_time(report: Report) -> Verdict | None:
     status = _status_by_share(share)
     time = f"{percent(share)} of {report.breakdown.window_name}"
     if status == "near-ceiling":
-        message = f"Up to {time} is arithmetic, which is time enough for a good MFU."
+        message = f"Up to {time} is arithmetic, so the MFU may be good."
         return Verdict(status="not-judged", message=message)
     message = f"At most {time} is arithmetic, so the MFU is under that."
     if status == "under-ceiling":

@@ -340,6 +340,7 @@ class Code(str, Enum):
         Topic.FIXES,
         "Generation inside training takes more time than its FLOPs need",
     )
+    FROZEN_TIME = ("frozen-time", Topic.FIXES, "Frozen models take more time than their FLOPs need")
     OPTIMIZER_MATMULS = (
         "optimizer-matmuls",
         Topic.FIXES,
@@ -413,6 +414,11 @@ class Code(str, Enum):
         "several-devices",
         Topic.TRACES,
         "A rank's kernels on an additional device are left out, or ranks share a device",
+    )
+    PROFILE_SLOWER = (
+        "profile-slower",
+        Topic.TRACES,
+        "The profiled steps were much slower than the steady ones",
     )
     RANKS_UNTRACED = ("ranks-untraced", Topic.TRACES, "Some ranks left no trace")
     TRACES_POOLED = (

@@ -81,7 +81,7 @@ def _footer(left_out: Sequence[Section]) -> Paragraph:
     by_priority = sorted(left_out, key=lambda section: section.priority)
     names = list(dict.fromkeys(each.if_left_out for each in by_priority if each.if_left_out))
     if not names:
-        return Paragraph("--verbose prints every detail.", "dim")
+        return Paragraph("--verbose adds more detail.", "dim")
     while True:
         text = f"--verbose adds {', '.join(names)} and more."
         if len(textwrap.wrap(text, WIDTH, break_on_hyphens=False)) < _FOOTER_LINES:

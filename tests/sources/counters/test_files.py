@@ -168,6 +168,11 @@ def test_faults_of_one_gpu(readings, codes, report):
         assert "80.0% of the peak: 791.5 TFLOP/s" in message(result, "throttled")
 
 
+def test_counters_that_leave_room_to_gain_say_how_to_profile(report):
+    assert "flopsight run --profile 3" in report(exported({"tensor": 0.25}))["profile_advice"]
+    assert report(exported({"tensor": 0.6}))["profile_advice"] is None
+
+
 def test_a_slow_gpu_and_its_cost(report):
     result = report(exported({}, {}, {"clock": 1464, "tensor": 0.625}, {}))
     assert [gpu["slower_by"] for gpu in result["gpus"]] == [None, None, approx(0.2), None]

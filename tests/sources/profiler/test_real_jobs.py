@@ -196,4 +196,6 @@ def test_profiled_steps_that_were_disturbed_do_not_refute_the_count(fake_time, t
     trace = fake_traces.Trace().step(0, 1000).mm(0, 200, 0).kernel(fake_traces.ADD, 200, 1000, 1)
     report = flopsight.report(tmp_path / "run", trace.save(tmp_path / "traces")).to_dict()
     assert micros(report) == pytest.approx({"memory-elementwise": 3000, "model-arithmetic": 2000})
-    assert "kernels-above-peak" not in [finding["code"] for finding in report["findings"]]
+    messages = {finding["code"]: finding["message"] for finding in report["findings"]}
+    assert "kernels-above-peak" not in messages
+    assert "4.0 times as long" in messages["profile-slower"]

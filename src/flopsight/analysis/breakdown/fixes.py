@@ -12,6 +12,7 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, points
 from flopsight.reports.results.breakdown import Bubble, Fix, Straggler
 from flopsight.reports.waterfall_parts import (
+    FROZEN,
     GENERATION,
     MODEL,
     OPTIMIZER,
@@ -188,6 +189,14 @@ def _run_losses(waterfall: Waterfall, is_recompute_known: bool) -> Iterator[Time
         f"Generation takes {waterfall.size(GENERATION)} beyond its arithmetic. Decoding reads all "
         "the weights for each token.",
         "Generate more sequences at once, or with an inference engine such as vLLM.",
+        RECOVERABLE_SHARE,
+    )
+    yield TimeLoss(
+        Code.FROZEN_TIME,
+        [FROZEN],
+        seconds[FROZEN],
+        f"Frozen models take {waterfall.size(FROZEN)} beyond their arithmetic.",
+        "Run them in 16 bits and compiled, or compute their outputs once and keep them.",
         RECOVERABLE_SHARE,
     )
     yield TimeLoss(

@@ -234,13 +234,22 @@ def _take_out_other_components(
             lost_s -= (
                 sum(each.model_flops for each in components if each.role == role) / flops_per_s
             )
-        pool = [part for part in sources if part not in ARITHMETIC]
-        spare_s = sum(waterfall.seconds[part] for part in sources) - arithmetic_s
-        lost_s = min(lost_s, spare_s)
-        pool_s = sum(waterfall.seconds[part] for part in pool)
-        if lost_s > 0 and pool_s:
-            for part in pool:
-                waterfall.move(waterfall.seconds[part] * min(1.0, lost_s / pool_s), name, [part])
+        lost_s = min(lost_s, sum(waterfall.seconds[part] for part in sources) - arithmetic_s)
+        spare = _beyond_arithmetic(waterfall, sources, arithmetic_s)
+        spare_s = sum(spare.values())
+        if lost_s > 0 and spare_s:
+            for part, part_s in spare.items():
+                waterfall.move(part_s * min(1.0, lost_s / spare_s), name, [part])
+
+
+def _beyond_arithmetic(
+    waterfall: Waterfall, parts: Sequence[str], arithmetic_s: float
+) -> dict[str, float]:
+    """The time of each part, less its share of what the model's arithmetic needs."""
+    seconds = {part: waterfall.seconds[part] for part in parts}
+    holders = [part for part in parts if part in _ARITHMETIC_PARTS]
+    needed_share = min(1.0, arithmetic_s / (sum(seconds[part] for part in holders) or 1))
+    return seconds | {part: seconds[part] * (1 - needed_share) for part in holders}
 
 
 def _inside_the_steps(

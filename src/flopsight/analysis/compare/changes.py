@@ -38,6 +38,7 @@ _DOUBTS = (
     Code.DTYPE_ASSUMED,
     Code.GRAPHS_MATCHED,
     Code.FEW_STEPS,
+    Code.PROFILE_SLOWER,
     Code.BATCH_GROWS,
     Code.LOG_INCOMPLETE,
     Code.LOG_OVERRIDDEN,
@@ -173,11 +174,18 @@ def _fair_metrics(a: ComparedReport, b: ComparedReport, basis: CommonBasis) -> l
 
 
 def findings_of_sides(before: Sequence[Finding], after: Sequence[Finding]) -> Iterator[Finding]:
-    """Each finding once, with "Before", "After" or "Both" in front of its message."""
-    for finding in dict.fromkeys((*before, *after)):
-        side = "Both"
-        if finding not in after:
-            side = "Before"
-        elif finding not in before:
-            side = "After"
-        yield replace(finding, message=f"{side}: {finding.message}")
+    """The findings, each message labelled with its side. Two with the same advice become one."""
+    unpaired = list(after)
+    for first in before:
+        second = next((each for each in unpaired if each.action == first.action), None)
+        if second is None or second.code != first.code:
+            yield replace(first, message=f"Before: {first.message}")
+            continue
+        unpaired.remove(second)
+        if second.message == first.message:
+            yield replace(first, message=f"Both: {first.message}")
+        else:
+            graver = by_severity([first, second])[0]
+            yield replace(graver, message=f"Before: {first.message} After: {second.message}")
+    for second in unpaired:
+        yield replace(second, message=f"After: {second.message}")

@@ -240,5 +240,5 @@ def straggler_findings(
     )
     if others:
         message += f" Slow too: {_gpu_names([other.use for other in others])}."
-    action = "Check that GPU's cooling, power and links, or move the job off it."
+    action = "Move the job off that GPU, until the cause in its machine is found."
     yield Code.STRAGGLER.warning(message, action)

@@ -12,6 +12,8 @@ from flopsight.core.finding_codes import Code
 from flopsight.core.quantities import duration, percent, plural, points
 from flopsight.core.record import Interval, merge_intervals
 
+# The profiler alone seldom slows a step by this factor.
+_UNLIKE_PROFILE = 1.5
 _LEAST_SLOWDOWN_FACTOR = 1.10
 _LEAST_SLOWDOWN_S = 1e-3
 # Each side of a slowdown needs this much, and this share of its intervals at that side's pace.
@@ -134,12 +136,18 @@ def _cause_and_action(before: Interval, after: Interval) -> tuple[str, str]:
 
 
 def excess_s(interval: Interval, steady: Interval) -> float:
-    """How much longer `interval` took than its work would at the steady pace, with no wait."""
+    """How much longer `interval` took than its work would at the steady pace and wait."""
     if work_size(steady) and work_size(interval):
         share = work_size(interval) / work_size(steady)
     else:
         share = interval.steps / steady.steps
-    return max(0.0, interval.step_s - share * (steady.step_s - steady.data_s))
+    expected_s = share * (steady.step_s - steady.data_s) + usual_data_s(interval, steady)
+    return max(0.0, interval.step_s - expected_s)
+
+
+def usual_data_s(interval: Interval, steady: Interval) -> float:
+    """As much of the interval's wait for data as steady steps have too."""
+    return min(interval.data_s, steady.data_s * interval.steps / steady.steps)
 
 
 def stall_findings(stalls: Sequence[NumberedInterval], steady: Interval) -> Iterator[Finding]:
@@ -155,3 +163,18 @@ def stall_findings(stalls: Sequence[NumberedInterval], steady: Interval) -> Iter
         action="If that is a checkpoint or an evaluation, put it in meter.phase. Otherwise "
         "look at the job's log at that step.",
     )
+
+
+def slow_profile_findings(
+    profiled_s: float, profiled_steps: float | None, steady_step_s: float | None
+) -> Iterator[Finding]:
+    """A note if the profiled steps are no fair sample of the steady ones."""
+    if not (profiled_steps and steady_step_s):
+        return
+    slowdown = profiled_s / profiled_steps / steady_step_s
+    if slowdown > _UNLIKE_PROFILE:
+        yield Code.PROFILE_SLOWER.info(
+            f"A profiled step took {slowdown:.1f} times as long as a steady one. The waterfall "
+            "scales its parts down to fit, and the operators' times are as they were profiled.",
+            "If the machine was busy with other work, profile again.",
+        )

@@ -278,6 +278,9 @@ def _with_evidence(
         findings += mismatch_findings(
             profile, _expected_flops(run, step_flops * (profile.steps or 0)), "record"
         )
+        findings += pace.slow_profile_findings(
+            profile.window_s, profile.steps, run.speed.step_time_s
+        )
         micro_batches = profile.micro_batches or _micro_batches_per_step(last)
         evidence = replace(evidence, profile=replace(profile, micro_batches=micro_batches))
     return replace(run, evidence=evidence, findings=tuple(findings))
@@ -420,6 +423,8 @@ def _lost_time(
         if steady.steps:
             for name, part in slow_parts.items():
                 seconds[name] += pace.excess_s(part, steady)
+                # A loader is starting during warm-up, so all of that wait is warm-up's.
+                seconds[name if part is warm_up else "data"] += pace.usual_data_s(part, steady)
         whole = merge_intervals([steady, *slow_parts.values()])
         for name, time_s in whole.phases.items():
             seconds[name] += time_s

@@ -211,9 +211,7 @@ def _causes_section(compared: ComparisonResult) -> Section:
         bars.append(_change_bar(label, slowdown, is_better=slowdown <= 0))
     if not rows:
         return Section()
-    blocks: list[Block] = [
-        Table(["for the same work as a step before", "before", "after", "of that step"], rows)
-    ]
+    blocks: list[Block] = [Table(["time for the same work", "before", "after", "step time"], rows)]
     if moves[0].name == waterfall_parts.UNEXPLAINED and not compared.operators:
         blocks.append(Paragraph(_PROFILE_ADVICE))
     note = (
@@ -239,7 +237,7 @@ def _outside_section(compared: ComparisonResult) -> Section:
 
 def _profile_sections(compared: ComparisonResult) -> Iterator[Section]:
     title = "Operators and kernels that moved"
-    unit = "for each step" if compared.per_step else "in each trace"
+    unit = "in a profiled step" if compared.per_step else "in each trace"
     operators = _time_table(f"operators, {unit}", compared.operators)
     if operators.rows:
         yield Section(title, [operators], priority=Priority.BASIS, if_left_out="operators")

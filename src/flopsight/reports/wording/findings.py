@@ -51,7 +51,7 @@ def prioritised_findings_sections(
     findings: Sequence[Finding], first_screen: FirstScreen
 ) -> Iterator[Section]:
     """The closing list of findings, a section for each, so that a brief text keeps what fits."""
-    priorities = {"error": Priority.ERROR, "warning": Priority.NEXT_STEP, "info": Priority.NOTE}
+    priorities = {"error": Priority.ERROR, "warning": Priority.NEXT_STEP, "info": Priority.DOUBT}
     for finding in findings:
         yield finding_section(finding, priorities[finding.severity])
     yield findings_section(findings, first_screen, in_text=())

@@ -52,7 +52,7 @@ def document(plan: Plan, verbose: bool) -> Document:
     losses = waterfall.section(step, None, verbose=False)
     sections = [
         Section("The job", [Facts(list(_job_rows(plan)))], placement=Placement.BOTTOM),
-        _layouts_section(plan),
+        *_layouts_sections(plan),
         _changes_section(plan).at_priority(Priority.MAIN_EVIDENCE, "single changes"),
         _memory_section(plan).at_priority(Priority.BASIS, "memory"),
         losses._replace(placement=Placement.MIDDLE, priority=Priority.ARITHMETIC),
@@ -85,7 +85,7 @@ def _comparison(plan: Plan) -> str:
     if plan.current is None:
         return ""
     speedup = plan.layouts[0].tokens_per_s / plan.current.tokens_per_s
-    return f"That is {speedup:.2f} times the run's tokens a second."
+    return f"That is {speedup:.2f} times as fast as the run."
 
 
 def _job_rows(plan: Plan) -> Iterator[Row]:
@@ -108,7 +108,7 @@ def _job_rows(plan: Plan) -> Iterator[Row]:
         )
 
 
-def _layouts_section(plan: Plan) -> Section:
+def _layouts_sections(plan: Plan) -> Iterator[Section]:
     rows = [
         [
             layout.description,
@@ -122,11 +122,15 @@ def _layouts_section(plan: Plan) -> Section:
     ]
     title = "best layouts" if len(rows) > 1 else "layout"
     table = Table([title, "step", "80% range, s", "MFU", "memory", "fits"], rows)
-    rejected = [("does not fit", f"{each.description} {each.reason}") for each in plan.rejected]
-    blocks: list[SectionBlock] = [table, Facts(rejected)]
+    blocks: list[SectionBlock] = [table]
     if comparison := _comparison(plan):
-        blocks.insert(1, Facts([("the best", comparison.removeprefix("That is "))]))
-    return Section(title.capitalize(), blocks, placement=Placement.TOP)
+        blocks.append(Facts([("the best", comparison.removeprefix("That is "))]))
+    section = Section(title.capitalize(), blocks, placement=Placement.TOP)
+    yield section
+    for place, layout in enumerate(plan.rejected):
+        facts = Facts([("does not fit", f"{layout.description} {layout.reason}")])
+        priority = Priority.NOTE if place else Priority.BASIS
+        yield section._replace(blocks=[facts]).at_priority(priority, "layouts that do not fit")
 
 
 def _changes_section(plan: Plan) -> Section:
@@ -227,7 +231,9 @@ def _scaling_sections(plan: Plan) -> Iterator[Section]:
             "little: twice as many are not 1.5 times as fast."
         )
     else:
-        advice = f"Doubling the devices still gains much at {plan.scaling[-1].num_devices:,}."
+        advice = (
+            f"The job scales well to at least {plural(plan.scaling[-1].num_devices, 'device')}."
+        )
     table = Table(["devices", "best step", "MFU", "speed-up from doubling"], rows)
     title = "More devices"
     if len(rows) > 1:

@@ -91,7 +91,7 @@ def components_section(components: Sequence[ComponentShare]) -> Section:
         ]
         for component in components
     ]
-    table = Table(["component", "role", "work", "of all", "time", "of the steps"], rows, 2)
+    table = Table(["component", "role", "work", "of all", "time", "of all"], rows, 2)
     bars = [
         Bar(f"{each.name} ({each.role})", each.seconds, percent(each.seconds / total_s))
         for each in components
@@ -99,7 +99,7 @@ def components_section(components: Sequence[ComponentShare]) -> Section:
     return Section(
         COMPONENTS,
         [table],
-        "Each model that a step runs, by its share of the steps' time.",
+        "Each model that a step runs, by its share of the time that all of them take.",
         BarChart(COMPONENTS, bars, maximum=total_s),
         Placement.TOP,
         priority=Priority.BASIS,
