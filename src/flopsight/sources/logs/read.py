@@ -131,7 +131,8 @@ def _read_console_output(
         if is_of_same_framework and (log := reader.finish()):
             return log
     if not names:
-        raise InputError(f"{source} {_why_no_log(first_block)}")
+        bars = " Its progress bars are too short, or too often paused, to time." if readers else ""
+        raise InputError(f"{source} {_why_no_log(first_block)}{bars}")
     raise InputError(
         f"{source} has too few step lines of {names[0]} to time a step. Give it again when the "
         "job has gone further."
