@@ -79,6 +79,15 @@ def test_a_call_of_several_kernels_counts_once(tmp_path, cli):
     assert (report["device"], report["step_time_s"]) == ("h100-sxm", approx(200e-6))
 
 
+def test_xlas_top_k_is_routing_and_no_gap_in_the_count(tmp_path, cli):
+    hlo = one_gemm()
+    hlo.add("top", "custom-call", (512, 2), hlo.arrays((512, 64)), (28, "__gpu$TopK"))
+    kernels = [("gemm", "nvjet_tst_128x128"), ("top", "run")]
+    report = cli("report", gpu_profile(tmp_path / "a.xplane.pb", hlo, kernels))
+    assert (report["trace_flops"], report["flops_coverage"]) == (3 * GEMM_FLOPS, 1)
+    assert "memory-routing" in [part["name"] for part in report["waterfall"]]
+
+
 def test_cudnns_gradients_and_attention_and_nccl(tmp_path, cli):
     hlo = Hlo()
     images, kernel, features = hlo.arrays((8, 32, 32, 16), (64, 3, 3, 16), (8, 16, 16, 64))

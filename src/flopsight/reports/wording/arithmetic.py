@@ -21,7 +21,7 @@ from flopsight.reports.results.breakdown import Breakdown, Ceiling
 from flopsight.reports.results.training import LoggedFigures
 from flopsight.reports.wording import terms
 from flopsight.reports.wording.flop_count import ORIGINS, parameter_counts
-from flopsight.reports.wording.method import hfu_differs
+from flopsight.reports.wording.method import hfu_differs, partial_ranks
 
 # By a row's label. The rows that are not here are the figure's basis.
 _PRIORITIES = {
@@ -125,6 +125,8 @@ def _mfu_from_speed(report: Report) -> Iterator[Row]:
         yield "achieved", f"{formula} = {achieved} per device"
     elif report.model_flops_per_s_per_device:
         on_devices = f", on {_devices(report)}" if report.num_devices else ""
+        if ranks := partial_ranks(report):
+            on_devices += f", {ranks}"
         yield "achieved", f"{achieved} per device{on_devices}"
 
     if report.peak_flops_per_s:

@@ -31,7 +31,7 @@ def basis_line(report: Report, *, with_model: bool) -> str:
         parts.append(f"{speed(report.peak_flops_per_s)} {_peak_kind(report)}, in {report.dtype}")
     if report.convention:
         parts.append(count_name(report.convention))
-    parts += [time_window(report), _partial_ranks(report)]
+    parts += [time_window(report), partial_ranks(report)]
     return " · ".join(filter(None, parts))
 
 
@@ -81,7 +81,7 @@ def time_window(report: Report) -> str:
     return ""
 
 
-def _partial_ranks(report: Report) -> str:
+def partial_ranks(report: Report) -> str:
     """How many ranks left evidence, if some did not."""
     world = report.world
     if world is None or not world.missing_ranks:
@@ -114,7 +114,7 @@ def _how_flops_are_counted(report: Report) -> Iterator[str]:
         yield "Padding that a batch's mask shows is not counted."
     elif report.totals or report.world:
         yield "Any padding counts as work, since the evidence cannot tell it apart."
-    if ranks := _partial_ranks(report):
+    if ranks := partial_ranks(report):
         yield f"The evidence is {ranks}, which are taken to represent the rest."
     if report.gaps:
         yield f"The count leaves out: {'; '.join(report.gaps[:5])}."

@@ -11,13 +11,20 @@ from itertools import pairwise
 
 import numpy as np
 
-from flopsight.core.arrays import Floats, Ints
+from flopsight.core.arrays import Floats
 from flopsight.core.errors import InputError
 from flopsight.core.finding_codes import Code
+from flopsight.sources.logs.bar_frames import (
+    CLOCK_ERROR_S,
+    EVALUATION_MARK,
+    count_turns,
+    first_frames,
+    without_inner_bars,
+    without_lone_redraws,
+)
 from flopsight.sources.logs.header import LogHeader
 from flopsight.sources.logs.intervals import SpeedColumns
 from flopsight.sources.logs.log import (
-    EVALUATION,
     JobStart,
     LoggedSettings,
     TrainerSummary,
@@ -25,7 +32,6 @@ from flopsight.sources.logs.log import (
 )
 from flopsight.sources.logs.starts import MOST_STARTS, StartSplitter, refuse_too_many_starts
 from flopsight.sources.logs.step_lines import (
-    LINE_KINDS,
     Rows,
     column_or_nan,
     row_count,
@@ -38,10 +44,6 @@ _FIRST_FRAMES = 200
 _SHORT_BAR_FRAMES = 200
 # Bars that take turns more often than this are being drawn at once.
 _MOST_TURNS = 3
-# Two redraws have ten seconds or more between them, in which a fast bar draws about 100 frames.
-_LEAST_FRAMES_BETWEEN_REDRAWS = 50
-# A bar's clock has whole seconds, so two clocks may differ by this much for the same moment.
-_CLOCK_ERROR_S = 2
 # A product of two of the summary's figures, which have four digits, may be this far off.
 _SUMMARY_ERROR = 0.002
 # The summary rounds its rates to three decimals.
@@ -52,7 +54,6 @@ _SHORTEST_BAR_S = 5
 _MOST_OTHER_BAR_SHARE = 0.1
 # A bar was resumed if, at the pace that it shows, its time holds fewer of its steps than this.
 _LEAST_OWN_SHARE = 0.8
-_EVALUATION_MARK = LINE_KINDS.index(EVALUATION)
 
 
 def _splitter(source: str) -> StartSplitter:
@@ -71,7 +72,7 @@ class _Bar:
         self.first_step: float | None = None
         self.step = 0.0
         self._first_remaining_s = float(column_or_nan(frames, "remaining_s")[0])
-        self.is_announced_evaluation = frames["mark"][0] == _EVALUATION_MARK
+        self.is_announced_evaluation = frames["mark"][0] == EVALUATION_MARK
         # Whether another bar or a loss was printed while this one was being drawn.
         self.was_interrupted = False
         # A line that is printed to another stream still has the bar drawn again.
@@ -108,7 +109,7 @@ class _Bar:
         extra_steps = frames["step"] - self.step
         extra_s = np.diff(frames["clock"], prepend=inner.clock) - self.clock
         is_own = (extra_steps >= 0) & (extra_steps <= 1 + 1 / step_s)
-        is_own &= (extra_s >= -_CLOCK_ERROR_S) & (extra_s <= _CLOCK_ERROR_S + self.clock / 2)
+        is_own &= (extra_s >= -CLOCK_ERROR_S) & (extra_s <= CLOCK_ERROR_S + self.clock / 2)
         # A first frame shows a restart's loading time, and no evaluation comes before it.
         is_own &= np.append(inner.step, frames["step"][:-1]) > 0
         return int(is_own.argmax()) if is_own.any() else None
@@ -124,7 +125,7 @@ class _Bar:
     def note_evaluation(self) -> None:
         """Another bar was drawn since its last frame."""
         self._read_waiting()
-        self._pending_mark = _EVALUATION_MARK
+        self._pending_mark = EVALUATION_MARK
         self.was_interrupted = True
 
     def _read_waiting(self) -> None:
@@ -240,8 +241,8 @@ class BarSplitter:
         bar.was_interrupted |= not bar.is_at_its_end
 
     def add(self, rows: Rows) -> None:
-        rows = _without_lone_redraws(rows)
-        self._turns += _count_turns(rows)
+        rows = without_lone_redraws(rows)
+        self._turns += count_turns(rows)
         if self._turns > _MOST_TURNS:
             return  # `finish` refuses it, unless the log is of another format.
         # The first frames may show which bar the others lie inside.
@@ -252,8 +253,8 @@ class BarSplitter:
     def _add(self, rows: Rows) -> None:
         open_bars = reversed(self._bars[-_OPEN_BARS:])
         if training := next((bar for bar in open_bars if bar.was_interrupted), None):
-            rows = _without_inner_bars(rows, training.total)
-        for first, end in pairwise([*_first_frames(rows).tolist(), row_count(rows)]):
+            rows = without_inner_bars(rows, training.total)
+        for first, end in pairwise([*first_frames(rows).tolist(), row_count(rows)]):
             if len(self._bars) > MOST_STARTS:
                 return  # `finish` refuses it, unless the log is of another format.
             frames = select_rows(rows, slice(first, end))
@@ -278,7 +279,7 @@ class BarSplitter:
         """The bar that the frames continue, or a new one. Bars that came between were inside it."""
         inner_s = 0.0
         for depth, bar in enumerate(reversed(self._bars[-_OPEN_BARS:])):
-            if bar.continues_with(frames, max(0, inner_s - _CLOCK_ERROR_S)):
+            if bar.continues_with(frames, max(0, inner_s - CLOCK_ERROR_S)):
                 for _ in range(depth):
                     self._drop_inner_bar(bar)
                 return bar
@@ -354,66 +355,6 @@ class BarSplitter:
         return start
 
 
-def _first_frames(rows: Rows) -> Ints:
-    """The indices of the frames that do not continue the frame before them."""
-    is_break = np.diff(rows["total"]) != 0
-    is_break |= (np.diff(rows["step"]) < 0) | (np.diff(rows["clock"]) < 0)
-    return np.append(0, np.flatnonzero(is_break) + 1)
-
-
-def _without_lone_redraws(rows: Rows) -> Rows:
-    """Drop a training bar's frame that lies amid those of an evaluation with as many batches.
-
-    A thread of tqdm draws a fast bar once more when it has stood still for ten seconds. If such
-    frames come often, two bars are being drawn at once, and none is dropped.
-    """
-    step, clock, total = rows["step"], rows["clock"], rows["total"]
-    is_amid = (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])
-    is_amid &= (step[2:] > step[:-2]) & (clock[2:] >= clock[:-2]) & (clock[1:-1] > clock[2:])
-    amid = np.flatnonzero(is_amid) + 1
-    if not len(amid):
-        return rows
-    is_apart = np.diff(amid, prepend=-np.inf, append=np.inf) > _LEAST_FRAMES_BETWEEN_REDRAWS
-    is_kept = np.ones(len(step), bool)
-    is_kept[amid[is_apart[:-1] & is_apart[1:]]] = False
-    return select_rows(rows, is_kept)
-
-
-def _count_turns(rows: Rows) -> int:
-    """How often a frame of an earlier step lies between two that follow each other."""
-    step, clock, total = rows["step"], rows["clock"], rows["total"]
-    is_turn = (step[1:-1] < step[:-2]) & (step[2:] > step[:-2]) & (clock[2:] > clock[:-2])
-    return int((is_turn & (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])).sum())
-
-
-def _without_inner_bars(rows: Rows, outer_total: float) -> Rows:
-    """Replace the bars that lie inside a bar of `outer_total` steps with a mark on its next frame.
-
-    `BarSplitter._bar_of` finds the same one bar at a time, which is too slow for a job that
-    evaluates after every step.
-    """
-    step, clock = rows["step"], rows["clock"]
-    is_outer = rows["total"] == outer_total
-    outer = np.flatnonzero(is_outer)
-    is_interrupted = np.diff(outer) > 1
-    if not is_interrupted.any():
-        return rows
-    # The outer bar's frames on both sides of each interruption.
-    before, after = outer[:-1][is_interrupted], outer[1:][is_interrupted]
-    firsts = _first_frames(rows)
-    drawn_for_s = clock - np.repeat(clock[firsts], np.diff(firsts, append=len(clock)))
-    inner_s = np.maximum.reduceat(drawn_for_s, np.column_stack((before + 1, after)).ravel())[::2]
-    continues = step[after] >= step[before]
-    continues &= clock[after] >= clock[before] + np.maximum(0, inner_s - _CLOCK_ERROR_S)
-    before, after = before[continues], after[continues]
-
-    edges = np.zeros(len(clock), np.int64)
-    edges[before + 1], edges[after] = 1, -1
-    marks = rows["mark"].copy()
-    marks[after] = np.maximum(marks[after], _EVALUATION_MARK)
-    return select_rows({**rows, "mark": marks}, np.cumsum(edges) == 0)
-
-
 def _training_bars(
     bars: Sequence[_Bar], summaries: Sequence[TrainerSummary], source: str
 ) -> list[_Bar]:
@@ -450,7 +391,7 @@ def _only_long_bar(bars: Sequence[_Bar], source: str) -> list[_Bar]:
 def _batch(bar: _Bar, summaries: Sequence[TrainerSummary]) -> float | None:
     """The samples in a step, by the Trainer's summary whose time is the bar's."""
     for summary in summaries:
-        if abs(summary.runtime_s - bar.clock) <= _CLOCK_ERROR_S + _SUMMARY_ERROR * bar.clock:
+        if abs(summary.runtime_s - bar.clock) <= CLOCK_ERROR_S + _SUMMARY_ERROR * bar.clock:
             # Older releases count the whole schedule's samples, and newer ones those of this start.
             candidates = bar.total, bar.step - bar.resumed_step
             batch = summary.samples / min(candidates, key=lambda steps: abs(steps - summary.steps))
