@@ -1,5 +1,6 @@
 """A job that is metered from outside, in this process. tiny.py derives the counts."""
 
+import gc
 import pickle
 import time
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 from support import tiny
 from support.metering import BATCH, ONE, STEPS, metered, mlp, train
 from torch import nn
+
+import flopsight
 
 
 @pytest.mark.parametrize("micro", [1, 3])
@@ -319,6 +322,17 @@ def test_profiled_steps_are_counted_and_not_timed(tmp_path):
         e for e in events if e["name"] == "aten::mm" and e["args"]["Input Dims"][1] == [32, 100]
     ]
     assert len(heads) == 2
+
+
+def test_stopping_the_profiler_is_in_no_profiled_step(tmp_path, monkeypatch):
+    def slow_search(*objects, search=gc.get_referrers):
+        time.sleep(1)  # As in a job with very many objects.
+        return search(*objects)
+
+    monkeypatch.setattr(gc, "get_referrers", slow_search)
+    with metered(tmp_path, profile=2) as job:
+        train(tiny.model(), steps=12, after=lambda step: None)
+    assert flopsight.report(*job.report.profiles, peak_tflops=1).breakdown.window_s < 1
 
 
 def test_closing_leaves_torch_as_it_was():

@@ -103,7 +103,7 @@ def benchmark(
     *,
     out: Annotated[
         File,
-        Option("DIR|FILE.json", "where to save the result (command line default: flopsight-bench)"),
+        Option("DIR|FILE.json", "where to save the result (the command uses flopsight-bench)"),
     ] = None,
     device: Annotated[
         str | None,

@@ -48,7 +48,7 @@ def roofline(
         Number, Option("N", "the number of sequences in one pass (default: 1)")
     ] = None,
     num_devices: Annotated[
-        Number, Option("N", "devices that share one copy of the model", aliases=("-n",))
+        Number, Option("N", "the number of devices that serve the model together", aliases=("-n",))
     ] = None,
     device: DeviceName = None,
     dtype: Dtype = None,

@@ -79,7 +79,7 @@ def watch(
         Number, Option("S", "the seconds to wait for a server that does not answer (default: 60)")
     ] = None,
     out: Annotated[
-        File, Option("DIR", "where to keep the record (command line default: flopsight-runs)")
+        File, Option("DIR", "where to keep the record (the command uses flopsight-runs)")
     ] = None,
     served_name: Annotated[
         str | None, Option("NAME", "the model to watch, if the server has several")

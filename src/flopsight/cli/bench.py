@@ -17,7 +17,11 @@ from flopsight.cli import INTERRUPTED_STATUS, options
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("kind", metavar="matmul|memory|model")
+    parser.add_argument(
+        "kind",
+        metavar="matmul|memory|model",
+        help="what to measure: the rate of matmuls, the memory's bandwidth, or a model's steps",
+    )
     options.add_options(parser, flopsight.benchmark)
     parser.set_defaults(out="flopsight-bench")
     options.add_html(parser)

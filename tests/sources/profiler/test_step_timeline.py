@@ -29,3 +29,15 @@ def test_many_kernels_are_joined_and_none_is_lost(tmp_path):
     blocks = timeline_of(trace, tmp_path).blocks
     assert len(blocks) < 3000 and sum(block.kernels for block in blocks) == 5001
     assert not [block for block in blocks if 0.01 < block.start_s + block.seconds / 2 < 0.0199]
+
+
+def test_a_cpus_operator_is_not_drawn_over_the_one_that_it_calls(tmp_path):
+    import torch
+
+    layer, batch = torch.nn.Linear(1024, 1024), torch.randn(1024, 1024)
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profiler:
+        layer(batch)
+    profiler.export_chrome_trace(str(path := tmp_path / "trace.json"))
+    timeline = flopsight.report(path, peak_tflops=100, window="all").breakdown.step_timeline
+    names = {block.name for block in timeline.blocks}
+    assert "aten::addmm" in names and "aten::linear" not in names

@@ -77,8 +77,8 @@ class EvidenceKeywords(
         Number,
         Option(
             "steps|all",
-            "the part of a trace to report (default: steps); a number is the size of a "
-            "sliding window",
+            "the part of a trace to report (default: steps). With --layers, a number sets the "
+            "model's sliding window, as in calc",
             TRACES,
         ),
     ]

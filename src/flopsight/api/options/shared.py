@@ -197,8 +197,8 @@ class WorkloadKeywords(TypedDict, total=False):
     recompute: Annotated[
         str | None,
         Option(
-            "none|selective|full",
-            "the kind of activation checkpointing, which may also be modules, selective-op "
+            "KIND",
+            "the kind of activation checkpointing: none, selective, full, modules, selective-op "
             "or layers",
             WORKLOAD,
         ),

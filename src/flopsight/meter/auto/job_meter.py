@@ -58,7 +58,9 @@ class TorchJobMeter(HookedMeter):
         if is_profiling:
             self._profiling.stepped()
         self.count.begin_step(self.recorder.free_since())
-        if allows_routine and not is_profiling:
+        if is_profiling:
+            self._profiling.step_begins()
+        elif allows_routine:
             self._routine_steps.begin_if_regular(step.tracked)
 
     def end_job(self, tracked: TrackedStep) -> None:

@@ -34,6 +34,10 @@ class TorchProfiling(Profiling):
         """Call this at the end of each step."""
         self._guarded(self._advance)
 
+    def step_begins(self) -> None:
+        """Call this after the meter's own work between two steps, which the profile leaves out."""
+        self._guarded(self._begin_step)
+
     def close(self) -> None:
         """Save the steps so far, or say why there are none."""
         self._guarded(self._finish)
@@ -52,10 +56,9 @@ class TorchProfiling(Profiling):
             if not job_profilers.in_session:
                 self._drop(capture)
         elif capture:
+            capture.end_step()
             self.left -= 1
-            if self.left:
-                capture.step()
-            else:
+            if not self.left:
                 self._save(capture)
         elif recorder.window.profiled:
             recorder.cut()
@@ -65,6 +68,10 @@ class TorchProfiling(Profiling):
                 self._start()
             else:
                 self._has_yielded = True
+
+    def _begin_step(self) -> None:
+        if self._capture and not self._capture.overrun:
+            self._capture.begin_step()
 
     def _finish(self) -> None:
         capture = self._capture

@@ -8,6 +8,7 @@ import gc
 import gzip
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -88,19 +89,23 @@ class Capture:
         self.thread = threading.get_ident()
         self.overrun = False
         self._step = first_step
+        self._marker = ExitStack()
         self._profiler = torch.profiler.profile(record_shapes=True)
         _end_open_ranges()
         _as_ours(self._profiler.start)
-        self._mark_step()
 
-    def step(self) -> None:
-        self._marker.__exit__(None, None, None)
+    def begin_step(self) -> None:
+        self._marker.enter_context(autograd_profiler.record_function(f"{_OUR_STEP}{self._step}"))
         self._step += 1
-        self._mark_step()
+
+    def end_step(self) -> None:
+        self._marker.close()
 
     def stop(self) -> None:
         if threading.get_ident() != self.thread:
             raise InputError("the thread that trained ended before the profiled steps did.")
+        # Finding the open ranges takes long, and is no part of the last step.
+        self.end_step()
         _end_open_ranges()
         if self.overrun:
             # The job's profiler ended the session. Stopping without one is a segmentation fault.
@@ -120,10 +125,6 @@ class Capture:
                     target.write(text)
         finally:
             plain.unlink(missing_ok=True)
-
-    def _mark_step(self) -> None:
-        self._marker = autograd_profiler.record_function(f"{_OUR_STEP}{self._step}")
-        self._marker.__enter__()
 
 
 def _as_ours(call: Callable[[], None]) -> None:

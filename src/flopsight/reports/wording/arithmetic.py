@@ -104,7 +104,10 @@ def _model(report: Report) -> Iterator[Row]:
         )
     if report.model_flops_per_token:
         work = _flops_per_token(report)
-        yield "work", f"{report.formula} = {work}" if report.formula else work
+        if report.formula:
+            work = f"{report.formula} = {work}"
+        components = report.recorded.components if report.recorded else ()
+        yield "work", f"{work}, of all the components" if len(components) > 1 else work
 
 
 def _mfu_from_speed(report: Report) -> Iterator[Row]:

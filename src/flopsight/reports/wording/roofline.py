@@ -111,10 +111,10 @@ def _workload_facts(roofline: Roofline) -> Iterator[Row]:
 
 
 def _limit_facts(roofline: Roofline) -> Iterator[Row]:
-    if roofline.compute_bound_batch:
-        yield "bound", f"by compute from batch {roofline.compute_bound_batch:,} on, at this length"
-    else:
+    if not roofline.compute_bound_batch:
         yield "bound", "by memory for every batch, at this length"
+    elif roofline.compute_bound_batch > 1:
+        yield "bound", f"by compute from batch {roofline.compute_bound_batch:,} on, at this length"
 
     weight_bytes = roofline.held_weight_bytes
     memory = _weights_and_cache(weight_bytes, roofline.memory_bytes - weight_bytes)

@@ -91,7 +91,7 @@ def components_section(components: Sequence[ComponentShare]) -> Section:
         ]
         for component in components
     ]
-    table = Table(["component", "role", "work", "of all", "time", "of all"], rows, 2)
+    table = Table(["component", "role", "work", "share", "time", "of their time"], rows, 2)
     bars = [
         Bar(f"{each.name} ({each.role})", each.seconds, percent(each.seconds / total_s))
         for each in components

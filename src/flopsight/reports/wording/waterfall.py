@@ -195,7 +195,9 @@ def _evidence(
         operators = [each for each in breakdown.operators if each.part in names]
     if operators:
         yield profile.operator_table(operators[:_MAX_OPERATORS], with_parts=False)
-    if gaps := [gap for gap in breakdown.idle_gaps if gap.in_window and gap.part in names]:
+    # A record's wait for data is the idle time that its profile shows in the loader.
+    gap_parts = [waterfall_parts.DATA] if names == ["data"] else names
+    if gaps := [gap for gap in breakdown.idle_gaps if gap.in_window and gap.part in gap_parts]:
         yield profile.gap_table(gaps, len(breakdown.ranks) > 1)
     if pauses := [pause for pause in totals.pauses if pause.name in names] if totals else []:
         longest = max(pauses, key=lambda pause: pause.seconds)
@@ -212,7 +214,7 @@ def _sections_behind(part: str, *, has_operators: bool) -> list[str]:
     if part in (waterfall_parts.WAIT, waterfall_parts.BUBBLE):
         return [ranks.TITLE, profile.COLLECTIVES]
     if part in (waterfall_parts.GENERATION, waterfall_parts.FROZEN):
-        return [training.COMPONENTS]
+        return [training.COMPONENTS, profile.MODULES, profile.TIMELINE]
     if part in waterfall_parts.IDLE:
         return [profile.TIMELINE]
     return [training.OVER_TIME] if part in waterfall_parts.OUTSIDE else []

@@ -26,8 +26,9 @@ def step_timeline(
     events = kernels.events
     is_shown = window.includes
     if not len(trace.device_events):
-        # A CPU's operators lie inside each other.
-        is_shown = is_shown & ((owned_ns > 0) | kernels.is_kind(*COLLECTIVES))
+        # A CPU's operators lie inside each other. One that mostly calls others is not drawn.
+        does_its_own_work = 2 * owned_ns > events.end - events.start
+        is_shown = is_shown & (does_its_own_work | kernels.is_kind(*COLLECTIVES))
     last_step = int(window.step.max(initial=0, where=is_shown))
     step = (last_step + 1) // 2
     rows = np.flatnonzero(is_shown & (window.step == step))
