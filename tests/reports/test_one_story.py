@@ -120,3 +120,15 @@ def test_a_plan_or_a_comparison_fits_one_screen(command, request, monkeypatch, c
     assert len(brief) <= 45
     assert brief[-1].startswith("--verbose") or brief[-2].startswith("--verbose")
     assert set(" ".join(brief[:-2]).split()) <= set(" ".join(whole).split())
+
+
+@pytest.mark.parametrize(
+    ("sample", "part", "evidence"),
+    [
+        ("h100_qwen05b_infer", "copies", "Memset (Device)"),
+        ("dlrm_v100_8rank", "idle-sync", "waited longest in aten::index"),
+    ],
+)
+def test_a_bar_opens_to_what_is_behind_it(sample, part, evidence, reference):
+    page = flopsight.report(ROOT.parent / "shared/samples/traces" / sample).to_html()
+    assert evidence in page.partition(f'id="part-{part}"')[2].partition('id="part-')[0]

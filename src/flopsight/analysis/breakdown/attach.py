@@ -235,6 +235,7 @@ def _attach_profile(
         step_phases=tuple(phase_totals(profile, report.peak_flops_per_s)),
         idle_gaps=profile.idle_gaps,
         collectives=profile.collectives,
+        synchroniser=profile.synchroniser,
         step_timeline=profile.step_timeline,
         link_bytes_per_s=link_bytes_per_s(device, profile.world_size),
     )

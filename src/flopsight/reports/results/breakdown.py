@@ -254,4 +254,6 @@ class Breakdown:
     collectives: tuple[CollectiveTotals, ...] = ()
     link_bytes_per_s: float | None = None  # What a device's links in a node carry in one direction.
     bubble: Bubble | None = None
+    # The operator in which the host waited longest for the device.
+    synchroniser: str | None = field(default=None, metadata=NOT_IN_JSON)
     step_timeline: StepTimeline | None = field(default=None, metadata=NOT_IN_JSON)

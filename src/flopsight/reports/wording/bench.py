@@ -87,15 +87,17 @@ def _headline(benchmark: Benchmark) -> str:
 
 def _main_figures(benchmark: Benchmark) -> Iterator[Row]:
     if benchmark.mfu_ceiling:
-        yield "MFU at best", percent(benchmark.mfu_ceiling)
+        yield f"{MFU} (MFU) at best", percent(benchmark.mfu_ceiling)
     if benchmark.bandwidth_bytes_per_s:
         yield "memory bandwidth", si(benchmark.bandwidth_bytes_per_s, "B/s")
     if benchmark.sustained_flops_per_s and benchmark.burst_flops_per_s:
         yield f"sustained in {benchmark.dtype}", speed(benchmark.sustained_flops_per_s)
         yield "burst", speed(benchmark.burst_flops_per_s)
+    label = f"{MFU} (MFU)"
     for workload in benchmark.workloads:
         if workload.mfu:
-            yield f"MFU, {workload.name}", percent(workload.mfu)
+            yield f"{label}, {workload.name}", percent(workload.mfu)
+            label = "MFU"
 
 
 def _setup(benchmark: Benchmark) -> Iterator[Row]:

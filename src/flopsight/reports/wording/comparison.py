@@ -142,7 +142,8 @@ def _first_screen(compared: ComparisonResult, headline: str) -> FirstScreen:
     shown = []
     if compared.metric:
         main = _change_row(compared.changes[0])
-        shown = [(main.label, main.change), ("before", main.before), ("after", main.after)]
+        label = f"{MFU} (MFU)" if compared.changes[0].name == "mfu" else main.label
+        shown = [(label, main.change), ("before", main.before), ("after", main.after)]
     verdict = f"{headline}."
     if compared.gate:
         verdict += f" {gate_sentence(compared.gate)}"
@@ -165,7 +166,13 @@ def _change_bar(label: str, change: float, *, is_better: bool) -> Bar:
 def _changes_section(compared: ComparisonResult) -> Section:
     """A figure that does not mean the same on both sides is listed, and is not judged."""
     rows, bars = [], []
+    seen = set()
     for change in compared.changes:
+        # On one device, the rate of each device is the job's.
+        values = change.name.removesuffix("_per_device"), change.before, change.after
+        if values in seen:
+            continue
+        seen.add(values)
         row = _change_row(change)
         if not change.judged:
             rows.append(row._replace(interval="not comparable"))

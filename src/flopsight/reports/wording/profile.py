@@ -22,6 +22,7 @@ from flopsight.reports.results.breakdown import (
     Breakdown,
     CollectiveTotals,
     IdleGap,
+    KernelTotals,
     ModuleTotals,
     OperatorTotals,
     PhaseTotals,
@@ -161,6 +162,14 @@ def _phase_table(phases: Sequence[PhaseTotals]) -> Table:
         mfu = percent(phase.mfu) if phase.mfu else "-"
         rows.append([phase.name, duration(phase.seconds), flops, mfu])
     return Table(["phases", "kernel time", "executed work", "of the peak"], rows)
+
+
+def kernel_table(kernels: Sequence[KernelTotals]) -> Table:
+    rows: list[list[Cell]] = []
+    for kernel in kernels:
+        name = LongName(short_kernel_name(kernel.name, 56), kernel.name)
+        rows.append([name, figures(kernel.calls), duration(kernel.seconds)])
+    return Table(["kernels", "calls", "time"], rows)
 
 
 def gap_table(gaps: Sequence[IdleGap], has_several_ranks: bool) -> Table:

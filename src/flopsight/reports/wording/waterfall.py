@@ -21,7 +21,14 @@ from flopsight.reports.document import (
 )
 from flopsight.reports.results.breakdown import Breakdown, WaterfallPart
 from flopsight.reports.results.training import RunTotals
-from flopsight.reports.waterfall_parts import MODEL, PART_LABELS, UNEXPLAINED, UNREACHABLE
+from flopsight.reports.waterfall_parts import (
+    COPIES,
+    MODEL,
+    PART_LABELS,
+    SYNC,
+    UNEXPLAINED,
+    UNREACHABLE,
+)
 from flopsight.reports.wording import profile, ranks, training
 from flopsight.reports.wording.part_meanings import PART_MEANINGS
 
@@ -195,6 +202,11 @@ def _evidence(
         operators = [each for each in breakdown.operators if each.part in names]
     if operators:
         yield profile.operator_table(operators[:_MAX_OPERATORS], with_parts=False)
+    # A copy that a matmul makes is in no operator of this part.
+    if copies := [each for each in breakdown.kernels if each.kind == COPIES and COPIES in names]:
+        yield profile.kernel_table(copies[:_MAX_OPERATORS])
+    if SYNC in names and breakdown.synchroniser:
+        yield Paragraph(f"The host waited longest in {breakdown.synchroniser}.")
     # A record's wait for data is the idle time that its profile shows in the loader.
     gap_parts = [waterfall_parts.DATA] if names == ["data"] else names
     if gaps := [gap for gap in breakdown.idle_gaps if gap.in_window and gap.part in gap_parts]:
