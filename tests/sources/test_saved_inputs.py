@@ -89,6 +89,11 @@ def test_a_benchmark_whose_keys_were_reordered(cli, saved):
     assert report | {"saved": str(path)} == cli("report", path)
 
 
+def test_a_log_that_holds_a_benchmarks_output_is_a_log(cli, saved):
+    text = "starting\n" + (GOLDEN / "bench-1-matmul.json").read_text() + "\n" + LOG
+    assert cli("report", saved(text), JOB)["mfu"] == approx(mfu(2.5))
+
+
 def test_a_folder_of_slurm_outputs_is_read_in_the_order_of_its_jobs(cli, saved, tmp_path):
     resumed = megatron_header() + printed(megatron, [30] + [2.5] * 19, first=41, at=300)
     files = {

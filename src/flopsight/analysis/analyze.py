@@ -66,7 +66,7 @@ def _with_next_step(report: Report) -> Report:
     """Counters alone can show that a run is slow, and not why."""
     breakdown = report.breakdown
     is_slow = report.verdict.status in ("under-ceiling", "below-ceiling")
-    if breakdown is None or breakdown.waterfall or not is_slow:
+    if breakdown is None or breakdown.waterfall or report.serving or not is_slow:
         return report
     advice = f"Only a profile can show where the rest goes. {HOW_TO_PROFILE}"
     return replace(report, breakdown=replace(breakdown, profile_advice=advice))

@@ -24,7 +24,9 @@ def is_benchmark(path: Path) -> bool:
         head = read_head(path, _HEAD_BYTES)
     except InputError:  # It may be an archive of several files, which another reader takes.
         return False
-    return f'"format":"{FORMAT}"'.encode() in b"".join(head.split())
+    # A job's log may hold the output of `bench --json` too.
+    packed = b"".join(head.split())
+    return packed.startswith(b"{") and f'"format":"{FORMAT}"'.encode() in packed
 
 
 def read(path: Path) -> Benchmark:
