@@ -66,7 +66,10 @@ def make_plan(request: PlanRequest) -> Plan:
         attention=job.attention,
         layouts=tuple(layouts),
         rejected=tuple(_planned_layout(request, job, scoring, t) for t in _favourites(faster)),
-        flags=launch_settings(job, first.layout, for_all=setup.framework is None),
+        # Other frameworks' settings are of full training.
+        flags=launch_settings(
+            job, first.layout, for_all=not (setup.framework or job.shape.lora_rank)
+        ),
         calibrated_on=run.source if run else None,
         slowdown=run.slowdown if run else None,
         current=_planned_layout(request, run.job, run.scoring, run.trial) if run else None,

@@ -17,7 +17,6 @@ def launch_settings(job: TrainingJob, layout: ParallelLayout, *, for_all: bool) 
     """By framework: for the job's own, or `for_all` those that can run the layout."""
     name = job.framework.name
     settings = {}
-    for_all = for_all and not job.shape.lora_rank  # These settings are of full training.
     if for_all or name.startswith("megatron"):
         settings["megatron-lm"] = _megatron(job, layout)
     if for_all or name == "torchtitan":

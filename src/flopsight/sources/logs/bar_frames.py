@@ -5,7 +5,7 @@ A frame is a row with the bar's `step`, `total` and `clock`, in the order of the
 
 import numpy as np
 
-from flopsight.core.arrays import Ints
+from flopsight.core.arrays import Flags, Ints
 from flopsight.sources.logs.log import EVALUATION
 from flopsight.sources.logs.step_lines import LINE_KINDS, Rows, select_rows
 
@@ -29,8 +29,8 @@ def without_lone_redraws(rows: Rows) -> Rows:
     A thread of tqdm draws a fast bar once more when it has stood still for ten seconds. If such
     frames come often, two bars are being drawn at once, and none is dropped.
     """
-    step, clock, total = rows["step"], rows["clock"], rows["total"]
-    is_amid = (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])
+    step, clock = rows["step"], rows["clock"]
+    is_amid = _has_its_neighbours_total(rows)
     is_amid &= (step[2:] > step[:-2]) & (clock[2:] >= clock[:-2]) & (clock[1:-1] > clock[2:])
     amid = np.flatnonzero(is_amid) + 1
     if not len(amid):
@@ -43,9 +43,16 @@ def without_lone_redraws(rows: Rows) -> Rows:
 
 def count_turns(rows: Rows) -> int:
     """How often a frame of an earlier step lies between two that follow each other."""
-    step, clock, total = rows["step"], rows["clock"], rows["total"]
+    step, clock = rows["step"], rows["clock"]
     is_turn = (step[1:-1] < step[:-2]) & (step[2:] > step[:-2]) & (clock[2:] > clock[:-2])
-    return int((is_turn & (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])).sum())
+    return int((is_turn & _has_its_neighbours_total(rows)).sum())
+
+
+def _has_its_neighbours_total(rows: Rows) -> Flags:
+    """For each frame but the first and the last."""
+    total = rows["total"]
+    is_same: Flags = (total[:-2] == total[1:-1]) & (total[:-2] == total[2:])
+    return is_same
 
 
 def without_inner_bars(rows: Rows, outer_total: float) -> Rows:
