@@ -68,3 +68,11 @@ def test_any_number_of_devices_taken_for_one_is_found(cli):
         for factor in (devices, 1 / devices):
             claim = f"{tflops / 989.4 * factor * 100:.6f}%"
             assert "claim-device-count" in cli(job, "--claimed-mfu", claim)["codes"]
+
+
+def test_the_model_is_asked_for_only_where_it_is_missing(cli):
+    speed = "--seq-len 8k --tokens-per-s 3000 --device h100 --claimed-mfu 3.3%"
+    for model, is_asked in (("--params 8B", True), ("--model llama-3-8b", False)):
+        findings = cli(f"calc {model} {speed}")["findings"]
+        (action,) = (each["action"] for each in findings if each["code"] == "claim-unexplained")
+        assert ("--model" in action) == is_asked

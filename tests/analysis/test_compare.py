@@ -9,7 +9,9 @@ from support.fake_logs import JOB, megatron, megatron_header, mfu, printed, save
 
 import flopsight
 from flopsight.analysis import noise
+from flopsight.analysis.compare.changes import findings_of_sides
 from flopsight.cli.main import main
+from flopsight.core.finding_codes import Code
 
 CALC = "calc --model llama-3-8b --seq-len 8k --tokens 131072 -n 8"
 
@@ -279,3 +281,17 @@ def test_a_gate_does_not_pass_a_loss_that_noise_could_hide(cli, tmp_path):
     ]
     assert cli("compare", *paths, "--device h100")["outcome"] == "unknown"
     assert "cannot judge" in cli.error("compare", *paths, "--device h100 --max-regression 2%")
+
+
+def test_a_finding_of_both_sides_comes_once():
+    def stall(message):
+        return Code.STALL.warning(message, "Look at the log.")
+
+    few = Code.FEW_STEPS.warning("Few.", "Record more.")
+    alone = Code.PADDING.warning("Padded.", "Pack.")
+    merged = findings_of_sides([stall("Long."), few], [few, alone, stall("Short.")])
+    assert [each.message for each in merged] == [
+        "Before: Long. After: Short.",
+        "Both: Few.",
+        "After: Padded.",
+    ]

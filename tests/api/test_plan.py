@@ -349,3 +349,8 @@ def test_a_profile_says_which_kernels_are_slow(cli, tmp_path):
         parts = {part["name"]: part["seconds"] for part in current["waterfall"]}
         attention_s.append(parts["attention-below-peak"])
     assert attention_s[0] - attention_s[1] == approx(0.7, rel=0.05)
+
+
+def test_a_plan_for_lora_has_no_settings_of_full_training(cli):
+    plan = cli("plan --model llama-3-8b --device a100 -n 8 --seq-len 2k --lora-rank 16")
+    assert list(plan["flags"]) == ["deepspeed"]

@@ -1,5 +1,6 @@
 """Traces that torch records here. The sizes of planted faults are a benchmark's to check."""
 
+import json
 import subprocess
 import sys
 import time
@@ -199,3 +200,15 @@ def test_profiled_steps_that_were_disturbed_do_not_refute_the_count(fake_time, t
     messages = {finding["code"]: finding["message"] for finding in report["findings"]}
     assert "kernels-above-peak" not in messages
     assert "4.0 times as long" in messages["profile-slower"]
+
+
+def test_a_steps_mark_may_have_spaces_around_it(cli, tmp_path):
+    trace = {"traceEvents": []}
+    for name, category, start, length in (
+        (" ProfilerStep#1 ", "user_annotation", 0, 1000),
+        ("aten::add", "cpu_op", 100, 300),
+    ):
+        event = {"ph": "X", "cat": category, "name": name, "ts": start, "dur": length}
+        trace["traceEvents"].append(event | {"pid": 1, "tid": 1})
+    (path := tmp_path / "trace.json").write_text(json.dumps(trace))
+    assert cli("report", path)["step_time_s"] == pytest.approx(1e-3)

@@ -123,7 +123,7 @@ def _busy_lanes(device: EventTable) -> list[int]:
 
 
 def _step_marks(operators: EventTable, names: list[str]) -> EventTable:
-    is_step = name_matches(names, lambda name: name.startswith("ProfilerStep#"))
+    is_step = name_matches(names, lambda name: name.lstrip().startswith("ProfilerStep#"))
     return operators[is_step[operators.name]].tagged(Tag.STEP)
 
 
