@@ -47,6 +47,7 @@ def test_a_second_model_and_a_later_process_continue_their_own_run():
     wait_for(OUT / "run-0001/attempt-1.rank-0.jsonl")
     wait_for("trained")
     another_job()
+    time.sleep(1)  # The launcher takes its lock when it next polls, up to 0.25 s after the record.
     Path("go").touch()
     wait_for("idle")
     # No process of the command is training now, and its run is still not free.
