@@ -1,6 +1,8 @@
 """Jobs that share an `out` folder never write to each other's runs."""
 
+import os
 import shlex
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -11,6 +13,8 @@ from support.launching import PYTHON, TRAINING, finish, python, start
 from support.metering import metered
 
 import flopsight
+from flopsight.core.process_id import this_process
+from flopsight.sources.record import locks
 
 OUT = Path("flopsight-runs")
 
@@ -47,7 +51,6 @@ def test_a_second_model_and_a_later_process_continue_their_own_run():
     wait_for(OUT / "run-0001/attempt-1.rank-0.jsonl")
     wait_for("trained")
     another_job()
-    time.sleep(1)  # The launcher takes its lock when it next polls, up to 0.25 s after the record.
     Path("go").touch()
     wait_for("idle")
     # No process of the command is training now, and its run is still not free.
@@ -58,6 +61,40 @@ def test_a_second_model_and_a_later_process_continue_their_own_run():
     assert (report["total_steps"], report["attempts"]) == (15, 2)
     assert "run-in-use" in [finding.code for finding in meter.report().findings]
     assert records()[2:] == ["run-0002/attempt-1.rank-0", "run-0003/attempt-1.rank-0"]
+
+
+def test_a_run_is_in_use_before_its_launcher_has_noticed_it():
+    first = python("tell('up'); wait_for('go'); train(8, 4)")
+    launcher = start("--", "sh", "-c", f"{shlex.join(first)}; touch idle")
+    wait_for("up")
+    launcher.send_signal(signal.SIGSTOP)
+    try:
+        Path("go").touch()
+        wait_for("idle")
+        codes = another_job(resume=True)
+    finally:
+        launcher.send_signal(signal.SIGCONT)
+    assert "run-in-use" in codes
+    assert finish(launcher)["total_steps"] == 4
+    assert {path.name for path in (OUT / "run-0001").glob(".*")} == {".lock"}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "age_s", "is_in_use"),
+    [("running", 0, True), ("killed", 0, False), ("elsewhere", 0, True), ("elsewhere", 60, False)],
+)
+def test_a_reservation_ends_with_its_launcher(launcher, age_s, is_in_use, tmp_path):
+    process = this_process()
+    if launcher == "killed":
+        with subprocess.Popen(["true"]) as ended:
+            process = process._replace(pid=ended.pid)
+    elif launcher == "elsewhere":
+        process = process._replace(space="another machine")
+    locks.reserve(tmp_path, process)
+    for path in tmp_path.iterdir():
+        os.utime(path, (time.time() - age_s,) * 2)
+    assert locks.hold(tmp_path, only_if_free=True) != is_in_use
+    locks.release(tmp_path)
 
 
 def test_a_torchrun_restart_continues_its_own_run():

@@ -8,11 +8,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from flopsight.core.import_hooks import when_imported
+from flopsight.core.process_id import ProcessId
 
 VARIABLE = "FLOPSIGHT_RUN"
 
@@ -22,7 +22,7 @@ _is_armed = False
 def arm() -> None:
     """Meter this process from when it imports torch or JAX, unless it has outlived the launcher."""
     orders = json.loads(os.environ[VARIABLE])
-    if not _has_gone(orders["launcher_pid"], orders["pid_space"]):
+    if not ProcessId(*orders["launcher"]).has_ended():
         started = time.time()
         with_torch(partial(_meter_torch, orders, started))
         when_imported("jax", partial(_meter_jax, orders, started))
@@ -53,26 +53,6 @@ def start_job(**plan: Any) -> None:
         RayJob(Plan(**plan))
     else:
         Job(Plan(**plan))
-
-
-def pid_space() -> str:
-    """A name for the machine and the container, within which a process id has its meaning."""
-    if sys.platform == "win32":
-        return ""
-    namespace = ""
-    with suppress(OSError):
-        namespace = os.readlink("/proc/self/ns/pid")
-    return f"{os.uname().nodename} {namespace}"
-
-
-def _has_gone(pid: int, space: str) -> bool:
-    if sys.platform == "win32" or space != pid_space():
-        return False
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
 
 
 def _start(start: Callable[[], None], torch: object) -> None:
@@ -124,7 +104,8 @@ def _plan_of(orders: dict[str, Any], process_started: float) -> dict[str, Any]:
     if orders["resume_at"]:
         folder, attempt = orders["resume_at"]
         resume_at = AttemptPlace(Path(folder), attempt)
-    run = LaunchedRun(LaunchIndex(Path(orders["index"])), resume_at, process_started)
+    index = LaunchIndex(Path(orders["index"]), ProcessId(*orders["launcher"]))
+    run = LaunchedRun(index, resume_at, process_started)
     # The first attempt's start-up begins at the launch, and a later one's with its process.
     started = process_started if run.is_later_process else orders["launched"]
     began = time.perf_counter() - max(0, time.time() - started)

@@ -28,9 +28,10 @@ from flopsight.api.options.shared import (
 )
 from flopsight.core import quantities
 from flopsight.core.errors import InputError
+from flopsight.core.process_id import this_process
 from flopsight.core.quantities import optional
 from flopsight.core.streams import print_diagnostic
-from flopsight.integrations.injected import VARIABLE, pid_space
+from flopsight.integrations.injected import VARIABLE
 from flopsight.integrations.process import supervise
 from flopsight.integrations.sinks import parse_address
 from flopsight.meter.options import read_options
@@ -155,7 +156,7 @@ def run(
 
     with ExitStack() as cleanup:
         out_folder = _writable_folder(out or DEFAULT_OUT, cleanup)
-        index = LaunchIndex(out_folder / f".launch-{os.urandom(8).hex()}")
+        index = LaunchIndex(out_folder / f".launch-{os.urandom(8).hex()}", this_process())
         cleanup.callback(index.remove)
         orders = {
             "options": options | {"out": str(out_folder)},
@@ -164,8 +165,7 @@ def run(
             "index": str(index.folder),
             "resume_at": _resume_at(out_folder) if resume else None,
             "launched": time.time(),
-            "launcher_pid": os.getpid(),
-            "pid_space": pid_space(),
+            "launcher": index.launcher,
         }
         path = os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": path, VARIABLE: json.dumps(orders)}
@@ -198,17 +198,18 @@ class _RunFollower:
 
     def __init__(self, index: LaunchIndex, quiet: bool, cleanup: ExitStack) -> None:
         self._index, self._quiet, self._cleanup = index, quiet, cleanup
-        self._runs: set[Path] = set()
+        self._records_seen: set[Path] = set()
         self._live_line: LiveLine | None = None
 
     def poll(self) -> None:
         if not (records := self._index.records()):
             return
         # A run stays in use between the command's processes, when none of them holds it.
-        for run in {record.parent for record in records} - self._runs:
-            self._runs.add(run)
-            locks.hold(run)
-            self._cleanup.callback(locks.release, run)
+        for record in set(records) - self._records_seen:
+            self._records_seen.add(record)
+            locks.hold(record.parent)
+            self._cleanup.callback(locks.release, record.parent)
+            locks.cancel_reservation(record.parent, self._index.launcher)
         import_module("flopsight.api.report")  # Now, so that nobody waits for it at the end.
         if not self._quiet:
             self._show(records)

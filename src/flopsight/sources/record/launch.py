@@ -13,7 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from flopsight.core.process_id import ProcessId
 from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.sources.record import locks
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,11 @@ class LaunchIndex:
     """One small file for each record, so that processes never write to the same one."""
 
     folder: Path
+    launcher: ProcessId
 
     def add(self, record: Path) -> None:
+        # The launcher locks the run when it next looks here. This process may have ended by then.
+        locks.reserve(record.parent, self.launcher)
         self.folder.mkdir(exist_ok=True)
         with standard_descriptors_reserved():
             (self.folder / f"{time.time_ns()}-{os.getpid()}").write_bytes(os.fsencode(record))
@@ -39,4 +44,6 @@ class LaunchIndex:
         return [Path(name) for name in names if os.path.isfile(name)]
 
     def remove(self) -> None:
+        for record in self.records():
+            locks.cancel_reservation(record.parent, self.launcher)
         shutil.rmtree(self.folder, ignore_errors=True)

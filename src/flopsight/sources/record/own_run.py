@@ -55,7 +55,7 @@ class OwnRun:
         with suppress(OSError):
             record.unlink()
             if not folder.holds_record(record.parent):
-                (record.parent / locks.LOCK_FILE).unlink(missing_ok=True)
+                locks.remove_files(record.parent)
                 record.parent.rmdir()
 
     def _next_attempt(self) -> AttemptPlace | None:
