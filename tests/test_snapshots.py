@@ -4,6 +4,7 @@ After a change that is meant, run `pytest tests/test_snapshots.py --update-snaps
 difference. A command that is refused has its message as its snapshot.
 """
 
+import ast
 import json
 from pathlib import Path
 
@@ -59,3 +60,16 @@ def test_the_result_is_unchanged(name, request, monkeypatch, capsys):
 def test_every_snapshot_has_its_command():
     saved = {str(path.relative_to(SNAPSHOTS).with_suffix("")) for path in SNAPSHOTS.glob("*/*")}
     assert saved == COMMANDS.keys()
+
+
+def test_ties_are_sorted_alike_on_every_processor():
+    """numpy's default sort orders equal values by the processor's vector width."""
+    sorts = [
+        (path.name, ast.unparse(node))
+        for path in (ROOT / "src").rglob("*.py")
+        if "argsort" in (source := path.read_text(encoding="utf-8"))
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "argsort"
+    ]
+    assert sorts
+    assert [(name, call) for name, call in sorts if "kind='stable'" not in call] == []

@@ -121,7 +121,7 @@ def _median(values: Floats, steps: Floats) -> float:
     """The value of the median step, since a meter's later intervals hold many more steps."""
     if not np.ptp(steps) > 0:
         return float(np.median(values))
-    order = np.argsort(values)
+    order = np.argsort(values, kind="stable")
     steps_so_far = np.cumsum(steps[order])
     return float(values[order][np.searchsorted(steps_so_far, steps_so_far[-1] / 2)])
 

@@ -61,7 +61,7 @@ def add_pauses(
         LoggedPause(
             LINE_KINDS[kinds[i]], float(steps[i]), float(at[i]), float(extra_s[i]), by_clock
         )
-        for i in paused[np.argsort(-extra_s[paused])[:_MAX_PAUSES]].tolist()
+        for i in paused[np.argsort(-extra_s[paused], kind="stable")[:_MAX_PAUSES]].tolist()
     ]
     longest = sorted(pauses, key=lambda pause: -pause.extra_s)[:_MAX_PAUSES]
     start.pauses = sorted(longest, key=lambda pause: pause.step)

@@ -118,4 +118,4 @@ def _sync_calls(trace: Trace, host: HostTimeline) -> EventTable:
     syncs = calls[host.matches(_BLOCKING, calls) | reads_back]
     launching_threads = np.flatnonzero(np.bincount(calls.lane[host.matches(LAUNCH, calls)]))
     syncs = syncs[np.isin(syncs.lane, launching_threads)]
-    return syncs[np.argsort(syncs.start)]
+    return syncs[np.argsort(syncs.start, kind="stable")]

@@ -196,7 +196,7 @@ class KernelCosts:
         calls = self._sum(self._call_share).tolist()
         is_arithmetic = self._kernels.is_kind(*ARITHMETIC)
         operators: dict[ProfiledOperator, OperatorWork] = {}
-        for signature in np.argsort(-seconds)[: np.count_nonzero(seconds)].tolist():
+        for signature in np.argsort(-seconds, kind="stable")[: np.count_nonzero(seconds)].tolist():
             if len(operators) == MOST_OPERATORS:
                 break
             row, times = self._longest_kernel[signature], calls[signature]

@@ -118,7 +118,7 @@ def _busy_lanes(device: EventTable) -> list[int]:
     work = device[is_kernel] if is_kernel.any() else device
     time_ns = np.bincount(work.lane, work.duration + 1)
     busy_count = np.count_nonzero(time_ns > LEAST_WORK_SHARE * time_ns.max(initial=0))
-    lanes: list[int] = np.argsort(-time_ns)[:busy_count].tolist()
+    lanes: list[int] = np.argsort(-time_ns, kind="stable")[:busy_count].tolist()
     return lanes if is_kernel.any() else lanes[:1]
 
 

@@ -23,19 +23,19 @@ def step_marks(host: HostTimeline, step_name: str | None) -> EventTable:
     """The ranges that the user named, else the profiler's steps, else those of a server."""
     if step_name is None:
         marks = host.steps if len(host.steps) else served_steps.marks(host)
-        return marks[np.argsort(marks.start)]
+        return marks[np.argsort(marks.start, kind="stable")]
     # A step's name often ends in its number.
     is_named = host.matches(rf"(?i){re.escape(step_name)}[\W_]*\d*\W*$")
     if not is_named.any():
         raise InputError(f"the trace has no range named {step_name!r}.{_other_names(host)}")
     marks = host.ops[host.top_level(is_named)]
-    return marks[np.argsort(marks.start)]
+    return marks[np.argsort(marks.start, kind="stable")]
 
 
 def _other_names(host: HostTimeline) -> str:
     ranges = host.ops[~host.matches(r"\w+::")]
     seconds = np.bincount(ranges.name, ranges.duration)
-    longest = np.argsort(-seconds)[: np.count_nonzero(seconds)].tolist()
+    longest = np.argsort(-seconds, kind="stable")[: np.count_nonzero(seconds)].tolist()
     names = dict.fromkeys(re.sub(r"[\W_]*\d+$", "", host.names[name]) for name in longest)
     offered = [repr(shorten_name(name, 60)) for name in list(names)[:_MOST_NAMES_OFFERED]]
     return f" Its longest ranges are {', '.join(offered)}." if offered else ""

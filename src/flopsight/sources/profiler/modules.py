@@ -120,7 +120,7 @@ def _sum_by_name(
     time_ns, flops, spread, uncounted_ns = (np.bincount(index, column[rows]) for column in totals)
     call_counts = np.bincount(index)
     modules = {}
-    for at in np.argsort(first).tolist():
+    for at in np.argsort(first, kind="stable").tolist():
         row = rows[first[at]]
         module = ModuleName(
             name=name_of(row),

@@ -136,7 +136,7 @@ class CollectiveLaunches:
         for thread, calls in by_thread.items():
             is_launch = name_matches(names, re.compile(LAUNCH).match)[runtime_calls.name]
             rows = np.flatnonzero(is_launch & (runtime_calls.lane == threads.number(thread)))
-            rows = rows[np.argsort(runtime_calls.start[rows])]
+            rows = rows[np.argsort(runtime_calls.start[rows], kind="stable")]
             starts = np.array([call.start for call in calls]) - origin_ns
             following = np.searchsorted(runtime_calls.start[rows], starts)
             correlations = take(runtime_calls.correlation[rows], following)

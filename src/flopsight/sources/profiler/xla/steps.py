@@ -46,7 +46,7 @@ def step_marks(
     moments = kernels.start
     last_end = int(kernels.end[:end].max())
     if len(launches):
-        order = np.argsort(launches.correlation)
+        order = np.argsort(launches.correlation, kind="stable")
         found = take(
             order, np.searchsorted(launches.correlation, kernels.correlation, sorter=order)
         )
