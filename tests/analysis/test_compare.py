@@ -214,6 +214,27 @@ def test_a_record_against_a_log_and_a_saved_report(cli, log, saved, tmp_path, fa
         )
 
 
+def test_a_steps_wait_for_data_is_that_of_a_steady_step(cli, tmp_path, fake_time):
+    """Warm-up waits for data too, and that is no part of a steady step."""
+
+    def record(name, wait_s):
+        with flopsight.Meter(None, tmp_path / name, peak_tflops=1) as meter:
+            for work_s in [9, 5, *[1] * 10]:
+                with meter.phase("data"):
+                    fake_time.sleep(wait_s)
+                fake_time.sleep(work_s)
+                meter.step(flops=4e11)
+        return tmp_path / name
+
+    compared = cli("compare", record("a", 0.5), record("b", 0.1))
+    parts = {
+        part["name"]: (part["before_step_s"], part["after_step_s"])
+        for part in compared["waterfall"]
+    }
+    assert parts["data"] == approx((0.5, 0.1))
+    assert parts["model-arithmetic"] == approx((0.4, 0.4))
+
+
 def test_traces_show_which_parts_moved(cli, log, tmp_path):
     def trace(name, exposed):
         made = fake_traces.Trace()

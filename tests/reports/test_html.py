@@ -235,6 +235,16 @@ def test_a_step_can_be_zoomed(opened, tmp_path):
     )
 
 
+@pytest.mark.parametrize("width", [1200, 360])
+def test_a_kernel_on_the_timeline_can_be_read_whole(width, opened, tmp_path):
+    page = opened("report", late_rank_traces(tmp_path / "run"), fake_traces.PEAK, width=width)
+    plot = page.locator("#timeline .nsewdrag")
+    box = plot.bounding_box()
+    plot.hover(position={"x": box["width"] / 2, "y": box["height"] / 2}, force=True)
+    assert page.inner_text("#timeline .whole-name code") == LONG_KERNEL
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
 def test_a_comparison(opened, log, tmp_path):
     after = fake_logs.save(
         tmp_path,

@@ -142,8 +142,8 @@ def _judge_group(
         job_findings = [
             *_idle_allocation(uses),
             *diagnosis.activity_findings(uses),
-            *diagnosis.throttling_findings(uses, parts),
             *diagnosis.straggler_findings(slow_gpus, None, hours),
+            *diagnosis.throttling_findings(uses, parts, slow_gpus),
         ]
         if mfu := _exported_mfu(job, exported):
             mfu_hours += mfu * hours

@@ -113,11 +113,15 @@ class RooflineChart(NamedTuple):
 
 
 class TimelineBar(NamedTuple):
-    """A stretch of time on a timeline, in the unit of its axis."""
+    """A stretch of time on a timeline, in the unit of its axis.
+
+    The `whole_name` of its kernel is too long to hover, so it is shown under the chart.
+    """
 
     start: float
     length: float
     hover_text: str
+    whole_name: str
 
 
 class TimelineChart(NamedTuple):

@@ -180,6 +180,13 @@ def test_a_slow_gpu_and_its_cost(report):
     assert "20.0% of its time" in message(result, "straggler")
 
 
+def test_a_throttled_straggler_has_its_cost_and_its_cause_once(report):
+    result = report(exported({}, {}, {"clock": 1464, "tensor": 0.625, "reasons": 0x40}, {}))
+    assert "1,464 MHz" in message(result, "straggler")
+    assert "a GPU 2: the clock is throttled by heat" in message(result, "throttled")
+    assert "MHz" not in message(result, "throttled")
+
+
 def test_a_power_fit_serves_its_own_device_alone(report, tmp_path):
     rows = "".join(f"NVIDIA A100-SXM4-80GB,{mfu},{100 + 4 * mfu}\n" for mfu in range(10, 70, 10))
     (table := tmp_path / "power.csv").write_text("device,mfu (%),power (W)\n" + rows)

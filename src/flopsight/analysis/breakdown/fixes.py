@@ -139,7 +139,7 @@ def _gain(fix: Fix, loss: TimeLoss, waterfall: Waterfall, steady_mfu: float | No
     window_s = waterfall.window_s
     if not 0 < fix.seconds < window_s:
         return ""
-    fixing = "Halving it" if loss.recoverable == RECOVERABLE_SHARE else "Fixing it"
+    fixing = "Halving that time" if loss.recoverable == RECOVERABLE_SHARE else "Fixing it"
     mfu = steady_mfu or waterfall.seconds[MODEL] / window_s
     if not fix.mfu_gain or mfu < _LEAST_MFU_FOR_POINTS:
         return (

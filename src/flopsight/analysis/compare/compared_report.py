@@ -47,6 +47,7 @@ class ComparedReport(msgspec.Struct, kw_only=True):
     peak_flops_per_s: Size | None = None
     peak_basis: str | None = None
     step_time_s: Size | None = None
+    data_wait_s: Size | None = None
     tokens_per_step: Size | None = None
     tokens_per_s: Size | None = None
     tokens_per_s_per_device: Size | None = None

@@ -44,7 +44,7 @@ def waterfall_changes(
         # A ceiling that is known for one side alone is no change.
         _merge_into(before, _remainder_part(a), UNREACHABLE)
         _merge_into(after, _remainder_part(b), UNREACHABLE)
-    before_step, after_step = _shares_of_a_step(before), _shares_of_a_step(after)
+    before_step, after_step = _shares_of_a_step(a, before), _shares_of_a_step(b, after)
 
     changes = []
     for name in waterfall_parts.PART_LABELS:
@@ -106,10 +106,18 @@ def _merge_into(shares: Shares, target: str, source: str) -> None:
     shares[target] = shares.get(target, 0) + shares.pop(source, 0)
 
 
-def _shares_of_a_step(shares: Shares) -> Shares:
+def _shares_of_a_step(side: ComparedReport, shares: Shares) -> Shares:
+    """How a steady step divides.
+
+    In the waterfall, the wait for data during warm-up is warm-up's. So a steady step's wait is a
+    larger share than the waterfall shows, and is taken from the side's own figure.
+    """
     inside = {name: share for name, share in shares.items() if is_in_a_step(name)}
-    total = sum(inside.values()) or 1
-    return {name: share / total for name, share in inside.items()}
+    measured: Shares = {}
+    if side.data_wait_s and side.step_time_s and inside.pop("data", None):
+        measured["data"] = min(1.0, side.data_wait_s / side.step_time_s)
+    scale = (1 - sum(measured.values())) / (sum(inside.values()) or 1)
+    return measured | {name: share * scale for name, share in inside.items()}
 
 
 def _seconds_in_a_step(side: ComparedReport, step_shares: Shares, part: str) -> float | None:

@@ -79,9 +79,10 @@ def attach_counters(report: Report, counters: Counters | None, limits: DeviceLim
         findings += _ofu_findings(counters, readings)
     findings += _activity_findings(uses, may_decode=not (report.mfu and report.phase == "train"))
     job_peak = None if other_devices else report.peak_flops_per_s
-    findings += diagnosis.throttling_findings(uses, lookup, job_peak)
-    if all(finding.code != Code.STRAGGLER for finding in report.findings):
-        findings += diagnosis.straggler_findings(slow, report.mfu or readings.busy_ofu, None)
+    has_slow_rank = any(finding.code == Code.STRAGGLER for finding in report.findings)
+    stragglers = [] if has_slow_rank else slow
+    findings += diagnosis.straggler_findings(stragglers, report.mfu or readings.busy_ofu, None)
+    findings += diagnosis.throttling_findings(uses, lookup, stragglers, job_peak)
 
     only_device = next(iter(devices)) if len(devices) == 1 else None
     busy_w = mean_reading(uses, POWER, busy=True)

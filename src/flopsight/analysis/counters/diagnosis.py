@@ -164,9 +164,16 @@ def _throttle_cause(use: GpuUsage, lookup: DeviceLookup) -> tuple[str, Severity]
 
 
 def throttling_findings(
-    uses: Sequence[GpuUsage], lookup: DeviceLookup, peak: float | None = None
+    uses: Sequence[GpuUsage],
+    lookup: DeviceLookup,
+    stragglers: Sequence[SlowGpu],
+    peak: float | None = None,
 ) -> Iterator[Finding]:
-    """A finding for each cause of a lowered clock. `peak` is the job's, if its dtype is known."""
+    """A finding for each cause of a lowered clock. `peak` is the job's, if its dtype is known.
+
+    Of `stragglers` it gives the cause alone, since their own finding has the clock and the cost.
+    """
+    slow_gpus = {each.use.gpu for each in stragglers}
     by_cause: dict[tuple[str, Severity], list[GpuUsage]] = defaultdict(list)
     for use in uses:
         if cause := _throttle_cause(use, lookup):
@@ -175,7 +182,7 @@ def throttling_findings(
         message = f"{_gpu_names(throttled)}: the clock is throttled by {why}."
         model = throttled[0].gpu.model
         clock_hz, rated_hz = mean_reading(throttled, CLOCK, busy=True), lookup.rated(model)
-        if clock_hz and rated_hz:
+        if clock_hz and rated_hz and not all(use.gpu in slow_gpus for use in throttled):
             share = min(1, clock_hz / rated_hz)
             message += (
                 f" At {clock_hz / 1e6:,.0f} MHz of the rated {rated_hz / 1e6:,.0f}, the ceiling is "
@@ -240,5 +247,5 @@ def straggler_findings(
     )
     if others:
         message += f" Slow too: {_gpu_names([other.use for other in others])}."
-    action = "Move the job off that GPU, until the cause in its machine is found."
+    action = "Move the job off that GPU, until the cause in its machine is fixed."
     yield Code.STRAGGLER.warning(message, action)

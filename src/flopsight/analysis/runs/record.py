@@ -116,7 +116,7 @@ def run_from_record(
 ) -> Run:
     """The record's run. `rebase` replaces what it says of the model, the peak or the layout."""
     attempts = _RecordAttempts(_read_attempts(record, rebase), seq_len)
-    last = attempts.last
+    last, steady = attempts.last, attempts.steady
     steady_intervals, stalls = attempts.steady_and_stalls()
     run = _steady_run(attempts, steady_intervals, convention)
     check = count_check(total_audit(attempt.lead.whole.audit for attempt in attempts.all))
@@ -132,11 +132,11 @@ def run_from_record(
     if seq_len and all(SEQUENCES in attempt.total_counts() for attempt in attempts.stepped):
         findings.append(_SEQ_LEN_UNUSED)
     unlike_attempts = len(attempts.stepped) - len(attempts.alike)
-    findings += record_findings(run, attempts.steady, last, attempts.has_work, unlike_attempts)
+    findings += record_findings(run, steady, last, attempts.has_work, unlike_attempts)
     findings += rank_findings(last, slow_ranks)
     if slowdown:
         findings.append(pace.slowdown_finding(slowdown, steady_intervals, run.mfu))
-    findings += pace.stall_findings(stalls, attempts.steady)
+    findings += pace.stall_findings(stalls, steady)
 
     run = replace(
         run,
@@ -147,6 +147,7 @@ def run_from_record(
         world=World(world_size=last.world_size, missing_ranks=tuple(last.missing_ranks)),
         recorded=RecordDetails(
             record=record.source,
+            data_wait_s=steady.data_s / steady.steps if steady.steps else None,
             slowdown_step=slowdown.step if slowdown else None,
             layout=_layout(last),
             telemetry=telemetry.mean_telemetry(last.ranks),

@@ -78,6 +78,8 @@ def _axis(axis: Axis) -> Spec:
 
 def _timeline_figure(chart: TimelineChart) -> Spec:
     traces = []
+    # A name may take kilobytes and have a thousand bars, so each bar has only its number.
+    name_numbers: dict[str, int] = {}
     for index, (lane, bars) in enumerate(chart.lanes.items()):
         colour = _nth(_COLOURS, index)
         traces.append(
@@ -90,6 +92,9 @@ def _timeline_figure(chart: TimelineChart) -> Spec:
                 "x": [round(bar.length, 5) for bar in bars],
                 "hovertext": [_escape(bar.hover_text, _LONGEST_HOVER) for bar in bars],
                 "hoverinfo": "text",
+                "customdata": [
+                    name_numbers.setdefault(bar.whole_name, len(name_numbers)) for bar in bars
+                ],
                 "marker": {"color": colour, "line": {"color": colour, "width": 0.3}},
             }
         )
@@ -102,6 +107,7 @@ def _timeline_figure(chart: TimelineChart) -> Spec:
         height=_LANE_PX * len(traces) + 70,
         showlegend=False,
         barmode="overlay",
+        meta={"whole_names": list(map(printable, name_numbers))},
     )
 
 

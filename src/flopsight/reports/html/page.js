@@ -48,8 +48,24 @@ function addZoomButtons(chart) {
   chart.before(buttons);
 }
 
+// A hover has room for a short name. The whole one stays under the chart, where it can be copied.
+function addWholeName(chart) {
+  const shown = document.createElement("p");
+  shown.className = "whole-name note";
+  shown.textContent = "Point at a kernel, or tap it, to read its whole name here.";
+  chart.parentElement.append(shown);
+  const show = ({ points: [point] }) => {
+    const name = document.createElement("code");
+    name.textContent = chart.layout.meta.whole_names[point.customdata];
+    shown.replaceChildren(name);
+  };
+  chart.on("plotly_hover", show);
+  chart.on("plotly_click", show);
+}
+
 draw();
 for (const chart of document.querySelectorAll(".chart")) {
   if (!chart.layout.xaxis.fixedrange) addZoomButtons(chart);
+  if (chart.layout.meta?.whole_names) addWholeName(chart);
 }
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);

@@ -120,9 +120,13 @@ class World:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordDetails:
-    """The section of a report that only a meter's record can supply."""
+    """The section of a report that only a meter's record can supply.
+
+    `data_wait_s` is the part of a steady step's time in which it waits for its batch.
+    """
 
     record: str | None
+    data_wait_s: float | None
     slowdown_step: int | None
     layout: Mapping[str, int]
     telemetry: Telemetry | None

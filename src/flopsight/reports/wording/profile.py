@@ -84,9 +84,8 @@ def _timeline_section(timeline: StepTimeline, has_several_ranks: bool) -> Sectio
         name = short_kernel_name(block.name, 70)
         if block.kernels > 1:
             name += f" and {block.kernels - 1:,} more"
-        bar = TimelineBar(
-            block.start_s / unit_s, block.seconds / unit_s, f"{duration(block.seconds)}: {name}"
-        )
+        hover_text = f"{duration(block.seconds)}: {name}"
+        bar = TimelineBar(block.start_s / unit_s, block.seconds / unit_s, hover_text, block.name)
         lanes[_LANES.get(block.kind, "other")].append(bar)
     note = "One step" if timeline.is_one_step else f"{duration(timeline.seconds)} of the trace"
     if has_several_ranks:
