@@ -24,6 +24,10 @@ def pytest_configure():
     # Each core has a test of its own, so more threads would only wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # The jobs are tiny, so compiling takes most of their time. Inductor would build and load a
+    # probe of each instruction set in every process, and LLVM would optimise XLA's loops.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package.
     compileall.compile_dir(Path(flopsight.__file__).parent, quiet=2)
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
