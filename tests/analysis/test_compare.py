@@ -235,6 +235,20 @@ def test_a_steps_wait_for_data_is_that_of_a_steady_step(cli, tmp_path, fake_time
     assert parts["model-arithmetic"] == approx((0.4, 0.4))
 
 
+def test_a_cause_is_one_row_as_in_a_report(cli, tmp_path):
+    def trace(name, norm_us):
+        made = fake_traces.Trace()
+        for n in range(4):
+            start, norm_start = n * (600 + norm_us), n * (600 + norm_us) + 600
+            made.step(start, norm_start + norm_us, n).mm(start, start + 400, start)
+            made.kernel("vectorized_elementwise_kernel", start + 400, norm_start, start + 1)
+            made.kernel("vectorized_layer_norm_kernel", norm_start, norm_start + norm_us, start + 2)
+        return made.save(tmp_path, name)
+
+    text = cli.text("compare", trace("a.json", 200), trace("b.json", 600), fake_traces.PEAK)
+    assert re.search(r"memory-bound kernels +0.4 ms +0.8 ms +\+50.0%", text)
+
+
 def test_traces_show_which_parts_moved(cli, log, tmp_path):
     def trace(name, exposed):
         made = fake_traces.Trace()
@@ -257,7 +271,7 @@ def test_traces_show_which_parts_moved(cli, log, tmp_path):
         # A step of 500 us gains another 500 us.
         "slowdown": 1,
     }
-    assert first == approx({"name": "comm-all-reduce", **moved})
+    assert first == approx({"name": "comm-all-reduce", "measured": True, **moved})
     assert (last["name"], last["change"], compared["interval"]) == (
         "model-arithmetic",
         approx(-0.1),

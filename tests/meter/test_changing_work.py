@@ -430,3 +430,27 @@ def test_a_whole_model_may_have_a_towers_word_in_its_name(name):
             descend(optimizer, model(mask, mask, torch.ones(2, 3, 8, 8)))
     by_hand = 5 * (IMAGES_FLOPS + attending_flops(9) + attending_flops(3))
     assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+@pytest.mark.parametrize("short_steps", [{8}, {0, 1, 2}, {1, 5, 20}])
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("family", "windows"), [("mistral", (8, 8)), ("gemma2", (8, 999))])
+def test_a_batch_too_short_to_show_a_window_does_not_hide_it(
+    family, windows, compiled, short_steps, monkeypatch
+):
+    """The head is frozen, so that the config cannot price the model."""
+    monkeypatch.setattr(sampling, "_EARLY_ALLOWANCE_S", 0)
+    model = tiny.model(model_type=family, sliding_window=8, head_dim=8, tie_word_embeddings=False)
+    model.lm_head.requires_grad_(False)
+    rows = [(4, 4) if step in short_steps else (40 + step, 30 + step % 7) for step in range(40)]
+    torch.compiler.reset()
+    with metered() as job:
+        call = torch.compile(model, backend="eager", dynamic=True) if compiled else model
+        optimizer = sgd(model)
+        for lengths in rows:
+            call(**tiny.batch(*lengths)).loss.backward()
+            optimizer.step()
+    lengths = [length for pair in rows for length in pair]
+    pairs = sum(min(keys, w) for w in windows for n in lengths for keys in range(1, n + 1))
+    expected = (tiny.PER_TOKEN - 2 * 32 * 100) * sum(lengths) + tiny.PER_PAIR // 2 * pairs
+    assert job.report.total_model_flops == approx(expected, rel=1e-6)

@@ -1,5 +1,6 @@
 """Timing on an accelerator. Without one, only its events are faked."""
 
+import sys
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -13,6 +14,9 @@ from flopsight.meter import batches, device_events
 from flopsight.meter.live import host_masks
 from flopsight.meter.recorder import BLOCKED
 
+# A tensor's methods that read no value and allocate nothing.
+METADATA = {"size", "dim", "numel", "stride", "storage_offset", "is_floating_point"}
+
 
 class Queue:
     """A device that works through what the host has queued."""
@@ -24,15 +28,24 @@ class Queue:
     def launch(self, seconds):
         self.free_at = max(self.free_at, self.host()) + seconds
 
-    def record(self, device):
-        if self.is_capturing:
-            return None
-        return Event(self, max(self.free_at, self.host()))
+    def synchronize(self):
+        event = Event()
+        event.record()
+        event.synchronize()
 
 
 class Event:
-    def __init__(self, queue, at):
-        self.queue, self.at = queue, at
+    """`torch.cuda.Event`."""
+
+    queue: Queue
+
+    def __init__(self, enable_timing=False):
+        self.is_timed = enable_timing
+
+    def record(self, stream=None):
+        if self.queue.is_capturing:
+            pytest.fail("An event was recorded during a capture, and became part of the graph.")
+        self.at = max(self.queue.free_at, self.queue.host())
 
     def query(self):
         if self.queue.is_capturing:
@@ -45,8 +58,18 @@ class Event:
         self.queue.host.now = max(self.queue.host.now, self.at)
 
     def elapsed_time(self, end):
-        assert self.query() and end.query()
+        assert self.is_timed and end.is_timed and self.query() and end.query()
         return (end.at - self.at) * 1000
+
+
+def refuse_the_meters_tensor_work(frame, event, function):
+    """In a capture, reading a tensor is an error, and making one adds a kernel to the graph."""
+    if event != "c_call" or not frame.f_globals["__name__"].startswith("flopsight."):
+        return
+    is_method = torch.is_tensor(function.__self__)
+    is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
+    if (is_method or is_operator) and function.__name__ not in METADATA:
+        pytest.fail(f"The meter called {function.__qualname__} during a capture.")
 
 
 class Graph:
@@ -56,8 +79,10 @@ class Graph:
 
     def capture_begin(self):
         self.queue.is_capturing = True
+        sys.setprofile(refuse_the_meters_tensor_work)
 
     def capture_end(self):
+        sys.setprofile(None)
         self.queue.is_capturing = False
 
     def replay(self):
@@ -77,14 +102,19 @@ def captured():
 def device(fake_time, monkeypatch):
     queue = Queue(fake_time)
     monkeypatch.setattr(device_events, "has_events", lambda device: True)
-    monkeypatch.setattr(device_events, "record_event", queue.record)
+    record_event, cuda = device_events.record_event, torch.device("cuda")
+    monkeypatch.setattr(device_events, "record_event", lambda device: record_event(cuda))
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(Event, "queue", queue, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: queue.is_capturing)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: queue.is_capturing)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(Graph, "queue", queue, raising=False)
     monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
     monkeypatch.setattr(batches, "_padded_on_host", lambda parts: None)
-    return queue
+    yield queue
+    sys.setprofile(None)
 
 
 def test_steps_are_timed_by_the_device_and_the_host_never_waits(device, fake_time):
@@ -110,7 +140,7 @@ def test_only_the_wait_that_idles_the_device_is_lost(device, fake_time, waits_fo
         for batch in meter.iter(loader()):
             device.launch(0.05)
             if waits_for_loss:
-                device.record(None).synchronize()
+                device.synchronize()
             meter.step(batch)
     report = meter.report()
     assert report.step_time_s == approx(0.05 + exposed)

@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from types import ModuleType
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from flopsight import Meter
+from flopsight.meter.auto.job import Job
+from flopsight.meter.auto.plan import Plan
 from flopsight.meter.hooks import operator_hooks
 from flopsight.meter.live import observer
 
@@ -205,3 +208,28 @@ with open("model.pickle", "wb") as file:
 def test_a_job_that_needs_no_compiler_does_not_wait_for_its_import(tmp_path):
     job = launching.python("train(8, 5); print('torch._dynamo' in sys.modules)")
     assert launching.finish(launching.start("--", *job, cwd=tmp_path))["printed"] == ["False"]
+
+
+def test_a_torchtitan_whose_padding_has_another_name_gets_no_figure(tmp_path):
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(9, 4)
+
+        def forward(self, tokens, is_pad=None, scale=None):
+            return self.embed(tokens).sum()
+
+    Decoder.__module__ = "torchtitan.models.common.decoder"
+    model, tokens = Decoder(), torch.ones(6, dtype=torch.long)
+    job = Job(Plan(options={"peak_tflops": 1, "out": tmp_path}))
+    model(tokens, scale=torch.ones(())).backward()
+    with pytest.warns(RuntimeWarning, match="`is_pad` of torchtitan .* is not understood"):
+        model(tokens, is_pad=tokens == 0).backward()
+    job.close()
+    assert job.meter.report().mfu is None
+
+
+def test_a_verl_whose_rollouts_cannot_be_found_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "verl.workers.rollout", ModuleType("rollout"))
+    with pytest.warns(RuntimeWarning, match="rollouts of verl .* are not understood"):
+        Job(Plan(options={})).close()

@@ -324,6 +324,39 @@ def test_profiled_steps_are_counted_and_not_timed(tmp_path):
     assert len(heads) == 2
 
 
+def test_a_profile_tells_the_operators_of_a_teacher_and_of_generation_apart(tmp_path):
+    """The teacher's head has the student's shapes. Generation's has one row."""
+    student, teacher = tiny.model(), tiny.model().requires_grad_(False)
+
+    def also(step):
+        teacher(**BATCH)
+        student.generate(BATCH["input_ids"][:1, :4], min_new_tokens=3, max_new_tokens=3)
+
+    with metered(tmp_path, profile=2) as job:
+        train(student, steps=12, after=also)
+    heads = {
+        (each.part, each.shapes[0][0]): each.calls
+        for each in flopsight.report(tmp_path).operators
+        if each.name == "aten::mm" and each.shapes[1] == (32, 100)
+    }
+    assert heads == {("matmul-below-peak", 18): 2, ("frozen-models", 18): 2, ("generation", 1): 6}
+
+    # Without the record, the waterfall has no such parts.
+    alone = flopsight.report(*job.report.profiles, peak_tflops=1).operators
+    assert [each.calls for each in alone if each.shapes == ((18, 32), (32, 100))] == [4]
+
+
+def test_a_profile_of_steps_that_are_faster_than_most_says_so(tmp_path):
+    model = mlp(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with metered(tmp_path, profile=2):
+        for _ in range(9):
+            model(torch.ones(4, 8)).sum().backward()
+            time.sleep(0 if torch.autograd._profiler_enabled() else 0.2)
+            optimizer.step()
+    assert "The difference is unexplained" in flopsight.report(tmp_path).profile_advice
+
+
 def test_stopping_the_profiler_is_in_no_profiled_step(tmp_path, monkeypatch):
     def slow_search(*objects, search=gc.get_referrers):
         time.sleep(1)  # As in a job with very many objects.

@@ -9,6 +9,7 @@ from support import tiny
 import flopsight
 from flopsight.core.peak import Peak
 from flopsight.core.record import EndLine, Interval, RankLog, TrainingBasis
+from flopsight.core.work import WorkTotals
 from flopsight.sources.record import format
 
 
@@ -84,18 +85,25 @@ def test_a_claim_that_a_record_cannot_check_is_said_to_be_unchecked(fake_time, t
     assert "claim-unexplained" in tiny.codes(flopsight.report(tmp_path, claimed_mfu=0.5))
 
 
-def record(folder, busy, draw):
-    """Each of 40 steps lasts as long as its slowest rank, and the others wait."""
+def record(folder, busy, draw, stage_work=()):
+    """Each of 40 steps lasts as long as its slowest rank, and the others wait.
+
+    With `stage_work`, each rank is a pipeline stage with so many times 1e11 FLOPs in a step.
+    """
     steps = [[seconds * draw.uniform(0.97, 1.03) for seconds in busy] for _ in range(40)]
     peak = Peak(
         device=None, device_name=None, dtype="bf16", flops_per_s=1e12, basis="user", source="a test"
     )
     for rank in range(len(busy)):
         lines, now = [TrainingBasis(peak=peak)], 0.0
+        own_work = {}
+        if stage_work:
+            lines[0] = lines[0].changed(pp=len(busy), pipeline_rank=rank)
+            own_work = {"model/trained": WorkTotals(flops={"mlp": stage_work[rank] * 1e11})}
         for times in steps:
             now += (step_s := max(times))
             work = {"counts": {"flops": 10**11}, "blocked_s": step_s - times[rank]}
-            lines.append(Interval(end_s=now, steps=1, step_s=step_s, **work))
+            lines.append(Interval(end_s=now, steps=1, step_s=step_s, work=own_work, **work))
         head = format.header(RankLog(rank=rank, world_size=len(busy), started=0))
         body = b"".join(map(format.encode, [*lines, EndLine(end_s=now)]))
         (folder / f"attempt-1.rank-{rank}.jsonl").write_bytes(head + body)
@@ -112,3 +120,11 @@ def test_a_straggler_costs_what_the_job_would_gain_without_it(tmp_path, seed):
     (found,) = record(tmp_path, busy, draw).stragglers
     assert (found.rank, found.delay_s) == (slow, approx(delay, abs=0.01))
     assert found.mfu_cost == approx(0.1 / 0.5 - 0.1 / (0.5 + delay), abs=0.005)
+
+
+def test_a_pipeline_stage_is_no_straggler_for_having_more_layers(tmp_path):
+    draw = random.Random(0)
+    assert record(tmp_path, [0.3, 0.6], draw, stage_work=(1, 2)).stragglers == ()
+    report = record(tmp_path, [0.3, 0.9], draw, stage_work=(1, 2))
+    assert [(each.rank, each.delay_s) for each in report.stragglers] == [(1, approx(0.3, abs=0.02))]
+    assert "batches are no larger" in str(report).replace("\n", " ")

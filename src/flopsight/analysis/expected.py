@@ -113,7 +113,7 @@ def _below_expected(run: Run, planned: PlannedRun) -> Finding:
     if run.evidence and run.evidence.profile:
         action = "Start with the waterfall's largest loss."
     elif run.totals:
-        action = "Check those causes."
+        action = "Rule those out in turn. For each, time a few steps with it taken away."
     if planned.is_layout_known:
         causes += likely_causes(planned.job, planned.trial)
     else:
@@ -123,10 +123,12 @@ def _below_expected(run: Run, planned: PlannedRun) -> Finding:
         causes.append("the data loader, or a device that is throttled or shared")
     elif len(causes) < 2:
         causes.append("the data loader, a slow network or a slow rank")
-    message = "Nine in ten such runs should be faster."
+    likely = f"Likely causes: {'; '.join(causes)}."
+    message = f"Nine in ten such runs should be faster. {likely}"
     if untimed := untimed_parts(planned.job, planned.trial.layout):
-        message = f"The prediction is less sure here: no measured run has tested {untimed[0]}."
-    message += f" Likely causes: {'; '.join(causes)}."
+        message = (
+            f"{likely} The prediction is less sure here: no measured run has tested {untimed[0]}."
+        )
     return Code.BELOW_EXPECTED.warning(message, action)
 
 

@@ -106,7 +106,7 @@ def _verdict_by_kernel_time(report: Report) -> Verdict | None:
         return Verdict(status="not-judged", message=message)
     message = f"At most {time} is arithmetic, so the MFU is under that."
     if status == "under-ceiling":
-        message += " It is fair at best."
+        message += " It may be far under."
     return Verdict(status=status, message=message)
 
 

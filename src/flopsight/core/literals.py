@@ -17,3 +17,5 @@ Stage = Literal["forward", "input_grad", "weight_grad", "recompute"]
 ProfileWindow = Literal["steps", "all", "range"]
 # A record or a log is broken down over its whole wall-clock time.
 WaterfallWindow = Literal[ProfileWindow, "wall"]
+# What a model does in a step.
+Role = Literal["trained", "frozen", "generation"]

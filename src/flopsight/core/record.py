@@ -42,6 +42,7 @@ class TrainingBasis(_Line, tag="basis", kw_only=True):
     dtype: what the matmuls ran in. Unless `dtype_is_given`, the peak follows the observed work's.
     devices: how many the rank drives.
     stage: the pipeline stage, if the ledger covers that one alone.
+    pipeline_rank: the rank's pipeline stage, whatever the ledger covers.
     repeated: work that all tensor-parallel ranks do, beyond the first rank's.
     batch_id: a checksum of the rank's first batch.
     observed: whether the trained model's FLOPs are in each interval's work, not in the ledger.
@@ -57,6 +58,7 @@ class TrainingBasis(_Line, tag="basis", kw_only=True):
     cp: int = 1
     ep: int = 1
     stage: int | None = None
+    pipeline_rank: int | None = None
     repeated: tuple[Rate, ...] = ()
     batch_id: int | None = None
     observed: bool = False

@@ -1,13 +1,17 @@
 """The FLOPs that a meter counted for each component of a job. Fields are part of the record."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal
 
 from msgspec import Struct
 
+from flopsight.core.literals import Role
 from flopsight.core.measures import divide
 
-Role = Literal["trained", "frozen", "generation"]
+# In a profile that the meter records, the name of the range around each call that trains nothing.
+ROLE_RANGES: dict[Role, str] = {
+    "frozen": "flopsight: frozen model",
+    "generation": "flopsight: generation",
+}
 
 
 class WorkTotals(Struct, kw_only=True, omit_defaults=True, gc=False):

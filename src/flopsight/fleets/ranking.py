@@ -142,7 +142,7 @@ def _judge_group(
         job_findings = [
             *_idle_allocation(uses),
             *diagnosis.activity_findings(uses),
-            *diagnosis.straggler_findings(slow_gpus, None, hours),
+            *diagnosis.straggler_findings(slow_gpus, gpu_hours=hours),
             *diagnosis.throttling_findings(uses, parts, slow_gpus),
         ]
         if mfu := _exported_mfu(job, exported):

@@ -133,7 +133,10 @@ class JobDetector:
         share = rank_share.Share(self.module, self._options, log)
         degrees: dict[str, Any] = share.degrees
         basis = TrainingBasis(
-            devices=self._options.num_devices or 1, batch_id=first.checksum, **degrees
+            devices=self._options.num_devices or 1,
+            batch_id=first.checksum,
+            pipeline_rank=share.stage,
+            **degrees,
         )
         if hasattr(self.module, "modules"):
             basis.framework = software.framework_of(self.module)

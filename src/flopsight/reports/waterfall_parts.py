@@ -4,6 +4,7 @@ The waterfall divides a run's time into losses, from 100% of the peak down to th
 """
 
 from flopsight.core.kernel_classes import ATTENTION, COLLECTIVES, MATMUL, MEMORY_BOUND
+from flopsight.core.literals import Role
 
 OTHER_PHASES = "other-phases"
 GENERATION = "generation"
@@ -32,11 +33,18 @@ OUTSIDE = (
     *("start-up", "compilation", "warm-up", "data", "checkpoint", "evaluation", OTHER_PHASES),
     *("stall", "between-steps", "restart", "profiler", "meter", "shutdown"),
 )
+# The part that has the time which the components of a role lose.
+OF_ROLE: dict[Role, str] = {"generation": GENERATION, "frozen": FROZEN}
 IDLE = (DATA, LAUNCH, SYNC, OTHER_IDLE)
 # The code for each class of kernels. The catch-all classes become `comm-other` and `memory-other`.
 COMM = {kind: f"comm-{kind.replace('communication', 'other')}" for kind in COLLECTIVES}
 MEMORY = {kind: f"memory-{kind.replace('memory', 'other')}" for kind in MEMORY_BOUND}
 BELOW_PEAK = {group: f"{group}-below-peak" for group in (MATMUL, ATTENTION)}
+# Parts that are one cause have one row, with this label.
+FAMILY_OF = {
+    **dict.fromkeys(MEMORY.values(), "memory-bound kernels"),
+    **dict.fromkeys(COMM.values(), "exposed communication"),
+}
 
 # Each part's label, in the waterfall's order.
 PART_LABELS = {

@@ -180,6 +180,12 @@ def test_a_slow_gpu_and_its_cost(report):
     assert "20.0% of its time" in message(result, "straggler")
 
 
+def test_a_slow_gpu_that_nobody_waits_for_costs_only_its_own_work(report):
+    """Three GPUs have an OFU of 50% and one of 40%. Its fault costs a quarter of 10 points."""
+    result = report(exported({}, {}, {"clock": 1464}, {}))
+    assert "loses 5.0% of its work, or 2.5 points of OFU" in message(result, "straggler")
+
+
 def test_a_throttled_straggler_has_its_cost_and_its_cause_once(report):
     result = report(exported({}, {}, {"clock": 1464, "tensor": 0.625, "reasons": 0x40}, {}))
     assert "1,464 MHz" in message(result, "straggler")

@@ -19,7 +19,7 @@ from flopsight.core.finding import HOW_TO_PROFILE, Finding, by_severity
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC, ATTENTION, MATMUL
 from flopsight.core.literals import WaterfallWindow
-from flopsight.core.quantities import speed
+from flopsight.core.quantities import duration, speed
 from flopsight.hardware.device import Device
 from flopsight.hardware.links import link_bytes_per_s
 from flopsight.reports import waterfall_parts
@@ -76,6 +76,11 @@ def attach_waterfall(
     if profile and ceiling and ceiling.basis in ("user", "clock"):
         findings += _over_the_ceiling(profile, ceiling.flops_per_s)
 
+    if profile:
+        roles = [
+            role for role, part in waterfall_parts.OF_ROLE.items() if waterfall.present([part])
+        ]
+        profile = profile.with_only_roles(roles)
     bubble = _bubble(profile) if profile else None
     slow_ranks = run.stragglers or _profiled_stragglers(profile, run.mfu)
     device = limits.device(report.device)
@@ -97,7 +102,7 @@ def attach_waterfall(
         window_s=waterfall.window_s,
         window_name=waterfall.window_name,
         fixes=fixes,
-        profile_advice=None if profile else _profile_advice(run, unseen_s, waterfall, planned),
+        profile_advice=_profile_advice(run, unseen_s, waterfall, planned, profile),
         ceiling=ceiling,
         stragglers=slow_ranks,
         bubble=bubble,
@@ -113,15 +118,36 @@ def _window_name(profile: Profile) -> str:
 
 
 def _profile_advice(
-    run: Run, unseen_s: float, waterfall: Waterfall, planned: PlannedRun | None
+    run: Run,
+    unseen_s: float,
+    waterfall: Waterfall,
+    planned: PlannedRun | None,
+    profile: Profile | None,
 ) -> str | None:
     """`unseen_s` is the time inside the steps that nothing has measured the cause of."""
     if unseen_s < _LEAST_UNSEEN_SHARE * waterfall.steps_s or (run.mfu or 0) > 1:
         return None
+    if profile:
+        return _longer_profile_advice(run, profile)
     advice = "Only a profile can explain the unexplained time."
     if planned and run.mfu:
         advice = "The losses inside a step are predicted. Only a profile can show the real ones."
     return f"{advice} {HOW_TO_PROFILE}"
+
+
+def _longer_profile_advice(run: Run, profile: Profile) -> str | None:
+    """If the profiled steps were faster than the steady ones, they cannot explain all of those."""
+    steady_s = run.speed.step_time_s
+    if not (run.totals and steady_s and profile.steps) or profile.blind:
+        return None
+    profiled_s = profile.window_s / profile.steps
+    if profiled_s > (1 - _LEAST_UNSEEN_SHARE) * steady_s:
+        return None
+    return (
+        f"A profiled step took {duration(profiled_s)}, and a steady one {duration(steady_s)}. The "
+        "difference is unexplained. To catch the slower steps, give `flopsight run --profile` a "
+        "larger number."
+    )
 
 
 def _take_out_arithmetic(

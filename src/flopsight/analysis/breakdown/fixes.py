@@ -147,7 +147,9 @@ def _gain(fix: Fix, loss: TimeLoss, waterfall: Waterfall, steady_mfu: float | No
         )
     gain = points(fix.mfu_gain, "sustained MFU" if steady_mfu else "MFU")
     if fix.steady_mfu_gain:
-        gain = f"{points(fix.steady_mfu_gain)}, and {gain}"
+        steady_gain = points(fix.steady_mfu_gain)
+        is_same = steady_gain == points(fix.mfu_gain)
+        gain = steady_gain if is_same else f"{steady_gain}, and {gain}"
     return f" {fixing} could gain {gain}."
 
 

@@ -35,11 +35,11 @@ _TILE = 128
 
 def kernel_losses(job: TracedJob) -> Iterator[TimeLoss]:
     """An operator belongs to one loss at most, so `rest` shrinks as the causes take theirs."""
-    rest = dict(job.profile.operators)
+    rest = job.unclaimed_operators()
     for cause in _CAUSES:
         if rest and (loss := cause(job, rest)):
             yield loss
-            rest = {op: work for op, work in rest.items() if op not in job.cause_of}
+            rest = job.unclaimed_operators()
 
     yield from _memory_bound(job, _in_parts(rest, *MEMORY.values()))
     yield from _copies(job, _in_parts(rest, COPIES))

@@ -11,6 +11,7 @@ from flopsight.reports.report import Report
 from flopsight.reports.waterfall_parts import (
     BELOW_PEAK,
     MODEL,
+    OF_ROLE,
     RECOMPUTE,
     UNEXPLAINED,
     UNREACHABLE,
@@ -63,7 +64,8 @@ class DeviceRates(NamedTuple):
 class TracedJob:
     """A profile beside the waterfall that it is a part of, whose steps take `steps_s`.
 
-    `cause_of` has the operators whose lost time has moved to the part of a named cause.
+    `cause_of` has the operators whose lost time has moved to the part of a named cause. That of
+    frozen models and of generation has from the start.
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class TracedJob:
         self.rates = rates
         self.is_decode = is_decode
         self.mbu = mbu
-        self.cause_of: dict[ProfiledOperator, str] = {}
+        self.cause_of = {op: OF_ROLE[op.role] for op in profile.operators if op.role}
         self.straggler_s = profile.stragglers[0].share * self.steps_s if profile.stragglers else 0.0
 
     def size(self, *parts: str) -> str:
@@ -118,6 +120,10 @@ class TracedJob:
     def operators_in(self, parts: Collection[str]) -> Operators:
         """The operators of these parts of the waterfall, the costliest first."""
         return {op: work for op, work in self.profile.operators.items() if op.part in parts}
+
+    def unclaimed_operators(self) -> Operators:
+        """The operators whose lost time is still in their classes' parts, the costliest first."""
+        return {op: work for op, work in self.profile.operators.items() if op not in self.cause_of}
 
     def is_large(self, operators: Operators) -> bool:
         return self.time_of(operators) > LEAST_SHARE * self.steps_s

@@ -46,13 +46,14 @@ def waterfall_changes(
         _merge_into(after, _remainder_part(b), UNREACHABLE)
     before_step, after_step = _shares_of_a_step(a, before), _shares_of_a_step(b, after)
 
+    modelled = {part.name for side in (a, b) for part in side.waterfall if not part.measured}
     changes = []
     for name in waterfall_parts.PART_LABELS:
         old, new = before.get(name, 0.0), after.get(name, 0.0)
         slowdown = None
         if time_ratio and is_in_a_step(name):
             slowdown = time_ratio * after_step.get(name, 0) - before_step.get(name, 0)
-        if max(abs(new - old), abs(slowdown or 0)) >= _LEAST_CHANGE:
+        if old or new:
             changes.append(
                 WaterfallChange(
                     name=name,
@@ -64,9 +65,26 @@ def waterfall_changes(
                     before_s=old * _window_s(a, steps_only),
                     after_s=new * _window_s(b, steps_only),
                     slowdown=slowdown,
+                    # The time of the model's arithmetic follows from an MFU that was measured.
+                    measured=name == MODEL or name not in modelled,
                 )
             )
+    changes = _of_causes_that_moved(changes)
     return sorted(changes, key=lambda each: (each.name == MODEL, -abs(each.change)))
+
+
+def _of_causes_that_moved(changes: list[WaterfallChange]) -> list[WaterfallChange]:
+    """A family's parts stay together, so that they add up to its size in each report."""
+
+    def cause(change: WaterfallChange) -> str:
+        return waterfall_parts.FAMILY_OF.get(change.name, change.name)
+
+    moved = {
+        cause(each)
+        for each in changes
+        if max(abs(each.change), abs(each.slowdown or 0)) >= _LEAST_CHANGE
+    }
+    return [each for each in changes if cause(each) in moved]
 
 
 def _shares(

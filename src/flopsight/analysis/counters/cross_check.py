@@ -81,7 +81,7 @@ def attach_counters(report: Report, counters: Counters | None, limits: DeviceLim
     job_peak = None if other_devices else report.peak_flops_per_s
     has_slow_rank = any(finding.code == Code.STRAGGLER for finding in report.findings)
     stragglers = [] if has_slow_rank else slow
-    findings += diagnosis.straggler_findings(stragglers, report.mfu or readings.busy_ofu, None)
+    findings += diagnosis.straggler_findings(stragglers, mfu=report.mfu, busy_ofu=readings.busy_ofu)
     findings += diagnosis.throttling_findings(uses, lookup, stragglers, job_peak)
 
     only_device = next(iter(devices)) if len(devices) == 1 else None

@@ -52,11 +52,16 @@ _THROTTLE_CAUSES = {
 
 
 class SlowGpu(NamedTuple):
-    """A GPU that is slower than its peers, the `share` by which it is, and the evidence."""
+    """A GPU that is slower than its peers, the `share` by which it is, and the evidence.
+
+    If its peers do not wait for it, `missing_work` is the share of the job's work that it fails to
+    do.
+    """
 
     use: GpuUsage
     share: float
     why: str
+    missing_work: float | None
 
 
 def is_far_above(high: float, low: float) -> bool:
@@ -220,31 +225,43 @@ def find_slow_gpus(uses: Sequence[GpuUsage], lookup: DeviceLookup) -> list[SlowG
         usual_work = median_high([work or 0 for work in works])
         can_compare_work = len(peers) >= _FEWEST_PEERS and usual_work > _BARELY_ACTIVE
         for use, clock_hz, work in zip(peers, clocks_hz, works, strict=True):
+            less_work = 1 - work / usual_work if work is not None and usual_work else 0
             if 0 < clock_hz < _SLOW_CLOCK * usual_hz:
+                share = 1 - clock_hz / usual_hz
                 why = f"{clock_hz / 1e6:,.0f} MHz against their {usual_hz / 1e6:,.0f}"
-                slow.append(SlowGpu(use, 1 - clock_hz / usual_hz, why))
             elif can_compare_work and work is not None and work / _LESS_WORK < usual_work:
+                share = less_work
                 why = f"tensor activity of {percent(work)} against their {percent(usual_work)}"
-                slow.append(SlowGpu(use, 1 - work / usual_work, why))
+            else:
+                continue
+            is_waited_for = less_work < share / 2
+            slow.append(SlowGpu(use, share, why, None if is_waited_for else less_work / len(peers)))
     return sorted(slow, key=lambda gpu: -gpu.share)
 
 
 def straggler_findings(
-    slow: Sequence[SlowGpu], figure: float | None, hours: float | None
+    slow: Sequence[SlowGpu],
+    *,
+    mfu: float | None = None,
+    busy_ofu: float | None = None,
+    gpu_hours: float | None = None,
 ) -> Iterator[Finding]:
-    """A warning for the slowest GPU. `figure` is the job's MFU or OFU, `hours` its GPU-hours."""
+    """A warning for the slowest GPU, with its cost in GPU-hours, or else in MFU or OFU."""
     if not slow:
         return
     worst, *others = slow
-    cost = f"up to {percent(worst.share)} of its time"
-    if hours:
-        cost += f", or {hours * worst.share:,.1f} GPU-hours"
-    elif figure and worst.share < min(0.5, 1 - figure):
-        cost += f", or {points(figure * worst.share / (1 - worst.share))}"
-    message = (
-        f"{worst.use.gpu.name} is slower than its peers, with {worst.why}. A job whose GPUs wait "
-        f"for each other loses {cost}."
-    )
+    if worst.missing_work is None:
+        lost = worst.share
+        cost = f"A job whose GPUs wait for each other loses up to {percent(lost)} of its time"
+    else:
+        lost = worst.missing_work
+        cost = f"The others do not wait for it, so the job loses {percent(lost)} of its work"
+    figure = mfu or busy_ofu
+    if gpu_hours:
+        cost += f", or {gpu_hours * lost:,.1f} GPU-hours"
+    elif figure and worst.share < 0.5 and lost < 1 - figure:
+        cost += f", or {points(figure * lost / (1 - lost), 'MFU' if mfu else 'OFU')}"
+    message = f"{worst.use.gpu.name} is slower than its peers, with {worst.why}. {cost}."
     if others:
         message += f" Slow too: {_gpu_names([other.use for other in others])}."
     action = "Move the job off that GPU, until the cause in its machine is fixed."

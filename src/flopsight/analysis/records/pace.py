@@ -160,8 +160,8 @@ def stall_findings(stalls: Sequence[NumberedInterval], steady: Interval) -> Iter
     yield Code.STALL.warning(
         message=f"The job was paused for {duration(lost_s)} in {plural(len(stalls), 'stall')}. The "
         f"longest is in {where}.",
-        action="If that is a checkpoint or an evaluation, put it in meter.phase. Otherwise "
-        "look at the job's log at that step.",
+        action="Look at the job's log at that step. With a Meter of your own, put checkpoints and "
+        "evaluations in meter.phase.",
     )
 
 

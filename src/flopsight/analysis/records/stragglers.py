@@ -30,10 +30,10 @@ def find_stragglers(attempt: JobAttempt, mfu: float | None) -> tuple[Straggler, 
         return ()
     by_stage: dict[int | None, list[RankSummary]] = defaultdict(list)
     for rank in sorted(ranks, key=_busy_s):
-        by_stage[rank.basis.stage].append(rank)
+        by_stage[_stage(rank)].append(rank)
     stragglers = []
     for rank in ranks:
-        peers = by_stage[rank.basis.stage]
+        peers = by_stage[_stage(rank)]
         if len(peers) > 1:
             typical = peers[(len(peers) - 1) // 2]
             expected_s = _busy_s(typical)
@@ -53,15 +53,23 @@ def find_stragglers(attempt: JobAttempt, mfu: float | None) -> tuple[Straggler, 
     return tuple(sorted(stragglers, key=lambda straggler: -straggler.delay_s))
 
 
+def _stage(rank: RankSummary) -> int | None:
+    basis = rank.basis
+    return basis.stage if basis.pipeline_rank is None else basis.pipeline_rank
+
+
 def _busy_s(rank: RankSummary) -> float:
     """The time in a steady step that the rank is not waiting for the others."""
     return (rank.steady.step_s - rank.steady.blocked_s) / rank.steady.steps
 
 
 def _flops(rank: RankSummary) -> float:
+    """The rank's work in a steady step: as it was observed, or else by its ledger."""
+    if own_flops := sum(work.model_flops for work in rank.steady.work.values()):
+        return own_flops / rank.steady.steps
     ledger = rank.basis.ledger
     flops = ledger.flops("unmasked", rank.steady.counts) if ledger else None
-    return flops or 1
+    return flops / rank.steady.steps if flops else 1
 
 
 def rank_findings(attempt: JobAttempt, stragglers: Sequence[Straggler]) -> Iterator[Finding]:
@@ -115,7 +123,7 @@ def _cause_and_action(
     usual_data_s = median(rank.steady.data_s / rank.steady.steps for rank in ranks)
     if slow.data_s / slow.steps - usual_data_s > delay_s / 4:
         return "It waits longer for data.", "Look at that rank's loader, its shard and its disk."
-    peers = [rank.steady for rank in ranks if rank.basis.stage == slow_rank.basis.stage]
+    peers = [rank.steady for rank in ranks if _stage(rank) == _stage(slow_rank)]
     least_work = min(work_size(peer) / peer.steps for peer in peers)
     if least_work and (excess := work_size(slow) / slow.steps / least_work - 1) > _LEAST_SHARE:
         return f"Its batches are {percent(excess)} larger.", "Balance the batches by token count."

@@ -39,6 +39,7 @@ class TorchJobMeter(HookedMeter):
     def follow(self, tracker: CallTracker, tokens: int | None) -> None:
         """`tokens` are a whole step's over all ranks, if the user has given them."""
         self._tokens = tokens
+        tracker.mark_role = self._profiling.mark_role
         self.count = self._count_live(tracker)
         self.routine_steps = self._routine_steps
 

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from flopsight.core.literals import Role
 from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.core.work import ROLE_RANGES
 from flopsight.meter import notes
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks.torch_profiler import Capture, job_profilers, profiler_is_free
@@ -37,6 +39,13 @@ class TorchProfiling(Profiling):
     def step_begins(self) -> None:
         """Call this after the meter's own work between two steps, which the profile leaves out."""
         self._guarded(self._begin_step)
+
+    def mark_role(self, role: Role) -> Callable[[], None] | None:
+        """While recording, open a range around work in this role. Returns what ends it."""
+        capture = self._capture
+        if capture is None or capture.overrun or threading.get_ident() != capture.thread:
+            return None
+        return capture.begin_range(ROLE_RANGES[role])
 
     def close(self) -> None:
         """Save the steps so far, or say why there are none."""

@@ -3,20 +3,48 @@
 Its layout is read from its device meshes, as any job's is.
 """
 
+import inspect
+import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
+from flopsight.core.errors import InputError
+from flopsight.meter.batch_inputs import is_tensor
 from flopsight.meter.frameworks.hidden_states import HiddenStates
 
 # Made from the positions. Their sizes change with each batch, and add nothing to what those say.
 _DERIVED_ARGUMENTS = ("attention_masks", "attention_metadata")
+_KNOWN_ARGUMENTS = {
+    *_DERIVED_ARGUMENTS,
+    *("self", "tokens", "positions", "padding_mask", "aux_loss_denominators"),
+}
 
 
 def is_decoder(module: object) -> bool:
-    return any(
-        kind.__name__ == "Decoder" and kind.__module__.startswith("torchtitan.")
-        for kind in type(module).__mro__
-    )
+    return _base_decoder(type(module)) is not None
+
+
+def _base_decoder(kind: type) -> Any:
+    for base in kind.__mro__:
+        if base.__name__ == "Decoder" and base.__module__.startswith("torchtitan."):
+            return base
+    return None
+
+
+@cache
+def _unknown_arguments(kind: type) -> frozenset[str]:
+    """What every decoder of this version of torchtitan takes, and no known version's does."""
+    return frozenset(inspect.signature(_base_decoder(kind).forward).parameters) - _KNOWN_ARGUMENTS
+
+
+def _refuse_unknown_masks(module: Any, batch: Mapping[str, Any], tokens: Any) -> None:
+    """A new argument with a value for each token may say which of them are padding."""
+    for name in _unknown_arguments(type(module)):  # type: ignore[arg-type]
+        value: Any = batch.get(name)
+        if is_tensor(value) and value.ndim and value.shape[-1] in tokens.shape:
+            version = getattr(sys.modules.get("torchtitan"), "__version__", "of this version")
+            raise InputError(f"the argument `{name}` of torchtitan {version} is not understood.")
 
 
 def is_chunked_head(decoder: Any, module: object) -> bool:
@@ -38,6 +66,7 @@ def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]
         # With multi-token prediction, shifted copies of the row follow it.
         tokens = tokens[0]
         batch.pop("mtp_input_valid_masks", None)
+    _refuse_unknown_masks(module, batch, tokens)
     positions = batch.get("positions")
     if "padding_mask" in batch:
         batch["is_padding"] = batch.pop("padding_mask")

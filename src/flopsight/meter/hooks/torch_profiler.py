@@ -101,6 +101,12 @@ class Capture:
     def end_step(self) -> None:
         self._marker.close()
 
+    def begin_range(self, name: str) -> Callable[[], None]:
+        """Open a named range, and return the function that ends it."""
+        ranges = ExitStack()
+        ranges.enter_context(autograd_profiler.record_function(name))
+        return ranges.close
+
     def stop(self) -> None:
         if threading.get_ident() != self.thread:
             raise InputError("the thread that trained ended before the profiled steps did.")

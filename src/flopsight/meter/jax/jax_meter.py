@@ -11,10 +11,11 @@ from flopsight.bench.peak import resolve_observed_peak, resolve_peak
 from flopsight.core.dtypes import dtype_name
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import Ledger
+from flopsight.core.literals import Role
 from flopsight.core.measures import divide
 from flopsight.core.peak import Peak
 from flopsight.core.record import Component, TrainingBasis
-from flopsight.core.work import Role, WorkTotals, component_key
+from flopsight.core.work import WorkTotals, component_key
 from flopsight.core.workload import Workload
 from flopsight.counting.jaxpr.matmuls import ROUNDED_FP32
 from flopsight.counting.jaxpr.program import ProgramCount

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from flopsight.core.ledger import Ledger
-from flopsight.core.literals import Origin
+from flopsight.core.literals import Origin, Role
 from flopsight.core.measures import without_mask
 from flopsight.core.record import Component
-from flopsight.core.work import Role, component_key
+from flopsight.core.work import component_key
 from flopsight.meter import batches
 from flopsight.meter.device_lengths import Transfer, on_host
 from flopsight.meter.live.calls import ModelCall

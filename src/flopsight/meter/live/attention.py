@@ -4,16 +4,41 @@ A rate is FLOPs for each unit of a measure, such as causal query-key pairs. A ke
 divided by the pairs that it executed, give a rate that also prices later batches.
 """
 
+from math import isclose
+
 from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
 from flopsight.meter.live import masks
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.scaling import RateKey, Rates
-from flopsight.meter.live.tokens import CALLS, SLICE, CallTokens
+from flopsight.meter.live.tokens import CALLS, SLICE, CallTokens, MeasureCounts
 
 _GROUP = "attention_core"
 _CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
 _KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
+_LOCAL_MASKS = ("pairs.window.", "pairs.chunk.", "pairs.band.")
+
+
+def with_known_local_masks(rates: Rates, earlier: Rates, counts: MeasureCounts) -> Rates:
+    """A call's rates, with an `earlier` call's rates on pairs if those say more and fit it too.
+
+    Sequences that are shorter than a sliding window do not show it. Their rates are right for
+    them, and would overcount every longer sequence.
+    """
+    unseen = earlier.keys() - rates.keys()
+    if not any(key.measure.removeprefix(SLICE).startswith(_LOCAL_MASKS) for key in unseen):
+        return rates
+
+    def on_pairs(all_rates: Rates) -> Rates:
+        return {key: rate for key, rate in all_rates.items() if "pairs." in key.measure}
+
+    def flops(some_rates: Rates) -> float:
+        return sum(rate * counts[key.measure] for key, rate in some_rates.items())
+
+    own, known = on_pairs(rates), on_pairs(earlier)
+    if not isclose(flops(own), flops(known)):
+        return rates
+    return {key: rate for key, rate in rates.items() if key not in own} | known
 
 
 def is_on_target_side(path: str, tokens: CallTokens) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from flopsight.core.work import Role
+from flopsight.core.literals import Role
 from flopsight.meter.batches import Batch
 from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.matmuls import Matmul

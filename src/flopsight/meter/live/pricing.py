@@ -11,6 +11,7 @@ from flopsight.core.measures import TOKENS, without_mask
 from flopsight.core.workload import Workload
 from flopsight.counting.count import count_model
 from flopsight.counting.megatron import is_causal_model
+from flopsight.meter.live.attention import with_known_local_masks
 from flopsight.meter.live.calls import CallKind, ModelCall, Observation
 from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
@@ -167,7 +168,8 @@ class Pricer:
         if tower_paths != prices.known_tower_paths:
             # Earlier calls may have had the tower's work on their tokens, if sizes met by chance.
             prices.law, prices.known_tower_paths = ScalingLaw(), tower_paths
-        rates, gaps = cost.rates, list(call.observation.gaps)
+        rates = with_known_local_masks(cost.rates, prices.latest_rates, counts)
+        gaps = list(call.observation.gaps)
         gaps += unpriced_kernel_gaps(call.observation)
         if compiled := self.compiled.get((call.kind.model, call.kind.makes_graph)):
             gaps += compiled.gaps(call.observation, call.backward_passes > 0)

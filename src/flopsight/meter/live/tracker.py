@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from flopsight.core.literals import Role
 from flopsight.meter import batch_inputs
 from flopsight.meter.frameworks import megatron, trainers, verl
 from flopsight.meter.hooks import autograd, events
@@ -33,6 +34,8 @@ from flopsight.pytorch.wrappers import is_redirected
 
 _STEP_CODE = CallKind(None)
 _MOST_CALLS = 2**15
+
+_EndMark = Callable[[], None] | None
 
 
 class Progress(NamedTuple):
@@ -71,6 +74,8 @@ class CallTracker:
         # observed wait in `observed_prefill`.
         self.wants_prefill: Callable[[Any, Any], bool] = lambda model, options: False
         self.observed_prefill: list[ModelCall] = []
+        # Tells a running profile that frozen or generating work begins. Returns what ends that.
+        self.mark_role: Callable[[Role], _EndMark] = lambda role: None
         self.batches_loaded = 0
         # When the job last finished something, if it has not begun to train since.
         self.idle_since: float | None = None
@@ -375,7 +380,8 @@ class CallTracker:
         flags = (
             earlier_passes[0].kind.trainable_flags if earlier_passes else model.trainable_flags()
         )
-        if not (in_backward or self._before_call(makes_graph and any(flags))):
+        can_train = makes_graph and any(flags)
+        if not (in_backward or self._before_call(can_train)):
             return no_result_needed
         if isinstance(subject, nn.Module):
             arguments = model.arguments_by_name(args, kwargs)
@@ -387,7 +393,10 @@ class CallTracker:
             self.observer.begin_call(call, subject)
         else:
             self._add_running(call, subject, arguments)
-        return partial(self._call_ends, call)
+        end_mark = None
+        if not (can_train or self._generation or call.in_training_step is False):
+            end_mark = self.mark_role("generation" if call.generates else "frozen")
+        return partial(self._call_ends, call, end_mark)
 
     def _new_call(
         self, model: LiveModel, arguments: batch_inputs.BatchParts, flags: bytes, makes_graph: bool
@@ -508,7 +517,9 @@ class CallTracker:
         self.observer.begin_call(call, subject, real_tokens)
         call_hooks.watch_submodules(self.observer)
 
-    def _call_ends(self, call: ModelCall, result: Any) -> None:
+    def _call_ends(self, call: ModelCall, end_mark: _EndMark, result: Any) -> None:
+        if end_mark:
+            end_mark()
         self._running_call = None
         call.may_have_graph = call.kind.makes_graph and next_node_number() != call.first_node
         self.observer.end_call()
@@ -535,9 +546,13 @@ class CallTracker:
             in_training_step=trainers.in_training_step(),
             prefill=[] if wants_prefill else None,
         )
-        return partial(self._generation_ends, job_thread)
+        is_evaluation = self._generation.in_training_step is False
+        end_mark = None if is_evaluation else self.mark_role("generation")
+        return partial(self._generation_ends, job_thread, end_mark)
 
-    def _generation_ends(self, job_thread: int, result: Any) -> None:
+    def _generation_ends(self, job_thread: int, end_mark: _EndMark, result: Any) -> None:
+        if end_mark:
+            end_mark()
         generation, self._generation = self._generation, None
         self.observer.thread = job_thread
         if generation and generation.prefill:

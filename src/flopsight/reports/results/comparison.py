@@ -42,7 +42,8 @@ class WaterfallChange:
     """The change in one part of the waterfall: its shares of the window, and its seconds.
 
     A part inside the steps has a `slowdown`: what it adds to the time of the same work, as a share
-    of that time before. The slowdowns add up to the change in the leading figure's time.
+    of that time before. The slowdowns add up to the change in the leading figure's time. It is
+    `measured` unless either side has modelled it.
     """
 
     name: str
@@ -54,6 +55,7 @@ class WaterfallChange:
     before_s: float
     after_s: float
     slowdown: float | None
+    measured: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -78,6 +78,8 @@ def flop_shares_section(report: Report) -> Section:
         Bar(_GROUP_LABELS.get(group, group), share, percent(share))
         for group, share in report.flops_share_by_group.items()
     ]
+    if len(bars) < 2:
+        return Section()
     chart = BarChart("The model's FLOPs by part", bars)
     return Section("The model's FLOPs", note="Each part's share of the exact count.", chart=chart)
 

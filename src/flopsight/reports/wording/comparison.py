@@ -30,7 +30,12 @@ from flopsight.reports.document import (
     Table,
     TextOnly,
 )
-from flopsight.reports.results.comparison import ComparisonResult, MetricChange, TimeChange
+from flopsight.reports.results.comparison import (
+    ComparisonResult,
+    MetricChange,
+    TimeChange,
+    WaterfallChange,
+)
 from flopsight.reports.wording.findings import (
     gate_sentence,
     prioritised_findings_sections,
@@ -68,6 +73,7 @@ _OUTCOMES = {
 }
 _OUTCOME_COLOURS: dict[str, Colour] = {"better": "good", "worse": "loss"}
 _PROFILE_ADVICE = f"Only profiles of both can explain what is not measured. {HOW_TO_PROFILE}"
+_NOT_MEASURED = "not measured"
 _HATCHING_NOTE = "A hatched bar is a change for the worse."
 
 
@@ -79,6 +85,15 @@ class _ChangeRow(NamedTuple):
     after: str
     change: str
     interval: str
+
+
+class _MovedCause(NamedTuple):
+    """A cause's time in a step before, and what it adds to that step's time for the same work."""
+
+    label: str
+    before_step_s: float | None
+    slowdown: float
+    is_measured: bool
 
 
 def document(compared: ComparisonResult, verbose: bool) -> Document:
@@ -200,26 +215,51 @@ def _checks_section(compared: ComparisonResult) -> Section:
     return Section("Can the two be compared?", [table], placement=Placement.BOTTOM)
 
 
+def _moved_causes(compared: ComparisonResult) -> list[_MovedCause]:
+    """The rows of a report's waterfall that are in a step, the one that moved most first."""
+    families: dict[str, list[WaterfallChange]] = {}
+    for move in compared.waterfall:
+        if move.slowdown is not None:
+            families.setdefault(waterfall_parts.FAMILY_OF.get(move.name, move.name), []).append(
+                move
+            )
+    causes = []
+    for family, moves in families.items():
+        label = family if len(moves) > 1 else waterfall_parts.PART_LABELS[moves[0].name]
+        if family == waterfall_parts.UNEXPLAINED and not compared.operators:
+            label = _NOT_MEASURED
+        times_s = [move.before_step_s for move in moves if move.before_step_s is not None]
+        cause = _MovedCause(
+            label=label,
+            before_step_s=sum(times_s) if times_s else None,
+            slowdown=sum(move.slowdown or 0 for move in moves),
+            is_measured=all(move.measured for move in moves),
+        )
+        if abs(cause.slowdown) >= _LEAST_SLOWDOWN:
+            causes.append(cause)
+    return sorted(causes, key=lambda cause: -abs(cause.slowdown))
+
+
 def _causes_section(compared: ComparisonResult) -> Section:
     """The parts of a step, by the time that each adds to the same work."""
-    moves = [move for move in compared.waterfall if abs(move.slowdown or 0) >= _LEAST_SLOWDOWN]
-    moves.sort(key=lambda move: -abs(move.slowdown or 0))
+    causes = _moved_causes(compared)[:_MAX_MOVES]
+    if not causes:
+        return Section()
     step_s = next((each.before for each in compared.changes if each.name == "step_time_s"), None)
     rows, bars = [], []
-    for move in moves[:_MAX_MOVES]:
-        label, slowdown = waterfall_parts.PART_LABELS[move.name], move.slowdown or 0
-        if move.name == waterfall_parts.UNEXPLAINED and not compared.operators:
-            label = "not measured"
+    for cause in causes:
         times = ["-", "-"]
-        if step_s and move.before_step_s is not None:
-            after_s = max(0, round(move.before_step_s + slowdown * step_s, 9))
-            times = [duration(move.before_step_s), duration(after_s)]
-        rows.append([label, *times, _signed(slowdown)])
-        bars.append(_change_bar(label, slowdown, is_better=slowdown <= 0))
-    if not rows:
-        return Section()
-    blocks: list[Block] = [Table(["time for the same work", "before", "after", "step time"], rows)]
-    if moves[0].name == waterfall_parts.UNEXPLAINED and not compared.operators:
+        if step_s and cause.before_step_s is not None:
+            after_s = max(0, round(cause.before_step_s + cause.slowdown * step_s, 9))
+            times = [duration(cause.before_step_s), duration(after_s)]
+        mark = "" if cause.is_measured else "~"
+        rows.append([cause.label, *times, mark + _signed(cause.slowdown)])
+        bars.append(_change_bar(cause.label, cause.slowdown, is_better=cause.slowdown <= 0))
+    heading = "time for the same work"
+    if not all(cause.is_measured for cause in causes):
+        heading += " (~ modelled)"
+    blocks: list[Block] = [Table([heading, "before", "after", "step time"], rows)]
+    if causes[0].label == _NOT_MEASURED:
         blocks.append(Paragraph(_PROFILE_ADVICE))
     note = (
         "What each part of a step adds to the time of the same work, as a share of that time "

@@ -22,6 +22,7 @@ from flopsight.reports.document import (
 )
 from flopsight.reports.report import Report
 from flopsight.reports.results.counters import CounterReadings, GpuReadings, HardwareCounters
+from flopsight.reports.wording.method import hfu_differs
 from flopsight.reports.wording.terms import OFU
 
 _TITLE = "Hardware counters"
@@ -75,6 +76,12 @@ def sections(report: Report, hardware: HardwareCounters) -> Iterator[Section]:
         "HFU": report.hfu,
         "MFU": report.mfu,
     }
+    causes = dict(_DROP_CAUSES)
+    if any(gpu.slower_by for gpu in hardware.gpus):
+        causes["tensor activity"] += ", or a wait for the slow GPU"
+    if report.mfu is not None and not hfu_differs(report):
+        del rungs["HFU"]
+        causes["MFU"] = causes["HFU"]
     bars = [
         Bar(name, share, percent(share), "good" if name in ("OFU", "HFU", "MFU") else "plain")
         for name, share in rungs.items()
@@ -82,7 +89,7 @@ def sections(report: Report, hardware: HardwareCounters) -> Iterator[Section]:
     ]
     note = "From any kernel running, down to arithmetic that the model needed."
     chart = BarChart("The counters' ladder", bars, maximum=1)
-    ladder = [_ladder_table(rungs, readings.idle_share)] if bars else []
+    ladder = [_ladder_table(rungs, causes, readings.idle_share)] if bars else []
     yield Section(_TITLE, ladder, note, chart, priority=priority, if_left_out="the counters")
     if len(hardware.gpus) > 1:
         table = _gpu_table(hardware.gpus)
@@ -91,7 +98,9 @@ def sections(report: Report, hardware: HardwareCounters) -> Iterator[Section]:
     yield Section(_TITLE, [Facts(rows)], priority=max(priority, Priority.BASIS))
 
 
-def _ladder_table(rungs: dict[str, float | None], idle_share: float) -> Table:
+def _ladder_table(
+    rungs: dict[str, float | None], causes: dict[str, str], idle_share: float
+) -> Table:
     rows: list[list[str]] = []
     previous_share = 1.0
     follows_unknown_rung = False
@@ -107,14 +116,14 @@ def _ladder_table(rungs: dict[str, float | None], idle_share: float) -> Table:
         elif not rows and idle_share >= drop:
             cause = "the GPUs are idle"
         elif follows_unknown_rung:
-            cause = f"{_DROP_CAUSES[name]}; or a measure that is missing"
+            cause = f"{causes[name]}; or a measure that is missing"
         else:
-            cause = _DROP_CAUSES[name]
+            cause = causes[name]
         # Adding 0.0 turns -0.0 into 0.0.
         rows.append([name, percent(share), f"{round(-drop * 100, 1) + 0.0:+.1f}", cause])
         previous_share = share
         follows_unknown_rung = False
-    return Table(["from 100% down", "share", "points", "the drop means"], rows, text_columns=4)
+    return Table(["from 100% down", "mean", "points", "the drop means"], rows, text_columns=4)
 
 
 def _counter_facts(
@@ -136,8 +145,8 @@ def _counter_facts(
         rest = f"; in the rest OFU is {percent(readings.busy_ofu)}" if readings.busy_ofu else ""
         yield "idle", f"{percent(readings.idle_share)} of the samples{rest}"
     if throttled := readings.throttled.items():
-        reasons = [f"{reason.replace('_', ' ')} {percent(share)}" for reason, share in throttled]
-        yield "throttled", ", ".join(reasons)
+        reasons = [f"{reason.replace('_', ' ')} in {percent(share)}" for reason, share in throttled]
+        yield "throttled", f"{', '.join(reasons)} of all the GPUs' samples"
     if claimed_mfu and readings.busy_ofu:
         busy_ofu = percent(readings.busy_ofu)
         yield "claimed", f"MFU {percent(claimed_mfu)}, against an OFU of {busy_ofu} when busy"

@@ -9,6 +9,7 @@ from flopsight.reports.document import (
     Document,
     Facts,
     FirstScreen,
+    HtmlOnly,
     Paragraph,
     Placement,
     Priority,
@@ -23,6 +24,14 @@ from flopsight.reports.wording import terms, waterfall
 from flopsight.reports.wording.findings import prioritised_findings_sections, top_findings
 
 _FIT_LABELS = {"yes": "fits", "tight": "tight", "no": "does not fit"}
+_DEGREES = {
+    "dp": "data parallel",
+    "tp": "tensor parallel",
+    "pp": "pipeline stages",
+    "vpp": "virtual stages on each",
+    "cp": "context parallel",
+    "ep": "expert parallel",
+}
 _CHART_COLOURS: dict[str, Colour] = {
     "fits": "good",
     "tight": "loss",
@@ -44,7 +53,9 @@ def document(plan: Plan, verbose: bool) -> Document:
         ],
         basis=f"Predicted ({terms.count_name(plan.convention)}). "
         "Eight runs in ten should lie in the range.",
-        verdict=f"{best.description}: {_mfu_range(best)}. {_comparison(plan)}".strip(),
+        verdict=(
+            f"With {best.description}, the MFU should be {_mfu_range(best)}. {_comparison(plan)}"
+        ).strip(),
         findings=top_findings(plan.findings),
         findings_title="Look at first",
     )
@@ -123,6 +134,8 @@ def _layouts_sections(plan: Plan) -> Iterator[Section]:
     title = "best layouts" if len(rows) > 1 else "layout"
     table = Table([title, "step", "80% range, s", "MFU", "memory", "fits"], rows)
     blocks: list[SectionBlock] = [table]
+    if legend := _legend(plan.layouts):
+        blocks.append(HtmlOnly(Paragraph(legend, "dim")))
     if comparison := _comparison(plan):
         blocks.append(Facts([("the best", comparison.removeprefix("That is "))]))
     section = Section(title.capitalize(), blocks, placement=Placement.TOP)
@@ -131,6 +144,16 @@ def _layouts_sections(plan: Plan) -> Iterator[Section]:
         facts = Facts([("does not fit", f"{layout.description} {layout.reason}")])
         priority = Priority.NOTE if place else Priority.BASIS
         yield section._replace(blocks=[facts]).at_priority(priority, "layouts that do not fit")
+
+
+def _legend(layouts: Sequence[PlannedLayout]) -> str:
+    """The abbreviations that these layouts use, spelled out."""
+    meanings = [
+        f"{degree.upper()}: {meaning}"
+        for degree, meaning in _DEGREES.items()
+        if any(getattr(layout, degree) > 1 for layout in layouts)
+    ]
+    return "; ".join(meanings)
 
 
 def _changes_section(plan: Plan) -> Section:

@@ -23,6 +23,7 @@ from flopsight.reports.results.breakdown import Breakdown, WaterfallPart
 from flopsight.reports.results.training import RunTotals
 from flopsight.reports.waterfall_parts import (
     COPIES,
+    FAMILY_OF,
     MODEL,
     PART_LABELS,
     SYNC,
@@ -36,11 +37,6 @@ _MIN_SHARE = 0.0005
 _MAX_BRIEF_ROWS = 10
 _MAX_OPERATORS = 8
 _TEXT_BAR_WIDTH = 20
-# Parts that are one cause, whether or not a fix names it.
-_FAMILIES = {
-    "memory-bound kernels": tuple(waterfall_parts.MEMORY.values()),
-    "exposed communication": tuple(waterfall_parts.COMM.values()),
-}
 # What to call the other fixes that have several parts.
 _FIX_LABELS: dict[str | None, str] = {
     Code.IDLE_GAP: "idle: long gaps",
@@ -107,7 +103,6 @@ def anchors_of_fixes(breakdown: Breakdown) -> dict[str, str]:
 
 def _causes(breakdown: Breakdown) -> list[_Cause]:
     fix_of = {name: fix.code for fix in breakdown.fixes for name in fix.parts}
-    family_of = {name: label for label, names in _FAMILIES.items() for name in names}
     grouped: dict[tuple[str | None, str | None], list[WaterfallPart]] = {}
     for part in breakdown.waterfall:
         if part.name == MODEL and breakdown.window:
@@ -115,7 +110,7 @@ def _causes(breakdown: Breakdown) -> list[_Cause]:
             part = replace(part, measured=True)
         code = fix_of.get(part.name)
         grouped.setdefault(
-            (code, None if code else family_of.get(part.name, part.name)), []
+            (code, None if code else FAMILY_OF.get(part.name, part.name)), []
         ).append(part)
 
     causes = []
@@ -123,7 +118,7 @@ def _causes(breakdown: Breakdown) -> list[_Cause]:
         first = parts[0].name
         label = PART_LABELS[first]
         if len(parts) > 1:
-            label = family_of.get(first) or _FIX_LABELS.get(code, label)
+            label = FAMILY_OF.get(first) or _FIX_LABELS.get(code, label)
         elif first == MODEL:
             label += " (sustained MFU)" if breakdown.window == "wall" else " (MFU)"
         causes.append(_Cause(label, tuple(parts), code))
@@ -219,14 +214,14 @@ def _evidence(
 
 
 def _sections_behind(part: str, *, has_operators: bool) -> list[str]:
+    if part in waterfall_parts.OF_ROLE.values():
+        return [training.COMPONENTS, profile.MODULES, profile.TIMELINE]
     if has_operators:
         return [profile.MODULES, profile.TIMELINE]
     if part in waterfall_parts.COMM.values():
         return [profile.COLLECTIVES, profile.TIMELINE]
     if part in (waterfall_parts.WAIT, waterfall_parts.BUBBLE):
         return [ranks.TITLE, profile.COLLECTIVES]
-    if part in (waterfall_parts.GENERATION, waterfall_parts.FROZEN):
-        return [training.COMPONENTS, profile.MODULES, profile.TIMELINE]
     if part in waterfall_parts.IDLE:
         return [profile.TIMELINE]
     return [training.OVER_TIME] if part in waterfall_parts.OUTSIDE else []

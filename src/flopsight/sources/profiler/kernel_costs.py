@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from flopsight.core.arrays import Flags, Floats, Ints
 from flopsight.core.dtypes import BITS
 from flopsight.core.kernel_classes import ARITHMETIC
+from flopsight.core.literals import Role
 from flopsight.reports.waterfall_parts import GRAPHS
 from flopsight.sources.profiler.host import HostTimeline
 from flopsight.sources.profiler.intervals import NEVER, blocks
@@ -186,14 +187,14 @@ class KernelCosts:
         return {dtype: float(time_s) for dtype, time_s in seconds.items()}
 
     def operators(
-        self, time_ns: Ints, part: Ints, part_names: list[str]
+        self, time_ns: Ints, part: Ints, part_names: list[str], role: Role | None, chosen: Flags
     ) -> dict[ProfiledOperator, OperatorWork]:
-        """The operators, given each kernel's time and its part of the waterfall.
+        """The operators of the `chosen` kernels, given each one's time and part of the waterfall.
 
         An operator is in the part of its longest kernel.
         """
-        seconds = self._sum(time_ns) / 1e9
-        calls = self._sum(self._call_share).tolist()
+        seconds = self._sum(time_ns * chosen) / 1e9
+        calls = self._sum(self._call_share * chosen).tolist()
         is_arithmetic = self._kernels.is_kind(*ARITHMETIC)
         operators: dict[ProfiledOperator, OperatorWork] = {}
         for signature in np.argsort(-seconds, kind="stable")[: np.count_nonzero(seconds)].tolist():
@@ -207,6 +208,7 @@ class KernelCosts:
                 dtype=self._dtype(signature, cost.dtype) if is_arithmetic[row] else cost.dtype,
                 matmul=cost.matmul,
                 part=part_names[part[row]],
+                role=role,
             )
             counted_times = times if self.is_counted[row] else 0
             work = OperatorWork(

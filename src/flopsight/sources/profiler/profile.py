@@ -1,7 +1,7 @@
 """What the traces of one job show, before a peak or a model is known."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from flopsight.core.counters import GpuUsage
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import ARITHMETIC
-from flopsight.core.literals import ProfileWindow
+from flopsight.core.literals import ProfileWindow, Role
 from flopsight.reports.results.breakdown import (
     CollectiveTotals,
     IdleGap,
@@ -87,6 +87,7 @@ class ProfiledOperator(NamedTuple):
     """An operator with its shapes, or a kernel that has none.
 
     A plain or batched `matmul` has its batch, m, k and n. `part` is its part of the waterfall.
+    It has a `role` if the meter marked it as a frozen model's or as generation's.
     """
 
     name: str
@@ -94,6 +95,7 @@ class ProfiledOperator(NamedTuple):
     dtype: str | None
     matmul: tuple[int, int, int, int] | None
     part: str
+    role: Role | None = None
 
 
 class OperatorWork(NamedTuple):
@@ -228,6 +230,16 @@ class Profile:
             collectives=(),
             stragglers=(),
         )
+
+    def with_only_roles(self, roles: Collection[Role]) -> "Profile":
+        """A copy in which the operators of any other role have joined the unmarked ones."""
+        operators: dict[ProfiledOperator, OperatorWork] = {}
+        for operator, work in self.operators.items():
+            if operator.role and operator.role not in roles:
+                operator = operator._replace(role=None)
+            operators[operator] = work.plus(operators.get(operator))
+        costliest = sorted(operators.items(), key=lambda item: -item[1].seconds)
+        return replace(self, operators=dict(costliest))
 
     def bounded_by_peak(self, peak_flops_per_s: Callable[[str | None], float]) -> "Profile":
         """A copy in which no bounded call does more than its time allows at its dtype's peak."""

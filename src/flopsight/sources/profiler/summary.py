@@ -13,8 +13,9 @@ from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.kernel_classes import COLLECTIVES, UNKNOWN
-from flopsight.core.literals import ProfileWindow
+from flopsight.core.literals import ProfileWindow, Role
 from flopsight.core.quantities import shorten_name
+from flopsight.core.work import ROLE_RANGES
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import IdleGap, RankTimes, StepTimeline
 from flopsight.sources.profiler import kernel_costs, modules, served_steps
@@ -216,6 +217,9 @@ def _work(
 
     is_uncounted = costs.is_uncounted & ~kernels.is_recompute
     operator_part = np.where(costs.is_counted, kernels.kind, _parts(kernels))
+    operators: dict[ProfiledOperator, OperatorWork] = {}
+    for role, chosen in _kernels_by_role(host, kernels).items():
+        operators |= costs.operators(time_ns, operator_part, _PARTS, role, chosen)
     return TraceWork(
         totals=costs.totals(),
         counted_s=seconds(time_ns, costs.is_counted),
@@ -225,11 +229,22 @@ def _work(
         seconds_by_dtype=costs.seconds_by_dtype(),
         batches=embedded_sequences(trace, host, kernels, window),
         served=_steps_served(kernels, costs.time_in_window, *served),
-        operators=costs.operators(time_ns, operator_part, _PARTS),
+        operators=operators,
         kernels=_kernel_totals(trace, kernels, whole_ns) if len(trace.device_events) else {},
         modules=modules.work_by_module(trace, host, kernels, costs, time_ns),
         phases=modules.work_by_phase(host, kernels, costs, time_ns),
     )
+
+
+def _kernels_by_role(host: HostTimeline, kernels: KernelTable) -> dict[Role | None, Flags]:
+    """The kernels that the meter's ranges give a role, and under None all the others."""
+    by_role: dict[Role | None, Flags] = {}
+    unmarked = np.ones(len(kernels.kind), bool)
+    for role, name in ROLE_RANGES.items():
+        if host.matches(name).any():
+            by_role[role] = unmarked & host.is_inside(name, kernels.launch_positions(host))
+            unmarked &= ~by_role[role]
+    return {None: unmarked, **by_role}
 
 
 def _steps_served(
