@@ -18,10 +18,10 @@ from flopsight.core.device_bytes import StorageBits
 from flopsight.core.errors import InputError
 from flopsight.core.finding import Finding
 from flopsight.core.ledger import Ledger, Rate
+from flopsight.core.literals import Role
 from flopsight.core.peak import DeviceMemory, Peak
 from flopsight.core.work import (
     CountAudit,
-    Role,
     WorkTotals,
     component_key,
     sum_work_by_component,
