@@ -6,6 +6,7 @@ Under `flopsight run` every new model is an attempt, with a `--profile` of its o
 import itertools
 import threading
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch.autograd import profiler as autograd_profiler
@@ -21,8 +22,9 @@ def new_step():
     model = torch.nn.Linear(width, width)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
-    def step():
+    def step(before_update=lambda: None):
         model(torch.ones(4, width)).sum().backward()
+        before_update()
         optimizer.step()
 
     return step
@@ -77,6 +79,28 @@ def in_another_thread():
             thread.join()
 
 
+def inside_a_teacher(in_a_thread):
+    """The job's profiler runs while flopsight's has a range open around the frozen model."""
+
+    def multiply():
+        with profile() as profiler:
+            torch.addmm(torch.ones(2), torch.ones(2, 2), torch.ones(2, 2))
+        show(profiler)
+
+    class Teacher(torch.nn.Linear):
+        def forward(self, features, profiles):
+            if profiles and in_a_thread:
+                (thread := threading.Thread(target=multiply)).start()
+                thread.join()
+            elif profiles:
+                multiply()
+            return super().forward(features)
+
+    step, teacher = new_step(), Teacher(4, 4, bias=False).requires_grad_(False)
+    for index in range(STEPS):
+        step(before_update=partial(teacher, torch.ones(4, 4), index == 4))
+
+
 scheduled(wait=0, warmup=6, active=2, repeat=1)
 for wait in range(1, 9):
     scheduled(wait=wait, warmup=1, active=3, repeat=1)
@@ -90,4 +114,6 @@ elif torch.profiler.itt.is_available():
     around_one_step(autograd_profiler.emit_itt, 4)
 inside_a_range()
 in_another_thread()
+inside_a_teacher(in_a_thread=False)
+inside_a_teacher(in_a_thread=True)
 scheduled(wait=2, warmup=1, active=1, repeat=0)

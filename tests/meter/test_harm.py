@@ -222,14 +222,19 @@ def test_a_torchtitan_whose_padding_has_another_name_gets_no_figure(tmp_path):
     Decoder.__module__ = "torchtitan.models.common.decoder"
     model, tokens = Decoder(), torch.ones(6, dtype=torch.long)
     job = Job(Plan(options={"peak_tflops": 1, "out": tmp_path}))
-    model(tokens, scale=torch.ones(())).backward()
-    with pytest.warns(RuntimeWarning, match="`is_pad` of torchtitan .* is not understood"):
+    model(tokens, scale=torch.ones(1)).backward()
+    with pytest.warns(RuntimeWarning, match="not understand .* `is_pad` in torchtitan"):
         model(tokens, is_pad=tokens == 0).backward()
     job.close()
     assert job.meter.report().mfu is None
 
 
-def test_a_verl_whose_rollouts_cannot_be_found_is_named(monkeypatch):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_verl_whose_rollouts_cannot_be_found_is_named(by_hand, monkeypatch):
     monkeypatch.setitem(sys.modules, "verl.workers.rollout", ModuleType("rollout"))
-    with pytest.warns(RuntimeWarning, match="rollouts of verl .* are not understood"):
-        Job(Plan(options={})).close()
+    model = mlp(8, 8)
+    meter = Meter(model, peak_tflops=1) if by_hand else Job(Plan(options={"out": None}))
+    with pytest.warns(RuntimeWarning, match="not understand the rollouts in verl"):
+        model(torch.ones(4, 8)).sum().backward()
+    assert vars(nn.Module)["_compiled_call_impl"] is None
+    meter.close()

@@ -346,6 +346,21 @@ def test_a_profile_tells_the_operators_of_a_teacher_and_of_generation_apart(tmp_
     assert [each.calls for each in alone if each.shapes == ((18, 32), (32, 100))] == [4]
 
 
+def test_validation_in_a_profiled_step_is_not_marked_as_a_frozen_model(tmp_path):
+    student, teacher = tiny.model(), tiny.model().requires_grad_(False)
+
+    def also(step):
+        with torch.no_grad():
+            student.eval()(torch.full((1, 7), step))
+        student.train()
+        teacher(**BATCH)
+
+    with metered(tmp_path, profile=2):
+        train(student, steps=12, after=also)
+    matmuls = [each for each in flopsight.report(tmp_path).operators if each.name == "aten::mm"]
+    assert {each.shapes[0][0] for each in matmuls if each.part == "frozen-models"} == {18}
+
+
 def test_a_profile_of_steps_that_are_faster_than_most_says_so(tmp_path):
     model = mlp(8, 8)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

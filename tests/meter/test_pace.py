@@ -7,6 +7,7 @@ from pytest import approx
 from support import tiny
 
 import flopsight
+from flopsight.core.counters import CLOCK, TENSOR
 from flopsight.core.peak import Peak
 from flopsight.core.record import EndLine, Interval, RankLog, TrainingBasis
 from flopsight.core.work import WorkTotals
@@ -96,14 +97,17 @@ def record(folder, busy, draw, stage_work=()):
     )
     for rank in range(len(busy)):
         lines, now = [TrainingBasis(peak=peak)], 0.0
-        own_work = {}
+        own_work, readings = {}, None
         if stage_work:
             lines[0] = lines[0].changed(pp=len(busy), pipeline_rank=rank)
             own_work = {"model/trained": WorkTotals(flops={"mlp": stage_work[rank] * 1e11})}
+            readings = {TENSOR: 0.2 * stage_work[rank], CLOCK: 1.8e9}
         for times in steps:
             now += (step_s := max(times))
             work = {"counts": {"flops": 10**11}, "blocked_s": step_s - times[rank]}
-            lines.append(Interval(end_s=now, steps=1, step_s=step_s, work=own_work, **work))
+            lines.append(
+                Interval(end_s=now, steps=1, step_s=step_s, work=own_work, device=readings, **work)
+            )
         head = format.header(RankLog(rank=rank, world_size=len(busy), started=0))
         body = b"".join(map(format.encode, [*lines, EndLine(end_s=now)]))
         (folder / f"attempt-1.rank-{rank}.jsonl").write_bytes(head + body)
@@ -128,3 +132,8 @@ def test_a_pipeline_stage_is_no_straggler_for_having_more_layers(tmp_path):
     report = record(tmp_path, [0.3, 0.9], draw, stage_work=(1, 2))
     assert [(each.rank, each.delay_s) for each in report.stragglers] == [(1, approx(0.3, abs=0.02))]
     assert "batches are no larger" in str(report).replace("\n", " ")
+
+
+def test_the_telemetry_of_unequal_stages_is_one_jobs_and_names_no_slow_gpu(tmp_path):
+    report = record(tmp_path, [0.3, 0.6, 0.6], random.Random(0), stage_work=(1, 2, 2))
+    assert not {"straggler", "several-jobs"} & set(tiny.codes(report))

@@ -66,6 +66,11 @@ class TrainingBasis(_Line, tag="basis", kw_only=True):
     framework: str | None = None
     zero: int | None = None
 
+    @property
+    def own_stage(self) -> int | None:
+        """The rank's pipeline stage. A record of version 1 gives it only as `stage`."""
+        return self.stage if self.pipeline_rank is None else self.pipeline_rank
+
     def changed(self, **changes: Any) -> "TrainingBasis":
         return structs.replace(self, **changes)
 

@@ -186,6 +186,16 @@ def test_a_slow_gpu_that_nobody_waits_for_costs_only_its_own_work(report):
     assert "loses 5.0% of its work, or 2.5 points of OFU" in message(result, "straggler")
 
 
+def test_slow_gpus_add_up_unless_one_holds_all_the_others_back(report):
+    loose, waited_for = {"clock": 1281}, {"clock": 1464, "tensor": 0.625}
+    assert "loses 12.0% of its work" in message(
+        report(exported(loose, loose, {}, {}, {})), "straggler"
+    )
+    said = message(report(exported(loose, waited_for, {}, {}, {})), "straggler")
+    assert "a GPU 1 is slower" in said
+    assert "20.0% of its time" in said
+
+
 def test_a_throttled_straggler_has_its_cost_and_its_cause_once(report):
     result = report(exported({}, {}, {"clock": 1464, "tensor": 0.625, "reasons": 0x40}, {}))
     assert "1,464 MHz" in message(result, "straggler")

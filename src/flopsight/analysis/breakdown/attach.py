@@ -145,8 +145,7 @@ def _longer_profile_advice(run: Run, profile: Profile) -> str | None:
         return None
     return (
         f"A profiled step took {duration(profiled_s)}, and a steady one {duration(steady_s)}. The "
-        "difference is unexplained. To catch the slower steps, give `flopsight run --profile` a "
-        "larger number."
+        "difference is unexplained. To catch the slower steps, profile more of them."
     )
 
 

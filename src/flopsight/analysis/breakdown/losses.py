@@ -64,8 +64,8 @@ class DeviceRates(NamedTuple):
 class TracedJob:
     """A profile beside the waterfall that it is a part of, whose steps take `steps_s`.
 
-    `cause_of` has the operators whose lost time has moved to the part of a named cause. That of
-    frozen models and of generation has from the start.
+    `cause_of` has the operators whose lost time has moved to the part of a named cause. Those of
+    frozen models and of generation are in it from the start.
     """
 
     def __init__(

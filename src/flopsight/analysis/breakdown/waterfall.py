@@ -241,7 +241,11 @@ def _take_out_other_components(
             lost_s -= sum(each.model_flops for each in components) / job_flops_per_s
         lost_s = min(lost_s, sum(waterfall.seconds[part] for part in sources) - arithmetic_s)
         if profile and (shares := _shares_of_role(profile, role, peak_flops_per_s)):
-            own = {part: spare_at_first.get(part, 0) * share for part, share in shares.items()}
+            spare = _beyond_arithmetic(waterfall, sources, arithmetic_s)
+            own = {
+                part: min(part_s, spare_at_first[part] * shares.get(part, 0))
+                for part, part_s in spare.items()
+            }
             lost_s = take(lost_s, name, own)
             between = (waterfall_parts.LAUNCH, waterfall_parts.SYNC, UNEXPLAINED)
             spare = _beyond_arithmetic(waterfall, sources, arithmetic_s)

@@ -44,7 +44,9 @@ def waterfall_changes(
         # A ceiling that is known for one side alone is no change.
         _merge_into(before, _remainder_part(a), UNREACHABLE)
         _merge_into(after, _remainder_part(b), UNREACHABLE)
-    before_step, after_step = _shares_of_a_step(a, before), _shares_of_a_step(b, after)
+    both_time_data = a.data_wait_s is not None and b.data_wait_s is not None
+    before_step = _shares_of_a_step(a, before, both_time_data)
+    after_step = _shares_of_a_step(b, after, both_time_data)
 
     modelled = {part.name for side in (a, b) for part in side.waterfall if not part.measured}
     changes = []
@@ -124,15 +126,15 @@ def _merge_into(shares: Shares, target: str, source: str) -> None:
     shares[target] = shares.get(target, 0) + shares.pop(source, 0)
 
 
-def _shares_of_a_step(side: ComparedReport, shares: Shares) -> Shares:
+def _shares_of_a_step(side: ComparedReport, shares: Shares, both_time_data: bool) -> Shares:
     """How a steady step divides.
 
     In the waterfall, the wait for data during warm-up is warm-up's. So a steady step's wait is a
-    larger share than the waterfall shows, and is taken from the side's own figure.
+    larger share than the waterfall shows, and is taken from `data_wait_s` if both sides have it.
     """
     inside = {name: share for name, share in shares.items() if is_in_a_step(name)}
     measured: Shares = {}
-    if side.data_wait_s and side.step_time_s and inside.pop("data", None):
+    if both_time_data and side.data_wait_s and side.step_time_s and inside.pop("data", None):
         measured["data"] = min(1.0, side.data_wait_s / side.step_time_s)
     scale = (1 - sum(measured.values())) / (sum(inside.values()) or 1)
     return measured | {name: share * scale for name, share in inside.items()}

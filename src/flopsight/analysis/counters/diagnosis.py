@@ -176,9 +176,9 @@ def throttling_findings(
 ) -> Iterator[Finding]:
     """A finding for each cause of a lowered clock. `peak` is the job's, if its dtype is known.
 
-    Of `stragglers` it gives the cause alone, since their own finding has the clock and the cost.
+    Of the worst of the `stragglers` it gives the cause alone: its own finding has the rest.
     """
-    slow_gpus = {each.use.gpu for each in stragglers}
+    worst_straggler = [each.use for each in stragglers[:1]]
     by_cause: dict[tuple[str, Severity], list[GpuUsage]] = defaultdict(list)
     for use in uses:
         if cause := _throttle_cause(use, lookup):
@@ -187,7 +187,7 @@ def throttling_findings(
         message = f"{_gpu_names(throttled)}: the clock is throttled by {why}."
         model = throttled[0].gpu.model
         clock_hz, rated_hz = mean_reading(throttled, CLOCK, busy=True), lookup.rated(model)
-        if clock_hz and rated_hz and not all(use.gpu in slow_gpus for use in throttled):
+        if clock_hz and rated_hz and throttled != worst_straggler:
             share = min(1, clock_hz / rated_hz)
             message += (
                 f" At {clock_hz / 1e6:,.0f} MHz of the rated {rated_hz / 1e6:,.0f}, the ceiling is "
@@ -206,7 +206,9 @@ def throttling_findings(
 
 
 def find_slow_gpus(uses: Sequence[GpuUsage], lookup: DeviceLookup) -> list[SlowGpu]:
-    """The GPUs that are slower than the others of their job and model, the slowest first.
+    """The GPUs that are slower than the others of their job and model.
+
+    Those that the others wait for come first, and among like ones the slowest.
 
     One that runs in step with the others does as much work as they do, so its clock gives it away.
     One that does not run in step does less work.
@@ -234,9 +236,9 @@ def find_slow_gpus(uses: Sequence[GpuUsage], lookup: DeviceLookup) -> list[SlowG
                 why = f"tensor activity of {percent(work)} against their {percent(usual_work)}"
             else:
                 continue
-            is_waited_for = less_work < share / 2
+            is_waited_for = usual_work <= _BARELY_ACTIVE or less_work < share / 2
             slow.append(SlowGpu(use, share, why, None if is_waited_for else less_work / len(peers)))
-    return sorted(slow, key=lambda gpu: -gpu.share)
+    return sorted(slow, key=lambda gpu: (gpu.missing_work is not None, -gpu.share))
 
 
 def straggler_findings(
@@ -246,7 +248,7 @@ def straggler_findings(
     busy_ofu: float | None = None,
     gpu_hours: float | None = None,
 ) -> Iterator[Finding]:
-    """A warning for the slowest GPU, with its cost in GPU-hours, or else in MFU or OFU."""
+    """A warning for the worst GPU, with its cost in GPU-hours, or else in MFU or OFU."""
     if not slow:
         return
     worst, *others = slow
@@ -254,8 +256,8 @@ def straggler_findings(
         lost = worst.share
         cost = f"A job whose GPUs wait for each other loses up to {percent(lost)} of its time"
     else:
-        lost = worst.missing_work
-        cost = f"The others do not wait for it, so the job loses {percent(lost)} of its work"
+        lost = sum(each.missing_work or 0 for each in slow if each.use.job == worst.use.job)
+        cost = f"The others do not wait, so the job loses {percent(lost)} of its work"
     figure = mfu or busy_ofu
     if gpu_hours:
         cost += f", or {gpu_hours * lost:,.1f} GPU-hours"

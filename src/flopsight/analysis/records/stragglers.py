@@ -30,10 +30,10 @@ def find_stragglers(attempt: JobAttempt, mfu: float | None) -> tuple[Straggler, 
         return ()
     by_stage: dict[int | None, list[RankSummary]] = defaultdict(list)
     for rank in sorted(ranks, key=_busy_s):
-        by_stage[_stage(rank)].append(rank)
+        by_stage[rank.basis.own_stage].append(rank)
     stragglers = []
     for rank in ranks:
-        peers = by_stage[_stage(rank)]
+        peers = by_stage[rank.basis.own_stage]
         if len(peers) > 1:
             typical = peers[(len(peers) - 1) // 2]
             expected_s = _busy_s(typical)
@@ -51,11 +51,6 @@ def find_stragglers(attempt: JobAttempt, mfu: float | None) -> tuple[Straggler, 
                 Straggler(rank=rank.number, delay_s=delay_s, share=delay_s / step_s, mfu_cost=cost)
             )
     return tuple(sorted(stragglers, key=lambda straggler: -straggler.delay_s))
-
-
-def _stage(rank: RankSummary) -> int | None:
-    basis = rank.basis
-    return basis.stage if basis.pipeline_rank is None else basis.pipeline_rank
 
 
 def _busy_s(rank: RankSummary) -> float:
@@ -123,7 +118,7 @@ def _cause_and_action(
     usual_data_s = median(rank.steady.data_s / rank.steady.steps for rank in ranks)
     if slow.data_s / slow.steps - usual_data_s > delay_s / 4:
         return "It waits longer for data.", "Look at that rank's loader, its shard and its disk."
-    peers = [rank.steady for rank in ranks if _stage(rank) == _stage(slow_rank)]
+    peers = [rank.steady for rank in ranks if rank.basis.own_stage == slow_rank.basis.own_stage]
     least_work = min(work_size(peer) / peer.steps for peer in peers)
     if least_work and (excess := work_size(slow) / slow.steps / least_work - 1) > _LEAST_SHARE:
         return f"Its batches are {percent(excess)} larger.", "Balance the batches by token count."

@@ -54,7 +54,9 @@ def recorded_counters(
         for interval in steady
         if interval.device and POWER in interval.device and interval.step_s
     ]
-    return Counters(sources=(METER,), tool=METER, uses=uses, measured={"": mfu_and_watts})
+    # A pipeline's stages are labelled apart, as no peers of each other. They are still one job.
+    measured = {"": mfu_and_watts}
+    return Counters(sources=(METER,), tool=METER, uses=uses, measured=measured, chosen=True)
 
 
 def _gpu_use(rank: RankSummary) -> GpuUsage:
@@ -67,7 +69,7 @@ def _gpu_use(rank: RankSummary) -> GpuUsage:
     device = rank.basis.peak.device if rank.basis.peak else None
     return GpuUsage(
         gpu=Gpu(name, name, device or ""),
-        job=() if rank.basis.stage is None else (f"stage {rank.basis.stage}",),
+        job=() if rank.basis.own_stage is None else (f"stage {rank.basis.own_stage}",),
         seconds=seconds,
         sums=sums,
         busy_sums=sums,

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from flopsight.core.literals import Role
@@ -45,7 +46,8 @@ class TorchProfiling(Profiling):
         capture = self._capture
         if capture is None or capture.overrun or threading.get_ident() != capture.thread:
             return None
-        return capture.begin_range(ROLE_RANGES[role])
+        self._guarded(partial(capture.begin_range, ROLE_RANGES[role]))
+        return partial(self._guarded, capture.end_range)
 
     def close(self) -> None:
         """Save the steps so far, or say why there are none."""

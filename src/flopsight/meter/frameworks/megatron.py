@@ -9,6 +9,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.import_hooks import when_imported
 from flopsight.counting.megatron import is_causal_model
 from flopsight.meter.frameworks.hidden_states import HiddenStates
+from flopsight.meter.frameworks.versions import not_understood
 from flopsight.pytorch.patching import AfterHook, Patches
 
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
@@ -70,10 +71,7 @@ def place(modules: Iterable[Any]) -> Place | None:
         model = next(filter(is_causal_model, modules), None)
         return None if model is None else _place_in_groups(model.pg_collection)
     except AttributeError as error:
-        version = getattr(sys.modules["megatron.core"], "__version__", "of this version")
-        raise InputError(
-            f"the layout of Megatron-Core {version} is not understood: {error}."
-        ) from error
+        raise not_understood("megatron.core", f"the layout ({error})") from error
 
 
 def _place_in_global_groups(state: Any) -> Place:

@@ -4,14 +4,12 @@ Its layout is read from its device meshes, as any job's is.
 """
 
 import inspect
-import sys
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from flopsight.core.errors import InputError
-from flopsight.meter.batch_inputs import is_tensor
 from flopsight.meter.frameworks.hidden_states import HiddenStates
+from flopsight.meter.frameworks.versions import not_understood
 
 # Made from the positions. Their sizes change with each batch, and add nothing to what those say.
 _DERIVED_ARGUMENTS = ("attention_masks", "attention_metadata")
@@ -40,11 +38,10 @@ def _unknown_arguments(kind: type) -> frozenset[str]:
 
 def _refuse_unknown_masks(module: Any, batch: Mapping[str, Any], tokens: Any) -> None:
     """A new argument with a value for each token may say which of them are padding."""
+    rows_and_length = tokens.shape[:-1] if tokens.is_floating_point() else tokens.shape
     for name in _unknown_arguments(type(module)):  # type: ignore[arg-type]
-        value: Any = batch.get(name)
-        if is_tensor(value) and value.ndim and value.shape[-1] in tokens.shape:
-            version = getattr(sys.modules.get("torchtitan"), "__version__", "of this version")
-            raise InputError(f"the argument `{name}` of torchtitan {version} is not understood.")
+        if getattr(batch.get(name), "shape", None) == rows_and_length:
+            raise not_understood("torchtitan", f"the decoder's argument `{name}`")
 
 
 def is_chunked_head(decoder: Any, module: object) -> bool:

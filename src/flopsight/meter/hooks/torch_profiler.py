@@ -89,7 +89,7 @@ class Capture:
         self.thread = threading.get_ident()
         self.overrun = False
         self._step = first_step
-        self._marker = ExitStack()
+        self._marker, self._range = ExitStack(), ExitStack()
         self._profiler = torch.profiler.profile(record_shapes=True)
         _end_open_ranges()
         _as_ours(self._profiler.start)
@@ -101,11 +101,12 @@ class Capture:
     def end_step(self) -> None:
         self._marker.close()
 
-    def begin_range(self, name: str) -> Callable[[], None]:
-        """Open a named range, and return the function that ends it."""
-        ranges = ExitStack()
-        ranges.enter_context(autograd_profiler.record_function(name))
-        return ranges.close
+    def begin_range(self, name: str) -> None:
+        self._range.enter_context(autograd_profiler.record_function(name))
+
+    def end_range(self) -> None:
+        if not self.overrun:
+            self._range.close()
 
     def stop(self) -> None:
         if threading.get_ident() != self.thread:

@@ -57,6 +57,14 @@ class RoleAssigner:
         """Whether such a call comes with every step, so that its data need not be compared."""
         return _purpose(call) in self._regular
 
+    def expects_to_need(self, call: ModelCall) -> bool:
+        """Before its step has ended: whether a call that trains nothing looks like part of it."""
+        if call.in_training_step is not None:
+            return call.in_training_step
+        if call.kind.makes_graph or call.generates:
+            return True
+        return _purpose(call) in self._needed_in_last_step
+
     def assign(self, calls: Sequence[ModelCall], steps: int, job_has_ended: bool) -> None:
         """Set each call's role. `calls` are those of one step, or of a routine's `steps`."""
         trained, gradient_free = [], []

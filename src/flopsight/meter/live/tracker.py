@@ -394,7 +394,7 @@ class CallTracker:
         else:
             self._add_running(call, subject, arguments)
         end_mark = None
-        if not (can_train or self._generation or call.in_training_step is False):
+        if not (can_train or self._generation) and self.roles.expects_to_need(call):
             end_mark = self.mark_role("generation" if call.generates else "frozen")
         return partial(self._call_ends, call, end_mark)
 

@@ -79,7 +79,7 @@ def sections(report: Report, hardware: HardwareCounters) -> Iterator[Section]:
     causes = dict(_DROP_CAUSES)
     if any(gpu.slower_by for gpu in hardware.gpus):
         causes["tensor activity"] += ", or a wait for the slow GPU"
-    if report.mfu is not None and not hfu_differs(report):
+    if report.hfu is not None and not hfu_differs(report):
         del rungs["HFU"]
         causes["MFU"] = causes["HFU"]
     bars = [

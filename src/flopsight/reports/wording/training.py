@@ -91,9 +91,7 @@ def components_section(components: Sequence[ComponentShare]) -> Section:
         ]
         for component in components
     ]
-    table = Table(
-        ["component", "role", "work", "of all work", "time", "of all their time"], rows, 2
-    )
+    table = Table(["component", "role", "work", "of total", "time", "of total"], rows, 2)
     bars = [
         Bar(f"{each.name} ({each.role})", each.seconds, percent(each.seconds / total_s))
         for each in components

@@ -5,7 +5,7 @@ kernel drops such a lock when the process dies, and forked loader workers do not
 file system without locks, every run looks free.
 
 No process can take a lock for another. So a job *reserves* its run for its launcher, with a small
-file that stands until the launcher has its own lock.
+file that stands until the launcher has its own lock, or for ten seconds at most.
 """
 
 import errno
@@ -85,7 +85,7 @@ def _reservation_file(run: Path, process: ProcessId) -> Path:
 
 def _is_reserved(run: Path) -> bool:
     for path in run.glob(f"{_LOCK_FILE}-*"):
-        with suppress(OSError, ValueError), standard_descriptors_reserved():
+        with suppress(OSError, TypeError, ValueError), standard_descriptors_reserved():
             is_recent = time.time() - path.stat().st_mtime < _RESERVATION_LASTS_S
             if is_recent and not ProcessId(*json.loads(path.read_text())).has_ended():
                 return True
