@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from flopsight.analysis.matmul_verdict import mfu_phrase
 from flopsight.analysis.planned_run import PlannedRun
 from flopsight.analysis.run import Run
 from flopsight.core.finding import HOW_TO_PROFILE, Finding, by_severity
@@ -73,7 +72,7 @@ def _verdict(report: Report, planned: PlannedRun) -> Verdict:
         side, status = "too wide a range to compare with", "not-judged"
     return Verdict(
         status=status,
-        message=f"{mfu_phrase(report)} is {side} {expected}.",
+        message=f"{report.mfu_text.capitalize()} is {side} {expected}.",
         convention=report.convention,
         band=(low, high),
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from flopsight.analysis.planned_run import find_device
 from flopsight.analysis.run import Run
 from flopsight.core.finding_codes import Code
-from flopsight.core.quantities import percent, percent_range, speed
+from flopsight.core.quantities import percent, speed
 from flopsight.planner.chip import describe_chip
 from flopsight.reports import waterfall_parts
 from flopsight.reports.report import Report, Verdict, VerdictStatus
@@ -30,13 +30,6 @@ _WITHOUT_ARITHMETIC = {
 _MOST_WAITING_IN_DECODE = 0.5
 
 
-def mfu_phrase(report: Report) -> str:
-    """The headline's MFU, at the start of a sentence."""
-    if report.mfu is not None:
-        return percent(report.mfu)
-    return percent_range(report.mfu_bounds).capitalize()
-
-
 def attach_matmul_verdict(report: Report, run: Run) -> Report:
     """Judge a run's MFU by the rate of large matmuls, unless it is decode, which memory bounds."""
     peak = report.peak_flops_per_s
@@ -54,7 +47,7 @@ def attach_matmul_verdict(report: Report, run: Run) -> Report:
     rate, basis = _matmul_rate(report, run, peak)
     band = _NEAR_MATMUL_RATE * rate / peak, rate / peak
     status = _status_by_share(least * peak / rate)
-    figure, judgement = mfu_phrase(report), _JUDGEMENTS[status]
+    figure, judgement = report.mfu_text.capitalize(), _JUDGEMENTS[status]
     if status != _status_by_share((most or 1) * peak / rate):
         status, judgement = "not-judged", "is too wide a range to judge"
     message = f"{figure} {judgement}. A good run reaches {band[0]:.0%} or more{basis}."

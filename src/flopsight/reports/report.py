@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from flopsight.core.literals import Bound, Origin, PeakBasis, Phase, Recompute
+from flopsight.core.quantities import percent, percent_range
 from flopsight.reports.result import NOT_IN_JSON, Result
 
 if TYPE_CHECKING:
@@ -163,6 +164,13 @@ class Report(Result):
     def mfu_bounds(self) -> tuple[float, float | None]:
         """The least and the most that the headline's MFU may be."""
         return (self.mfu_range or (0, None)) if self.mfu is None else (self.mfu, self.mfu)
+
+    @property
+    def mfu_text(self) -> str:
+        """The headline's MFU or its range in words, and empty if there is neither."""
+        if self.mfu is not None:
+            return percent(self.mfu)
+        return percent_range(self.mfu_range) if self.mfu_range else ""
 
     @property
     def ofu(self) -> float | None:

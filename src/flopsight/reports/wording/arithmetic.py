@@ -1,6 +1,7 @@
 """A report's worked arithmetic: each step from the inputs to the MFU, and related figures."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import MAIN_CONVENTIONS
@@ -23,11 +24,6 @@ from flopsight.reports.wording import terms
 from flopsight.reports.wording.flop_count import ORIGINS, parameter_counts
 from flopsight.reports.wording.method import hfu_differs, partial_ranks
 
-# By a row's label. The rows that are not here are the figure's basis.
-_PRIORITIES = {
-    "peak": Priority.MAIN_EVIDENCE,
-    **dict.fromkeys(("work", "achieved", "MFU", "batch", "traced", "counted"), Priority.ARITHMETIC),
-}
 _PHASES = {"train": "training", "unknown": "training or inference"}
 _CEILING_SOURCES = {"user": "as given", "measured": "as measured"}
 _GROUP_LABELS = {
@@ -35,6 +31,14 @@ _GROUP_LABELS = {
     "attention_core": "attention scores",
     "mlp": "MLP",
 }
+
+
+class _Fact(NamedTuple):
+    """A row of the arithmetic, and how soon it gets a line in a brief report."""
+
+    label: str
+    value: str
+    priority: Priority = Priority.BASIS
 
 
 def arithmetic_section(*blocks: SectionBlock) -> Section:
@@ -60,14 +64,14 @@ def sections(report: Report, verbose: bool) -> Iterator[Section]:
         if not _is_logs_figure_in_a_finding(report, verbose):
             rows += _logs_own_figure(report.logged)
     if report.expected_basis and report.verdict.status != "above-peak":
-        rows.append(("expected for", report.expected_basis))
+        rows.append(_Fact("expected for", report.expected_basis))
     rows += _batch(report)
     if report.breakdown:
         rows += _trace_basis(report.breakdown, verbose)
     if verbose:
         rows += _other_mfus(report)
-    for row in rows:
-        yield facts_section([row], _PRIORITIES.get(row[0], Priority.BASIS))
+    for label, value, priority in rows:
+        yield facts_section([(label, value)], priority)
     for assumption in report.assumptions:
         section = facts_section([("assumed", assumption)], Priority.DOUBT)
         yield section._replace(if_left_out="assumptions")
@@ -96,61 +100,70 @@ def _devices(report: Report) -> str:
     return plural(report.num_devices, "device") if report.num_devices else "each device"
 
 
-def _model(report: Report) -> Iterator[Row]:
+def _model(report: Report) -> Iterator[_Fact]:
     if report.params:
         sizes = parameter_counts(report.params, report.active_params, report.trainable_params)
         notes = [report.model, *sizes, ORIGINS.get(report.origin)]
-        yield (
-            "model",
-            f"{', '.join(filter(None, notes))}; {_PHASES.get(report.phase, report.phase)}",
+        yield _Fact(
+            "model", f"{', '.join(filter(None, notes))}; {_PHASES.get(report.phase, report.phase)}"
         )
     if report.model_flops_per_token:
         work = _flops_per_token(report)
         if report.formula:
             work = f"{report.formula} = {work}"
         components = report.recorded.components if report.recorded else ()
-        yield "work", f"{work}, of all the components" if len(components) > 1 else work
+        yield _Fact(
+            "work",
+            f"{work}, of all the components" if len(components) > 1 else work,
+            Priority.ARITHMETIC,
+        )
 
 
-def _mfu_from_speed(report: Report) -> Iterator[Row]:
+def _mfu_from_speed(report: Report) -> Iterator[_Fact]:
     throughput = _throughput(report)
     if report.tokens_per_step and report.step_time_s:
         step = f"{short(report.tokens_per_step)} tokens ÷ {duration(report.step_time_s)}"
-        yield "throughput", f"{step} = {throughput}"
+        yield _Fact("throughput", f"{step} = {throughput}")
     elif report.tokens_per_s:
-        yield "throughput", throughput
+        yield _Fact("throughput", throughput)
     elif report.tokens_per_s_per_device:
-        yield "throughput", f"{short(report.tokens_per_s_per_device)} tokens/s on each device"
+        yield _Fact(
+            "throughput", f"{short(report.tokens_per_s_per_device)} tokens/s on each device"
+        )
     elif report.step_time_s:
-        yield "step time", duration(report.step_time_s)
+        yield _Fact("step time", duration(report.step_time_s))
 
     achieved = speed(report.model_flops_per_s_per_device or 0)
     if report.model_flops_per_token and report.tokens_per_s:
         formula = f"{_flops_per_token(report)} × {throughput} ÷ {_devices(report)}"
-        yield "achieved", f"{formula} = {achieved} per device"
+        yield _Fact("achieved", f"{formula} = {achieved} per device", Priority.ARITHMETIC)
     elif report.model_flops_per_s_per_device:
         on_devices = f", on {_devices(report)}" if report.num_devices else ""
         if ranks := partial_ranks(report):
             on_devices += f", {ranks}"
-        yield "achieved", f"{achieved} per device{on_devices}"
+        yield _Fact("achieved", f"{achieved} per device{on_devices}", Priority.ARITHMETIC)
 
     if report.peak_flops_per_s:
-        yield "peak", _peak(report)
+        yield _Fact("peak", _peak(report), Priority.MAIN_EVIDENCE)
     if report.mfu is not None:
-        yield "MFU", f"{achieved} ÷ {speed(report.peak_flops_per_s or 0)} = {percent(report.mfu)}"
+        yield _Fact(
+            "MFU",
+            f"{achieved} ÷ {speed(report.peak_flops_per_s or 0)} = {percent(report.mfu)}",
+            Priority.ARITHMETIC,
+        )
 
 
-def _speed_from_target(report: Report) -> Iterator[Row]:
+def _speed_from_target(report: Report) -> Iterator[_Fact]:
     throughput = _throughput(report)
     achieved = speed(report.model_flops_per_s_per_device or 0)
     peak = speed(report.peak_flops_per_s or 0)
-    yield "peak", _peak(report)
-    yield "target", f"{percent(report.target_mfu or 0)} × {peak} = {achieved} per device"
+    yield _Fact("peak", _peak(report), Priority.MAIN_EVIDENCE)
+    yield _Fact("target", f"{percent(report.target_mfu or 0)} × {peak} = {achieved} per device")
     formula = f"{achieved} × {_devices(report)} ÷ {_flops_per_token(report)}"
-    yield "throughput", f"{formula} = {throughput}"
+    yield _Fact("throughput", f"{formula} = {throughput}")
     if report.step_time_s and report.tokens_per_step:
         step = f"{short(report.tokens_per_step)} tokens ÷ {throughput}"
-        yield "step time", f"{step} = {duration(report.step_time_s)}"
+        yield _Fact("step time", f"{step} = {duration(report.step_time_s)}")
 
 
 def _peak(report: Report) -> str:
@@ -171,14 +184,14 @@ def _peak(report: Report) -> str:
     )
 
 
-def _time_to_train(report: Report) -> Iterator[Row]:
+def _time_to_train(report: Report) -> Iterator[_Fact]:
     if report.token_budget and report.time_to_train_s:
         time = f"{figures(report.days_to_train or 0)} days"
         in_best_unit = duration(report.time_to_train_s)
         if in_best_unit != time:
             time += f" ({in_best_unit})"
         formula = f"{short(report.token_budget)} tokens ÷ {_throughput(report)}"
-        yield "time to train", f"{formula} = {time}"
+        yield _Fact("time to train", f"{formula} = {time}")
 
 
 def _related_figures(report: Report) -> Iterator[Row]:
@@ -205,7 +218,7 @@ def _related_figures(report: Report) -> Iterator[Row]:
         yield "ceiling", f"{rate}, bound by {report.bound}"
 
 
-def _trace_basis(breakdown: Breakdown, verbose: bool) -> Iterator[Row]:
+def _trace_basis(breakdown: Breakdown, verbose: bool) -> Iterator[_Fact]:
     if ranks := breakdown.ranks:
         mean_window_s = sum(rank.window_s for rank in ranks) / len(ranks)
         traced = f"{duration(mean_window_s)} of {plural(len(ranks), 'rank')}"
@@ -213,13 +226,15 @@ def _trace_basis(breakdown: Breakdown, verbose: bool) -> Iterator[Row]:
             traced += f", {plural(breakdown.profiled_steps, 'step')}"
         if breakdown.window == "all":
             traced += ", first kernel to last"
-        yield "traced", traced
+        yield _Fact("traced", traced, Priority.ARITHMETIC)
     if breakdown.flops_coverage:
         work = f"{si(breakdown.trace_flops, 'FLOP')} a rank, " if breakdown.trace_flops else ""
         share = percent(breakdown.flops_coverage)
-        yield "counted", f"{work}in {share} of the arithmetic kernels' time"
+        yield _Fact(
+            "counted", f"{work}in {share} of the arithmetic kernels' time", Priority.ARITHMETIC
+        )
     if breakdown.ceiling and (verbose or breakdown.ceiling.basis != "catalogue"):
-        yield "best rate", _ceiling(breakdown.ceiling)
+        yield _Fact("best rate", _ceiling(breakdown.ceiling))
     if bubble := breakdown.bubble:
         theory = "for its size in theory, give --pp and --micro-batches"
         if bubble.theory_share is not None:
@@ -227,7 +242,7 @@ def _trace_basis(breakdown: Breakdown, verbose: bool) -> Iterator[Row]:
                 f"{percent(bubble.theory_share)} of a step in theory, for {bubble.stages} stages "
                 f"and a micro-batch count of {bubble.micro_batches}"
             )
-        yield "bubble", theory
+        yield _Fact("bubble", theory)
 
 
 def _ceiling(ceiling: Ceiling) -> str:
@@ -245,16 +260,16 @@ def _is_logs_figure_in_a_finding(report: Report, verbose: bool) -> bool:
     return Code.REPORTED_UNEXPLAINED in codes or (verbose and Code.REPORTED_EXPLAINED in codes)
 
 
-def _generation(logged: LoggedFigures) -> Iterator[Row]:
+def _generation(logged: LoggedFigures) -> Iterator[_Fact]:
     if logged.generation_share and logged.update_mfu:
-        yield (
+        yield _Fact(
             "in a step",
             f"generation takes {logged.generation_share:.0%} of it; the update alone has "
             f"an MFU of {percent(logged.update_mfu)}",
         )
 
 
-def _logs_own_figure(logged: LoggedFigures) -> Iterator[Row]:
+def _logs_own_figure(logged: LoggedFigures) -> Iterator[_Fact]:
     claims = []
     if logged.reported_mfu:
         claims.append(f"MFU {percent(logged.reported_mfu)}")
@@ -266,30 +281,30 @@ def _logs_own_figure(logged: LoggedFigures) -> Iterator[Row]:
     claims.append(f"by the rule of {convention}" if convention else "by no known rule")
     if logged.reported_peak_flops_per_s:
         claims.append(f"against a peak of {speed(logged.reported_peak_flops_per_s)}")
-    yield "the log says", ", ".join(claims)
+    yield _Fact("the log says", ", ".join(claims))
 
 
-def _other_mfus(report: Report) -> Iterator[Row]:
+def _other_mfus(report: Report) -> Iterator[_Fact]:
     mfus = report.mfu_by_convention
     if len(mfus) > 1:
-        yield (
+        yield _Fact(
             "by convention",
             _mfu_list({name: mfus[name] for name in mfus if name in MAIN_CONVENTIONS}),
         )
     if by_framework := {name: mfus[name] for name in mfus if name not in MAIN_CONVENTIONS}:
-        yield "by framework", _mfu_list(by_framework)
+        yield _Fact("by framework", _mfu_list(by_framework))
     if report.mfu_vs_sustained_peak is not None:
         share = percent(report.mfu_vs_sustained_peak)
         rate = speed(report.sustained_peak_flops_per_s or 0)
         source = "as measured" if report.sustained_peak_basis == "measured" else "as published"
-        yield "of matmul rate", f"{share} of the {rate} that large matmuls sustain, {source}"
+        yield _Fact("of matmul rate", f"{share} of the {rate} that large matmuls sustain, {source}")
 
 
 def _mfu_list(mfus: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {percent(mfu)}" for name, mfu in mfus.items())
 
 
-def _batch(report: Report) -> Iterator[Row]:
+def _batch(report: Report) -> Iterator[_Fact]:
     parts = []
     if report.global_batch:
         parts.append(f"global batch {short(report.global_batch)}")
@@ -300,4 +315,4 @@ def _batch(report: Report) -> Iterator[Row]:
     if report.padding_share:
         parts.append(f"{percent(report.padding_share)} padding")
     if parts:
-        yield "batch", ", ".join(parts)
+        yield _Fact("batch", ", ".join(parts), Priority.ARITHMETIC)

@@ -73,7 +73,6 @@ _OUTCOMES = {
 }
 _OUTCOME_COLOURS: dict[str, Colour] = {"better": "good", "worse": "loss"}
 _PROFILE_ADVICE = f"Only profiles of both can explain what is not measured. {HOW_TO_PROFILE}"
-_NOT_MEASURED = "not measured"
 _HATCHING_NOTE = "A hatched bar is a change for the worse."
 
 
@@ -91,6 +90,7 @@ class _MovedCause(NamedTuple):
     """A cause's time in a step before, and what it adds to that step's time for the same work."""
 
     label: str
+    needs_profile: bool
     before_step_s: float | None
     slowdown: float
     is_measured: bool
@@ -226,11 +226,11 @@ def _moved_causes(compared: ComparisonResult) -> list[_MovedCause]:
     causes = []
     for family, moves in families.items():
         label = family if len(moves) > 1 else waterfall_parts.PART_LABELS[moves[0].name]
-        if family == waterfall_parts.UNEXPLAINED and not compared.operators:
-            label = _NOT_MEASURED
+        needs_profile = family == waterfall_parts.UNEXPLAINED and not compared.operators
         times_s = [move.before_step_s for move in moves if move.before_step_s is not None]
         cause = _MovedCause(
-            label=label,
+            label="not measured" if needs_profile else label,
+            needs_profile=needs_profile,
             before_step_s=sum(times_s) if times_s else None,
             slowdown=sum(move.slowdown or 0 for move in moves),
             is_measured=all(move.measured for move in moves),
@@ -259,7 +259,7 @@ def _causes_section(compared: ComparisonResult) -> Section:
     if not all(cause.is_measured for cause in causes):
         heading += " (~ modelled)"
     blocks: list[Block] = [Table([heading, "before", "after", "step time"], rows)]
-    if causes[0].label == _NOT_MEASURED:
+    if causes[0].needs_profile:
         blocks.append(Paragraph(_PROFILE_ADVICE))
     note = (
         "What each part of a step adds to the time of the same work, as a share of that time "

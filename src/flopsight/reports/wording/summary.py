@@ -32,7 +32,7 @@ _NAMELESS = re.compile(
 
 
 def headline(report: Report) -> str:
-    figure = _mfu_text(report)
+    figure = report.mfu_text
     if figure:
         line = f"MFU {figure} ({terms.MFU}, {terms.count_name(report.convention)})"
         window = method.time_window(report)
@@ -44,12 +44,6 @@ def headline(report: Report) -> str:
     return f"No MFU ({terms.MFU})"
 
 
-def _mfu_text(report: Report) -> str:
-    if report.mfu is not None:
-        return percent(report.mfu)
-    return percent_range(report.mfu_range) if report.mfu_range else ""
-
-
 def _judgement(report: Report) -> tuple[str, Colour]:
     status = report.verdict.status
     return _JUDGEMENTS.get(status) or _JUDGEMENTS[status.partition("-")[0]]
@@ -57,7 +51,7 @@ def _judgement(report: Report) -> tuple[str, Colour]:
 
 def _verdict(report: Report) -> str:
     """If there is nothing to judge, a finding says why."""
-    is_idle_server = report.serving and not (_mfu_text(report) or report.verdict.finding_code)
+    is_idle_server = report.serving and not (report.mfu_text or report.verdict.finding_code)
     if report.verdict == NO_MFU or is_idle_server:
         return ""
     return f"{_judgement(report)[0]}. {report.verdict.message}"
@@ -116,7 +110,7 @@ def _run_name(report: Report) -> str | None:
 
 def _main_figures(report: Report) -> list[tuple[str, str]]:
     figures = []
-    if figure := _mfu_text(report):
+    if figure := report.mfu_text:
         figures.append((f"{terms.MFU} (MFU)", figure))
     elif report.ofu is None:
         has_fit = report.hardware_counters and report.hardware_counters.power_fits
