@@ -12,6 +12,7 @@ from support.metering import BATCH, ONE, STEPS, metered, mlp, train
 from torch import nn
 
 import flopsight
+from flopsight.meter.live import inputs
 
 
 @pytest.mark.parametrize("micro", [1, 3])
@@ -344,6 +345,34 @@ def test_a_profile_tells_the_operators_of_a_teacher_and_of_generation_apart(tmp_
     # Without the record, the waterfall has no such parts.
     alone = flopsight.report(*job.report.profiles, peak_tflops=1).operators
     assert [each.calls for each in alone if each.shapes == ((18, 32), (32, 100))] == [4]
+
+
+def test_a_profiled_teachers_idle_gaps_are_in_its_part(tmp_path):
+    teacher = tiny.model().requires_grad_(False)
+    teacher.lm_head.register_forward_hook(lambda *_: time.sleep(0.1))
+    with metered(tmp_path, profile=2) as job:
+        train(tiny.model(), steps=8, after=lambda step: teacher(**BATCH))
+    gaps = flopsight.report(tmp_path).idle_gaps
+    assert [gap.part for gap in gaps if gap.role and gap.seconds > 0.09] == ["frozen-models"] * 2
+    alone = flopsight.report(*job.report.profiles, peak_tflops=1).idle_gaps
+    assert {gap.part for gap in alone if gap.role} == {"idle-launch"}
+
+
+def test_observing_a_teacher_is_the_meters_time_and_not_the_teachers(monkeypatch):
+    def slow_sample(arguments):
+        time.sleep(0.2)
+
+    monkeypatch.setattr(inputs, "labelled_positions", slow_sample)
+    teacher = tiny.model().requires_grad_(False)
+    with metered() as job:
+        model = tiny.model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            teacher(**BATCH)
+            model(**BATCH).loss.backward()
+            optimizer.step()
+    _, frozen = job.report.components
+    assert 0 < frozen.seconds < 0.4 < job.lost["meter"]
 
 
 def test_validation_in_a_profiled_step_is_not_marked_as_a_frozen_model(tmp_path):

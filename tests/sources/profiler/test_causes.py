@@ -148,6 +148,7 @@ def test_one_long_gap_names_the_function_in_it(reported):
             "start_s": 0.01,
             "seconds": 0.03,
             "part": "idle-launch",
+            "role": None,
             "in_window": True,
             "host": "train.py(88): log_images",
             "stack": ["train.py(88): log_images", "<built-in function encode>"],

@@ -80,7 +80,7 @@ def attach_waterfall(
         roles = [
             role for role, part in waterfall_parts.OF_ROLE.items() if waterfall.present([part])
         ]
-        profile = profile.with_only_roles(roles)
+        profile = profile.with_role_parts(roles)
     bubble = _bubble(profile) if profile else None
     slow_ranks = run.stragglers or _profiled_stragglers(profile, run.mfu)
     device = limits.device(report.device)

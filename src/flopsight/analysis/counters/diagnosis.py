@@ -176,9 +176,8 @@ def throttling_findings(
 ) -> Iterator[Finding]:
     """A finding for each cause of a lowered clock. `peak` is the job's, if its dtype is known.
 
-    Of the worst of the `stragglers` it gives the cause alone: its own finding has the rest.
+    If that cause slows the worst of the `stragglers`, it has no size here: their finding has it.
     """
-    worst_straggler = [each.use for each in stragglers[:1]]
     by_cause: dict[tuple[str, Severity], list[GpuUsage]] = defaultdict(list)
     for use in uses:
         if cause := _throttle_cause(use, lookup):
@@ -187,11 +186,13 @@ def throttling_findings(
         message = f"{_gpu_names(throttled)}: the clock is throttled by {why}."
         model = throttled[0].gpu.model
         clock_hz, rated_hz = mean_reading(throttled, CLOCK, busy=True), lookup.rated(model)
-        if clock_hz and rated_hz and throttled != worst_straggler:
+        has_straggler = bool(stragglers) and stragglers[0].use in throttled
+        if clock_hz and rated_hz and not has_straggler:
+            mean = "a mean of " if len(throttled) > 1 else ""
             share = min(1, clock_hz / rated_hz)
             message += (
-                f" At {clock_hz / 1e6:,.0f} MHz of the rated {rated_hz / 1e6:,.0f}, the ceiling is "
-                f"{percent(share)} of the peak"
+                f" At {mean}{clock_hz / 1e6:,.0f} MHz of the rated {rated_hz / 1e6:,.0f}, the "
+                f"ceiling is {percent(share)} of the peak"
             )
             device = lookup.named(model)
             peaks = device.peak_flops_per_s if device else {}
@@ -266,5 +267,5 @@ def straggler_findings(
     message = f"{worst.use.gpu.name} is slower than its peers, with {worst.why}. {cost}."
     if others:
         message += f" Slow too: {_gpu_names([other.use for other in others])}."
-    action = "Move the job off that GPU, until the cause in its machine is fixed."
+    action = f"Move the job off {'those GPUs' if others else 'that GPU'}, until the cause is fixed."
     yield Code.STRAGGLER.warning(message, action)

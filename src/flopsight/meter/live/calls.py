@@ -139,6 +139,8 @@ class ModelCall:
     # None for evaluation, and until the step has ended.
     role: Role | None = None
     ended: float = 0.0
+    # The time that observing it took, between its start and its end.
+    overhead_s: float = 0.0
     # When the job last finished something else. An evaluation is timed from there.
     idle_since: float | None = None
     batches_loaded: int = 0

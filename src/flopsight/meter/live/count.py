@@ -227,6 +227,9 @@ class LiveCount:
                 if (call.started, key) not in timed:
                     timed.add((call.started, key))
                     tally.timed.append((key, call.started, call.ended))
+                if call.overhead_s and not self._recorder.on_device:
+                    # As for the whole step, the meter's own time is taken out.
+                    tally.of(key).seconds -= call.overhead_s
         for request in step.tracked.engine_requests:
             key = self._accountant.component_key(self._engine, "generation")
             tally.timed.append((key, request.started, request.answered))

@@ -103,7 +103,7 @@ class CallTracker:
         self._data_samples: gradient_free.DataSamples | None = None
         self._generation: Generation | None = None
         self._awake_since: tuple[float, float] | None = None
-        self._charged_s = 0.0
+        self._charged_s = self._overhead_before_call_s = 0.0
         self._begin_step_code()
 
         call_hooks.hook_calls(patches, self._call_begins)
@@ -504,7 +504,7 @@ class CallTracker:
     def _begin_observing(
         self, call: ModelCall, subject: Any, arguments: batch_inputs.BatchParts
     ) -> None:
-        started = perf_counter()
+        started, self._overhead_before_call_s = perf_counter(), self.observer.overhead_s
         call.observation = Observation()
         self._observed.append(call)
         real_tokens = None
@@ -523,6 +523,8 @@ class CallTracker:
         self._running_call = None
         call.may_have_graph = call.kind.makes_graph and next_node_number() != call.first_node
         self.observer.end_call()
+        if call.observation:
+            call.overhead_s = self.observer.overhead_s - self._overhead_before_call_s
         if call.may_have_graph:
             call.ended = perf_counter() if call.kind.train_mode else self.now()
             self.backward.watch_outputs(call, result)

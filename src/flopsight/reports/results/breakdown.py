@@ -6,7 +6,7 @@ Field names are the JSON keys. Times are means over the ranks.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flopsight.core.literals import Bound, WaterfallWindow
+from flopsight.core.literals import Bound, Role, WaterfallWindow
 from flopsight.reports.result import NOT_IN_JSON
 
 
@@ -62,7 +62,8 @@ class IdleGap:
     """A stretch with no kernel, which begins `start_s` into its rank's trace.
 
     `host` is the call that filled it, and `stack` runs from that call inwards. A gap that is not
-    `in_window` was cut off the window's edge. `part` is its part of the waterfall.
+    `in_window` was cut off the window's edge. `part` is its part of the waterfall. It has a
+    `role` if it is in a call that the meter marked as a frozen model's or as generation.
     """
 
     rank: int
@@ -72,6 +73,7 @@ class IdleGap:
     in_window: bool
     host: str | None
     stack: tuple[str, ...]
+    role: Role | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

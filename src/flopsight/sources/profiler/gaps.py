@@ -3,6 +3,8 @@
 import numpy as np
 
 from flopsight.core.arrays import Ints
+from flopsight.core.literals import Role
+from flopsight.core.work import ROLE_RANGES
 from flopsight.reports import waterfall_parts
 from flopsight.reports.results.breakdown import IdleGap
 from flopsight.sources.profiler.idle import host_lateness
@@ -46,6 +48,7 @@ def longest_gaps(
                 in_window=(start, end) not in window.edge_gaps,
                 host=stack[0] if stack else None,
                 stack=stack,
+                role=_role(trace, calls, start, end),
             )
         )
     return sorted(gaps, key=lambda gap: -gap.seconds)
@@ -66,6 +69,14 @@ def _part(kernels: KernelTable, occupancy: Occupancy, start: int, end: int, on_d
     if not on_device or 2 * host_lateness(kernels, gap)[0] > end - start:
         return waterfall_parts.LAUNCH
     return waterfall_parts.OTHER_IDLE
+
+
+def _role(trace: Trace, calls: EventTable, start: int, end: int) -> Role | None:
+    """That of the meter's range around the middle of a gap, if there is one."""
+    middle = (start + end) // 2
+    around = calls[(calls.start <= middle) & (middle < calls.end)]
+    names = {trace.names[name] for name in around.name.tolist()}
+    return next((role for role, name in ROLE_RANGES.items() if name in names), None)
 
 
 def _host_stack(

@@ -19,7 +19,7 @@ from flopsight.reports.results.breakdown import (
     StepTimeline,
     Straggler,
 )
-from flopsight.reports.waterfall_parts import UNEXPLAINED
+from flopsight.reports.waterfall_parts import LAUNCH, OF_ROLE, UNEXPLAINED
 from flopsight.sources.profiler.served_requests import ServedStep
 
 WINDOWS: tuple[ProfileWindow, ...] = ("steps", "all")
@@ -231,15 +231,23 @@ class Profile:
             stragglers=(),
         )
 
-    def with_only_roles(self, roles: Collection[Role]) -> "Profile":
-        """A copy in which the operators of any other role have joined the unmarked ones."""
+    def with_role_parts(self, roles: Collection[Role]) -> "Profile":
+        """A copy for a waterfall in which these `roles` have parts of their own.
+
+        Their idle gaps are in those parts. The operators of any other role join the unmarked ones.
+        """
+        gaps = []
+        for gap in self.idle_gaps:
+            if gap.role and gap.role in roles and gap.part == LAUNCH:
+                gap = replace(gap, part=OF_ROLE[gap.role])
+            gaps.append(gap)
         operators: dict[ProfiledOperator, OperatorWork] = {}
         for operator, work in self.operators.items():
             if operator.role and operator.role not in roles:
                 operator = operator._replace(role=None)
             operators[operator] = work.plus(operators.get(operator))
         costliest = sorted(operators.items(), key=lambda item: -item[1].seconds)
-        return replace(self, operators=dict(costliest))
+        return replace(self, operators=dict(costliest), idle_gaps=tuple(gaps))
 
     def bounded_by_peak(self, peak_flops_per_s: Callable[[str | None], float]) -> "Profile":
         """A copy in which no bounded call does more than its time allows at its dtype's peak."""
