@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
+STACKS ?= tests/stacks
 
 .PHONY: demo test test-stacks lint gpu-check
 
@@ -12,7 +13,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist worksteal --ignore tests/stacks
 
 test-stacks: $(VENV)/.stacks $(VENV)/.gpu-libraries
-	$(BIN)/pytest -n auto tests/stacks $(ARGS)
+	$(BIN)/pytest -n auto $(STACKS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
