@@ -88,3 +88,8 @@ PART_LABELS = {
 def is_in_a_step(part: str) -> bool:
     """A step's time includes its wait for data."""
     return part not in OUTSIDE or part == "data"
+
+
+def cause_of(part: str) -> str:
+    """What the parts of one row have in common: their family's label, or a lone part's code."""
+    return FAMILY_OF.get(part, part)

@@ -10,6 +10,7 @@ from flopsight.reports.waterfall_parts import (
     MODEL,
     UNEXPLAINED,
     UNREACHABLE,
+    cause_of,
     is_in_a_step,
 )
 
@@ -77,16 +78,12 @@ def waterfall_changes(
 
 def _of_causes_that_moved(changes: list[WaterfallChange]) -> list[WaterfallChange]:
     """A family's parts stay together, so that they add up to its size in each report."""
-
-    def cause(change: WaterfallChange) -> str:
-        return waterfall_parts.FAMILY_OF.get(change.name, change.name)
-
     moved = {
-        cause(each)
+        cause_of(each.name)
         for each in changes
         if max(abs(each.change), abs(each.slowdown or 0)) >= _LEAST_CHANGE
     }
-    return [each for each in changes if cause(each) in moved]
+    return [each for each in changes if cause_of(each.name) in moved]
 
 
 def _shares(

@@ -220,9 +220,7 @@ def _moved_causes(compared: ComparisonResult) -> list[_MovedCause]:
     families: dict[str, list[WaterfallChange]] = {}
     for move in compared.waterfall:
         if move.slowdown is not None:
-            families.setdefault(waterfall_parts.FAMILY_OF.get(move.name, move.name), []).append(
-                move
-            )
+            families.setdefault(waterfall_parts.cause_of(move.name), []).append(move)
     causes = []
     for family, moves in families.items():
         label = family if len(moves) > 1 else waterfall_parts.PART_LABELS[moves[0].name]

@@ -110,7 +110,7 @@ def _causes(breakdown: Breakdown) -> list[_Cause]:
             part = replace(part, measured=True)
         code = fix_of.get(part.name)
         grouped.setdefault(
-            (code, None if code else FAMILY_OF.get(part.name, part.name)), []
+            (code, None if code else waterfall_parts.cause_of(part.name)), []
         ).append(part)
 
     causes = []
