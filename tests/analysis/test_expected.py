@@ -211,3 +211,11 @@ def test_a_batch_that_was_rounded_is_listed(cli):
 def test_no_job_is_expected_to_beat_a_peak_that_the_user_gives(cli):
     low, high = cli("calc", LLAMA, "--step-time 5 --peak-tflops 400")["expected_mfu"]
     assert 0.5 < low < high < 1.05
+
+
+def test_a_run_with_no_steady_step_has_an_expected_range_and_nothing_to_judge():
+    with flopsight.Meter("llama-3-8b", device="h100", seq_len=8192, num_devices=8) as meter:
+        meter.step(tokens=131072)
+    report = meter.report()
+    assert report.expected_mfu
+    assert report.verdict.message == "There is no MFU to judge."

@@ -56,6 +56,8 @@ def _basis(planned: PlannedRun) -> str:
 
 def _verdict(report: Report, planned: PlannedRun) -> Verdict:
     assert report.expected_mfu
+    if not report.mfu_text:
+        return report.verdict
     low, high = report.expected_mfu
     least, most = report.mfu_bounds
     whose = "its layout" if planned.is_layout_known else "the best layout"
