@@ -1,5 +1,6 @@
 """Scaling laws, against cost functions that are known."""
 
+import math
 import random
 
 import pytest
@@ -36,6 +37,24 @@ def test_each_input_scales_its_own_share(seed):
         else:
             learn(law, sizes, flops)
     assert unobserved > 150
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_convolution_with_no_padding_is_soon_predicted(seed, axes):
+    rng, law = random.Random(seed), ScalingLaw()
+    observed = total = error = 0
+    for _ in range(200):
+        rows, sides = rng.randint(1, 4), [rng.randint(6, 20) for _ in range(axes)]
+        sizes, flops = ((rows, 3, *sides), NODES), rows * math.prod(side - 2 for side in sides)
+        total += flops
+        if law.is_sure_of(sizes):
+            error += law.predict(sizes).rates[KEY] - flops
+        else:
+            observed += 1
+            learn(law, sizes, flops)
+    assert observed < 30
+    assert abs(error) < 0.005 * total
 
 
 def test_a_law_is_not_trusted_before_it_has_predicted():

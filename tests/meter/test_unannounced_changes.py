@@ -52,6 +52,30 @@ def test_a_change_of_pace_brings_an_audit(clock, monkeypatch, before, after):
     assert_range_holds(report, step_flops)
 
 
+def test_a_return_to_earlier_work_brings_an_audit_too(clock, monkeypatch):
+    monkeypatch.setattr(change_watch, "_CHEAP_AUDIT_S", 0)
+
+    def take_time(negatives):
+        clock[0] += negatives / 1000
+
+    report, step_flops = train(lambda step: 256 if 60 <= step < 140 else 16, take_time)
+    # The two delays lie within a quarter of the run so far, and err in opposite directions.
+    most_missed = 140 // 4 * linear(WIDTH, 256 - 16, 2)
+    assert report.total_model_flops == pytest.approx(sum(step_flops), abs=most_missed)
+    assert_range_holds(report, step_flops)
+
+
+def test_a_pace_that_only_jitters_is_soon_left_alone(clock, monkeypatch):
+    monkeypatch.setattr(change_watch, "_CHEAP_AUDIT_S", 0)
+    watch, audits = change_watch.ChangeWatch(), 0
+    for stretch in range(1, 100):
+        clock[0] += 10 * (0.05, 0.1, 0.15)[stretch % 3]
+        if watch.asks_for_audit(10 * stretch):
+            watch.note_audit(10 * stretch, cost_s=0.01)
+            audits += 1
+    assert audits == 2  # The first pace is that of the first steps, which were observed.
+
+
 def test_cheap_steps_are_audited_as_the_run_grows(clock, monkeypatch):
     monkeypatch.setattr(change_watch, "_CHEAP_AUDIT_S", 60)
     report, step_flops = train(lambda step: 16 if step < 100 else 256)

@@ -32,8 +32,9 @@ TOP_K = "topk"
 # A kernel that is running must outlive its registration, which needs a handle to it.
 CAN_UNWATCH_IN_A_KERNEL = hasattr(torch.library, "get_kernel")
 
-_KEY = "BackendSelect"
-_KEYS_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_KEY = torch._C.DispatchKey.BackendSelect
+_KEY_NAME = "BackendSelect"
+_KEYS_BELOW = torch._C._dispatch_keyset_full_after(_KEY)
 
 
 class Watcher(Protocol):
@@ -74,7 +75,7 @@ class _Hooks:
             if overload.namespace not in libraries:
                 libraries[overload.namespace] = torch.library.Library(overload.namespace, "IMPL")
             library = libraries[overload.namespace]
-            library.impl(overload, self._kernels[overload], _KEY, with_keyset=True)
+            library.impl(overload, self._kernels[overload], _KEY_NAME, with_keyset=True)
         self._libraries += libraries.values()
         self._forget_resolved_kernels()
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -26,7 +25,6 @@ from flopsight.pytorch.wrappers import (
     frozen_but_differentiated,
 )
 
-_REQUIRES_GRAD = attrgetter("requires_grad")
 _CACHED_STRUCTURE = (
     "paths",
     "paths_with_dropped_gradient",
@@ -121,7 +119,7 @@ class LiveModel:
             module = self.module()
             self._weights = [] if module is None else [ref(w) for w in module.parameters()]
         try:
-            return bytes(map(_REQUIRES_GRAD, map(ref.__call__, self._weights)))
+            return bytes([weight().requires_grad for weight in self._weights])  # type: ignore[union-attr]
         except AttributeError:
             # A weight that sharding has replaced is taken to train.
             return bytes([getattr(weight(), "requires_grad", True) for weight in self._weights])

@@ -32,6 +32,7 @@ from flopsight.pytorch.wrappers import find_transformers_model
 NEVER_OBSERVED = "kinds of model call that the meter had no chance to observe"
 
 _AGREES_WITH_CONFIG = 0.002
+_ROUNDING = 1e-6
 _MOST_KINDS = 512
 _MOST_SIZES = 4096
 
@@ -101,6 +102,7 @@ class Pricer:
         # Whether each model is whole on this rank, so that its config can describe it.
         self.models_are_whole = True
         self.idle_expert_weights: dict[LiveModel, int] = {}
+        self.on_failed_audit: Callable[[], None] = lambda: None
         self._histories: dict[CallKind, _KindHistory] = {}
         self._config_ledgers: dict[LiveModel, Ledger | None] = {}
 
@@ -207,6 +209,8 @@ class Pricer:
         if error > expected.margin_flops:
             # The change may have come at any time since the last check.
             price = price._replace(margin_flops=error * unchecked_calls)
+            if error > _ROUNDING * flops:
+                self.on_failed_audit()
         return price, Check(flops, error)
 
     def predict(self, call: ModelCall, counts: MeasureCounts) -> Price:

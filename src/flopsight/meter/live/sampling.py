@@ -41,6 +41,7 @@ class Sampling:
         self._started_s = self.next_audit_s = perf_counter()
         self._spent_before_step_s = 0.0
         self._changes = ChangeWatch()
+        pricer.on_failed_audit = self._changes.note_changed_work
         self._gradient_free: Counter[CallKind] = Counter()
         self._chosen: set[tuple[CallKind, Sizes]] = set()
         # Its own generator, which leaves the job's alone. Jitter keeps audits off a job's period.

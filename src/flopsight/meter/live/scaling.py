@@ -39,8 +39,9 @@ Monomial = tuple[int, ...]
 
 _MOST_SAMPLES = 96
 _MOST_REMEMBERED = 2048
-_MOST_TERMS = 10
+_MOST_TERMS = 14
 _MOST_INPUTS = 6
+_MOST_AXES = 5
 _ROUNDING = 1e-9
 # A law holds if its last few predictions were this close.
 _CLOSE = 0.005
@@ -220,6 +221,10 @@ def _monomials(sizes: Sizes) -> Iterator[Monomial]:
         yield from ((*tensor, *number) for number in numbers)
     for first, second in combinations(tensors, 2):
         yield (*first, *second[1:])
+    # A convolution with no padding has (height - 2) * (width - 2) outputs, which multiplies out.
+    for batch_axis, *axes in (tensor for tensor in tensors if len(tensor) <= _MOST_AXES):
+        for count in range(1, len(axes)):
+            yield from ((batch_axis, *some) for some in combinations(axes, count))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,22 +288,31 @@ def _values_of(monomials: Sequence[Monomial], samples: Sequence[list[float]]) ->
 
 
 def _choose_columns(features: np.ndarray, targets: np.ndarray) -> list[int]:
-    """Forward selection. Each further column must explain more than a fit of noise would."""
+    """Forward selection. Each further column must explain more than a fit of noise would.
+
+    Weaker columns are kept only if they make the fit exact with a sample to spare, which noise
+    cannot do.
+    """
     samples = len(features)
     chosen: list[int] = []
-    while len(chosen) < min(_MOST_TERMS, samples):
-        unexplained = (targets**2).sum()
+    before_a_weak_one: list[int] | None = None
+    unexplained = (targets**2).sum()
+    while len(chosen) < min(_MOST_TERMS, samples) and unexplained >= _ROUNDING**2:
         lengths = (features**2).sum(axis=0)
         independent = lengths > _ROUNDING**1.5
-        if unexplained < _ROUNDING**2 or not independent.any():
+        if not independent.any():
             break
         gains = ((features.T @ targets) ** 2).sum(axis=1) / np.where(independent, lengths, np.inf)
         # Of columns that are equally good, the earliest is the likeliest.
         best = int(np.argmax(gains >= gains.max() * (1 - _ROUNDING)))
-        if chosen and gains[best] < unexplained * min(0.5, 12 / samples):
-            break
+        is_weak = gains[best] < unexplained * min(0.5, 12 / samples)
+        if chosen and is_weak and before_a_weak_one is None:
+            before_a_weak_one = list(chosen)
         chosen.append(best)
         direction = features[:, best : best + 1] / sqrt(lengths[best])
         targets = targets - direction @ (direction.T @ targets)
         features = features - direction @ (direction.T @ features)
-    return chosen
+        unexplained = (targets**2).sum()
+    if unexplained < _ROUNDING**2 and len(chosen) < samples:
+        return chosen
+    return before_a_weak_one or chosen
