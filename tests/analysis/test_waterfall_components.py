@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 from pytest import approx
 
-from flopsight.analysis.breakdown.waterfall import Waterfall, _take_out_other_components
+from flopsight.analysis.breakdown.other_components import take_out_other_components
+from flopsight.analysis.breakdown.waterfall import Waterfall
 from flopsight.analysis.run import Hardware
 from flopsight.bench.peak import resolve_peak
 from flopsight.reports.results.training import ComponentShare
@@ -23,7 +24,7 @@ def with_a_teacher(seconds, operators):
         ProfiledOperator(part, (), None, None, part, role): OperatorWork(1, time_s, flops, 0, 0, "")
         for part, role, time_s, flops in operators
     }
-    _take_out_other_components(waterfall, run, SimpleNamespace(operators=profiled), [*seconds], 4)
+    take_out_other_components(waterfall, run, SimpleNamespace(operators=profiled), [*seconds], 4)
     return waterfall.seconds
 
 

@@ -10,7 +10,8 @@ from flopsight.analysis.breakdown.idle_losses import edge_gap_findings
 from flopsight.analysis.breakdown.losses import DeviceRates, TracedJob
 from flopsight.analysis.breakdown.modelled import explain_by_prediction
 from flopsight.analysis.breakdown.profile_tables import module_totals, operator_totals, phase_totals
-from flopsight.analysis.breakdown.waterfall import Waterfall, run_waterfall
+from flopsight.analysis.breakdown.run_waterfall import run_waterfall
+from flopsight.analysis.breakdown.waterfall import Waterfall
 from flopsight.analysis.clock_ceiling import find_ceiling
 from flopsight.analysis.planned_run import PlannedRun
 from flopsight.analysis.run import Run

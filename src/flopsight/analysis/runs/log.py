@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from flopsight.analysis import log_audit, noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
-from flopsight.analysis.breakdown.waterfall import lost_time
 from flopsight.analysis.run import Hardware, Run, Speed
+from flopsight.analysis.runs.lost_time import lost_time
 from flopsight.analysis.runs.timeline import log_timeline
 from flopsight.analysis.runs.trace_coverage import low_coverage_findings
 from flopsight.core.finding import Finding

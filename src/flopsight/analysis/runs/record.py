@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from flopsight.analysis import noise
 from flopsight.analysis.attached_evidence import AttachedEvidence
-from flopsight.analysis.breakdown.waterfall import lost_time
 from flopsight.analysis.records import pace, telemetry
 from flopsight.analysis.records.components import (
     component_shares,
@@ -20,6 +19,7 @@ from flopsight.analysis.records.ranks import JobAttempt, combine_ranks, sum_coun
 from flopsight.analysis.records.stragglers import find_stragglers, rank_findings
 from flopsight.analysis.records.warmup import work_size
 from flopsight.analysis.run import Hardware, Run, Speed
+from flopsight.analysis.runs.lost_time import lost_time
 from flopsight.analysis.runs.timeline import record_timeline
 from flopsight.analysis.runs.trace_coverage import (
     ExpectedFlops,
