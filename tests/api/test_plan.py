@@ -354,3 +354,19 @@ def test_a_profile_says_which_kernels_are_slow(cli, tmp_path):
 def test_a_plan_for_lora_has_no_settings_of_full_training(cli):
     plan = cli("plan --model llama-3-8b --device a100 -n 8 --seq-len 2k --lora-rank 16")
     assert list(plan["flags"]) == ["deepspeed"]
+
+
+def test_the_html_spells_out_only_the_abbreviations_that_its_layouts_use():
+    plan = flopsight.plan(
+        model="llama-3-8b",
+        device="h100",
+        num_devices=8,
+        seq_len=8192,
+        global_batch=64,
+        tp=2,
+        pp=1,
+        cp=1,
+    )
+    page = plan.to_html()
+    assert "DP: data parallel; TP: tensor parallel" in page
+    assert "pipeline stages" not in page

@@ -53,9 +53,7 @@ def document(plan: Plan, verbose: bool) -> Document:
         ],
         basis=f"Predicted ({terms.count_name(plan.convention)}). "
         "Eight runs in ten should lie in the range.",
-        verdict=(
-            f"With {best.description}, the MFU should be {_mfu_range(best)}. {_comparison(plan)}"
-        ).strip(),
+        verdict=_verdict(plan),
         findings=top_findings(plan.findings),
         findings_title="Look at first",
     )
@@ -92,11 +90,16 @@ def _headline(plan: Plan) -> str:
     return headline if best.fits == "yes" else f"{headline}. Memory: {_FIT_LABELS[best.fits]}"
 
 
-def _comparison(plan: Plan) -> str:
-    if plan.current is None:
-        return ""
-    speedup = plan.layouts[0].tokens_per_s / plan.current.tokens_per_s
-    return f"That is {speedup:.2f} times as fast as the run."
+def _verdict(plan: Plan) -> str:
+    best = plan.layouts[0]
+    verdict = f"With {best.description}, the MFU should be {_mfu_range(best)}."
+    if plan.current:
+        verdict += f" That is {_speedup(best, plan.current)}."
+    return verdict
+
+
+def _speedup(layout: PlannedLayout, current: PlannedLayout) -> str:
+    return f"{layout.tokens_per_s / current.tokens_per_s:.2f} times as fast as the run"
 
 
 def _job_rows(plan: Plan) -> Iterator[Row]:
@@ -136,8 +139,8 @@ def _layouts_sections(plan: Plan) -> Iterator[Section]:
     blocks: list[SectionBlock] = [table]
     if legend := _legend(plan.layouts):
         blocks.append(HtmlOnly(Paragraph(legend, "dim")))
-    if comparison := _comparison(plan):
-        blocks.append(Facts([("the best", comparison.removeprefix("That is "))]))
+    if plan.current:
+        blocks.append(Facts([("the best", f"{_speedup(plan.layouts[0], plan.current)}.")]))
     section = Section(title.capitalize(), blocks, placement=Placement.TOP)
     yield section
     for place, layout in enumerate(plan.rejected):
