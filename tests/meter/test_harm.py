@@ -230,8 +230,11 @@ def test_a_torchtitan_whose_padding_has_another_name_gets_no_figure(tmp_path):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_a_verl_whose_rollouts_cannot_be_found_is_named(by_hand, monkeypatch):
-    monkeypatch.setitem(sys.modules, "verl.workers.rollout", ModuleType("rollout"))
+@pytest.mark.parametrize("emptied", ["verl", "verl.workers.rollout"])
+def test_a_verl_whose_rollouts_cannot_be_found_is_named(emptied, by_hand, monkeypatch, tmp_path):
+    package = ModuleType(emptied)
+    package.__path__ = [str(tmp_path)]
+    monkeypatch.setitem(sys.modules, emptied, package)
     model = mlp(8, 8)
     meter = Meter(model, peak_tflops=1) if by_hand else Job(Plan(options={"out": None}))
     with pytest.warns(RuntimeWarning, match="not understand the rollouts in verl"):
