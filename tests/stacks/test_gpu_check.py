@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 import torch
+from stacks import conformance
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
@@ -37,6 +38,7 @@ H100 = Card(
     sm_clock_hz=345e6,
     has_tensor_activity=True,
 )
+TRITON_CASES = ("triton", "triton-matmul")
 # What a CPU cannot judge. Every other check of every case has to pass.
 NOT_JUDGED_ON_A_CPU = {
     "nvml",
@@ -55,15 +57,29 @@ def make_gpu_check(arguments, **environment):
     )
 
 
-@pytest.fixture(scope="module")
-def whole_check(tmp_path_factory):
-    out = tmp_path_factory.mktemp("gpu-check") / "results.json"
+def check_on_a_cpu(folder, arguments="", **environment):
+    out = folder / "results.json"
     # A loaded machine may be slow, and that is no failure.
-    process = make_gpu_check(f"--device cpu --budget 3000 --out {out}")
+    process = make_gpu_check(f"--device cpu --budget 3000 --out {out} {arguments}", **environment)
     results = json.loads(out.read_text())
     assert results["cases"], process.stderr
     cases = {case["name"]: case for case in results["cases"]}
     return SimpleNamespace(process=process, text=out.read_text(), results=results, cases=cases)
+
+
+@pytest.fixture(scope="module")
+def whole_check(tmp_path_factory):
+    return check_on_a_cpu(tmp_path_factory.mktemp("gpu-check"))
+
+
+@pytest.fixture(scope="module")
+def triton_check(tmp_path_factory):
+    """Triton is on the path for its own cases alone, as it changes what torch does."""
+    return check_on_a_cpu(
+        tmp_path_factory.mktemp("gpu-check"),
+        f"--only {' '.join(TRITON_CASES)}",
+        PYTHONPATH=conformance.WITH_GPU_LIBRARIES,
+    )
 
 
 def checks_of(case):
@@ -75,10 +91,9 @@ def statuses(checks):
 
 
 @pytest.mark.parametrize("name", [case.name for case in CASES])
-def test_the_case_passes_on_a_cpu(whole_check, name):
-    case = whole_check.cases[name]
-    if case["status"] == "skipped":
-        pytest.skip(case["reason"])
+def test_the_case_passes_on_a_cpu(request, name):
+    check = request.getfixturevalue("triton_check" if name in TRITON_CASES else "whole_check")
+    case = check.cases[name]
     assert case["status"] == "passed", json.dumps(case, indent=1)
     not_judged = {check["name"] for check in case["checks"] if check["status"] == "skipped"}
     assert not_judged <= NOT_JUDGED_ON_A_CPU
