@@ -2,10 +2,10 @@
 
 job.py count dense|padded|moe STEPS    trains a small language model
 job.py brief text|towers               trains five steps, and prints its peak memory
-job.py paced text|towers same|new WAIT_S
+job.py paced text|towers same|new      takes a step for each line of its input, and prints its time
 
-A paced job reads a number of steps from each line of its input, takes them, and prints their time.
-Each of its steps keeps the host busy for WAIT_S more, so that a meter's time hides in nothing.
+A paced step's time includes the CPU time that the process's other threads have taken since the last
+one, so a meter hides nothing in them.
 """
 
 import itertools
@@ -103,15 +103,15 @@ def brief(kind):
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 
-def paced(kind, shapes, wait_s):
+def paced(kind, shapes):
     steps = training_steps(*small_job(kind, shapes, MOST_STEPS))
-    for line in sys.stdin:
+    other_threads_s = 0.0
+    for _ in sys.stdin:
         started = time.perf_counter()
-        for _ in itertools.islice(steps, int(line)):
-            until = time.perf_counter() + float(wait_s)
-            while time.perf_counter() < until:
-                pass
-        print(time.perf_counter() - started, flush=True)
+        next(steps)
+        step_s = time.perf_counter() - started
+        before_s, other_threads_s = other_threads_s, time.process_time() - time.thread_time()
+        print(step_s + other_threads_s - before_s, flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -19,7 +20,6 @@ import flopsight
 
 SCRIPT = str(Path(job.__file__).absolute())
 STEP_S = 0.05
-STEPS_IN_A_TURN = 10
 LONG_JOBS = ("text-same", "text-new", "towers-new")
 TOOLS = {
     "plain": [],
@@ -75,37 +75,41 @@ def errors(steps=20):
         print(f"{kind}: flopsight {ours:.6f}x the hand count, trainmeter {span}", flush=True)
 
 
-def take_steps(process, steps):
-    print(steps, file=process.stdin, flush=True)
+def take_step(process):
+    print(file=process.stdin, flush=True)
     return float(process.stdout.readline())
 
 
 def overhead(kind, shapes, steps):
-    """The three jobs run side by side and take turns, so that a slow minute slows them all.
+    """In each 50 ms, the three jobs take one step each, so that a slow minute slows them all.
 
-    Every step but the first, which is start-up, is in the totals, the observed ones included.
+    The rest of those 50 ms stands for the rest of each job's step. Every step but the first, which
+    is start-up, is in the totals, the observed ones included.
     """
+    own_s, draw = {tool: [] for tool in TOOLS}, random.Random(0)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        with start("plain", folder, "paced", kind, shapes, 0) as trial:
-            take_steps(trial, 20)
-            wait_s = max(0, STEP_S - take_steps(trial, 100) / 100)
         jobs = {
-            tool: stack.enter_context(start(tool, folder, "paced", kind, shapes, wait_s))
-            for tool in TOOLS
+            tool: stack.enter_context(start(tool, folder, "paced", kind, shapes)) for tool in TOOLS
         }
-        turns = {tool: partial(take_steps, jobs[tool], STEPS_IN_A_TURN) for tool in TOOLS}
         for process in jobs.values():
-            take_steps(process, 1)
-        samples = timing.interleave(turns, steps // STEPS_IN_A_TURN, warm_up=False)
+            take_step(process)
+        for _ in range(steps):
+            until = time.perf_counter() + STEP_S
+            for tool in draw.sample(list(TOOLS), len(TOOLS)):
+                own_s[tool].append(take_step(jobs[tool]))
+            while time.perf_counter() < until:
+                pass
         stack.close()
         observed = flopsight.report(Path(folder, "flopsight-runs")).count_check.steps
+    rest_s = STEP_S - statistics.fmean(own_s["plain"])
+    samples = {tool: [seconds + rest_s for seconds in own_s[tool]] for tool in TOOLS}
     print(f"{kind}, {shapes} shapes, {steps:,} steps of 50 ms (target: 1.005x, and the peer's)")
     for tool in ("flopsight", "trainmeter"):
         whole, low, high = timing.ratio_of_sums(samples[tool], samples["plain"])
         usual = timing.ratio(samples[tool], samples["plain"])[0]
         print(
             f"  {tool}: {whole:.4f}x in all (95%: {low:.4f} to {high:.4f}), "
-            f"{usual:.4f}x in the median turn",
+            f"{usual:.4f}x in the median step",
             flush=True,
         )
     print(f"  flopsight observed {observed} steps", flush=True)
@@ -133,7 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("errors", "start-up", "overhead"))
     parser.add_argument("--repeats", type=int, default=7, help="of the start-up")
-    parser.add_argument("--steps", type=int, default=2000, help="of each long run, up to 3,990")
+    parser.add_argument("--steps", type=int, default=3999, help="of each long run, up to 3,999")
     parser.add_argument("--job", choices=LONG_JOBS, help="the only long run to time")
     args = parser.parse_args()
     timing.machine()
