@@ -332,6 +332,21 @@ def test_each_state_of_the_adapters_has_its_own_price(model, tmp_path):
     assert flopsight.report(tmp_path).total_model_flops == expected
 
 
+def test_an_adapter_that_is_loaded_again_is_priced_at_its_new_rank(model):
+    """There are more loads than the meter keeps states, but only three ranks."""
+    model, peft = with_lora(model), pytest.importorskip("peft")
+    ranks = [4, 8, 12] * 24
+    with flopsight.Meter(model, device="h100", dtype="bf16") as meter:
+        for rank in ranks:
+            model.add_adapter("user", peft.LoraConfig(r=rank, target_modules=["q_proj"]))
+            model.set_adapter("user")
+            model.generate(prompt_of(5), **FIXED)
+            model.set_adapter("default")
+            model.delete_adapter("user")
+    expected = sum(one_row(5, LAYERS + rank // 4 * ADAPTERS) for rank in ranks)
+    assert meter.report().total_model_flops == expected
+
+
 def test_a_matmul_after_the_head_is_not_the_head(model):
     hidden, value = [], torch.ones(32, 3)
     model.model.norm.register_forward_hook(lambda _, __, output: hidden.append(output))

@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from flopsight import Meter
 from flopsight.meter.auto.job import Job
 from flopsight.meter.auto.plan import Plan
+from flopsight.meter.frameworks import torchtitan
 from flopsight.meter.hooks import operator_hooks
 from flopsight.meter.live import observer
 
@@ -223,6 +224,8 @@ def test_a_torchtitan_whose_padding_has_another_name_gets_no_figure(tmp_path):
     model, tokens = Decoder(), torch.ones(6, dtype=torch.long)
     job = Job(Plan(options={"peak_tflops": 1, "out": tmp_path}))
     model(tokens, scale=torch.ones(1)).backward()
+    by_name = torchtitan.batch_arguments(model, {"positions": torch.arange(6), "tokens": tokens})
+    assert by_name["input_ids"] is tokens
     with pytest.warns(RuntimeWarning, match="not understand .* `is_pad` in torchtitan"):
         model(tokens, is_pad=tokens == 0).backward()
     job.close()

@@ -25,7 +25,7 @@ class LearnedPrompt(NamedTuple):
 
 
 def learned_prompt(model: Any) -> LearnedPrompt | None:
-    """Of a transformers model that is generating. PEFT has then lent it a method of its own."""
+    """A generating model's learned prompt, found through the method that PEFT patches into it."""
     wrapper: Any = getattr(vars(model).get(_PREPARE), "__self__", None)
     if not has_base_class(wrapper, "PeftModel"):
         return None
@@ -55,21 +55,26 @@ class AdapterWatch:
     """Tells the states of one model's adapters apart. Its modules are walked only for new ones."""
 
     def __init__(self) -> None:
-        self._loaded: tuple[tuple[str, int], ...] = ()
+        # The configs are held, since a freed one's id may be given to the next.
+        self._loaded: dict[str, Any] = {}
+        self._settings: dict[str, str] = {}
         self._layers: list[ref[Any]] = []
 
     def state(self, model: Any) -> Hashable:
         """Equal for two calls that run the same adapters."""
         configs = vars(model).get("peft_config") or {}
-        loaded = tuple((name, id(config)) for name, config in configs.items())
-        if loaded != self._loaded:
-            self._loaded = loaded
+        is_unchanged = configs.keys() == self._loaded.keys() and all(
+            config is self._loaded[name] for name, config in configs.items()
+        )
+        if not is_unchanged:
+            self._loaded = dict(configs)
+            self._settings = {name: repr(config) for name, config in configs.items()}
             parts = model.modules()
             self._layers = [ref(part) for part in parts if has_base_class(part, "BaseTunerLayer")]
         layers = [layer for each in self._layers if (layer := each()) is not None]
         running = frozenset(name for layer in layers for name in _running_adapters(layer))
         # A name may be loaded again with another rank.
-        return frozenset((name, id(configs.get(name))) for name in running)
+        return frozenset((name, self._settings.get(name)) for name in running)
 
 
 def _running_adapters(layer: Any) -> list[str]:

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+_ZERO_STAGE_OF_FSDP_STRATEGY = {"NO_SHARD": 0, "SHARD_GRAD_OP": 2, "_HYBRID_SHARD_ZERO2": 2}
+
 
 def framework_of(module: Any) -> str:
     """By the packages of the model's own classes, since a job may import unused ones."""
@@ -17,13 +19,19 @@ def framework_of(module: Any) -> str:
 
 
 def zero_stage_of(module: Any) -> int | None:
-    """3 if the weights are sharded, 0 under DDP, and otherwise not known."""
-    classes = {kind.__name__ for part in module.modules() for kind in type(part).__mro__}
-    if classes & {"FSDPModule", "FullyShardedDataParallel"}:
-        return 3
+    """The ZeRO stage of DeepSpeed, FSDP or DDP, under any other wrappers. None if none is used."""
     if any(hasattr(weight, "ds_id") for weight in module.parameters()):
         return 3
-    if "DeepSpeedEngine" in classes and hasattr(type(module), "zero_optimization_stage"):
-        return int(module.zero_optimization_stage())
     ddp = getattr(sys.modules.get("torch.nn.parallel"), "DistributedDataParallel", ())
-    return 0 if isinstance(module, ddp) else None
+    for part in module.modules():
+        classes = {kind.__name__ for kind in type(part).__mro__}
+        if "FSDPModule" in classes:
+            return 3
+        if "FullyShardedDataParallel" in classes:
+            strategy = getattr(vars(part).get("sharding_strategy"), "name", "")
+            return _ZERO_STAGE_OF_FSDP_STRATEGY.get(strategy, 3)
+        if "DeepSpeedEngine" in classes and hasattr(type(part), "zero_optimization_stage"):
+            return int(part.zero_optimization_stage())
+        if isinstance(part, ddp):
+            return 0
+    return None

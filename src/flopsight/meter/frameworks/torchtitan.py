@@ -11,7 +11,7 @@ from typing import Any
 from flopsight.meter.frameworks.hidden_states import HiddenStates
 from flopsight.meter.frameworks.versions import not_understood
 
-# Made from the positions. Their sizes change with each batch, and add nothing to what those say.
+# Made from the positions. Their sizes change with each batch, and `positions` has it all.
 _DERIVED_ARGUMENTS = ("attention_masks", "attention_metadata")
 _KNOWN_ARGUMENTS = {
     *_DERIVED_ARGUMENTS,
@@ -32,7 +32,7 @@ def _base_decoder(kind: type) -> Any:
 
 @cache
 def _unknown_arguments(kind: type) -> frozenset[str]:
-    """What every decoder of this version of torchtitan takes, and no known version's does."""
+    """The arguments of the installed `Decoder.forward` that flopsight does not know."""
     return frozenset(inspect.signature(_base_decoder(kind).forward).parameters) - _KNOWN_ARGUMENTS
 
 
@@ -54,11 +54,11 @@ def is_chunked_head(decoder: Any, module: object) -> bool:
 def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a decoder, under the names that others use.
 
-    The first is a row of ids, or on a later pipeline stage their hidden states. With sequence
+    `tokens` is a row of ids, or on a later pipeline stage their hidden states. With sequence
     parallelism those are a part of the row, while `positions` are always all of it.
     """
     batch = {name: value for name, value in arguments.items() if name not in _DERIVED_ARGUMENTS}
-    tokens = batch.pop(next(iter(batch)))
+    tokens = batch.pop("tokens" if "tokens" in batch else next(iter(batch)))
     if isinstance(tokens, tuple):
         # With multi-token prediction, shifted copies of the row follow it.
         tokens = tokens[0]
