@@ -302,7 +302,7 @@ def test_padding_that_begins_late_in_a_routine_of_new_shapes():
     assert job.report.total_tokens == tokens
 
 
-def test_operators_stay_hooked_while_a_law_is_learned(monkeypatch):
+def test_operators_stay_hooked_while_a_formula_is_learned(monkeypatch):
     """Hooking them costs as much as observing a small call."""
     monkeypatch.setattr(sampling, "_EARLY_ALLOWANCE_S", 0)
     monkeypatch.setattr(sampling, "_SHARE_FOR_AUDITS", 1e-9)

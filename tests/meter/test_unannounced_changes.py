@@ -1,5 +1,7 @@
 """Work that changes while the inputs' sizes and the autograd graph stay the same."""
 
+import random
+
 import pytest
 import torch
 from support.metering import descend, linear, metered, mlp, sgd
@@ -70,10 +72,50 @@ def test_a_pace_that_only_jitters_is_soon_left_alone(clock, monkeypatch):
     watch, audits = change_watch.ChangeWatch(), 0
     for stretch in range(1, 100):
         clock[0] += 10 * (0.05, 0.1, 0.15)[stretch % 3]
-        if watch.asks_for_audit(10 * stretch):
+        if watch.request_audit_if_due(10 * stretch):
             watch.note_audit(10 * stretch, cost_s=0.01)
             audits += 1
-    assert audits == 2  # The first pace is that of the first steps, which were observed.
+    assert audits == 3
+
+
+def test_a_request_that_no_audit_followed_costs_nothing(clock, monkeypatch):
+    """No step is observed while a profiler runs."""
+    monkeypatch.setattr(change_watch, "_ALLOWANCE_S", 0.15)
+    watch = change_watch.ChangeWatch()
+    watch.note_audit(3, cost_s=0.1)
+    for step in range(20, 200, 10):
+        clock[0] += 0.5
+        assert watch.request_audit_if_due(step)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_branch_that_returns_is_priced_as_before(seed):
+    """For a while, only the first 16 tokens of each row go through the layer."""
+
+    class DropsTokens(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.layer = torch.nn.Embedding(9, WIDTH), torch.nn.Linear(WIDTH, WIDTH)
+            self.kept = None
+
+        def forward(self, input_ids):
+            hidden = self.embed(input_ids)
+            if self.kept is None:
+                return self.layer(hidden)
+            return torch.cat([self.layer(hidden[:, : self.kept]), hidden[:, self.kept :]], 1)
+
+    rng, tokens = random.Random(seed), 0
+    with metered() as job:
+        model = DropsTokens()
+        optimizer = sgd(model)
+        for step in range(STEPS):
+            length = rng.randint(64, 256)
+            model.kept = 16 if 80 <= step < 160 else None
+            descend(optimizer, model(torch.ones(ROWS, length, dtype=torch.long)))
+            tokens += ROWS * (model.kept or length)
+    # The branch has the same matmul nodes, so its first call passes for one of the usual graph.
+    one_call = 6 * WIDTH**2 * ROWS * 256
+    assert job.report.total_model_flops == pytest.approx(6 * WIDTH**2 * tokens, abs=one_call)
 
 
 def test_cheap_steps_are_audited_as_the_run_grows(clock, monkeypatch):

@@ -184,23 +184,23 @@ def assert_undisturbed(job):
     assert (job.metered["graphs"] > 0) == job.is_compiled
 
 
-def assert_sound(job, true_findings=(), has_law=True, is_law_exact=True):
+def assert_sound(job, true_findings=(), has_formula=True, is_formula_exact=True):
     """The report has an MFU and every step, and nothing to say that is false of this job.
 
-    With no exact scaling law, the meter observes for as many seconds as it may. How many steps that
-    is, and so how narrow the range, depends on the machine.
+    With no exact cost formula, the meter observes for as many seconds as it may. How many steps
+    that is, and so how narrow the range, depends on the machine.
     """
     report = job.report()
     steps, observed_steps = report["total_steps"], report["count_check"]["steps"]
     print(f"{observed_steps} of {steps} steps observed")
     assert finding_codes(report) & FALSE_FINDINGS <= set(true_findings)
     assert steps == len(job.metered["losses"])
-    if has_law:
+    if has_formula:
         assert report["mfu"] is not None
     else:
         assert stated_margin(report) < 0.15
     assert sum(each["model_flops"] for each in report["components"]) == pytest.approx(
         report["total_model_flops"]
     )
-    if has_law and is_law_exact and job.case.endswith("_long"):
+    if has_formula and is_formula_exact and job.case.endswith("_long"):
         assert observed_steps < steps / 2

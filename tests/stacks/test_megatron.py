@@ -84,7 +84,8 @@ def test_the_count_is_the_same_under_every_layout(out, case):
     assert (report.total_steps, report.total_tokens) == (STEPS, STEPS * ROWS * row_tokens)
     assert report.total_model_flops == pytest.approx(expected_flops, rel=1e-6)
     assert report.mfu is not None
-    assert not conformance.finding_codes(report.to_dict()) & conformance.FALSE_FINDINGS
+    codes = conformance.finding_codes(report.to_dict())
+    assert not codes & {*conformance.FALSE_FINDINGS, "outside-wait"}
 
 
 def test_a_critic_that_begins_to_train_after_four_steps_is_counted(out):

@@ -119,14 +119,14 @@ def exact_flops(job):
     return flops
 
 
-def has_law(job):
+def has_formula(job):
     """The shapes show how many patches a batch has, and not how its images divide them."""
     return job.case not in ("vision_language_long", "late_images_long")
 
 
 def tolerance(job):
-    """Without a law, the steps that there was no time to observe are estimated, with a range."""
-    stated = 0 if has_law(job) else conformance.stated_margin(job.report())
+    """Without a formula, the steps that were not observed are estimated, with a range."""
+    stated = 0 if has_formula(job) else conformance.stated_margin(job.report())
     return max(conformance.TOLERANCE, stated)
 
 
@@ -162,9 +162,9 @@ def test_job_is_undisturbed(job):
 
 @each_job(*JOBS)
 def test_report_is_sound(job):
-    # Strided convolutions round a clip's frames down, so their law misses a batch by up to 1.2%.
-    is_law_exact = job.case != "wav2vec2_long"
-    conformance.assert_sound(job, has_law=has_law(job), is_law_exact=is_law_exact)
+    # Strided convolutions round a clip's frames down, so a batch's estimate is up to 1.2% off.
+    is_formula_exact = job.case != "wav2vec2_long"
+    conformance.assert_sound(job, has_formula=has_formula(job), is_formula_exact=is_formula_exact)
 
 
 @each_job("window_long-plain", "one_full_batch_long-plain")

@@ -11,7 +11,7 @@ The words of this package:
 - An *observed* call had each of its matmuls recorded. Of any other, only the sizes are known.
 - A *measure* is a quantity of a batch, such as its real tokens or its causal query-key pairs.
 - A *rate* is the FLOPs for each unit of one measure. A call's *price* is its rates.
-- A *scaling law* gives the rates of one kind of call from the sizes of its inputs.
+- A *cost formula* gives the rates of one kind of call from the sizes of its inputs.
 - A *gap* names work that ran and could not be priced.
 - A *routine* is a stretch of steps that are so alike that they are only logged, and counted later.
 """

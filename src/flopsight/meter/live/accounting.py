@@ -1,7 +1,7 @@
 """Adding the price of each call to the interval of the record that its step belongs to.
 
 This lags behind the job. On a device, lengths and masks reach the host some time later. And a call
-that no law can price waits a few steps, in which one like it is likely to be observed.
+that no formula can price waits a few steps, in which one like it is likely to be observed.
 """
 
 from collections import deque
@@ -29,7 +29,7 @@ from flopsight.pytorch.patching import reads_unrecorded
 
 # Steps are priced many at a time, which is quicker once the caches are warm.
 _STEPS_AT_ONCE = 64
-_MOST_STEPS_WAITING_FOR_A_LAW = 20
+_MOST_STEPS_WAITING_FOR_A_FORMULA = 20
 _MOST_GAPS = 20
 _OUTSIDE_THE_LAYERS = ("head", "embedding")
 
@@ -62,7 +62,7 @@ class Accountant:
         self.recompute: str | None = None
         self.split_of: Callable[[LiveModel], TensorSplit] = lambda model: TensorSplit()
         self.context_slices = 1
-        self.laws_need_data = False
+        self.formulas_need_data = False
         self.overhead_s = 0.0
         self._pricer, self._emit = pricer, emit
         self._unlearned: deque[PendingStep] = deque()
@@ -97,13 +97,13 @@ class Accountant:
     def settle(self, wait: bool) -> None:
         """Price what can be priced. With `wait`, everything."""
         self.learn(wait)
-        self.laws_need_data = False
+        self.formulas_need_data = False
         while self._unpriced:
             step = self._unpriced[0]
             unobserved = [call for call in step.calls if call not in (step.prices or ())]
             if not all(map(self._pricer.can_predict, unobserved)):
-                self.laws_need_data = True
-                may_wait = len(self._unpriced) <= _MOST_STEPS_WAITING_FOR_A_LAW and not wait
+                self.formulas_need_data = True
+                may_wait = len(self._unpriced) <= _MOST_STEPS_WAITING_FOR_A_FORMULA and not wait
                 if may_wait and not all(map(self._pricer.has_estimate, unobserved)):
                     return
             self._price_step(self._unpriced.popleft())

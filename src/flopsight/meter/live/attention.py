@@ -10,7 +10,7 @@ from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
 from flopsight.meter.live import masks
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.scaling import RateKey, Rates
+from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.tokens import CALLS, SLICE, CallTokens, MeasureCounts
 
 _GROUP = "attention_core"

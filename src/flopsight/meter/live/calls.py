@@ -14,7 +14,7 @@ from flopsight.meter.live.tokens import CallTokens
 
 
 class CallKind(NamedTuple):
-    """What calls must have in common for one scaling law to price them.
+    """What calls must have in common for one cost formula to price them.
 
     `model` is None for the code that a step runs before its first call of a model.
     """

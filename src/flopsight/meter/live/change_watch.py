@@ -16,8 +16,9 @@ _SHARE_OF_THE_RUN = 0.0003
 class ChangeWatch:
     """Asks for an audit when steps take a new length of time, and in a short run when it is cheap.
 
-    A pace is the seconds that a step takes. One that has been audited is not new when it returns,
-    so a job whose pace only jitters is soon left alone.
+    An audit counts a step's operators again, to check the prediction. A pace is the mean step time
+    of a few steps. One that has been audited is not new when it returns, so a job whose pace only
+    jitters is soon left alone.
     """
 
     def __init__(self) -> None:
@@ -25,7 +26,7 @@ class ChangeWatch:
         self._stretch_began_step = self._audited_step = 0
         self._latest_pace_s: float | None = None
         self._audited_paces_s: list[float] = []
-        self._has_new_pace = False
+        self._has_new_pace = self._has_asked = False
         self._audit_cost_s = self._spent_s = 0.0
 
     def note_audit(self, step: int, cost_s: float) -> None:
@@ -34,31 +35,29 @@ class ChangeWatch:
         self._stretch_began_step = self._audited_step = step
         if self._latest_pace_s is not None and self._is_new(self._latest_pace_s):
             self._audited_paces_s.append(self._latest_pace_s)
-        self._has_new_pace = False
+        if self._has_asked:
+            self._spent_s += cost_s
+        self._has_new_pace = self._has_asked = False
         self._audit_cost_s = cost_s
 
     def note_changed_work(self) -> None:
         """An audit has failed. A return to an earlier pace may be a return to the earlier work."""
         self._audited_paces_s = [] if self._latest_pace_s is None else [self._latest_pace_s]
 
-    def asks_for_audit(self, step: int) -> bool:
+    def request_audit_if_due(self, step: int) -> bool:
         steps = step - self._stretch_began_step
         if steps < _STEPS_OF_A_PACE:
             return False
         now_s = perf_counter()
         pace_s = self._latest_pace_s = (now_s - self._stretch_began_s) / steps
         self._stretch_began_s, self._stretch_began_step = now_s, step
-        if not self._audited_paces_s:
-            self._audited_paces_s.append(pace_s)
         self._has_new_pace |= self._is_new(pace_s)
 
         has_grown = step >= _GROWTH_BETWEEN_CHEAP_AUDITS * self._audited_step
         is_wanted = self._has_new_pace or (has_grown and self._audit_cost_s < _CHEAP_AUDIT_S)
         allowed_s = _ALLOWANCE_S + _SHARE_OF_THE_RUN * (now_s - self._started_s)
-        if not is_wanted or self._spent_s >= allowed_s:
-            return False
-        self._spent_s += self._audit_cost_s
-        return True
+        self._has_asked |= is_wanted and self._spent_s < allowed_s
+        return self._has_asked
 
     def _is_new(self, pace_s: float) -> bool:
         return all(

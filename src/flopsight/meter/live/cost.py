@@ -21,7 +21,7 @@ from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel, is_within, without_layer_numbers
-from flopsight.meter.live.scaling import RateKey, Rates
+from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.tokens import (
     CALLS,
     LABELS,

@@ -101,8 +101,8 @@ class LiveCount:
         recorder.settle_work = self._accountant.settle
 
     @property
-    def laws_need_data(self) -> bool:
-        return self._accountant.laws_need_data
+    def formulas_need_data(self) -> bool:
+        return self._accountant.formulas_need_data
 
     def once_two_models_train(self, action: Callable[[], None]) -> None:
         """Call `action` when a second model trains, such as a critic, or now if one has."""
@@ -241,7 +241,7 @@ class LiveCount:
             tracker.observer.overhead_s += accountant.overhead_s
             accountant.overhead_s = 0.0
         tracker.idle_since = idle_since
-        tracker.begin_step(self._recorder.on_device, accountant.laws_need_data)
+        tracker.begin_step(self._recorder.on_device, accountant.formulas_need_data)
 
     def _first_ledger(self, step: EndedStep) -> Ledger:
         """The trained models' sizes and rules of thumb. Their FLOPs are in the record's work."""
@@ -295,7 +295,8 @@ class LiveCount:
                 first = last = None
 
     def _notice_sleep(self, asleep_s: float, step_s: float) -> None:
-        if asleep_s > max(_LEAST_ASLEEP_S, _ASLEEP_SHARE * step_s):
+        # Another rank may only be waiting for rank 0's batch, or for an earlier pipeline stage.
+        if self._recorder.log.rank == 0 and asleep_s > max(_LEAST_ASLEEP_S, _ASLEEP_SHARE * step_s):
             self._sleeping_steps += 1
             if self._sleeping_steps == 2:
                 self._faults.note(notes.WAITS_OUTSIDE)

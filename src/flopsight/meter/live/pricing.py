@@ -1,4 +1,4 @@
-"""The cost of every call: as it was observed, as its config gives it, or by its scaling law."""
+"""The cost of every call: as it was observed, as its config gives it, or by its cost formula."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -15,10 +15,11 @@ from flopsight.meter.live.attention import with_known_local_masks
 from flopsight.meter.live.calls import CallKind, ModelCall, Observation
 from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
+from flopsight.meter.live.cost_formula import FormulasByGraph
 from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, unpriced_kernel_gaps
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.scaling import RateKey, Rates, ScalingLaw
+from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.size_range import Sizes
 from flopsight.meter.live.tokens import (
     LABELS,
@@ -65,7 +66,7 @@ class _Prices:
     `config_rates` price them while every observed call has agreed with the config.
     """
 
-    law: ScalingLaw = field(default_factory=ScalingLaw)
+    formulas: FormulasByGraph = field(default_factory=FormulasByGraph)
     config_rates: Rates | None = None
     config_is_refuted: bool = False
     node_counts: set[int] = field(default_factory=set)
@@ -73,12 +74,18 @@ class _Prices:
     latest_rates: Rates = field(default_factory=dict)
     dtypes: DtypeMix = field(default_factory=DtypeMix)
     calls_since_check: int = 0
+    flops_since_check: float = 0.0
     known_tower_paths: int = 0
+
+    def add_unchecked(self, call: ModelCall, predicted_flops: float) -> None:
+        self.calls_since_check += call.repeats
+        self.flops_since_check += predicted_flops
 
     def is_sure_of(self, sizes: Sizes, nodes: int, nodes_are_known: bool = True) -> bool:
         if self.config_rates is not None and nodes in self.node_counts:
             return True
-        return self.law.is_sure_of((*sizes, nodes), nodes_are_known)
+        sizes = (*sizes, nodes)
+        return self.formulas.formula_for(sizes, nodes_are_known).is_sure_of(sizes, nodes_are_known)
 
 
 @dataclass(kw_only=True)
@@ -128,7 +135,7 @@ class Pricer:
             if prices.config_rates is not None:
                 return True
             _, nodes = history.outcomes.get(sizes, history.latest_outcome)
-            return prices.law.is_sure_of((*sizes, nodes), nodes_are_known=False)
+            return prices.is_sure_of(sizes, nodes, nodes_are_known=False)
 
         return is_priced
 
@@ -139,10 +146,13 @@ class Pricer:
         return history.prices[call.backward_passes].is_sure_of(call.sizes, _nodes(call))
 
     def has_estimate(self, call: ModelCall) -> bool:
-        """Whether a law covers the call at least roughly, so that waiting would gain little."""
+        """Whether a formula covers the call at least roughly, so that waiting would gain little."""
         history = self._histories.get(call.kind)
+        if history is None:
+            return False
         sizes = (*call.sizes, _nodes(call))
-        return history is not None and history.prices[call.backward_passes].law.is_noisy_at(sizes)
+        formulas = history.prices[call.backward_passes].formulas
+        return formulas.formula_for(sizes).has_enough_samples_at(sizes)
 
     def latest_price(self, call: ModelCall) -> Price:
         prices = self._histories.get(call.kind, _KindHistory()).prices[call.backward_passes]
@@ -169,7 +179,7 @@ class Pricer:
         tower_paths = len(call.kind.model.paths_without_tokens) if call.kind.model else 0
         if tower_paths != prices.known_tower_paths:
             # Earlier calls may have had the tower's work on their tokens, if sizes met by chance.
-            prices.law, prices.known_tower_paths = ScalingLaw(), tower_paths
+            prices.formulas, prices.known_tower_paths = FormulasByGraph(), tower_paths
         rates = with_known_local_masks(cost.rates, prices.latest_rates, counts)
         gaps = list(call.observation.gaps)
         gaps += unpriced_kernel_gaps(call.observation)
@@ -198,16 +208,22 @@ class Pricer:
         prices.gaps = () if prices.config_rates is not None else tuple(dict.fromkeys(gaps))
         prices.latest_rates, prices.dtypes = rates, cost.dtypes
         prices.node_counts.add(call.nodes)
-        prices.law.learn((*call.sizes, call.nodes), rates, partial(model_flops, counts))
+        prices.formulas.learn((*call.sizes, call.nodes), rates, partial(model_flops, counts))
 
         price = self._price(prices, rates, 0.0)
         flops = model_flops(counts, price.rates)
-        unchecked_calls, prices.calls_since_check = prices.calls_since_check - 1, 0
+        unchecked_calls: float = prices.calls_since_check - 1
+        prices.calls_since_check = 0
+        unchecked_flops, prices.flops_since_check = prices.flops_since_check, 0.0
         if expected is None:
             return price, None
-        error = abs(model_flops(counts, expected.rates) - flops)
+        expected_flops = model_flops(counts, expected.rates)
+        error = abs(expected_flops - flops)
         if error > expected.margin_flops:
-            # The change may have come at any time since the last check.
+            # The change may have come at any time since the last check. If those calls were larger
+            # than this one, their error may have been larger too.
+            if expected_flops:
+                unchecked_calls = max(unchecked_calls, unchecked_flops / expected_flops - 1)
             price = price._replace(margin_flops=error * unchecked_calls)
             if error > _ROUNDING * flops:
                 self.on_failed_audit()
@@ -218,16 +234,16 @@ class Pricer:
         prices = history and history.prices[call.backward_passes]
         nodes = _nodes(call)
         if prices and prices.config_rates is not None and nodes in prices.node_counts:
-            prices.calls_since_check += call.repeats
+            prices.add_unchecked(call, model_flops(counts, prices.config_rates))
             return self._price(prices, prices.latest_rates, 0.0)
-        prediction = prices and prices.law.predict((*call.sizes, nodes))
+        sizes = (*call.sizes, nodes)
+        prediction = prices and prices.formulas.formula_for(sizes).predict(sizes)
         if not prices or not prediction:
             return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
-        prices.calls_since_check += call.repeats
-        margin = prediction.relative_margin
-        if margin:
-            margin *= model_flops(counts, prediction.rates)
-        return Price(prediction.rates, margin, prices.gaps, dtypes=prices.dtypes)
+        flops = model_flops(counts, prediction.rates)
+        prices.add_unchecked(call, flops)
+        margin_flops = prediction.relative_margin * flops
+        return Price(prediction.rates, margin_flops, prices.gaps, dtypes=prices.dtypes)
 
     @staticmethod
     def _price(prices: _Prices, rates: Rates, margin_flops: float) -> Price:

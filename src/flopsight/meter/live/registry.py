@@ -75,6 +75,7 @@ class ModelRegistry:
         return alike[-1]
 
     def _owner(self, module: nn.Module) -> LiveModel | None:
+        """The model that contains this module, or None if the module is a whole model."""
         base = find_transformers_model(module)
         if base is not None and base is not module:
             return self.of_module(base)
@@ -132,8 +133,8 @@ def _calling_module() -> nn.Module | None:
         return None
     variables = frame.f_locals
     caller = variables.get("self")
-    # Before Python 3.13 this is a copy, which would keep the batch alive. It is also what the job
-    # gets from `locals()`, so it is left alone if the job holds it.
+    # Before Python 3.13 `f_locals` is a cached snapshot, which would keep the batch alive. It is
+    # also what the job gets from `locals()`, so it is left alone if the job holds it.
     if type(variables) is dict and sys.getrefcount(variables) <= _OWN_REFERENCES_TO_LOCALS:
         for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
             variables.pop(name, None)

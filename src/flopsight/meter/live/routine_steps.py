@@ -44,7 +44,7 @@ class RoutineSteps:
         self._micro_batches_in_steps = len(recorder.added)
         if ended >= self._due_s or routine.steps >= self._most_steps:
             self._count()
-            if ended >= tracker.sampling.next_audit_s or self._live.laws_need_data:
+            if ended >= tracker.sampling.next_audit_s or self._live.formulas_need_data:
                 tracker.leave_routine()
                 self._live.begin_step(ended)
         return True

@@ -15,7 +15,7 @@ from flopsight.pytorch import patching
 _FIRST_STEPS = 3
 _EARLY_STEPS = 32
 _EARLY_ALLOWANCE_S = 0.05
-# For calls that no law can price yet: a sum to start with, and a share of the run's time.
+# For calls that no formula can price yet: a sum to start with, and a share of the run's time.
 _ALLOWANCE_S = 0.7
 _SHARE_FOR_NEW_CALLS = 0.0015
 # The share of the run's time for the sample that audits the count.
@@ -30,7 +30,7 @@ class Sampling:
     """Spends the budget for observation.
 
     While `samples_step` is set, the step is observed whole. In any other step, only calls that no
-    law can price are.
+    formula can price are.
     """
 
     def __init__(self, observer: OperatorObserver, pricer: Pricer) -> None:
@@ -49,10 +49,10 @@ class Sampling:
 
     def add_steps(self, steps: int) -> None:
         self.steps += steps
-        if not self.samples_step and self._changes.asks_for_audit(self.steps):
+        if not self.samples_step and self._changes.request_audit_if_due(self.steps):
             self.next_audit_s = 0.0
 
-    def begin_step(self, on_device: bool, laws_need_data: bool) -> None:
+    def begin_step(self, on_device: bool, formulas_need_data: bool) -> None:
         """On a device, observed steps cannot be timed, so fewer are observed early."""
         self.add_steps(1)
         if self._gradient_free:
@@ -71,7 +71,7 @@ class Sampling:
             return
         is_early = self.steps < _EARLY_STEPS and spent_s < _EARLY_ALLOWANCE_S and not on_device
         is_due = (
-            is_early or now_s >= self.next_audit_s or (laws_need_data and self._balance_s() > 0)
+            is_early or now_s >= self.next_audit_s or (formulas_need_data and self._balance_s() > 0)
         )
         # A profile should show the job, and not the meter.
         self.samples_step = is_due and not patching.is_profiler_on()

@@ -1,4 +1,4 @@
-"""The input sizes at which a scaling law has been observed, and so may be trusted."""
+"""The input sizes at which a cost formula has been observed, and so may be trusted."""
 
 from operator import le
 

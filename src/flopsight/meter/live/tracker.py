@@ -161,10 +161,10 @@ class CallTracker:
         step.overhead_s = observer.overhead_s - self._charged_s
         self._charged_s = observer.overhead_s
 
-    def begin_step(self, on_device: bool, laws_need_data: bool) -> None:
-        # Calls that no law can price come in runs, and switching costs as much as observing one.
+    def begin_step(self, on_device: bool, formulas_need_data: bool) -> None:
+        # Calls that no formula prices come in runs, and switching costs as much as observing one.
         is_learning = self._last_step_was_observed and not self.sampling.samples_step
-        self.sampling.begin_step(on_device, laws_need_data or self._wants_observation)
+        self.sampling.begin_step(on_device, formulas_need_data or self._wants_observation)
         self._wants_observation = False
         if self.sampling.samples_step and len(self.calls) == 1:
             self.observe_from_now()
