@@ -83,7 +83,9 @@ def case_summary(case: CaseResult) -> str:
 
 def overall_summary(results: Results) -> str:
     counts = Counter(case.status for case in results.cases)
-    where = results.card.name if results.card else "the CPU, which proves nothing of a GPU"
+    where = "the CPU, with an H100's peak and fake CUDA graphs, which proves nothing of a GPU"
+    if results.card:
+        where = results.card.name
     return (
         f"{counts['passed']} passed, {counts['failed']} failed and {counts['skipped']} skipped, "
         f"in {results.duration_s:.0f} s on {where}."

@@ -64,8 +64,8 @@ class Ledger:
 
     `terms` itemise `exact`, `unmasked` and recompute; `formulas` hold the other conventions.
     `origin` is config, shapes, traced, params or given. `gaps` name what is not in the count.
-    The `footprint`, which gives bytes, is there where inference asks for it. The `shape` is that of
-    a transformer in training whose layers are known.
+    The `footprint`, which gives bytes, is set only for inference. The `shape` is that of a
+    transformer in training whose layers are known.
     """
 
     name: str | None = None
@@ -94,11 +94,9 @@ class Ledger:
 
     def flops(self, convention: str, counts: Counts) -> int | float | None:
         """Model FLOPs, or None where the convention needs more than is known."""
-        return (
-            apply_rates(self.rates(convention), counts)
-            if convention in self.conventions()
-            else None
-        )
+        if convention not in self.conventions():
+            return None
+        return apply_rates(self.rates(convention), counts)
 
     def recompute_flops(self, convention: str, counts: Counts) -> int | float | None:
         """The work done a second time, counted as `convention` counts the first."""

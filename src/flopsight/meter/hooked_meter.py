@@ -8,7 +8,7 @@ from flopsight.meter.meter import Meter
 
 
 class HookedMeter(Meter):
-    """A meter that hooks tell of each step, and not the user's loop.
+    """A meter whose steps are reported by hooks, and not by the user's loop.
 
     The job began `since_s` ago. `on_open` is called with the record's path once there is one.
     """

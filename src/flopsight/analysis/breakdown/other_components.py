@@ -12,44 +12,49 @@ from flopsight.sources.profiler.profile import Profile
 
 
 def take_out_other_components(
-    waterfall: Waterfall, run: Run, profile: Profile | None, sources: list[str], arithmetic_s: float
+    waterfall: Waterfall,
+    run: Run,
+    profile: Profile | None,
+    step_parts: list[str],
+    arithmetic_s: float,
 ) -> None:
-    """The time of generation and of frozen models, less what their arithmetic needs at the peak.
+    """Move the time that generation and frozen models lose into their own parts.
 
-    It comes from the kernels that a profile marks as theirs, and then from the idle time between
-    kernels. If that is not enough, as in a profile with no marks, every part gives its share.
+    That is their time, less what their arithmetic needs at the peak. It comes from the kernels that
+    a profile marks as theirs, and then from the idle time between kernels. If that is not enough,
+    as in a profile with no marks, each of the `step_parts` gives its share.
     """
     assert run.recorded
     peak_flops_per_s = run.hardware.peak_flops_per_s or 0
     job_flops_per_s = peak_flops_per_s * (run.hardware.num_devices or 1)
-    spare_at_first = _beyond_arithmetic(waterfall, sources, arithmetic_s)
+    overhead_at_first = _beyond_arithmetic(waterfall, step_parts, arithmetic_s)
 
     def take(lost_s: float, target: str, offered: Mapping[str, float]) -> float:
-        """Move up to `lost_s` in proportion to the `offered` times. Returns what is lacking."""
+        """Move up to `lost_s` in proportion to the `offered` times. Returns what remains."""
         offered_s = sum(offered.values())
         if lost_s <= 0 or offered_s <= 0:
             return lost_s
         for part, part_s in offered.items():
             waterfall.move(part_s * min(1.0, lost_s / offered_s), target, [part])
-        return lost_s - offered_s
+        return max(0.0, lost_s - offered_s)
 
     for role, name in waterfall_parts.OF_ROLE.items():
         components = [each for each in run.recorded.components if each.role == role]
         lost_s = sum(each.seconds for each in components)
         if job_flops_per_s and arithmetic_s:
             lost_s -= sum(each.model_flops for each in components) / job_flops_per_s
-        lost_s = min(lost_s, sum(waterfall.seconds[part] for part in sources) - arithmetic_s)
+        lost_s = min(lost_s, sum(waterfall.seconds[part] for part in step_parts) - arithmetic_s)
         if profile and (shares := _shares_of_role(profile, role, peak_flops_per_s)):
-            spare = _beyond_arithmetic(waterfall, sources, arithmetic_s)
+            overhead = _beyond_arithmetic(waterfall, step_parts, arithmetic_s)
             own = {
-                part: min(part_s, spare_at_first[part] * shares.get(part, 0))
-                for part, part_s in spare.items()
+                part: min(part_s, overhead_at_first[part] * shares.get(part, 0))
+                for part, part_s in overhead.items()
             }
             lost_s = take(lost_s, name, own)
             between = (waterfall_parts.LAUNCH, waterfall_parts.SYNC, UNEXPLAINED)
-            spare = _beyond_arithmetic(waterfall, sources, arithmetic_s)
-            lost_s = take(lost_s, name, {part: spare.get(part, 0) for part in between})
-        take(lost_s, name, _beyond_arithmetic(waterfall, sources, arithmetic_s))
+            overhead = _beyond_arithmetic(waterfall, step_parts, arithmetic_s)
+            lost_s = take(lost_s, name, {part: overhead.get(part, 0) for part in between})
+        take(lost_s, name, _beyond_arithmetic(waterfall, step_parts, arithmetic_s))
 
 
 def _shares_of_role(profile: Profile, role: Role, peak_flops_per_s: float) -> dict[str, float]:

@@ -60,7 +60,8 @@ def _make_room_for_arithmetic(
 ) -> None:
     """Give the matmuls back the time that the model's work needs, if the profile shows it fits.
 
-    Profiled steps that were disturbed, or had more padding than most, are shrunk too far.
+    If the profiled steps were disturbed, or had more padding than most, then scaling them to the
+    run's step time has left the matmuls too little.
     """
     profiled_s = sum(profile.seconds.get(name, 0) for name in ARITHMETIC_PARTS)
     if not profile.steps or profiled_s * equivalent_steps / profile.steps < arithmetic_s:
@@ -121,10 +122,11 @@ def _inside_the_steps(
     else:
         repeats = steps_s / (sum(profiled.values()) or 1)
     seconds = defaultdict(float, {name: time_s * repeats for name, time_s in profiled.items()})
-    excess_s = sum(seconds.values()) - steps_s
-    if excess_s <= 0:
-        seconds[UNEXPLAINED] -= excess_s
+    repeated_s = sum(seconds.values())
+    if repeated_s <= steps_s:
+        seconds[UNEXPLAINED] += steps_s - repeated_s
         return seconds
+    excess_s = repeated_s - steps_s
     seconds[waterfall_parts.LAUNCH] = max(0.0, seconds[waterfall_parts.LAUNCH] - excess_s)
     scale = steps_s / (sum(seconds.values()) or 1)
     return {name: time_s * scale for name, time_s in seconds.items()}

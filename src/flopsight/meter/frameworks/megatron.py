@@ -15,7 +15,7 @@ from flopsight.pytorch.patching import AfterHook, Patches
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 
 
-class Place(NamedTuple):
+class RankPlace(NamedTuple):
     """The `degrees` of each kind of parallelism, and this rank's pipeline `stage`."""
 
     degrees: dict[str, int]
@@ -60,7 +60,7 @@ def refuse_unmeasured_schedules(patches: Patches) -> None:
     )
 
 
-def place(modules: Iterable[Any]) -> Place | None:
+def place(modules: Iterable[Any]) -> RankPlace | None:
     """None unless the job has set up Megatron's process groups, or given `modules` their own."""
     state = sys.modules.get("megatron.core.parallel_state")
     if state is None:
@@ -74,27 +74,27 @@ def place(modules: Iterable[Any]) -> Place | None:
         raise not_understood("megatron.core", f"the layout ({error})") from error
 
 
-def _place_in_global_groups(state: Any) -> Place:
+def _place_in_global_groups(state: Any) -> RankPlace:
     degrees = {
         "tp": state.get_tensor_model_parallel_world_size(),
         "pp": state.get_pipeline_model_parallel_world_size(),
         "cp": state.get_context_parallel_world_size(),
         "ep": state.get_expert_model_parallel_world_size(),
     }
-    return Place(degrees, state.get_pipeline_model_parallel_rank())
+    return RankPlace(degrees, state.get_pipeline_model_parallel_rank())
 
 
-def _place_in_groups(collection: Any) -> Place:
+def _place_in_groups(collection: Any) -> RankPlace:
     """A `ProcessGroupCollection` lacks the groups that a job does not use."""
     groups = {kind: getattr(collection, kind, None) for kind in ("tp", "pp", "cp", "ep")}
     degrees = {kind: group.size() for kind, group in groups.items() if group is not None}
-    return Place(degrees, collection.pp.rank())
+    return RankPlace(degrees, collection.pp.rank())
 
 
 def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a causal model that decide its work, under the names that others use.
 
-    Only `padding_mask` shows padding, and only `packed_seq_params` parts documents.
+    Only `padding_mask` shows padding, and only `packed_seq_params` marks where documents end.
     """
     config = module.config
     hidden = arguments.get("decoder_input") if module.pre_process else module.decoder.input_tensor

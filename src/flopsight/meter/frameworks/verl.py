@@ -12,9 +12,9 @@ from flopsight.pytorch.patching import Patches
 
 
 def on_colocated_engine(patches: Patches, found: Callable[[], None]) -> None:
-    """A worker that takes turns with such a server makes an adapter for it.
+    """verl builds a `BaseRollout` when a rollout server shares the worker's devices.
 
-    If a verl has moved the adapters' package or class, rollouts would go unnoticed. The meter then
+    If a verl has moved that class or its package, rollouts would go unnoticed. The meter then
     stops at the job's next call of a model.
     """
 
@@ -25,17 +25,17 @@ def on_colocated_engine(patches: Patches, found: Callable[[], None]) -> None:
         if patches.open:
             module_calls.hook_calls(patches, refuse)
 
-    def look_for_adapters(verl: Any) -> None:
+    def look_for_rollouts(verl: Any) -> None:
         # `importlib.util.find_spec` would import `verl.workers`, which the job has not asked for.
         folders = [str(Path(folder, "workers")) for folder in getattr(verl, "__path__", ())]
         if folders and PathFinder.find_spec("rollout", folders) is None:
             refuse_next_call()
 
-    def hook_adapters(rollout: Any) -> None:
+    def hook_rollouts(rollout: Any) -> None:
         if hasattr(rollout, "BaseRollout"):
             patches.listen(rollout.BaseRollout, "__init__", lambda *_: found())
         else:
             refuse_next_call()
 
-    when_imported("verl", look_for_adapters)
-    when_imported("verl.workers.rollout", hook_adapters)
+    when_imported("verl", look_for_rollouts)
+    when_imported("verl.workers.rollout", hook_rollouts)

@@ -99,16 +99,16 @@ def _call_submodule(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @never_compiled
 def outermost(run: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a call of `subject`, a module or a compiled function, and report it if no other holds it.
+    """Run a call of `subject`, a module or a compiled function. Report it unless it is nested.
 
     A call that no listener takes, such as that of a loss module, is transparent: the models that
     it calls are outermost.
     """
-    takers = []
+    after_hooks = []
     for patches, before in () if _thread.in_call else _listeners:
         if after := patches.run(before, subject, args, kwargs):
-            takers.append((patches, after))
-    if not takers:
+            after_hooks.append((patches, after))
+    if not after_hooks:
         return run(*args, **kwargs)
     _thread.in_call = True
     _thread.passes_through = not _thread.watchers
@@ -118,7 +118,7 @@ def outermost(run: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: An
     finally:
         _thread.in_call = _thread.passes_through = False
         _thread.watchers = ()
-        for patches, after in takers:
+        for patches, after in after_hooks:
             if after is not no_result_needed:
                 patches.run(after, result)
     return result

@@ -39,7 +39,8 @@ def _operands(call: RecordedCall) -> tuple[Tensor, list[Tensor]]:
     if call.name == "_Linear" and first.rank == 2:
         return others[-1], [first]
     if call.name == "_LayerNormMLP":
-        return first, [others[0], others[1:][-1]]
+        fc1_weight, fc2_weight = others[0], others[1:][-1]
+        return first, [fc1_weight, fc2_weight]
     return first, [others[0]]
 
 
@@ -67,7 +68,7 @@ def _linear(call: RecordedCall) -> OperatorCost:
 def _multiplied_rows(call: RecordedCall, inputs: Tensor, columns: int) -> Bounds:
     """With sequence parallelism, a layer that splits its columns first gathers every rank's rows.
 
-    The gradient shows that. So do the settings, but for the string that says how `_Linear` splits.
+    The gradient shows that. The settings do too, but `_Linear`'s `parallel_mode` is not recorded.
     """
     rows = inputs.rows
     if call.name == "_GroupedLinear":
@@ -110,7 +111,7 @@ def _gradients(call: RecordedCall, kernels: MatmulKernels | None) -> Bounds:
     matmuls = {"_LayerNormMLP": 2, "_GroupedLinear": kernels.forward}.get(call.name, 1)
     if kernels.backward == matmuls:
         return Bounds(1, 1)
-    # To overlap a collective, a matmul runs in chunks. As many kernels as forward may be just one.
+    # To overlap a collective, a matmul runs in chunks. So equal counts may be one chunked gradient.
     is_both = kernels.backward >= 2 * matmuls and kernels.backward != kernels.forward
     return Bounds(2 if is_both else 1, 2)
 
