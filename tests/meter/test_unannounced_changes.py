@@ -88,34 +88,50 @@ def test_a_request_that_no_audit_followed_costs_nothing(clock, monkeypatch):
         assert watch.request_audit_if_due(step)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_branch_that_returns_is_priced_as_before(seed):
-    """For a while, only the first 16 tokens of each row go through the layer."""
+class DropsTokens(torch.nn.Module):
+    """Only the first `kept` tokens of each row go through the layer."""
 
-    class DropsTokens(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.layer = torch.nn.Embedding(9, WIDTH), torch.nn.Linear(WIDTH, WIDTH)
-            self.kept = None
+    def __init__(self):
+        super().__init__()
+        self.embed, self.layer = torch.nn.Embedding(9, WIDTH), torch.nn.Linear(WIDTH, WIDTH)
+        self.kept = None
 
-        def forward(self, input_ids):
-            hidden = self.embed(input_ids)
-            if self.kept is None:
-                return self.layer(hidden)
-            return torch.cat([self.layer(hidden[:, : self.kept]), hidden[:, self.kept :]], 1)
+    def forward(self, input_ids):
+        hidden = self.embed(input_ids)
+        if self.kept is None:
+            return self.layer(hidden)
+        return torch.cat([self.layer(hidden[:, : self.kept]), hidden[:, self.kept :]], 1)
 
-    rng, tokens = random.Random(seed), 0
+
+def train_dropping_tokens(seed, drops_in_step):
+    """Returns the report, and each step's true FLOPs."""
+    rng, step_flops = random.Random(seed), []
     with metered() as job:
         model = DropsTokens()
         optimizer = sgd(model)
         for step in range(STEPS):
             length = rng.randint(64, 256)
-            model.kept = 16 if 80 <= step < 160 else None
+            model.kept = 16 if drops_in_step(step) else None
             descend(optimizer, model(torch.ones(ROWS, length, dtype=torch.long)))
-            tokens += ROWS * (model.kept or length)
-    # The branch has the same matmul nodes, so its first call passes for one of the usual graph.
-    one_call = 6 * WIDTH**2 * ROWS * 256
-    assert job.report.total_model_flops == pytest.approx(6 * WIDTH**2 * tokens, abs=one_call)
+            step_flops.append(6 * WIDTH**2 * ROWS * (model.kept or length))
+    return job.report, step_flops
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_branch_that_returns_is_priced_as_before(seed, monkeypatch):
+    monkeypatch.setattr(sampling, "_ALLOWANCE_S", 60)
+    report, step_flops = train_dropping_tokens(seed, lambda step: 80 <= step < 160)
+    assert report.total_model_flops == pytest.approx(sum(step_flops))
+
+
+@pytest.mark.parametrize("period", [2, 10, 30])
+def test_a_rare_branch_with_smaller_matmuls_is_not_priced_as_the_usual_one(period, monkeypatch):
+    monkeypatch.setattr(change_watch, "_ALLOWANCE_S", -60)
+    report, step_flops = train_dropping_tokens(0, lambda step: step > 40 and step % period == 0)
+    if report.mfu_range:
+        assert_range_holds(report, step_flops)
+    else:
+        assert report.total_model_flops == pytest.approx(sum(step_flops))
 
 
 def test_cheap_steps_are_audited_as_the_run_grows(clock, monkeypatch):

@@ -164,7 +164,7 @@ class BackwardTracker:
             numbers = range(call.first_node, call.first_node + call.compiler_nodes + count)
             if model and model.graphs.should_walk(count):
                 reached = [node for node in nodes if node._sequence_nr() in numbers]
-                model.graphs.add_walked(count, reached)
+                model.graphs.add_walked(count, reached, call.sizes)
         self._observer.overhead_s += perf_counter() - started
 
 
