@@ -2,7 +2,7 @@
 
 job.py count dense|padded|moe STEPS    trains a small language model
 job.py brief text|towers               trains five steps, and prints its peak memory
-job.py paced text|towers same|new      takes a step for each line of its input, and prints its time
+job.py paced text|deep|towers same|new takes a step for each line of its input, and prints its time
 
 A paced step's time includes the CPU time that the process's other threads have taken since the last
 one, so a meter hides nothing in them.
@@ -28,7 +28,8 @@ SIZES = {
 }
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 # The time of real work varies between processes by more than a meter adds, so there is little.
-PACED_SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
+PACED_SIZES = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 50}
+DEEP_LAYERS = 12
 MOST_STEPS = 4000
 
 
@@ -67,16 +68,17 @@ class Towers(nn.Module):
 
 def small_job(kind, shapes, steps):
     """A model and its batches. With `new` shapes, no two batches have the same."""
-    if kind == "text":
-        model = language_model("llama", **PACED_SIZES)
-        choices = itertools.product(range(1, 65), range(4, 68))
-    else:
+    if kind == "towers":
         model = Towers()
         choices = itertools.product(range(1, 5), range(4, 20), range(6, 14), range(6, 14))
+    else:
+        layers = DEEP_LAYERS if kind == "deep" else 1
+        model = language_model("llama", **PACED_SIZES, num_hidden_layers=layers)
+        choices = itertools.product(range(1, 65), range(4, 68))
     sizes = random.sample(list(choices), steps)
     if shapes == "same":
         sizes = [(2, 16, 10, 10)] * steps
-    if kind == "text":
+    if kind != "towers":
         return model, [text_batch([n] + [n // 2] * (rows - 1)) for rows, n, *_ in sizes]
     return model, [
         {"input_ids": torch.randint(50, (rows, n)), "pixel_values": torch.randn(rows, 3, *image)}

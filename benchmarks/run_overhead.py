@@ -20,7 +20,7 @@ import flopsight
 
 SCRIPT = str(Path(job.__file__).absolute())
 STEP_S = 0.05
-LONG_JOBS = ("text-same", "text-new", "towers-new")
+LONG_JOBS = ("text-same", "text-new", "towers-new", "deep-same")
 TOOLS = {
     "plain": [],
     "flopsight": "-m flopsight run --".split(),
@@ -99,7 +99,11 @@ def overhead(kind, shapes, steps):
                 own_s[tool].append(take_step(jobs[tool]))
             while time.perf_counter() < until:
                 pass
-        stack.close()
+        for process in jobs.values():
+            finish(process)
+        (summary,) = Path(folder).glob(".trainmeter/runs/*/summary.json")
+        if not json.loads(summary.read_text())["tokens_seen"]:
+            sys.exit("trainmeter measured nothing")
         observed = flopsight.report(Path(folder, "flopsight-runs")).count_check.steps
     rest_s = STEP_S - statistics.fmean(own_s["plain"])
     samples = {tool: [seconds + rest_s for seconds in own_s[tool]] for tool in TOOLS}
@@ -140,6 +144,8 @@ def main():
     parser.add_argument("--steps", type=int, default=3999, help="of each long run, up to 3,999")
     parser.add_argument("--job", choices=LONG_JOBS, help="the only long run to time")
     args = parser.parse_args()
+    if not 0 < args.steps < job.MOST_STEPS:
+        parser.error(f"--steps must be from 1 to {job.MOST_STEPS - 1:,}")
     timing.machine()
     if args.only in (None, "errors"):
         errors()
