@@ -6,7 +6,8 @@ import random
 import pytest
 from pytest import approx
 
-from flopsight.meter.live.cost_formula import CostFormula, FormulasByGraph
+from flopsight.meter.live.branch_formulas import BranchFormulas
+from flopsight.meter.live.cost_formula import CostFormula
 from flopsight.meter.live.rates import RateKey
 from flopsight.meter.live.size_range import SizeRange
 
@@ -102,7 +103,7 @@ def draw_branch(rng):
 @pytest.mark.parametrize("stretch", [1, 2, 5, 150])
 @pytest.mark.parametrize("seed", range(10))
 def test_one_branch_is_never_priced_as_another(seed, stretch):
-    rng, formulas = random.Random(seed), FormulasByGraph()
+    rng, formulas = random.Random(seed), BranchFormulas()
     branches = {nodes: draw_branch(rng) for nodes in rng.sample(range(10, 40), rng.randint(2, 5))}
     observed = 0
     for call in range(900):
@@ -120,7 +121,7 @@ def test_one_branch_is_never_priced_as_another(seed, stretch):
 
 
 def test_a_graph_that_grows_with_the_length_is_predicted_at_new_lengths():
-    formulas = FormulasByGraph()
+    formulas = BranchFormulas()
     for length in range(10, 100, 7):
         learn(formulas, ((4, length), 3 * length), 100 * length)
     sizes = ((4, 50), 150)
@@ -143,3 +144,41 @@ def test_an_input_with_another_axis_keeps_its_work_and_gets_a_margin():
     prediction = formula.predict(((2, 4, 4), NODES))
     assert 20 <= prediction.rates[KEY] <= 80
     assert prediction.relative_margin >= 1
+
+
+@pytest.mark.parametrize("tasks", [(0, 1, 2, 3, 4), ("tag", "parse", "translate")])
+def test_an_argument_may_choose_the_branch(tasks):
+    rng, formulas = random.Random(0), BranchFormulas()
+    flops_per_token = {task: rng.randint(1, 1000) for task in tasks}
+    for _ in range(20 * len(tasks)):
+        task, length = rng.choice(tasks), rng.randint(10, 99)
+        learn(formulas, ((4, length), task, NODES), flops_per_token[task] * length)
+    for task in tasks:
+        sizes = ((4, 55), task, NODES)
+        prediction = formulas.formula_for(sizes).predict(sizes)
+        assert prediction.rates[KEY] == approx(flops_per_token[task] * 55)
+        assert prediction.relative_margin == 0
+
+
+def formula_after(costs):
+    formula = CostFormula()
+    for flops in costs:
+        learn(formula, ((4, 4), NODES), flops)
+    return formula.predict(((4, 4), NODES))
+
+
+def test_a_heavy_call_in_every_tenth_step_is_not_forgotten_between_two():
+    prediction = formula_after([300 if step % 10 == 9 else 100 for step in range(39)])
+    assert prediction.rates[KEY] == 100
+    assert 100 * (1 + prediction.relative_margin) >= 0.9 * 100 + 0.1 * 300
+
+
+def test_work_that_has_changed_once_is_exact_again():
+    assert formula_after([100] * 20 + [300] * 20) == ({KEY: 300}, 0)
+
+
+def test_one_call_of_a_size_is_not_trusted_if_sizes_do_not_explain_the_cost():
+    rng, formula = random.Random(0), CostFormula()
+    for length in range(20, 50):
+        learn(formula, ((4, length), NODES), length * rng.choice([3, 4]))
+    assert not formula.is_sure_of(((4, 30), NODES))

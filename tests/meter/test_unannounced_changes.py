@@ -150,3 +150,40 @@ def test_the_range_holds_work_that_drifts_after_the_budget_is_spent(monkeypatch,
     report, step_flops = train(lambda step: 500 + slope * (step - STEPS // 2))
     assert report.count_check.steps < 40
     assert_range_holds(report, step_flops)
+
+
+@pytest.mark.parametrize("takes_ids", [False, True])
+def test_a_jagged_batch_is_counted_by_its_real_lengths(takes_ids):
+    rng, tokens = random.Random(0), 0
+    with metered() as job:
+        layers = [torch.nn.Embedding(9, WIDTH)] if takes_ids else []
+        model = torch.nn.Sequential(*layers, torch.nn.Linear(WIDTH, WIDTH))
+        optimizer = sgd(model)
+        for _ in range(60):
+            lengths = [rng.randint(2, 30) for _ in range(ROWS)]
+            rows = [torch.ones(n).long() if takes_ids else torch.ones(n, WIDTH) for n in lengths]
+            batch = torch.nested.nested_tensor(rows, layout=torch.jagged)
+            descend(optimizer, model(batch).values())
+            tokens += sum(lengths)
+    passes = 3 if takes_ids else 2
+    assert job.report.total_model_flops == pytest.approx(passes * 2 * WIDTH**2 * tokens)
+    assert job.report.total_tokens == (tokens if takes_ids else None)
+
+
+@pytest.mark.parametrize("limit", [float("inf"), float("nan"), 1e300])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_an_argument_that_means_no_limit_leaves_the_count_exact(limit):
+    class Clamped(torch.nn.Linear):
+        def forward(self, features, limit):
+            return super().forward(features)
+
+    rng, rows = random.Random(0), 0
+    with metered() as job:
+        model = Clamped(WIDTH, WIDTH)
+        optimizer = sgd(model)
+        for _ in range(STEPS):
+            features = torch.ones(rng.randint(2, 500), WIDTH)
+            descend(optimizer, model(features, limit))
+            rows += len(features)
+    assert job.report.total_model_flops == pytest.approx(2 * 2 * WIDTH**2 * rows)
+    assert job.report.mfu_range is None

@@ -86,6 +86,8 @@ def read(parts: BatchParts, has_decoder: bool) -> Batch:
         raise InputError(
             "the batch holds no array. Give a mapping with input_ids, a tensor, or tokens=."
         )
+    if getattr(main, "is_nested", False):
+        return _jagged(main)
     mask = batch_inputs.mask(parts)
     if main is parts.get("inputs_embeds"):
         shape = shape[:-1]
@@ -113,6 +115,13 @@ def read(parts: BatchParts, has_decoder: bool) -> Batch:
     unread = unread and lengths is None
     batch = Batch(rows, width, lengths=lengths, unread_mask=unread, positions=kept_positions)
     return _with_targets(batch, parts) if has_decoder else batch
+
+
+def _jagged(tensor: Any) -> Batch:
+    """A jagged tensor's length is a symbol, and no number. Its ids are read as one packed row."""
+    if _holds_ids(tensor):
+        return Batch(1, tensor.numel(), lengths=_differences(tensor.offsets()))
+    return Batch(tensor.size(0))
 
 
 def token_mask(parts: BatchParts, ids: Any, positions: int) -> Any:

@@ -7,18 +7,17 @@ how far the formula is trusted.
 """
 
 from collections import deque
-from collections.abc import Callable
-from copy import deepcopy
+from collections.abc import Callable, Collection
 from math import isclose, sqrt
 from typing import NamedTuple
 
 from flopsight.meter.live.rate_fit import RateFit, fit_rates
 from flopsight.meter.live.rates import Rates
-from flopsight.meter.live.size_range import SizeRange, Sizes
+from flopsight.meter.live.size_range import SizeRange, Sizes, choices_in
+from flopsight.meter.live.surprises import Surprises
 
 _MOST_SAMPLES = 96
 _MOST_REMEMBERED = 2048
-_MOST_GRAPHS = 8
 _ROUNDING = 1e-9
 # A formula holds if its last few predictions were this close.
 _CLOSE = 0.005
@@ -26,11 +25,15 @@ _CLOSE = 0.005
 _MARGIN_OF_EXTRAPOLATION = 0.05
 _CHECKS_OF_AN_EXACT_FIT = 3
 _CHECKS_OF_A_CLOSE_FIT = 8
-# A fit that has predicted so many graphs has found how the cost follows their size.
-_GRAPHS_OF_A_RULE = 5
+# A fit is linear in the number of nodes, and in an argument. Any two branches lie on a line, and a
+# third confirms it.
+_BRANCHES_OF_A_RULE = 3
+_CHECKS_OF_A_POOR_FIT = 12
 _CHECKS_OF_REPEATS = 8
 _RECENT_ERRORS = 24
 _STANDARD_ERRORS = 3
+# An early fit may predict almost nothing, which says little of how the cost scatters.
+_MOST_EXCESS = 3
 _CHECKS_OF_A_DRIFT = 8
 # A drift may gather speed, so the margin allows for more than was seen.
 _ROOM_FOR_DRIFT = 2
@@ -56,6 +59,8 @@ class CostFormula:
         self._estimates_since_sample = 0
         # The graphs, by their numbers of nodes, that the fit has predicted since it last missed.
         self._predicted_graphs: set[object] = set()
+        self._predicted_choices: set[Sizes] = set()
+        self._surprises = Surprises()
         self._range = SizeRange()
         self._measures: set[str] = set()
         self._fit: RateFit | None = None
@@ -69,17 +74,23 @@ class CostFormula:
         Before a call, its number of nodes is a guess.
         """
         if self._same_sizes_cost_same and sizes in self._remembered:
-            return True
-        return self.holds_for_graph(sizes) and self._range.covers(sizes, nodes_are_known)
+            # If the sizes do not explain the cost, something else may decide it.
+            keeps_missing = not self._fit_holds and len(self._fit_errors) >= _CHECKS_OF_A_POOR_FIT
+            return not keeps_missing or len(self._repeat_errors) >= _CHECKS_OF_REPEATS
+        return self.holds_for_branch(sizes) and self._range.covers(sizes, nodes_are_known)
 
-    def holds_for_graph(self, sizes: Sizes) -> bool:
-        """Whether the fit has predicted calls. Those of a few graphs say nothing of another."""
-        graphs = self._predicted_graphs
-        return self._fit_holds and (sizes[-1] in graphs or len(graphs) >= _GRAPHS_OF_A_RULE)
+    def holds_for_branch(self, sizes: Sizes) -> bool:
+        """Whether the fit has predicted calls. Those of two branches say nothing of a third."""
+        graphs, choices = self._predicted_graphs, self._predicted_choices
+        return (
+            self._fit_holds
+            and (len(graphs) >= _BRANCHES_OF_A_RULE or sizes[-1] in graphs)
+            and (len(choices) >= _BRANCHES_OF_A_RULE or choices_in(sizes) in choices)
+        )
 
     def has_enough_samples_at(self, sizes: Sizes) -> bool:
         """Whether more observed calls of such sizes would hardly improve the estimate."""
-        if self._fit_holds and not self.holds_for_graph(sizes):
+        if self._fit_holds and not self.holds_for_branch(sizes):
             return False
         return len(self._fit_errors) >= _RECENT_ERRORS and self._range.covers(sizes)
 
@@ -88,6 +99,8 @@ class CostFormula:
 
         `flops_of` prices rates on this call's own tokens.
         """
+        sure_rates_at = self._present_rates(sizes) if self.is_sure_of(sizes) else None
+        self._surprises.check(sizes, flops_of(rates), flops_of, sure_rates_at)
         remembered = self._remembered.get(sizes)
         if remembered is not None:
             self._check_repeat(_relative_error(flops_of(remembered), flops_of(rates)))
@@ -97,6 +110,15 @@ class CostFormula:
             predicted_flops = flops_of(self._fitted(sizes))
             self._check_fit(sizes, predicted_flops, flops_of(rates), remembered is not None)
         self._add_sample(sizes, rates)
+
+    def _present_rates(self, sizes: Sizes) -> Callable[[Sizes], Rates]:
+        """How calls are priced now, before the formula learns from a call of these `sizes`."""
+        fit, remembered = self._fit_of_samples(), self._remembered.get(sizes)
+
+        def rates_at(other: Sizes) -> Rates:
+            return remembered if remembered is not None and other == sizes else fit.rates(other)
+
+        return rates_at
 
     def _check_repeat(self, error: float) -> None:
         self._repeat_errors.append(error)
@@ -108,15 +130,17 @@ class CostFormula:
         self, sizes: Sizes, predicted_flops: float, flops: float, is_repeat: bool
     ) -> None:
         error = _relative_error(predicted_flops, flops)
-        if self.holds_for_graph(sizes) and self._range.covers(sizes):
+        if self.holds_for_branch(sizes) and self._range.covers(sizes):
             tolerance = _MARGIN_OF_EXTRAPOLATION if self._latest_error() else _CLOSE
             if error > tolerance:
                 self._remembered.clear()  # The work may have changed, at those sizes too.
         self._fit_errors.append(error)
         if error > _CLOSE:
             self._predicted_graphs.clear()
+            self._predicted_choices.clear()
         else:
             self._predicted_graphs.add(sizes[-1])
+            self._predicted_choices.add(choices_in(sizes))
         if predicted_flops:
             self._excesses.append(flops / predicted_flops - 1)
         if is_repeat and abs(self._mean_bias()) > _CLOSE:
@@ -145,10 +169,17 @@ class CostFormula:
         """Ask once for each call: an estimate's margin is what it adds to that of the total."""
         if not self._samples:
             return None
+        prediction = self._predict(sizes)
+        # An estimate's own margin allows for such calls already.
+        if prediction.relative_margin < self._surprises.relative_margin and self.is_sure_of(sizes):
+            return Prediction(prediction.rates, self._surprises.relative_margin)
+        return prediction
+
+    def _predict(self, sizes: Sizes) -> Prediction:
         if self._same_sizes_cost_same and sizes in self._remembered:
             return Prediction(self._remembered[sizes], max(self._repeat_errors, default=0.0))
         rates = self._fitted(sizes)
-        holds = self.holds_for_graph(sizes)
+        holds = self.holds_for_branch(sizes)
         if holds and self._range.covers(sizes):
             return Prediction(rates, _CLOSE if self._latest_error() else 0.0)
         is_unchecked = not self._fit_errors or (self._fit_holds and not holds)
@@ -159,7 +190,8 @@ class CostFormula:
             return Prediction(rates, _MARGIN_OF_EXTRAPOLATION)
         # The mean of n samples is off by s/√n in every call, and N calls scatter by s·√N in all.
         self._estimates += 1
-        spread = sqrt(sum(error**2 for error in self._fit_errors) / len(self._fit_errors))
+        excesses = [min(excess, _MOST_EXCESS) for excess in self._excesses]
+        spread = max(_root_mean_square(self._fit_errors), _root_mean_square(excesses))
         scatter = sqrt(self._estimates) - sqrt(self._estimates - 1)
         bias = 1 / sqrt(len(self._samples))
         return self._with_drift(rates, _STANDARD_ERRORS * spread * (bias + scatter))
@@ -202,45 +234,16 @@ class CostFormula:
         return max(errors[-_CHECKS_OF_A_CLOSE_FIT:])
 
     def _fitted(self, sizes: Sizes) -> Rates:
+        return self._fit_of_samples().rates(sizes)
+
+    def _fit_of_samples(self) -> RateFit:
         if self._fit is None:
             self._fit = fit_rates(self._samples)
-        return self._fit.rates(sizes)
+        return self._fit
 
 
-class FormulasByGraph:
-    """The formulas of one kind of call: one for each of its first graphs, and one for them all.
-
-    Each branch of a model has a cost of its own, which holds again when the branch returns. The
-    shared formula is for graphs that grow with the work, as in a recurrent loop or with LayerDrop.
-    """
-
-    def __init__(self) -> None:
-        self._shared = CostFormula()
-        self._by_nodes: dict[object, CostFormula] = {}
-
-    def learn(self, sizes: Sizes, rates: Rates, flops_of: Callable[[Rates], float]) -> None:
-        nodes = sizes[-1]
-        if not self._by_nodes:
-            self._by_nodes[nodes] = self._shared  # Most models never have a second graph.
-        elif nodes not in self._by_nodes and len(self._by_nodes) < _MOST_GRAPHS:
-            if len(self._by_nodes) == 1:
-                self._shared = deepcopy(self._shared)
-            self._by_nodes[nodes] = CostFormula()
-        own = self._by_nodes.get(nodes, self._shared)
-        own.learn(sizes, rates, flops_of)
-        if own is not self._shared:
-            self._shared.learn(sizes, rates, flops_of)
-
-    def formula_for(self, sizes: Sizes, nodes_are_known: bool = True) -> CostFormula:
-        """The graph's own formula, unless the shared one knows such calls better."""
-        own = self._by_nodes.get(sizes[-1], self._shared)
-        if own is self._shared or own.is_sure_of(sizes, nodes_are_known):
-            return own
-        if self._shared.is_sure_of(sizes, nodes_are_known):
-            return self._shared
-        if own.holds_for_graph(sizes) or own.has_enough_samples_at(sizes):
-            return own
-        return self._shared
+def _root_mean_square(values: Collection[float]) -> float:
+    return sqrt(sum([value**2 for value in values]) / len(values)) if values else 0.0
 
 
 def _relative_error(predicted_flops: float, flops: float) -> float:

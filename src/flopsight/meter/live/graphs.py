@@ -26,7 +26,7 @@ _LINEAR_NODE = re.compile("(Addmm|Mm|Linear)Backward")
 _CONVOLUTION_NODE = re.compile("ConvolutionBackward")
 # A model with more kinds of graph than this has a loop or random depth, and is not walked again.
 _MOST_WALKS = 24
-# Its attention may still differ, so a graph is looked for in so many steps after its own.
+# Graphs that look alike may differ in attention, so each is looked for in so many later steps.
 _MOST_TRIES_TO_OBSERVE = 6
 
 
@@ -61,7 +61,7 @@ class _WalkedGraph(NamedTuple):
 class KnownGraphs:
     """The graphs that one model's calls have made, each known by its number of nodes.
 
-    The `familiar` ones need no more attention.
+    The `familiar` ones need be neither walked nor looked for again.
     """
 
     def __init__(self) -> None:

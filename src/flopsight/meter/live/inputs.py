@@ -16,6 +16,7 @@ Size = tuple[int, ...] | int | float | str
 
 _MOST_DEPTH = 3
 _MOST_LISTED = 8
+_GREATEST_NUMBER = 2**40
 _SAMPLED_TOKENS = 2**16
 _SAMPLED_PER_ROW = 16
 
@@ -50,7 +51,10 @@ def _size(value: Any) -> Size | None:
         if value.is_sparse:
             return (*value.shape, value._nnz())
         return value.shape
-    if isinstance(value, int | float | str):
+    if isinstance(value, int | float):
+        # Infinity, NaN and the like stand for "no limit", and no work is in proportion to them.
+        return value if abs(value) <= _GREATEST_NUMBER else str(value)
+    if isinstance(value, str):
         return value
     if isinstance(value, list | tuple) and len(value) > _MOST_LISTED:
         elements = sum(item.numel() for item in value if isinstance(item, torch.Tensor))

@@ -12,10 +12,10 @@ from flopsight.core.workload import Workload
 from flopsight.counting.count import count_model
 from flopsight.counting.megatron import is_causal_model
 from flopsight.meter.live.attention import with_known_local_masks
+from flopsight.meter.live.branch_formulas import BranchFormulas
 from flopsight.meter.live.calls import CallKind, ModelCall, Observation
 from flopsight.meter.live.compiled_code import CompiledCode
 from flopsight.meter.live.cost import TensorSplit, observed_cost
-from flopsight.meter.live.cost_formula import FormulasByGraph
 from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, unpriced_kernel_gaps
 from flopsight.meter.live.models import LiveModel
@@ -34,6 +34,7 @@ NEVER_OBSERVED = "kinds of model call that the meter had no chance to observe"
 
 _AGREES_WITH_CONFIG = 0.002
 _ROUNDING = 1e-6
+_MOST_CONFIDENT_MARGIN = 0.05
 _MOST_KINDS = 512
 _MOST_SIZES = 4096
 
@@ -60,26 +61,37 @@ def model_flops(counts: MeasureCounts, rates: Rates) -> float:
 
 
 @dataclass(kw_only=True)
+class _UncheckedCalls:
+    """The calls that have been predicted with confidence since the last audit."""
+
+    count: int = 0
+    flops: float = 0.0
+
+    def margin_flops(self, error_flops: float, predicted_flops: float) -> float:
+        """What a failed audit says of them: the work may have changed before the first one.
+
+        If they were larger than the audited call, their errors may have been larger too.
+        """
+        by_size = self.flops / predicted_flops if predicted_flops else 0
+        return error_flops * max(self.count, by_size)
+
+
+@dataclass(kw_only=True)
 class _Prices:
     """What is known of the calls of one kind that so many backward passes reach.
 
     `config_rates` price them while every observed call has agreed with the config.
     """
 
-    formulas: FormulasByGraph = field(default_factory=FormulasByGraph)
+    formulas: BranchFormulas = field(default_factory=BranchFormulas)
     config_rates: Rates | None = None
     config_is_refuted: bool = False
     node_counts: set[int] = field(default_factory=set)
     gaps: tuple[str, ...] = ()
     latest_rates: Rates = field(default_factory=dict)
     dtypes: DtypeMix = field(default_factory=DtypeMix)
-    calls_since_check: int = 0
-    flops_since_check: float = 0.0
+    unchecked: _UncheckedCalls = field(default_factory=_UncheckedCalls)
     known_tower_paths: int = 0
-
-    def add_unchecked(self, call: ModelCall, predicted_flops: float) -> None:
-        self.calls_since_check += call.repeats
-        self.flops_since_check += predicted_flops
 
     def is_sure_of(self, sizes: Sizes, nodes: int, nodes_are_known: bool = True) -> bool:
         if self.config_rates is not None and nodes in self.node_counts:
@@ -166,7 +178,7 @@ class Pricer:
         counts = MeasureCounts(tokens)
         # A graph that is new says nothing of the calls that had another.
         is_audit = self.can_predict(call) and _nodes(call) == call.nodes
-        expected = self.predict(call, counts) if is_audit else None
+        expected = self._predict(call, counts) if is_audit else None
         if call.kind not in self._histories and len(self._histories) >= _MOST_KINDS:
             del self._histories[next(iter(self._histories))]
         history = self._histories.setdefault(call.kind, _KindHistory())
@@ -179,7 +191,7 @@ class Pricer:
         tower_paths = len(call.kind.model.paths_without_tokens) if call.kind.model else 0
         if tower_paths != prices.known_tower_paths:
             # Earlier calls may have had the tower's work on their tokens, if sizes met by chance.
-            prices.formulas, prices.known_tower_paths = FormulasByGraph(), tower_paths
+            prices.formulas, prices.known_tower_paths = BranchFormulas(), tower_paths
         rates = with_known_local_masks(cost.rates, prices.latest_rates, counts)
         gaps = list(call.observation.gaps)
         gaps += unpriced_kernel_gaps(call.observation)
@@ -212,38 +224,43 @@ class Pricer:
 
         price = self._price(prices, rates, 0.0)
         flops = model_flops(counts, price.rates)
-        unchecked_calls: float = prices.calls_since_check - 1
-        prices.calls_since_check = 0
-        unchecked_flops, prices.flops_since_check = prices.flops_since_check, 0.0
         if expected is None:
             return price, None
         expected_flops = model_flops(counts, expected.rates)
         error = abs(expected_flops - flops)
         if error > expected.margin_flops:
-            # The change may have come at any time since the last check. If those calls were larger
-            # than this one, their error may have been larger too.
-            if expected_flops:
-                unchecked_calls = max(unchecked_calls, unchecked_flops / expected_flops - 1)
-            price = price._replace(margin_flops=error * unchecked_calls)
+            price = price._replace(
+                margin_flops=prices.unchecked.margin_flops(error, expected_flops)
+            )
             if error > _ROUNDING * flops:
                 self.on_failed_audit()
+        prices.unchecked = _UncheckedCalls()
         return price, Check(flops, error)
 
     def predict(self, call: ModelCall, counts: MeasureCounts) -> Price:
+        """Price a call that was not observed."""
+        price = self._predict(call, counts)
+        flops = model_flops(counts, price.rates)
+        if call.kind in self._histories and price.margin_flops <= _MOST_CONFIDENT_MARGIN * flops:
+            unchecked = self._histories[call.kind].prices[call.backward_passes].unchecked
+            unchecked.count += call.repeats
+            unchecked.flops += flops
+        return price
+
+    def _predict(self, call: ModelCall, counts: MeasureCounts) -> Price:
         history = self._histories.get(call.kind)
         prices = history and history.prices[call.backward_passes]
         nodes = _nodes(call)
         if prices and prices.config_rates is not None and nodes in prices.node_counts:
-            prices.add_unchecked(call, model_flops(counts, prices.config_rates))
             return self._price(prices, prices.latest_rates, 0.0)
         sizes = (*call.sizes, nodes)
         prediction = prices and prices.formulas.formula_for(sizes).predict(sizes)
         if not prices or not prediction:
             return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
-        flops = model_flops(counts, prediction.rates)
-        prices.add_unchecked(call, flops)
-        margin_flops = prediction.relative_margin * flops
-        return Price(prediction.rates, margin_flops, prices.gaps, dtypes=prices.dtypes)
+        margin = prediction.relative_margin
+        if margin:
+            margin *= model_flops(counts, prediction.rates)
+        return Price(prediction.rates, margin, prices.gaps, dtypes=prices.dtypes)
 
     @staticmethod
     def _price(prices: _Prices, rates: Rates, margin_flops: float) -> Price:

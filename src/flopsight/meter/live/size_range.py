@@ -10,6 +10,8 @@ _Relation = dict[int, float]
 
 # An argument with more values than this is a name or an id, and no choice of what to run.
 _MOST_WORDS = 16
+# A greater whole number is an amount, such as a count of tokens.
+_MOST_CHOICES = 64
 _ROUNDING = 1e-7
 
 
@@ -22,6 +24,20 @@ def dimensions(sizes: Sizes) -> list[float]:
         elif not isinstance(size, str):
             values.append(size)
     return values
+
+
+def choices_in(sizes: Sizes) -> Sizes:
+    """The arguments that may choose a branch, such as a task's name or number.
+
+    The last of `sizes`, which is the number of graph nodes, is no argument.
+    """
+    return tuple(
+        [
+            size
+            for size in sizes[:-1]
+            if isinstance(size, str) or (isinstance(size, int) and 0 <= size < _MOST_CHOICES)
+        ]
+    )
 
 
 class SizeRange:
