@@ -182,3 +182,14 @@ def test_one_call_of_a_size_is_not_trusted_if_sizes_do_not_explain_the_cost():
     for length in range(20, 50):
         learn(formula, ((4, length), NODES), length * rng.choice([3, 4]))
     assert not formula.is_sure_of(((4, 30), NODES))
+
+
+def test_calls_stay_observed_for_a_while_after_a_new_branch():
+    formulas, sizes = BranchFormulas(), ((4, 4), NODES)
+    learn(formulas, sizes, 100)
+    assert formulas.is_sure_of(sizes, nodes_are_known=False)
+    learn(formulas, ((4, 4), NODES + 5), 170)
+    for _ in range(8):
+        assert not formulas.is_sure_of(sizes, nodes_are_known=False)
+        learn(formulas, sizes, 100)
+    assert formulas.is_sure_of(sizes, nodes_are_known=False)

@@ -210,7 +210,7 @@ def test_a_graph_with_more_nodes_and_the_same_matmuls(kept_rows):
     by_hand = 300 * ONE_LAYER + linear(16, 8, rows=rows)
     assert job.report.total_model_flops == approx(by_hand, rel=0.002)
     assert job.report.mfu_range is None
-    assert job.report.count_check.steps < 50
+    assert job.report.count_check.steps < 75
 
 
 def test_a_grouped_matmul_whose_right_operand_is_cut_among_the_groups():

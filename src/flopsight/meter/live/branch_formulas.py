@@ -41,10 +41,16 @@ class BranchFormulas:
         if own is not self._shared:
             self._shared.learn(sizes, rates, flops_of)
 
+    def is_sure_of(self, sizes: Sizes, nodes_are_known: bool) -> bool:
+        """Before a call its nodes are a guess, which is poor while new branches keep appearing."""
+        is_unsettled = len(self._by_branch) > 1 and self._calls_since_new_branch < _CALLS_TO_SETTLE
+        if is_unsettled and not (nodes_are_known or self._shared.holds_for_any_graph()):
+            return False
+        return self.formula_for(sizes, nodes_are_known).is_sure_of(sizes, nodes_are_known)
+
     def formula_for(self, sizes: Sizes, nodes_are_known: bool = True) -> CostFormula:
         """The branch's own formula, unless the shared one knows such calls better."""
-        may_be_new = not nodes_are_known and self._calls_since_new_branch < _CALLS_TO_SETTLE
-        if len(self._by_branch) <= 1 or may_be_new:
+        if len(self._by_branch) <= 1:
             return self._shared
         own = self._by_branch.get(_branch_of(sizes), self._shared)
         if own is self._shared or own.is_sure_of(sizes, nodes_are_known):

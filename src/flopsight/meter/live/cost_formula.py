@@ -88,6 +88,9 @@ class CostFormula:
             and (len(choices) >= _BRANCHES_OF_A_RULE or choices_in(sizes) in choices)
         )
 
+    def holds_for_any_graph(self) -> bool:
+        return self._fit_holds and len(self._predicted_graphs) >= _BRANCHES_OF_A_RULE
+
     def has_enough_samples_at(self, sizes: Sizes) -> bool:
         """Whether more observed calls of such sizes would hardly improve the estimate."""
         if self._fit_holds and not self.holds_for_branch(sizes):

@@ -96,8 +96,7 @@ class _Prices:
     def is_sure_of(self, sizes: Sizes, nodes: int, nodes_are_known: bool = True) -> bool:
         if self.config_rates is not None and nodes in self.node_counts:
             return True
-        sizes = (*sizes, nodes)
-        return self.formulas.formula_for(sizes, nodes_are_known).is_sure_of(sizes, nodes_are_known)
+        return self.formulas.is_sure_of((*sizes, nodes), nodes_are_known)
 
 
 @dataclass(kw_only=True)
@@ -193,30 +192,20 @@ class Pricer:
             # Earlier calls may have had the tower's work on their tokens, if sizes met by chance.
             prices.formulas, prices.known_tower_paths = BranchFormulas(), tower_paths
         rates = with_known_local_masks(cost.rates, prices.latest_rates, counts)
-        gaps = list(call.observation.gaps)
-        gaps += unpriced_kernel_gaps(call.observation)
-        if compiled := self.compiled.get((call.kind.model, call.kind.makes_graph)):
-            gaps += compiled.gaps(call.observation, call.backward_passes > 0)
-        if (model := call.kind.model) and tokens.rows and self.models_are_whole:
-            if unseen := self._unseen_groups(call, model, rates):
-                rates = rates | unseen
-                gaps = [gap for gap in gaps if not gap.startswith(UNSEEN_ATTENTION)]
-            if call.backward_passes == 1 and not prices.config_is_refuted:
-                config = self._config_rates_if_right(call, model, tokens, rates, bool(gaps))
-                prices.config_is_refuted = config is None or cost.has_unusual_mask
-                prices.config_rates = None if prices.config_is_refuted else config
-        elif model and tokens.rows and not gaps:
-            # A config cannot say which part of the unseen work is this rank's.
-            unseen = self._unseen_groups(call, model, rates)
-            if any(key.group == "attention_core" for key in unseen):
-                gaps.append(UNSEEN_ATTENTION)
+        rates, gaps = self._with_unseen_work(call, tokens, rates)
+        model = call.kind.model
+        is_comparable = tokens.rows and self.models_are_whole and call.backward_passes == 1
+        if model and is_comparable and not prices.config_is_refuted:
+            config = self._config_rates_if_right(call, model, tokens, rates, bool(gaps))
+            prices.config_is_refuted = config is None or cost.has_unusual_mask
+            prices.config_rates = None if prices.config_is_refuted else config
         if model and not gaps and _lacks_megatrons_attention(model, call.observation):
             gaps.append(UNSEEN_ATTENTION)
-        if call.kind.model:
-            call.kind.model.graphs.add_observed(call.nodes)
-            self.idle_expert_weights[call.kind.model.owner] = cost.idle_expert_weights
+        if model:
+            model.graphs.add_observed(call.nodes)
+            self.idle_expert_weights[model.owner] = cost.idle_expert_weights
             if any(key.measure in (LABELS, SHIFTED_LABELS) for key in rates):
-                call.kind.model.head_skips_unlabelled = True
+                model.head_skips_unlabelled = True
         prices.gaps = () if prices.config_rates is not None else tuple(dict.fromkeys(gaps))
         prices.latest_rates, prices.dtypes = rates, cost.dtypes
         prices.node_counts.add(call.nodes)
@@ -236,6 +225,26 @@ class Pricer:
                 self.on_failed_audit()
         prices.unchecked = _UncheckedCalls()
         return price, Check(flops, error)
+
+    def _with_unseen_work(
+        self, call: ModelCall, tokens: CallTokens, rates: Rates
+    ) -> tuple[Rates, list[str]]:
+        """The rates, with those that the config gives for unseen kernels, and the gaps left."""
+        assert call.observation is not None
+        model = call.kind.model
+        gaps = [*call.observation.gaps, *unpriced_kernel_gaps(call.observation)]
+        if compiled := self.compiled.get((model, call.kind.makes_graph)):
+            gaps += compiled.gaps(call.observation, call.backward_passes > 0)
+        if model and tokens.rows and self.models_are_whole:
+            if unseen := self._unseen_groups(call, model, rates):
+                rates = rates | unseen
+                gaps = [gap for gap in gaps if not gap.startswith(UNSEEN_ATTENTION)]
+        elif model and tokens.rows and not gaps:
+            # A config cannot say which part of the unseen work is this rank's.
+            unseen = self._unseen_groups(call, model, rates)
+            if any(key.group == "attention_core" for key in unseen):
+                gaps.append(UNSEEN_ATTENTION)
+        return rates, gaps
 
     def predict(self, call: ModelCall, counts: MeasureCounts) -> Price:
         """Price a call that was not observed."""
