@@ -49,6 +49,11 @@ def finish(process):
     return output
 
 
+def trainmeter_summary(folder):
+    (summary,) = Path(folder).glob(".trainmeter/runs/*/summary.json")
+    return json.loads(summary.read_text())
+
+
 def by_hand(kind):
     """A step's training FLOPs: 6 for each weight that a token meets, and causal attention."""
     sizes = job.SIZES
@@ -68,8 +73,7 @@ def errors(steps=20):
                 finish(start(tool, folder, "count", kind, steps))
             right = steps * by_hand(kind)
             ours = flopsight.report(Path(folder, "flopsight-runs")).total_model_flops / right
-            (summary,) = Path(folder).glob(".trainmeter/runs/*/summary.json")
-            peer = json.loads(summary.read_text())
+            peer = trainmeter_summary(folder)
             theirs = [n * peer["tokens_seen"] / right for n in peer["conventions"].values()]
         span = f"{min(theirs):.3f}x to {max(theirs):.3f}x by its conventions"
         print(f"{kind}: flopsight {ours:.6f}x the hand count, trainmeter {span}", flush=True)
@@ -101,8 +105,7 @@ def overhead(kind, shapes, steps):
                 pass
         for process in jobs.values():
             finish(process)
-        (summary,) = Path(folder).glob(".trainmeter/runs/*/summary.json")
-        if not json.loads(summary.read_text())["tokens_seen"]:
+        if not trainmeter_summary(folder)["tokens_seen"]:
             sys.exit("trainmeter measured nothing")
         observed = flopsight.report(Path(folder, "flopsight-runs")).count_check.steps
     rest_s = STEP_S - statistics.fmean(own_s["plain"])

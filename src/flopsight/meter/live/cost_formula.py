@@ -14,7 +14,7 @@ from typing import NamedTuple
 from flopsight.meter.live.rate_fit import RateFit, fit_rates
 from flopsight.meter.live.rates import Rates
 from flopsight.meter.live.size_range import SizeRange, Sizes, choices_in
-from flopsight.meter.live.surprises import Surprises
+from flopsight.meter.live.surprises import STANDARD_ERRORS, Surprises
 
 _MOST_SAMPLES = 96
 _MOST_REMEMBERED = 2048
@@ -31,7 +31,6 @@ _BRANCHES_OF_A_RULE = 3
 _CHECKS_OF_A_POOR_FIT = 12
 _CHECKS_OF_REPEATS = 8
 _RECENT_ERRORS = 24
-_STANDARD_ERRORS = 3
 # An early fit may predict almost nothing, which says little of how the cost scatters.
 _MOST_EXCESS = 3
 _CHECKS_OF_A_DRIFT = 8
@@ -102,16 +101,17 @@ class CostFormula:
 
         `flops_of` prices rates on this call's own tokens.
         """
+        flops = flops_of(rates)
         sure_rates_at = self._present_rates(sizes) if self.is_sure_of(sizes) else None
-        self._surprises.check(sizes, flops_of(rates), flops_of, sure_rates_at)
+        self._surprises.check(sizes, flops, flops_of, sure_rates_at)
         remembered = self._remembered.get(sizes)
         if remembered is not None:
-            self._check_repeat(_relative_error(flops_of(remembered), flops_of(rates)))
+            self._check_repeat(_relative_error(flops_of(remembered), flops))
             if self._same_sizes_cost_same and _same(remembered, rates):
                 return
         if self._samples:
             predicted_flops = flops_of(self._fitted(sizes))
-            self._check_fit(sizes, predicted_flops, flops_of(rates), remembered is not None)
+            self._check_fit(sizes, predicted_flops, flops, remembered is not None)
         self._add_sample(sizes, rates)
 
     def _present_rates(self, sizes: Sizes) -> Callable[[Sizes], Rates]:
@@ -197,7 +197,7 @@ class CostFormula:
         spread = max(_root_mean_square(self._fit_errors), _root_mean_square(excesses))
         scatter = sqrt(self._estimates) - sqrt(self._estimates - 1)
         bias = 1 / sqrt(len(self._samples))
-        return self._with_drift(rates, _STANDARD_ERRORS * spread * (bias + scatter))
+        return self._with_drift(rates, STANDARD_ERRORS * spread * (bias + scatter))
 
     def _with_drift(self, rates: Rates, margin: float) -> Prediction:
         """A fit lags behind work that keeps growing or shrinking, so it is scaled to the last call.
@@ -221,7 +221,7 @@ class CostFormula:
             return 0.0
         bias = sum(self._excesses) / checks
         spread = sqrt(sum([(excess - bias) ** 2 for excess in self._excesses]) / (checks - 1))
-        return bias if abs(bias) > _STANDARD_ERRORS * spread / sqrt(checks) else 0.0
+        return bias if abs(bias) > STANDARD_ERRORS * spread / sqrt(checks) else 0.0
 
     def _latest_error(self) -> float:
         """The worst of the recent checks: 0 if they were exact, and 1 if there are too few.

@@ -23,7 +23,6 @@ from flopsight.meter.live.size_range import Sizes
 _MATMUL_NODE = re.compile("(?i)mm|mv|dot|conv|attention|rnn|linear")
 # The nodes of layers, whose outputs grow in proportion to an input. Attention's scores do not.
 _LINEAR_NODE = re.compile("(Addmm|Mm|Linear)Backward")
-_CONVOLUTION_NODE = re.compile("ConvolutionBackward")
 # A model with more kinds of graph than this has a loop or random depth, and is not walked again.
 _MOST_WALKS = 24
 # Graphs that look alike may differ in attention, so each is looked for in so many later steps.
@@ -117,7 +116,7 @@ def _rows_by_width(nodes: Sequence[Any]) -> dict[int, list[int]]:
     """A convolution's channels are its width, and its output positions its rows."""
     rows_by_width = defaultdict(list)
     for node in sorted(nodes, key=lambda node: node._sequence_nr()):
-        is_convolution = _CONVOLUTION_NODE.match(node.name())
+        is_convolution = node.name().startswith("ConvolutionBackward")
         if is_convolution or _LINEAR_NODE.match(node.name()):
             output = node._input_metadata[0]
             if not output.is_nested_tensor:

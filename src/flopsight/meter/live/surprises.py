@@ -7,7 +7,8 @@ from flopsight.meter.live.rates import Rates
 from flopsight.meter.live.size_range import Sizes
 
 _LEAST_SURPRISE = 0.05
-_STANDARD_ERRORS = 3
+# How far the range of an estimate reaches on each side.
+STANDARD_ERRORS = 3
 
 
 class Surprises:
@@ -48,7 +49,7 @@ class Surprises:
                 self._earlier_rates_at = sure_rates_at
         if self._recurs:
             # The mean miss of all checks, and the standard error of that mean.
-            scatter = _STANDARD_ERRORS * sqrt(self._summed_squares)
+            scatter = STANDARD_ERRORS * sqrt(self._summed_squares)
             self.relative_margin = (abs(self._summed_misses) + scatter) / self._checks
 
 
