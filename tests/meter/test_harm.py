@@ -244,3 +244,16 @@ def test_a_verl_whose_rollouts_cannot_be_found_is_named(emptied, by_hand, monkey
         model(torch.ones(4, 8)).sum().backward()
     assert vars(nn.Module)["_compiled_call_impl"] is None
     meter.close()
+
+
+def test_weights_can_be_swapped_as_fsdp2_and_quantized_layers_move_them(metering, monkeypatch):
+    """`swap_tensors` refuses a tensor that has a weak reference, or any other user."""
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model = mlp(8, 16, 2)
+    with metering(model) as end_step:
+        train(model, end_step)
+        model.double()
+        model.load_state_dict(model.state_dict())
+        model.float()
+        train(model, end_step)
+    assert model.double()[0].weight.dtype == torch.float64

@@ -18,6 +18,7 @@ from flopsight.counting.source import CountableModel
 from flopsight.meter import batch_inputs
 from flopsight.meter.frameworks import megatron, torchtitan
 from flopsight.meter.live.graphs import KnownGraphs
+from flopsight.meter.live.weight_slots import WeightSlot, trainable_flags, weight_slots
 from flopsight.pytorch.wrappers import (
     argument_names,
     class_name,
@@ -102,7 +103,7 @@ class LiveModel:
         self.inputs_beyond_tokens: set[tuple[tuple[str, ...], tuple[int, ...]]] = set()
         # The sliding window or the chunk that a submodule's attention has been seen to have.
         self.local_masks: dict[str, str] = {}
-        self._weights: list[ref[nn.Parameter]] | None = None
+        self._weights: list[WeightSlot] | None = None
 
     def arguments_by_name(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -116,13 +117,8 @@ class LiveModel:
     def trainable_flags(self) -> bytes:
         """One byte for each weight. It is asked at every call, so the modules are not walked."""
         if self._weights is None:
-            module = self.module()
-            self._weights = [] if module is None else [ref(w) for w in module.parameters()]
-        try:
-            return bytes([weight().requires_grad for weight in self._weights])  # type: ignore[union-attr]
-        except AttributeError:
-            # A weight that sharding has replaced is taken to train.
-            return bytes([getattr(weight(), "requires_grad", True) for weight in self._weights])
+            self._weights = weight_slots(self.module())
+        return trainable_flags(self._weights)
 
     def forget_structure(self) -> None:
         """The job may have added or replaced modules, as adapters and lazy modules do."""
