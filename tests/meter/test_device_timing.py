@@ -323,3 +323,29 @@ def test_a_compiled_model_that_inductor_replays_is_priced_by_its_first_run(devic
     result = report(tmp_path)
     assert (result.total_model_flops, result.gaps) == (20 * 2 * 2 * 8 * 16 * 4, ())
     assert result.mfu_range is None
+
+
+def test_a_frozen_model_that_replays_its_own_graph_keeps_the_price_of_its_warm_up(device, tmp_path):
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.graph = torch.nn.Linear(16, 4).requires_grad_(False), None
+
+        def forward(self, signal):
+            if step == 2:
+                with captured() as self.graph:
+                    self.layer(signal)
+            if self.graph is None:
+                return self.layer(signal)
+            self.graph.replay()
+            return torch.zeros(8, 4)
+
+    encoder, head = Encoder(), torch.nn.Linear(4, 2)
+    with metered(tmp_path):
+        optimizer = torch.optim.SGD(head.parameters(), 0.1)
+        for step in range(40):  # noqa: B007
+            head(encoder(torch.ones(8, 16))).sum().backward()
+            optimizer.step()
+    result = report(tmp_path)
+    assert result.total_model_flops == 40 * 2 * 8 * (16 * 4 + 2 * 4 * 2)
+    assert result.mfu_range is None

@@ -27,7 +27,9 @@ from flopsight.pytorch.patching import (
 _SLOT = "_compiled_call_impl"
 _dynamo_is_tracing = torch.compiler.is_dynamo_compiling
 
-BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], AfterHook]
+# The submodules and the compiled graphs that an outermost call has run, in their order.
+Layers = list[Any]
+BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any], Layers], AfterHook]
 
 
 class SubmoduleWatcher(Protocol):
@@ -37,9 +39,10 @@ class SubmoduleWatcher(Protocol):
 
 
 class _ThreadState(threading.local):
-    in_call = False
-    # True in a call that nobody watches in detail: the one check that its submodules pay for.
-    passes_through = False
+    # Those of the running call. None outside any call.
+    layers: Layers | None = None
+    # The same list, if nobody watches the call in detail. It is all that its submodules pay for.
+    unwatched_layers: Layers | None = None
     watchers: tuple[SubmoduleWatcher, ...] = ()
 
 
@@ -53,11 +56,16 @@ class _CallSlot:
         if module is None:
             return None
         compiled = module.__dict__.get(_SLOT)
-        if _dynamo_is_tracing() or _thread.passes_through:
+        if _dynamo_is_tracing():
+            return compiled
+        layers = _thread.unwatched_layers
+        if layers is not None:
+            if compiled is None:
+                layers.append(module)
             return compiled
         if in_compiled_code() or patching.state.aside or patching.in_jit_trace():
             return compiled
-        if _thread.in_call:
+        if _thread.layers is not None:
             return partial(_call_submodule, module)
         return partial(outermost, compiled or module._call_impl, module)
 
@@ -66,7 +74,11 @@ class _CallSlot:
 
 
 def hook_calls(patches: Patches, before: BeforeCall) -> None:
-    """`before(subject, args, kwargs)` is told of each outermost call, until `patches` close."""
+    """`before(subject, args, kwargs, layers)` is told of each outermost call.
+
+    `layers` is empty then, and fills as the call runs. Whoever keeps it keeps the model alive. The
+    hook stays until `patches` close.
+    """
     listener = patches, before
     _listeners.append(listener)
     if len(_listeners) == 1:
@@ -85,13 +97,32 @@ def watch_submodules(watcher: SubmoduleWatcher) -> None:
     _thread.watchers = (*_thread.watchers, watcher)
 
 
+def running_layers() -> Layers:
+    """Those of this thread's running call. Outside any call, a list that nobody reads."""
+    return [] if _thread.layers is None else _thread.layers
+
+
+def listed_as(layer: object, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap compiled code, so that `layer` joins the layers of each call that runs it."""
+
+    @never_compiled
+    def call(*args: Any) -> Any:
+        if _thread.layers is not None:
+            _thread.layers.append(layer)
+        return run(*args)
+
+    return call
+
+
 @never_compiled
 def _call_submodule(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    watchers = _thread.watchers
+    watchers, compiled = _thread.watchers, module.__dict__.get(_SLOT)
+    if compiled is None and _thread.layers is not None:
+        _thread.layers.append(module)
     for watcher in watchers:
         call_uncompiled(watcher.enter_module, module)
     try:
-        return (module.__dict__.get(_SLOT) or module._call_impl)(*args, **kwargs)
+        return (compiled or module._call_impl)(*args, **kwargs)
     finally:
         for watcher in watchers:
             call_uncompiled(watcher.leave_module, args, kwargs)
@@ -105,18 +136,19 @@ def outermost(run: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: An
     it calls are outermost.
     """
     after_hooks = []
-    for patches, before in () if _thread.in_call else _listeners:
-        if after := patches.run(before, subject, args, kwargs):
+    layers: Layers = []
+    for patches, before in _listeners if _thread.layers is None else ():
+        if after := patches.run(before, subject, args, kwargs, layers):
             after_hooks.append((patches, after))
     if not after_hooks:
         return run(*args, **kwargs)
-    _thread.in_call = True
-    _thread.passes_through = not _thread.watchers
+    _thread.layers = layers
+    _thread.unwatched_layers = None if _thread.watchers else layers
     result = None
     try:
         result = run(*args, **kwargs)
     finally:
-        _thread.in_call = _thread.passes_through = False
+        _thread.layers = _thread.unwatched_layers = None
         _thread.watchers = ()
         for patches, after in after_hooks:
             if after is not no_result_needed:

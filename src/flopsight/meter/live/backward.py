@@ -98,6 +98,7 @@ class BackwardTracker:
         observed_calls: Sequence[ModelCall],
     ) -> None:
         observer, owner = self._observer, None
+        reached: list[ModelCall] = []
         self.passes += 1
         if patching.in_backward():
             owner = self.call_in_backward or observer.call_of_running_node()
@@ -108,8 +109,9 @@ class BackwardTracker:
             if running_call:
                 running_call.backward_passes = 1
                 running_call.gives_weight_gradients |= not request.is_for_inputs
+                reached.append(running_call)
             if self._unhooked:
-                self._find_unhooked_calls(request)
+                reached += self._find_unhooked_calls(request)
             if self._with_new_graph:
                 self._walk_new_graphs(request.losses)
         observer.running_backwards.append(
@@ -117,6 +119,7 @@ class BackwardTracker:
                 creates_graph=request.creates_graph,
                 is_for_inputs=request.is_for_inputs,
                 owner=owner,
+                reached=reached,
             )
         )
 
@@ -136,7 +139,7 @@ class BackwardTracker:
             self._observer.overhead_s += perf_counter() - started
             self._observer.switch(True)
 
-    def _find_unhooked_calls(self, request: BackwardRequest) -> None:
+    def _find_unhooked_calls(self, request: BackwardRequest) -> set[ModelCall]:
         unhooked = self._unhooked
         starts = [each.numbers.start for each in unhooked]
         reached: set[ModelCall] = set()
@@ -154,17 +157,18 @@ class BackwardTracker:
             call.gives_weight_gradients |= not request.is_for_inputs
         if not request.retains_graph:
             self._unhooked = [each for each in unhooked if each.call not in reached]
+        return reached
 
     def _walk_new_graphs(self, losses: Any) -> None:
         started = perf_counter()
         nodes = list(islice(autograd.graph_nodes(losses), _MOST_INSPECTED_NODES))
-        calls = {(call.kind.model, call.nodes): call for call in self._with_new_graph}
+        calls = {(call.kind.model, call.route): call for call in self._with_new_graph}
         self._with_new_graph.clear()
-        for (model, count), call in calls.items():
-            numbers = range(call.first_node, call.first_node + call.compiler_nodes + count)
-            if model and model.graphs.should_walk(count):
+        for (model, route), call in calls.items():
+            numbers = range(call.first_node, call.first_node + call.compiler_nodes + route.nodes)
+            if model and model.routes.should_walk(route):
                 reached = [node for node in nodes if node._sequence_nr() in numbers]
-                model.graphs.add_walked(count, reached, call.sizes)
+                model.routes.add_walked(route, reached, call.sizes)
         self._observer.overhead_s += perf_counter() - started
 
 
@@ -175,5 +179,7 @@ def _backward_reaches(call: ModelCall, observer: OperatorObserver, gradients: An
         call.last_backward = backward
         call.backward_passes += 1
         running = observer.running_backwards
+        if running:
+            running[-1].reached.append(call)
         if not (running and running[-1].is_for_inputs):
             call.gives_weight_gradients = True

@@ -15,8 +15,8 @@ _CALLS_TO_SETTLE = 8
 class BranchFormulas:
     """The formulas of one kind of call: one for each of its first branches, and one for them all.
 
-    A branch is known by its number of graph nodes and by the arguments that may choose it. Its own
-    formula holds again when it returns. The shared formula is for graphs that grow with the work,
+    A branch is known by its route and by the arguments that may choose it. Its own
+    formula holds again when it returns. The shared formula is for routes that grow with the work,
     as in a recurrent loop or with LayerDrop.
     """
 
@@ -41,21 +41,21 @@ class BranchFormulas:
         if own is not self._shared:
             self._shared.learn(sizes, rates, flops_of)
 
-    def is_sure_of(self, sizes: Sizes, nodes_are_known: bool) -> bool:
-        """Before a call its nodes are a guess, which is poor while new branches keep appearing."""
+    def is_sure_of(self, sizes: Sizes, route_is_known: bool) -> bool:
+        """Before a call its route is a guess, which is poor while new branches keep appearing."""
         is_unsettled = len(self._by_branch) > 1 and self._calls_since_new_branch < _CALLS_TO_SETTLE
-        if is_unsettled and not (nodes_are_known or self._shared.holds_for_any_graph()):
+        if is_unsettled and not (route_is_known or self._shared.holds_for_any_route()):
             return False
-        return self.formula_for(sizes, nodes_are_known).is_sure_of(sizes, nodes_are_known)
+        return self.formula_for(sizes, route_is_known).is_sure_of(sizes, route_is_known)
 
-    def formula_for(self, sizes: Sizes, nodes_are_known: bool = True) -> CostFormula:
+    def formula_for(self, sizes: Sizes, route_is_known: bool = True) -> CostFormula:
         """The branch's own formula, unless the shared one knows such calls better."""
         if len(self._by_branch) <= 1:
             return self._shared
         own = self._by_branch.get(_branch_of(sizes), self._shared)
-        if own is self._shared or own.is_sure_of(sizes, nodes_are_known):
+        if own is self._shared or own.is_sure_of(sizes, route_is_known):
             return own
-        if self._shared.is_sure_of(sizes, nodes_are_known):
+        if self._shared.is_sure_of(sizes, route_is_known):
             return self._shared
         if own.holds_for_branch(sizes) or own.has_enough_samples_at(sizes):
             return own

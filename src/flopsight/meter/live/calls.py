@@ -10,6 +10,7 @@ from flopsight.meter.batches import Batch
 from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.route import Route
 from flopsight.meter.live.tokens import CallTokens
 
 
@@ -112,8 +113,8 @@ class Observation:
 class ModelCall:
     """An outermost call, with the code between it and the next one, such as a fused loss.
 
-    Autograd numbers its nodes in order. This call's begin at `first_node`, and their number,
-    `nodes`, shows a change of depth or a new branch even when the call is not observed.
+    Autograd numbers its nodes in order, and this call's begin at `first_node`. Their number is a
+    part of its `route`, which shows a change of depth or a new branch even if it is not observed.
     """
 
     kind: CallKind
@@ -123,6 +124,11 @@ class ModelCall:
     nodes: int = 0
     # Those that the compiler made meanwhile, as it traced. They are not among the `nodes`.
     compiler_nodes: int = 0
+    # The layers that it has run, while it is running. Then only the number of their weights stays.
+    layers: list[Any] | None = None
+    layer_weights: int = 0
+    # Those of the model's `SpareWeights` that it used.
+    spare_weights: int = 0
     backward_passes: int = 0
     last_backward: int = -1
     # False if its backward passes, if any, gave a gradient to its inputs alone.
@@ -154,6 +160,16 @@ class ModelCall:
     # It came before the optimizer was made, so it is no step's unless a backward pass reaches it.
     is_set_up: bool = False
 
+    def count_layer_weights(self, has_ended: bool = False) -> None:
+        if self.layers is not None and self.kind.model:
+            self.layer_weights = self.kind.model.weights_of(self.layers)
+        if has_ended:
+            self.layers = None
+
+    @property
+    def route(self) -> Route:
+        return Route(self.layer_weights + self.spare_weights, self.nodes)
+
     @property
     def is_training(self) -> bool:
         """In eval mode, a gradient for the inputs alone may be part of an evaluation."""
@@ -172,7 +188,7 @@ class EngineRequest(NamedTuple):
 class TrackedStep:
     """The calls of one step. The first stands for the code that ran before any model was called.
 
-    In a step that `is_as_expected`, every call made a number of nodes that has been seen before.
+    In a step that `is_as_expected`, every call took a familiar route.
     `optimizer_flops` are known only if the whole step was observed. `asleep_s` is how long the
     process slept before its first call.
     """

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from flopsight.meter.live.rate_fit import RateFit, fit_rates
 from flopsight.meter.live.rates import Rates
-from flopsight.meter.live.size_range import SizeRange, Sizes, choices_in
+from flopsight.meter.live.route import Route, show_a_rule
+from flopsight.meter.live.size_range import SizeRange, Sizes, choices_in, route_in
 from flopsight.meter.live.surprises import STANDARD_ERRORS, Surprises
 
 _MOST_SAMPLES = 96
@@ -25,9 +26,8 @@ _CLOSE = 0.005
 _MARGIN_OF_EXTRAPOLATION = 0.05
 _CHECKS_OF_AN_EXACT_FIT = 3
 _CHECKS_OF_A_CLOSE_FIT = 8
-# A fit is linear in the number of nodes, and in an argument. Any two branches lie on a line, and a
-# third confirms it.
-_BRANCHES_OF_A_RULE = 3
+# A fit is linear in an argument. Any two of its values lie on a line, and a third confirms it.
+_CHOICES_OF_A_RULE = 3
 _CHECKS_OF_A_POOR_FIT = 12
 _CHECKS_OF_REPEATS = 8
 _RECENT_ERRORS = 24
@@ -46,7 +46,7 @@ class Prediction(NamedTuple):
 
 
 class CostFormula:
-    """Predicts calls' rates. `sizes` are a call's inputs' sizes, then its number of graph nodes."""
+    """Predicts calls' rates. `sizes` are a call's inputs' sizes, and then its route."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[Sizes, Rates]] = deque(maxlen=_MOST_SAMPLES)
@@ -56,8 +56,8 @@ class CostFormula:
         # By what share of its prediction each recent call cost more, or if negative less.
         self._excesses: deque[float] = deque(maxlen=_RECENT_ERRORS)
         self._estimates_since_sample = 0
-        # The graphs, by their numbers of nodes, that the fit has predicted since it last missed.
-        self._predicted_graphs: set[object] = set()
+        # The routes and the choices that the fit has predicted since it last missed.
+        self._predicted_routes: set[Route] = set()
         self._predicted_choices: set[Sizes] = set()
         self._surprises = Surprises()
         self._range = SizeRange()
@@ -67,28 +67,28 @@ class CostFormula:
         self._same_sizes_cost_same = True
         self._fit_holds = False
 
-    def is_sure_of(self, sizes: Sizes, nodes_are_known: bool = True) -> bool:
+    def is_sure_of(self, sizes: Sizes, route_is_known: bool = True) -> bool:
         """Whether observing a call of these sizes would teach nothing.
 
-        Before a call, its number of nodes is a guess.
+        Before a call, its route is a guess.
         """
         if self._same_sizes_cost_same and sizes in self._remembered:
             # If the sizes do not explain the cost, something else may decide it.
             keeps_missing = not self._fit_holds and len(self._fit_errors) >= _CHECKS_OF_A_POOR_FIT
             return not keeps_missing or len(self._repeat_errors) >= _CHECKS_OF_REPEATS
-        return self.holds_for_branch(sizes) and self._range.covers(sizes, nodes_are_known)
+        return self.holds_for_branch(sizes) and self._range.covers(sizes, route_is_known)
 
     def holds_for_branch(self, sizes: Sizes) -> bool:
         """Whether the fit has predicted calls. Those of two branches say nothing of a third."""
-        graphs, choices = self._predicted_graphs, self._predicted_choices
+        routes, choices = self._predicted_routes, self._predicted_choices
         return (
             self._fit_holds
-            and (len(graphs) >= _BRANCHES_OF_A_RULE or sizes[-1] in graphs)
-            and (len(choices) >= _BRANCHES_OF_A_RULE or choices_in(sizes) in choices)
+            and (sizes[-1] in routes or show_a_rule(routes))
+            and (len(choices) >= _CHOICES_OF_A_RULE or choices_in(sizes) in choices)
         )
 
-    def holds_for_any_graph(self) -> bool:
-        return self._fit_holds and len(self._predicted_graphs) >= _BRANCHES_OF_A_RULE
+    def holds_for_any_route(self) -> bool:
+        return self._fit_holds and show_a_rule(self._predicted_routes)
 
     def has_enough_samples_at(self, sizes: Sizes) -> bool:
         """Whether more observed calls of such sizes would hardly improve the estimate."""
@@ -139,10 +139,10 @@ class CostFormula:
                 self._remembered.clear()  # The work may have changed, at those sizes too.
         self._fit_errors.append(error)
         if error > _CLOSE:
-            self._predicted_graphs.clear()
+            self._predicted_routes.clear()
             self._predicted_choices.clear()
         else:
-            self._predicted_graphs.add(sizes[-1])
+            self._predicted_routes.add(route_in(sizes))
             self._predicted_choices.add(choices_in(sizes))
         if predicted_flops:
             self._excesses.append(flops / predicted_flops - 1)
@@ -187,8 +187,8 @@ class CostFormula:
             return Prediction(rates, _CLOSE if self._latest_error() else 0.0)
         is_unchecked = not self._fit_errors or (self._fit_holds and not holds)
         if is_unchecked or not self._range.has_varied_as(sizes):
-            # Nothing is known of the way in which this call differs. Attention grows by the square.
-            return Prediction(rates, max(1.0, self._range.growth(sizes) ** 2 - 1))
+            # Nothing is known of the way in which this call differs.
+            return Prediction(rates, max(1.0, self._range.most_growth(sizes) - 1))
         if holds:
             return Prediction(rates, _MARGIN_OF_EXTRAPOLATION)
         # The mean of n samples is off by s/√n in every call, and N calls scatter by s·√N in all.

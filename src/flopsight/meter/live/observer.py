@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from operator import attrgetter
 from time import perf_counter
@@ -33,6 +33,7 @@ class BackwardPass:
     creates_graph: bool
     is_for_inputs: bool
     owner: ModelCall | None = None
+    reached: list[ModelCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -20,6 +20,7 @@ from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, unpriced_kernel_gaps
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rates import RateKey, Rates
+from flopsight.meter.live.route import Route
 from flopsight.meter.live.size_range import Sizes
 from flopsight.meter.live.tokens import (
     LABELS,
@@ -86,29 +87,29 @@ class _Prices:
     formulas: BranchFormulas = field(default_factory=BranchFormulas)
     config_rates: Rates | None = None
     config_is_refuted: bool = False
-    node_counts: set[int] = field(default_factory=set)
+    routes: set[Route] = field(default_factory=set)
     gaps: tuple[str, ...] = ()
     latest_rates: Rates = field(default_factory=dict)
     dtypes: DtypeMix = field(default_factory=DtypeMix)
     unchecked: _UncheckedCalls = field(default_factory=_UncheckedCalls)
     known_tower_paths: int = 0
 
-    def is_sure_of(self, sizes: Sizes, nodes: int, nodes_are_known: bool = True) -> bool:
-        if self.config_rates is not None and nodes in self.node_counts:
+    def is_sure_of(self, sizes: Sizes, route: Route, route_is_known: bool = True) -> bool:
+        if self.config_rates is not None and route in self.routes:
             return True
-        return self.formulas.is_sure_of((*sizes, nodes), nodes_are_known)
+        return self.formulas.is_sure_of((*sizes, route), route_is_known)
 
 
 @dataclass(kw_only=True)
 class _KindHistory:
     """What is known of one kind of call: its `prices` by the number of backward passes.
 
-    `outcomes` are the backward passes and the graph nodes of the latest call of each size.
+    `outcomes` are the backward passes and the route of the latest call of each size.
     """
 
     prices: dict[int, _Prices] = field(default_factory=lambda: defaultdict(_Prices))
-    outcomes: dict[Sizes, tuple[int, int]] = field(default_factory=dict)
-    latest_outcome: tuple[int, int] = (0, 0)
+    outcomes: dict[Sizes, tuple[int, Route]] = field(default_factory=dict)
+    latest_outcome: tuple[int, Route] = (0, Route(0, 0))
 
 
 class Pricer:
@@ -132,8 +133,8 @@ class Pricer:
         history = self._histories.get(kind)
         if history is None:
             return False
-        passes, nodes = history.outcomes.get(sizes, history.latest_outcome)
-        return history.prices[passes].is_sure_of(sizes, nodes, nodes_are_known=False)
+        passes, route = history.outcomes.get(sizes, history.latest_outcome)
+        return history.prices[passes].is_sure_of(sizes, route, route_is_known=False)
 
     def routine_check(self, kind: CallKind) -> Callable[[Sizes], bool] | None:
         """`can_predict_before_call` for a kind, if one backward pass has reached each call."""
@@ -145,8 +146,8 @@ class Pricer:
         def is_priced(sizes: Sizes) -> bool:
             if prices.config_rates is not None:
                 return True
-            _, nodes = history.outcomes.get(sizes, history.latest_outcome)
-            return prices.is_sure_of(sizes, nodes, nodes_are_known=False)
+            _, route = history.outcomes.get(sizes, history.latest_outcome)
+            return prices.is_sure_of(sizes, route, route_is_known=False)
 
         return is_priced
 
@@ -154,14 +155,14 @@ class Pricer:
         history = self._histories.get(call.kind)
         if history is None:
             return False
-        return history.prices[call.backward_passes].is_sure_of(call.sizes, _nodes(call))
+        return history.prices[call.backward_passes].is_sure_of(call.sizes, _priced_route(call))
 
     def has_estimate(self, call: ModelCall) -> bool:
         """Whether a formula covers the call at least roughly, so that waiting would gain little."""
         history = self._histories.get(call.kind)
         if history is None:
             return False
-        sizes = (*call.sizes, _nodes(call))
+        sizes = (*call.sizes, _priced_route(call))
         formulas = history.prices[call.backward_passes].formulas
         return formulas.formula_for(sizes).has_enough_samples_at(sizes)
 
@@ -175,15 +176,15 @@ class Pricer:
         """Price an observed call. If it could have been predicted, check that prediction."""
         assert call.observation is not None
         counts = MeasureCounts(tokens)
-        # A graph that is new says nothing of the calls that had another.
-        is_audit = self.can_predict(call) and _nodes(call) == call.nodes
+        # A route that is new says nothing of the calls that had another.
+        is_audit = self.can_predict(call) and _priced_route(call) == call.route
         expected = self._predict(call, counts) if is_audit else None
         if call.kind not in self._histories and len(self._histories) >= _MOST_KINDS:
             del self._histories[next(iter(self._histories))]
         history = self._histories.setdefault(call.kind, _KindHistory())
         if len(history.outcomes) >= _MOST_SIZES:
             history.outcomes.clear()
-        history.outcomes[call.sizes] = history.latest_outcome = call.backward_passes, call.nodes
+        history.outcomes[call.sizes] = history.latest_outcome = call.backward_passes, call.route
         prices = history.prices[call.backward_passes]
 
         cost = observed_cost(call, tokens, split)
@@ -202,14 +203,14 @@ class Pricer:
         if model and not gaps and _lacks_megatrons_attention(model, call.observation):
             gaps.append(UNSEEN_ATTENTION)
         if model:
-            model.graphs.add_observed(call.nodes)
+            model.routes.add_observed(call.route, call.spare_weights, was_predicted=is_audit)
             self.idle_expert_weights[model.owner] = cost.idle_expert_weights
             if any(key.measure in (LABELS, SHIFTED_LABELS) for key in rates):
                 model.head_skips_unlabelled = True
         prices.gaps = () if prices.config_rates is not None else tuple(dict.fromkeys(gaps))
         prices.latest_rates, prices.dtypes = rates, cost.dtypes
-        prices.node_counts.add(call.nodes)
-        prices.formulas.learn((*call.sizes, call.nodes), rates, partial(model_flops, counts))
+        prices.routes.add(call.route)
+        prices.formulas.learn((*call.sizes, call.route), rates, partial(model_flops, counts))
 
         price = self._price(prices, rates, 0.0)
         flops = model_flops(counts, price.rates)
@@ -259,10 +260,10 @@ class Pricer:
     def _predict(self, call: ModelCall, counts: MeasureCounts) -> Price:
         history = self._histories.get(call.kind)
         prices = history and history.prices[call.backward_passes]
-        nodes = _nodes(call)
-        if prices and prices.config_rates is not None and nodes in prices.node_counts:
+        route = _priced_route(call)
+        if prices and prices.config_rates is not None and route in prices.routes:
             return self._price(prices, prices.latest_rates, 0.0)
-        sizes = (*call.sizes, nodes)
+        sizes = (*call.sizes, route)
         prediction = prices and prices.formulas.formula_for(sizes).predict(sizes)
         if not prices or not prediction:
             return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
@@ -325,9 +326,9 @@ def _lacks_megatrons_attention(model: LiveModel, observation: Observation) -> bo
     return any(path.endswith(".core_attention") for path in model.paths.values())
 
 
-def _nodes(call: ModelCall) -> int:
+def _priced_route(call: ModelCall) -> Route:
     model = call.kind.model
-    return model.graphs.observed_alike(call.nodes) if model else call.nodes
+    return model.routes.observed_alike(call.route) if model else call.route
 
 
 def rates_of_terms(terms: Iterable[Term]) -> Rates:

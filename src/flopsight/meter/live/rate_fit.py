@@ -9,6 +9,7 @@ from operator import mul
 import numpy as np
 
 from flopsight.meter.live.rates import RateKey, Rates
+from flopsight.meter.live.route import Route
 from flopsight.meter.live.size_range import Sizes, dimensions
 
 # A product of a call's dimensions and numeric arguments, each given by its index.
@@ -32,7 +33,10 @@ def _monomials(sizes: Sizes) -> Iterator[Monomial]:
     numbers: list[Monomial] = []
     index = 0
     for size in sizes:
-        if isinstance(size, tuple):
+        if isinstance(size, Route):
+            numbers += [(index + place,) for place in range(len(size))]
+            index += len(size)
+        elif isinstance(size, tuple):
             tensors.append(tuple(range(index, index + len(size))))
             index += len(size)
         elif not isinstance(size, str):

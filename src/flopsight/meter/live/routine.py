@@ -17,6 +17,7 @@ from flopsight.meter.batches import Batch
 from flopsight.meter.live import host_masks, inputs
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.full_rows import FullRows
+from flopsight.meter.live.route import Route
 from flopsight.meter.live.size_range import Sizes
 from flopsight.pytorch.patching import next_node_number
 
@@ -34,6 +35,9 @@ class _LoggedCall:
     mask: bytes | None
     full_rows: FullRows | None
     first_node: int
+    layers: list[Any] | None
+    layer_weights: int = 0
+    spare_weights: int = 0
     nodes: int = 0
 
 
@@ -56,7 +60,13 @@ class Routine:
         self._mask_index = host_masks.index_of_mask(kind.argument_names, self.model.has_decoder)
         self._full_rows: FullRows | None = None
 
-    def begin_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    @property
+    def is_in_call(self) -> bool:
+        return self.open_call is not None and self.open_call.layers is not None
+
+    def begin_call(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], layers: list[Any]
+    ) -> bool:
         """Log the call, or return False if it is no part of the routine."""
         model, kind = self.model, self.kind
         if self.open_call or not (module.training and torch.is_grad_enabled()):
@@ -80,8 +90,13 @@ class Routine:
             full_rows = self._full_rows
         if batch is None and mask is None and full_rows is None:
             batch = self._read_batch(arguments, sizes)
-        self.open_call = _LoggedCall(sizes, batch, mask, full_rows, next_node_number())
+        self.open_call = _LoggedCall(sizes, batch, mask, full_rows, next_node_number(), layers)
         return True
+
+    def end_call(self) -> None:
+        call = self.open_call
+        if call and call.layers is not None:
+            call.layer_weights, call.layers = self.model.weights_of(call.layers), None
 
     def _read_batch(self, arguments: BatchParts, sizes: Sizes) -> Batch | None:
         batch = inputs.read_batch(arguments, self.model.has_decoder)
@@ -92,17 +107,23 @@ class Routine:
         return batch
 
     def begin_backward(self) -> bool:
-        """False unless it follows a call whose number of graph nodes is a familiar one."""
+        """False unless it follows a call that has ended, and took a familiar route."""
         call = self.open_call
-        if call is None:
+        if call is None or call.layers is not None:
             return False
         nodes = next_node_number() - call.first_node
-        if nodes not in self.model.graphs.familiar:
+        if (call.layer_weights, nodes) not in self.model.routes.familiar:
             return False
         call.nodes, self.open_call = nodes, None
         self._calls.append(call)
         self.calls_in_open_step += 1
         return True
+
+    def end_backward(self, spare_weights: int) -> bool:
+        """Only for a model that has spare weights. False if they make the route a new one."""
+        call = self._calls[-1]
+        call.spare_weights = spare_weights
+        return (call.layer_weights + spare_weights, call.nodes) in self.model.routes.familiar
 
     def end_step(self, ended: float) -> bool:
         if self.open_call or not self.calls_in_open_step:
@@ -119,14 +140,15 @@ class Routine:
         del self._calls[:ended]
         self.steps = 0
         calls = []
-        alike: dict[tuple[Sizes, int, int | FullRows], list[_LoggedCall]] = {}
+        alike: dict[tuple[Sizes, Route, int | FullRows], list[_LoggedCall]] = {}
         for call in logged:
+            route = Route(call.layer_weights + call.spare_weights, call.nodes)
             if call.mask:
-                alike.setdefault((call.sizes, call.nodes, len(call.mask)), []).append(call)
+                alike.setdefault((call.sizes, route, len(call.mask)), []).append(call)
             elif may_join and call.full_rows:
-                alike.setdefault((call.sizes, call.nodes, call.full_rows), []).append(call)
+                alike.setdefault((call.sizes, route, call.full_rows), []).append(call)
             elif may_join and call.batch is self._priced_sizes.get(call.sizes):
-                alike.setdefault((call.sizes, call.nodes, 0), []).append(call)
+                alike.setdefault((call.sizes, route, 0), []).append(call)
             else:
                 calls.append(self._as_call([call]))
         return calls + [self._as_call(group) for group in alike.values()]
@@ -152,6 +174,9 @@ class Routine:
             first.sizes,
             first.first_node,
             nodes=first.nodes,
+            layers=first.layers,
+            layer_weights=first.layer_weights,
+            spare_weights=first.spare_weights,
             backward_passes=1,
             batch=batch,
             repeats=len(alike),

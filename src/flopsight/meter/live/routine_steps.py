@@ -44,15 +44,16 @@ class RoutineSteps:
         self._micro_batches_in_steps = len(recorder.added)
         if ended >= self._due_s or routine.steps >= self._most_steps:
             self._count()
-            if ended >= tracker.sampling.next_audit_s or self._live.formulas_need_data:
+            if tracker.sampling.is_due(ended) or self._live.formulas_need_data:
                 tracker.leave_routine()
                 self._live.begin_step(ended)
         return True
 
     def _plan_next_count(self) -> None:
         due_s, steps = self._recorder.room()
-        self._due_s = min(due_s, self._tracker.sampling.next_audit_s)
-        self._most_steps = min(steps, _MOST_LOGGED_STEPS)
+        sampling = self._tracker.sampling
+        self._due_s = min(due_s, sampling.next_audit_s)
+        self._most_steps = min(steps, _MOST_LOGGED_STEPS, sampling.steps_until_rare_call() or steps)
 
     def _count(self) -> None:
         recorder, routine = self._recorder, self._tracker.routine

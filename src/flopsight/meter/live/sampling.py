@@ -8,6 +8,7 @@ from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.change_watch import ChangeWatch
 from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
+from flopsight.meter.live.recurrences import Recurrences
 from flopsight.meter.live.size_range import Sizes
 from flopsight.pytorch import patching
 
@@ -37,6 +38,7 @@ class Sampling:
         self.samples_step = True
         self.observes_generation = True
         self.steps = 0
+        self.recurrences = Recurrences()
         self._observer, self._pricer = observer, pricer
         self._started_s = self.next_audit_s = perf_counter()
         self._spent_before_step_s = 0.0
@@ -54,7 +56,6 @@ class Sampling:
 
     def begin_step(self, on_device: bool, formulas_need_data: bool) -> None:
         """On a device, observed steps cannot be timed, so fewer are observed early."""
-        self.add_steps(1)
         if self._gradient_free:
             self._gradient_free.clear()
             self._chosen.clear()
@@ -70,11 +71,17 @@ class Sampling:
             self.samples_step = True
             return
         is_early = self.steps < _EARLY_STEPS and spent_s < _EARLY_ALLOWANCE_S and not on_device
-        is_due = (
-            is_early or now_s >= self.next_audit_s or (formulas_need_data and self._balance_s() > 0)
-        )
+        is_due = is_early or self.is_due(now_s) or (formulas_need_data and self._balance_s() > 0)
         # A profile should show the job, and not the meter.
         self.samples_step = is_due and not patching.is_profiler_on()
+
+    def is_due(self, now_s: float) -> bool:
+        """Whether the step that begins is to be audited, or should hold a rare call."""
+        return now_s >= self.next_audit_s or self.steps_until_rare_call() == 0
+
+    def steps_until_rare_call(self) -> int | None:
+        step = self.recurrences.next_expected(self.steps)
+        return None if step is None else step - self.steps
 
     def should_observe(self, call: ModelCall) -> bool:
         kind = call.kind

@@ -3,6 +3,7 @@
 from operator import le
 
 from flopsight.meter.live.inputs import Size
+from flopsight.meter.live.route import Route
 
 Sizes = tuple[Size, ...]
 # A weighted sum of dimensions that has had one value in every call: the weight of each, by index.
@@ -13,6 +14,7 @@ _MOST_WORDS = 16
 # A greater whole number is an amount, such as a count of tokens.
 _MOST_CHOICES = 64
 _ROUNDING = 1e-7
+_DIMENSIONS_OF_A_ROUTE = len(Route._fields)
 
 
 def dimensions(sizes: Sizes) -> list[float]:
@@ -26,15 +28,19 @@ def dimensions(sizes: Sizes) -> list[float]:
     return values
 
 
-def choices_in(sizes: Sizes) -> Sizes:
-    """The arguments that may choose a branch, such as a task's name or number.
+def route_in(sizes: Sizes) -> Route:
+    """The sizes that a cost formula takes are those of a call's arguments, and then its route."""
+    route = sizes[-1]
+    assert isinstance(route, Route)
+    return route
 
-    The last of `sizes`, which is the number of graph nodes, is no argument.
-    """
+
+def choices_in(sizes: Sizes) -> Sizes:
+    """The arguments that may choose a branch, such as a task's name or number."""
     return tuple(
         [
             size
-            for size in sizes[:-1]
+            for size in sizes
             if isinstance(size, str) or (isinstance(size, int) and 0 <= size < _MOST_CHOICES)
         ]
     )
@@ -44,8 +50,8 @@ class SizeRange:
     """Each dimension's least and greatest value, and the linear relations that have always held.
 
     A fit knows nothing of a dimension that never changed, or of two that always changed together.
-    The last dimension is the call's number of graph nodes. Where that follows from the inputs, as
-    in a recurrent loop, a call that breaks the relation has taken another branch.
+    The last dimensions are the call's route. Where that follows from the inputs, as in
+    a recurrent loop, a call that breaks the relation has taken another branch.
     """
 
     def __init__(self) -> None:
@@ -76,16 +82,16 @@ class SizeRange:
         if len(self._words) < _MOST_WORDS:
             self._words.update(size for size in sizes if isinstance(size, str))
 
-    def covers(self, sizes: Sizes, nodes_are_known: bool = True) -> bool:
+    def covers(self, sizes: Sizes, route_is_known: bool = True) -> bool:
         """Whether the sizes are within those seen, or past them by at most half of their range."""
         values = dimensions(sizes)
         if len(values) != len(self._first):
             return False
         if not (all(map(le, self._floors, values)) and all(map(le, values, self._ceilings))):
             return False
-        nodes_index = len(values) - 1
+        route_index = len(values) - _DIMENSIONS_OF_A_ROUTE
         for relation in self._relations_of_varied:
-            if (nodes_are_known or nodes_index not in relation) and self._change(relation, values):
+            if (route_is_known or max(relation) < route_index) and self._change(relation, values):
                 return False
         return self._knows_words(sizes)
 
@@ -97,10 +103,19 @@ class SizeRange:
         is_broken = any(self._change(relation, values) for relation in self._relations)
         return not is_broken and self._knows_words(sizes)
 
-    def growth(self, sizes: Sizes) -> float:
-        """The greatest factor by which a dimension exceeds all its earlier values, or 1."""
-        pairs = zip(dimensions(sizes), self._highest, strict=False)
-        return max([1.0, *(value / highest for value, highest in pairs if highest >= 1)])
+    def most_growth(self, sizes: Sizes) -> float:
+        """How many times the work of the calls that were seen such a call may do. At least 1.
+
+        Attention grows with the square of a dimension. Further weights may each do more work than
+        the others, so they count twice.
+        """
+        values = dimensions(sizes)
+        if len(values) != len(self._highest):
+            return 1.0
+        pairs = zip(values, self._highest, strict=True)
+        growths = [max(1.0, value / highest) if highest >= 1 else 1.0 for value, highest in pairs]
+        *of_inputs, of_weights, of_nodes = growths
+        return max([of_nodes, *of_inputs]) ** 2 * (2 * of_weights if of_weights > 1 else 1)
 
     def _knows_words(self, sizes: Sizes) -> bool:
         if len(self._words) >= _MOST_WORDS:
@@ -118,7 +133,7 @@ class SizeRange:
     def _drop_broken_relation(self, values: list[float]) -> None:
         """One step of Gaussian elimination: the first broken relation mends the others, and goes.
 
-        The relation that holds the nodes is the last, so they never enter another.
+        The route's relations are the last, so its dimensions never enter an input's.
         """
         broken = [relation for relation in self._relations if self._change(relation, values)]
         if not broken:

@@ -26,6 +26,7 @@ from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
+from flopsight.meter.live.route_weights import CompiledGraph, SpareWeights
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.sampling import Sampling
 from flopsight.pytorch import patching
@@ -96,7 +97,7 @@ class CallTracker:
         self._left_by_routine: ModelCall | None = None
         self._compiling_routine_call: ModelCall | None = None
         self._compiling_thread: int | None = None
-        self._node_before_compiling = 0
+        self._node_before_compiling = self._layers_before_compiling = 0
         self._has_new_code = False
         self._observed: list[ModelCall] = []
         self._wants_observation = self._last_step_was_observed = False
@@ -142,13 +143,24 @@ class CallTracker:
             self._end_observed_step(step)
         self.observer.optimizer_flops = 0
         self._last_step_was_observed = step.is_observed
-        for call in () if step.is_as_expected else step.calls:
-            if call.kind.model and call.observation is None:
-                self._wants_observation |= call.kind.model.graphs.try_to_observe(call.nodes)
+        if not step.is_as_expected:
+            self._look_for_new_routes(step)
+        self.sampling.add_steps(1)
         self._data_samples = None
         self.backward.end_step(self.calls)
         self._begin_step_code()
         return step
+
+    def _look_for_new_routes(self, step: TrackedStep) -> None:
+        """Plan to observe the routes that the step has taken, and that are not known well."""
+        for call in step.calls:
+            model = call.kind.model
+            if model is None or call.route in model.routes.familiar:
+                continue
+            if not self.pricer.can_predict(call):
+                self.sampling.recurrences.note((call.kind, call.route), self.sampling.steps)
+            elif call.observation is None:
+                self._wants_observation |= model.routes.try_to_observe(call.route)
 
     def _end_observed_step(self, step: TrackedStep) -> None:
         observer = self.observer
@@ -298,6 +310,8 @@ class CallTracker:
 
     def _graph_replays(self, args: Any, kwargs: Any) -> AfterHook:
         in_backward = patching.in_backward()
+        if not (self.is_paused or in_backward):
+            self._notice_hidden_layers()
         if self.is_paused or (self.routine and (self.routine.open_call or in_backward)):
             return None
         self.leave_routine()
@@ -319,10 +333,21 @@ class CallTracker:
             return lambda _: self.on_replayed_step()
         return None
 
+    def _notice_hidden_layers(self) -> None:
+        """At a replay. Inductor replays its own graphs inside code that is listed as a layer."""
+        layers = call_hooks.running_layers()
+        if layers and isinstance(layers[-1], CompiledGraph):
+            return
+        if self.routine and self.routine.is_in_call:
+            self.routine.model.hides_layers = True
+        elif self._running_call and self._running_call.kind.model:
+            self._running_call.kind.model.hides_layers = True
+
     def _compiling_begins(self) -> None:
         self.observer.is_muted = True
         self._compiling_thread = threading.get_ident()
         self._node_before_compiling = next_node_number()
+        self._layers_before_compiling = len(call_hooks.running_layers())
         if self.routine and not patching.in_backward():
             is_in_call = self.routine.open_call is not None
             self.leave_routine()
@@ -335,6 +360,7 @@ class CallTracker:
         has_new_code, self._has_new_code = self._has_new_code, False
         if self._open_call and self._compiling_thread == self.observer.thread:
             self._open_call.compiler_nodes += next_node_number() - self._node_before_compiling
+        del call_hooks.running_layers()[self._layers_before_compiling :]
         self._compiling_thread = None
         if call and (model := call.kind.model):
             self._step.is_as_expected = False
@@ -350,19 +376,26 @@ class CallTracker:
         code = self.pricer.compiled[kind.model, kind.makes_graph]
         code.read(graph_module, backend)
         self.observer.compiled_code_recomputes |= code.has_checkpoints
-        return self._kernels.with_flex_attention(graph_module)
+        layer = CompiledGraph.of(graph_module)
+        with_flex_attention = self._kernels.with_flex_attention(graph_module)
+
+        def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+            run = with_flex_attention(run) if with_flex_attention else run
+            return call_hooks.listed_as(layer, run) if layer.weights else run
+
+        return wrap
 
     # Calls
 
     def _call_begins(
-        self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], layers: call_hooks.Layers
     ) -> AfterHook:
         if self.is_paused:
             return no_result_needed
         routine = self.routine
         is_usual_model = routine and subject is routine.model.wrapped()
-        if routine and is_usual_model and routine.begin_call(subject, args, kwargs):
-            return no_result_needed
+        if routine and is_usual_model and routine.begin_call(subject, args, kwargs, layers):
+            return self._routine_call_ends
         in_backward = patching.in_backward()
         if in_backward and not self._repeats_a_gradient_free_call(subject):
             return no_result_needed
@@ -388,6 +421,7 @@ class CallTracker:
         else:
             arguments = batch_inputs.arguments_by_name([], args, kwargs)
         call = self._new_call(model, arguments, flags, makes_graph)
+        call.layers = layers
         if patching.is_capturing_cuda_graph():
             self._add_captured(call, arguments)
             self.observer.begin_call(call, subject)
@@ -397,6 +431,12 @@ class CallTracker:
         if not (can_train or self._generation) and self.roles.expects_to_need(call):
             end_mark = self.mark_role("generation" if call.generates else "frozen")
         return partial(self._call_ends, call, end_mark)
+
+    def _routine_call_ends(self, result: Any) -> None:
+        if self.routine:
+            self.routine.end_call()
+        else:
+            self.calls[-1].count_layer_weights(has_ended=True)
 
     def _new_call(
         self, model: LiveModel, arguments: batch_inputs.BatchParts, flags: bytes, makes_graph: bool
@@ -470,10 +510,11 @@ class CallTracker:
             if call is self._left_by_routine:
                 self._left_by_routine = None
                 self.backward.watch_nodes(call)
+            call.count_layer_weights()  # If its backward pass runs inside it.
             model = call.kind.model
-            if model and call.nodes not in model.graphs.familiar:
+            if model and call.route not in model.routes.familiar:
                 self._step.is_as_expected = False
-                if call.may_have_graph and model.graphs.should_walk(call.nodes):
+                if call.may_have_graph and model.routes.should_walk(call.route):
                     self.backward.walk_graph_of(call)
 
     def _repeats_a_gradient_free_call(self, subject: Any) -> bool:
@@ -521,6 +562,7 @@ class CallTracker:
         if end_mark:
             end_mark()
         self._running_call = None
+        call.count_layer_weights(has_ended=True)
         call.may_have_graph = call.kind.makes_graph and next_node_number() != call.first_node
         self.observer.end_call()
         if call.observation:
@@ -571,8 +613,13 @@ class CallTracker:
         is_nested = patching.in_backward()
         if self.routine:
             retains_graph = args[2]
-            if is_nested or (not retains_graph and self.routine.begin_backward()):
+            if is_nested:
                 return None
+            if not retains_graph and self.routine.begin_backward():
+                spare = self.routine.model.spare_weights
+                return (
+                    partial(self._routine_backward_ends, spare) if spare and spare.weights else None
+                )
             self.leave_routine()
         if self.is_paused or not (is_nested or threading.get_ident() == self.observer.thread):
             return None
@@ -582,6 +629,26 @@ class CallTracker:
         self.backward.begin_pass(request, self._running_call, self._observed)
         return self._backward_ends
 
+    def _routine_backward_ends(self, spare: SpareWeights, _: Any) -> None:
+        if self.routine and not self.routine.end_backward(spare.total_in_use()):
+            self.leave_routine()
+            self._step.is_as_expected = False
+
     def _backward_ends(self, _: Any) -> None:
-        if self.backward.end_pass().creates_graph and not self.is_paused:
+        ended = self.backward.end_pass()
+        if ended.creates_graph and not self.is_paused:
             self._open_call = self.calls[-1]  # The nodes of a gradient penalty are its own too.
+        elif not ended.is_for_inputs:
+            for call in ended.reached:
+                self._add_spare_weights(call)
+
+    def _add_spare_weights(self, call: ModelCall) -> None:
+        model = call.kind.model
+        if model is None:
+            return
+        if model.spare_weights is None:
+            model.spare_weights = SpareWeights(model.module(), model.layers)
+        elif model.spare_weights.weights:
+            call.spare_weights = model.spare_weights.total_in_use()
+            if call.route not in model.routes.familiar:
+                self._step.is_as_expected = False

@@ -1,10 +1,9 @@
-"""What a call's autograd graph says about its work, without observing its operators.
+"""The routes that a model's calls have taken, and which of them do the same work.
 
-The number of nodes is free to read, and changes when a branch starts or a layer is dropped. It also
-changes for reasons that cost no FLOPs: transformers takes another path for a batch with no padding.
-Such a call may be too rare to be caught by observation. So a graph with a new number of nodes is
-walked once. It is priced like an observed one that has the same matmuls and weights, if those
-matmuls are as large, in proportion to the call's inputs.
+A route also changes for reasons that cost no FLOPs: transformers makes other autograd nodes for a
+batch with no padding. Such a call may be too rare to be caught by observation. So the graph of a
+new route is walked once. It is priced like an observed one that ran the same weights and has the
+same matmuls, if those matmuls are as large, in proportion to the call's inputs.
 """
 
 import re
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flopsight.meter.hooks import autograd
+from flopsight.meter.live.route import Route
 from flopsight.meter.live.size_range import Sizes
 
 _MATMUL_NODE = re.compile("(?i)mm|mv|dot|conv|attention|rnn|linear")
@@ -27,6 +27,8 @@ _LINEAR_NODE = re.compile("(Addmm|Mm|Linear)Backward")
 _MOST_WALKS = 24
 # Graphs that look alike may differ in attention, so each is looked for in so many later steps.
 _MOST_TRIES_TO_OBSERVE = 6
+# A route that no formula predicts after so many observed calls is estimated, and not waited for.
+_MOST_CALLS_TO_LEARN = 8
 
 
 class _WalkedGraph(NamedTuple):
@@ -57,43 +59,47 @@ class _WalkedGraph(NamedTuple):
         return True
 
 
-class KnownGraphs:
-    """The graphs that one model's calls have made, each known by its number of nodes.
-
-    The `familiar` ones need be neither walked nor looked for again.
-    """
+class KnownRoutes:
+    """The routes of one model. The `familiar` ones need be neither walked nor looked for again."""
 
     def __init__(self) -> None:
-        self.familiar: set[int] = set()
-        self._observed: set[int] = set()
-        self._walked: dict[int, _WalkedGraph] = {}
-        self._alike: dict[int, list[int]] = {}
-        self._tries_to_observe: Counter[int] = Counter()
+        self.familiar: set[Route] = set()
+        self.latest_observed = Route(0, 0)
+        self._observed: Counter[Route] = Counter()
+        self._walked: dict[Route, _WalkedGraph] = {}
+        self._alike: dict[Route, list[Route]] = {}
+        self._tries_to_observe: Counter[Route] = Counter()
 
-    def add_observed(self, nodes: int) -> None:
-        self._observed.add(nodes)
-        self.familiar.add(nodes)
+    def add_observed(self, route: Route, spare_weights: int, was_predicted: bool) -> None:
+        """Until its backward pass has ended, a call's route lacks its `spare_weights`."""
+        self._observed[route] += 1
+        self.latest_observed = route._replace(weights=route.weights - spare_weights)
+        if was_predicted or self._observed[route] >= _MOST_CALLS_TO_LEARN:
+            self.familiar |= {route, self.latest_observed}
 
-    def observed_alike(self, nodes: int) -> int:
-        """The nodes of an observed graph with the same matmuls and weights, or else `nodes`."""
-        if nodes in self._observed:
-            return nodes
-        return next((each for each in self._alike.get(nodes, ()) if each in self._observed), nodes)
+    def observed_alike(self, route: Route) -> Route:
+        """An observed route with the same matmuls and weights, or else `route`."""
+        if route in self._observed:
+            return route
+        return next((each for each in self._alike.get(route, ()) if each in self._observed), route)
 
-    def try_to_observe(self, nodes: int) -> bool:
-        """After an unobserved call: whether to observe the next step, which may have its like."""
-        if nodes in self.familiar or self.observed_alike(nodes) == nodes:
+    def try_to_observe(self, route: Route) -> bool:
+        """After an unobserved call that could be priced: whether to look for its like next step."""
+        if route in self.familiar:
             return False
-        self._tries_to_observe[nodes] += 1
-        if self._tries_to_observe[nodes] >= _MOST_TRIES_TO_OBSERVE:
-            self.familiar.add(nodes)
+        if self.observed_alike(route) == route:
+            self.familiar.add(route)
+            return False
+        self._tries_to_observe[route] += 1
+        if self._tries_to_observe[route] >= _MOST_TRIES_TO_OBSERVE:
+            self.familiar.add(route)
         return True
 
-    def should_walk(self, nodes: int) -> bool:
-        return nodes not in self._walked and len(self._walked) < _MOST_WALKS
+    def should_walk(self, route: Route) -> bool:
+        return route not in self._walked and len(self._walked) < _MOST_WALKS
 
-    def add_walked(self, nodes: int, reached: Sequence[Any], sizes: Sizes) -> None:
-        """`reached` are those of a call's `nodes` that a backward pass is about to run."""
+    def add_walked(self, route: Route, reached: Sequence[Any], sizes: Sizes) -> None:
+        """`reached` are those of a call's nodes that a backward pass is about to run."""
         matmuls: Counter[str] = Counter()
         weight_shapes: Counter[torch.Size] = Counter()
         for node in reached:
@@ -104,12 +110,12 @@ class KnownGraphs:
             for source, _ in node.next_functions:
                 if isinstance(getattr(source, "variable", None), torch.nn.Parameter):
                     weight_shapes[source.variable.shape] += 1
-        contents = matmuls, weight_shapes, nodes - len(reached)
+        contents = matmuls, weight_shapes, route.weights, route.nodes - len(reached)
         graph = _WalkedGraph(contents, _rows_by_width(reached), _input_counts(sizes))
-        self._alike[nodes] = [each for each, other in self._walked.items() if graph.is_like(other)]
-        for each in self._alike[nodes]:
-            self._alike[each].append(nodes)
-        self._walked[nodes] = graph
+        self._alike[route] = [each for each, other in self._walked.items() if graph.is_like(other)]
+        for each in self._alike[route]:
+            self._alike[each].append(route)
+        self._walked[route] = graph
 
 
 def _rows_by_width(nodes: Sequence[Any]) -> dict[int, list[int]]:
