@@ -5,7 +5,8 @@ from copy import deepcopy
 
 from flopsight.meter.live.cost_formula import CostFormula
 from flopsight.meter.live.rates import Rates
-from flopsight.meter.live.size_range import Sizes, choices_in
+from flopsight.meter.live.route import Route
+from flopsight.meter.live.size_range import SizeRange, Sizes, choices_in
 
 _MOST_BRANCHES = 16
 # Until so many observed calls have followed the newest branch, the next call may bring another.
@@ -47,6 +48,10 @@ class BranchFormulas:
         if is_unsettled and not (route_is_known or self._shared.holds_for_any_route()):
             return False
         return self.formula_for(sizes, route_is_known).is_sure_of(sizes, route_is_known)
+
+    def range_where_sure(self, route: Route) -> SizeRange | None:
+        """For a model with one branch, a quick test of the sizes that `is_sure_of` accepts."""
+        return self._shared.range_where_sure(route) if len(self._by_branch) == 1 else None
 
     def formula_for(self, sizes: Sizes, route_is_known: bool = True) -> CostFormula:
         """The branch's own formula, unless the shared one knows such calls better."""

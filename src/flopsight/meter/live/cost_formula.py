@@ -87,6 +87,11 @@ class CostFormula:
             and (len(choices) >= _CHOICES_OF_A_RULE or choices_in(sizes) in choices)
         )
 
+    def range_where_sure(self, route: Route) -> SizeRange | None:
+        """The sizes at which the fit holds for the route, if no argument chooses a branch."""
+        is_simple = self._predicted_choices == {()} and route in self._predicted_routes
+        return self._range if self._fit_holds and is_simple else None
+
     def holds_for_any_route(self) -> bool:
         return self._fit_holds and show_a_rule(self._predicted_routes)
 

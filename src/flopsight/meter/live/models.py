@@ -109,6 +109,9 @@ class LiveModel:
         self.inputs_beyond_tokens: set[tuple[tuple[str, ...], tuple[int, ...]]] = set()
         # The sliding window or the chunk that a submodule's attention has been seen to have.
         self.local_masks: dict[str, str] = {}
+        # Since a weight was last frozen or unfrozen.
+        self.calls_since_freezing = 0
+        self._flags = b""
         self._weights: list[WeightSlot] | None = None
 
     def arguments_by_name(
@@ -121,10 +124,13 @@ class LiveModel:
         return arguments
 
     def trainable_flags(self) -> bytes:
-        """One byte for each weight. It is asked at every call, so the modules are not walked."""
+        """One byte for each weight. It is asked at most calls, so the modules are not walked."""
         if self._weights is None:
             self._weights = weight_slots(self.module())
-        return trainable_flags(self._weights)
+        flags = trainable_flags(self._weights)
+        self.calls_since_freezing = self.calls_since_freezing + 1 if flags == self._flags else 0
+        self._flags = flags
+        return flags
 
     def weights_of(self, layers: Sequence[Any]) -> int:
         """The weights on the route of a call that has run these layers."""

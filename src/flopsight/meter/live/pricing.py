@@ -142,9 +142,13 @@ class Pricer:
         if history is None or history.prices.keys() != {1}:
             return None
         prices = history.prices[1]
+        _, latest_route = history.latest_outcome
+        sure_range = prices.formulas.range_where_sure(latest_route)
 
         def is_priced(sizes: Sizes) -> bool:
             if prices.config_rates is not None:
+                return True
+            if sure_range and sure_range.covers((*sizes, latest_route)):
                 return True
             _, route = history.outcomes.get(sizes, history.latest_outcome)
             return prices.is_sure_of(sizes, route, route_is_known=False)

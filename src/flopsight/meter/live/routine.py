@@ -24,6 +24,10 @@ from flopsight.pytorch.patching import next_node_number
 _MOST_SIZES = 1024
 # Past so many calls in one step, its end may have been missed.
 _MOST_CALLS = 1024
+# Reading whether each weight is frozen is the slowest part of logging a call. Most changes alter
+# the route, and show at once. Any other is found within this share of the calls since the last one.
+_CALLS_FOR_EACH_SKIP = 256
+_MOST_SKIPS = 16
 
 
 @dataclass(slots=True)
@@ -59,6 +63,7 @@ class Routine:
         self._priced_sizes: dict[Sizes, Batch | None] = {}
         self._mask_index = host_masks.index_of_mask(kind.argument_names, self.model.has_decoder)
         self._full_rows: FullRows | None = None
+        self._skips_left, self._flags_were_read = 0, True
 
     @property
     def is_in_call(self) -> bool:
@@ -75,7 +80,12 @@ class Routine:
             return False
         arguments = model.arguments_by_name(args, kwargs)
         names, sizes = inputs.describe(arguments)
-        if names != kind.argument_names or model.trainable_flags() != kind.trainable_flags:
+        if names != kind.argument_names:
+            return False
+        self._flags_were_read = not self._skips_left
+        if self._skips_left:
+            self._skips_left -= 1
+        elif not self._has_same_frozen_weights():
             return False
         if sizes not in self._priced_sizes:
             if not self._is_priced(sizes):
@@ -91,6 +101,14 @@ class Routine:
         if batch is None and mask is None and full_rows is None:
             batch = self._read_batch(arguments, sizes)
         self.open_call = _LoggedCall(sizes, batch, mask, full_rows, next_node_number(), layers)
+        return True
+
+    def _has_same_frozen_weights(self) -> bool:
+        model = self.model
+        if model.trainable_flags() != self.kind.trainable_flags:
+            return False
+        self._skips_left = min(model.calls_since_freezing // _CALLS_FOR_EACH_SKIP, _MOST_SKIPS)
+        model.calls_since_freezing += self._skips_left
         return True
 
     def end_call(self) -> None:
@@ -159,6 +177,8 @@ class Routine:
         if self.open_call:
             calls.append(self._as_call([self.open_call]))
             calls[-1].backward_passes = 0
+            if not self._flags_were_read:
+                calls[-1].kind = self.kind._replace(trainable_flags=self.model.trainable_flags())
         return calls
 
     def _as_call(self, alike: list[_LoggedCall]) -> ModelCall:
