@@ -84,42 +84,50 @@ def take_step(process):
     return float(process.stdout.readline())
 
 
-def overhead(kind, shapes, steps):
-    """In each 50 ms, the three jobs take one step each, so that a slow minute slows them all.
+def overhead(kind, shapes, steps, copies):
+    """In each round, every job takes one step, so that a slow minute slows them all.
 
-    The rest of those 50 ms stands for the rest of each job's step. Every step but the first, which
-    is start-up, is in the totals, the observed ones included.
+    A round lasts 50 ms or more, and a constant stands for the rest of each job's 50 ms step. Every
+    step but the first, which is start-up, is in the totals, the observed ones included. Processes
+    differ by chance, so each tool runs several `copies` of the job.
     """
-    own_s, draw = {tool: [] for tool in TOOLS}, random.Random(0)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    names = [(tool, copy) for tool in TOOLS for copy in range(copies)]
+    own_s, draw = {name: [] for name in names}, random.Random(0)
+    with ExitStack() as stack:
+        folders = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in names}
         jobs = {
-            tool: stack.enter_context(start(tool, folder, "paced", kind, shapes)) for tool in TOOLS
+            name: stack.enter_context(start(name[0], folders[name], "paced", kind, shapes))
+            for name in names
         }
         for process in jobs.values():
             take_step(process)
         for _ in range(steps):
             until = time.perf_counter() + STEP_S
-            for tool in draw.sample(list(TOOLS), len(TOOLS)):
-                own_s[tool].append(take_step(jobs[tool]))
+            for name in draw.sample(names, len(names)):
+                own_s[name].append(take_step(jobs[name]))
             while time.perf_counter() < until:
                 pass
         for process in jobs.values():
             finish(process)
-        if not trainmeter_summary(folder)["tokens_seen"]:
+        if not trainmeter_summary(folders["trainmeter", 0])["tokens_seen"]:
             sys.exit("trainmeter measured nothing")
-        observed = flopsight.report(Path(folder, "flopsight-runs")).count_check.steps
-    rest_s = STEP_S - statistics.fmean(own_s["plain"])
-    samples = {tool: [seconds + rest_s for seconds in own_s[tool]] for tool in TOOLS}
+        report = flopsight.report(Path(folders["flopsight", 0], "flopsight-runs"))
     print(f"{kind}, {shapes} shapes, {steps:,} steps of 50 ms (target: 1.005x, and the peer's)")
-    for tool in ("flopsight", "trainmeter"):
-        whole, low, high = timing.ratio_of_sums(samples[tool], samples["plain"])
-        usual = timing.ratio(samples[tool], samples["plain"])[0]
+    print_ratios({tool: [own_s[tool, copy] for copy in range(copies)] for tool in TOOLS})
+    print(f"  flopsight observed {report.count_check.steps} steps", flush=True)
+
+
+def print_ratios(own_s):
+    """`own_s` has the time of each step, for each copy of each tool's job."""
+    plain_s = [statistics.fmean(step) for step in zip(*own_s["plain"], strict=True)]
+    for tool, copies in own_s.items():
+        added_s = [[own - plain for own, plain in zip(c, plain_s, strict=True)] for c in copies]
+        wholes = [1 + statistics.fmean(each) / STEP_S for each in added_s]
+        usual = 1 + statistics.fmean(map(statistics.median, added_s)) / STEP_S
         print(
-            f"  {tool}: {whole:.4f}x in all (95%: {low:.4f} to {high:.4f}), "
-            f"{usual:.4f}x in the median step",
-            flush=True,
+            f"  {tool}: {statistics.fmean(wholes):.4f}x in all "
+            f"(its copies: {min(wholes):.4f} to {max(wholes):.4f}), {usual:.4f}x in the median step"
         )
-    print(f"  flopsight observed {observed} steps", flush=True)
 
 
 def brief_job(tool, kind):
@@ -145,6 +153,7 @@ def main():
     parser.add_argument("--only", choices=("errors", "start-up", "overhead"))
     parser.add_argument("--repeats", type=int, default=7, help="of the start-up")
     parser.add_argument("--steps", type=int, default=3999, help="of each long run, up to 3,999")
+    parser.add_argument("--copies", type=int, default=3, help="of each long run, for each tool")
     parser.add_argument("--job", choices=LONG_JOBS, help="the only long run to time")
     args = parser.parse_args()
     if not 0 < args.steps < job.MOST_STEPS:
@@ -158,7 +167,7 @@ def main():
     if args.only in (None, "overhead"):
         for name in [args.job] if args.job else LONG_JOBS:
             kind, shapes = name.split("-")
-            overhead(kind, shapes, args.steps)
+            overhead(kind, shapes, args.steps, args.copies)
 
 
 if __name__ == "__main__":

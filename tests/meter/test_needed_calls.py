@@ -12,7 +12,7 @@ from support.metering import ROWS, components, descend, linear, metered, mlp, sg
 from torch import nn
 
 from flopsight import Meter
-from flopsight.meter.live import matmuls, tracker
+from flopsight.meter.live import matmuls
 
 ONE_LAYER = linear(8, 16, passes=2)
 
@@ -153,7 +153,7 @@ def test_evaluations_in_two_consecutive_steps_do_not_make_later_ones_work():
 
 
 def test_a_step_with_more_trained_calls_than_are_kept_has_a_gap(monkeypatch):
-    monkeypatch.setattr(tracker, "_MOST_CALLS", 16)
+    monkeypatch.setattr(running_step, "_MOST_CALLS", 16)
     with metered() as job:
         model = mlp(8, 16)
         optimizer = sgd(model)

@@ -230,3 +230,52 @@ def test_a_call_is_expected_only_after_two_equal_gaps():
     recurrences.note("teacher", 30)
     assert recurrences.next_expected(31) == 40
     assert recurrences.next_expected(41) is None
+
+
+class Convolutions(nn.Sequential):
+    """Freezing a convolution's weight leaves the autograd graph with as many nodes."""
+
+    def __init__(self):
+        super().__init__(*(nn.Conv1d(WIDTH, WIDTH, 1, bias=False) for _ in range(2)))
+
+
+@pytest.mark.parametrize("frozen_from", [200, 1201, 1202, 1203])
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_a_weight_that_is_frozen_late_in_a_routine_is_soon_noticed(is_linear, frozen_from):
+    steps = frozen_from + 40
+    with metered() as job:
+        model = mlp(WIDTH, WIDTH, WIDTH) if is_linear else Convolutions()
+        features = torch.ones(ROWS, WIDTH) if is_linear else torch.ones(1, WIDTH, ROWS)
+        optimizer = sgd(model)
+        for step in range(steps):
+            model[1].requires_grad_(step < frozen_from)
+            descend(optimizer, model(features))
+    one_pass = linear(WIDTH, WIDTH, 1)
+    flops = one_pass * (5 * frozen_from + 4 * (steps - frozen_from))
+    most_late_steps = 0 if is_linear else frozen_from // 256
+    assert flops <= job.report.total_model_flops <= flops + most_late_steps * one_pass
+    assert job.report.mfu_range is None
+
+
+def test_a_layer_that_has_no_hash_is_on_the_route_too():
+    class Unhashable(nn.Identity):
+        __hash__ = None
+
+    class Model(HeadModules):
+        def forward(self, features):
+            return Unhashable()(super().forward(features))
+
+    assert_exact(*train(Model, lambda step: step % 7 == 1))
+
+
+def test_a_layer_that_trains_in_a_single_late_step_leaves_no_gap():
+    for trained_step in (600, 601):
+        with metered() as job:
+            model = mlp(WIDTH, WIDTH, WIDTH)
+            optimizer = sgd(model)
+            for step in range(650):
+                model[0].requires_grad_(step == trained_step)
+                descend(optimizer, model(torch.ones(ROWS, WIDTH)))
+        passes = [5 if step == trained_step else 3 for step in range(650)]
+        assert not job.report.gaps
+        assert_exact_or_in_range(job.report, [linear(WIDTH, WIDTH, each) for each in passes])

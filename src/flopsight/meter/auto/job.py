@@ -19,6 +19,7 @@ from flopsight.meter.hooks import events
 from flopsight.meter.live.count import EndedStep
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import LEAST_TIMED_WAIT_S
+from flopsight.meter.recorder import DATA
 from flopsight.pytorch.patching import AfterHook, Patches, in_backward, is_capturing_cuda_graph
 from flopsight.sources.record.own_run import own_run
 
@@ -296,8 +297,10 @@ class Job:
 
     def _loaded(self, batch: Any) -> None:
         self._tracker.resume_after_loader(batch)
-        if self.meter and perf_counter() - self._loading_since > LEAST_TIMED_WAIT_S:
-            self.meter.waited(self._loading_since)
+        meter, since = self.meter, self._loading_since
+        # On a device, only a wait that left its queue empty lies between the two events.
+        if meter and perf_counter() - since > LEAST_TIMED_WAIT_S and meter.on:
+            meter.recorder.wait(DATA, since, meter.recorder.now())
 
     def _saving(self) -> AfterHook:
         if not (meter := self._own_meter()) or not self._has_stepped:

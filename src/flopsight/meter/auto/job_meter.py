@@ -33,9 +33,6 @@ class TorchJobMeter(HookedMeter):
         self._unlogged: list[Interval] | None = None
         self._figures: LiveTotals | None = None
 
-    def waited(self, start: float) -> None:
-        self._waited(start)
-
     def follow(self, tracker: CallTracker, tokens: int | None) -> None:
         """`tokens` are a whole step's over all ranks, if the user has given them."""
         self._tokens = tokens

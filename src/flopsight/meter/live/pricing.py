@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ NEVER_OBSERVED = "kinds of model call that the meter had no chance to observe"
 _AGREES_WITH_CONFIG = 0.002
 _ROUNDING = 1e-6
 _MOST_CONFIDENT_MARGIN = 0.05
+# A backward pass does at most twice the work of its forward pass.
+_MOST_WORK_BY_UNFREEZING = 3
 _MOST_KINDS = 512
 _MOST_SIZES = 4096
 
@@ -269,12 +271,25 @@ class Pricer:
             return self._price(prices, prices.latest_rates, 0.0)
         sizes = (*call.sizes, route)
         prediction = prices and prices.formulas.formula_for(sizes).predict(sizes)
+        if history is None and (like := self._with_other_frozen_weights(call)):
+            price = self._predict(like, counts)
+            flops = model_flops(counts, price.rates)
+            most_flops = _MOST_WORK_BY_UNFREEZING * (flops + price.margin_flops)
+            return price._replace(margin_flops=most_flops - flops)
         if not prices or not prediction:
             return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
         margin = prediction.relative_margin
         if margin:
             margin *= model_flops(counts, prediction.rates)
         return Price(prediction.rates, margin, prices.gaps, dtypes=prices.dtypes)
+
+    def _with_other_frozen_weights(self, call: ModelCall) -> ModelCall | None:
+        """The call as one of a kind that has been observed, if only frozen weights set it apart."""
+        for kind, history in self._histories.items():
+            if kind._replace(trainable_flags=call.kind.trainable_flags) == call.kind:
+                _, route = history.outcomes.get(call.sizes, history.latest_outcome)
+                return replace(call, kind=kind, nodes=route.nodes)
+        return None
 
     @staticmethod
     def _price(prices: _Prices, rates: Rates, margin_flops: float) -> Price:

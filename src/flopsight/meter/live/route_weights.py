@@ -40,17 +40,27 @@ class LayerWeights:
     def __init__(self) -> None:
         self._by_id: dict[int, int] = {}
         self._references: dict[int, ref[Any]] = {}
+        self._latest_hash = self._latest_total = 0
 
     def total(self, layers: Sequence[Any]) -> int:
         """`layers` are the modules and the compiled graphs that a call ran, each time it did."""
         try:
-            return sum(map(self._by_id.__getitem__, map(id, layers)))
-        except KeyError:
-            for layer in layers:
-                if id(layer) not in self._by_id:
-                    self._by_id[id(layer)] = _own_weights(layer)
-                    self._references[id(layer)] = ref(layer, partial(self._forget, id(layer)))
-            return self.total(layers)
+            layers_hash = hash(tuple(layers))
+        except TypeError:  # A module that is a dataclass has no hash.
+            return self._sum(layers)
+        if layers_hash != self._latest_hash:
+            self._latest_hash, self._latest_total = layers_hash, self._sum(layers)
+        return self._latest_total
+
+    def _sum(self, layers: Sequence[Any]) -> int:
+        by_id, total = self._by_id, 0
+        for layer in layers:
+            layer_id = id(layer)
+            if layer_id not in by_id:
+                by_id[layer_id] = _own_weights(layer)
+                self._references[layer_id] = ref(layer, partial(self._forget, layer_id))
+            total += by_id[layer_id]
+        return total
 
     def has_run(self, layer: Any) -> bool:
         return id(layer) in self._by_id

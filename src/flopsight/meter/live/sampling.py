@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from time import perf_counter
 
-from flopsight.meter.live.calls import CallKind, ModelCall
+from flopsight.meter.live.calls import CallKind, ModelCall, TrackedStep
 from flopsight.meter.live.change_watch import ChangeWatch
 from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
@@ -38,12 +38,13 @@ class Sampling:
         self.samples_step = True
         self.observes_generation = True
         self.steps = 0
-        self.recurrences = Recurrences()
         self._observer, self._pricer = observer, pricer
         self._started_s = self.next_audit_s = perf_counter()
         self._spent_before_step_s = 0.0
         self._changes = ChangeWatch()
         pricer.on_failed_audit = self._changes.note_changed_work
+        self._recurrences = Recurrences()
+        self._looks_for_a_route = False
         self._gradient_free: Counter[CallKind] = Counter()
         self._chosen: set[tuple[CallKind, Sizes]] = set()
         # Its own generator, which leaves the job's alone. Jitter keeps audits off a job's period.
@@ -54,8 +55,21 @@ class Sampling:
         if not self.samples_step and self._changes.request_audit_if_due(self.steps):
             self.next_audit_s = 0.0
 
+    def end_step(self, step: TrackedStep) -> None:
+        """Plan to observe the routes that the step has taken, and that are not known well."""
+        for call in () if step.is_as_expected else step.calls:
+            model = call.kind.model
+            if model is None or call.route in model.routes.familiar:
+                continue
+            if not self._pricer.can_predict(call):
+                self._recurrences.note((call.kind, call.route), self.steps)
+            elif call.observation is None:
+                self._looks_for_a_route |= model.routes.try_to_observe(call.route)
+        self.add_steps(1)
+
     def begin_step(self, on_device: bool, formulas_need_data: bool) -> None:
         """On a device, observed steps cannot be timed, so fewer are observed early."""
+        wants_data, self._looks_for_a_route = formulas_need_data or self._looks_for_a_route, False
         if self._gradient_free:
             self._gradient_free.clear()
             self._chosen.clear()
@@ -71,7 +85,7 @@ class Sampling:
             self.samples_step = True
             return
         is_early = self.steps < _EARLY_STEPS and spent_s < _EARLY_ALLOWANCE_S and not on_device
-        is_due = is_early or self.is_due(now_s) or (formulas_need_data and self._balance_s() > 0)
+        is_due = is_early or self.is_due(now_s) or (wants_data and self._balance_s() > 0)
         # A profile should show the job, and not the meter.
         self.samples_step = is_due and not patching.is_profiler_on()
 
@@ -80,7 +94,7 @@ class Sampling:
         return now_s >= self.next_audit_s or self.steps_until_rare_call() == 0
 
     def steps_until_rare_call(self) -> int | None:
-        step = self.recurrences.next_expected(self.steps)
+        step = self._recurrences.next_expected(self.steps)
         return None if step is None else step - self.steps
 
     def should_observe(self, call: ModelCall) -> bool:

@@ -18,6 +18,7 @@ from flopsight.meter.hooks import module_calls as call_hooks
 from flopsight.meter.live import gradient_free, inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
+from flopsight.meter.live.compilations import Compilations
 from flopsight.meter.live.cuda_graphs import CudaGraphs
 from flopsight.meter.live.generation import Generation
 from flopsight.meter.live.library_kernels import LibraryKernels
@@ -28,13 +29,11 @@ from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
 from flopsight.meter.live.route_weights import CompiledGraph, SpareWeights
 from flopsight.meter.live.routine import Routine
+from flopsight.meter.live.running_step import STEP_CODE, RunningStep
 from flopsight.meter.live.sampling import Sampling
 from flopsight.pytorch import patching
 from flopsight.pytorch.patching import AfterHook, Patches, next_node_number, no_result_needed
 from flopsight.pytorch.wrappers import is_redirected
-
-_STEP_CODE = CallKind(None)
-_MOST_CALLS = 2**15
 
 _EndMark = Callable[[], None] | None
 
@@ -66,7 +65,9 @@ class CallTracker:
         self.roles = RoleAssigner()
         self.observer = OperatorObserver(self.calls, on_fault)
         self.backward = BackwardTracker(self.observer)
-        self._kernels = LibraryKernels(self.observer, patches, on_fault)
+        self._step = RunningStep(self.calls, self.backward)
+        kernels = LibraryKernels(self.observer, patches, on_fault)
+        self._compilations = Compilations(self._step, self.observer, self.pricer, kernels)
         self.sampling = Sampling(self.observer, self.pricer)
         self.cuda_graphs = CudaGraphs()
         # Told of the replay of a CUDA graph that holds the end of a step.
@@ -88,24 +89,12 @@ class CallTracker:
         self.routine: Routine | None = None
         self._count_routine_steps: Callable[[], None] = lambda: None
         self._before_call = before_call or self._follow_first_trainer
-        self._step = TrackedStep()
-        self._backward_passes_before = 0
-        # The latest call, until its nodes are counted, and while it is running.
-        self._open_call: ModelCall | None = None
-        self._running_call: ModelCall | None = None
-        # The end of a call that the routine logged is not reported, so its outputs have no hook.
-        self._left_by_routine: ModelCall | None = None
-        self._compiling_routine_call: ModelCall | None = None
-        self._compiling_thread: int | None = None
-        self._node_before_compiling = self._layers_before_compiling = 0
-        self._has_new_code = False
         self._observed: list[ModelCall] = []
-        self._wants_observation = self._last_step_was_observed = False
+        self._last_step_was_observed = False
         self._data_samples: gradient_free.DataSamples | None = None
         self._generation: Generation | None = None
         self._awake_since: tuple[float, float] | None = None
         self._charged_s = self._overhead_before_call_s = 0.0
-        self._begin_step_code()
 
         call_hooks.hook_calls(patches, self._call_begins)
         patches.listen(torch.autograd, "_engine_run_backward", self._backward_begins)
@@ -115,8 +104,8 @@ class CallTracker:
         patches.listen(torch.cuda.CUDAGraph, "capture_end", self._capture_ends)
         patches.listen(torch.cuda.CUDAGraph, "replay", self._graph_replays)
         events.on_compiled_functions(patches)
-        events.on_compiling(patches, self._compiling_ends, self._compiling_begins)
-        events.on_compiled_graphs(patches, self._graph_is_compiled)
+        events.on_compiling(patches, self._compilations.end, self._compiling_begins)
+        events.on_compiled_graphs(patches, self._compilations.read_graph)
         trainers.on_generate(patches, self._generation_begins)
         trainers.on_engine_rollouts(patches, self._engine_is_asked)
         verl.on_colocated_engine(patches, self._engine_is_colocated)
@@ -131,41 +120,19 @@ class CallTracker:
     def end_step(self, call_count: int | None = None) -> TrackedStep:
         """Take the step's calls: all, or the first `call_count` if the next step has begun."""
         self.leave_routine()
-        self._close_open_call()
-        step, self._step = self._step, TrackedStep()
-        step.calls = self.calls[:call_count]
-        del self.calls[:call_count]
-        if len(step.calls) > 1:
-            step.calls[0].nodes = 0
-        step.backward_passes = self.backward.passes - self._backward_passes_before
-        self._backward_passes_before = self.backward.passes
+        step = self._step.end(call_count)
         if self._observed:
             self._end_observed_step(step)
         self.observer.optimizer_flops = 0
         self._last_step_was_observed = step.is_observed
-        if not step.is_as_expected:
-            self._look_for_new_routes(step)
-        self.sampling.add_steps(1)
+        self.sampling.end_step(step)
         self._data_samples = None
-        self.backward.end_step(self.calls)
-        self._begin_step_code()
         return step
-
-    def _look_for_new_routes(self, step: TrackedStep) -> None:
-        """Plan to observe the routes that the step has taken, and that are not known well."""
-        for call in step.calls:
-            model = call.kind.model
-            if model is None or call.route in model.routes.familiar:
-                continue
-            if not self.pricer.can_predict(call):
-                self.sampling.recurrences.note((call.kind, call.route), self.sampling.steps)
-            elif call.observation is None:
-                self._wants_observation |= model.routes.try_to_observe(call.route)
 
     def _end_observed_step(self, step: TrackedStep) -> None:
         observer = self.observer
         step.is_observed = any(call.observation for call in step.calls)
-        if self.sampling.samples_step and not (self.calls or step.replayed_graphs):
+        if self.sampling.samples_step and len(self.calls) == 1 and not step.replayed_graphs:
             step.optimizer_flops = observer.optimizer_flops
         self._observed = [call for call in self.calls if call.observation]
         if not self._observed:
@@ -176,8 +143,7 @@ class CallTracker:
     def begin_step(self, on_device: bool, formulas_need_data: bool) -> None:
         # Calls that no formula prices come in runs, and switching costs as much as observing one.
         is_learning = self._last_step_was_observed and not self.sampling.samples_step
-        self.sampling.begin_step(on_device, formulas_need_data or self._wants_observation)
-        self._wants_observation = False
+        self.sampling.begin_step(on_device, formulas_need_data)
         if self.sampling.samples_step and len(self.calls) == 1:
             self.observe_from_now()
             self._awake_since = perf_counter(), time.thread_time()
@@ -188,13 +154,6 @@ class CallTracker:
         self.calls[0].observation = Observation()
         self._observed.append(self.calls[0])
         self.observer.begin_call(self.calls[0], None)
-
-    def _begin_step_code(self) -> None:
-        if self.calls:
-            self.calls.insert(0, ModelCall(_STEP_CODE, (), self.calls[0].first_node))
-        else:
-            self._open_call = ModelCall(_STEP_CODE, (), next_node_number())
-            self.calls.append(self._open_call)
 
     # Routine
 
@@ -217,7 +176,7 @@ class CallTracker:
         assert self.routine is not None
         steps = self.routine.steps
         self.sampling.add_steps(steps)
-        step_code = ModelCall(_STEP_CODE, (), 0, repeats=steps)
+        step_code = ModelCall(STEP_CODE, (), 0, repeats=steps)
         return TrackedStep(calls=[step_code, *self.routine.take_steps(may_join)], steps=steps)
 
     def leave_routine(self) -> None:
@@ -227,17 +186,10 @@ class CallTracker:
         self._count_routine_steps()
         self.routine = None
         calls = routine.take_unfinished_step()
-        self.calls[0].first_node = calls[0].first_node if calls else next_node_number()
-        self.calls += calls
-        self.backward.passes += sum(call.backward_passes for call in calls)
+        self._step.add_logged(calls, last_is_open=routine.open_call is not None)
         self.idle_since = None if calls else routine.last_step_ended or self.idle_since
         for call in calls:
             call.batches_loaded = self.batches_loaded
-        if routine.open_call:
-            self._open_call = calls[-1]
-            self._left_by_routine = calls[-1]
-        elif calls:
-            self._open_call = None
 
     # What else the job does
 
@@ -255,7 +207,7 @@ class CallTracker:
     def pause(self, paused: bool) -> None:
         """Nothing that runs in a pause belongs to a step."""
         self.leave_routine()
-        self._close_open_call()
+        self._step.close_open_call()
         self.is_paused = paused
         self.observer.begin_call(None if paused else self.calls[-1], None)
         self.note_activity()
@@ -299,13 +251,15 @@ class CallTracker:
 
         def answered(_: Any) -> None:
             self.pause(False)
-            self._step.engine_requests += (EngineRequest(started, self.now(), on_own_devices),)
+            self._step.tracked.engine_requests += (
+                EngineRequest(started, self.now(), on_own_devices),
+            )
 
         return answered
 
     def _capture_ends(self, args: Any, kwargs: Any) -> None:
-        if self._running_call is None:
-            self._close_open_call()
+        if self._step.running_call is None:
+            self._step.close_open_call()
         self.cuda_graphs.end_capture(args[0])
 
     def _graph_replays(self, args: Any, kwargs: Any) -> AfterHook:
@@ -315,19 +269,23 @@ class CallTracker:
         if self.is_paused or (self.routine and (self.routine.open_call or in_backward)):
             return None
         self.leave_routine()
-        if in_backward or self._running_call:
+        if in_backward or self._step.running_call:
             # A replay runs no operator, so an observation that holds one has missed work.
-            if call := self.observer.call_of_running_node() if in_backward else self._running_call:
+            if (
+                call := self.observer.call_of_running_node()
+                if in_backward
+                else self._step.running_call
+            ):
                 call.observation = None
             return None
         capture = self.cuda_graphs.capture_of(args[0])
         calls = list(capture.replayed_calls()) if capture else []
         if not self._before_call(any(call.backward_passes for call in calls)):
             return None
-        self._step.replayed_graphs = True
+        self._step.tracked.replayed_graphs = True
         for call in calls:
             self._add(call)
-            self._open_call = self._running_call = None
+            self._step.open_call = self._step.running_call = None
             self.backward.passes += call.backward_passes
         if capture and capture.ends_step:
             return lambda _: self.on_replayed_step()
@@ -338,52 +296,16 @@ class CallTracker:
         layers = call_hooks.running_layers()
         if layers and isinstance(layers[-1], CompiledGraph):
             return
+        call = self._step.running_call
         if self.routine and self.routine.is_in_call:
             self.routine.model.hides_layers = True
-        elif self._running_call and self._running_call.kind.model:
-            self._running_call.kind.model.hides_layers = True
+        elif call and call.kind.model:
+            call.kind.model.hides_layers = True
 
     def _compiling_begins(self) -> None:
-        self.observer.is_muted = True
-        self._compiling_thread = threading.get_ident()
-        self._node_before_compiling = next_node_number()
-        self._layers_before_compiling = len(call_hooks.running_layers())
-        if self.routine and not patching.in_backward():
-            is_in_call = self.routine.open_call is not None
+        self._compilations.begin()
+        if not patching.in_backward():
             self.leave_routine()
-            self._compiling_routine_call = self.calls[-1] if is_in_call else None
-
-    def _compiling_ends(self, started: float, ended: float) -> None:
-        self.observer.is_muted = False
-        call = self._running_call or self._compiling_routine_call
-        self._compiling_routine_call = None
-        has_new_code, self._has_new_code = self._has_new_code, False
-        if self._open_call and self._compiling_thread == self.observer.thread:
-            self._open_call.compiler_nodes += next_node_number() - self._node_before_compiling
-        del call_hooks.running_layers()[self._layers_before_compiling :]
-        self._compiling_thread = None
-        if call and (model := call.kind.model):
-            self._step.is_as_expected = False
-            # Recording a CUDA graph is announced as a compilation too, and makes no new code.
-            if has_new_code:
-                # It may do other work, and its graph has one node as the old had.
-                model.compilations += 1
-                call.kind = call.kind._replace(compilations=model.compilations)
-
-    def _graph_is_compiled(self, graph_module: Any, backend: Any) -> Any:
-        self._has_new_code = True
-        kind = self.calls[-1].kind
-        code = self.pricer.compiled[kind.model, kind.makes_graph]
-        code.read(graph_module, backend)
-        self.observer.compiled_code_recomputes |= code.has_checkpoints
-        layer = CompiledGraph.of(graph_module)
-        with_flex_attention = self._kernels.with_flex_attention(graph_module)
-
-        def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
-            run = with_flex_attention(run) if with_flex_attention else run
-            return call_hooks.listed_as(layer, run) if layer.weights else run
-
-        return wrap
 
     # Calls
 
@@ -482,40 +404,15 @@ class CallTracker:
             self.observer.begin_call(call, subject)
 
     def _add(self, call: ModelCall) -> None:
-        self._close_open_call()
+        self._step.add(call)
         if self._awake_since:
             since_s, cpu_s = self._awake_since
-            self._step.asleep_s = perf_counter() - since_s - (time.thread_time() - cpu_s)
+            self._step.tracked.asleep_s = perf_counter() - since_s - (time.thread_time() - cpu_s)
             self._awake_since = None
-        if len(self.calls) >= _MOST_CALLS:
-            self._drop_earliest_calls()
-        self.calls.append(call)
-        self._open_call = self._running_call = call
         call.batches_loaded = self.batches_loaded
         call.idle_since, self.idle_since = self.idle_since, None
         if self.observer.running_backwards:
             self.backward.call_in_backward = call
-
-    def _drop_earliest_calls(self) -> None:
-        earliest = slice(1, _MOST_CALLS // 2)
-        self._step.lost_calls = True
-        for call in self.calls[earliest]:
-            self._step.lost_training |= call.may_have_graph and call.kind.train_mode
-        del self.calls[earliest]
-
-    def _close_open_call(self) -> None:
-        if call := self._open_call:
-            call.nodes = max(0, next_node_number() - call.first_node - call.compiler_nodes)
-            self._open_call = None
-            if call is self._left_by_routine:
-                self._left_by_routine = None
-                self.backward.watch_nodes(call)
-            call.count_layer_weights()  # If its backward pass runs inside it.
-            model = call.kind.model
-            if model and call.route not in model.routes.familiar:
-                self._step.is_as_expected = False
-                if call.may_have_graph and model.routes.should_walk(call.route):
-                    self.backward.walk_graph_of(call)
 
     def _repeats_a_gradient_free_call(self, subject: Any) -> bool:
         """GradCache calls its model again inside the backward pass. So does a checkpoint, but that
@@ -561,7 +458,7 @@ class CallTracker:
     def _call_ends(self, call: ModelCall, end_mark: _EndMark, result: Any) -> None:
         if end_mark:
             end_mark()
-        self._running_call = None
+        self._step.running_call = None
         call.count_layer_weights(has_ended=True)
         call.may_have_graph = call.kind.makes_graph and next_node_number() != call.first_node
         self.observer.end_call()
@@ -608,7 +505,7 @@ class CallTracker:
     # Backward passes
 
     def _backward_begins(self, args: Any, kwargs: Any) -> AfterHook:
-        if self._compiling_thread == threading.get_ident():
+        if self._compilations.thread == threading.get_ident():
             return None  # The compiler traces a backward pass, which is none of the job's.
         is_nested = patching.in_backward()
         if self.routine:
@@ -617,38 +514,29 @@ class CallTracker:
                 return None
             if not retains_graph and self.routine.begin_backward():
                 spare = self.routine.model.spare_weights
-                return (
-                    partial(self._routine_backward_ends, spare) if spare and spare.weights else None
-                )
+                if spare and spare.weights:
+                    return partial(self._routine_backward_ends, spare)
+                return None
             self.leave_routine()
         if self.is_paused or not (is_nested or threading.get_ident() == self.observer.thread):
             return None
-        self._close_open_call()
+        self._step.close_open_call()
         self.sampling.observes_generation = True
         request = BackwardRequest.of(args, kwargs)
-        self.backward.begin_pass(request, self._running_call, self._observed)
+        self.backward.begin_pass(request, self._step.running_call, self._observed)
         return self._backward_ends
 
     def _routine_backward_ends(self, spare: SpareWeights, _: Any) -> None:
         if self.routine and not self.routine.end_backward(spare.total_in_use()):
             self.leave_routine()
-            self._step.is_as_expected = False
+            self._step.tracked.is_as_expected = False
 
     def _backward_ends(self, _: Any) -> None:
         ended = self.backward.end_pass()
         if ended.creates_graph and not self.is_paused:
-            self._open_call = self.calls[-1]  # The nodes of a gradient penalty are its own too.
+            self._step.open_call = self.calls[
+                -1
+            ]  # The nodes of a gradient penalty are its own too.
         elif not ended.is_for_inputs:
             for call in ended.reached:
-                self._add_spare_weights(call)
-
-    def _add_spare_weights(self, call: ModelCall) -> None:
-        model = call.kind.model
-        if model is None:
-            return
-        if model.spare_weights is None:
-            model.spare_weights = SpareWeights(model.module(), model.layers)
-        elif model.spare_weights.weights:
-            call.spare_weights = model.spare_weights.total_in_use()
-            if call.route not in model.routes.familiar:
-                self._step.is_as_expected = False
+                self._step.add_spare_weights(call)

@@ -1,0 +1,101 @@
+"""The calls that a job has made in the step that is running, and the route that each took."""
+
+from flopsight.meter.live.backward import BackwardTracker
+from flopsight.meter.live.calls import CallKind, ModelCall, TrackedStep
+from flopsight.meter.live.route_weights import SpareWeights
+from flopsight.pytorch.patching import next_node_number
+
+STEP_CODE = CallKind(None)
+_MOST_CALLS = 2**15
+
+
+class RunningStep:
+    """Keeps a step's `calls`. The first stands for the code that ran before any model was called.
+
+    A call is *running* until it returns. It is *open* until the next call or backward pass begins,
+    since the code in between, such as its loss, belongs to it.
+    """
+
+    def __init__(self, calls: list[ModelCall], backward: BackwardTracker) -> None:
+        self.calls = calls
+        self.tracked = TrackedStep()
+        self.open_call: ModelCall | None = None
+        self.running_call: ModelCall | None = None
+        # The open call, if it began in a routine that has ended since. Its outputs have no hook.
+        self.left_by_routine: ModelCall | None = None
+        self._backward = backward
+        self._backward_passes_before = 0
+        self._add_step_code()
+
+    def add(self, call: ModelCall) -> None:
+        self.close_open_call()
+        if len(self.calls) >= _MOST_CALLS:
+            self._drop_earliest_calls()
+        self.calls.append(call)
+        self.open_call = self.running_call = call
+
+    def add_logged(self, calls: list[ModelCall], last_is_open: bool) -> None:
+        """The calls that a routine had logged in this step, when it ended."""
+        self.calls[0].first_node = calls[0].first_node if calls else next_node_number()
+        self.calls += calls
+        self._backward.passes += sum(call.backward_passes for call in calls)
+        if last_is_open:
+            self.open_call = self.left_by_routine = calls[-1]
+        elif calls:
+            self.open_call = None
+
+    def close_open_call(self) -> None:
+        """Work out its route. If that is a new one, the next backward pass walks its graph."""
+        call, self.open_call = self.open_call, None
+        if call is None:
+            return
+        call.nodes = max(0, next_node_number() - call.first_node - call.compiler_nodes)
+        call.count_layer_weights()  # It is still running if it holds its own backward pass.
+        if call is self.left_by_routine:
+            self.left_by_routine = None
+            self._backward.watch_nodes(call)
+        model = call.kind.model
+        if model and call.route not in model.routes.familiar:
+            self.tracked.is_as_expected = False
+            if call.may_have_graph and model.routes.should_walk(call.route):
+                self._backward.walk_graph_of(call)
+
+    def add_spare_weights(self, call: ModelCall) -> None:
+        """After a backward pass has reached the call: complete its route."""
+        model = call.kind.model
+        if model is None:
+            return
+        if model.spare_weights is None:
+            model.spare_weights = SpareWeights(model.module(), model.layers)
+        elif model.spare_weights.weights:
+            call.spare_weights = model.spare_weights.total_in_use()
+            if call.route not in model.routes.familiar:
+                self.tracked.is_as_expected = False
+
+    def end(self, call_count: int | None) -> TrackedStep:
+        """Take the step's calls: all, or the first `call_count` if the next step has begun."""
+        self.close_open_call()
+        step, self.tracked = self.tracked, TrackedStep()
+        step.calls = self.calls[:call_count]
+        del self.calls[:call_count]
+        if len(step.calls) > 1:
+            step.calls[0].nodes = 0
+        step.backward_passes = self._backward.passes - self._backward_passes_before
+        self._backward_passes_before = self._backward.passes
+        self._backward.end_step(self.calls)
+        self._add_step_code()
+        return step
+
+    def _add_step_code(self) -> None:
+        if self.calls:
+            self.calls.insert(0, ModelCall(STEP_CODE, (), self.calls[0].first_node))
+        else:
+            self.open_call = ModelCall(STEP_CODE, (), next_node_number())
+            self.calls.append(self.open_call)
+
+    def _drop_earliest_calls(self) -> None:
+        earliest = slice(1, _MOST_CALLS // 2)
+        self.tracked.lost_calls = True
+        for call in self.calls[earliest]:
+            self.tracked.lost_training |= call.may_have_graph and call.kind.train_mode
+        del self.calls[earliest]
