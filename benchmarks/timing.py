@@ -31,17 +31,6 @@ def ratio(ours, theirs):
     return statistics.median(ratios), medians[50], medians[-51]
 
 
-def ratio_of_sums(ours, theirs):
-    """The ratio of the totals, and its 95% bootstrap interval. Rare costs are in it."""
-    pairs, draw = list(zip(ours, theirs, strict=True)), random.Random(0)
-    ratios = []
-    for _ in range(2000):
-        our_sum, their_sum = map(sum, zip(*draw.choices(pairs, k=len(pairs)), strict=True))
-        ratios.append(our_sum / their_sum)
-    ratios.sort()
-    return sum(ours) / sum(theirs), ratios[50], ratios[-51]
-
-
 def compare(title, samples, ours, theirs, target, unit="s", scale=1):
     middle, low, high = ratio(samples[ours], samples[theirs])
     times = ", ".join(

@@ -12,7 +12,7 @@ from support.metering import ROWS, components, descend, linear, metered, mlp, sg
 from torch import nn
 
 from flopsight import Meter
-from flopsight.meter.live import matmuls
+from flopsight.meter.live import matmuls, running_step
 
 ONE_LAYER = linear(8, 16, passes=2)
 
