@@ -256,6 +256,17 @@ def test_a_record_is_read_while_it_is_written_and_after_kill_9(tmp_path):
     assert "unfinished" in tiny.codes(dead)
 
 
+def test_a_meter_that_has_stopped_does_not_say_that_the_job_was_killed(tmp_path, monkeypatch):
+    with flopsight.Meter(None, tmp_path, device="h100") as meter:
+        meter.step(flops=10)
+        monkeypatch.setattr(meter._recorder, "step", None)
+        with pytest.warns(RuntimeWarning, match="switched itself off"):
+            meter.step(flops=10)
+    codes = tiny.codes(flopsight.report(tmp_path))
+    assert "meter-stopped" in codes
+    assert "unfinished" not in codes
+
+
 def test_a_meter_that_is_never_closed_ends_its_record_at_exit(tmp_path):
     script = "import sys, flopsight\nm = flopsight.Meter(None, sys.argv[1], device='h100')\n"
     script += "for _ in range(25): m.step(flops=1)"

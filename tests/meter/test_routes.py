@@ -9,7 +9,7 @@ from torch import nn
 
 from flopsight.meter.live import change_watch, sampling
 from flopsight.meter.live.recurrences import Recurrences
-from flopsight.meter.live.route import Route, show_a_rule
+from flopsight.meter.live.route import Route, can_extrapolate_from
 
 STEPS, ROWS, WIDTH, WIDE = 300, 4, 8, 200
 
@@ -91,6 +91,23 @@ class TeacherOutsideTheModel(Teacher):
         return self.teachers[0](features)
 
 
+class FastPathTeacher(Teacher):
+    """In eval mode and with no gradients, this layer runs as one operator and calls no module."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.TransformerEncoderLayer(WIDTH, 2, WIDE, batch_first=True)
+        self.teacher.eval().requires_grad_(False)
+
+    def target(self, features):
+        self.length = len(features)
+        return self.teacher(features[None])[0]
+
+    def branch_flops_per_row(self):
+        """Four projections, the MLP, and attention over the batch as one sequence."""
+        return 2 * WIDTH * (4 * WIDTH + 2 * WIDE + 2 * self.length) if self.is_rare else 0
+
+
 class SelfConditioning(Branching):
     def forward(self, features):
         if self.is_rare:
@@ -108,6 +125,7 @@ MODELS = [
     HeadParameters,
     Teacher,
     TeacherOutsideTheModel,
+    FastPathTeacher,
     SelfConditioning,
 ]
 
@@ -195,6 +213,46 @@ def test_random_branches_on_random_sizes(seed, model_class, micro_batches):
     )
 
 
+@pytest.mark.parametrize("model_class", [HeadModules, HeadsWeights, HeadParameters])
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("backward_passes", ["one for each call", "one for all"])
+def test_a_head_belongs_to_the_call_that_used_it(model_class, set_to_none, backward_passes):
+    """A gradient outlasts its micro-batch, and one pass may reach calls with different heads."""
+    rng, step_flops = random.Random(0), []
+    with metered() as job:
+        model = model_class()
+        optimizer = sgd(model)
+        for step in range(STEPS):
+            losses, flops = [], 0
+            for _ in range(3):
+                model.is_rare = step in (1, 2) or rng.random() < 0.1
+                losses.append(model(torch.ones(ROWS, WIDTH)).square().mean())
+                flops += ROWS * model.flops_per_row()
+                if backward_passes == "one for each call":
+                    losses.pop().backward()
+            if losses:
+                sum(losses).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+            if step == 60:
+                optimizer = sgd(model)
+            step_flops.append(flops)
+    assert_exact(job.report, step_flops)
+
+
+def test_a_compiled_graph_that_runs_the_same_weights_in_another_order_has_its_own_price():
+    class Pooling(Branching):
+        def forward(self, features):
+            return self.body(features)[::2] if self.is_rare else self.body(features[::2])
+
+        def flops_per_row(self):
+            return linear(WIDTH, WIDTH, 2, rows=1) / (1 if self.is_rare else 2)
+
+    torch.compiler.reset()
+    rng = random.Random(0)
+    assert_exact(*train(Pooling, lambda step: step in (1, 2) or rng.random() < 0.1, compiled=True))
+
+
 def test_dropped_layers_of_unequal_sizes_are_counted_exactly():
     class Dropping(nn.ModuleList):
         def forward(self, hidden):
@@ -214,12 +272,12 @@ def test_dropped_layers_of_unequal_sizes_are_counted_exactly():
     assert job.report.count_check.steps < STEPS / 4
 
 
-def test_only_routes_that_repeat_one_block_show_a_rule_early():
-    assert show_a_rule([Route(100 + 30 * blocks, 5 + 7 * blocks) for blocks in (1, 2, 5)])
-    assert not show_a_rule([Route(100, 5), Route(130, 12)])
-    assert not show_a_rule([Route(weights, 5) for weights in (100, 130, 190)])
-    assert not show_a_rule([Route(100, 5), Route(130, 12), Route(500, 19)])
-    assert show_a_rule([Route(weights, 5) for weights in range(100, 108)])
+def test_only_routes_that_repeat_one_block_can_extrapolate_from_early():
+    assert can_extrapolate_from([Route(100 + 30 * blocks, 5 + 7 * blocks) for blocks in (1, 2, 5)])
+    assert not can_extrapolate_from([Route(100, 5), Route(130, 12)])
+    assert not can_extrapolate_from([Route(weights, 5) for weights in (100, 130, 190)])
+    assert not can_extrapolate_from([Route(100, 5), Route(130, 12), Route(500, 19)])
+    assert can_extrapolate_from([Route(weights, 5) for weights in range(100, 108)])
 
 
 def test_a_call_is_expected_only_after_two_equal_gaps():

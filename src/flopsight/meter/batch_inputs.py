@@ -1,11 +1,12 @@
 """Finding the inputs and masks in whatever a loader or a model's call holds."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from flopsight.core.errors import InputError
+from flopsight.core.mappings import stored_items
 
 # The tensors and other values of one batch, by name.
 BatchParts = Mapping[str, Any]
@@ -23,8 +24,15 @@ def is_tensor(value: object) -> bool:
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
     """The shape of an array, or of a list of token ids. Ragged lists are taken as padded."""
+    if is_tensor(value):
+        # A strided nested tensor has no shape.
+        return (
+            None if value.is_nested and str(value.layout) == "torch.strided" else tuple(value.shape)
+        )
+    if isinstance(value, Mapping):
+        return None  # One that gives its items as attributes may raise a `KeyError`.
     if hasattr(value, "shape"):
-        return tuple(value.shape)
+        return tuple(value.shape) if isinstance(value.shape, Iterable) else None
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], int):
             return (len(value),)
@@ -72,12 +80,13 @@ def arguments_by_name(
     holds_parts = isinstance(first_argument, Mapping | list | tuple) or is_dataclass(first_argument)
     if holds_parts and not shape_of(first_argument) and not isinstance(first_argument, type):
         del given[next(iter(given))]
-        return {**parts_by_name(first_argument), **given}
+        parts = parts_by_name(first_argument)
+        return {**stored_items(parts), **given}
     return given
 
 
 def _is_list_of_ids(batch: Any) -> bool:
-    return bool(shape_of(batch)) and not any(hasattr(part, "shape") for part in batch[:2])
+    return bool(shape_of(batch)) and not any(hasattr(type(part), "shape") for part in batch[:2])
 
 
 def split_passes(batch: Any) -> list[BatchParts]:
@@ -130,5 +139,6 @@ def possible_masks(parts: BatchParts, ids: Any) -> list[Any]:
         for key, part in parts.items()
         if part is not ids
         and (str(key).startswith(POSITIONAL) or "mask" in str(key))
-        and getattr(part, "shape", None) == getattr(ids, "shape", ())
+        and hasattr(type(part), "shape")
+        and part.shape == getattr(ids, "shape", ())
     ]

@@ -6,6 +6,7 @@ hook's own frame for code to compile: it takes no `never_compiled` frame, and no
 `call_uncompiled`.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -126,10 +128,23 @@ def hidden_from_the_job() -> Iterator[None]:
 
 
 def compiles_autograd() -> bool:
-    """Whether compiled autograd is switched on."""
-    # Reading Dynamo's config is slow, so it is read only once something has been compiled.
-    dynamo = vars(torch).get("_dynamo")
-    return bool(dynamo and dynamo.utils.counters and dynamo.config.compiled_autograd)
+    """Whether compiled autograd will run a backward pass that begins now."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(vars(module).get("compiled_autograd_enabled"))
+
+
+def is_tracing() -> bool:
+    """Whether code runs only to be traced, or on fake tensors, so that it computes nothing."""
+    if torch.fx._symbolic_trace._is_fx_tracing_flag:
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_without_data(value: object) -> bool:
+    """Whether it is a tensor on the meta device, or a fake one."""
+    return isinstance(value, torch.Tensor) and (value.is_meta or isinstance(value, FakeTensor))
 
 
 def no_result_needed(result: Any) -> None:

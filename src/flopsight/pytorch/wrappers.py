@@ -73,7 +73,7 @@ def class_name(module: nn.Module) -> str:
     """The name of the user's class, which FSDP 2 subclasses and TorchScript replaces."""
     names = [kind.__name__ for kind in type(module).__mro__]
     name = names[0].removeprefix("FSDP") if "FSDPModule" in names else names[0]
-    return str(getattr(module, "original_name", name))
+    return str(getattr(module, "original_name", name)) if "ScriptModule" in names else name
 
 
 def argument_names(module: nn.Module) -> list[str]:

@@ -65,7 +65,8 @@ def record_findings(
             "do not.",
             "Start a new run, without resuming, to measure a changed job.",
         )
-    if not last.lead.ended:
+    has_stopped = any(finding.code == Code.METER_STOPPED for finding in last.findings)
+    if not (last.lead.ended or has_stopped):
         yield Code.UNFINISHED.info(
             "The record has no end: the job is still running, or it was killed.",
             "If the job is running, report again later. Steps after the last recorded interval are "

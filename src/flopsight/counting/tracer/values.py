@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flopsight.core.mappings import stored_items
+
 _MOST_REPLAYED_BYTES = 2**31
 _MOST_CACHED_BYTES = 2**21
 
@@ -109,7 +111,7 @@ def tensors_under(value: Any, depth: int = 6) -> list[torch.Tensor]:
     if not depth or isinstance(value, torch.nn.Module | type):
         return []
     if isinstance(value, Mapping):
-        value = list(value.values())
+        value = list(stored_items(value).values())
     elif is_dataclass(value):
         value = [getattr(value, each.name) for each in fields(value)]
     elif not isinstance(value, list | tuple):

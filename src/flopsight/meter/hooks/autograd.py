@@ -22,7 +22,10 @@ def output_nodes(result: Any) -> list[Any]:
             outputs += tensors_under(result["hidden_states"])[-1:]
     else:
         outputs = tensors_under(result)
-    return [node for output in outputs if (node := output.grad_fn)][:_MOST_OUTPUTS]
+    try:
+        return [node for output in outputs if (node := output.grad_fn)][:_MOST_OUTPUTS]
+    except RuntimeError:  # One is an unused view, whose base has been changed in place since.
+        return []
 
 
 def graph_nodes(losses: Any) -> Iterator[Any]:

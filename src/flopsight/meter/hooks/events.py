@@ -152,6 +152,7 @@ def on_compiled_functions(patches: Patches) -> None:
 
         # By this, Dynamo knows its own wrappers, and unwraps one that is compiled again.
         call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]
+        call.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
         return call
 
     patches.replace(torch, "compile", compile)

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from flopsight.meter.hooks.layer_weights import LAYER_SIZES, WeightCount, learn_size
 from flopsight.pytorch import patching
 from flopsight.pytorch.patching import (
     AfterHook,
@@ -25,11 +26,11 @@ from flopsight.pytorch.patching import (
 )
 
 _SLOT = "_compiled_call_impl"
+# Watching a submodule takes a stack frame, and a recursive model may need all that there are.
+_MOST_WATCHED_DEPTH = 24
 _dynamo_is_tracing = torch.compiler.is_dynamo_compiling
 
-# The submodules and the compiled graphs that an outermost call has run, in their order.
-Layers = list[Any]
-BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any], Layers], AfterHook]
+BeforeCall = Callable[[Any, tuple[Any, ...], dict[str, Any], WeightCount], AfterHook]
 
 
 class SubmoduleWatcher(Protocol):
@@ -39,11 +40,12 @@ class SubmoduleWatcher(Protocol):
 
 
 class _ThreadState(threading.local):
-    # Those of the running call. None outside any call.
-    layers: Layers | None = None
-    # The same list, if nobody watches the call in detail. It is all that its submodules pay for.
-    unwatched_layers: Layers | None = None
+    # The weights that this thread's outermost call has run so far. None outside any call.
+    weights: WeightCount | None = None
+    # The same, while nobody watches submodules in detail. Adding to it is all that they pay for.
+    unwatched_weights: WeightCount | None = None
     watchers: tuple[SubmoduleWatcher, ...] = ()
+    watched_depth = 0
 
 
 _thread = _ThreadState()
@@ -58,14 +60,15 @@ class _CallSlot:
         compiled = module.__dict__.get(_SLOT)
         if _dynamo_is_tracing():
             return compiled
-        layers = _thread.unwatched_layers
-        if layers is not None:
-            if compiled is None:
-                layers.append(module)
+        weights = _thread.unwatched_weights
+        if weights is not None:
+            if compiled is None:  # A compiled module is counted by its graphs.
+                size = LAYER_SIZES.get(id(module))
+                weights.seen += call_uncompiled(learn_size, module) if size is None else size
             return compiled
         if in_compiled_code() or patching.state.aside or patching.in_jit_trace():
             return compiled
-        if _thread.layers is not None:
+        if _thread.weights is not None:
             return partial(_call_submodule, module)
         return partial(outermost, compiled or module._call_impl, module)
 
@@ -74,10 +77,9 @@ class _CallSlot:
 
 
 def hook_calls(patches: Patches, before: BeforeCall) -> None:
-    """`before(subject, args, kwargs, layers)` is told of each outermost call.
+    """`before(subject, args, kwargs, weights)` is told of each outermost call.
 
-    `layers` is empty then, and fills as the call runs. Whoever keeps it keeps the model alive. The
-    hook stays until `patches` close.
+    `weights` counts on as the call runs. The hook stays until `patches` close.
     """
     listener = patches, before
     _listeners.append(listener)
@@ -97,18 +99,24 @@ def watch_submodules(watcher: SubmoduleWatcher) -> None:
     _thread.watchers = (*_thread.watchers, watcher)
 
 
-def running_layers() -> Layers:
-    """Those of this thread's running call. Outside any call, a list that nobody reads."""
-    return [] if _thread.layers is None else _thread.layers
+def stop_watching_submodules() -> None:
+    """For the rest of this thread's outermost call."""
+    _thread.watchers, _thread.unwatched_weights = (), _thread.weights
 
 
-def listed_as(layer: object, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap compiled code, so that `layer` joins the layers of each call that runs it."""
+def running_weights() -> WeightCount:
+    """The count of this thread's outermost call. Outside any call, one that nobody reads."""
+    return _thread.weights or WeightCount()
+
+
+def counted_as(size: int, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap compiled code, so that it adds `size` to the weights of each call that runs it."""
 
     @never_compiled
     def call(*args: Any) -> Any:
-        if _thread.layers is not None:
-            _thread.layers.append(layer)
+        if weights := _thread.weights:
+            weights.seen += size
+            weights.has_compiled_graph = True
         return run(*args)
 
     return call
@@ -116,14 +124,22 @@ def listed_as(layer: object, run: Callable[..., Any]) -> Callable[..., Any]:
 
 @never_compiled
 def _call_submodule(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    watchers, compiled = _thread.watchers, module.__dict__.get(_SLOT)
-    if compiled is None and _thread.layers is not None:
-        _thread.layers.append(module)
+    watchers, weights, depth = _thread.watchers, _thread.weights, _thread.watched_depth
+    compiled = module.__dict__.get(_SLOT)
+    if weights and compiled is None:
+        size = LAYER_SIZES.get(id(module))
+        weights.seen += call_uncompiled(learn_size, module) if size is None else size
     for watcher in watchers:
         call_uncompiled(watcher.enter_module, module)
+    _thread.watched_depth = depth + 1
+    if depth == _MOST_WATCHED_DEPTH:
+        _thread.unwatched_weights = weights
     try:
         return (compiled or module._call_impl)(*args, **kwargs)
     finally:
+        _thread.watched_depth = depth
+        if depth == _MOST_WATCHED_DEPTH and _thread.watchers:
+            _thread.unwatched_weights = None
         for watcher in watchers:
             call_uncompiled(watcher.leave_module, args, kwargs)
 
@@ -136,19 +152,19 @@ def outermost(run: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: An
     it calls are outermost.
     """
     after_hooks = []
-    layers: Layers = []
-    for patches, before in _listeners if _thread.layers is None else ():
-        if after := patches.run(before, subject, args, kwargs, layers):
+    weights = WeightCount()
+    for patches, before in _listeners if _thread.weights is None else ():
+        if after := patches.run(before, subject, args, kwargs, weights):
             after_hooks.append((patches, after))
     if not after_hooks:
         return run(*args, **kwargs)
-    _thread.layers = layers
-    _thread.unwatched_layers = None if _thread.watchers else layers
+    _thread.weights = weights
+    _thread.unwatched_weights = None if _thread.watchers else weights
     result = None
     try:
         result = run(*args, **kwargs)
     finally:
-        _thread.layers = _thread.unwatched_layers = None
+        _thread.weights = _thread.unwatched_weights = None
         _thread.watchers = ()
         for patches, after in after_hooks:
             if after is not no_result_needed:

@@ -1,6 +1,7 @@
 """Which calls each backward pass reaches. That is what makes a call part of training."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
@@ -12,10 +13,14 @@ import torch
 from flopsight.meter.hooks import autograd
 from flopsight.meter.live import hidden_kernels
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.conditional_weights import GradientMarks, nodes_that_use
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.nodeless_gradients import NodelessGradients
 from flopsight.meter.live.observer import BackwardPass, OperatorObserver
 from flopsight.pytorch import patching
 
 _MOST_INSPECTED_NODES = 50_000
+_MOST_HOOKED_CALLS = 1024
 
 
 class BackwardRequest(NamedTuple):
@@ -62,15 +67,19 @@ class BackwardTracker:
         self.call_in_backward: ModelCall | None = None
         self._observer = observer
         self._unhooked: list[_UnhookedCall] = []
+        # The latest hooked calls, each as it would be without its hooks, and the hooks' handles.
+        self._hooked: deque[tuple[_UnhookedCall, list[Any]]] = deque(maxlen=_MOST_HOOKED_CALLS)
+        self._with_conditional_weights: set[LiveModel] = set()
         self._with_new_graph: list[ModelCall] = []
         self._graph_is_retained = False
 
     def watch_outputs(self, call: ModelCall, result: Any) -> None:
         """At the end of a call that has made nodes."""
-        nodes = autograd.output_nodes(result)
-        if nodes and not patching.compiles_autograd():  # It would compile the hook.
-            for node in nodes:
-                node.register_prehook(partial(_backward_reaches, call, self._observer))
+        if nodes := autograd.output_nodes(result):
+            hook = partial(_backward_reaches, call, self._observer)
+            numbers = range(call.first_node, patching.next_node_number())
+            handles = [node.register_prehook(hook) for node in nodes]
+            self._hooked.append((_UnhookedCall(call, numbers), handles))
         elif not call.backward_passes:
             self.watch_nodes(call)
 
@@ -87,9 +96,10 @@ class BackwardTracker:
         """`later_calls` have been made already, and are the next step's."""
         self._graph_is_retained = False
         self._with_new_graph.clear()
-        if self._unhooked:
-            kept = set(later_calls)
-            self._unhooked = [each for each in self._unhooked if each.call in kept]
+        kept = set(later_calls)
+        self._unhooked = [each for each in self._unhooked if each.call in kept]
+        while self._hooked and self._hooked[0][0].call not in kept:
+            self._hooked.popleft()
 
     def begin_pass(
         self,
@@ -97,7 +107,7 @@ class BackwardTracker:
         running_call: ModelCall | None,
         observed_calls: Sequence[ModelCall],
     ) -> None:
-        observer, owner = self._observer, None
+        observer, owner, nodeless = self._observer, None, None
         reached: list[ModelCall] = []
         self.passes += 1
         if patching.in_backward():
@@ -110,8 +120,13 @@ class BackwardTracker:
                 running_call.backward_passes = 1
                 running_call.gives_weight_gradients |= not request.is_for_inputs
                 reached.append(running_call)
+            is_compiled = patching.compiles_autograd()
+            if is_compiled:
+                self._unhook_calls()
             if self._unhooked:
                 reached += self._find_unhooked_calls(request)
+            if is_compiled:
+                nodeless = NodelessGradients(reached)
             if self._with_new_graph:
                 self._walk_new_graphs(request.losses)
         observer.running_backwards.append(
@@ -120,12 +135,51 @@ class BackwardTracker:
                 is_for_inputs=request.is_for_inputs,
                 owner=owner,
                 reached=reached,
+                nodeless=nodeless,
             )
         )
 
     def end_pass(self) -> BackwardPass:
         self._observer.follows_backward = True
         return self._observer.running_backwards.pop()
+
+    def _unhook_calls(self) -> None:
+        """Compiled autograd would compile the hooks. A job may switch it on just for a pass."""
+        for unhooked, handles in self._hooked:
+            for handle in handles:
+                handle.remove()
+            self._unhooked.append(unhooked)
+        self._hooked.clear()
+        self._unhooked.sort(key=lambda each: each.numbers.start)
+
+    def gradient_marks(self, observed: Sequence[ModelCall]) -> dict[LiveModel, GradientMarks]:
+        """Before a pass: of the models that have conditional weights, or may turn out to."""
+        is_observed = dict.fromkeys(self._with_conditional_weights, False)
+        for call in observed:
+            if call.kind.model and call.may_have_graph and not call.backward_passes:
+                is_observed[call.kind.model] = True
+        return {
+            model: model.conditional_weights.marks_before_pass(observes)
+            for model, observes in is_observed.items()
+        }
+
+    def add_conditional_weights(
+        self, marks: dict[LiveModel, GradientMarks], reached: Sequence[ModelCall], losses: Any
+    ) -> None:
+        """After a pass: give each conditional weight that it reached to the calls that used it."""
+        for model, marks_before in marks.items():
+            calls = [call for call in reached if call.kind.model is model]
+            if not (calls and marks_before):
+                continue
+            weights = model.conditional_weights
+            used = weights.used_in_pass(marks_before)
+            if weights.watched:
+                self._with_conditional_weights.add(model)
+            users = nodes_that_use(used, losses) if used and len(calls) > 1 else {}
+            for slot in used:
+                owners = set(map(self._observer.call_of_node, users.get(slot, ())))
+                for call in [each for each in calls if each in owners] or calls:
+                    call.conditional_weights += weights.size_of([slot])
 
     def _prepare_to_observe(self, request: BackwardRequest, observed: Sequence[ModelCall]) -> None:
         may_reach_observed = self._graph_is_retained or not all(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from flopsight.core.literals import Role
 from flopsight.meter.batches import Batch
+from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
@@ -124,11 +125,9 @@ class ModelCall:
     nodes: int = 0
     # Those that the compiler made meanwhile, as it traced. They are not among the `nodes`.
     compiler_nodes: int = 0
-    # The layers that it has run, while it is running. Then only the number of their weights stays.
-    layers: list[Any] | None = None
-    layer_weights: int = 0
-    # Those of the model's `SpareWeights` that it used.
-    spare_weights: int = 0
+    layer_weights: WeightCount = field(default_factory=WeightCount)
+    # The size of those of the model's `ConditionalWeights` that its backward passes reached.
+    conditional_weights: int = 0
     backward_passes: int = 0
     last_backward: int = -1
     # False if its backward passes, if any, gave a gradient to its inputs alone.
@@ -160,15 +159,9 @@ class ModelCall:
     # It came before the optimizer was made, so it is no step's unless a backward pass reaches it.
     is_set_up: bool = False
 
-    def count_layer_weights(self, has_ended: bool = False) -> None:
-        if self.layers is not None and self.kind.model:
-            self.layer_weights = self.kind.model.weights_of(self.layers)
-        if has_ended:
-            self.layers = None
-
     @property
     def route(self) -> Route:
-        return Route(self.layer_weights + self.spare_weights, self.nodes)
+        return Route(self.layer_weights.total + self.conditional_weights, self.nodes)
 
     @property
     def is_training(self) -> bool:

@@ -4,17 +4,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from flopsight.meter.hooks import module_calls
+from flopsight.meter.hooks import layer_weights, module_calls
 from flopsight.meter.live.library_kernels import LibraryKernels
 from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
-from flopsight.meter.live.route_weights import CompiledGraph
 from flopsight.meter.live.running_step import RunningStep
 from flopsight.pytorch.patching import next_node_number
 
 
 class Compilations:
-    """Takes the operators, nodes and layers that the compiler runs out of the call it is in."""
+    """Takes the operators, nodes and weights that the compiler runs out of the call it is in."""
 
     def __init__(
         self, step: RunningStep, observer: OperatorObserver, pricer: Pricer, kernels: LibraryKernels
@@ -22,28 +21,28 @@ class Compilations:
         # The thread that is compiling, if one is.
         self.thread: int | None = None
         self._step, self._observer, self._pricer, self._kernels = step, observer, pricer, kernels
-        self._first_node = self._layers_before = 0
+        self._first_node = self._weights_before = 0
         self._has_new_code = False
 
     def begin(self) -> None:
         self._observer.is_muted = True
         self.thread = threading.get_ident()
         self._first_node = next_node_number()
-        self._layers_before = len(module_calls.running_layers())
+        self._weights_before = module_calls.running_weights().seen
 
-    def end(self, started: float, ended: float) -> None:
+    def end(self) -> None:
         step = self._step
         self._observer.is_muted = False
         if step.open_call and self.thread == self._observer.thread:
             step.open_call.compiler_nodes += next_node_number() - self._first_node
-        del module_calls.running_layers()[self._layers_before :]
+        module_calls.running_weights().seen = self._weights_before
         self.thread = None
         call = step.running_call or step.left_by_routine
         if call and (model := call.kind.model):
             step.tracked.is_as_expected = False
             # Recording a CUDA graph is announced as a compilation too, and makes no new code.
             if self._has_new_code:
-                # It may do other work, and its graph has one node as the old had.
+                # New code may cost more or less on the same route, so it is a new kind of call.
                 model.compilations += 1
                 call.kind = call.kind._replace(compilations=model.compilations)
         self._has_new_code = False
@@ -55,12 +54,12 @@ class Compilations:
         code = self._pricer.compiled[kind.model, kind.makes_graph]
         code.read(graph_module, backend)
         self._observer.compiled_code_recomputes |= code.has_checkpoints
-        layer = CompiledGraph.of(graph_module)
+        size = layer_weights.size_of_graph(graph_module)
         with_flex_attention = self._kernels.with_flex_attention(graph_module)
 
         def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
             if with_flex_attention:
                 run = with_flex_attention(run)
-            return module_calls.listed_as(layer, run) if layer.weights else run
+            return module_calls.counted_as(size, run) if size else run
 
         return wrap

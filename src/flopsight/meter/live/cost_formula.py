@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from flopsight.meter.live.rate_fit import RateFit, fit_rates
 from flopsight.meter.live.rates import Rates
-from flopsight.meter.live.route import Route, show_a_rule
+from flopsight.meter.live.route import Route, can_extrapolate_from
 from flopsight.meter.live.size_range import SizeRange, Sizes, choices_in, route_in
 from flopsight.meter.live.surprises import STANDARD_ERRORS, Surprises
 
@@ -83,7 +83,7 @@ class CostFormula:
         routes, choices = self._predicted_routes, self._predicted_choices
         return (
             self._fit_holds
-            and (sizes[-1] in routes or show_a_rule(routes))
+            and (sizes[-1] in routes or can_extrapolate_from(routes))
             and (len(choices) >= _CHOICES_OF_A_RULE or choices_in(sizes) in choices)
         )
 
@@ -93,7 +93,7 @@ class CostFormula:
         return self._range if self._fit_holds and is_simple else None
 
     def holds_for_any_route(self) -> bool:
-        return self._fit_holds and show_a_rule(self._predicted_routes)
+        return self._fit_holds and can_extrapolate_from(self._predicted_routes)
 
     def has_enough_samples_at(self, sizes: Sizes) -> bool:
         """Whether more observed calls of such sizes would hardly improve the estimate."""

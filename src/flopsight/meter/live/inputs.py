@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from flopsight.core.errors import InputError
+from flopsight.core.mappings import stored_items
 from flopsight.meter import batch_inputs, batches
 from flopsight.meter.batches import IGNORED_LABEL, Batch
-from flopsight.pytorch.patching import reads_unrecorded
+from flopsight.pytorch.patching import is_tracing, is_without_data, reads_unrecorded
 
 # A tensor's shape, or an argument that is a number or a word.
 Size = tuple[int, ...] | int | float | str
@@ -50,6 +51,8 @@ def _size(value: Any) -> Size | None:
             return (value.size(0), value.numel())
         if value.is_sparse:
             return (*value.shape, value._nnz())
+        if is_without_data(value):
+            return "without data"  # Its sizes may be symbols.
         return value.shape
     if isinstance(value, int | float):
         # Infinity, NaN and the like stand for "no limit", and no work is in proportion to them.
@@ -67,7 +70,7 @@ def _size(value: Any) -> Size | None:
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
-        return list(value.items())
+        return list(stored_items(value).items())
     if isinstance(value, list | tuple):
         return list(enumerate(value))
     if is_dataclass(value) and not isinstance(value, type):
@@ -87,6 +90,14 @@ def is_plain(value: Any) -> bool:
     return value.layout == torch.strided and not wrapped
 
 
+def computes_nothing(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call is only traced, or runs on meta or fake tensors, as to find its shapes."""
+    values = [*args, *kwargs.values()]
+    if args and isinstance(args[0], dict):
+        values += dict.values(args[0])
+    return is_tracing() or any(map(is_without_data, values))
+
+
 def is_one_token(arguments: Mapping[str, Any]) -> bool:
     ids = batch_inputs.first_present(arguments, ("decoder_input_ids", "input_ids"))
     return getattr(ids, "shape", (0,))[-1] == 1
@@ -97,7 +108,7 @@ def read_batch(arguments: Mapping[str, Any], has_decoder: bool) -> Batch | None:
     """None for an input of no known form. Its operators are counted all the same."""
     try:
         return batches.read(arguments, has_decoder)
-    except (InputError, RuntimeError, TypeError, ValueError, IndexError):
+    except (InputError, RuntimeError, TypeError, ValueError, LookupError, AttributeError):
         return None
 
 

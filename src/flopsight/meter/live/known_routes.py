@@ -64,18 +64,22 @@ class KnownRoutes:
 
     def __init__(self) -> None:
         self.familiar: set[Route] = set()
-        self.latest_observed = Route(0, 0)
+        # The weights of the layers that the latest observed call ran.
+        self.latest_layer_weights = 0
         self._observed: Counter[Route] = Counter()
         self._walked: dict[Route, _WalkedGraph] = {}
         self._alike: dict[Route, list[Route]] = {}
         self._tries_to_observe: Counter[Route] = Counter()
 
-    def add_observed(self, route: Route, spare_weights: int, was_predicted: bool) -> None:
-        """Until its backward pass has ended, a call's route lacks its `spare_weights`."""
+    def add_observed(self, route: Route, conditional_weights: int, was_predicted: bool) -> None:
+        """Note an observed call. Its route is familiar once a formula has predicted such a call.
+
+        The route holds its `conditional_weights`, which show only after the backward pass.
+        """
         self._observed[route] += 1
-        self.latest_observed = route._replace(weights=route.weights - spare_weights)
+        self.latest_layer_weights = route.weights - conditional_weights
         if was_predicted or self._observed[route] >= _MOST_CALLS_TO_LEARN:
-            self.familiar |= {route, self.latest_observed}
+            self.familiar |= {route, Route(self.latest_layer_weights, route.nodes)}
 
     def observed_alike(self, route: Route) -> Route:
         """An observed route with the same matmuls and weights, or else `route`."""
@@ -83,11 +87,14 @@ class KnownRoutes:
             return route
         return next((each for each in self._alike.get(route, ()) if each in self._observed), route)
 
-    def try_to_observe(self, route: Route) -> bool:
-        """After an unobserved call that could be priced: whether to look for its like next step."""
+    def should_look_for(self, route: Route) -> bool:
+        """Whether to observe the next step, after an unobserved call that could be priced.
+
+        A route that needs no more looking for becomes familiar.
+        """
         if route in self.familiar:
             return False
-        if self.observed_alike(route) == route:
+        if self.observed_alike(route) == route:  # It was observed, or a rule covers it.
             self.familiar.add(route)
             return False
         self._tries_to_observe[route] += 1

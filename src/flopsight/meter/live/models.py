@@ -1,7 +1,7 @@
 """What the meter knows of each model that a job calls. None of it keeps the model alive."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,8 +17,8 @@ from flopsight.counting.megatron import is_causal_model
 from flopsight.counting.source import CountableModel
 from flopsight.meter import batch_inputs
 from flopsight.meter.frameworks import megatron, torchtitan
+from flopsight.meter.live.conditional_weights import ConditionalWeights
 from flopsight.meter.live.known_routes import KnownRoutes
-from flopsight.meter.live.route_weights import LayerWeights, SpareWeights
 from flopsight.meter.live.weight_slots import WeightSlot, trainable_flags, weight_slots
 from flopsight.pytorch.wrappers import (
     argument_names,
@@ -85,7 +85,7 @@ class LiveModel:
             Callable[[Any, batch_inputs.BatchParts], batch_inputs.BatchParts] | None
         ) = None
         # Megatron's interleaved schedule gives a rank several chunks of one model.
-        self.virtual_stage: int | None = getattr(module, "vp_stage", None)
+        self.virtual_stage: int | None = None if module is None else vars(module).get("vp_stage")
         if is_causal_model(module):
             self._framework_arguments = megatron.batch_arguments
         elif torchtitan.is_decoder(module):
@@ -95,11 +95,7 @@ class LiveModel:
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0
         self.routes = KnownRoutes()
-        self.layers = LayerWeights()
-        # Whether the job replays a CUDA graph inside its calls, in which no layer is seen to run.
-        self.hides_layers = False
-        # None until its first backward pass has ended.
-        self.spare_weights: SpareWeights | None = None
+        self.conditional_weights = ConditionalWeights(self.module)
         # Stands for the module, and changes when a copy takes its place.
         self.copy = object()
         self.head_skips_unlabelled = False
@@ -132,15 +128,10 @@ class LiveModel:
         self._flags = flags
         return flags
 
-    def weights_of(self, layers: Sequence[Any]) -> int:
-        """The weights on the route of a call that has run these layers."""
-        if self.hides_layers:
-            return self.routes.latest_observed.weights
-        return self.layers.total(layers)
-
     def forget_structure(self) -> None:
         """The job may have added or replaced modules, as adapters and lazy modules do."""
-        self._weights = self.spare_weights = None
+        self._weights = None
+        self.conditional_weights.forget_structure(self.module)
         for name in _CACHED_STRUCTURE:
             vars(self).pop(name, None)
 

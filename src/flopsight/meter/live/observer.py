@@ -13,17 +13,21 @@ import torch
 from torch import nn
 
 from flopsight.meter import precision
-from flopsight.meter.hooks import autograd, operator_hooks
+from flopsight.meter.hooks import autograd, module_calls, operator_hooks
 from flopsight.meter.kernels import flash_attention
 from flopsight.meter.kernels.work import DocumentOffsets
 from flopsight.meter.live import hidden_kernels, masks, towers
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
 from flopsight.meter.live.inductor_padding import without_inductors_padding
 from flopsight.meter.live.matmuls import Matmul
+from flopsight.meter.live.nodeless_gradients import NodelessGradients
 from flopsight.pytorch import patching
 
 _MOST_MATMULS_BETWEEN_CALLS = 2**15
 _TOO_MANY = f"the matmuls past the first {_MOST_MATMULS_BETWEEN_CALLS:,} between two model calls"
+# Observing so many takes seconds. DeepSeek-V3's experts, in a Python loop, run 45,000 in a call.
+_MOST_MATMULS_IN_A_CALL = 2**16
+_TOO_LONG_A_CALL = f"the matmuls past the first {_MOST_MATMULS_IN_A_CALL:,} of one model call"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,6 +38,8 @@ class BackwardPass:
     is_for_inputs: bool
     owner: ModelCall | None = None
     reached: list[ModelCall] = field(default_factory=list)
+    # Only under compiled autograd.
+    nodeless: NodelessGradients | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -247,7 +253,8 @@ class OperatorObserver:
 
     def _backward_operator(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         matmul = _read(name, arguments, result)
-        call = matmul and self.call_of_running_node()
+        nodeless = self.running_backwards[-1].nodeless if self.running_backwards else None
+        call = matmul and (nodeless.call_of(matmul) if nodeless else self.call_of_running_node())
         if matmul is None or call is None or call.observation is None:
             return
         matmul = without_inductors_padding(matmul, arguments, call)
@@ -260,6 +267,8 @@ class OperatorObserver:
             call.observation.backward[matmul] += 1
 
     def _may_recompute(self, node: Any) -> bool:
+        if node is None:
+            return self.compiled_code_recomputes
         if not autograd.is_custom_function(node):
             return False
         return self.compiled_code_recomputes or not autograd.is_compiled(node)
@@ -275,7 +284,9 @@ class OperatorObserver:
         observation = call.observation if call else None
         if call is None or observation is None:
             return
-        if name == operator_hooks.TOP_K:
+        if len(observation.forward) >= _MOST_MATMULS_IN_A_CALL:
+            self._stop_observing(observation, _TOO_LONG_A_CALL)
+        elif name == operator_hooks.TOP_K:
             self._top_k(observation, arguments)
         elif name in operator_hooks.SOFTMAXES:
             self._softmax(arguments["self"], arguments["dim"])
@@ -303,11 +314,15 @@ class OperatorObserver:
         if self._matmuls_since_call <= _MOST_MATMULS_BETWEEN_CALLS:
             return False
         observation = self._call.observation if self._call else None
-        if observation and not self.follows_backward and _TOO_MANY not in observation.gaps:
-            observation.gaps.append(_TOO_MANY)
+        self._stop_observing(None if self.follows_backward else observation, _TOO_MANY)
+        return True
+
+    def _stop_observing(self, observation: Observation | None, gap: str) -> None:
+        if observation and gap not in observation.gaps:
+            observation.gaps.append(gap)
+        module_calls.stop_watching_submodules()
         if operator_hooks.CAN_UNWATCH_IN_A_KERNEL:
             self.switch(False)
-        return True
 
     def _loss_owner(self) -> ModelCall | None:
         call = self._graph_call

@@ -209,7 +209,7 @@ class Pricer:
         if model and not gaps and _lacks_megatrons_attention(model, call.observation):
             gaps.append(UNSEEN_ATTENTION)
         if model:
-            model.routes.add_observed(call.route, call.spare_weights, was_predicted=is_audit)
+            model.routes.add_observed(call.route, call.conditional_weights, was_predicted=is_audit)
             self.idle_expert_weights[model.owner] = cost.idle_expert_weights
             if any(key.measure in (LABELS, SHIFTED_LABELS) for key in rates):
                 model.head_skips_unlabelled = True

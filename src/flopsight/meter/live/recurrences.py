@@ -13,9 +13,9 @@ class _Sighting:
 
 
 class Recurrences:
-    """A call is known to be unusual only once it has run, when it is too late to observe it.
+    """Predicts the next step of a periodic call, once it has come three times at equal intervals.
 
-    One that has come twice after the same number of steps is expected after as many again.
+    A call is known to be unusual only after it has run, when it is too late to observe it.
     """
 
     def __init__(self) -> None:

@@ -1,6 +1,7 @@
 """Finding the model behind each call: through wrappers, compiled functions and copies."""
 
 import sys
+from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -8,7 +9,7 @@ from weakref import WeakKeyDictionary, ref
 from torch import nn
 
 from flopsight.meter.frameworks import torchtitan
-from flopsight.meter.hooks import events
+from flopsight.meter.hooks import events, layer_weights
 from flopsight.meter.live.models import LiveModel
 from flopsight.pytorch.wrappers import find_transformers_model, has_base_class, unwrap
 
@@ -24,11 +25,12 @@ class ModelRegistry:
         self._by_structure: dict[int, list[LiveModel]] = {}
 
     def forget_structure(self) -> None:
+        layer_weights.forget_sizes()
         for model in filter(None, self._known.values()):
             model.forget_structure()
 
     def if_known(self, module: Any) -> LiveModel | None:
-        return self._known.get(module)
+        return self._known.get(module) if isinstance(module, Hashable) else None
 
     def of_function(self, function: Any, args: tuple[Any, ...]) -> LiveModel | None:
         key = getattr(function, "__func__", function)
@@ -44,6 +46,8 @@ class ModelRegistry:
             return self._known[called]
         except KeyError:
             pass
+        except TypeError:  # A dataclass has no hash, and torch lets no such module have weights.
+            return None
         module = unwrap(called)
         if module is not called:
             model = self.of_module(module)

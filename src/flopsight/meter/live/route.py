@@ -4,12 +4,13 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 # Any two routes lie on a line, and a third confirms it.
-_ROUTES_OF_A_LINE = 3
-_ROUTES_OF_ANY_RULE = 8
+_ROUTES_TO_CONFIRM_A_LINE = 3
+# A fit has two terms for the route. So many exact predictions are no chance, whatever the branches.
+_ROUTES_TO_TRUST_ANY_FIT = 8
 
 
 class Route(NamedTuple):
-    """The number of `weights` in the layers that a call ran, and of the autograd `nodes` it made.
+    """The elements of the weight matrices that a call ran, and the autograd nodes that it made.
 
     One or the other changes with a new branch, another head or a dropped layer.
     """
@@ -18,15 +19,15 @@ class Route(NamedTuple):
     nodes: int
 
 
-def show_a_rule(routes: Collection[Route]) -> bool:
+def can_extrapolate_from(routes: Collection[Route]) -> bool:
     """Whether a fit that has predicted these routes can be expected to predict others.
 
-    It can if they differ only in how often one block ran, as in a loop or with LayerDrop. A few
-    heads say nothing of one more, which may run on other positions or without gradients.
+    It can if they lie on one line along which the nodes grow, as when a loop or LayerDrop changes
+    how often a block runs. A few heads say nothing of one more, which may run on other positions.
     """
-    if len(routes) >= _ROUTES_OF_ANY_RULE:
+    if len(routes) >= _ROUTES_TO_TRUST_ANY_FIT:
         return True
-    if len(routes) < _ROUTES_OF_A_LINE:
+    if len(routes) < _ROUTES_TO_CONFIRM_A_LINE:
         return False
     first, *others = routes
     if any(route.nodes == first.nodes for route in others):

@@ -14,6 +14,7 @@ import torch
 
 from flopsight.meter.batch_inputs import BatchParts
 from flopsight.meter.batches import Batch
+from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live import host_masks, inputs
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.full_rows import FullRows
@@ -24,8 +25,8 @@ from flopsight.pytorch.patching import next_node_number
 _MOST_SIZES = 1024
 # Past so many calls in one step, its end may have been missed.
 _MOST_CALLS = 1024
-# Reading whether each weight is frozen is the slowest part of logging a call. Most changes alter
-# the route, and show at once. Any other is found within this share of the calls since the last one.
+# Reading whether each weight is frozen is the slowest part of logging a call, and most changes show
+# in the route too. So for every 256 calls without a change, one more reading in a row is skipped.
 _CALLS_FOR_EACH_SKIP = 256
 _MOST_SKIPS = 16
 
@@ -39,9 +40,8 @@ class _LoggedCall:
     mask: bytes | None
     full_rows: FullRows | None
     first_node: int
-    layers: list[Any] | None
-    layer_weights: int = 0
-    spare_weights: int = 0
+    layer_weights: WeightCount
+    conditional_weights: int = 0
     nodes: int = 0
 
 
@@ -65,12 +65,8 @@ class Routine:
         self._full_rows: FullRows | None = None
         self._skips_left, self._flags_were_read = 0, True
 
-    @property
-    def is_in_call(self) -> bool:
-        return self.open_call is not None and self.open_call.layers is not None
-
     def begin_call(
-        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], layers: list[Any]
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], weights: WeightCount
     ) -> bool:
         """Log the call, or return False if it is no part of the routine."""
         model, kind = self.model, self.kind
@@ -100,7 +96,7 @@ class Routine:
             full_rows = self._full_rows
         if batch is None and mask is None and full_rows is None:
             batch = self._read_batch(arguments, sizes)
-        self.open_call = _LoggedCall(sizes, batch, mask, full_rows, next_node_number(), layers)
+        self.open_call = _LoggedCall(sizes, batch, mask, full_rows, next_node_number(), weights)
         return True
 
     def _has_same_frozen_weights(self) -> bool:
@@ -111,11 +107,6 @@ class Routine:
         model.calls_since_freezing += self._skips_left
         return True
 
-    def end_call(self) -> None:
-        call = self.open_call
-        if call and call.layers is not None:
-            call.layer_weights, call.layers = self.model.weights_of(call.layers), None
-
     def _read_batch(self, arguments: BatchParts, sizes: Sizes) -> Batch | None:
         batch = inputs.read_batch(arguments, self.model.has_decoder)
         if batch and batch.lengths is None and batch.targets is None:
@@ -125,23 +116,23 @@ class Routine:
         return batch
 
     def begin_backward(self) -> bool:
-        """False unless it follows a call that has ended, and took a familiar route."""
+        """False unless it follows a call that took a familiar route."""
         call = self.open_call
-        if call is None or call.layers is not None:
+        if call is None:
             return False
         nodes = next_node_number() - call.first_node
-        if (call.layer_weights, nodes) not in self.model.routes.familiar:
+        if (call.layer_weights.total, nodes) not in self.model.routes.familiar:
             return False
         call.nodes, self.open_call = nodes, None
         self._calls.append(call)
         self.calls_in_open_step += 1
         return True
 
-    def end_backward(self, spare_weights: int) -> bool:
-        """Only for a model that has spare weights. False if they make the route a new one."""
+    def add_conditional_weights(self, size: int) -> bool:
+        """After a backward pass, if the model has any. False if they make the route a new one."""
         call = self._calls[-1]
-        call.spare_weights = spare_weights
-        return (call.layer_weights + spare_weights, call.nodes) in self.model.routes.familiar
+        call.conditional_weights = size
+        return (call.layer_weights.total + size, call.nodes) in self.model.routes.familiar
 
     def end_step(self, ended: float) -> bool:
         if self.open_call or not self.calls_in_open_step:
@@ -160,7 +151,7 @@ class Routine:
         calls = []
         alike: dict[tuple[Sizes, Route, int | FullRows], list[_LoggedCall]] = {}
         for call in logged:
-            route = Route(call.layer_weights + call.spare_weights, call.nodes)
+            route = Route(call.layer_weights.total + call.conditional_weights, call.nodes)
             if call.mask:
                 alike.setdefault((call.sizes, route, len(call.mask)), []).append(call)
             elif may_join and call.full_rows:
@@ -194,9 +185,8 @@ class Routine:
             first.sizes,
             first.first_node,
             nodes=first.nodes,
-            layers=first.layers,
             layer_weights=first.layer_weights,
-            spare_weights=first.spare_weights,
+            conditional_weights=first.conditional_weights,
             backward_passes=1,
             batch=batch,
             repeats=len(alike),

@@ -2,7 +2,6 @@
 
 from flopsight.meter.live.backward import BackwardTracker
 from flopsight.meter.live.calls import CallKind, ModelCall, TrackedStep
-from flopsight.meter.live.route_weights import SpareWeights
 from flopsight.pytorch.patching import next_node_number
 
 STEP_CODE = CallKind(None)
@@ -50,7 +49,6 @@ class RunningStep:
         if call is None:
             return
         call.nodes = max(0, next_node_number() - call.first_node - call.compiler_nodes)
-        call.count_layer_weights()  # It is still running if it holds its own backward pass.
         if call is self.left_by_routine:
             self.left_by_routine = None
             self._backward.watch_nodes(call)
@@ -60,17 +58,9 @@ class RunningStep:
             if call.may_have_graph and model.routes.should_walk(call.route):
                 self._backward.walk_graph_of(call)
 
-    def add_spare_weights(self, call: ModelCall) -> None:
-        """After a backward pass has reached the call: complete its route."""
-        model = call.kind.model
-        if model is None:
-            return
-        if model.spare_weights is None:
-            model.spare_weights = SpareWeights(model.module(), model.layers)
-        elif model.spare_weights.weights:
-            call.spare_weights = model.spare_weights.total_in_use()
-            if call.route not in model.routes.familiar:
-                self.tracked.is_as_expected = False
+    def note_changed_route(self, call: ModelCall) -> None:
+        if call.kind.model and call.route not in call.kind.model.routes.familiar:
+            self.tracked.is_as_expected = False
 
     def end(self, call_count: int | None) -> TrackedStep:
         """Take the step's calls: all, or the first `call_count` if the next step has begun."""

@@ -64,7 +64,7 @@ class Sampling:
             if not self._pricer.can_predict(call):
                 self._recurrences.note((call.kind, call.route), self.steps)
             elif call.observation is None:
-                self._looks_for_a_route |= model.routes.try_to_observe(call.route)
+                self._looks_for_a_route |= model.routes.should_look_for(call.route)
         self.add_steps(1)
 
     def begin_step(self, on_device: bool, formulas_need_data: bool) -> None:

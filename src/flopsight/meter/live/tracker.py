@@ -15,10 +15,12 @@ from flopsight.meter import batch_inputs
 from flopsight.meter.frameworks import megatron, trainers, verl
 from flopsight.meter.hooks import autograd, events
 from flopsight.meter.hooks import module_calls as call_hooks
+from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live import gradient_free, inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.compilations import Compilations
+from flopsight.meter.live.conditional_weights import GradientMarks
 from flopsight.meter.live.cuda_graphs import CudaGraphs
 from flopsight.meter.live.generation import Generation
 from flopsight.meter.live.library_kernels import LibraryKernels
@@ -27,7 +29,6 @@ from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
-from flopsight.meter.live.route_weights import CompiledGraph, SpareWeights
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.running_step import STEP_CODE, RunningStep
 from flopsight.meter.live.sampling import Sampling
@@ -104,7 +105,7 @@ class CallTracker:
         patches.listen(torch.cuda.CUDAGraph, "capture_end", self._capture_ends)
         patches.listen(torch.cuda.CUDAGraph, "replay", self._graph_replays)
         events.on_compiled_functions(patches)
-        events.on_compiling(patches, self._compilations.end, self._compiling_begins)
+        events.on_compiling(patches, lambda *_: self._compilations.end(), self._compiling_begins)
         events.on_compiled_graphs(patches, self._compilations.read_graph)
         trainers.on_generate(patches, self._generation_begins)
         trainers.on_engine_rollouts(patches, self._engine_is_asked)
@@ -265,17 +266,14 @@ class CallTracker:
     def _graph_replays(self, args: Any, kwargs: Any) -> AfterHook:
         in_backward = patching.in_backward()
         if not (self.is_paused or in_backward):
-            self._notice_hidden_layers()
+            self._state_replayed_weights()
         if self.is_paused or (self.routine and (self.routine.open_call or in_backward)):
             return None
         self.leave_routine()
         if in_backward or self._step.running_call:
             # A replay runs no operator, so an observation that holds one has missed work.
-            if (
-                call := self.observer.call_of_running_node()
-                if in_backward
-                else self._step.running_call
-            ):
+            call = self.observer.call_of_running_node() if in_backward else self._step.running_call
+            if call:
                 call.observation = None
             return None
         capture = self.cuda_graphs.capture_of(args[0])
@@ -291,16 +289,15 @@ class CallTracker:
             return lambda _: self.on_replayed_step()
         return None
 
-    def _notice_hidden_layers(self) -> None:
-        """At a replay. Inductor replays its own graphs inside code that is listed as a layer."""
-        layers = call_hooks.running_layers()
-        if layers and isinstance(layers[-1], CompiledGraph):
-            return
-        call = self._step.running_call
-        if self.routine and self.routine.is_in_call:
-            self.routine.model.hides_layers = True
-        elif call and call.kind.model:
-            call.kind.model.hides_layers = True
+    def _state_replayed_weights(self) -> None:
+        """No layer shows in a graph that a call replays, so it keeps the latest observed weights.
+
+        Inductor replays its graphs inside compiled code, which is counted already.
+        """
+        weights, call = call_hooks.running_weights(), self._step.running_call
+        model = self.routine.model if self.routine else call and call.kind.model
+        if model and not weights.has_compiled_graph:
+            weights.stated = model.routes.latest_layer_weights
 
     def _compiling_begins(self) -> None:
         self._compilations.begin()
@@ -310,16 +307,18 @@ class CallTracker:
     # Calls
 
     def _call_begins(
-        self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], layers: call_hooks.Layers
+        self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], weights: WeightCount
     ) -> AfterHook:
         if self.is_paused:
             return no_result_needed
         routine = self.routine
         is_usual_model = routine and subject is routine.model.wrapped()
-        if routine and is_usual_model and routine.begin_call(subject, args, kwargs, layers):
-            return self._routine_call_ends
+        if routine and is_usual_model and routine.begin_call(subject, args, kwargs, weights):
+            return no_result_needed
         in_backward = patching.in_backward()
         if in_backward and not self._repeats_a_gradient_free_call(subject):
+            return no_result_needed
+        if inputs.computes_nothing(args, kwargs):
             return no_result_needed
         if isinstance(subject, nn.Module):
             model = None if is_redirected(subject) else self.models.of_module(subject)
@@ -343,7 +342,7 @@ class CallTracker:
         else:
             arguments = batch_inputs.arguments_by_name([], args, kwargs)
         call = self._new_call(model, arguments, flags, makes_graph)
-        call.layers = layers
+        call.layer_weights = weights
         if patching.is_capturing_cuda_graph():
             self._add_captured(call, arguments)
             self.observer.begin_call(call, subject)
@@ -353,12 +352,6 @@ class CallTracker:
         if not (can_train or self._generation) and self.roles.expects_to_need(call):
             end_mark = self.mark_role("generation" if call.generates else "frozen")
         return partial(self._call_ends, call, end_mark)
-
-    def _routine_call_ends(self, result: Any) -> None:
-        if self.routine:
-            self.routine.end_call()
-        else:
-            self.calls[-1].count_layer_weights(has_ended=True)
 
     def _new_call(
         self, model: LiveModel, arguments: batch_inputs.BatchParts, flags: bytes, makes_graph: bool
@@ -459,7 +452,6 @@ class CallTracker:
         if end_mark:
             end_mark()
         self._step.running_call = None
-        call.count_layer_weights(has_ended=True)
         call.may_have_graph = call.kind.makes_graph and next_node_number() != call.first_node
         self.observer.end_call()
         if call.observation:
@@ -513,30 +505,37 @@ class CallTracker:
             if is_nested:
                 return None
             if not retains_graph and self.routine.begin_backward():
-                spare = self.routine.model.spare_weights
-                if spare and spare.weights:
-                    return partial(self._routine_backward_ends, spare)
-                return None
+                weights = self.routine.model.conditional_weights
+                if not weights.watched:
+                    return None
+                return partial(self._routine_backward_ends, weights.marks_before_pass(False))
             self.leave_routine()
         if self.is_paused or not (is_nested or threading.get_ident() == self.observer.thread):
             return None
+        request = BackwardRequest.of(args, kwargs)
+        if any(map(patching.is_without_data, request.losses)):
+            return None
         self._step.close_open_call()
         self.sampling.observes_generation = True
-        request = BackwardRequest.of(args, kwargs)
+        fills_gradients = kwargs.get("accumulate_grad") and not is_nested
+        marks = self.backward.gradient_marks(self._observed) if fills_gradients else {}
         self.backward.begin_pass(request, self._step.running_call, self._observed)
-        return self._backward_ends
+        return partial(self._backward_ends, marks, request.losses)
 
-    def _routine_backward_ends(self, spare: SpareWeights, _: Any) -> None:
-        if self.routine and not self.routine.end_backward(spare.total_in_use()):
-            self.leave_routine()
-            self._step.tracked.is_as_expected = False
+    def _routine_backward_ends(self, marks: GradientMarks, _: Any) -> None:
+        if self.routine:
+            weights = self.routine.model.conditional_weights
+            size = weights.size_of(weights.used_in_pass(marks))
+            if not self.routine.add_conditional_weights(size):
+                self.leave_routine()
+                self._step.note_changed_route(self.calls[-1])
 
-    def _backward_ends(self, _: Any) -> None:
+    def _backward_ends(self, marks: dict[LiveModel, GradientMarks], losses: Any, _: Any) -> None:
         ended = self.backward.end_pass()
         if ended.creates_graph and not self.is_paused:
-            self._step.open_call = self.calls[
-                -1
-            ]  # The nodes of a gradient penalty are its own too.
-        elif not ended.is_for_inputs:
+            # The nodes of a gradient penalty are the latest call's too.
+            self._step.open_call = self.calls[-1]
+        if any(marks.values()):
+            self.backward.add_conditional_weights(marks, ended.reached, losses)
             for call in ended.reached:
-                self._step.add_spare_weights(call)
+                self._step.note_changed_route(call)

@@ -5,17 +5,23 @@ which `Module.to` moves the weights of FSDP2 and of quantized layers.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
 
 
-class WeightSlot(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class WeightSlot:
     """The place of a weight: a weak reference to the module that holds it, and its name there."""
 
     holder: Callable[[], Any]
     name: str
+
+    @property
+    def place(self) -> tuple[int, str]:
+        return id(self.holder()), self.name
 
     def weight(self) -> Tensor | None:
         """None if it has gone, as when sharding or a parametrization has taken its place."""
@@ -35,9 +41,9 @@ def weight_slots(model: nn.Module | None) -> list[WeightSlot]:
 
 
 def trainable_flags(slots: Sequence[WeightSlot]) -> bytes:
-    """One byte for each weight. One that has gone, or that `torch.func` has replaced, may train."""
+    """A byte for each weight: 1 if it may train, as a missing or a `torch.func` weight may."""
     try:
-        weights = [holder()._parameters[name] for holder, name in slots]
-        return bytes([weight.requires_grad or type(weight) is Tensor for weight in weights])
+        weights = [slot.holder()._parameters[slot.name] for slot in slots]
     except (AttributeError, KeyError):
-        return bytes([getattr(slot.weight(), "requires_grad", True) for slot in slots])
+        weights = [slot.weight() for slot in slots]
+    return bytes([each is None or each.requires_grad or type(each) is Tensor for each in weights])
