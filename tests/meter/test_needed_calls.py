@@ -216,3 +216,134 @@ def test_a_graph_with_more_nodes_and_the_same_matmuls(kept_rows):
 def test_a_grouped_matmul_whose_right_operand_is_cut_among_the_groups():
     arguments = {"self": torch.ones(3, 4, 8), "mat2": torch.ones(8, 48)}
     assert matmuls.READERS["_grouped_mm"](arguments, None).flops == 2 * 4 * 8 * 48
+
+
+def attack(model, iterations, rows=ROWS):
+    images = torch.randn(rows, 8)
+    for _ in range(iterations):
+        (gradient,) = torch.autograd.grad(model.eval()(images.requires_grad_()).sum(), images)
+        images = images.detach() + gradient.sign() / 10
+    return images
+
+
+def test_an_attack_after_the_optimizer_is_freed_is_no_step():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(20):
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+        del optimizer
+        attack(model, 30)
+    assert job.totals[::2] == (20, 20 * ONE_LAYER)
+    assert "no-optimizer" not in tiny.codes(job.report)
+
+
+def test_an_evaluation_may_attack_as_every_step_does():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for step in range(70):
+            images = attack(model, 3)
+            descend(optimizer, model.train()(images))
+            if step % 20 == 19:
+                attack(model, 40)
+    assert job.totals[::2] == (70, 70 * 4 * ONE_LAYER)
+
+
+def train_with_occasional_calls(calls_in_step, by_teacher, has_loader):
+    """The calls are on a view of the batch that shares no value with the trained call's."""
+    batches, calls = torch.randn(300 * ROWS, 8), 0
+    loader = torch.utils.data.DataLoader(batches, ROWS) if has_loader else batches.split(ROWS)
+    with metered() as job:
+        model = mlp(8, 16)
+        other = mlp(8, 16).eval().requires_grad_(False) if by_teacher else model
+        optimizer = sgd(model)
+        for step, batch in enumerate(loader):
+            with torch.no_grad():
+                for _ in range(calls_in_step(step)):
+                    other(batch + 1)
+                    calls += 1
+            descend(optimizer, model(batch))
+    counted_calls = (job.report.total_model_flops - 300 * ONE_LAYER) / linear(8, 16, passes=1)
+    return counted_calls, calls
+
+
+@pytest.mark.parametrize("by_teacher", [False, True])
+@pytest.mark.parametrize("pattern", ["every second", "every tenth", "by chance"])
+def test_calls_that_follow_the_loading_of_a_steps_batch_are_its_work(pattern, by_teacher):
+    rng = random.Random(0)
+    calls_in_step = {
+        "every second": lambda step: step % 2,
+        "every tenth": lambda step: int(step % 10 == 9),
+        "by chance": lambda step: rng.choice([0, 0, 0, 3]) if step else 0,
+    }
+    counted_calls, calls = train_with_occasional_calls(calls_in_step[pattern], by_teacher, True)
+    assert counted_calls == calls
+
+
+@pytest.mark.parametrize("by_teacher", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_with_no_loader_frequent_calls_are_work_once_their_rhythm_shows(seed, by_teacher):
+    rng = random.Random(seed)
+    calls_in_step = (lambda step: int(rng.random() < 0.25)) if seed else (lambda step: step % 2)
+    counted_calls, calls = train_with_occasional_calls(calls_in_step, by_teacher, False)
+    assert calls - 3 <= counted_calls <= calls
+
+
+@pytest.mark.parametrize("by_teacher", [False, True])
+def test_with_no_loader_a_call_in_every_tenth_step_is_an_evaluation(by_teacher):
+    counted_calls, _ = train_with_occasional_calls(lambda step: step % 10 == 9, by_teacher, False)
+    assert counted_calls == 0
+
+
+def test_a_backward_pass_through_a_call_of_an_earlier_step_is_a_gap():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(10):
+            first, second = model(torch.ones(ROWS, 8)), model(torch.ones(ROWS, 8))
+            descend(optimizer, first)
+            descend(optimizer, second)
+    assert job.report.mfu is None
+    assert any("earlier step" in gap for gap in job.report.gaps)
+
+
+def test_a_state_that_is_never_detached_is_a_gap():
+    with metered() as job:
+        model, state = mlp(8, 8), torch.ones(ROWS, 8)
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+        for _ in range(10):
+            state = model(state)
+            state.sum().backward(retain_graph=True)
+            optimizer.step()
+    assert any("earlier step" in gap for gap in job.report.gaps)
+
+
+def test_the_gradients_of_each_sample_are_counted():
+    def loss(weights, sample):
+        return torch.func.functional_call(model, weights, sample[None]).sum()
+
+    with metered() as job:
+        model = mlp(8, 16, 4)
+        optimizer = sgd(model)
+        for _ in range(10):
+            weights = {name: weight.detach() for name, weight in model.named_parameters()}
+            gradients = torch.vmap(torch.func.grad(loss), (None, 0))(weights, torch.ones(ROWS, 8))
+            for name, weight in model.named_parameters():
+                weight.grad = gradients[name].mean(0)
+            optimizer.step()
+    assert job.report.total_model_flops == 10 * (ONE_LAYER + linear(16, 4))
+
+
+def test_a_hook_that_compresses_gradients_counts_in_hfu_alone():
+    def compress(weight):
+        weight.grad @ torch.ones(8, 2)
+
+    with metered() as job:
+        model = mlp(8, 16)
+        model[0].weight.register_post_accumulate_grad_hook(compress)
+        optimizer = sgd(model)
+        for _ in range(60):
+            descend(optimizer, model(torch.ones(ROWS, 8)))
+    assert job.report.total_model_flops == 60 * ONE_LAYER
+    assert job.report.hfu / job.report.mfu == approx(1 + 2 * 16 * 8 * 2 / ONE_LAYER)

@@ -240,6 +240,27 @@ def test_a_head_belongs_to_the_call_that_used_it(model_class, set_to_none, backw
     assert_exact(job.report, step_flops)
 
 
+def test_a_head_stays_followed_after_an_evaluation_has_called_it_as_a_module():
+    class Evaluated(HeadsWeights):
+        def forward(self, features):
+            if self.training:
+                return super().forward(features)
+            return [head(features) for head in self.heads]
+
+    rng, flops = random.Random(0), 0
+    with metered() as job:
+        model = Evaluated()
+        optimizer = sgd(model)
+        for step in range(STEPS):
+            model.is_rare = step in (1, 2) or rng.random() < 0.1
+            descend(optimizer, model.train()(torch.ones(ROWS, WIDTH)))
+            flops += ROWS * model.flops_per_row()
+            if step == 20:
+                with torch.no_grad():
+                    model.eval()(torch.randn(50, WIDTH))
+    assert_exact(job.report, [flops])
+
+
 def test_a_compiled_graph_that_runs_the_same_weights_in_another_order_has_its_own_price():
     class Pooling(Branching):
         def forward(self, features):

@@ -3,7 +3,7 @@
 import random
 import sys
 import weakref
-from collections import UserDict
+from collections import ChainMap, UserDict
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -83,6 +83,58 @@ def test_compiled_autograd_gives_each_model_its_own_gradients(backend, compiles_
     }
 
 
+def compiled_backward(loss):
+    with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+
+
+def test_compiled_autograd_with_two_passes_and_models_of_one_shape():
+    class TwoHeads(nn.ModuleList):
+        def forward(self, batch):
+            return [head(batch) for head in self]
+
+    torch.compiler.reset()
+    heads, late = TwoHeads([mlp(WIDTH, WIDTH), mlp(WIDTH, 5)]), nn.Linear(WIDTH, WIDTH)
+    with metered() as job:
+        optimizer = sgd(nn.ModuleList([heads, late]))
+        for step in range(100):
+            first, second = heads(features())
+            compiled_backward((late(first) if step >= 50 else first).sum())
+            compiled_backward(second.sum())
+            optimizer.step()
+    assert components(job.report) == {
+        ("TwoHeads", "trained"): 100 * linear(WIDTH, WIDTH + 5, 2),
+        ("Linear", "trained"): 50 * linear(WIDTH, WIDTH),
+    }
+
+
+def test_compiled_autograd_meets_no_hook_on_a_call_of_an_earlier_step():
+    torch.compiler.reset()
+    generator, critic = mlp(WIDTH, WIDTH), mlp(WIDTH, 1)
+    with metered():
+        optimizer = sgd(critic)
+        fake = generator(features())
+        for _ in range(3):
+            descend(optimizer, critic(fake.detach()))
+        compiled_backward(fake.sum())
+    assert generator[0].weight.grad is not None
+
+
+def test_a_module_does_not_look_compiled():
+    """PEFT's hotswapping and DeepSpeed refuse a module whose `_compiled_call_impl` is set."""
+
+    def check():
+        other = mlp(WIDTH, WIDTH)
+        assert model._compiled_call_impl is other._compiled_call_impl is None
+        other.compile(backend="eager")
+        assert other._compiled_call_impl is not None
+        del other._compiled_call_impl
+        assert other._compiled_call_impl is None
+
+    model = mlp(WIDTH, WIDTH)
+    assert_trains_exactly(model, lambda: model(features()), before=check, midway=check)
+
+
 class TakesABatch(nn.Linear):
     def __init__(self, read):
         super().__init__(WIDTH, WIDTH, bias=False)
@@ -93,6 +145,8 @@ class TakesABatch(nn.Linear):
 
 
 class WrappedMapping(Mapping):
+    __slots__ = ("_items",)
+
     def __init__(self, **items):
         self._items = items
 
@@ -106,11 +160,18 @@ class WrappedMapping(Mapping):
         return len(self._items)
 
 
-@pytest.mark.parametrize("base", [dict, UserDict, WrappedMapping])
+class Chained(ChainMap):
+    def __init__(self, **items):
+        super().__init__({}, items)
+
+
+@pytest.mark.parametrize("base", [dict, UserDict, WrappedMapping, Chained])
 def test_a_batch_that_computes_its_items_is_read_by_the_job_alone(base):
     reads = []
 
     class Augmenting(base):
+        __slots__ = ()
+
         def __getitem__(self, key):
             reads.append(key)
             return super().__getitem__(key)

@@ -51,6 +51,8 @@ class Job:
         self._has_stepped = self._has_new_optimizer = False
         # Whether an optimizer steps where no step can be ended: compiled, or in a backward pass.
         self._steps_unseen = False
+        # It may have been freed since. A later backward pass, as in an attack, is then no step.
+        self._has_used_optimizer = False
         self._optimizers_per_step = 0
         self._loading_since = 0.0
         self._last_save_step, self._saves_every_step = -2, False
@@ -139,7 +141,7 @@ class Job:
                 self._step()
         elif stepped_in_compiled_code or (self._stepped and self._stepped >= self._expected):
             self._step()
-        elif not self._expected and not self._awaits_backward():
+        elif not (self._expected or self._has_used_optimizer) and not self._awaits_backward():
             self.meter.faults.note(notes.NO_OPTIMIZER)
             self._step()
 
@@ -190,6 +192,7 @@ class Job:
                 tracker.idle_since = meter.recorder.now()
             return
         self._stepped.add(optimizer)
+        self._has_used_optimizer = True
         if in_backward():
             self._steps_unseen = True
             return

@@ -44,6 +44,10 @@ def is_custom_function(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.FunctionCtx)
 
 
+def stores_a_gradient(node: Any) -> bool:
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
 def is_compiled(node: Any) -> bool:
     return type(node).__name__ == "CompiledFunctionBackward"
 

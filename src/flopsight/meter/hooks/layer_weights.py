@@ -14,7 +14,8 @@ from torch import nn
 
 # These run their submodules' weights without calling them, always or on a fast path.
 _FUSED_LAYERS = (torch.jit.ScriptModule, nn.TransformerEncoderLayer, nn.MultiheadAttention)
-_ORDERS_OF_OPERATORS = 251
+# Small beside any matrix. One pair of graphs in so many has the same checksum.
+_CHECKSUM_MODULUS = 251
 
 # By the `id` of each layer that has run. A size is read once, because sharding changes it from
 # moment to moment.
@@ -25,17 +26,17 @@ _references: dict[int, ref[nn.Module]] = {}
 class WeightCount:
     """The weights that one outermost call has run so far.
 
-    `stated` stands in for `seen` if the call replays a CUDA graph, in which no layer shows.
+    `assumed` stands in for `seen` if the call replays a CUDA graph, in which no layer shows.
     There is no `__init__`, which Dynamo would take for the job's code.
     """
 
     seen: int = 0
-    stated: int | None = None
+    assumed: int | None = None
     has_compiled_graph: bool = False
 
     @property
     def total(self) -> int:
-        return self.seen if self.stated is None else self.stated
+        return self.seen if self.assumed is None else self.assumed
 
 
 def learn_size(layer: nn.Module) -> int:
@@ -61,7 +62,10 @@ def _forget(layer_id: int, _: object) -> None:
 
 
 def _own_weights(layer: nn.Module) -> int:
-    """A module that only holds others counts 1, since a fused kernel may run them unseen."""
+    """The elements of the layer's own matrices.
+
+    A module that only holds others counts 1, since a fused kernel may run them unseen.
+    """
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return 0
     # FSDP 1 and quantized layers keep their matrix in another form.
@@ -89,7 +93,7 @@ def size_of_graph(graph_module: Any) -> int:
             weights += matrix_size(value) * len(node.users)
     if not weights:
         return 0
-    return weights + crc32(" ".join(operators).encode()) % _ORDERS_OF_OPERATORS
+    return weights + crc32(" ".join(operators).encode()) % _CHECKSUM_MODULUS
 
 
 def matrix_size(weight: torch.Tensor) -> int:

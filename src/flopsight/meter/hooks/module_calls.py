@@ -6,6 +6,7 @@ not. So a descriptor of that name sits on `nn.Module` itself, and no user's clas
 refers to flopsight.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -68,12 +69,20 @@ class _CallSlot:
             return compiled
         if in_compiled_code() or patching.state.aside or patching.in_jit_trace():
             return compiled
+        # PEFT and DeepSpeed read the attribute to learn whether a module is compiled.
+        if sys._getframe(1).f_code.co_name != "_wrapped_call_impl":
+            return compiled
         if _thread.weights is not None:
             return partial(_call_submodule, module)
         return partial(outermost, compiled or module._call_impl, module)
 
     def __set__(self, module: Any, compiled: Any) -> None:
         module.__dict__[_SLOT] = compiled
+
+    def __delete__(self, module: Any) -> None:
+        if _SLOT not in module.__dict__:
+            raise AttributeError(_SLOT)
+        del module.__dict__[_SLOT]
 
 
 def hook_calls(patches: Patches, before: BeforeCall) -> None:

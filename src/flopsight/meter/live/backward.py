@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from flopsight.meter.hooks import autograd
 from flopsight.meter.live import hidden_kernels
@@ -20,7 +21,9 @@ from flopsight.meter.live.observer import BackwardPass, OperatorObserver
 from flopsight.pytorch import patching
 
 _MOST_INSPECTED_NODES = 50_000
-_MOST_HOOKED_CALLS = 1024
+# As many as a step keeps.
+_MOST_HOOKED_CALLS = 2**15
+_MOST_EARLIER_CALLS = 16
 
 
 class BackwardRequest(NamedTuple):
@@ -47,11 +50,19 @@ def _is_data(tensor: Any) -> bool:
     return type(tensor) is torch.Tensor and tensor.is_leaf
 
 
-class _UnhookedCall(NamedTuple):
-    """A call whose outputs have no hook, and the numbers of the autograd nodes that it made."""
+class _CallNodes(NamedTuple):
+    """A call, the numbers of the autograd nodes that it made, and the hooks on its outputs."""
 
     call: ModelCall
     numbers: range
+    hooks: Sequence[RemovableHandle] = ()
+
+    def remove_hooks(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+
+    def has_live_hooks(self) -> bool:
+        return any(hook.hooks_dict_ref() is not None for hook in self.hooks)
 
 
 class BackwardTracker:
@@ -66,9 +77,8 @@ class BackwardTracker:
         # The latest call that began inside a backward pass, as GradCache's do.
         self.call_in_backward: ModelCall | None = None
         self._observer = observer
-        self._unhooked: list[_UnhookedCall] = []
-        # The latest hooked calls, each as it would be without its hooks, and the hooks' handles.
-        self._hooked: deque[tuple[_UnhookedCall, list[Any]]] = deque(maxlen=_MOST_HOOKED_CALLS)
+        self._unhooked: list[_CallNodes] = []
+        self._hooked: deque[_CallNodes] = deque()
         self._with_conditional_weights: set[LiveModel] = set()
         self._with_new_graph: list[ModelCall] = []
         self._graph_is_retained = False
@@ -78,28 +88,45 @@ class BackwardTracker:
         if nodes := autograd.output_nodes(result):
             hook = partial(_backward_reaches, call, self._observer)
             numbers = range(call.first_node, patching.next_node_number())
-            handles = [node.register_prehook(hook) for node in nodes]
-            self._hooked.append((_UnhookedCall(call, numbers), handles))
+            hooks = [node.register_prehook(hook) for node in nodes]
+            self._hooked.append(_CallNodes(call, numbers, hooks))
+            if len(self._hooked) > _MOST_HOOKED_CALLS:
+                self._hooked.popleft().remove_hooks()
         elif not call.backward_passes:
             self.watch_nodes(call)
 
     def watch_nodes(self, call: ModelCall) -> None:
         """The nodes that have been made since the call began."""
         numbers = range(call.first_node, patching.next_node_number())
-        self._unhooked.append(_UnhookedCall(call, numbers))
+        self._unhooked.append(_CallNodes(call, numbers))
 
     def walk_graph_of(self, call: ModelCall) -> None:
         """Have the next pass read what the call's graph holds."""
         self._with_new_graph.append(call)
 
     def end_step(self, later_calls: Sequence[ModelCall]) -> None:
-        """`later_calls` have been made already, and are the next step's."""
-        self._graph_is_retained = False
+        """`later_calls` have been made already, and are the next step's.
+
+        A call whose graph a later pass may still run keeps its hooks, so that this is noticed.
+        """
+        retained_a_graph, self._graph_is_retained = self._graph_is_retained, False
         self._with_new_graph.clear()
-        kept = set(later_calls)
-        self._unhooked = [each for each in self._unhooked if each.call in kept]
-        while self._hooked and self._hooked[0][0].call not in kept:
-            self._hooked.popleft()
+        of_next_step = set(later_calls)
+        self._unhooked = [each for each in self._unhooked if each.call in of_next_step]
+        earlier = []
+        for each in self._hooked:
+            if each.call in of_next_step:
+                continue
+            may_be_reached = retained_a_graph or not each.call.backward_passes
+            if (may_be_reached or each.call.is_of_earlier_step) and each.has_live_hooks():
+                each.call.is_of_earlier_step = True
+                earlier.append(each)
+            else:
+                each.remove_hooks()
+        for each in earlier[:-_MOST_EARLIER_CALLS]:
+            each.remove_hooks()
+        later = [each for each in self._hooked if each.call in of_next_step]
+        self._hooked = deque(earlier[-_MOST_EARLIER_CALLS:] + later)
 
     def begin_pass(
         self,
@@ -116,6 +143,7 @@ class BackwardTracker:
         else:
             if observed_calls:
                 self._prepare_to_observe(request, observed_calls)
+            self._graph_is_retained |= request.retains_graph
             if running_call:
                 running_call.backward_passes = 1
                 running_call.gives_weight_gradients |= not request.is_for_inputs
@@ -124,7 +152,7 @@ class BackwardTracker:
             if is_compiled:
                 self._unhook_calls()
             if self._unhooked:
-                reached += self._find_unhooked_calls(request)
+                reached += self._find_unhooked_calls(request, is_compiled)
             if is_compiled:
                 nodeless = NodelessGradients(reached)
             if self._with_new_graph:
@@ -145,23 +173,29 @@ class BackwardTracker:
 
     def _unhook_calls(self) -> None:
         """Compiled autograd would compile the hooks. A job may switch it on just for a pass."""
-        for unhooked, handles in self._hooked:
-            for handle in handles:
-                handle.remove()
-            self._unhooked.append(unhooked)
+        for each in self._hooked:
+            each.remove_hooks()
+        self._unhooked += self._hooked
         self._hooked.clear()
         self._unhooked.sort(key=lambda each: each.numbers.start)
 
     def gradient_marks(self, observed: Sequence[ModelCall]) -> dict[LiveModel, GradientMarks]:
         """Before a pass: of the models that have conditional weights, or may turn out to."""
-        is_observed = dict.fromkeys(self._with_conditional_weights, False)
+        observed_paths: dict[LiveModel, set[str]] = {}
         for call in observed:
-            if call.kind.model and call.may_have_graph and not call.backward_passes:
-                is_observed[call.kind.model] = True
-        return {
-            model: model.conditional_weights.marks_before_pass(observes)
-            for model, observes in is_observed.items()
-        }
+            model, awaits_pass = call.kind.model, call.may_have_graph and not call.backward_passes
+            if model and awaits_pass and call.observation:
+                paths = observed_paths.setdefault(model, set())
+                paths.update(matmul.path for matmul in call.observation.forward)
+        marks = {}
+        for model in self._with_conditional_weights.union(observed_paths):
+            called = None
+            if model in observed_paths:
+                called = {
+                    part for part, path in model.paths.items() if path in observed_paths[model]
+                }
+            marks[model] = model.conditional_weights.marks_before_pass(called)
+        return marks
 
     def add_conditional_weights(
         self, marks: dict[LiveModel, GradientMarks], reached: Sequence[ModelCall], losses: Any
@@ -172,7 +206,7 @@ class BackwardTracker:
             if not (calls and marks_before):
                 continue
             weights = model.conditional_weights
-            used = weights.used_in_pass(marks_before)
+            used = weights.update_after_pass(marks_before)
             if weights.watched:
                 self._with_conditional_weights.add(model)
             users = nodes_that_use(used, losses) if used and len(calls) > 1 else {}
@@ -185,7 +219,6 @@ class BackwardTracker:
         may_reach_observed = self._graph_is_retained or not all(
             call.backward_passes for call in observed if call.kind.makes_graph
         )
-        self._graph_is_retained |= request.retains_graph
         if may_reach_observed:
             started = perf_counter()
             nodes = islice(autograd.graph_nodes(request.losses), _MOST_INSPECTED_NODES)
@@ -193,7 +226,7 @@ class BackwardTracker:
             self._observer.overhead_s += perf_counter() - started
             self._observer.switch(True)
 
-    def _find_unhooked_calls(self, request: BackwardRequest) -> set[ModelCall]:
+    def _find_unhooked_calls(self, request: BackwardRequest, is_compiled: bool) -> list[ModelCall]:
         unhooked = self._unhooked
         starts = [each.numbers.start for each in unhooked]
         reached: set[ModelCall] = set()
@@ -209,9 +242,10 @@ class BackwardTracker:
         for call in reached:
             call.backward_passes += 1
             call.gives_weight_gradients |= not request.is_for_inputs
-        if not request.retains_graph:
+        # A later pass may run another part of a call's graph, and no hook would tell of it.
+        if not (request.retains_graph or is_compiled):
             self._unhooked = [each for each in unhooked if each.call not in reached]
-        return reached
+        return [each.call for each in unhooked if each.call in reached]
 
     def _walk_new_graphs(self, losses: Any) -> None:
         started = perf_counter()

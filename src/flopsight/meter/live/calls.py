@@ -158,6 +158,8 @@ class ModelCall:
     ignored: bool = False
     # It came before the optimizer was made, so it is no step's unless a backward pass reaches it.
     is_set_up: bool = False
+    # Its step has ended, and its graph is still alive.
+    is_of_earlier_step: bool = False
 
     @property
     def route(self) -> Route:
@@ -199,5 +201,7 @@ class TrackedStep:
     # Whether calls were dropped, since there were too many, and whether any of those could train.
     lost_calls: bool = False
     lost_training: bool = False
+    # Whether a backward pass reached a call of an earlier step. Its matmuls are not seen.
+    has_late_backward: bool = False
     # Whether a CUDA graph was replayed outside any call. It may hold work that was never seen.
     replayed_graphs: bool = False

@@ -5,7 +5,7 @@ A matrix is watched from the first observed backward pass that leaves its gradie
 models have no such matrix, and then there is nothing to check.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,7 @@ GradientMarks = dict[WeightSlot, tuple[int, int] | None]
 
 
 class ConditionalWeights:
-    """Those of one model. `watched` has the number of elements of each."""
+    """One model's conditional weights. `watched` maps each to its number of elements."""
 
     def __init__(self, model: Callable[[], nn.Module | None]) -> None:
         self.watched: dict[WeightSlot, int] = {}
@@ -30,29 +30,31 @@ class ConditionalWeights:
     def forget_structure(self, model: Callable[[], nn.Module | None]) -> None:
         self._model, self._candidates = model, None
 
-    def marks_before_pass(self, is_observed: bool) -> GradientMarks:
-        """Before an observed pass, every matrix that might be conditional is looked at."""
-        slots = list(self.watched)
-        if is_observed:
-            if self._candidates is None:
-                watched = {slot.place for slot in slots}
-                found = weight_slots(self._model())
-                self._candidates = [slot for slot in found if slot.place not in watched]
-            self._candidates = list(filter(_may_run_unseen, self._candidates))
-            slots += self._candidates
-        return {slot: _gradient_mark(slot) for slot in slots}
+    def marks_before_pass(self, called: Collection[int] | None) -> GradientMarks:
+        """Before an observed pass, every matrix that might be conditional is looked at.
 
-    def used_in_pass(self, marks_before: GradientMarks) -> list[WeightSlot]:
-        """The watched weights whose gradients have changed. Unchanged ones are watched from now."""
+        `called` then has the `id` of each submodule in which the forward pass ran a matmul.
+        """
+        if called is None:
+            return {slot: _gradient_mark(slot) for slot in self.watched}
+        if self._candidates is None:
+            watched = {slot.place for slot in self.watched}
+            found = weight_slots(self._model())
+            self._candidates = [slot for slot in found if slot.place not in watched]
+        self._candidates = [slot for slot in self._candidates if _may_run_unseen(slot, called)]
+        self.watched = {
+            slot: size for slot, size in self.watched.items() if _may_run_unseen(slot, called)
+        }
+        return {slot: _gradient_mark(slot) for slot in (*self.watched, *self._candidates)}
+
+    def update_after_pass(self, marks_before: GradientMarks) -> list[WeightSlot]:
+        """Returns the watched matrices that the pass used. Those it left alone become watched."""
         used = []
         for slot, mark_before in marks_before.items():
-            has_changed = _gradient_mark(slot) not in (None, mark_before)
-            if slot in self.watched:
-                if not _may_run_unseen(slot):
-                    del self.watched[slot]
-                elif has_changed:
+            if _gradient_mark(slot) not in (None, mark_before):
+                if slot in self.watched:
                     used.append(slot)
-            elif not has_changed and len(self.watched) < _MOST_WATCHED:
+            elif slot not in self.watched and len(self.watched) < _MOST_WATCHED:
                 weight = slot.weight()
                 if weight is not None and weight.requires_grad:
                     self.watched[slot] = layer_weights.matrix_size(weight)
@@ -73,12 +75,14 @@ def nodes_that_use(slots: Sequence[WeightSlot], losses: Any) -> dict[WeightSlot,
     return users
 
 
-def _may_run_unseen(slot: WeightSlot) -> bool:
-    """False for a bias, and for the only matrix of a plain layer that has been called."""
+def _may_run_unseen(slot: WeightSlot, called: Collection[int]) -> bool:
+    """False for a bias, an embedding, and the only matrix of a plain layer that is `called`."""
     weight, holder = slot.weight(), slot.holder()
     if not isinstance(weight, nn.Parameter) or not layer_weights.matrix_size(weight):
         return False
-    if id(holder) not in layer_weights.LAYER_SIZES or holder._modules:
+    if isinstance(holder, nn.Embedding):
+        return False
+    if id(holder) not in called or holder._modules:
         return True
     return sum(each is not None and each.ndim > 1 for each in holder._parameters.values()) > 1
 

@@ -26,6 +26,7 @@ from flopsight.meter.work_tally import WorkTally
 _LOST_CALLS = "the first calls of a step that made more calls than the meter keeps"
 _OWN_ENGINE = "rollouts by an inference engine on the job's devices, whose kernels cannot be seen"
 _REPLAYED_GRAPHS = "CUDA graphs that were replayed, and in whose capture no model call was seen"
+_LATE_BACKWARD = "backward passes through calls of an earlier step"
 _ENGINE_NAME = "inference engine"
 # A step is said to wait for something outside if it sleeps for this much, twice.
 _ASLEEP_SHARE = 0.2
@@ -210,6 +211,8 @@ class LiveCount:
         lost_needed = tracked.lost_calls and any(call.role != "trained" for call in step.needed)
         if tracked.steps and (tracked.lost_training or lost_needed):
             add_gap(tally, self._main, "trained", _LOST_CALLS)
+        if tracked.steps and tracked.has_late_backward:
+            add_gap(tally, self._main, "trained", _LATE_BACKWARD)
         if tracked.steps and self.tracker.has_colocated_engine:
             add_gap(tally, self._engine, "generation", _OWN_ENGINE)
         for request in tracked.engine_requests:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from flopsight.counting import operators
+from flopsight.pytorch.patching import in_backward
 
 Kind = Literal["matmul", "sparse", "convolution", "attention", "recurrent", "scan"]
 Arguments = Mapping[str, Any]
@@ -75,8 +76,11 @@ def _product(place: operators.MatmulFormula, arguments: Arguments, result: Any) 
     inner = left.shape[-1]
     if str(left.dtype).endswith("_x2"):
         inner *= 2  # Each element holds two 4-bit numbers.
-    if left.ndim == 3 and inner == 1 and not (left.requires_grad or right.requires_grad):
-        return None  # An outer product adds nothing up. Rotary embeddings make their angles so.
+    # Rotary embeddings make their angles by an outer product, which adds nothing up. In a backward
+    # pass, one is a weight's gradient for each sample.
+    is_outer_product = left.ndim == 3 and inner == 1
+    if is_outer_product and not (left.requires_grad or right.requires_grad or in_backward()):
+        return None
     transposed = _is_transposed(left), _is_transposed(right)
     # A grouped matmul's 2-D right operand is cut among the groups, so a column meets only one.
     batch = prod(left.shape[:-2]) if right.ndim > 2 else 1

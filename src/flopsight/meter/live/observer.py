@@ -253,12 +253,16 @@ class OperatorObserver:
 
     def _backward_operator(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         matmul = _read(name, arguments, result)
+        node = torch._C._current_autograd_node()
+        if matmul and autograd.stores_a_gradient(node):
+            # A hook compresses the gradient, as PowerSGD does, or steps an optimizer.
+            self.optimizer_flops += matmul.flops
+            return
         nodeless = self.running_backwards[-1].nodeless if self.running_backwards else None
         call = matmul and (nodeless.call_of(matmul) if nodeless else self.call_of_running_node())
         if matmul is None or call is None or call.observation is None:
             return
         matmul = without_inductors_padding(matmul, arguments, call)
-        node = torch._C._current_autograd_node()
         if self._is_recomputing():
             call.observation.recomputed[matmul] += 1
         elif self._may_recompute(node):

@@ -5,13 +5,14 @@ so, if the step trains on its data, or if it comes with every step, as a teacher
 left is evaluation: above all, the trained model itself in eval mode on data of its own.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from flopsight.meter.live.call_rhythm import CallRhythm
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.models import LiveModel
 from flopsight.pytorch.patching import reads_unrecorded
@@ -21,6 +22,7 @@ _FEWEST_DISTINCT_VALUES = 3
 # For each trained call.
 _MOST_TARGET_CALLS = 2
 _MOST_ATTACK_CALLS = 20
+_MOST_OCCASIONAL_CALLS = 4
 _MOST_STEPS_ABSENT = 4
 _STEPS_ALWAYS_COMPARED = 4
 
@@ -46,6 +48,8 @@ class RoleAssigner:
 
     def __init__(self) -> None:
         self._is_first_step = True
+        self._step = self._batches_before_step = 0
+        self._rhythms: dict[_Purpose, CallRhythm] = defaultdict(CallRhythm)
         self._in_last_step: Counter[_Purpose] = Counter()
         self._needed_in_last_step: Counter[_Purpose] = Counter()
         # Purposes that have come in consecutive steps, and for how many steps each has been absent.
@@ -89,6 +93,9 @@ class RoleAssigner:
         if trained and trained[0].data_sample is not None:
             self._last_trained_data = _samples(trained)
         self._is_first_step = False
+        self._step += steps
+        if trained:
+            self._batches_before_step = max(self._batches_before_step, trained[-1].batches_loaded)
 
     def _forget_absent_purposes(self, steps: int) -> None:
         for purpose, absent in list(self._regular.items()):
@@ -110,6 +117,7 @@ class RoleAssigner:
 
         other_models = []
         for purpose, alike in undecided.items():
+            self._rhythms[purpose].note(self._step, len(alike))
             is_trained = purpose.model in trained_models
             if not is_trained and not purpose.generates:
                 other_models.append(purpose)
@@ -117,7 +125,9 @@ class RoleAssigner:
                 (purpose.train_mode, purpose.generates, purpose.differentiates)
             ):
                 needed.update(self._needed_in_eval_mode(purpose, alike, trained))
-            elif self._recurs(purpose) or self._mirrors_first_step(alike, trained):
+            elif self._recurs(purpose):
+                needed.update(self._without_a_burst(purpose, alike))
+            elif self._mirrors_first_step(alike, trained) or self._is_occasional(alike, trained):
                 needed.update(alike)
             else:
                 needed.update(self._feeding_the_step(alike, trained))
@@ -135,7 +145,8 @@ class RoleAssigner:
                 for call in undecided[purpose]
                 if not _is_in_evaluation(call, evaluations, trained[0], position)
             ]
-            if self._recurs(purpose) or self._is_first_step or has_rollouts:
+            is_usual = self._recurs(purpose) or self._is_first_step or has_rollouts
+            if is_usual or self._is_occasional(alike, trained):
                 needed.update(alike)
             else:
                 needed.update(call for call in alike if position[call] > position[trained[0]])
@@ -164,6 +175,25 @@ class RoleAssigner:
         if purpose in self._in_last_step:
             self._regular[purpose] = 0
         return purpose in self._regular
+
+    def _without_a_burst(self, purpose: _Purpose, alike: list[ModelCall]) -> list[ModelCall]:
+        """An evaluation may make calls like those of every step, such as an attack's, but more."""
+        usual_count = self._rhythms[purpose].usual_count_before_burst
+        if usual_count is None or purpose.generates:
+            return alike
+        return alike[-usual_count:]  # An evaluation comes between two steps, so it is the first.
+
+    def _is_occasional(self, alike: list[ModelCall], trained: list[ModelCall]) -> bool:
+        """A few calls that some steps make on their batch, as self-conditioning does."""
+        if not alike or alike[0].generates or len(alike) > _MOST_OCCASIONAL_CALLS * len(trained):
+            return False
+        if not set(map(_rows, alike)) <= set(map(_rows, trained)):
+            return False
+        first_batch = trained[0].batches_loaded
+        has_new_batch = first_batch > self._batches_before_step
+        if has_new_batch and all(call.batches_loaded >= first_batch for call in alike):
+            return True  # They came after a loader had given the step's batch.
+        return self._rhythms[_purpose(alike[0])].is_frequent
 
     def _mirrors_first_step(self, alike: list[ModelCall], trained: list[ModelCall]) -> bool:
         """A target or an attack that is made from the batch, before it is known to recur."""
@@ -207,6 +237,10 @@ def _is_in_evaluation(
     if position[call] < position[last] < position[first_trained]:
         return True
     return call.batches_loaded == last.batches_loaded != first_trained.batches_loaded
+
+
+def _rows(call: ModelCall) -> int | None:
+    return call.batch.rows if call.batch else None
 
 
 def _samples(calls: Sequence[ModelCall]) -> list[torch.Tensor]:

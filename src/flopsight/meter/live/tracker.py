@@ -266,7 +266,7 @@ class CallTracker:
     def _graph_replays(self, args: Any, kwargs: Any) -> AfterHook:
         in_backward = patching.in_backward()
         if not (self.is_paused or in_backward):
-            self._state_replayed_weights()
+            self._assume_replayed_weights()
         if self.is_paused or (self.routine and (self.routine.open_call or in_backward)):
             return None
         self.leave_routine()
@@ -289,7 +289,7 @@ class CallTracker:
             return lambda _: self.on_replayed_step()
         return None
 
-    def _state_replayed_weights(self) -> None:
+    def _assume_replayed_weights(self) -> None:
         """No layer shows in a graph that a call replays, so it keeps the latest observed weights.
 
         Inductor replays its graphs inside compiled code, which is counted already.
@@ -297,7 +297,7 @@ class CallTracker:
         weights, call = call_hooks.running_weights(), self._step.running_call
         model = self.routine.model if self.routine else call and call.kind.model
         if model and not weights.has_compiled_graph:
-            weights.stated = model.routes.latest_layer_weights
+            weights.assumed = model.routes.latest_layer_weights
 
     def _compiling_begins(self) -> None:
         self._compilations.begin()
@@ -309,6 +309,11 @@ class CallTracker:
     def _call_begins(
         self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], weights: WeightCount
     ) -> AfterHook:
+        """Returns what is to be told of the call's end.
+
+        None makes the call transparent, so that the modules it calls are outermost. With
+        `no_result_needed` they are not: the call is ignored whole, or the routine has logged it.
+        """
         if self.is_paused:
             return no_result_needed
         routine = self.routine
@@ -508,7 +513,7 @@ class CallTracker:
                 weights = self.routine.model.conditional_weights
                 if not weights.watched:
                     return None
-                return partial(self._routine_backward_ends, weights.marks_before_pass(False))
+                return partial(self._routine_backward_ends, weights.marks_before_pass(None))
             self.leave_routine()
         if self.is_paused or not (is_nested or threading.get_ident() == self.observer.thread):
             return None
@@ -525,7 +530,7 @@ class CallTracker:
     def _routine_backward_ends(self, marks: GradientMarks, _: Any) -> None:
         if self.routine:
             weights = self.routine.model.conditional_weights
-            size = weights.size_of(weights.used_in_pass(marks))
+            size = weights.size_of(weights.update_after_pass(marks))
             if not self.routine.add_conditional_weights(size):
                 self.leave_routine()
                 self._step.note_changed_route(self.calls[-1])
@@ -535,6 +540,8 @@ class CallTracker:
         if ended.creates_graph and not self.is_paused:
             # The nodes of a gradient penalty are the latest call's too.
             self._step.open_call = self.calls[-1]
+        if any(call.is_of_earlier_step for call in ended.reached):
+            self._step.tracked.has_late_backward = True
         if any(marks.values()):
             self.backward.add_conditional_weights(marks, ended.reached, losses)
             for call in ended.reached:
