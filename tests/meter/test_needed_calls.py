@@ -347,3 +347,22 @@ def test_a_hook_that_compresses_gradients_counts_in_hfu_alone():
             descend(optimizer, model(torch.ones(ROWS, 8)))
     assert job.report.total_model_flops == 60 * ONE_LAYER
     assert job.report.hfu / job.report.mfu == approx(1 + 2 * 16 * 8 * 2 / ONE_LAYER)
+
+
+@pytest.mark.parametrize("period", [1, 2, 5])
+def test_a_generator_that_trains_now_and_then_on_the_output_that_the_critic_saw(period):
+    with metered() as job:
+        generator, critic = mlp(8, 16), nn.Linear(16, 1)
+        generator_optimizer, critic_optimizer = sgd(generator), sgd(critic)
+        for step in range(100):
+            fake = generator(torch.randn(ROWS, 8))
+            descend(critic_optimizer, critic(fake.detach()))
+            if step % period == period - 1:
+                descend(generator_optimizer, critic(fake))
+    every_step = linear(8, 16, passes=1) + linear(16, 1, passes=2)
+    generators_step = linear(8, 16, passes=1) + linear(16, 1)
+    assert not job.report.gaps
+    assert job.report.total_steps == 100
+    missed = 100 * every_step + 100 // period * generators_step - job.report.total_model_flops
+    # Until its rhythm shows, one untrained call of the generator may pass for an evaluation.
+    assert missed in (0, linear(8, 16, passes=1))

@@ -24,11 +24,8 @@ def is_tensor(value: object) -> bool:
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
     """The shape of an array, or of a list of token ids. Ragged lists are taken as padded."""
-    if is_tensor(value):
-        # A strided nested tensor has no shape.
-        return (
-            None if value.is_nested and str(value.layout) == "torch.strided" else tuple(value.shape)
-        )
+    if is_tensor(value) and value.is_nested and str(value.layout) == "torch.strided":
+        return None  # Unlike a jagged tensor, it has no shape.
     if isinstance(value, Mapping):
         return None  # One that gives its items as attributes may raise a `KeyError`.
     if hasattr(value, "shape"):

@@ -43,6 +43,7 @@ class Job:
         self.meter: TorchJobMeter | None = None
         self._plan, self._pid = plan, os.getpid()
         self._own_run = own_run(plan.options.get("resume", False))
+        self._created: WeakSet[Any] = WeakSet()
         self._expected: WeakSet[Any] = WeakSet()
         self._stepped: WeakSet[Any] = WeakSet()
         self._possible_end: _StepEnd | None = None
@@ -139,11 +140,21 @@ class Job:
             reached = Counter(c.kind.model for c in self._tracker.calls if c.backward_passes)
             if min(reached.values(), default=0) >= plan.accumulation:
                 self._step()
-        elif stepped_in_compiled_code or (self._stepped and self._stepped >= self._expected):
+        elif stepped_in_compiled_code or self._all_have_stepped():
             self._step()
         elif not (self._expected or self._has_used_optimizer) and not self._awaits_backward():
             self.meter.faults.note(notes.NO_OPTIMIZER)
             self._step()
+
+    def _all_have_stepped(self) -> bool:
+        """An optimizer that rests is not waited for, unless a graph that it may need is alive.
+
+        A generator that trains in every fifth step may reuse the output that the critic was given.
+        """
+        if not (self._stepped and self._stepped >= self._expected):
+            return False
+        is_one_resting = len(self._created) > len(self._stepped)
+        return not (is_one_resting and self._tracker.backward.has_unused_graph())
 
     def _has_had_backward(self) -> bool:
         return self._tracker.backward.passes != self._backward_passes_counted
@@ -154,6 +165,7 @@ class Job:
         return any(c.nodes and c.kind.train_mode and not c.backward_passes for c in calls)
 
     def _optimizer_created(self, optimizer: Any) -> None:
+        self._created.add(optimizer)
         self._expected.add(optimizer)
         self._has_new_optimizer = True
         self._tracker.note_optimizer()
@@ -196,7 +208,7 @@ class Job:
         if in_backward():
             self._steps_unseen = True
             return
-        if len(self._stepped) == len(self._expected):
+        if self._all_have_stepped():
             self._step()
         else:
             self._possible_end = self._here(meter)

@@ -14,14 +14,12 @@ from torch.utils.hooks import RemovableHandle
 from flopsight.meter.hooks import autograd
 from flopsight.meter.live import hidden_kernels
 from flopsight.meter.live.calls import ModelCall
-from flopsight.meter.live.conditional_weights import GradientMarks, nodes_that_use
-from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.nodeless_gradients import NodelessGradients
 from flopsight.meter.live.observer import BackwardPass, OperatorObserver
 from flopsight.pytorch import patching
 
 _MOST_INSPECTED_NODES = 50_000
-# As many as a step keeps.
+# As many as a step keeps, and a few of earlier steps whose graphs are still alive.
 _MOST_HOOKED_CALLS = 2**15
 _MOST_EARLIER_CALLS = 16
 
@@ -79,7 +77,6 @@ class BackwardTracker:
         self._observer = observer
         self._unhooked: list[_CallNodes] = []
         self._hooked: deque[_CallNodes] = deque()
-        self._with_conditional_weights: set[LiveModel] = set()
         self._with_new_graph: list[ModelCall] = []
         self._graph_is_retained = False
 
@@ -103,6 +100,16 @@ class BackwardTracker:
     def walk_graph_of(self, call: ModelCall) -> None:
         """Have the next pass read what the call's graph holds."""
         self._with_new_graph.append(call)
+
+    def has_unused_graph(self) -> bool:
+        """Whether a training call of this step has a live graph that no pass has reached yet."""
+        for each in self._hooked:
+            call = each.call
+            can_train = call.kind.train_mode and any(call.kind.trainable_flags)
+            is_waiting = not (call.backward_passes or call.is_of_earlier_step)
+            if can_train and is_waiting and each.has_live_hooks():
+                return True
+        return False
 
     def end_step(self, later_calls: Sequence[ModelCall]) -> None:
         """`later_calls` have been made already, and are the next step's.
@@ -178,42 +185,6 @@ class BackwardTracker:
         self._unhooked += self._hooked
         self._hooked.clear()
         self._unhooked.sort(key=lambda each: each.numbers.start)
-
-    def gradient_marks(self, observed: Sequence[ModelCall]) -> dict[LiveModel, GradientMarks]:
-        """Before a pass: of the models that have conditional weights, or may turn out to."""
-        observed_paths: dict[LiveModel, set[str]] = {}
-        for call in observed:
-            model, awaits_pass = call.kind.model, call.may_have_graph and not call.backward_passes
-            if model and awaits_pass and call.observation:
-                paths = observed_paths.setdefault(model, set())
-                paths.update(matmul.path for matmul in call.observation.forward)
-        marks = {}
-        for model in self._with_conditional_weights.union(observed_paths):
-            called = None
-            if model in observed_paths:
-                called = {
-                    part for part, path in model.paths.items() if path in observed_paths[model]
-                }
-            marks[model] = model.conditional_weights.marks_before_pass(called)
-        return marks
-
-    def add_conditional_weights(
-        self, marks: dict[LiveModel, GradientMarks], reached: Sequence[ModelCall], losses: Any
-    ) -> None:
-        """After a pass: give each conditional weight that it reached to the calls that used it."""
-        for model, marks_before in marks.items():
-            calls = [call for call in reached if call.kind.model is model]
-            if not (calls and marks_before):
-                continue
-            weights = model.conditional_weights
-            used = weights.update_after_pass(marks_before)
-            if weights.watched:
-                self._with_conditional_weights.add(model)
-            users = nodes_that_use(used, losses) if used and len(calls) > 1 else {}
-            for slot in used:
-                owners = set(map(self._observer.call_of_node, users.get(slot, ())))
-                for call in [each for each in calls if each in owners] or calls:
-                    call.conditional_weights += weights.size_of([slot])
 
     def _prepare_to_observe(self, request: BackwardRequest, observed: Sequence[ModelCall]) -> None:
         may_reach_observed = self._graph_is_retained or not all(

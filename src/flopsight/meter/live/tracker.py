@@ -20,6 +20,7 @@ from flopsight.meter.live import gradient_free, inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.compilations import Compilations
+from flopsight.meter.live.conditional_use import ConditionalUse
 from flopsight.meter.live.conditional_weights import GradientMarks
 from flopsight.meter.live.cuda_graphs import CudaGraphs
 from flopsight.meter.live.generation import Generation
@@ -66,6 +67,7 @@ class CallTracker:
         self.roles = RoleAssigner()
         self.observer = OperatorObserver(self.calls, on_fault)
         self.backward = BackwardTracker(self.observer)
+        self._conditional = ConditionalUse(self.observer)
         self._step = RunningStep(self.calls, self.backward)
         kernels = LibraryKernels(self.observer, patches, on_fault)
         self._compilations = Compilations(self._step, self.observer, self.pricer, kernels)
@@ -523,7 +525,7 @@ class CallTracker:
         self._step.close_open_call()
         self.sampling.observes_generation = True
         fills_gradients = kwargs.get("accumulate_grad") and not is_nested
-        marks = self.backward.gradient_marks(self._observed) if fills_gradients else {}
+        marks = self._conditional.gradient_marks(self._observed) if fills_gradients else {}
         self.backward.begin_pass(request, self._step.running_call, self._observed)
         return partial(self._backward_ends, marks, request.losses)
 
@@ -543,6 +545,6 @@ class CallTracker:
         if any(call.is_of_earlier_step for call in ended.reached):
             self._step.tracked.has_late_backward = True
         if any(marks.values()):
-            self.backward.add_conditional_weights(marks, ended.reached, losses)
+            self._conditional.add_to_calls(marks, ended.reached, losses)
             for call in ended.reached:
                 self._step.note_changed_route(call)
