@@ -88,12 +88,10 @@ class KnownRoutes:
         return next((each for each in self._alike.get(route, ()) if each in self._observed), route)
 
     def should_look_for(self, route: Route) -> bool:
-        """Whether to observe the next step, after an unobserved call that could be priced.
+        """Whether to observe the next step, after a priced call on an unfamiliar route.
 
         A route that needs no more looking for becomes familiar.
         """
-        if route in self.familiar:
-            return False
         if self.observed_alike(route) == route:  # It was observed, or a rule covers it.
             self.familiar.add(route)
             return False

@@ -113,6 +113,9 @@ class _KindHistory:
     outcomes: dict[Sizes, tuple[int, Route]] = field(default_factory=dict)
     latest_outcome: tuple[int, Route] = (0, Route(0, 0))
 
+    def likely_outcome(self, sizes: Sizes) -> tuple[int, Route]:
+        return self.outcomes.get(sizes, self.latest_outcome)
+
 
 class Pricer:
     """Learns from the observed calls of each kind, and prices the others."""
@@ -135,7 +138,7 @@ class Pricer:
         history = self._histories.get(kind)
         if history is None:
             return False
-        passes, route = history.outcomes.get(sizes, history.latest_outcome)
+        passes, route = history.likely_outcome(sizes)
         return history.prices[passes].is_sure_of(sizes, route, route_is_known=False)
 
     def routine_check(self, kind: CallKind) -> Callable[[Sizes], bool] | None:
@@ -152,7 +155,7 @@ class Pricer:
                 return True
             if sure_range and sure_range.covers((*sizes, latest_route)):
                 return True
-            _, route = history.outcomes.get(sizes, history.latest_outcome)
+            _, route = history.likely_outcome(sizes)
             return prices.is_sure_of(sizes, route, route_is_known=False)
 
         return is_priced
@@ -265,17 +268,17 @@ class Pricer:
 
     def _predict(self, call: ModelCall, counts: MeasureCounts) -> Price:
         history = self._histories.get(call.kind)
+        if history is None and (like := self._with_other_frozen_weights(call)):
+            price = self._predict(like, counts)
+            flops = model_flops(counts, price.rates)
+            most_flops = _MOST_WORK_BY_UNFREEZING * (flops + price.margin_flops)
+            return price._replace(margin_flops=most_flops - flops)
         prices = history and history.prices[call.backward_passes]
         route = _priced_route(call)
         if prices and prices.config_rates is not None and route in prices.routes:
             return self._price(prices, prices.latest_rates, 0.0)
         sizes = (*call.sizes, route)
         prediction = prices and prices.formulas.formula_for(sizes).predict(sizes)
-        if history is None and (like := self._with_other_frozen_weights(call)):
-            price = self._predict(like, counts)
-            flops = model_flops(counts, price.rates)
-            most_flops = _MOST_WORK_BY_UNFREEZING * (flops + price.margin_flops)
-            return price._replace(margin_flops=most_flops - flops)
         if not prices or not prediction:
             return Price({}, gaps=(NEVER_OBSERVED,) if call.kind.model or call.nodes else ())
         margin = prediction.relative_margin
@@ -287,7 +290,7 @@ class Pricer:
         """The call as one of a kind that has been observed, if only frozen weights set it apart."""
         for kind, history in self._histories.items():
             if kind._replace(trainable_flags=call.kind.trainable_flags) == call.kind:
-                _, route = history.outcomes.get(call.sizes, history.latest_outcome)
+                _, route = history.likely_outcome(call.sizes)
                 return replace(call, kind=kind, nodes=route.nodes)
         return None
 

@@ -44,6 +44,10 @@ class _LoggedCall:
     conditional_weights: int = 0
     nodes: int = 0
 
+    @property
+    def route(self) -> Route:
+        return Route(self.layer_weights.total + self.conditional_weights, self.nodes)
+
 
 class Routine:
     """The log of calls of one `kind`. `is_priced` says which sizes need no observing."""
@@ -132,7 +136,7 @@ class Routine:
         """After a backward pass, if the model has any. False if they make the route a new one."""
         call = self._calls[-1]
         call.conditional_weights = size
-        return (call.layer_weights.total + size, call.nodes) in self.model.routes.familiar
+        return call.route in self.model.routes.familiar
 
     def end_step(self, ended: float) -> bool:
         if self.open_call or not self.calls_in_open_step:
@@ -151,13 +155,12 @@ class Routine:
         calls = []
         alike: dict[tuple[Sizes, Route, int | FullRows], list[_LoggedCall]] = {}
         for call in logged:
-            route = Route(call.layer_weights.total + call.conditional_weights, call.nodes)
             if call.mask:
-                alike.setdefault((call.sizes, route, len(call.mask)), []).append(call)
+                alike.setdefault((call.sizes, call.route, len(call.mask)), []).append(call)
             elif may_join and call.full_rows:
-                alike.setdefault((call.sizes, route, call.full_rows), []).append(call)
+                alike.setdefault((call.sizes, call.route, call.full_rows), []).append(call)
             elif may_join and call.batch is self._priced_sizes.get(call.sizes):
-                alike.setdefault((call.sizes, route, 0), []).append(call)
+                alike.setdefault((call.sizes, call.route, 0), []).append(call)
             else:
                 calls.append(self._as_call([call]))
         return calls + [self._as_call(group) for group in alike.values()]
