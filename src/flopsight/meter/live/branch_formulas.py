@@ -44,14 +44,21 @@ class BranchFormulas:
 
     def is_sure_of(self, sizes: Sizes, route_is_known: bool) -> bool:
         """Before a call its route is a guess, which is poor while new branches keep appearing."""
-        is_unsettled = len(self._by_branch) > 1 and self._calls_since_new_branch < _CALLS_TO_SETTLE
-        if is_unsettled and not (route_is_known or self._shared.holds_for_any_route()):
+        if not (route_is_known or self._can_guess_route()):
             return False
         return self.formula_for(sizes, route_is_known).is_sure_of(sizes, route_is_known)
 
     def range_where_sure(self, route: Route) -> SizeRange | None:
-        """For a model with one branch, a quick test of the sizes that `is_sure_of` accepts."""
-        return self._shared.range_where_sure(route) if len(self._by_branch) == 1 else None
+        """Sizes that `is_sure_of` accepts before a call on this route, as a quicker test."""
+        if not self._can_guess_route():
+            return None
+        own = self._by_branch.get((route,), self._shared)
+        return self._shared.range_where_sure(route) or own.range_where_sure(route)
+
+    def _can_guess_route(self) -> bool:
+        if len(self._by_branch) <= 1 or self._calls_since_new_branch >= _CALLS_TO_SETTLE:
+            return True
+        return self._shared.holds_for_any_route()
 
     def formula_for(self, sizes: Sizes, route_is_known: bool = True) -> CostFormula:
         """The branch's own formula, unless the shared one knows such calls better."""

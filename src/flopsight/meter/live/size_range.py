@@ -14,6 +14,7 @@ _MOST_WORDS = 16
 # A greater whole number is an amount, such as a count of tokens.
 _MOST_CHOICES = 64
 _ROUNDING = 1e-7
+_MOST_REMEMBERED = 256
 _DIMENSIONS_OF_A_ROUTE = len(Route._fields)
 
 
@@ -64,8 +65,11 @@ class SizeRange:
         self._floors: list[float] = []
         self._ceilings: list[float] = []
         self._relations_of_varied: list[_Relation] = []
+        # Pricing one call asks about its sizes several times.
+        self._lately_covered: set[Sizes] = set()
 
     def widen(self, sizes: Sizes) -> None:
+        self._lately_covered.clear()
         values = dimensions(sizes)
         if len(values) != len(self._first):
             self._first = self._lowest = self._highest = values
@@ -84,6 +88,17 @@ class SizeRange:
 
     def covers(self, sizes: Sizes, route_is_known: bool = True) -> bool:
         """Whether the sizes are within those seen, or past them by at most half of their range."""
+        if sizes in self._lately_covered:
+            return True
+        if not self._is_within_range(sizes, route_is_known):
+            return False
+        if route_is_known:
+            if len(self._lately_covered) >= _MOST_REMEMBERED:
+                self._lately_covered.clear()
+            self._lately_covered.add(sizes)
+        return True
+
+    def _is_within_range(self, sizes: Sizes, route_is_known: bool) -> bool:
         values = dimensions(sizes)
         if len(values) != len(self._first):
             return False
