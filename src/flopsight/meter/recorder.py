@@ -124,6 +124,14 @@ class Recorder:
         self.compiled_in = self.total_steps + 1
         self.set_aside(COMPILATION, start, end)
 
+    def compiling_s(self, start: float, end: float) -> float:
+        """The time that compiling took between two moments of the running step."""
+        return sum(
+            ended - began
+            for name, began, ended in self.stretches
+            if name == COMPILATION and start <= began and ended <= end
+        )
+
     @property
     def is_ready_to_profile(self) -> bool:
         """Whether warm-up is over. It looks at no clock, so that all ranks take the same steps."""

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from flopsight.meter.meter import LEAST_TIMED_WAIT_S
 from flopsight.meter.recorder import DATA
 from flopsight.pytorch.patching import AfterHook, Patches, in_backward, is_capturing_cuda_graph
 from flopsight.sources.record.own_run import own_run
+
+_MOST_COMPILATIONS = 256
 
 
 class _StepEnd(NamedTuple):
@@ -56,6 +58,8 @@ class Job:
         self._has_used_optimizer = False
         self._optimizers_per_step = 0
         self._loading_since = 0.0
+        # The start and end of each compilation before the meter began, such as a teacher's.
+        self._early_compilations: deque[tuple[float, float]] = deque(maxlen=_MOST_COMPILATIONS)
         self._last_save_step, self._saves_every_step = -2, False
         self._patches = patches = Patches(self._failed)
         self._optimizers = events.OptimizerSteps(
@@ -65,6 +69,7 @@ class Job:
         self._tracker.on_replayed_step = self._step_was_replayed
         events.on_loading(patches, self._loading)
         events.on_saving(patches, self._saving)
+        events.on_compiling(patches, self._compiled)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=partial(_stop_in_fork, ref(self)))
 
@@ -109,6 +114,8 @@ class Job:
         self._tracker.follow_this_thread()
         if self.meter.on:
             self.meter.follow(self._tracker, plan.tokens)
+        while self._early_compilations:
+            self.meter.recorder.compiled(*self._early_compilations.popleft())
         if plan.told_of_steps:
             self.meter.keep_figures()
         exit_hooks.cancel(self.close)
@@ -305,7 +312,10 @@ class Job:
         tracker = self._tracker
         if tracker.routine is None and not tracker.is_paused and self._own_meter():
             self._end_unannounced_step()
-        if self.meter is None or not tracker.pause_for_loader():
+        if self.meter is None:
+            tracker.batches_loaded += 1
+            return None
+        if not tracker.pause_for_loader():
             return None
         self._loading_since = tracker.now()
         return self._loaded
@@ -316,6 +326,10 @@ class Job:
         # On a device, only a wait that left its queue empty lies between the two events.
         if meter and perf_counter() - since > LEAST_TIMED_WAIT_S and meter.on:
             meter.recorder.wait(DATA, since, meter.recorder.now())
+
+    def _compiled(self, start: float, end: float) -> None:
+        if self.meter is None:
+            self._early_compilations.append((start, end))
 
     def _saving(self) -> AfterHook:
         if not (meter := self._own_meter()) or not self._has_stepped:

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from flopsight.meter.live.calls import ModelCall
+
 _REMEMBERED_GAPS = 8
 # A call in every step or in every second is no evaluation.
 _LONGEST_REGULAR_GAP = 2
@@ -19,21 +21,26 @@ class CallRhythm:
         self._gaps: deque[int] = deque(maxlen=_REMEMBERED_GAPS)
         self._usual_count = self._steps_with_usual_count = 0
         # Set if the latest step had several times the usual number of calls: that usual number.
-        self.usual_count_before_burst: int | None = None
+        self._usual_count_before_burst: int | None = None
 
     def note(self, step: int, count: int) -> None:
         if self._latest_step is not None:
             self._gaps.append(step - self._latest_step)
         self._latest_step = step
         is_settled = self._steps_with_usual_count >= _STEPS_OF_A_USUAL_COUNT
-        follows_burst = self.usual_count_before_burst is not None
-        self.usual_count_before_burst = None
+        follows_burst = self._usual_count_before_burst is not None
+        self._usual_count_before_burst = None
         if count == self._usual_count:
             self._steps_with_usual_count += 1
         elif is_settled and count > _BURST * self._usual_count and not follows_burst:
-            self.usual_count_before_burst = self._usual_count
+            self._usual_count_before_burst = self._usual_count
         else:
             self._usual_count, self._steps_with_usual_count = count, 1
+
+    def without_a_burst(self, calls: list[ModelCall]) -> list[ModelCall]:
+        """The latest step's calls. An evaluation comes between two steps, so a burst is first."""
+        usual_count = self._usual_count_before_burst
+        return calls if usual_count is None else calls[-usual_count:]
 
     @property
     def is_frequent(self) -> bool:

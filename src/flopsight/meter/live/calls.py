@@ -146,6 +146,8 @@ class ModelCall:
     ended: float = 0.0
     # The time that observing it took, between its start and its end.
     overhead_s: float = 0.0
+    # The time that all observing had taken in its step, when it ended.
+    overhead_until_end_s: float = 0.0
     # When the job last finished something else. An evaluation is timed from there.
     idle_since: float | None = None
     batches_loaded: int = 0

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 
 from flopsight.core.ledger import FORWARD, Ledger, Rate, Term
 from flopsight.core.measures import without_mask
@@ -28,6 +29,7 @@ _OWN_ENGINE = "rollouts by an inference engine on the job's devices, whose kerne
 _REPLAYED_GRAPHS = "CUDA graphs that were replayed, and in whose capture no model call was seen"
 _LATE_BACKWARD = "backward passes through calls of an earlier step"
 _ENGINE_NAME = "inference engine"
+_EVALUATION = "evaluation"
 # A step is said to wait for something outside if it sleeps for this much, twice.
 _ASLEEP_SHARE = 0.2
 _LEAST_ASLEEP_S = 0.01
@@ -176,7 +178,7 @@ class LiveCount:
         calls = step.needed
         tally = recorder.work_tally(tracked.is_observed)
         if len(calls) != len(tracked.calls):
-            self._set_evaluation_aside(tracked.calls)
+            self._set_evaluation_aside(tracked)
         if step.main and not self._has_components:
             # Of models that share a class, the trained one keeps the plain name.
             self._accountant.component_key(step.main, "trained")
@@ -230,6 +232,7 @@ class LiveCount:
                 if (call.started, key) not in timed:
                     timed.add((call.started, key))
                     tally.timed.append((key, call.started, call.ended))
+                    tally.of(key).seconds -= self._recorder.compiling_s(call.started, call.ended)
                 if call.overhead_s and not self._recorder.on_device:
                     # As for the whole step, the meter's own time is taken out.
                     tally.of(key).seconds -= call.overhead_s
@@ -284,18 +287,23 @@ class LiveCount:
             formulas=formulas,
         )
 
-    def _set_evaluation_aside(self, calls: Sequence[ModelCall]) -> None:
-        first: ModelCall | None = None
-        last: ModelCall | None = None
-        for call in (*calls, None):
-            if call and call.role is None and call.started and not call.ignored:
-                first, last = first or call, call
-            elif first and last:
-                start = first.started if first.kind.makes_graph else first.idle_since
-                self._recorder.set_aside(
-                    "evaluation", start or first.started, last.ended or last.started
-                )
-                first = last = None
+    def _set_evaluation_aside(self, tracked: TrackedStep) -> None:
+        """Each run of calls that the step did not need, from when the job was last busy."""
+        recorder = self._recorder
+        for is_evaluation, run in groupby(tracked.calls, key=_is_evaluation):
+            if not is_evaluation:
+                continue
+            calls = list(run)
+            first, last = calls[0], calls[-1]
+            idle_since = None if first.kind.makes_graph else first.idle_since
+            start, end = idle_since or first.started, last.ended or last.started
+            recorder.set_aside(_EVALUATION, start, end)
+            if tracked.overhead_s and not recorder.on_device:
+                # The meter's own time is taken out of the step as a whole, and so only once.
+                overhead_s = last.overhead_until_end_s
+                if not (idle_since and first is tracked.calls[1]):
+                    overhead_s -= first.overhead_until_end_s - first.overhead_s
+                recorder.take_out(_EVALUATION, -min(max(0.0, overhead_s), end - start))
 
     def _notice_sleep(self, asleep_s: float, step_s: float) -> None:
         # Another rank may only be waiting for rank 0's batch, or for an earlier pipeline stage.
@@ -303,6 +311,10 @@ class LiveCount:
             self._sleeping_steps += 1
             if self._sleeping_steps == 2:
                 self._faults.note(notes.WAITS_OUTSIDE)
+
+
+def _is_evaluation(call: ModelCall) -> bool:
+    return call.role is None and call.started > 0 and not call.ignored
 
 
 def _find_unseen_training(calls: Sequence[ModelCall]) -> None:

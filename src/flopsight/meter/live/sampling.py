@@ -99,7 +99,7 @@ class Sampling:
 
     def should_observe(self, call: ModelCall) -> bool:
         kind = call.kind
-        if call.ignored or call.in_training_step is False:
+        if call.ignored:
             return False
         is_sampled = self.samples_step
         if not kind.makes_graph:

@@ -396,7 +396,8 @@ class CallTracker:
         call.ignored = not self.sampling.steps and events.is_rehearsal()
         self._add(call)
         is_prefill = self._generation is not None and self._generation.takes_as_prefill(call)
-        if is_prefill or self.sampling.should_observe(call):
+        may_be_needed = not self.roles.expects_evaluation(call)
+        if is_prefill or (may_be_needed and self.sampling.should_observe(call)):
             self._begin_observing(call, subject, arguments)
         else:
             if model.head_skips_unlabelled:
@@ -463,6 +464,7 @@ class CallTracker:
         self.observer.end_call()
         if call.observation:
             call.overhead_s = self.observer.overhead_s - self._overhead_before_call_s
+        call.overhead_until_end_s = self.observer.overhead_s - self._charged_s
         if call.may_have_graph:
             call.ended = perf_counter() if call.kind.train_mode else self.now()
             self.backward.watch_outputs(call, result)

@@ -1,0 +1,254 @@
+"""Evaluations that look like a step's work, and work that looks like one. Counts are by hand."""
+
+import copy
+import time
+
+import pytest
+import torch
+from pytest import approx
+from support.metering import ROWS, components, descend, linear, metered, mlp, sgd
+from torch import nn
+from torch.utils.data import DataLoader
+
+from flopsight.meter.live.observer import OperatorObserver
+
+TRAINED_CALL = linear(8, 16, passes=2)
+FORWARD = linear(8, 16, passes=1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def infer(model, batches, train_mode=False):
+    was_training = model.training
+    with torch.no_grad():
+        outputs = [model.train(train_mode)(batch) for batch in batches]
+    model.train(was_training)
+    return outputs
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("corpus", [2_000, 20_000])
+def test_a_loss_that_is_estimated_on_random_windows_of_the_training_text(corpus, seed):
+    torch.manual_seed(seed)
+    text = torch.randint(60, (corpus,))
+
+    def windows():
+        return text[torch.randint(corpus - 16, (8, 1)) + torch.arange(16)]
+
+    with metered() as job:
+        model = nn.Sequential(nn.Embedding(60, 8), mlp(8, 16))
+        optimizer = sgd(model)
+        for step in range(100):
+            if step % 20 == 0:
+                infer(model, [windows() for _ in range(40)])
+            descend(optimizer, model(windows()))
+    assert job.report.total_model_flops == 100 * linear(8, 16, rows=8 * 16)
+
+
+@pytest.mark.parametrize("train_mode", [False, True])
+@pytest.mark.parametrize(("shuffles", "rows"), [(False, ROWS), (True, ROWS), (True, 10 * ROWS)])
+def test_the_accuracy_on_the_training_set_after_each_epoch(shuffles, rows, train_mode):
+    data = torch.randn(30 * ROWS, 8)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(5):
+            for batch in DataLoader(data, ROWS, shuffle=shuffles):
+                descend(optimizer, model(batch))
+            infer(model, DataLoader(data, rows, shuffle=shuffles), train_mode)
+    assert job.report.total_model_flops == 150 * TRAINED_CALL
+    assert job.report.mfu_range is None
+
+
+@pytest.mark.parametrize("rows_of_a_call", [ROWS, 100 * ROWS])
+def test_the_loss_on_the_whole_training_set_with_no_loader(rows_of_a_call):
+    data = torch.randn(100 * ROWS, 8)
+    first_evaluation = 0 if rows_of_a_call > ROWS else 20
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for step in range(100):
+            if step % 20 == 0 and step >= first_evaluation:
+                infer(model, data.split(rows_of_a_call))
+            descend(optimizer, model(data[torch.randint(len(data), (ROWS,))]))
+    assert job.report.total_model_flops == 100 * TRAINED_CALL
+
+
+@pytest.mark.parametrize("train_mode", [False, True])
+def test_rollouts_that_later_steps_train_on_are_work(train_mode):
+    with metered() as job:
+        policy = mlp(8, 16)
+        optimizer = sgd(policy)
+        for _ in range(8):
+            observations = torch.randn(400, 8)
+            infer(policy, observations.split(1), train_mode)
+            for batch in observations[torch.randperm(400)].split(40):
+                descend(optimizer, policy(batch))
+    assert components(job.report) == {
+        ("Sequential", "trained"): 8 * linear(8, 16, passes=2, rows=400),
+        ("Sequential", "frozen"): 8 * linear(8, 16, passes=1, rows=400),
+    }
+
+
+def test_a_sample_from_a_short_prompt_that_is_in_the_training_text():
+    prompt = torch.tensor([[1, 2, 3, 4, 5, 6]])
+    with metered() as job:
+        model = nn.Sequential(nn.Embedding(60, 8), mlp(8, 16))
+        optimizer = sgd(model)
+        for step in range(60):
+            if step % 20 == 10:
+                ids = torch.cat([prompt, torch.randint(60, (1, 10))], 1)
+                infer(model, [ids[:, :length] for length in range(6, 16)])
+            batch = torch.randint(60, (8, 16))
+            batch[3, 5:11] = prompt
+            descend(optimizer, model(batch))
+    assert job.report.total_model_flops == 60 * linear(8, 16, rows=8 * 16)
+
+
+def test_pseudo_labels_that_are_made_in_eval_mode_are_work():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(3):
+            for batch in DataLoader(torch.randn(20 * ROWS, 8), ROWS):
+                (labels,) = infer(model, [batch])
+                descend(optimizer, model(batch + torch.randn_like(batch)) - labels)
+            infer(model, DataLoader(torch.randn(3 * ROWS, 8), ROWS))
+    assert job.report.total_model_flops == 60 * (TRAINED_CALL + FORWARD)
+
+
+@pytest.mark.parametrize("is_training_batch", [False, True])
+def test_validating_on_the_same_data_before_every_step_is_evaluation(is_training_batch):
+    held_out, batch = torch.randn(2, ROWS, 8)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in DataLoader(range(60)):
+            infer(model, [batch if is_training_batch else held_out])
+            descend(optimizer, model(batch))
+    # The first step has nothing to compare with.
+    assert job.report.total_model_flops == 60 * TRAINED_CALL + FORWARD
+
+
+def test_an_agent_that_acts_in_eval_mode_between_its_steps():
+    with metered() as job:
+        agent = mlp(8, 16)
+        optimizer = sgd(agent)
+        for _ in range(60):
+            infer(agent, torch.randn(4, 1, 8))
+            descend(optimizer, agent(torch.randn(32, 8)))
+    # Acting is known by its coming again, so the first step's is left out.
+    assert components(job.report) == {
+        ("Sequential", "trained"): 60 * linear(8, 16, passes=2, rows=32),
+        ("Sequential", "frozen"): 59 * linear(8, 16, passes=1, rows=4),
+    }
+
+
+def test_the_accuracy_of_a_teacher_before_training():
+    with metered() as job:
+        student, teacher = mlp(8, 16), mlp(8, 16).eval()
+        optimizer = sgd(student)
+        infer(teacher, DataLoader(torch.randn(10 * ROWS, 8), ROWS))
+        for batch in DataLoader(torch.randn(20 * ROWS, 8), ROWS):
+            (targets,) = infer(teacher, [batch])
+            descend(optimizer, student(batch) - targets)
+    assert job.report.total_model_flops == 20 * (TRAINED_CALL + FORWARD)
+
+
+@pytest.mark.parametrize(("has_loader", "samples"), [(True, 1), (True, 20), (False, 20)])
+def test_a_teacher_that_is_also_evaluated(has_loader, samples):
+    data = torch.randn(20 * ROWS, 8)
+    with metered() as job:
+        student, teacher = mlp(8, 16), mlp(8, 16).eval()
+        optimizer = sgd(student)
+        for _ in range(4):
+            for batch in DataLoader(data, ROWS) if has_loader else data.split(ROWS):
+                (targets,) = infer(teacher, [batch])
+                descend(optimizer, student(batch) - targets)
+            infer(teacher, torch.randn(samples, ROWS, 8))
+    assert job.report.total_model_flops == 80 * (TRAINED_CALL + FORWARD)
+
+
+def test_sampling_from_an_average_of_a_model_that_conditions_on_itself():
+    with metered() as job:
+        model = mlp(8, 16)
+        average, optimizer = copy.deepcopy(model), sgd(model)
+        for step in range(80):
+            batch = torch.randn(ROWS, 8)
+            infer(model, [batch], train_mode=True)
+            descend(optimizer, model(batch))
+            if step % 20 == 9:
+                infer(average, torch.randn(30, ROWS, 8))
+    assert job.report.total_model_flops == 80 * (TRAINED_CALL + FORWARD)
+
+
+def test_a_preview_outside_the_training_step_is_evaluation():
+    def training_step():
+        infer(model, [torch.randn(ROWS, 8)], train_mode=True)
+        descend(optimizer, model(torch.randn(ROWS, 8)))
+
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for step in range(60):
+            training_step()
+            if step % 20 == 9:
+                infer(model, [torch.randn(64, 8)], train_mode=True)
+    assert job.report.total_model_flops == 60 * (TRAINED_CALL + FORWARD)
+
+
+def test_a_validation_in_every_step_is_soon_left_unobserved():
+    held_out, observed = torch.randn(ROWS, 8), []
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(20):
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+            infer(model, [held_out])
+            observed.append(job._tracker.calls[-1].observation is not None)
+    assert observed == [True] * 2 + [False] * 18
+
+
+def test_the_time_of_observing_an_evaluation_is_taken_out_once(monkeypatch):
+    on_operator = OperatorObserver.on_operator
+
+    def slow_in_evaluation(*arguments):
+        time.sleep(0 if model.training else 0.2)
+        on_operator(*arguments)
+
+    monkeypatch.setattr(OperatorObserver, "on_operator", slow_in_evaluation)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for step in range(3):
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+            infer(model, torch.randn(int(step == 0), ROWS, 8))
+            time.sleep(0.05)
+    second_step = job.meter.recorder.log.intervals[1]
+    assert second_step.phases["meter"] >= 0.2
+    assert second_step.step_s >= 0.05
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_teachers_slow_first_call_is_not_its_time(is_compiled):
+    def slow_compiler(graph, _):
+        time.sleep(1)
+        return graph
+
+    with metered() as job:
+        student, teacher = mlp(8, 16), mlp(8, 16).eval()
+        if is_compiled:
+            teacher = torch.compile(teacher, backend=slow_compiler)
+        else:
+            hook = teacher.register_forward_hook(lambda *_: time.sleep(1) or hook.remove())
+        optimizer = sgd(student)
+        for batch in torch.randn(40, ROWS, 8):
+            (targets,) = infer(teacher, [batch])
+            time.sleep(0.005)
+            descend(optimizer, student(batch) - targets)
+    (frozen,) = (each for each in job.report.components if each.role == "frozen")
+    assert frozen.seconds == approx(0, abs=0.5)
+    assert job.lost["compilation" if is_compiled else "warm-up"] > 0.9
