@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from flopsight.analysis.records import pace
+from flopsight.analysis.records.ranks import JobAttempt
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.ledger import (
@@ -17,7 +19,7 @@ from flopsight.core.ledger import (
 from flopsight.core.literals import Recompute
 from flopsight.core.measures import Counts
 from flopsight.core.quantities import percent
-from flopsight.core.record import Component, TrainingBasis
+from flopsight.core.record import Component, TrainingBasis, merge_intervals
 from flopsight.core.work import (
     CountAudit,
     WorkByComponent,
@@ -121,6 +123,25 @@ def _recompute_kind(work: WorkTotals) -> Recompute:
     # Attention's forward pass is a third of its whole.
     attention_flops = work.flops.get("attention_core", 0) / 3
     return "selective" if work.recompute_flops <= 1.01 * attention_flops else "full"
+
+
+def seconds_without_warm_up(attempt: JobAttempt) -> tuple[dict[str, float], float]:
+    """The lead's time in each timed component, and in its steps less their waits for data.
+
+    The first steps count at the steady pace. What they took beyond it is the waterfall's warm-up.
+    """
+    whole, kinds = attempt.lead.whole, attempt.lead_intervals
+    warm_up, steady = merge_intervals(kinds.warm_up), merge_intervals(kinds.steady)
+    seconds = {key: part.seconds for key, part in whole.work.items()}
+    steps_s = whole.step_s - whole.data_s
+    if not steady.steps:
+        return seconds, steps_s
+    for key, early in warm_up.work.items():
+        usual = steady.work.get(key)
+        if usual and usual.model_flops:
+            at_steady_pace_s = early.model_flops * usual.seconds / usual.model_flops
+            seconds[key] -= max(0.0, early.seconds - at_steady_pace_s)
+    return seconds, steps_s - pace.excess_s(warm_up, steady)
 
 
 def component_shares(

@@ -12,6 +12,7 @@ from flopsight.analysis.records.components import (
     count_check,
     counted_work,
     estimate_finding,
+    seconds_without_warm_up,
 )
 from flopsight.analysis.records.findings import record_findings
 from flopsight.analysis.records.observed_peak import observed_peak
@@ -318,9 +319,7 @@ def _components(attempts: _RecordAttempts) -> tuple[ComponentShare, ...]:
     """Each component's FLOPs over all attempts, with its seconds on the lead."""
     shares: dict[tuple[str, str], ComponentShare] = {}
     for attempt, counts, work in zip(attempts.all, attempts.counts, attempts.works, strict=True):
-        whole = attempt.lead.whole
-        seconds = {key: part.seconds for key, part in whole.work.items()}
-        steps_s = whole.step_s - whole.data_s
+        seconds, steps_s = seconds_without_warm_up(attempt)
         for share in component_shares(attempt.basis, counts, work, seconds, steps_s):
             if earlier := shares.get((share.name, share.role)):
                 flops = earlier.model_flops + share.model_flops

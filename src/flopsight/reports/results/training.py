@@ -62,7 +62,10 @@ class Telemetry:
 
 @dataclass(frozen=True, kw_only=True)
 class ComponentShare:
-    """The work and time of one model in one role (trained, frozen or generation), in all steps."""
+    """The work and time of one model in one role (trained, frozen or generation), in all steps.
+
+    `seconds` leave out what the first steps lost to warm-up.
+    """
 
     name: str
     role: str
