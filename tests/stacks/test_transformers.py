@@ -24,6 +24,7 @@ MODEL_NAMES = {
     "window": "MistralForCausalLM",
     "layerdrop": "OPTForCausalLM",
     "lora": "LlamaForCausalLM",
+    "prompt_tuning": "LlamaForCausalLM",
     "one_full_batch": "LlamaForCausalLM",
 }
 # The models whose batches have no padding, with their causal layers and the input that those read.
@@ -96,12 +97,20 @@ def lora_flops(batch):
     return first_layer + second_layer + 2 * LLAMA.head_flops(tokens)
 
 
+def prompt_tuning_flops(batch):
+    """Ten more positions in each row. A frozen matmul has one gradient, and attention two."""
+    lengths = [length + 10 for length in batch["lengths"]]
+    attention = LLAMA.layers * attention_flops(sum(map(causal_pairs, lengths)), HIDDEN)
+    return 2 * LLAMA.forward_flops(lengths) + attention
+
+
 HAND_COUNTS = {
     "window": window_flops,
     "experts": experts_flops,
     "layerdrop": layerdrop_flops,
     "t5": t5_flops,
     "lora": lora_flops,
+    "prompt_tuning": prompt_tuning_flops,
     "one_full_batch": llama_flops,
 }
 

@@ -23,6 +23,8 @@ class Batch(NamedTuple):
     sequence. `targets` are the same for an encoder-decoder's other side. Either may be a tensor
     that is still being computed on a device. So may `positions`, a flat copy of the position ids
     with `PADDING` for padding, from which a context-parallel rank's share is worked out.
+
+    A signal with a padding mask, such as sound, has `lengths` too, out of so many `frames`.
     """
 
     rows: int
@@ -33,6 +35,7 @@ class Batch(NamedTuple):
     targets: Any = None
     unread_mask: bool = False
     positions: Any = None
+    frames: int = 0
 
 
 def as_tokens(batch: Batch) -> Batch:
@@ -92,8 +95,8 @@ def read(parts: BatchParts, has_decoder: bool) -> Batch:
     if main is parts.get("inputs_embeds"):
         shape = shape[:-1]
     elif main is not mask and not _holds_ids(main):
-        decoder_side = _decoder_tokens(parts) if has_decoder else None
-        return decoder_side or Batch(shape[0], shape=shape[1:])
+        special = _decoder_tokens(parts) if has_decoder else _padded_signal(parts, main)
+        return special or Batch(shape[0], shape=shape[1:])
 
     rows, width = math.prod(shape[:-1]), shape[-1]
     unread = mask is not None and math.prod(shape_of(mask) or ()) != rows * width
@@ -154,6 +157,24 @@ def _copy_of_positions(positions: Any, mask: Any, rows: int, width: int) -> Any:
     if mask is not None:
         places[_on_host(mask, width) == 0] = PADDING
     return places.ravel()
+
+
+def _padded_signal(parts: BatchParts, signal: Any) -> Batch | None:
+    """Samples of sound or vectors of features, with a mask along their time. None without one."""
+    mask: Any = parts.get("attention_mask")
+    if not (is_tensor(signal) and is_tensor(mask)) or mask.is_floating_point():
+        return None
+    if mask.ndim != 2 or signal.ndim not in (2, 3) or mask.shape != signal.shape[:2]:
+        return None
+    # The work on another input of that kind, such as a text's embeddings, would lose padding too.
+    if any(part is not signal and len(shape_of(part) or ()) > 2 for part in parts.values()):
+        return None
+    rows, frames = mask.shape
+    if is_remote(mask):
+        lengths = _lengths(mask != 0, None, rows, frames)
+    else:
+        lengths = (_on_host(mask, frames) != 0).sum(1).tolist()
+    return Batch(rows, shape=tuple(signal.shape[1:]), lengths=lengths, frames=frames)
 
 
 def _decoder_tokens(parts: BatchParts) -> Batch | None:

@@ -221,6 +221,12 @@ def lora():
     return peft.get_peft_model(base, adapters), padded_text
 
 
+def prompt_tuning():
+    base = LlamaForCausalLM(transformers.LlamaConfig(**DECODER))
+    prompt = peft.PromptTuningConfig(num_virtual_tokens=10, task_type="CAUSAL_LM")
+    return peft.get_peft_model(base, prompt), padded_text
+
+
 def one_full_batch():
     """Batches of one shape. Only one has no padding, so its attention runs with no mask."""
     steps = count()
@@ -270,7 +276,7 @@ def train(build, steps, backend):
 
 if __name__ == "__main__":
     builders = [vision_language, late_images, whisper, wav2vec2, clip, video]
-    builders += [t5, experts, window, layerdrop, lora, one_full_batch]
+    builders += [t5, experts, window, layerdrop, lora, prompt_tuning, one_full_batch]
     short = {build.__name__: partial(train, build, 8) for build in builders}
     long = {f"{build.__name__}_long": partial(train, build, 100) for build in builders}
     cases.main(short | long)

@@ -5,17 +5,27 @@ divided by the pairs that it executed, give a rate that also prices later batche
 """
 
 from math import isclose
+from statistics import fmean
 
 from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
 from flopsight.meter.live import masks
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rates import RateKey, Rates
-from flopsight.meter.live.tokens import CALLS, SLICE, CallTokens, MeasureCounts
+from flopsight.meter.live.tokens import (
+    CALLS,
+    REAL_FRAME_PAIRS,
+    REAL_FRAMES,
+    SLICE,
+    CallTokens,
+    MeasureCounts,
+)
 
 _GROUP = "attention_core"
 _CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
 _KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
+# A clip's share of the frames differs a little from its share of the samples.
+_NEARLY_ALL = 0.9
 _LOCAL_MASKS = ("pairs.window.", "pairs.chunk.", "pairs.band.")
 
 
@@ -66,6 +76,8 @@ class AttentionRates:
         if forward.matmul.is_packed:
             return self._of_packed_row(forward)
         tokens = self._tokens
+        if tokens.clip_shares and forward.queries == forward.keys:
+            return self._of_padded_signal(forward)
         is_target = is_on_target_side(forward.path, tokens)
         width = tokens.target_width if is_target else tokens.width
         # In decode, the heads that share a key may be passed as further queries of one head.
@@ -97,6 +109,19 @@ class AttentionRates:
         allowed = forward.allowed.values[0] * tokens.rows / forward.allowed.matrices
         share = allowed * tokens.stated_share / (tokens.count(FULL) or 1)
         return _needed_and_masked(FULL, share, pairs)
+
+    def _of_padded_signal(self, forward: ForwardMatmul) -> Rates:
+        """The mask hides the padded keys. What more it hides, it is taken to hide of real pairs."""
+        share = self._allowed_share(forward)
+        if forward.allowed and not forward.matmul.is_causal:
+            share_if_full = self._tokens.count(REAL_FRAMES) or 1
+            if share >= _NEARLY_ALL * share_if_full:
+                share = 1
+            else:
+                # Under a causal mask, padding at the end hides only the square of its own share.
+                padded = [(1 - real) ** 2 for real in self._tokens.clip_shares]
+                share = min(1.0, share / (1 - fmean(padded) or 1))
+        return _needed_and_masked(REAL_FRAME_PAIRS, share, 1)
 
     def _of_packed_row(self, forward: ForwardMatmul) -> Rates:
         """Attention within documents. They are the batch's, unless the model finds its own."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from flopsight.core.measures import TARGET, TOKENS
 from flopsight.meter.live import towers
+from flopsight.meter.live.added_positions import AddedPositions
 from flopsight.meter.live.attention import AttentionRates, is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.dtype_mix import DtypeMix
@@ -25,6 +26,8 @@ from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.tokens import (
     CALLS,
     LABELS,
+    OWN_TOKENS,
+    REAL_FRAMES,
     ROWS,
     SHIFTED_LABELS,
     SHIFTED_TOKENS,
@@ -88,7 +91,6 @@ class _ObservedCall:
         self._model = call.kind.model or LiveModel(None)
         self._rates: Rates = defaultdict(float)
         self._flops_by_dtype: dict[tuple[str, str], float] = defaultdict(float)
-        self._padded_counts = MeasureCounts(tokens.as_full_rows())
         self._places = {each: self._possible_paths(each) for each in observation.forward}
         self._experts = RoutedExperts(
             self._model.expert_banks if observation.choices else (),
@@ -96,8 +98,13 @@ class _ObservedCall:
             self._places,
             split.experts_are_split,
         )
-        self._attention = AttentionRates(self._model, tokens)
         self._has_other_inputs = bool(tokens.rows) and self._finds_other_inputs()
+        self._added = AddedPositions.find(observation, self._model, tokens, self._has_other_inputs)
+        if self._added:
+            self._tokens = self._added.tokens
+        self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
+        self._padded_counts[OWN_TOKENS] = tokens.positions
+        self._attention = AttentionRates(self._model, self._tokens)
         if self._has_other_inputs:
             self._mark_towers()
         self._row_measures = self._measures_of_rows()
@@ -123,7 +130,7 @@ class _ObservedCall:
             for flops, factors, _ in _as_forward(matmul, count, by_signature):
                 self._add_recompute(flops, factors)
         return CallCost(
-            rates=dict(self._rates),
+            rates=self._added.restated(self._rates) if self._added else dict(self._rates),
             dtypes=DtypeMix.of(self._flops_by_dtype),
             has_unusual_mask=self._attention.has_unusual_mask,
             idle_expert_weights=self._experts.idle_weights,
@@ -196,19 +203,30 @@ class _ObservedCall:
             rows = matmul.batch * matmul.rows - matmul.extra_rows
             sites[path, matmul.weight_shape].append((forward, rows))
         measures = {}
+        positions = self._tokens.positions
         for members in sites.values():
+            on_tokens = [(forward, rows) for forward, rows in members if rows == positions]
+            if on_tokens and not _is_multiple([rows for _, rows in members], positions):
+                # DoRA also runs its adapters on an identity matrix, to get their product.
+                measures.update({forward: CALLS for forward, _ in members})
+                members = on_tokens
             measure = self._measure_of_site(members[0][0], [rows for _, rows in members])
             measures.update({forward: measure for forward, _ in members})
         return measures
 
     def _measure_of_site(self, forward: ForwardMatmul, rows: list[int]) -> str:
         tokens, path = self._tokens, self._places[forward][-1]
+        if tokens.clip_shares:
+            # A layer that runs on one pooled row for each clip has no padding.
+            return REAL_FRAMES if max(rows) > len(tokens.clip_shares) else CALLS
         if forward.inside_tower or not tokens.rows:
             return CALLS
         side = TARGET if is_on_target_side(path, tokens) else ""
         units = {side + TOKENS: self._positions(side)}
         if not side:
             units[SHIFTED_TOKENS] = tokens.positions - tokens.rows
+        if self._added:
+            units[OWN_TOKENS] = tokens.positions - tokens.rows * self._added.count
         units |= {LABELS: tokens.labels[0], SHIFTED_LABELS: tokens.labels[1]}
         # With other inputs, such as images, a matmul may have the tokens' rows by chance.
         if self._has_other_inputs and forward not in self._experts:

@@ -375,7 +375,7 @@ def _apply_stated(
     own = [call for call in calls if call.kind.model is main and call.role == "trained"]
     for call, batch in zip(own, given, strict=False):
         if call.batch and call.batch.lengths is None and call.batch[:3] == batch[:3]:
-            call.batch = call.batch._replace(lengths=batch.lengths)
+            call.batch = call.batch._replace(lengths=batch.lengths, frames=batch.frames)
     tokens = [count for _, count, _ in stated if count is not None]
     positions = sum(call.batch.rows * (call.batch.width or 0) for call in own if call.batch)
     if not positions or not tokens or not all(isinstance(n, int | float) for n in tokens):

@@ -1,9 +1,10 @@
 """One model call's tokens, and the counts (tokens, pairs, labels) that FLOP rates multiply."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from statistics import fmean
 
 from flopsight.core import measures
 from flopsight.core.measures import PADDED, SEQUENCES, TOKENS, Span
@@ -15,6 +16,12 @@ CALLS = "calls"
 ROWS = PADDED + SEQUENCES
 # A head that is applied after the labels' shift skips the last position of each row.
 SHIFTED_TOKENS = "shifted_tokens"
+# The batch's own tokens, where a model has made its rows longer.
+OWN_TOKENS = "own_tokens"
+# Calls on a padded signal, such as sound: each counts as the share of its frames, or of its pairs
+# of frames, that are real.
+REAL_FRAMES = "real_frames"
+REAL_FRAME_PAIRS = "real_frame_pairs"
 LABELS = "labels"
 SHIFTED_LABELS = "shifted_labels"
 # A prefix, as `PADDED` is: this context-parallel rank's share of a measure.
@@ -46,6 +53,8 @@ class CallTokens:
     slice_spans: Mapping[Span, float] = field(default_factory=dict)
     # Whether the batch marks where its documents begin.
     shows_documents: bool = False
+    # Of a padded signal, which has no tokens: the share of each clip that is real.
+    clip_shares: Sequence[float] = ()
 
     @property
     def positions(self) -> int:
@@ -54,6 +63,9 @@ class CallTokens:
     def count(self, measure: str) -> float:
         if measure == CALLS:
             return self.calls
+        if measure in (REAL_FRAMES, REAL_FRAME_PAIRS):
+            power = 1 if measure == REAL_FRAMES else 2
+            return self.calls * fmean([share**power for share in self.clip_shares or [1]])
         if measure == ROWS:
             return self.rows - self.ended_spans.total()
         if measure == LABELS:
@@ -100,6 +112,10 @@ def call_tokens(batch: Batch | None, patch: tuple[int, int] | None, slices: int 
     if batch and patch and len(batch.shape) >= 2:
         patches = (batch.shape[-2] // patch[0]) * (batch.shape[-1] // patch[1])
         batch = Batch(batch.rows, patches + 1)  # With the class token.
+    if batch and batch.frames:
+        # A clip with no real frame may have no entry.
+        lengths = [*batch.lengths, *[0] * (batch.rows - len(batch.lengths))]
+        return CallTokens(clip_shares=[length / batch.frames for length in lengths])
     if batch is None or not batch.width:
         return CallTokens()
     tokens = CallTokens(rows=batch.rows, width=batch.width, target_width=batch.target_width)

@@ -1,0 +1,164 @@
+"""Padding where the layers' rows are not simply the batch's tokens. Counts are by hand."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from support.metering import descend, metered, sgd
+from torch import nn
+
+WIDTH, HEAD = 16, 24
+STEPS = 120
+
+
+class Attention(nn.Module):
+    def __init__(self, is_causal, is_fused):
+        super().__init__()
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.is_causal, self.is_fused = is_causal, is_fused
+
+    def forward(self, hidden, real):
+        query, key, value = self.qkv(hidden)[:, None].chunk(3, -1)
+        allowed = real.bool()[:, None, None].expand(-1, -1, real.shape[1], -1)
+        allowed = allowed.tril() if self.is_causal else allowed
+        if self.is_fused:
+            return F.scaled_dot_product_attention(query, key, value, allowed)[:, 0]
+        scores = (query @ key.mT).masked_fill(~allowed, -1e9)
+        return (scores.softmax(-1) @ value)[:, 0]
+
+
+def attention_flops(length, is_causal):
+    pairs = length * (length + 1) // 2 if is_causal else length**2
+    return 3 * (2 * length * WIDTH * 3 * WIDTH + 4 * pairs * WIDTH)
+
+
+class TextModel(nn.Module):
+    """It puts `prefix` before each row, and applies its head to the tokens alone."""
+
+    def __init__(self, is_causal, is_fused):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, HEAD)
+        self.attention = Attention(is_causal, is_fused)
+
+    def forward(self, input_ids, attention_mask, prefix):
+        added = prefix.shape[1]
+        hidden = torch.cat([prefix, self.embedding(input_ids)], 1)
+        hidden = self.attention(hidden, F.pad(attention_mask, (added, 0), value=1))
+        return self.head(hidden[:, added:].contiguous())
+
+
+def text_flops(lengths, added, is_causal):
+    head = 3 * 2 * WIDTH * HEAD
+    return sum(attention_flops(n + added, is_causal) + n * head for n in lengths)
+
+
+def padded_batches(shortest, longest, pads_left=False):
+    rng = random.Random(0)
+    for _ in range(STEPS):
+        lengths = [rng.randint(shortest, longest) for _ in range(rng.randint(2, 4))]
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        yield lengths, mask.flip(1) if pads_left else mask
+
+
+class SoftPrompted(nn.Module):
+    def __init__(self, *options):
+        super().__init__()
+        self.prompt = nn.Parameter(torch.randn(1, 7, WIDTH))
+        self.text = TextModel(*options)
+
+    def forward(self, input_ids, attention_mask):
+        return self.text(input_ids, attention_mask, self.prompt.expand(len(input_ids), -1, -1))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("pads_left", [False, True])
+def test_a_soft_prompt(pads_left, is_causal, is_fused):
+    by_hand = tokens = 0
+    with metered() as job:
+        model = SoftPrompted(is_causal, is_fused)
+        optimizer = sgd(model)
+        for lengths, mask in padded_batches(3, 40, pads_left):
+            descend(optimizer, model(input_ids=mask, attention_mask=mask))
+            by_hand += text_flops(lengths, 7, is_causal)
+            tokens += sum(lengths)
+    assert job.totals == (STEPS, tokens, approx(by_hand, rel=1e-6))
+    assert job.report.mfu_range is None
+
+
+class Captioner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.text = nn.Conv2d(3, WIDTH, 2, 2), TextModel(True, True)
+
+    def forward(self, input_ids, attention_mask, pixel_values):
+        return self.text(input_ids, attention_mask, self.patches(pixel_values).flatten(2).mT)
+
+
+def test_an_images_embeddings_before_the_text():
+    by_hand = 0
+    with metered() as job:
+        model = Captioner()
+        optimizer = sgd(model)
+        for lengths, mask in padded_batches(10, 40):
+            images = torch.randn(len(mask), 3, 6, 6)
+            descend(optimizer, model(input_ids=mask, attention_mask=mask, pixel_values=images))
+            by_hand += text_flops(lengths, 9, True) + len(mask) * 2 * (2 * 9 * 12 * WIDTH)
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+class Listener(nn.Module):
+    """Four samples make a frame. The head runs on each clip's mean."""
+
+    def __init__(self, *options):
+        super().__init__()
+        self.frames, self.head = nn.Conv1d(1, WIDTH, 4, 4), nn.Linear(WIDTH, HEAD)
+        self.attention = Attention(*options)
+
+    def forward(self, input_values, attention_mask):
+        frames = self.frames(input_values[:, None]).mT.contiguous()
+        return self.head(self.attention(frames, attention_mask[:, ::4]).mean(1))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_clips_of_sound(is_causal, is_fused):
+    by_hand = 0
+    with metered() as job:
+        model = Listener(is_causal, is_fused)
+        optimizer = sgd(model)
+        for lengths, mask in padded_batches(20, 100):
+            mask = mask.repeat_interleave(4, 1)
+            descend(optimizer, model(torch.randn(mask.shape), attention_mask=mask))
+            for frames in lengths:
+                convolution, head = 2 * (2 * frames * 4 * WIDTH), 3 * 2 * WIDTH * HEAD
+                by_hand += convolution + attention_flops(frames, is_causal) + head
+    # A causal mask's share of the pairs depends a little on the length.
+    assert job.report.total_model_flops == approx(by_hand, rel=0.005 if is_causal else 1e-6)
+    assert job.report.total_tokens is None
+
+
+class Normalised(nn.Module):
+    """As DoRA does, it reads a layer's weight by running the layer on an identity matrix."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.layer = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, HEAD)
+
+    def forward(self, input_ids, attention_mask):
+        with torch.no_grad():
+            norm = self.layer(torch.eye(WIDTH)).norm()
+        return self.layer(self.embedding(input_ids)) / norm
+
+
+def test_a_layer_that_runs_on_the_tokens_and_on_something_else():
+    by_hand = 0
+    with metered() as job:
+        model = Normalised()
+        optimizer = sgd(model)
+        for lengths, mask in padded_batches(10, 40):
+            descend(optimizer, model(input_ids=mask, attention_mask=mask))
+            by_hand += 2 * WIDTH * HEAD * (3 * sum(lengths) + WIDTH)
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
