@@ -10,6 +10,7 @@ from support.metering import ROWS, components, descend, linear, metered, mlp, sg
 from torch import nn
 from torch.utils.data import DataLoader
 
+from flopsight.meter.live import work_rules
 from flopsight.meter.live.observer import OperatorObserver
 
 TRAINED_CALL = linear(8, 16, passes=2)
@@ -117,7 +118,8 @@ def test_pseudo_labels_that_are_made_in_eval_mode_are_work():
                 (labels,) = infer(model, [batch])
                 descend(optimizer, model(batch + torch.randn_like(batch)) - labels)
             infer(model, DataLoader(torch.randn(3 * ROWS, 8), ROWS))
-    assert job.report.total_model_flops == 60 * (TRAINED_CALL + FORWARD)
+    # They are known by their coming again, so the first step's are left out.
+    assert job.report.total_model_flops == 60 * TRAINED_CALL + 59 * FORWARD
 
 
 @pytest.mark.parametrize("is_training_batch", [False, True])
@@ -129,8 +131,46 @@ def test_validating_on_the_same_data_before_every_step_is_evaluation(is_training
         for _ in DataLoader(range(60)):
             infer(model, [batch if is_training_batch else held_out])
             descend(optimizer, model(batch))
-    # The first step has nothing to compare with.
-    assert job.report.total_model_flops == 60 * TRAINED_CALL + FORWARD
+    # In the first step, a call on the batch that it trains on may be selecting the data.
+    assert job.report.total_model_flops == 60 * TRAINED_CALL + is_training_batch * FORWARD
+
+
+def test_validating_on_a_second_loaders_batch_before_every_step_is_evaluation():
+    loaders = [DataLoader(data, ROWS) for data in torch.randn(2, 60 * ROWS, 8)]
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for batch, held_out in zip(*loaders, strict=True):
+            infer(model, [held_out])
+            descend(optimizer, model(batch))
+    assert job.report.total_model_flops == 60 * TRAINED_CALL
+
+
+def test_rollouts_that_begin_after_many_evaluations_with_as_many_calls():
+    with metered() as job:
+        policy = mlp(8, 16)
+        optimizer = sgd(policy)
+        for step in range(240):
+            observations = torch.randn(ROWS, 8)
+            if step >= 200:
+                infer(policy, observations.split(1))
+            elif step % 10 == 5:
+                infer(policy, torch.randn(ROWS, 1, 8))
+            descend(optimizer, policy(observations))
+    assert job.report.total_model_flops == 240 * TRAINED_CALL + 40 * FORWARD
+
+
+def test_an_agent_whose_number_of_actions_varies_is_seldom_compared(monkeypatch):
+    comparisons = []
+    monkeypatch.setattr(work_rules, "are_known_to_differ", lambda *_: comparisons.append(1) is None)
+    with metered() as job:
+        agent = mlp(8, 16)
+        optimizer = sgd(agent)
+        for step in range(160):
+            infer(agent, torch.randn(3 + step % 2, 1, 8))
+            descend(optimizer, agent(torch.randn(32, 8)))
+    assert components(job.report)["Sequential", "frozen"] == linear(8, 16, 1, rows=80 * 7 - 3)
+    assert len(comparisons) < 20
 
 
 def test_an_agent_that_acts_in_eval_mode_between_its_steps():

@@ -162,7 +162,7 @@ def _copy_of_positions(positions: Any, mask: Any, rows: int, width: int) -> Any:
 def _padded_signal(parts: BatchParts, signal: Any) -> Batch | None:
     """Samples of sound or vectors of features, with a mask along their time. None without one."""
     mask: Any = parts.get("attention_mask")
-    if not (is_tensor(signal) and is_tensor(mask)) or mask.is_floating_point():
+    if not (is_tensor(signal) and is_tensor(mask) and mask.numel()) or mask.is_floating_point():
         return None
     if mask.ndim != 2 or signal.ndim not in (2, 3) or mask.shape != signal.shape[:2]:
         return None

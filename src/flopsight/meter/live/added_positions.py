@@ -16,13 +16,13 @@ from flopsight.meter.live.tokens import OWN_TOKENS, ROWS, SHIFTED_TOKENS, CallTo
 
 
 class AddedPositions:
-    """`count` positions before each row of the batch's tokens. `tokens` are the longer rows."""
+    """`count` positions before each row of the batch's tokens, which make `longer_tokens`."""
 
     def __init__(self, own_tokens: CallTokens, count: int) -> None:
         self.count = count
         self._own_tokens = own_tokens
         spans = Counter({Span(span.new + count): n for span, n in own_tokens.spans.items()})
-        self.tokens = replace(own_tokens, width=own_tokens.width + count, spans=spans)
+        self.longer_tokens = replace(own_tokens, width=own_tokens.width + count, spans=spans)
 
     @classmethod
     def find(
@@ -45,19 +45,23 @@ class AddedPositions:
             return None
         added = cls(tokens, min(lengths) - tokens.width)
         matmuls = (forward.matmul for forward in observation.forward if not forward.keys)
-        if all(each.batch * each.rows != added.tokens.positions for each in matmuls):
+        if all(each.batch * each.rows != added.longer_tokens.positions for each in matmuls):
             return None  # No layer runs on such rows. The ids may be laid out as [length, rows].
-        for forward in attention:
-            added._leave_out_padded_queries(forward)
         return added
 
-    def _leave_out_padded_queries(self, forward: ForwardMatmul) -> None:
-        """The batch's mask did not fit the longer rows, so they were read with the others.
+    def leave_out_padded_queries(self, observation: Observation) -> None:
+        for forward in observation.forward:
+            if forward.queries == forward.keys == self.longer_tokens.width:
+                self._leave_out_padded_queries(forward)
 
-        A padded query sees all the real keys of its row. If it comes before the tokens, and the
-        mask is causal, it sees only the added ones.
+    def _leave_out_padded_queries(self, forward: ForwardMatmul) -> None:
+        """Take their pairs out of those that the attention's mask was seen to allow.
+
+        They were counted, since the batch's own mask did not fit the longer rows. A padded query
+        sees all the real keys of its row. If it comes before the tokens, and the mask is causal, it
+        sees only the added ones.
         """
-        allowed, tokens = forward.allowed, self.tokens
+        allowed, tokens = forward.allowed, self.longer_tokens
         if allowed is None or allowed.skips_padding or allowed.matrices != tokens.rows:
             return
         total, widest = allowed.values
@@ -74,14 +78,15 @@ class AddedPositions:
         allowed.values = [total * tokens.count(TOKENS) / tokens.positions, widest]
         allowed.skips_padding = True
 
-    def restated(self, rates: Rates) -> Rates:
+    def on_batch_tokens(self, rates: Rates) -> Rates:
         """Rates on the longer rows, as rates on the batch's own measures."""
         own: Rates = defaultdict(float)
         for key, rate in rates.items():
             for measure, factor in self._terms(key.measure).items():
                 own[key._replace(measure=measure)] += rate * factor
             if key.measure == CAUSAL and key.use == "needed":
-                # The hidden pairs that the measure of causal pairs does not imply.
+                # A causal mask hides (n + k)(n + k - 1)/2 = n(n - 1)/2 + nk + k(k - 1)/2 pairs.
+                # The rate on causal pairs implies only the first term.
                 own[key._replace(measure=TOKENS, use="masked")] += rate * self.count
                 hidden_pairs = self.count * (self.count - 1) / 2
                 own[key._replace(measure=ROWS, use="masked")] += rate * hidden_pairs
@@ -99,7 +104,8 @@ class AddedPositions:
         if measure == CAUSAL:
             return {CAUSAL: 1, TOKENS: k, ROWS: k * (k + 1) / 2}
         # A window has no such sum, so the cost formula fits this ratio.
-        return {measure: self.tokens.count(measure) / (self._own_tokens.count(measure) or 1)}
+        own_count = self._own_tokens.count(measure)
+        return {measure: self.longer_tokens.count(measure) / (own_count or 1)}
 
 
 def _is_in_text_model(forward: ForwardMatmul, model: LiveModel) -> bool:

@@ -37,6 +37,14 @@ class CallRhythm:
         else:
             self._usual_count, self._steps_with_usual_count = count, 1
 
+    @property
+    def latest_gap(self) -> int | None:
+        """The steps from the time before the latest to the latest."""
+        return self._gaps[-1] if self._gaps else None
+
+    def steps_since_latest(self, step: int) -> int:
+        return step - (self._latest_step or 0)
+
     def without_a_burst(self, calls: list[ModelCall]) -> list[ModelCall]:
         """The latest step's calls. An evaluation comes between two steps, so a burst is first."""
         usual_count = self._usual_count_before_burst

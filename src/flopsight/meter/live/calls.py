@@ -1,7 +1,7 @@
 """One call of a model: what is known of every call, and what more of an observed one."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -168,9 +168,21 @@ class ModelCall:
         return Route(self.layer_weights.total + self.conditional_weights, self.nodes)
 
     @property
+    def rows(self) -> int:
+        """Of its batch, or 0 if unknown. One vector, such as an agent's observation, is one row."""
+        batch = self.batch
+        if batch is None:
+            return 0
+        return batch.rows if batch.width or batch.shape else 1
+
+    @property
     def is_training(self) -> bool:
         """In eval mode, a gradient for the inputs alone may be part of an evaluation."""
         return self.backward_passes > 0 and (self.kind.train_mode or self.gives_weight_gradients)
+
+
+def total_rows(calls: Iterable[ModelCall]) -> int:
+    return sum(call.rows for call in calls)
 
 
 class EngineRequest(NamedTuple):

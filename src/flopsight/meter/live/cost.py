@@ -101,7 +101,8 @@ class _ObservedCall:
         self._has_other_inputs = bool(tokens.rows) and self._finds_other_inputs()
         self._added = AddedPositions.find(observation, self._model, tokens, self._has_other_inputs)
         if self._added:
-            self._tokens = self._added.tokens
+            self._added.leave_out_padded_queries(observation)
+            self._tokens = self._added.longer_tokens
         self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
         self._padded_counts[OWN_TOKENS] = tokens.positions
         self._attention = AttentionRates(self._model, self._tokens)
@@ -130,7 +131,7 @@ class _ObservedCall:
             for flops, factors, _ in _as_forward(matmul, count, by_signature):
                 self._add_recompute(flops, factors)
         return CallCost(
-            rates=self._added.restated(self._rates) if self._added else dict(self._rates),
+            rates=self._added.on_batch_tokens(self._rates) if self._added else dict(self._rates),
             dtypes=DtypeMix.of(self._flops_by_dtype),
             has_unusual_mask=self._attention.has_unusual_mask,
             idle_expert_weights=self._experts.idle_weights,

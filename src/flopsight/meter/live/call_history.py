@@ -1,0 +1,109 @@
+"""What earlier steps have shown of each sort of call that trains nothing, such as a teacher's."""
+
+from typing import Any, NamedTuple
+
+from flopsight.meter.live.call_rhythm import CallRhythm
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.models import LiveModel
+
+_MOST_STEPS_ABSENT = 4
+# Comparing data makes the host wait for a device. So once a verdict has been given so many times in
+# a row, it is checked only at intervals.
+_VERDICTS_ALWAYS_CHECKED = 4
+_VERDICTS_BETWEEN_CHECKS = 16
+_EVALUATIONS_THAT_ARE_OBSERVED = 2
+
+
+class Purpose(NamedTuple):
+    """What two calls that train nothing have in common if they serve the same end."""
+
+    model: LiveModel
+    train_mode: bool
+    generates: bool
+    has_input_gradients: bool
+
+    @classmethod
+    def of(cls, call: ModelCall) -> "Purpose":
+        assert call.kind.model is not None
+        kind = call.kind
+        return cls(call.kind.model.owner, kind.train_mode, call.generates, call.backward_passes > 0)
+
+    @property
+    def is_plain_eval_mode(self) -> bool:
+        return not (self.train_mode or self.generates or self.has_input_gradients)
+
+
+class CallHistory:
+    """The steps that have had calls of one purpose, and whether those were work or evaluation.
+
+    `begin_step` is called before a step's calls are judged, and `record_verdict` after.
+    """
+
+    def __init__(self) -> None:
+        self.rhythm = CallRhythm()
+        # Whether the model trained in the latest step that had them.
+        self.is_of_trained_model = False
+        # Whether they have come in two consecutive steps, and have not been long absent since.
+        self.is_regular = False
+        # The `data_sample` of the last such call of an earlier step.
+        self.previous_sample: Any = None
+        # Whether those that were work last time all came after a loader had given the step's batch.
+        self.ran_after_batch_load = False
+        self.consecutive_steps_as_work = 0
+        # The most calls that one of those steps needed.
+        self.most_calls_as_work = 0
+        self._times_as_work = self._times_as_evaluation = 0
+        # The evaluations in a row that had as many calls, and came as many steps apart.
+        self._like_evaluations = 0
+        self._count_and_gap: tuple[int, int | None] = (0, None)
+
+    @property
+    def came_in_last_step(self) -> bool:
+        return self.rhythm.latest_gap == 1
+
+    @property
+    def has_only_been_evaluation(self) -> bool:
+        is_known = self._times_as_evaluation >= _EVALUATIONS_THAT_ARE_OBSERVED
+        return is_known and not self._times_as_work
+
+    @property
+    def should_check_evaluation(self) -> bool:
+        """False while the calls repeat an evaluation whose data need not be compared again."""
+        return _is_check_due(self._like_evaluations)
+
+    @property
+    def should_check_work(self) -> bool:
+        return _is_check_due(self.consecutive_steps_as_work)
+
+    def is_regular_in(self, step: int) -> bool:
+        return self.is_regular and self.rhythm.steps_since_latest(step) <= _MOST_STEPS_ABSENT + 1
+
+    def was_work_before(self, step: int) -> bool:
+        return self.consecutive_steps_as_work > 0 and self.rhythm.steps_since_latest(step) == 1
+
+    def begin_step(self, step: int, call_count: int) -> None:
+        was_regular = self.is_regular_in(step)
+        self.rhythm.note(step, call_count)
+        self.is_regular = was_regular or self.came_in_last_step
+        if not self.came_in_last_step:
+            self.consecutive_steps_as_work = self.most_calls_as_work = 0
+        if (call_count, self.rhythm.latest_gap) != self._count_and_gap:
+            self._count_and_gap, self._like_evaluations = (call_count, self.rhythm.latest_gap), 0
+
+    def record_verdict(self, last_call: ModelCall, work: int, ran_after_batch_load: bool) -> None:
+        """`work` is the number of the step's calls that it needed."""
+        self.previous_sample = last_call.data_sample
+        self.ran_after_batch_load = ran_after_batch_load
+        if work:
+            self._times_as_work += 1
+            self._like_evaluations = 0
+            self.consecutive_steps_as_work += 1
+            self.most_calls_as_work = max(self.most_calls_as_work, work)
+        else:
+            self._times_as_evaluation += 1
+            self._like_evaluations += 1
+            self.consecutive_steps_as_work = self.most_calls_as_work = 0
+
+
+def _is_check_due(like_verdicts: int) -> bool:
+    return like_verdicts < _VERDICTS_ALWAYS_CHECKED or like_verdicts % _VERDICTS_BETWEEN_CHECKS == 0

@@ -1,0 +1,62 @@
+"""Finding the rows of one call's input in another's, by the small samples that are kept of both."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from flopsight.pytorch.patching import reads_unrecorded
+
+_FEWEST_DISTINCT_VALUES = 3
+
+
+class RowMatches(NamedTuple):
+    """The `rows` that were found in some samples, and the `share` of their rows that hold one."""
+
+    rows: set[bytes]
+    share: float
+
+
+@reads_unrecorded
+def distinctive_rows(sample: torch.Tensor, most_rows: int) -> list[bytes]:
+    """Rows of ids lose the run at each end, which may be padding or fall to the labels' shift."""
+    rows, stride = [], -(-len(sample) // most_rows)
+    for row in sample[::stride].cpu().numpy():
+        if not sample.is_floating_point():
+            changes = np.flatnonzero(row[1:] != row[:-1])
+            row = row[changes[0] + 1 : changes[-1] + 1] if len(changes) else row[:0]
+        if len(set(row.tolist())) >= _FEWEST_DISTINCT_VALUES:
+            rows.append(row.tobytes())
+    return rows
+
+
+def match_rows(rows: set[bytes], samples: Sequence[torch.Tensor]) -> RowMatches:
+    """A row of ids may be a part of a sample's row, as a prompt is. Floats must be all of it."""
+    found: set[bytes] = set()
+    holding = 0
+    for sample in samples:
+        own_rows = _rows_as_bytes(sample)
+        if sample.is_floating_point():
+            matches = rows.intersection(own_rows)
+            holding += sum(each in matches for each in own_rows)
+        else:
+            matches = _parts_of(b"".join(own_rows), rows)
+            holding += sum(bool(_parts_of(each, matches)) for each in own_rows)
+        found |= matches
+    return RowMatches(found, holding / sum(map(len, samples)))
+
+
+def are_known_to_differ(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    if first is None or second is None:
+        return False
+    return _rows_as_bytes(first) != _rows_as_bytes(second)
+
+
+def _parts_of(whole: bytes, candidates: Iterable[bytes]) -> set[bytes]:
+    return {candidate for candidate in candidates if candidate in whole}
+
+
+@reads_unrecorded
+def _rows_as_bytes(sample: torch.Tensor) -> list[bytes]:
+    return [row.tobytes() for row in sample.cpu().numpy()]

@@ -1,0 +1,222 @@
+"""The rules that tell a step's work from an evaluation, among calls that train nothing.
+
+Work is what the step needs: rollouts, a teacher's pass, pseudo-labels. No rule can see whether an
+output is used, so they go by a call's data, its place in the step, and how often it comes.
+docs/live-count.md lists them under "Training or evaluation".
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flopsight.meter.live.call_history import CallHistory, Purpose
+from flopsight.meter.live.calls import ModelCall, total_rows
+from flopsight.meter.live.row_matching import are_known_to_differ
+from flopsight.meter.live.trained_data import TrainedData
+
+_MOST_TARGETS_PER_TRAINING_CALL = 2
+_MOST_ATTACKS_PER_TRAINING_CALL = 20
+_MOST_OCCASIONAL_PER_TRAINING_CALL = 4
+# An agent acts on one observation for each environment, and trains on many times more.
+_LEAST_RATIO_OF_TRAINED_TO_ACTED_ROWS = 8
+# The first step has no earlier data to compare with, so its verdict needs a second.
+_STEPS_THAT_SETTLE_A_VERDICT = 2
+
+
+class CallGroup(NamedTuple):
+    """One step's calls of one purpose."""
+
+    purpose: Purpose
+    calls: list[ModelCall]
+    history: CallHistory
+
+
+def mark_as_work(calls: list[ModelCall]) -> None:
+    for call in calls:
+        call.role = "generation" if call.generates else "frozen"
+
+
+class WorkRules:
+    """Judges one step. Each rule returns those of a group's calls that are work.
+
+    `calls` are all of the step's, and `trained` those that a backward pass reached. Loaders had
+    given `batches_before_step` when the last step trained.
+    """
+
+    def __init__(
+        self,
+        *,
+        calls: Sequence[ModelCall],
+        trained: list[ModelCall],
+        trained_data: TrainedData,
+        batches_before_step: int,
+        is_first_step: bool,
+    ) -> None:
+        self._position = {call: index for index, call in enumerate(calls)}
+        self._trained, self._trained_data = trained, trained_data
+        self._trained_models = {Purpose.of(call).model for call in trained}
+        self._batches_before_training = trained[0].batches_loaded - batches_before_step
+        self._is_first_step = is_first_step
+        self._has_generation = False
+        # Whether it trains on generation or on a trained model's calls that the last step lacked.
+        self._has_new_rollouts = False
+
+    def judge(self, groups: list[CallGroup], gradient_free: list[ModelCall]) -> None:
+        """Generation first, then the trained models, then other models, which may serve either."""
+        of_other_models = []
+        for group in sorted(groups, key=lambda group: not group.purpose.generates):
+            group.history.is_of_trained_model = group.purpose.model in self._trained_models
+            if group.purpose.generates:
+                self._record(group, self._work_in_generation(group))
+            elif not group.history.is_of_trained_model:
+                of_other_models.append(group)
+            elif group.purpose.is_plain_eval_mode:
+                self._record(group, self._work_in_eval_mode(group))
+            else:
+                self._record(group, self._work_of_trained_model(group))
+
+        unjudged = {call for group in of_other_models for call in group.calls}
+        evaluations = [call for call in gradient_free if not (call.role or call in unjudged)]
+        for group in of_other_models:
+            rest = [call for call in group.calls if not self._serves(call, evaluations)]
+            work = self._work_of_other_model(group._replace(calls=rest)) if rest else []
+            self._record(group, work)
+
+    def _record(self, group: CallGroup, work: list[ModelCall]) -> None:
+        mark_as_work(work)
+        self._has_generation |= group.purpose.generates and bool(work)
+        ran_after_batch_load = bool(work) and self._after_batch_load(work) == work
+        group.history.record_verdict(group.calls[-1], len(work), ran_after_batch_load)
+
+    # By the sort of call
+
+    def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
+        return group.calls if group.history.is_regular else self._rollouts(group)
+
+    def _work_of_trained_model(self, group: CallGroup) -> list[ModelCall]:
+        """In train mode, or with gradients for its inputs."""
+        if group.history.is_regular:
+            return self._usual_calls(group)
+        if self._mirrors_first_training_call(group) or self._is_occasional(group):
+            return group.calls
+        return self._rollouts(group)
+
+    def _work_in_eval_mode(self, group: CallGroup) -> list[ModelCall]:
+        """A job may validate in every step, so coming regularly is not enough here."""
+        history = group.history
+        is_settled = history.consecutive_steps_as_work >= _STEPS_THAT_SETTLE_A_VERDICT
+        is_as_before = is_settled and len(group.calls) <= history.most_calls_as_work
+        if is_as_before and (not history.should_check_work or self._has_new_data(group)):
+            return group.calls
+        if rollouts := self._rollouts(group):
+            return rollouts
+        if not (history.came_in_last_step and history.should_check_evaluation):
+            return []
+        if not self._has_new_data(group):
+            return []
+        return self._pseudo_labelling(group, is_settled) or self._acting(group)
+
+    def _work_of_other_model(self, group: CallGroup) -> list[ModelCall]:
+        """Of a model that the step does not train: a teacher, a reward model or an average."""
+        if self._has_new_rollouts:
+            return group.calls
+        if group.history.is_regular:
+            return self._usual_calls(group)
+        if self._is_occasional(group):
+            return group.calls
+        if self._is_first_step:
+            sure = self._without_a_pass_before_training(group.calls)
+        else:
+            sure = [call for call in group.calls if self._follows_training(call)]
+        if len(sure) == len(group.calls):
+            return sure
+        work = {*sure, *self._feeding_the_step(group)}
+        return [call for call in group.calls if call in work]
+
+    # The rules
+
+    def _rollouts(self, group: CallGroup) -> list[ModelCall]:
+        calls = self._feeding_the_step(group)
+        self._has_new_rollouts |= bool(calls) and not group.history.came_in_last_step
+        return calls
+
+    def _feeding_the_step(self, group: CallGroup) -> list[ModelCall]:
+        if not group.history.should_check_evaluation:
+            return []
+        return self._trained_data.calls_that_feed(group.calls, self._trained, self._has_generation)
+
+    def _usual_calls(self, group: CallGroup) -> list[ModelCall]:
+        """Of calls that come in every step. An evaluation may add more, as of an EMA teacher."""
+        calls = group.calls
+        if group.history.ran_after_batch_load:
+            calls = self._after_batch_load(calls) or calls
+        return group.history.rhythm.without_a_burst(calls)
+
+    def _is_occasional(self, group: CallGroup) -> bool:
+        """A few calls that some steps make on their batch, as self-conditioning does."""
+        calls = group.calls
+        if len(calls) > _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained):
+            return False
+        if not {call.rows for call in calls} <= {call.rows for call in self._trained}:
+            return False
+        return self._after_batch_load(calls) == calls or group.history.rhythm.is_frequent
+
+    def _mirrors_first_training_call(self, group: CallGroup) -> bool:
+        """A target or an attack that is made from the batch, before it is known to recur."""
+        most_calls = _MOST_TARGETS_PER_TRAINING_CALL
+        if group.purpose.has_input_gradients:
+            most_calls = _MOST_ATTACKS_PER_TRAINING_CALL
+        if not self._is_first_step or len(group.calls) > most_calls * len(self._trained):
+            return False
+        return {call.sizes for call in group.calls} <= {call.sizes for call in self._trained}
+
+    def _pseudo_labelling(self, group: CallGroup, is_settled: bool) -> list[ModelCall]:
+        """A few calls after the loading of the step's batch, with no more rows than it trains on.
+
+        If the step has loaded more batches than it trains on, one may be a validation's.
+        """
+        if self._batches_before_training > len(self._trained) and not is_settled:
+            return []
+        calls = self._after_batch_load(group.calls)
+        is_few = len(calls) <= _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
+        most_rows = max(call.rows for call in self._trained)
+        return calls if is_few and all(0 < call.rows <= most_rows for call in calls) else []
+
+    def _acting(self, group: CallGroup) -> list[ModelCall]:
+        """An agent's choices of action between two steps, which fill its replay buffer."""
+        calls = group.history.rhythm.without_a_burst(group.calls)
+        trained_rows = self._trained[0].rows
+        most_rows = trained_rows / _LEAST_RATIO_OF_TRAINED_TO_ACTED_ROWS
+        is_small = all(0 < call.rows <= most_rows for call in calls)
+        has_loader = self._batches_before_training > 0
+        return calls if is_small and total_rows(calls) <= trained_rows and not has_loader else []
+
+    def _without_a_pass_before_training(self, calls: list[ModelCall]) -> list[ModelCall]:
+        """In the first step. A teacher's accuracy may have been measured on a loader's batches."""
+        on_step_batch = self._after_batch_load(calls)
+        earlier = calls[: len(calls) - len(on_step_batch)]
+        # A loop with two loaders may call the teacher between the one's batch and the other's.
+        is_a_pass = len({call.batches_loaded for call in earlier}) > len(self._trained) + 1
+        return on_step_batch if is_a_pass else calls
+
+    def _serves(self, call: ModelCall, evaluations: list[ModelCall]) -> bool:
+        """Whether a frozen model's call precedes an evaluation, or shares its batch."""
+        if not evaluations or self._follows_training(call):
+            return False
+        last = evaluations[-1]
+        if self._position[call] < self._position[last] and not self._follows_training(last):
+            return True
+        return call.batches_loaded == last.batches_loaded != self._trained[0].batches_loaded
+
+    # Where a call stands
+
+    def _has_new_data(self, group: CallGroup) -> bool:
+        return are_known_to_differ(group.history.previous_sample, group.calls[-1].data_sample)
+
+    def _after_batch_load(self, calls: list[ModelCall]) -> list[ModelCall]:
+        """Those after a loader had given the step its first batch. None if no loader did."""
+        if self._batches_before_training <= 0:
+            return []
+        return [call for call in calls if call.batches_loaded >= self._trained[0].batches_loaded]
+
+    def _follows_training(self, call: ModelCall) -> bool:
+        return self._position[call] > self._position[self._trained[0]]
