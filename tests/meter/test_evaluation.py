@@ -94,6 +94,111 @@ def test_rollouts_that_later_steps_train_on_are_work(train_mode):
     }
 
 
+class Player(nn.Linear):
+    """It is given bytes for acting, and trains on floats, as Stable-Baselines3's policies do."""
+
+    def forward(self, frames):
+        return super().forward(frames.flatten(1) / (255 if frames.dtype == torch.uint8 else 1))
+
+
+@pytest.mark.parametrize("levels", [2, 256])
+def test_rollouts_on_frames_that_are_rescaled_or_have_few_values(levels):
+    with metered() as job:
+        policy = Player(16, 16)
+        optimizer = sgd(policy)
+        for _ in range(8):
+            frames = torch.randint(levels, (40, 1, 16), dtype=torch.uint8)
+            infer(policy, frames.split(2))
+            for batch in frames.split(10):
+                descend(optimizer, policy(batch / 255))
+    assert job.report.total_model_flops == 8 * linear(16, 16, passes=1 + 2, rows=40)
+
+
+def test_self_play_whose_positions_reach_training_through_a_growing_buffer():
+    with metered() as job:
+        model, buffer = mlp(8, 16), torch.empty(0, 8)
+        optimizer = sgd(model)
+        for _ in range(10):
+            searched = torch.randn(160, 8)
+            infer(model, searched.split(1))
+            buffer = torch.cat([buffer, searched[::8]])
+            for _ in range(5):
+                descend(optimizer, model(buffer[torch.randint(len(buffer), (16,))]))
+    assert components(job.report)["Sequential", "frozen"] == linear(8, 16, passes=1, rows=1600)
+
+
+def test_evaluating_the_training_set_row_by_row_is_no_agent():
+    data = torch.randn(100, 8)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(5):
+            infer(model, data.split(1))
+            for batch in data.split(10):
+                descend(optimizer, model(batch))
+    # The first pass cannot be told from rollouts.
+    assert components(job.report)["Sequential", "frozen"] == linear(8, 16, passes=1, rows=100)
+
+
+@pytest.mark.parametrize("steps_of_a_rollout", [1, 4])
+@pytest.mark.parametrize("evaluated_rows", [1, 2])
+def test_evaluation_episodes_beside_rollouts(evaluated_rows, steps_of_a_rollout):
+    with metered() as job:
+        policy = mlp(8, 16)
+        optimizer = sgd(policy)
+        for rollout in range(20):
+            observations = torch.randn(20, 2, 8)
+            infer(policy, observations[:10])
+            if rollout % 5 == 4:
+                infer(policy, torch.randn(15, evaluated_rows, 8))
+            infer(policy, observations[10:])
+            for batch in observations.flatten(0, 1).chunk(steps_of_a_rollout):
+                descend(optimizer, policy(batch))
+    assert job.report.total_model_flops == 20 * linear(8, 16, passes=1 + 2, rows=40)
+
+
+def test_an_evaluation_by_generation_where_every_step_generates():
+    def generate(ids):
+        for _ in range(4):
+            infer(model, [ids])
+            ids = torch.cat([ids, torch.randint(60, (len(ids), 1))], 1)
+        return ids
+
+    with metered() as job:
+        model = nn.Sequential(nn.Embedding(60, 8), mlp(8, 16))
+        optimizer = sgd(model)
+        for step in range(40):
+            descend(optimizer, model(generate(torch.randint(60, (ROWS, 10)))))
+            for _ in range(3 if step % 10 == 4 else 0):
+                generate(torch.randint(60, (ROWS, 10)))
+    generated_rows = ROWS * (10 + 11 + 12 + 13)
+    assert components(job.report)["Sequential", "generation"] == 40 * linear(
+        8, 16, 1, generated_rows
+    )
+
+
+def test_logging_the_accuracy_of_a_batch_before_its_step():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for step, batch in enumerate(DataLoader(torch.randn(60 * ROWS, 8), ROWS)):
+            if step % 10 == 9:
+                infer(model, [batch])
+            descend(optimizer, model(batch))
+    assert job.report.total_model_flops == 60 * TRAINED_CALL
+
+
+def test_a_validation_in_train_mode_after_every_second_step():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(30):
+            for batch in DataLoader(torch.randn(2 * ROWS, 8), ROWS):
+                descend(optimizer, model(batch))
+            infer(model, DataLoader(torch.randn(ROWS, 8), ROWS), train_mode=True)
+    assert job.report.total_model_flops == 60 * TRAINED_CALL
+
+
 def test_a_sample_from_a_short_prompt_that_is_in_the_training_text():
     prompt = torch.tensor([[1, 2, 3, 4, 5, 6]])
     with metered() as job:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from flopsight.meter.live.call_rhythm import CallRhythm
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.rollouts import RolloutHistory
 
 _MOST_STEPS_ABSENT = 4
 # Comparing data makes the host wait for a device. So once a verdict has been given so many times in
@@ -41,6 +42,7 @@ class CallHistory:
 
     def __init__(self) -> None:
         self.rhythm = CallRhythm()
+        self.rollouts = RolloutHistory()
         # Whether the model trained in the latest step that had them.
         self.is_of_trained_model = False
         # Whether they have come in two consecutive steps, and have not been long absent since.

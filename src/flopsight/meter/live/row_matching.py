@@ -9,6 +9,9 @@ import torch
 from flopsight.pytorch.patching import reads_unrecorded
 
 _FEWEST_DISTINCT_VALUES = 3
+_FEWEST_VALUES_TO_RESCALE = 12
+# No whole number, so that ratios of small whole numbers do not fall halfway between two levels.
+_LEVELS = 1009.317
 
 
 class RowMatches(NamedTuple):
@@ -18,11 +21,10 @@ class RowMatches(NamedTuple):
     share: float
 
 
-@reads_unrecorded
 def distinctive_rows(sample: torch.Tensor, most_rows: int) -> list[bytes]:
     """Rows of ids lose the run at each end, which may be padding or fall to the labels' shift."""
-    rows, stride = [], -(-len(sample) // most_rows)
-    for row in sample[::stride].cpu().numpy():
+    rows, chosen = [], np.linspace(0, len(sample) - 1, min(len(sample), most_rows), dtype=int)
+    for row in _on_host(sample)[chosen]:
         if not sample.is_floating_point():
             changes = np.flatnonzero(row[1:] != row[:-1])
             row = row[changes[0] + 1 : changes[-1] + 1] if len(changes) else row[:0]
@@ -57,6 +59,18 @@ def _parts_of(whole: bytes, candidates: Iterable[bytes]) -> set[bytes]:
     return {candidate for candidate in candidates if candidate in whole}
 
 
-@reads_unrecorded
 def _rows_as_bytes(sample: torch.Tensor) -> list[bytes]:
-    return [row.tobytes() for row in sample.cpu().numpy()]
+    return [row.tobytes() for row in _on_host(sample)]
+
+
+@reads_unrecorded
+def _on_host(sample: torch.Tensor) -> np.ndarray:
+    """Long rows of floats lose their scale and offset, since pixels may be rescaled in between."""
+    rows: np.ndarray = sample.cpu().numpy()
+    if not sample.is_floating_point() or rows.shape[1] < _FEWEST_VALUES_TO_RESCALE:
+        return rows
+    rows = np.nan_to_num(rows).astype(float)
+    spans = np.ptp(rows, axis=1, keepdims=True)
+    shares = (rows - rows.min(axis=1, keepdims=True)) / np.where(spans > 0, spans, 1)
+    levels: np.ndarray = (shares * _LEVELS).round().astype(np.int16)
+    return levels

@@ -436,7 +436,9 @@ class CallTracker:
             if not call.kind.makes_graph:
                 gradient_free.notice_generation_loop(call, arguments, self.calls)
         is_undecided = call.in_training_step is None and not call.kind.decodes
-        if not self.sampling.steps or (is_undecided and not self.roles.is_regular(call)):
+        is_prompt = generation is not None and len(generation.calls) == 1
+        may_be_compared = is_undecided and (is_prompt or not self.roles.is_regular(call))
+        if may_be_compared or not self.sampling.steps:
             self._data_samples = self._data_samples or gradient_free.DataSamples()
             self._data_samples.take(call, arguments)
 

@@ -65,7 +65,7 @@ class TrainedData:
         may_be_training_set = not (calls[0].generates or follows_generation)
         if may_be_training_set and _sweeps_a_loader(calls, trained):
             return []
-        overlap = _overlap(calls, trained)
+        overlap = _overlap(calls, _samples(trained))
         if not overlap.matching_calls or not _is_beyond_chance(overlap, may_be_training_set):
             return []
         if may_be_training_set and self._is_pass_over_training_set(overlap, trained):
@@ -73,6 +73,13 @@ class TrainedData:
         # Rollouts may take several batches. Those before the first that matches are a validation's.
         first_batch = overlap.matching_calls[0].batches_loaded
         return [call for call in calls if call.batches_loaded >= first_batch]
+
+    def holds_earlier_rows(self, calls: list[ModelCall]) -> bool:
+        """Whether the calls run on much of what earlier steps trained on, so far as that shows."""
+        if are_too_plain_to_compare(calls):
+            return False
+        overlap = _overlap(calls, chain(*self._earlier_steps))
+        return overlap.matches.share >= _LEAST_SHARE_FROM_ROLLOUTS * overlap.sampled_share
 
     def _is_pass_over_training_set(self, overlap: _Overlap, trained: list[ModelCall]) -> bool:
         if not self._earlier_steps:
@@ -84,17 +91,29 @@ class TrainedData:
         return _LEAST_LEAD_OVER_EARLIER_STEPS * earlier.share >= own_share
 
 
+def calls_with_trained_rows(calls: list[ModelCall], trained: list[ModelCall]) -> list[ModelCall]:
+    return _overlap(calls, _samples(trained)).matching_calls
+
+
+def are_too_plain_to_compare(calls: list[ModelCall]) -> bool:
+    """Whether most of their rows repeat or have few values, as a board's or a game's frames do."""
+    samples = [call.data_sample for call in calls if call.data_sample is not None]
+    most_rows = max(1, _MOST_COMPARED_ROWS // (len(samples) or 1))
+    distinct = {row for sample in samples for row in distinctive_rows(sample, most_rows)}
+    return 2 * len(distinct) < sum(min(len(sample), most_rows) for sample in samples)
+
+
 def _sweeps_a_loader(calls: list[ModelCall], trained: list[ModelCall]) -> bool:
     batches = {call.batches_loaded for call in calls}
     return len(batches) > _MOST_SCORED_FOR_EACH_TRAINED * len(trained)
 
 
-def _overlap(calls: list[ModelCall], trained: list[ModelCall]) -> _Overlap:
+def _overlap(calls: list[ModelCall], trained: Iterable[_TrainedSample]) -> _Overlap:
     sampled = [call for call in calls if call.data_sample is not None]
     most_rows = max(1, _MOST_COMPARED_ROWS // (len(sampled) or 1))
     rows_of = {call: distinctive_rows(call.data_sample, most_rows) for call in sampled}
     rows = set(chain(*rows_of.values()))
-    matches = _best_matches(rows, _samples(trained))
+    matches = _best_matches(rows, trained)
     return _Overlap(
         compared_rows=rows,
         sampled_share=min(1.0, sum(map(len, rows_of.values())) / (total_rows(calls) or 1)),

@@ -10,8 +10,14 @@ from typing import NamedTuple
 
 from flopsight.meter.live.call_history import CallHistory, Purpose
 from flopsight.meter.live.calls import ModelCall, total_rows
+from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.rollouts import generation_runs, looks_like_an_agent
 from flopsight.meter.live.row_matching import are_known_to_differ
-from flopsight.meter.live.trained_data import TrainedData
+from flopsight.meter.live.trained_data import (
+    TrainedData,
+    are_too_plain_to_compare,
+    calls_with_trained_rows,
+)
 
 _MOST_TARGETS_PER_TRAINING_CALL = 2
 _MOST_ATTACKS_PER_TRAINING_CALL = 20
@@ -33,6 +39,10 @@ class CallGroup(NamedTuple):
 def mark_as_work(calls: list[ModelCall]) -> None:
     for call in calls:
         call.role = "generation" if call.generates else "frozen"
+
+
+def _order_of_judging(group: CallGroup) -> tuple[bool, bool]:
+    return not group.purpose.generates, not group.purpose.train_mode
 
 
 class WorkRules:
@@ -57,13 +67,14 @@ class WorkRules:
         self._batches_before_training = trained[0].batches_loaded - batches_before_step
         self._is_first_step = is_first_step
         self._has_generation = False
+        self._agents: set[LiveModel] = set()
         # Whether it trains on generation or on a trained model's calls that the last step lacked.
         self._has_new_rollouts = False
 
     def judge(self, groups: list[CallGroup], gradient_free: list[ModelCall]) -> None:
         """Generation first, then the trained models, then other models, which may serve either."""
         of_other_models = []
-        for group in sorted(groups, key=lambda group: not group.purpose.generates):
+        for group in sorted(groups, key=_order_of_judging):
             group.history.is_of_trained_model = group.purpose.model in self._trained_models
             if group.purpose.generates:
                 self._record(group, self._work_in_generation(group))
@@ -84,13 +95,24 @@ class WorkRules:
     def _record(self, group: CallGroup, work: list[ModelCall]) -> None:
         mark_as_work(work)
         self._has_generation |= group.purpose.generates and bool(work)
+        if group.history.rollouts.is_agent:
+            self._agents.add(group.purpose.model)
         ran_after_batch_load = bool(work) and self._after_batch_load(work) == work
         group.history.record_verdict(group.calls[-1], len(work), ran_after_batch_load)
 
     # By the sort of call
 
     def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
-        return group.calls if group.history.is_regular else self._rollouts(group)
+        """Where every step generates, an evaluation shows as further runs before the usual ones."""
+        runs = generation_runs(group.calls)
+        has_more_runs = group.history.rollouts.usual_count_below(len(runs)) is not None
+        if not group.history.is_regular:
+            calls = self._feeding_the_step(group)
+            self._note_rollouts(group, calls)
+            return calls
+        matching = set(calls_with_trained_rows(group.calls, self._trained)) if has_more_runs else ()
+        first = next((n for n, run in enumerate(runs) if any(c in matching for c in run)), 0)
+        return [call for run in runs[first:] for call in run]
 
     def _work_of_trained_model(self, group: CallGroup) -> list[ModelCall]:
         """In train mode, or with gradients for its inputs."""
@@ -106,7 +128,9 @@ class WorkRules:
         is_settled = history.consecutive_steps_as_work >= _STEPS_THAT_SETTLE_A_VERDICT
         is_as_before = is_settled and len(group.calls) <= history.most_calls_as_work
         if is_as_before and (not history.should_check_work or self._has_new_data(group)):
-            return group.calls
+            return history.rollouts.without_an_evaluation(group.calls)
+        if self._logs_accuracy_on_its_batch(group):
+            return []
         if rollouts := self._rollouts(group):
             return rollouts
         if not (history.came_in_last_step and history.should_check_evaluation):
@@ -135,9 +159,39 @@ class WorkRules:
     # The rules
 
     def _rollouts(self, group: CallGroup) -> list[ModelCall]:
-        calls = self._feeding_the_step(group)
+        history = group.history.rollouts
+        may_be_agent = looks_like_an_agent(group.calls, self._trained)
+        # The second rollout is checked too: the first may have been a pass over the training set.
+        if history.is_agent and may_be_agent and len(history.counts) == 1:
+            history.is_agent = not self._trained_data.holds_earlier_rows(group.calls)
+        if history.is_agent and may_be_agent:
+            calls = group.calls
+        else:
+            calls = self._feeding_the_step(group)
+            if may_be_agent and not calls and self._acts_before_training(group):
+                calls = group.calls
+            history.is_agent |= may_be_agent and bool(calls)
+        self._note_rollouts(group, calls)
+        return history.without_an_evaluation(calls) if calls else []
+
+    def _note_rollouts(self, group: CallGroup, calls: list[ModelCall]) -> None:
         self._has_new_rollouts |= bool(calls) and not group.history.came_in_last_step
-        return calls
+
+    def _acts_before_training(self, group: CallGroup) -> bool:
+        """Where observations are too plain to compare, training cannot begin without rollouts.
+
+        If the model has also made such calls in train mode, those in eval mode are an evaluation.
+        """
+        has_ids = any(call.batch and call.batch.width for call in group.calls)
+        if not self._is_first_step or has_ids or group.purpose.model in self._agents:
+            return False
+        return are_too_plain_to_compare(group.calls)
+
+    def _logs_accuracy_on_its_batch(self, group: CallGroup) -> bool:
+        """Now and then, a few calls after the loading of the step's batch, with no more rows."""
+        if self._is_first_step or self._has_generation or group.history.came_in_last_step:
+            return False
+        return self._few_on_step_batch(group.calls) == group.calls
 
     def _feeding_the_step(self, group: CallGroup) -> list[ModelCall]:
         if not group.history.should_check_evaluation:
@@ -158,7 +212,9 @@ class WorkRules:
             return False
         if not {call.rows for call in calls} <= {call.rows for call in self._trained}:
             return False
-        return self._after_batch_load(calls) == calls or group.history.rhythm.is_frequent
+        if self._batches_before_training > 0:
+            return self._after_batch_load(calls) == calls
+        return group.history.rhythm.is_frequent
 
     def _mirrors_first_training_call(self, group: CallGroup) -> bool:
         """A target or an attack that is made from the batch, before it is known to recur."""
@@ -176,7 +232,10 @@ class WorkRules:
         """
         if self._batches_before_training > len(self._trained) and not is_settled:
             return []
-        calls = self._after_batch_load(group.calls)
+        return self._few_on_step_batch(group.calls)
+
+    def _few_on_step_batch(self, calls: list[ModelCall]) -> list[ModelCall]:
+        calls = self._after_batch_load(calls)
         is_few = len(calls) <= _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
         most_rows = max(call.rows for call in self._trained)
         return calls if is_few and all(0 < call.rows <= most_rows for call in calls) else []
