@@ -162,3 +162,142 @@ def test_a_layer_that_runs_on_the_tokens_and_on_something_else():
             descend(optimizer, model(input_ids=mask, attention_mask=mask))
             by_hand += 2 * WIDTH * HEAD * (3 * sum(lengths) + WIDTH)
     assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+class SelfMasking(nn.Module):
+    """It is given no mask, and makes one from its ids."""
+
+    def __init__(self, *options):
+        super().__init__()
+        self.embedding, self.attention = nn.Embedding(50, WIDTH), Attention(*options)
+
+    def forward(self, ids):
+        return self.attention(self.embedding(ids), ids != 7)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("pads_left", [False, True])
+def test_a_mask_that_the_model_makes_from_a_padding_id(pads_left, is_causal, is_fused):
+    by_hand = tokens = 0
+    with metered() as job:
+        model = SelfMasking(is_causal, is_fused)
+        optimizer = sgd(model)
+        for lengths, mask in padded_batches(3, 40, pads_left):
+            descend(optimizer, model(torch.randint(10, 50, mask.shape).masked_fill(mask == 0, 7)))
+            by_hand += sum(attention_flops(n, is_causal) for n in lengths)
+            tokens += sum(lengths)
+    assert job.totals == (STEPS, tokens, approx(by_hand, rel=1e-6))
+
+
+def test_an_id_that_ends_the_rows_and_is_not_masked_is_no_padding():
+    by_hand = 0
+    with metered() as job:
+        model = SelfMasking(True, True)
+        optimizer = sgd(model)
+        for _, mask in padded_batches(3, 40):
+            descend(optimizer, model(torch.randint(10, 50, mask.shape) * mask))
+            by_hand += len(mask) * attention_flops(mask.shape[1], True)
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+FFN = 40
+
+
+class Translator(nn.Module):
+    def __init__(self, batch_first=True):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, HEAD)
+        self.transformer = nn.Transformer(WIDTH, 2, 1, 1, FFN, 0, batch_first=batch_first)
+
+    def forward(self, src, tgt, **masks):
+        length = tgt.shape[1 if self.transformer.batch_first else 0]
+        future = torch.ones(length, length, dtype=torch.bool).triu(1)
+        hidden = self.transformer(
+            self.embedding(src), self.embedding(tgt), tgt_mask=future, **masks
+        )
+        return self.head(hidden)
+
+
+class SelfMaskingTranslator(Translator):
+    def forward(self, src, tgt):
+        padding = {"src_key_padding_mask": src == 0, "tgt_key_padding_mask": tgt == 0}
+        return super().forward(src, tgt, memory_key_padding_mask=src == 0, **padding)
+
+
+def translation_flops(source, target):
+    square, mlp = WIDTH * WIDTH, 2 * WIDTH * FFN
+    weights = source * (4 * square + mlp + 2 * square) + target * (6 * square + mlp + WIDTH * HEAD)
+    pairs = source**2 + target * (target + 1) // 2 + source * target
+    return 3 * (2 * weights + 4 * pairs * WIDTH)
+
+
+@pytest.mark.parametrize("is_given_masks", [False, True])
+def test_torchs_transformer_on_a_padded_source_and_target(is_given_masks):
+    rng, by_hand = random.Random(1), 0
+    with metered() as job:
+        model = Translator() if is_given_masks else SelfMaskingTranslator()
+        optimizer = sgd(model)
+        for sources, source in padded_batches(3, 20):
+            targets = [rng.randint(3, 20) for _ in sources]
+            target = (torch.arange(max(targets)) < torch.tensor(targets)[:, None]).long()
+            masks = {
+                "src_key_padding_mask": source == 0,
+                "memory_key_padding_mask": source == 0,
+                "tgt_key_padding_mask": target == 0,
+            }
+            descend(optimizer, model(source, target, **(masks if is_given_masks else {})))
+            if not (is_given_masks or by_hand):
+                # The first call shows the padding id, when its target is no longer at hand.
+                targets = [max(targets)] * len(targets)
+            by_hand += sum(map(translation_flops, sources, targets))
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+class UnnamedTranslator(Translator):
+    def forward(self, first, second, unused):
+        return super().forward(first, second)
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_two_texts_whose_lengths_meet_by_chance(batch_first):
+    rng, by_hand = random.Random(0), 0
+    with metered() as job:
+        model = UnnamedTranslator(batch_first)
+        optimizer = sgd(model)
+        for step in range(150):
+            target = rng.randint(9, 30)
+            source = (
+                [target, 2 * target, 2 * target + 1][step % 3] if step % 2 else rng.randint(9, 60)
+            )
+            texts = [torch.ones(3, length, dtype=torch.long) for length in (source, target)]
+            texts = texts if batch_first else [text.T for text in texts]
+            descend(optimizer, model(*texts, torch.ones(target, target)))
+            by_hand += 3 * translation_flops(source, target)
+    assert job.report.total_model_flops == approx(by_hand, rel=0.002)
+    assert job.report.count_check.steps < 100
+
+
+class Matcher(nn.Module):
+    """The right operand of its last matmul has a new shape in nearly every call."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.project = nn.Embedding(50, WIDTH), nn.Linear(5, WIDTH)
+
+    def forward(self, input_ids, candidates):
+        return self.embedding(input_ids).mean(1) @ self.project(candidates).T
+
+
+def test_a_matmul_between_two_inputs_gets_a_formula():
+    rng, by_hand = random.Random(0), 0
+    with metered() as job:
+        model = Matcher()
+        optimizer = sgd(model)
+        for _ in range(300):
+            count = rng.randint(50, 5000)
+            descend(optimizer, model(torch.ones(3, 9, dtype=torch.long), torch.ones(count, 5)))
+            by_hand += 2 * count * WIDTH * (2 * 5 + 3 * 3)
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+    assert job.report.count_check.steps < 100

@@ -311,8 +311,8 @@ def test_observing_ends_in_a_call_with_too_many_matmuls(monkeypatch):
 
     entered = []
     monkeypatch.setattr(observer, "_MOST_MATMULS_IN_A_CALL", 20)
-    monkeypatch.setattr(observer.OperatorObserver, "enter_module", lambda *_: entered.append(None))
     with metered() as job:
+        monkeypatch.setattr(job._tracker.observer, "enter_module", lambda _: entered.append(None))
         model = Looped(nn.Linear(WIDTH, WIDTH))
         descend(sgd(model), model(features()))
     assert len(entered) == 21

@@ -24,6 +24,7 @@ MODEL_NAMES = {
     "window": "MistralForCausalLM",
     "layerdrop": "OPTForCausalLM",
     "lora": "LlamaForCausalLM",
+    "prompted_t5": "T5ForConditionalGeneration",
     "prompt_tuning": "LlamaForCausalLM",
     "one_full_batch": "LlamaForCausalLM",
 }
@@ -104,12 +105,17 @@ def prompt_tuning_flops(batch):
     return 2 * LLAMA.forward_flops(lengths) + attention
 
 
+def prompted_t5_flops(batch):
+    return t5_flops(batch | {"lengths": [length + 10 for length in batch["lengths"]]})
+
+
 HAND_COUNTS = {
     "window": window_flops,
     "experts": experts_flops,
     "layerdrop": layerdrop_flops,
     "t5": t5_flops,
     "lora": lora_flops,
+    "prompted_t5": prompted_t5_flops,
     "prompt_tuning": prompt_tuning_flops,
     "one_full_batch": llama_flops,
 }

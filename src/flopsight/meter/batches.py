@@ -68,7 +68,7 @@ def _padded_on_host(parts: BatchParts) -> Batch | None:
 
 def may_show_lengths(name: str) -> bool:
     """Whether `read` may take the sequences' lengths from a part of this name."""
-    is_named = name in (*PACKING_KEYS, *batch_inputs.MASKS, "is_padding")
+    is_named = name in (*PACKING_KEYS, *batch_inputs.MASKS, "is_padding", "padding_id")
     return is_named or "mask" in name or name.startswith(batch_inputs.POSITIONAL)
 
 
@@ -132,6 +132,8 @@ def token_mask(parts: BatchParts, ids: Any, positions: int) -> Any:
     if (is_padding := parts.get("is_padding")) is not None:
         return is_padding == 0
     mask = batch_inputs.mask(parts)
+    if mask is None and "padding_id" in parts and is_tensor(ids) and _holds_ids(ids):
+        return ids != parts["padding_id"]
     if mask is None or math.prod(shape_of(mask) or ()) != positions:
         return _proven_mask(ids, batch_inputs.possible_masks(parts, ids))
     if "float" in str(getattr(mask, "dtype", "")):
@@ -214,6 +216,10 @@ def _with_targets(batch: Batch, parts: BatchParts) -> Batch:
     target = shape_of(first_present(parts, ("decoder_input_ids", "labels")))
     width = target[-1] if target else batch.width or 0
     mask, labels = parts.get("decoder_attention_mask"), parts.get("labels")
+    if (is_padding := parts.get("decoder_is_padding")) is not None:
+        mask = is_padding == 0
+    elif mask is None and "padding_id" in parts and "decoder_input_ids" in parts:
+        mask = parts["decoder_input_ids"] != parts["padding_id"]
     if mask is None and shape_of(labels) == (batch.rows, width):
         if hasattr(labels, "shape"):
             mask = labels != IGNORED_LABEL

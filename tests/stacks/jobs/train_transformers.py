@@ -227,6 +227,15 @@ def prompt_tuning():
     return peft.get_peft_model(base, prompt), padded_text
 
 
+def prompted_t5():
+    model, batch = t5()
+    prompt = peft.PromptTuningConfig(
+        num_virtual_tokens=10, task_type="SEQ_2_SEQ_LM", num_transformer_submodules=1
+    )
+    # Every weight trains, so that the count is plain T5's on longer sources.
+    return peft.get_peft_model(model, prompt).requires_grad_(), batch
+
+
 def one_full_batch():
     """Batches of one shape. Only one has no padding, so its attention runs with no mask."""
     steps = count()
@@ -276,7 +285,7 @@ def train(build, steps, backend):
 
 if __name__ == "__main__":
     builders = [vision_language, late_images, whisper, wav2vec2, clip, video]
-    builders += [t5, experts, window, layerdrop, lora, prompt_tuning, one_full_batch]
+    builders += [t5, experts, window, layerdrop, lora, prompt_tuning, prompted_t5, one_full_batch]
     short = {build.__name__: partial(train, build, 8) for build in builders}
     long = {f"{build.__name__}_long": partial(train, build, 100) for build in builders}
     cases.main(short | long)

@@ -22,6 +22,7 @@ from flopsight.meter.device_lengths import Transfer, on_host
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.padding_id import find_padding_id
 from flopsight.meter.live.pricing import Price, Pricer
 from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
 from flopsight.meter.work_tally import WorkTally
@@ -151,6 +152,7 @@ class Accountant:
             step.tally.observed_steps += 1
         for call in step.calls:
             if call.observation is not None:
+                find_padding_id(call)
                 split = self.split_of(call.kind.model or step.main)
                 step.prices[call], check = self._pricer.learn(call, _tokens(call, step), split)
                 if check:

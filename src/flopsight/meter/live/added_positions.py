@@ -7,8 +7,9 @@ rows, and the rates are then restated on the batch's own measures, so that paddi
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from flopsight.core.measures import CAUSAL, FULL, TOKENS, Span
-from flopsight.meter.live import masks, towers
+from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
+from flopsight.meter.live import towers
+from flopsight.meter.live.attention import is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul, Observation
 from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.rates import Rates
@@ -21,7 +22,9 @@ class AddedPositions:
     def __init__(self, own_tokens: CallTokens, count: int) -> None:
         self.count = count
         self._own_tokens = own_tokens
-        spans = Counter({Span(span.new + count): n for span, n in own_tokens.spans.items()})
+        spans = Counter(
+            {span._replace(new=span.new + count): n for span, n in own_tokens.spans.items()}
+        )
         self.longer_tokens = replace(own_tokens, width=own_tokens.width + count, spans=spans)
 
     @classmethod
@@ -29,15 +32,18 @@ class AddedPositions:
         cls, observation: Observation, model: LiveModel, tokens: CallTokens, has_other_inputs: bool
     ) -> "AddedPositions | None":
         """None unless all self-attention over the tokens has one length, which exceeds theirs."""
-        is_special = tokens.cached or tokens.target_width or tokens.slices > 1
+        is_special = tokens.cached or tokens.slices > 1
         if is_special or not tokens.rows or tokens.spans.total() > tokens.rows:
             return None
         attention = [
             forward
             for forward in observation.forward
-            if forward.queries == forward.keys > 0
-            and (not has_other_inputs or _is_in_text_model(forward, model))
+            if forward.queries == forward.keys > 0 and not is_on_target_side(forward.path, tokens)
         ]
+        if tokens.target_width:
+            attention = [forward for forward in attention if "encoder" in forward.path.split(".")]
+        elif has_other_inputs:
+            attention = _of_text_model(attention, model)
         lengths = {forward.queries for forward in attention}
         if len(lengths) != 1 or min(lengths) <= tokens.width:
             return None
@@ -48,35 +54,6 @@ class AddedPositions:
         if all(each.batch * each.rows != added.longer_tokens.positions for each in matmuls):
             return None  # No layer runs on such rows. The ids may be laid out as [length, rows].
         return added
-
-    def leave_out_padded_queries(self, observation: Observation) -> None:
-        for forward in observation.forward:
-            if forward.queries == forward.keys == self.longer_tokens.width:
-                self._leave_out_padded_queries(forward)
-
-    def _leave_out_padded_queries(self, forward: ForwardMatmul) -> None:
-        """Take their pairs out of those that the attention's mask was seen to allow.
-
-        They were counted, since the batch's own mask did not fit the longer rows. A padded query
-        sees all the real keys of its row. If it comes before the tokens, and the mask is causal, it
-        sees only the added ones.
-        """
-        allowed, tokens = forward.allowed, self.longer_tokens
-        if allowed is None or allowed.skips_padding or allowed.matrices != tokens.rows:
-            return
-        total, widest = allowed.values
-        with_all_keys = sum((tokens.width - s.new) * s.new * n for s, n in tokens.spans.items())
-        with_added_keys = sum(
-            (tokens.width - s.new) * self.count * n for s, n in tokens.spans.items()
-        )
-        for padded_pairs in (0, with_all_keys, with_added_keys):
-            real = replace(allowed, values=[total - padded_pairs, widest], after_dropout=False)
-            if masks.measure_by_values(real, tokens, None):
-                allowed.values, allowed.skips_padding = real.values, True
-                return
-        # A mask of no known form. No real query is taken to be masked more than a padded one.
-        allowed.values = [total * tokens.count(TOKENS) / tokens.positions, widest]
-        allowed.skips_padding = True
 
     def on_batch_tokens(self, rates: Rates) -> Rates:
         """Rates on the longer rows, as rates on the batch's own measures."""
@@ -101,6 +78,8 @@ class AddedPositions:
             return {measure: 1, ROWS: k}
         if measure == FULL:
             return {FULL: 1, TOKENS: 2 * k, ROWS: k * k}
+        if measure == CROSS:
+            return {CROSS: 1, TARGET + TOKENS: k}
         if measure == CAUSAL:
             return {CAUSAL: 1, TOKENS: k, ROWS: k * (k + 1) / 2}
         # A window has no such sum, so the cost formula fits this ratio.
@@ -108,9 +87,20 @@ class AddedPositions:
         return {measure: self.longer_tokens.count(measure) / (own_count or 1)}
 
 
-def _is_in_text_model(forward: ForwardMatmul, model: LiveModel) -> bool:
-    """Whether it is in the submodule that holds the tokens' embedding, and in no tower there."""
+def _of_text_model(attention: list[ForwardMatmul], model: LiveModel) -> list[ForwardMatmul]:
+    """That of the smallest submodule around the tokens' embedding that has any, towers aside.
+
+    If that is the whole model, it may be an image's. Only a mask then shows that text is in it.
+    """
     embedding = model.token_embedding_path
-    holder = (embedding or "").rpartition(".")[0]
-    is_tower = forward.inside_tower or towers.is_named_as_tower(forward.path, embedding)
-    return bool(holder) and is_within(forward.path, holder) and not is_tower
+    candidates = [
+        forward
+        for forward in attention
+        if not (forward.inside_tower or towers.is_named_as_tower(forward.path, embedding))
+    ]
+    holder = embedding or ""
+    while holder := holder.rpartition(".")[0]:
+        if inside := [forward for forward in candidates if is_within(forward.path, holder)]:
+            return inside
+    has_masks = embedding and all(forward.allowed for forward in candidates)
+    return candidates if has_masks else []

@@ -22,7 +22,13 @@ from flopsight.meter.live.tokens import (
 )
 
 _GROUP = "attention_core"
-_CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
+_CROSS_ATTENTION = {
+    "EncDecAttention",
+    "encoder_attn",
+    "cross_attn",
+    "crossattention",
+    "multihead_attn",
+}
 _KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
 # A clip's share of the frames differs a little from its share of the samples.
 _NEARLY_ALL = 0.9
@@ -62,6 +68,12 @@ def is_on_target_side(path: str, tokens: CallTokens) -> bool:
     return not (_CROSS_ATTENTION.intersection(names) and _KEYS_AND_VALUES.intersection(names))
 
 
+def makes_keys_of_source(forward: ForwardMatmul) -> bool:
+    """torch's cross-attention has no submodule for its keys and values. One matmul makes both."""
+    matmul = forward.matmul
+    return forward.path.endswith(".multihead_attn") and matmul.columns == 2 * matmul.inner
+
+
 class AttentionRates:
     """Finds the measure that each attention matmul of one call grows with.
 
@@ -98,7 +110,7 @@ class AttentionRates:
         has_all_keys = tokens.slices > 1 and forward.keys == tokens.slices * width
         if has_all_keys and forward.allowed and (of_slice := self._mask_measure(forward, SLICE)):
             return {RateKey(_GROUP, SLICE + of_slice): 1 / pairs}
-        if forward.keys != width:
+        if forward.keys != width or forward.has_other_keys:
             # Cross-attention to another input, or attention over a cache of unknown lengths.
             return _needed_and_masked(TOKENS, self._allowed_share(forward), tokens.positions)
         if mask_measure := self._mask_measure(forward):

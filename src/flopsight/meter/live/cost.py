@@ -14,14 +14,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopsight.core.measures import TARGET, TOKENS
-from flopsight.meter.live import towers
+from flopsight.meter.live import masks
 from flopsight.meter.live.added_positions import AddedPositions
-from flopsight.meter.live.attention import AttentionRates, is_on_target_side
+from flopsight.meter.live.attention import AttentionRates, is_on_target_side, makes_keys_of_source
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel, is_within, without_layer_numbers
+from flopsight.meter.live.other_inputs import OtherInputs
 from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.tokens import (
     CALLS,
@@ -77,8 +78,14 @@ class CallCost:
 
 
 def observed_cost(call: ModelCall, tokens: CallTokens, split: TensorSplit) -> CallCost:
+    """A call may show that a layer works on another input. It is then priced again, knowing so."""
     assert call.observation is not None
-    return _ObservedCall(call, call.observation, tokens, split).cost()
+    model, names = call.kind.model or LiveModel(None), call.kind.argument_names
+    while True:
+        known_places = model.places_without_tokens(names)
+        observed = _ObservedCall(call, call.observation, tokens, split)
+        if model.places_without_tokens(names) == known_places:
+            return observed.cost()
 
 
 class _ObservedCall:
@@ -98,16 +105,17 @@ class _ObservedCall:
             self._places,
             split.experts_are_split,
         )
-        self._has_other_inputs = bool(tokens.rows) and self._finds_other_inputs()
-        self._added = AddedPositions.find(observation, self._model, tokens, self._has_other_inputs)
+        self._other_inputs = other_inputs = OtherInputs.of(self._model, call, tokens)
+        self._added = AddedPositions.find(observation, self._model, tokens, bool(other_inputs))
         if self._added:
-            self._added.leave_out_padded_queries(observation)
             self._tokens = self._added.longer_tokens
+            masks.leave_out_padded_queries(observation, self._tokens, self._added.count)
         self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
         self._padded_counts[OWN_TOKENS] = tokens.positions
         self._attention = AttentionRates(self._model, self._tokens)
-        if self._has_other_inputs:
-            self._mark_towers()
+        if other_inputs:
+            other_inputs.mark_towers(self._places, self._tokens)
+            other_inputs.mark_cross_attention(observation.forward, self._tokens)
         self._row_measures = self._measures_of_rows()
 
     def cost(self) -> CallCost:
@@ -206,7 +214,9 @@ class _ObservedCall:
         measures = {}
         positions = self._tokens.positions
         for members in sites.values():
-            on_tokens = [(forward, rows) for forward, rows in members if rows == positions]
+            on_tokens = [
+                (forward, rows) for forward, rows in members if _is_multiple([rows], positions)
+            ]
             if on_tokens and not _is_multiple([rows for _, rows in members], positions):
                 # DoRA also runs its adapters on an identity matrix, to get their product.
                 measures.update({forward: CALLS for forward, _ in members})
@@ -222,60 +232,35 @@ class _ObservedCall:
             return REAL_FRAMES if max(rows) > len(tokens.clip_shares) else CALLS
         if forward.inside_tower or not tokens.rows:
             return CALLS
-        side = TARGET if is_on_target_side(path, tokens) else ""
+        is_target = is_on_target_side(path, tokens) and not makes_keys_of_source(forward)
+        side = TARGET if is_target else ""
         units = {side + TOKENS: self._positions(side)}
         if not side:
             units[SHIFTED_TOKENS] = tokens.positions - tokens.rows
         if self._added:
             units[OWN_TOKENS] = tokens.positions - tokens.rows * self._added.count
         units |= {LABELS: tokens.labels[0], SHIFTED_LABELS: tokens.labels[1]}
+        fitting = [measure for measure, n in units.items() if _is_multiple(rows, n)]
+        is_one_for_each_row = max(rows) == min(rows) == tokens.rows
         # With other inputs, such as images, a matmul may have the tokens' rows by chance.
-        if self._has_other_inputs and forward not in self._experts:
-            fitting = [m for m, n in units.items() if max(rows) <= n and _is_multiple(rows, n)]
+        if self._other_inputs and forward not in self._experts and any(rows):
+            fitting = [measure for measure in fitting if max(rows) <= units[measure]]
             if not fitting and path == forward.path:
                 self._model.paths_without_tokens.add(path)
-        else:
-            fitting = [measure for measure, n in units.items() if _is_multiple(rows, n)]
-        whole = [measure for measure in fitting if units[measure] == max(rows)]
-        if not fitting and max(rows) == min(rows) == tokens.rows:
-            return ROWS
-        return next(iter(whole or fitting), CALLS)
+            # Any other operand may have a new shape in each call, and would be a new site.
+            if forward.matmul.weight_shape in self._model.weight_paths:
+                site = path, forward.matmul.weight_shape
+                if not self._other_inputs.has_always_fitted((*site, TOKENS), bool(fitting)):
+                    is_on_rows = self._other_inputs.has_always_fitted(
+                        (*site, ROWS), is_one_for_each_row
+                    )
+                    return ROWS if is_on_rows else CALLS
+        if not fitting:
+            return ROWS if is_one_for_each_row else CALLS
+        return next((measure for measure in fitting if units[measure] == max(rows)), fitting[0])
 
     def _positions(self, side: str) -> int:
         return self._tokens.rows * (self._tokens.target_width if side else self._tokens.width)
-
-    def _mark_towers(self) -> None:
-        """Have the model remember this call's towers, and mark the matmuls of all that it knows."""
-        without_tokens = self._model.paths_without_tokens
-        embedding = self._model.token_embedding_path
-        for forward, paths in self._places.items():
-            if forward.path and (forward.inside_tower or self._attends_to_something_else(forward)):
-                without_tokens.add(forward.path)
-            is_named = all(towers.is_named_as_tower(path, embedding) for path in paths)
-            if is_named or paths[-1] in without_tokens:
-                forward.inside_tower = True
-
-    def _attends_to_something_else(self, forward: ForwardMatmul) -> bool:
-        """Whether it is self-attention over a sequence that is not as long as the tokens'."""
-        tokens = self._tokens
-        if forward.matmul.is_packed or tokens.cached or tokens.slices > 1:
-            return False
-        is_self_attention = forward.queries == forward.keys > 0
-        return is_self_attention and forward.queries not in (tokens.width, tokens.target_width)
-
-    def _finds_other_inputs(self) -> bool:
-        """Whether this call, or an earlier one like it, had an input that is not along the tokens.
-
-        One batch's length may equal a size of that input by chance, such as its mel bins. Only the
-        submodules that were given such an input show it then.
-        """
-        tokens = self._tokens
-        widths = (tokens.width, tokens.target_width, tokens.width + tokens.cached)
-        shapes = [size for size in self._call.sizes if isinstance(size, tuple) and len(size) > 1]
-        inputs = self._call.kind.argument_names, tuple(map(len, shapes))
-        if any(not set(widths).intersection(shape) or len(shape) > 3 for shape in shapes):
-            self._model.inputs_beyond_tokens.add(inputs)
-        return inputs in self._model.inputs_beyond_tokens
 
     def _factors(self, forward: ForwardMatmul) -> Factors:
         if forward.inside_scan:

@@ -337,7 +337,9 @@ def _main_model(calls: Sequence[ModelCall]) -> LiveModel | None:
     if len(trained) <= 1:
         return trained[0].kind.model if trained else None
     with_tokens = [call for call in trained if call.batch and call.batch.width]
-    times_called = Counter(call.kind.model for call in with_tokens or trained)
+    # An embedding that is called apart sees the ids, and not their mask.
+    with_lengths = [call for call in with_tokens if call.batch and call.batch.lengths is not None]
+    times_called = Counter(call.kind.model for call in with_lengths or with_tokens or trained)
     return min(times_called, key=times_called.__getitem__)
 
 

@@ -1,6 +1,7 @@
 """What the meter knows of each model that a job calls. None of it keeps the model alive."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from flopsight.core.model import Model
 from flopsight.counting.megatron import is_causal_model
 from flopsight.counting.source import CountableModel
 from flopsight.meter import batch_inputs
-from flopsight.meter.frameworks import megatron, torchtitan
+from flopsight.meter.frameworks import megatron, torch_transformer, torchtitan
 from flopsight.meter.live.conditional_weights import ConditionalWeights
 from flopsight.meter.live.known_routes import KnownRoutes
 from flopsight.meter.live.weight_slots import WeightSlot, trainable_flags, weight_slots
@@ -90,8 +91,11 @@ class LiveModel:
             self._framework_arguments = megatron.batch_arguments
         elif torchtitan.is_decoder(module):
             self._framework_arguments = torchtitan.batch_arguments
+        translates = torch_transformer.is_translation_model(module, self.argument_names)
+        if translates:
+            self._framework_arguments = torch_transformer.batch_arguments
         config = getattr(module is not None and find_transformers_model(module), "config", None)
-        self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
+        self.has_decoder = translates or bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0
         self.routes = KnownRoutes()
@@ -99,8 +103,14 @@ class LiveModel:
         # Stands for the module, and changes when a copy takes its place.
         self.copy = object()
         self.head_skips_unlabelled = False
+        # The id that the model itself masks as padding, once its attention has shown one.
+        self.padding_id: int | None = None
+        self.tries_for_padding_id = 0
         # Submodules whose matmuls have been seen to run on something other than the tokens.
         self.paths_without_tokens: set[str] = set()
+        # The same for single matmuls, by the names of the call's arguments. A site is a submodule's
+        # path, and a weight's shape or a side of its attention.
+        self.sites_without_tokens: dict[tuple[str, ...], set[object]] = defaultdict(set)
         # The names and numbers of axes of a call's inputs, if one was seen not to be of tokens.
         self.inputs_beyond_tokens: set[tuple[tuple[str, ...], tuple[int, ...]]] = set()
         # The sliding window or the chunk that a submodule's attention has been seen to have.
@@ -116,7 +126,9 @@ class LiveModel:
         """Those of a call of the module."""
         arguments = batch_inputs.arguments_by_name(self.argument_names, args, kwargs)
         if self._framework_arguments:
-            return self._framework_arguments(self.module(), arguments)
+            arguments = self._framework_arguments(self.module(), arguments)
+        if self.padding_id is not None:
+            return {**arguments, "padding_id": self.padding_id}
         return arguments
 
     def trainable_flags(self) -> bytes:
@@ -140,6 +152,10 @@ class LiveModel:
         self.module = self.wrapped = ref(module)
         self.copy = object()
         self.forget_structure()
+
+    def places_without_tokens(self, argument_names: tuple[str, ...]) -> int:
+        """How many submodules and sites are known to work on another input than the tokens."""
+        return len(self.paths_without_tokens) + len(self.sites_without_tokens[argument_names])
 
     def holds(self, other: "LiveModel") -> bool:
         return id(other.module()) in self.paths

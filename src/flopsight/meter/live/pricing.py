@@ -94,7 +94,7 @@ class _Prices:
     latest_rates: Rates = field(default_factory=dict)
     dtypes: DtypeMix = field(default_factory=DtypeMix)
     unchecked: _UncheckedCalls = field(default_factory=_UncheckedCalls)
-    known_tower_paths: int = 0
+    places_without_tokens: int = 0
 
     def is_sure_of(self, sizes: Sizes, route: Route, route_is_known: bool = True) -> bool:
         if self.config_rates is not None and route in self.routes:
@@ -197,13 +197,13 @@ class Pricer:
         prices = history.prices[call.backward_passes]
 
         cost = observed_cost(call, tokens, split)
-        tower_paths = len(call.kind.model.paths_without_tokens) if call.kind.model else 0
-        if tower_paths != prices.known_tower_paths:
-            # Earlier calls may have had the tower's work on their tokens, if sizes met by chance.
-            prices.formulas, prices.known_tower_paths = BranchFormulas(), tower_paths
+        model = call.kind.model
+        places = model.places_without_tokens(call.kind.argument_names) if model else 0
+        if places != prices.places_without_tokens:
+            # Earlier calls may have had that work on their tokens, if sizes met by chance.
+            prices.formulas, prices.places_without_tokens = BranchFormulas(), places
         rates = with_known_local_masks(cost.rates, prices.latest_rates, counts)
         rates, gaps = self._with_unseen_work(call, tokens, rates)
-        model = call.kind.model
         is_comparable = tokens.rows and self.models_are_whole and call.backward_passes == 1
         if model and is_comparable and not prices.config_is_refuted:
             config = self._config_rates_if_right(call, model, tokens, rates, bool(gaps))

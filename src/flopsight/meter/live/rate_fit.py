@@ -54,7 +54,9 @@ def _monomials(sizes: Sizes) -> Iterator[Monomial]:
         yield (*tensor, *tensor)
         yield from ((*tensor, *number) for number in numbers)
     for first, second in combinations(tensors, 2):
+        # Cross-attention, with the batch first or the length first.
         yield (*first, *second[1:])
+        yield (*first, second[0])
     # A convolution with no padding has (height - 2) * (width - 2) outputs, which multiplies out.
     for batch_axis, *axes in (tensor for tensor in tensors if len(tensor) <= _MOST_AXES):
         for count in range(1, len(axes)):
