@@ -1,14 +1,15 @@
 """Training scripts that know of no meter.
 
-job.py count dense|padded|moe STEPS    trains a small language model
-job.py brief text|towers               trains five steps, and prints its peak memory
-job.py paced text|deep|towers same|new takes a step for each line of its input, and prints its time
+job.py count dense|padded|moe STEPS           trains a small language model
+job.py brief text|towers                      trains five steps, and prints its peak memory
+job.py paced text|deep|towers same|new STEPS  steps for each line of its input, and prints the time
 
 A paced step's time includes the CPU time that the process's other threads have taken since the last
 one, so a meter hides nothing in them.
 """
 
 import itertools
+import math
 import random
 import resource
 import sys
@@ -30,7 +31,8 @@ EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 # The time of real work varies between processes by more than a meter adds, so there is little.
 PACED_SIZES = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 50}
 DEEP_LAYERS = 12
-MOST_STEPS = 4000
+# The batches then repeat, after more shapes than either meter remembers.
+DISTINCT_BATCHES = 4000
 
 
 def lengths(kind):
@@ -105,8 +107,9 @@ def brief(kind):
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 
-def paced(kind, shapes):
-    steps = training_steps(*small_job(kind, shapes, MOST_STEPS))
+def paced(kind, shapes, count):
+    model, batches = small_job(kind, shapes, DISTINCT_BATCHES)
+    steps = training_steps(model, batches * math.ceil(int(count) / DISTINCT_BATCHES))
     other_threads_s = 0.0
     for _ in sys.stdin:
         started = time.perf_counter()

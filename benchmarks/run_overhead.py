@@ -1,6 +1,7 @@
 """`flopsight run` beside trainmeter on one script: the error in FLOPs, and the time and memory."""
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -84,37 +85,41 @@ def take_step(process):
     return float(process.stdout.readline())
 
 
-def overhead(kind, shapes, steps, copies):
-    """In each round, every job takes one step, so that a slow minute slows them all.
+def overhead(long_jobs, steps, copies):
+    """In each round, every process takes one step, so that a slow minute slows them all.
 
     A round lasts 50 ms or more, and a constant stands for the rest of each job's 50 ms step. Every
     step but the first, which is start-up, is in the totals, the observed ones included. Processes
-    differ by chance, so each tool runs several `copies` of the job.
+    differ by chance, so each tool runs several `copies` of each job.
     """
-    names = [(tool, copy) for tool in TOOLS for copy in range(copies)]
+    names = list(itertools.product(long_jobs, TOOLS, range(copies)))
     own_s, draw = {name: [] for name in names}, random.Random(0)
     with ExitStack() as stack:
         folders = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in names}
-        jobs = {
-            name: stack.enter_context(start(name[0], folders[name], "paced", kind, shapes))
-            for name in names
-        }
-        for process in jobs.values():
+        processes = {}
+        for name in names:
+            long_job, tool, _ = name
+            process = start(tool, folders[name], "paced", *long_job.split("-"), steps + 1)
+            processes[name] = stack.enter_context(process)
+        for process in processes.values():
             take_step(process)
+        began = time.perf_counter()
         for _ in range(steps):
             until = time.perf_counter() + STEP_S
             for name in draw.sample(names, len(names)):
-                own_s[name].append(take_step(jobs[name]))
+                own_s[name].append(take_step(processes[name]))
             while time.perf_counter() < until:
                 pass
-        for process in jobs.values():
+        print(f"A round took {(time.perf_counter() - began) / steps * 1e3:.0f} ms")
+        for process in processes.values():
             finish(process)
-        if not trainmeter_summary(folders["trainmeter", 0])["tokens_seen"]:
-            sys.exit("trainmeter measured nothing")
-        report = flopsight.report(Path(folders["flopsight", 0], "flopsight-runs"))
-    print(f"{kind}, {shapes} shapes, {steps:,} steps of 50 ms (target: 1.005x, and the peer's)")
-    print_ratios({tool: [own_s[tool, copy] for copy in range(copies)] for tool in TOOLS})
-    print(f"  flopsight observed {report.count_check.steps} steps", flush=True)
+        for long_job in long_jobs:
+            if not trainmeter_summary(folders[long_job, "trainmeter", 0])["tokens_seen"]:
+                sys.exit("trainmeter measured nothing")
+            report = flopsight.report(Path(folders[long_job, "flopsight", 0], "flopsight-runs"))
+            print(f"{long_job}, {steps:,} steps of 50 ms (target: 1.005x, and the peer's)")
+            print_ratios({t: [own_s[long_job, t, copy] for copy in range(copies)] for t in TOOLS})
+            print(f"  flopsight observed {report.count_check.steps} steps", flush=True)
 
 
 def print_ratios(own_s):
@@ -152,12 +157,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("errors", "start-up", "overhead"))
     parser.add_argument("--repeats", type=int, default=7, help="of the start-up")
-    parser.add_argument("--steps", type=int, default=3999, help="of each long run, up to 3,999")
+    parser.add_argument("--steps", type=int, default=12000, help="of each long run")
     parser.add_argument("--copies", type=int, default=3, help="of each long run, for each tool")
-    parser.add_argument("--job", choices=LONG_JOBS, help="the only long run to time")
+    parser.add_argument(
+        "--job", choices=LONG_JOBS, nargs="+", help="the only long runs to time, in the same rounds"
+    )
     args = parser.parse_args()
-    if not 0 < args.steps < job.MOST_STEPS:
-        parser.error(f"--steps must be from 1 to {job.MOST_STEPS - 1:,}")
+    if args.steps < 1:
+        parser.error("--steps must be 1 or more")
     timing.machine()
     if args.only in (None, "errors"):
         errors()
@@ -165,9 +172,8 @@ def main():
         for kind in ("text", "towers"):
             start_up(kind, args.repeats)
     if args.only in (None, "overhead"):
-        for name in [args.job] if args.job else LONG_JOBS:
-            kind, shapes = name.split("-")
-            overhead(kind, shapes, args.steps, args.copies)
+        for long_jobs in [args.job] if args.job else [[name] for name in LONG_JOBS]:
+            overhead(long_jobs, args.steps, args.copies)
 
 
 if __name__ == "__main__":

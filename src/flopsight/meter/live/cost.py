@@ -212,18 +212,21 @@ class _ObservedCall:
             rows = matmul.batch * matmul.rows - matmul.extra_rows
             sites[path, matmul.weight_shape].append((forward, rows))
         measures = {}
-        positions = self._tokens.positions
         for members in sites.values():
-            on_tokens = [
-                (forward, rows) for forward, rows in members if _is_multiple([rows], positions)
-            ]
-            if on_tokens and not _is_multiple([rows for _, rows in members], positions):
-                # DoRA also runs its adapters on an identity matrix, to get their product.
-                measures.update({forward: CALLS for forward, _ in members})
-                members = on_tokens
+            measures.update({forward: CALLS for forward, _ in members})
+            members = self._part_on_tokens(members) or members
             measure = self._measure_of_site(members[0][0], [rows for _, rows in members])
             measures.update({forward: measure for forward, _ in members})
         return measures
+
+    def _part_on_tokens(
+        self, members: list[tuple[ForwardMatmul, int]]
+    ) -> list[tuple[ForwardMatmul, int]]:
+        """Of a weight that also runs on something else, as DoRA's do on an identity matrix."""
+        positions = self._tokens.positions
+        if members[0][0] in self._experts or _is_multiple([rows for _, rows in members], positions):
+            return []
+        return [(forward, rows) for forward, rows in members if _is_multiple([rows], positions)]
 
     def _measure_of_site(self, forward: ForwardMatmul, rows: list[int]) -> str:
         tokens, path = self._tokens, self._places[forward][-1]
