@@ -10,7 +10,7 @@ from support.metering import ROWS, components, descend, linear, metered, mlp, sg
 from torch import nn
 from torch.utils.data import DataLoader
 
-from flopsight.meter.live import work_rules
+from flopsight.meter.live import row_matching, work_rules
 from flopsight.meter.live.observer import OperatorObserver
 
 TRAINED_CALL = linear(8, 16, passes=2)
@@ -290,6 +290,24 @@ def test_an_agent_that_acts_in_eval_mode_between_its_steps():
         ("Sequential", "trained"): 60 * linear(8, 16, passes=2, rows=32),
         ("Sequential", "frozen"): 59 * linear(8, 16, passes=1, rows=4),
     }
+
+
+@pytest.mark.parametrize("labels_its_batch", [False, True])
+def test_a_validation_in_every_step_seldom_waits_for_the_device(labels_its_batch, monkeypatch):
+    on_host, steps_that_wait = row_matching._on_host, set()
+    monkeypatch.setattr(
+        row_matching, "_on_host", lambda sample: steps_that_wait.add(step) or on_host(sample)
+    )
+    held_out = torch.randn(2, ROWS, 8)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for step, batch in enumerate(DataLoader(torch.randn(100 * ROWS, 8), ROWS)):
+            infer(model, [batch] if labels_its_batch else [])
+            descend(optimizer, model(batch))
+            infer(model, held_out[: 1 if labels_its_batch else 1 + step % 2])
+    assert job.report.total_model_flops == 100 * (TRAINED_CALL + labels_its_batch * FORWARD)
+    assert len(steps_that_wait) < 20
 
 
 def test_the_accuracy_of_a_teacher_before_training():

@@ -9,6 +9,8 @@ from pytest import approx
 from support.metering import descend, metered, sgd
 from torch import nn
 
+from flopsight.meter import batches
+
 WIDTH, HEAD = 16, 24
 STEPS = 120
 
@@ -301,3 +303,43 @@ def test_a_matmul_between_two_inputs_gets_a_formula():
             by_hand += 2 * count * WIDTH * (2 * 5 + 3 * 3)
     assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
     assert job.report.count_check.steps < 100
+
+
+class FlaggedTranslator(Translator):
+    def forward(self, src, tgt, src_pad_mask, tgt_pad_mask):
+        padding = {"src_key_padding_mask": ~src_pad_mask, "tgt_key_padding_mask": ~tgt_pad_mask}
+        return super().forward(src, tgt, memory_key_padding_mask=~src_pad_mask, **padding)
+
+
+def test_masks_of_other_names_may_be_true_for_real_tokens():
+    source = torch.tensor([[3, 4, 5, 6, 7], [3, 4, 0, 0, 0]])
+    target = torch.tensor([[3, 0, 0], [4, 5, 6]])
+    with metered() as job:
+        model = FlaggedTranslator()
+        descend(sgd(model), model(source, target, source != 0, target != 0))
+    assert job.report.total_model_flops == translation_flops(5, 1) + translation_flops(2, 3)
+
+
+class TransposingTranslator(Translator):
+    def forward(self, src, tgt, **masks):
+        return super().forward(src.T, tgt.T, **masks)
+
+
+def test_a_translator_that_is_given_its_lengths_first():
+    source, target = torch.ones(7, 2, dtype=torch.long), torch.ones(5, 2, dtype=torch.long)
+    with metered() as job:
+        model = TransposingTranslator()
+        descend(sgd(model), model(source, target, tgt_key_padding_mask=target.T == 0))
+    assert job.report.total_model_flops == 2 * translation_flops(7, 5)
+
+
+def test_the_padding_id_inside_a_row_is_a_real_token():
+    ids = torch.tensor([[0, 0, 4, 0, 5], [3, 0, 4, 0, 0], [0, 0, 0, 0, 0]])
+    assert batches.between_padding(ids, 0).sum(1).tolist() == [3, 3, 0]
+
+
+@pytest.mark.parametrize(("other", "lengths"), [("labels", [1, 2]), ("text_ids", None)])
+def test_a_sounds_padding_is_not_taken_out_of_a_text(other, lengths):
+    mask = torch.tensor([[1, 0], [1, 1]])
+    parts = {"input_values": torch.ones(2, 2), "attention_mask": mask, other: mask + 1}
+    assert batches.read(parts, has_decoder=False).lengths == lengths

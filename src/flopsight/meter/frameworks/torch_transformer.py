@@ -8,6 +8,7 @@ from torch import nn
 
 _SOURCE_WORDS = {"src", "source"}
 _TARGET_WORDS = {"tgt", "trg", "target"}
+_PADDING_WORDS = {"pad", "padding"}
 
 
 def is_translation_model(module: nn.Module | None, argument_names: Sequence[str]) -> bool:
@@ -21,23 +22,31 @@ def is_translation_model(module: nn.Module | None, argument_names: Sequence[str]
 
 
 def batch_arguments(module: Any, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """torch's padding masks are true, or minus infinity, for padding."""
-    renamed: dict[str, str] = {}
-    for name, value in arguments.items():
-        if not isinstance(value, torch.Tensor) or value.ndim != 2:
-            continue
-        words = _words(name)
-        is_mask = "mask" in words and not words.isdisjoint(("padding", "pad"))
-        if not (is_mask or ("mask" not in words and value.dtype in (torch.long, torch.int))):
-            continue
-        if words & _SOURCE_WORDS:
-            renamed.setdefault("is_padding" if is_mask else "input_ids", name)
-        elif words & _TARGET_WORDS:
-            renamed.setdefault("decoder_is_padding" if is_mask else "decoder_input_ids", name)
-    if not {"input_ids", "decoder_input_ids"} <= renamed.keys():
+    """Unchanged unless the source and the target are ids with as many rows."""
+    source, target = (_name_of_ids(arguments, words) for words in (_SOURCE_WORDS, _TARGET_WORDS))
+    if source is None or target is None or len(arguments[source]) != len(arguments[target]):
         return arguments
-    others = {name: value for name, value in arguments.items() if name not in renamed.values()}
-    return {usual: arguments[name] for usual, name in renamed.items()} | others
+    new_names = {source: "input_ids", target: "decoder_input_ids"}
+    for name, value in arguments.items():
+        shape, words = getattr(value, "shape", None), _words(name)
+        # torch's own masks are true for padding. One of another name may be the other way round.
+        if name == "src_key_padding_mask" and shape == arguments[source].shape:
+            new_names[name] = "is_padding"
+        elif "mask" in words and words & _TARGET_WORDS and shape == arguments[target].shape:
+            if name == "tgt_key_padding_mask":
+                new_names[name] = "decoder_is_padding"
+            elif words & _PADDING_WORDS:
+                new_names[name] = "decoder_flags"
+    return {new_names.get(name, name): value for name, value in arguments.items()}
+
+
+def _name_of_ids(arguments: Mapping[str, Any], side_words: set[str]) -> str | None:
+    for name, value in arguments.items():
+        words = _words(name)
+        is_ids = isinstance(value, torch.Tensor) and value.dtype in (torch.long, torch.int)
+        if is_ids and value.ndim == 2 and words & side_words and "mask" not in words:
+            return name
+    return None
 
 
 def _words(name: str) -> set[str]:

@@ -95,7 +95,8 @@ class AttentionRates:
         # In decode, the heads that share a key may be passed as further queries of one head.
         has_token_queries = forward.queries == width or (tokens.cached and width == 1)
         has_token_rows = tokens.rows and forward.matmul.batch % tokens.rows == 0
-        if forward.inside_tower or not (has_token_queries and has_token_rows):
+        is_of_other_input = forward.inside_tower or forward.has_other_queries
+        if is_of_other_input or not (has_token_queries and has_token_rows):
             return _needed_and_masked(CALLS, self._allowed_share(forward), 1)
 
         pairs = tokens.rows * width * forward.keys

@@ -13,6 +13,8 @@ _MOST_STEPS_ABSENT = 4
 _VERDICTS_ALWAYS_CHECKED = 4
 _VERDICTS_BETWEEN_CHECKS = 16
 _EVALUATIONS_THAT_ARE_OBSERVED = 2
+# The first step has no earlier data to compare with, so its verdict needs a second.
+_STEPS_THAT_SETTLE_A_VERDICT = 2
 
 
 class Purpose(NamedTuple):
@@ -51,17 +53,24 @@ class CallHistory:
         self.previous_sample: Any = None
         # Whether those that were work last time all came after a loader had given the step's batch.
         self.ran_after_batch_load = False
+        # For each call of the latest step that had any, whether it was work.
+        self.were_work: list[bool] = []
         self.consecutive_steps_as_work = 0
         # The most calls that one of those steps needed.
         self.most_calls_as_work = 0
         self._times_as_work = self._times_as_evaluation = 0
-        # The evaluations in a row that had as many calls, and came as many steps apart.
-        self._like_evaluations = 0
-        self._count_and_gap: tuple[int, int | None] = (0, None)
+        # Those in a row that came as many steps apart, each with no more calls than one before.
+        self._evaluations_in_a_row = 0
+        self._most_calls_as_evaluation = 0
+        self._gap_of_evaluations: int | None = None
 
     @property
     def came_in_last_step(self) -> bool:
         return self.rhythm.latest_gap == 1
+
+    @property
+    def is_settled_as_work(self) -> bool:
+        return self.consecutive_steps_as_work >= _STEPS_THAT_SETTLE_A_VERDICT
 
     @property
     def has_only_been_evaluation(self) -> bool:
@@ -69,12 +78,12 @@ class CallHistory:
         return is_known and not self._times_as_work
 
     @property
-    def should_check_evaluation(self) -> bool:
+    def should_compare_after_evaluations(self) -> bool:
         """False while the calls repeat an evaluation whose data need not be compared again."""
-        return _is_check_due(self._like_evaluations)
+        return _is_check_due(self._evaluations_in_a_row)
 
     @property
-    def should_check_work(self) -> bool:
+    def should_compare_after_work(self) -> bool:
         return _is_check_due(self.consecutive_steps_as_work)
 
     def is_regular_in(self, step: int) -> bool:
@@ -89,21 +98,25 @@ class CallHistory:
         self.is_regular = was_regular or self.came_in_last_step
         if not self.came_in_last_step:
             self.consecutive_steps_as_work = self.most_calls_as_work = 0
-        if (call_count, self.rhythm.latest_gap) != self._count_and_gap:
-            self._count_and_gap, self._like_evaluations = (call_count, self.rhythm.latest_gap), 0
+        gap = self.rhythm.latest_gap
+        if gap != self._gap_of_evaluations or call_count > self._most_calls_as_evaluation:
+            self._gap_of_evaluations, self._most_calls_as_evaluation = gap, call_count
+            self._evaluations_in_a_row = 0
 
-    def record_verdict(self, last_call: ModelCall, work: int, ran_after_batch_load: bool) -> None:
-        """`work` is the number of the step's calls that it needed."""
-        self.previous_sample = last_call.data_sample
+    def record_verdict(self, calls: list[ModelCall], ran_after_batch_load: bool) -> None:
+        """Those of the step's `calls` that were work have been given a role."""
+        self.were_work = [call.role is not None for call in calls]
+        work = sum(self.were_work)
+        self.previous_sample = calls[-1].data_sample
         self.ran_after_batch_load = ran_after_batch_load
         if work:
             self._times_as_work += 1
-            self._like_evaluations = 0
+            self._evaluations_in_a_row = 0
             self.consecutive_steps_as_work += 1
             self.most_calls_as_work = max(self.most_calls_as_work, work)
         else:
             self._times_as_evaluation += 1
-            self._like_evaluations += 1
+            self._evaluations_in_a_row += 1
             self.consecutive_steps_as_work = self.most_calls_as_work = 0
 
 

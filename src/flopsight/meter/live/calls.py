@@ -66,7 +66,8 @@ class ForwardMatmul:
     inside_scan: bool = False
     # It works on another input than the tokens, such as an image.
     inside_tower: bool = False
-    # It is attention whose keys come from such an input.
+    # It is attention whose queries, or whose keys, come from such an input.
+    has_other_queries: bool = False
     has_other_keys: bool = False
     under_no_grad: bool = False
     # A frozen model's head, in a loss that is fused with the heads of student and teacher.

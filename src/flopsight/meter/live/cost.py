@@ -13,25 +13,20 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flopsight.core.measures import TARGET, TOKENS
-from flopsight.meter.live import masks
 from flopsight.meter.live.added_positions import AddedPositions
-from flopsight.meter.live.attention import AttentionRates, is_on_target_side, makes_keys_of_source
+from flopsight.meter.live.attention import AttentionRates
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.matmuls import Matmul
-from flopsight.meter.live.models import LiveModel, is_within, without_layer_numbers
+from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.other_inputs import OtherInputs
+from flopsight.meter.live.padded_queries import leave_out_padded_queries
 from flopsight.meter.live.rates import RateKey, Rates
+from flopsight.meter.live.row_measures import RowMeasures
 from flopsight.meter.live.tokens import (
     CALLS,
-    LABELS,
     OWN_TOKENS,
-    REAL_FRAMES,
-    ROWS,
-    SHIFTED_LABELS,
-    SHIFTED_TOKENS,
     CallTokens,
     MeasureCounts,
 )
@@ -82,9 +77,9 @@ def observed_cost(call: ModelCall, tokens: CallTokens, split: TensorSplit) -> Ca
     assert call.observation is not None
     model, names = call.kind.model or LiveModel(None), call.kind.argument_names
     while True:
-        known_places = model.places_without_tokens(names)
+        known_sites = model.non_token_site_count(names)
         observed = _ObservedCall(call, call.observation, tokens, split)
-        if model.places_without_tokens(names) == known_places:
+        if model.non_token_site_count(names) == known_sites:
             return observed.cost()
 
 
@@ -98,25 +93,32 @@ class _ObservedCall:
         self._model = call.kind.model or LiveModel(None)
         self._rates: Rates = defaultdict(float)
         self._flops_by_dtype: dict[tuple[str, str], float] = defaultdict(float)
-        self._places = {each: self._possible_paths(each) for each in observation.forward}
+        self._candidate_paths = {each: self._possible_paths(each) for each in observation.forward}
         self._experts = RoutedExperts(
             self._model.expert_banks if observation.choices else (),
             observation.choices,
-            self._places,
+            self._candidate_paths,
             split.experts_are_split,
         )
-        self._other_inputs = other_inputs = OtherInputs.of(self._model, call, tokens)
+        other_inputs = OtherInputs.find(self._model, call, tokens)
         self._added = AddedPositions.find(observation, self._model, tokens, bool(other_inputs))
         if self._added:
             self._tokens = self._added.longer_tokens
-            masks.leave_out_padded_queries(observation, self._tokens, self._added.count)
+            leave_out_padded_queries(observation, self._tokens, self._added.count)
         self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
         self._padded_counts[OWN_TOKENS] = tokens.positions
         self._attention = AttentionRates(self._model, self._tokens)
         if other_inputs:
-            other_inputs.mark_towers(self._places, self._tokens)
+            other_inputs.mark_towers(self._candidate_paths, self._tokens)
             other_inputs.mark_cross_attention(observation.forward, self._tokens)
-        self._row_measures = self._measures_of_rows()
+        self._row_measures = RowMeasures(
+            model=self._model,
+            candidate_paths=self._candidate_paths,
+            tokens=self._tokens,
+            added_positions=self._added.count if self._added else 0,
+            experts=self._experts,
+            other_inputs=other_inputs,
+        ).by_matmul()
 
     def cost(self) -> CallCost:
         by_signature: dict[object, list[_RatedMatmul]] = defaultdict(list)
@@ -197,74 +199,6 @@ class _ObservedCall:
             return [forward.path]
         return [path for path in holders if is_within(path, forward.path)] or [forward.path]
 
-    def _measures_of_rows(self) -> dict[ForwardMatmul, str]:
-        """What each matmul's rows are. Chunks and experts take a part of them each."""
-        sites: dict[object, list[tuple[ForwardMatmul, int]]] = defaultdict(list)
-        # A fused loss makes its gradients in the forward pass, each with the same three sizes.
-        first_alike: dict[object, ForwardMatmul] = {}
-        for forward in self._places:
-            if forward.keys:
-                continue
-            first = first_alike.setdefault((forward.path, forward.matmul.signature), forward)
-            matmul, path = first.matmul, self._places[first][-1]
-            if forward in self._experts:
-                path = without_layer_numbers(path)
-            rows = matmul.batch * matmul.rows - matmul.extra_rows
-            sites[path, matmul.weight_shape].append((forward, rows))
-        measures = {}
-        for members in sites.values():
-            measures.update({forward: CALLS for forward, _ in members})
-            members = self._part_on_tokens(members) or members
-            measure = self._measure_of_site(members[0][0], [rows for _, rows in members])
-            measures.update({forward: measure for forward, _ in members})
-        return measures
-
-    def _part_on_tokens(
-        self, members: list[tuple[ForwardMatmul, int]]
-    ) -> list[tuple[ForwardMatmul, int]]:
-        """Of a weight that also runs on something else, as DoRA's do on an identity matrix."""
-        positions = self._tokens.positions
-        if members[0][0] in self._experts or _is_multiple([rows for _, rows in members], positions):
-            return []
-        return [(forward, rows) for forward, rows in members if _is_multiple([rows], positions)]
-
-    def _measure_of_site(self, forward: ForwardMatmul, rows: list[int]) -> str:
-        tokens, path = self._tokens, self._places[forward][-1]
-        if tokens.clip_shares:
-            # A layer that runs on one pooled row for each clip has no padding.
-            return REAL_FRAMES if max(rows) > len(tokens.clip_shares) else CALLS
-        if forward.inside_tower or not tokens.rows:
-            return CALLS
-        is_target = is_on_target_side(path, tokens) and not makes_keys_of_source(forward)
-        side = TARGET if is_target else ""
-        units = {side + TOKENS: self._positions(side)}
-        if not side:
-            units[SHIFTED_TOKENS] = tokens.positions - tokens.rows
-        if self._added:
-            units[OWN_TOKENS] = tokens.positions - tokens.rows * self._added.count
-        units |= {LABELS: tokens.labels[0], SHIFTED_LABELS: tokens.labels[1]}
-        fitting = [measure for measure, n in units.items() if _is_multiple(rows, n)]
-        is_one_for_each_row = max(rows) == min(rows) == tokens.rows
-        # With other inputs, such as images, a matmul may have the tokens' rows by chance.
-        if self._other_inputs and forward not in self._experts and any(rows):
-            fitting = [measure for measure in fitting if max(rows) <= units[measure]]
-            if not fitting and path == forward.path:
-                self._model.paths_without_tokens.add(path)
-            # Any other operand may have a new shape in each call, and would be a new site.
-            if forward.matmul.weight_shape in self._model.weight_paths:
-                site = path, forward.matmul.weight_shape
-                if not self._other_inputs.has_always_fitted((*site, TOKENS), bool(fitting)):
-                    is_on_rows = self._other_inputs.has_always_fitted(
-                        (*site, ROWS), is_one_for_each_row
-                    )
-                    return ROWS if is_on_rows else CALLS
-        if not fitting:
-            return ROWS if is_one_for_each_row else CALLS
-        return next((measure for measure in fitting if units[measure] == max(rows)), fitting[0])
-
-    def _positions(self, side: str) -> int:
-        return self._tokens.rows * (self._tokens.target_width if side else self._tokens.width)
-
     def _factors(self, forward: ForwardMatmul) -> Factors:
         if forward.inside_scan:
             return {}
@@ -292,7 +226,7 @@ class _ObservedCall:
         elif self._experts.is_router(forward):
             group = "router"
         else:
-            group = _group(self._places[forward][-1])
+            group = _group(self._candidate_paths[forward][-1])
         if measure != CALLS and matmul.extra_rows:
             needed = 1 - matmul.extra_rows / matmul.rows
         if forward.is_teachers:
@@ -304,7 +238,7 @@ class _ObservedCall:
         split = self._split
         if split.ranks == 1 or split.weights is None:
             return False
-        paths = self._places[forward]
+        paths = self._candidate_paths[forward]
         if forward.keys or forward.matmul.kind == "scan":
             paths = [self._model.nearest_with_matrices(forward.path)]
         for path in paths:
@@ -313,10 +247,6 @@ class _ObservedCall:
         # With sequence parallelism a whole layer meets only this rank's part of the tokens.
         rows = forward.matmul.batch * forward.matmul.rows
         return rows * split.ranks != self._tokens.positions
-
-
-def _is_multiple(rows: list[int], unit: int) -> bool:
-    return unit > 0 and sum(rows) > 0 and sum(rows) % unit == 0
 
 
 def _group(path: str) -> str:

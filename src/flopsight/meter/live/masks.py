@@ -1,15 +1,14 @@
 """Which query-key pairs an attention mask allows, and the measure that counts them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import isclose, sqrt
 
 import torch
 
-from flopsight.core.measures import CAUSAL, FULL, TOKENS, Span, measure_of
+from flopsight.core.measures import CAUSAL, FULL, Span, measure_of
 from flopsight.meter.kernels.flex_attention import FlexMask
 from flopsight.meter.kernels.work import DocumentOffsets
-from flopsight.meter.live.calls import AllowedPairs, Observation
+from flopsight.meter.live.calls import AllowedPairs
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.tokens import CallTokens
 
@@ -150,38 +149,6 @@ def measure_by_values(
             if _LEAST_KEPT_BY_DROPOUT <= total / (layout.count(measure) or 1) <= 1:
                 return measure
     return None
-
-
-def leave_out_padded_queries(observation: Observation, tokens: CallTokens, added: int = 0) -> None:
-    """Take padded queries' pairs out of the masks that were read without the batch's own mask.
-
-    A padded query sees all the real keys of its row. If it comes before the tokens, and the mask is
-    causal, it sees only the positions that the model has `added` before them.
-    """
-    with_all_keys = pairs_of_padded_queries(tokens)
-    with_added_keys = (tokens.positions - tokens.count(TOKENS)) * added
-    for forward in observation.forward:
-        allowed = forward.allowed
-        if not forward.queries == forward.keys == tokens.width:
-            continue
-        if allowed is None or allowed.skips_padding or allowed.matrices != tokens.rows:
-            continue
-        total, widest = allowed.values
-        for padded_pairs in (0, with_all_keys, with_added_keys):
-            real = replace(allowed, values=[total - padded_pairs, widest], after_dropout=False)
-            if measure_by_values(real, tokens, None):
-                break
-        else:
-            # A mask of no known form, such as a prefix's that is not causal.
-            is_nearly_causal = total - with_all_keys >= tokens.count(CAUSAL)
-            padded_share = 1 - tokens.count(TOKENS) / tokens.positions
-            padded_pairs = with_all_keys if is_nearly_causal else total * padded_share
-        allowed.values, allowed.skips_padding = [total - padded_pairs, widest], True
-
-
-def pairs_of_padded_queries(tokens: CallTokens) -> int:
-    """If each sees all the real keys of its row."""
-    return sum((tokens.width - span.new) * span.new * n for span, n in tokens.spans.items())
 
 
 def _candidates(widest: int, known_local: str | None) -> Iterator[str]:

@@ -16,7 +16,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.megatron import is_causal_model
 from flopsight.counting.source import CountableModel
-from flopsight.meter import batch_inputs
+from flopsight.meter import batch_inputs, batches
 from flopsight.meter.frameworks import megatron, torch_transformer, torchtitan
 from flopsight.meter.live.conditional_weights import ConditionalWeights
 from flopsight.meter.live.known_routes import KnownRoutes
@@ -128,7 +128,7 @@ class LiveModel:
         if self._framework_arguments:
             arguments = self._framework_arguments(self.module(), arguments)
         if self.padding_id is not None:
-            return {**arguments, "padding_id": self.padding_id}
+            return {**arguments, batches.PADDING_ID: self.padding_id}
         return arguments
 
     def trainable_flags(self) -> bytes:
@@ -153,9 +153,11 @@ class LiveModel:
         self.copy = object()
         self.forget_structure()
 
-    def places_without_tokens(self, argument_names: tuple[str, ...]) -> int:
+    def non_token_site_count(self, argument_names: tuple[str, ...]) -> int:
         """How many submodules and sites are known to work on another input than the tokens."""
-        return len(self.paths_without_tokens) + len(self.sites_without_tokens[argument_names])
+        return len(self.paths_without_tokens) + len(
+            self.sites_without_tokens.get(argument_names, ())
+        )
 
     def holds(self, other: "LiveModel") -> bool:
         return id(other.module()) in self.paths

@@ -1,6 +1,6 @@
 """Which matmuls of a call work on another input than its tokens: an image, or a second text.
 
-Sizes can meet by chance, as when an image has as many patches as a text has tokens. So a place that
+Sizes can meet by chance, as when an image has as many patches as a text has tokens. So a layer that
 has once been seen to work on something else is remembered as such on its model.
 """
 
@@ -23,7 +23,7 @@ class OtherInputs:
         self._sites = model.sites_without_tokens[call.kind.argument_names]
 
     @classmethod
-    def of(cls, model: LiveModel, call: ModelCall, tokens: CallTokens) -> "OtherInputs | None":
+    def find(cls, model: LiveModel, call: ModelCall, tokens: CallTokens) -> "OtherInputs | None":
         """None unless this call, or an earlier one like it, had an input not along the tokens.
 
         One batch's length may equal a size of that input by chance, such as its mel bins. Only the
@@ -39,15 +39,15 @@ class OtherInputs:
         return cls(model, call) if inputs in model.inputs_beyond_tokens else None
 
     def mark_towers(
-        self, places: Mapping[ForwardMatmul, Sequence[str]], tokens: CallTokens
+        self, candidate_paths: Mapping[ForwardMatmul, Sequence[str]], tokens: CallTokens
     ) -> None:
         """Remember this call's towers, and mark the matmuls of all that are known.
 
-        `places` are the submodules in which each matmul may have run.
+        `candidate_paths` are the submodules in which each matmul may have run.
         """
         without_tokens = self._model.paths_without_tokens
         embedding = self._model.token_embedding_path
-        for forward, paths in places.items():
+        for forward, paths in candidate_paths.items():
             if forward.path and (
                 forward.inside_tower or _attends_to_something_else(forward, tokens)
             ):
@@ -69,13 +69,13 @@ class OtherInputs:
             earlier[forward.path] += 1
             if earlier[forward.path] > _MOST_ATTENTION_SITES_OF_A_SUBMODULE:
                 continue
-            if not self.has_always_fitted((*site, "queries"), forward.queries == tokens.width):
-                forward.inside_tower = True
-            if not self.has_always_fitted((*site, "keys"), forward.keys == tokens.width):
+            if not self.record_fit((*site, "queries"), forward.queries == tokens.width):
+                forward.has_other_queries = True
+            if not self.record_fit((*site, "keys"), forward.keys == tokens.width):
                 forward.has_other_keys = True
 
-    def has_always_fitted(self, site: tuple[object, ...], fits_now: bool) -> bool:
-        """Whether a matmul's size has fitted the tokens in this call, and in every earlier one."""
+    def record_fit(self, site: tuple[object, ...], fits_now: bool) -> bool:
+        """Note whether a matmul's size fits the tokens. Returns whether it always has."""
         if not fits_now:
             self._sites.add(site)
         return site not in self._sites

@@ -5,8 +5,10 @@ hiding it would leave exactly the pairs that they allow.
 """
 
 from flopsight.core.measures import CAUSAL, FULL
+from flopsight.meter.batches import between_padding
 from flopsight.meter.live import masks
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.padded_queries import leave_out_padded_queries, pairs_with_all_real_keys
 from flopsight.meter.live.tokens import CallTokens, call_tokens
 from flopsight.pytorch.patching import reads_unrecorded
 
@@ -28,14 +30,15 @@ def find_padding_id(call: ModelCall) -> None:
     allowed_pairs = _pairs_with_some_hidden(call, call_tokens(batch, None))
     if not allowed_pairs:
         return
-    model.tries_for_padding_id += model.padding_id is None
+    if model.padding_id is None:
+        model.tries_for_padding_id += 1
     ids = ids.cpu()
     for padding_id in {*ids[:, -1].tolist(), *ids[:, 0].tolist()}:
-        padded = batch._replace(lengths=(ids != padding_id).sum(1).tolist())
+        padded = batch._replace(lengths=between_padding(ids, padding_id).sum(1).tolist())
         tokens = call_tokens(padded, None)
         if not allowed_pairs.isdisjoint(_pairs_if_keys_are_hidden(tokens)):
             model.padding_id, call.batch = padding_id, padded
-            masks.leave_out_padded_queries(call.observation, tokens)
+            leave_out_padded_queries(call.observation, tokens)
             return
 
 
@@ -54,6 +57,6 @@ def _pairs_with_some_hidden(call: ModelCall, full_rows: CallTokens) -> set[int]:
 
 def _pairs_if_keys_are_hidden(tokens: CallTokens) -> set[float]:
     """Under a full or a causal mask, whether or not the padded queries are hidden too."""
-    of_padded_queries = masks.pairs_of_padded_queries(tokens)
+    of_padded_queries = pairs_with_all_real_keys(tokens)
     real = {tokens.count(FULL), tokens.count(CAUSAL)}
     return real | {pairs + of_padded_queries for pairs in real}

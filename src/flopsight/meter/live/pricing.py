@@ -94,7 +94,7 @@ class _Prices:
     latest_rates: Rates = field(default_factory=dict)
     dtypes: DtypeMix = field(default_factory=DtypeMix)
     unchecked: _UncheckedCalls = field(default_factory=_UncheckedCalls)
-    places_without_tokens: int = 0
+    non_token_site_count: int = 0
 
     def is_sure_of(self, sizes: Sizes, route: Route, route_is_known: bool = True) -> bool:
         if self.config_rates is not None and route in self.routes:
@@ -198,10 +198,10 @@ class Pricer:
 
         cost = observed_cost(call, tokens, split)
         model = call.kind.model
-        places = model.places_without_tokens(call.kind.argument_names) if model else 0
-        if places != prices.places_without_tokens:
+        site_count = model.non_token_site_count(call.kind.argument_names) if model else 0
+        if site_count != prices.non_token_site_count:
             # Earlier calls may have had that work on their tokens, if sizes met by chance.
-            prices.formulas, prices.places_without_tokens = BranchFormulas(), places
+            prices.formulas, prices.non_token_site_count = BranchFormulas(), site_count
         rates = with_known_local_masks(cost.rates, prices.latest_rates, counts)
         rates, gaps = self._with_unseen_work(call, tokens, rates)
         is_comparable = tokens.rows and self.models_are_whole and call.backward_passes == 1

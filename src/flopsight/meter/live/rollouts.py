@@ -1,6 +1,6 @@
 """Which calls of a trained model make the data that it then trains on.
 
-The data shows that best. But an agent's observations may be too plain to be recognised, or reach
+Their data shows that best. But an agent's observations may be too plain to be recognised, or reach
 training much later through a replay buffer. So calls that have once been an agent's stay so.
 """
 
@@ -8,12 +8,15 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.trained_data import are_too_plain_to_compare
 
 _FEWEST_CALLS_OF_A_ROLLOUT = 4
 _REMEMBERED_COUNTS = 8
 # Of the recent counts, the share that must be equal for that count to be the usual one.
 _SHARE_OF_A_USUAL_COUNT = 2 / 3
 _FEWEST_CALLS_OF_AN_EVALUATION = 8
+# With no data to go by, an agent's calls must be this much smaller than a training call.
+_LEAST_RATIO_OF_TRAINED_TO_PLAIN_ROWS = 4
 
 
 @dataclass(kw_only=True)
@@ -25,7 +28,7 @@ class RolloutHistory:
     # The rows of each call in the latest that had no evaluation beside it.
     usual_rows: set[int] = field(default_factory=set)
 
-    def usual_count_below(self, count: int) -> int | None:
+    def record_count(self, count: int) -> int | None:
         """Note a step's `count`. Returns the usual one, if there is one and this exceeds it.
 
         A count that comes twice in a row may be the new usual one.
@@ -38,9 +41,12 @@ class RolloutHistory:
         is_usual = times >= max(2, _SHARE_OF_A_USUAL_COUNT * len(earlier))
         return usual if is_usual and count > usual else None
 
-    def without_an_evaluation(self, calls: list[ModelCall]) -> list[ModelCall]:
-        """Evaluation episodes look like rollouts, and come with them. They show in the count."""
-        usual = self.usual_count_below(len(calls))
+    def record_and_trim(self, calls: list[ModelCall]) -> list[ModelCall]:
+        """Note a step's rollouts, and return them less any calls beyond their usual number.
+
+        Those are evaluation episodes, which look like rollouts and come with them.
+        """
+        usual = self.record_count(len(calls))
         if usual is None or len(calls) < usual + _FEWEST_CALLS_OF_AN_EVALUATION:
             self.usual_rows = {call.rows for call in calls}
             return calls
@@ -56,22 +62,9 @@ def looks_like_an_agent(calls: list[ModelCall], trained: list[ModelCall]) -> boo
     return small >= _FEWEST_CALLS_OF_A_ROLLOUT and not has_loader
 
 
-def generation_runs(calls: list[ModelCall]) -> list[list[ModelCall]]:
-    """The calls of each `generate`, or of each pass through a loop of the job's own."""
-    runs: list[list[ModelCall]] = []
-    for call in calls:
-        if not runs or _is_a_prompt(call, runs[-1][-1]):
-            runs.append([])
-        runs[-1].append(call)
-    return runs
-
-
-def _is_a_prompt(call: ModelCall, previous: ModelCall) -> bool:
-    """A later call has one token if there is a cache, and else as many as before or one more."""
-    width, previous_width = _width(call), _width(previous)
-    continues = call.rows == previous.rows and width - previous_width in (0, 1)
-    return width > 1 and not continues
-
-
-def _width(call: ModelCall) -> int:
-    return (call.batch and call.batch.width) or 0
+def has_plain_observations(calls: list[ModelCall], trained: list[ModelCall]) -> bool:
+    """Whether the calls are far smaller than training's, on inputs too plain to be compared."""
+    if any(call.batch and call.batch.width for call in calls):
+        return False  # Ids, as of a text that is sampled before training.
+    most_rows = max(call.rows for call in trained) / _LEAST_RATIO_OF_TRAINED_TO_PLAIN_ROWS
+    return calls[0].rows <= most_rows and are_too_plain_to_compare(calls)

@@ -1,6 +1,7 @@
 """Finding the rows of one call's input in another's, by the small samples that are kept of both."""
 
 from collections.abc import Iterable, Sequence
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from flopsight.pytorch.patching import reads_unrecorded
 
 _FEWEST_DISTINCT_VALUES = 3
+_MOST_SEARCHED_ROWS = 256
 _FEWEST_VALUES_TO_RESCALE = 12
 # No whole number, so that ratios of small whole numbers do not fall halfway between two levels.
 _LEVELS = 1009.317
@@ -22,7 +24,10 @@ class RowMatches(NamedTuple):
 
 
 def distinctive_rows(sample: torch.Tensor, most_rows: int) -> list[bytes]:
-    """Rows of ids lose the run at each end, which may be padding or fall to the labels' shift."""
+    """The rows that have enough different values to be recognised.
+
+    The repeated id at each end of a row is dropped: padding and the label shift change the ends.
+    """
     rows, chosen = [], np.linspace(0, len(sample) - 1, min(len(sample), most_rows), dtype=int)
     for row in _on_host(sample)[chosen]:
         if not sample.is_floating_point():
@@ -36,17 +41,20 @@ def distinctive_rows(sample: torch.Tensor, most_rows: int) -> list[bytes]:
 def match_rows(rows: set[bytes], samples: Sequence[torch.Tensor]) -> RowMatches:
     """A row of ids may be a part of a sample's row, as a prompt is. Floats must be all of it."""
     found: set[bytes] = set()
-    holding = 0
+    holding = searched = 0
     for sample in samples:
         own_rows = _rows_as_bytes(sample)
         if sample.is_floating_point():
             matches = rows.intersection(own_rows)
             holding += sum(each in matches for each in own_rows)
         else:
+            # Each search of ids reads them all, so only some rows are searched.
+            own_rows = own_rows[:: ceil(len(own_rows) / _MOST_SEARCHED_ROWS)]
             matches = _parts_of(b"".join(own_rows), rows)
             holding += sum(bool(_parts_of(each, matches)) for each in own_rows)
         found |= matches
-    return RowMatches(found, holding / sum(map(len, samples)))
+        searched += len(own_rows)
+    return RowMatches(found, holding / searched)
 
 
 def are_known_to_differ(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:

@@ -14,9 +14,11 @@ import torch
 from flopsight.meter.live.calls import ModelCall, total_rows
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.row_matching import RowMatches, distinctive_rows, match_rows
+from flopsight.pytorch.patching import reads_unrecorded
 
 _MOST_COMPARED_ROWS = 4096
 _REMEMBERED_STEPS = 8
+_REMEMBERED_ROWS_OF_A_CALL = 64
 _REMEMBERED_CALLS_OF_A_STEP = 4
 # Of a step's rows. The rest may be other data.
 _LEAST_SHARE_FROM_ROLLOUTS = 1 / 3
@@ -55,7 +57,8 @@ class TrainedData:
 
     def remember(self, trained: Sequence[ModelCall]) -> None:
         if trained and trained[0].data_sample is not None:
-            self._earlier_steps.append(_samples(trained[:_REMEMBERED_CALLS_OF_A_STEP]))
+            samples = _samples(trained[:_REMEMBERED_CALLS_OF_A_STEP])
+            self._earlier_steps.append([(model, _first_rows(each)) for model, each in samples])
 
     def calls_that_feed(
         self, calls: list[ModelCall], trained: list[ModelCall], follows_generation: bool
@@ -79,7 +82,7 @@ class TrainedData:
         if are_too_plain_to_compare(calls):
             return False
         overlap = _overlap(calls, chain(*self._earlier_steps))
-        return overlap.matches.share >= _LEAST_SHARE_FROM_ROLLOUTS * overlap.sampled_share
+        return overlap.matches.share > _LEAST_SHARE_FROM_ROLLOUTS * overlap.sampled_share
 
     def _is_pass_over_training_set(self, overlap: _Overlap, trained: list[ModelCall]) -> bool:
         if not self._earlier_steps:
@@ -130,6 +133,11 @@ def _is_beyond_chance(overlap: _Overlap, may_be_training_set: bool) -> bool:
     if may_be_training_set and not call.data_sample.is_floating_point():
         least_share = _LEAST_SHARE_OF_TEXT
     return matches.share >= least_share * overlap.sampled_share
+
+
+@reads_unrecorded
+def _first_rows(sample: torch.Tensor) -> torch.Tensor:
+    return sample[:_REMEMBERED_ROWS_OF_A_CALL]
 
 
 def _samples(calls: Iterable[ModelCall]) -> list[_TrainedSample]:

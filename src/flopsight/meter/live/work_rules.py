@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from flopsight.meter.live.call_history import CallHistory, Purpose
 from flopsight.meter.live.calls import ModelCall, total_rows
+from flopsight.meter.live.gradient_free import generation_runs
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.rollouts import generation_runs, looks_like_an_agent
+from flopsight.meter.live.rollouts import has_plain_observations, looks_like_an_agent
 from flopsight.meter.live.row_matching import are_known_to_differ
 from flopsight.meter.live.trained_data import (
     TrainedData,
-    are_too_plain_to_compare,
     calls_with_trained_rows,
 )
 
@@ -24,8 +24,6 @@ _MOST_ATTACKS_PER_TRAINING_CALL = 20
 _MOST_OCCASIONAL_PER_TRAINING_CALL = 4
 # An agent acts on one observation for each environment, and trains on many times more.
 _LEAST_RATIO_OF_TRAINED_TO_ACTED_ROWS = 8
-# The first step has no earlier data to compare with, so its verdict needs a second.
-_STEPS_THAT_SETTLE_A_VERDICT = 2
 
 
 class CallGroup(NamedTuple):
@@ -88,7 +86,9 @@ class WorkRules:
         unjudged = {call for group in of_other_models for call in group.calls}
         evaluations = [call for call in gradient_free if not (call.role or call in unjudged)]
         for group in of_other_models:
-            rest = [call for call in group.calls if not self._serves(call, evaluations)]
+            rest = [
+                call for call in group.calls if not self._belongs_to_evaluation(call, evaluations)
+            ]
             work = self._work_of_other_model(group._replace(calls=rest)) if rest else []
             self._record(group, work)
 
@@ -98,14 +98,14 @@ class WorkRules:
         if group.history.rollouts.is_agent:
             self._agents.add(group.purpose.model)
         ran_after_batch_load = bool(work) and self._after_batch_load(work) == work
-        group.history.record_verdict(group.calls[-1], len(work), ran_after_batch_load)
+        group.history.record_verdict(group.calls, ran_after_batch_load)
 
     # By the sort of call
 
     def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
         """Where every step generates, an evaluation shows as further runs before the usual ones."""
         runs = generation_runs(group.calls)
-        has_more_runs = group.history.rollouts.usual_count_below(len(runs)) is not None
+        has_more_runs = group.history.rollouts.record_count(len(runs)) is not None
         if not group.history.is_regular:
             calls = self._feeding_the_step(group)
             self._note_rollouts(group, calls)
@@ -125,19 +125,32 @@ class WorkRules:
     def _work_in_eval_mode(self, group: CallGroup) -> list[ModelCall]:
         """A job may validate in every step, so coming regularly is not enough here."""
         history = group.history
-        is_settled = history.consecutive_steps_as_work >= _STEPS_THAT_SETTLE_A_VERDICT
-        is_as_before = is_settled and len(group.calls) <= history.most_calls_as_work
-        if is_as_before and (not history.should_check_work or self._has_new_data(group)):
-            return history.rollouts.without_an_evaluation(group.calls)
+        if known := self._work_as_in_last_steps(group):
+            return known
         if self._logs_accuracy_on_its_batch(group):
             return []
         if rollouts := self._rollouts(group):
             return rollouts
-        if not (history.came_in_last_step and history.should_check_evaluation):
+        may_be_new_work = history.came_in_last_step and history.should_compare_after_evaluations
+        if may_be_new_work and self._has_new_data(group):
+            return self._pseudo_labelling(group) or self._acting(group)
+        return []
+
+    def _work_as_in_last_steps(self, group: CallGroup) -> list[ModelCall]:
+        """The verdict of the last steps, while it is settled and the calls are like theirs."""
+        calls, history = group.calls, group.history
+        if not history.is_settled_as_work:
             return []
-        if not self._has_new_data(group):
+        if len(calls) == len(history.were_work) and not all(history.were_work):
+            # Each step validates too. The verdict is found afresh now and then.
+            pairs = zip(calls, history.were_work, strict=True)
+            is_kept = not history.should_compare_after_work
+            return [call for call, was_work in pairs if was_work and is_kept]
+        if len(calls) > history.most_calls_as_work:
             return []
-        return self._pseudo_labelling(group, is_settled) or self._acting(group)
+        if history.should_compare_after_work and not self._has_new_data(group):
+            return []
+        return history.rollouts.record_and_trim(calls)
 
     def _work_of_other_model(self, group: CallGroup) -> list[ModelCall]:
         """Of a model that the step does not train: a teacher, a reward model or an average."""
@@ -148,7 +161,7 @@ class WorkRules:
         if self._is_occasional(group):
             return group.calls
         if self._is_first_step:
-            sure = self._without_a_pass_before_training(group.calls)
+            sure = self._without_an_initial_evaluation(group.calls)
         else:
             sure = [call for call in group.calls if self._follows_training(call)]
         if len(sure) == len(group.calls):
@@ -159,20 +172,26 @@ class WorkRules:
     # The rules
 
     def _rollouts(self, group: CallGroup) -> list[ModelCall]:
-        history = group.history.rollouts
+        """The calls of a trained model that make the data which it trains on."""
+        earlier_rollouts = group.history.rollouts
         may_be_agent = looks_like_an_agent(group.calls, self._trained)
-        # The second rollout is checked too: the first may have been a pass over the training set.
-        if history.is_agent and may_be_agent and len(history.counts) == 1:
-            history.is_agent = not self._trained_data.holds_earlier_rows(group.calls)
-        if history.is_agent and may_be_agent:
+        if may_be_agent and self._is_still_an_agent(group):
             calls = group.calls
         else:
             calls = self._feeding_the_step(group)
             if may_be_agent and not calls and self._acts_before_training(group):
                 calls = group.calls
-            history.is_agent |= may_be_agent and bool(calls)
+            if may_be_agent:
+                earlier_rollouts.is_agent = bool(calls)
         self._note_rollouts(group, calls)
-        return history.without_an_evaluation(calls) if calls else []
+        return earlier_rollouts.record_and_trim(calls) if calls else []
+
+    def _is_still_an_agent(self, group: CallGroup) -> bool:
+        """The second rollout is checked too, since the first may have been the training set."""
+        earlier_rollouts = group.history.rollouts
+        if earlier_rollouts.is_agent and len(earlier_rollouts.counts) == 1:
+            return not self._trained_data.holds_earlier_rows(group.calls)
+        return earlier_rollouts.is_agent
 
     def _note_rollouts(self, group: CallGroup, calls: list[ModelCall]) -> None:
         self._has_new_rollouts |= bool(calls) and not group.history.came_in_last_step
@@ -182,10 +201,9 @@ class WorkRules:
 
         If the model has also made such calls in train mode, those in eval mode are an evaluation.
         """
-        has_ids = any(call.batch and call.batch.width for call in group.calls)
-        if not self._is_first_step or has_ids or group.purpose.model in self._agents:
+        if not self._is_first_step or group.purpose.model in self._agents:
             return False
-        return are_too_plain_to_compare(group.calls)
+        return has_plain_observations(group.calls, self._trained)
 
     def _logs_accuracy_on_its_batch(self, group: CallGroup) -> bool:
         """Now and then, a few calls after the loading of the step's batch, with no more rows."""
@@ -194,7 +212,7 @@ class WorkRules:
         return self._few_on_step_batch(group.calls) == group.calls
 
     def _feeding_the_step(self, group: CallGroup) -> list[ModelCall]:
-        if not group.history.should_check_evaluation:
+        if not group.history.should_compare_after_evaluations:
             return []
         return self._trained_data.calls_that_feed(group.calls, self._trained, self._has_generation)
 
@@ -225,12 +243,13 @@ class WorkRules:
             return False
         return {call.sizes for call in group.calls} <= {call.sizes for call in self._trained}
 
-    def _pseudo_labelling(self, group: CallGroup, is_settled: bool) -> list[ModelCall]:
+    def _pseudo_labelling(self, group: CallGroup) -> list[ModelCall]:
         """A few calls after the loading of the step's batch, with no more rows than it trains on.
 
         If the step has loaded more batches than it trains on, one may be a validation's.
         """
-        if self._batches_before_training > len(self._trained) and not is_settled:
+        has_spare_batch = self._batches_before_training > len(self._trained)
+        if has_spare_batch and not group.history.is_settled_as_work:
             return []
         return self._few_on_step_batch(group.calls)
 
@@ -249,7 +268,7 @@ class WorkRules:
         has_loader = self._batches_before_training > 0
         return calls if is_small and total_rows(calls) <= trained_rows and not has_loader else []
 
-    def _without_a_pass_before_training(self, calls: list[ModelCall]) -> list[ModelCall]:
+    def _without_an_initial_evaluation(self, calls: list[ModelCall]) -> list[ModelCall]:
         """In the first step. A teacher's accuracy may have been measured on a loader's batches."""
         on_step_batch = self._after_batch_load(calls)
         earlier = calls[: len(calls) - len(on_step_batch)]
@@ -257,7 +276,7 @@ class WorkRules:
         is_a_pass = len({call.batches_loaded for call in earlier}) > len(self._trained) + 1
         return on_step_batch if is_a_pass else calls
 
-    def _serves(self, call: ModelCall, evaluations: list[ModelCall]) -> bool:
+    def _belongs_to_evaluation(self, call: ModelCall, evaluations: list[ModelCall]) -> bool:
         """Whether a frozen model's call precedes an evaluation, or shares its batch."""
         if not evaluations or self._follows_training(call):
             return False
@@ -272,7 +291,7 @@ class WorkRules:
         return are_known_to_differ(group.history.previous_sample, group.calls[-1].data_sample)
 
     def _after_batch_load(self, calls: list[ModelCall]) -> list[ModelCall]:
-        """Those after a loader had given the step its first batch. None if no loader did."""
+        """Those after a loader had given the step its first batch. Empty if no loader did."""
         if self._batches_before_training <= 0:
             return []
         return [call for call in calls if call.batches_loaded >= self._trained[0].batches_loaded]
