@@ -221,10 +221,9 @@ def test_pseudo_labels_that_are_made_in_eval_mode_are_work():
         for _ in range(3):
             for batch in DataLoader(torch.randn(20 * ROWS, 8), ROWS):
                 (labels,) = infer(model, [batch])
-                descend(optimizer, model(batch + torch.randn_like(batch)) - labels)
+                descend(optimizer, model(batch + torch.randn_like(batch) / 2) - labels)
             infer(model, DataLoader(torch.randn(3 * ROWS, 8), ROWS))
-    # They are known by their coming again, so the first step's are left out.
-    assert job.report.total_model_flops == 60 * TRAINED_CALL + 59 * FORWARD
+    assert job.report.total_model_flops == 60 * (TRAINED_CALL + FORWARD)
 
 
 @pytest.mark.parametrize("is_training_batch", [False, True])
@@ -238,6 +237,18 @@ def test_validating_on_the_same_data_before_every_step_is_evaluation(is_training
             descend(optimizer, model(batch))
     # In the first step, a call on the batch that it trains on may be selecting the data.
     assert job.report.total_model_flops == 60 * TRAINED_CALL + is_training_batch * FORWARD
+
+
+@pytest.mark.parametrize(("has_loader", "held_out_rows"), [(True, 32), (False, 32), (False, 4)])
+def test_validating_on_new_data_before_every_step_is_evaluation(has_loader, held_out_rows):
+    data = torch.randn(60 * 32, 8)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for batch in DataLoader(data, 32) if has_loader else data.split(32):
+            infer(model, [torch.randn(held_out_rows, 8)])
+            descend(optimizer, model(batch))
+    assert job.report.total_model_flops == 60 * linear(8, 16, passes=2, rows=32)
 
 
 def test_validating_on_a_second_loaders_batch_before_every_step_is_evaluation():

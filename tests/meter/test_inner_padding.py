@@ -343,3 +343,36 @@ def test_a_sounds_padding_is_not_taken_out_of_a_text(other, lengths):
     mask = torch.tensor([[1, 0], [1, 1]])
     parts = {"input_values": torch.ones(2, 2), "attention_mask": mask, other: mask + 1}
     assert batches.read(parts, has_decoder=False).lengths == lengths
+
+
+class Perceiver(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.latents = nn.Parameter(torch.randn(1, 1, 6, WIDTH))
+        self.project, self.attention = nn.Linear(4, WIDTH), Attention(False, True)
+
+    def forward(self, features, attention_mask):
+        keys, real = self.project(features)[:, None], attention_mask.bool()[:, None, None]
+        latents = self.latents.expand(len(keys), -1, -1, -1)
+        latents = F.scaled_dot_product_attention(latents, keys, keys, real)[:, 0]
+        return self.attention(latents, torch.ones(latents.shape[:2]))
+
+
+def test_latents_that_attend_to_a_padded_signal_have_no_padding():
+    by_hand = 0
+    with metered() as job:
+        model = Perceiver()
+        optimizer = sgd(model)
+        for lengths, mask in padded_batches(10, 60):
+            descend(optimizer, model(torch.randn(*mask.shape, 4), mask))
+            for n in lengths:
+                by_hand += (
+                    2 * (2 * n * 4 * WIDTH) + 3 * 4 * 6 * n * WIDTH + attention_flops(6, False)
+                )
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+def test_a_signal_with_gaps_inside_its_mask_is_not_padded():
+    mask = torch.tensor([[1, 0, 1, 0], [1, 1, 0, 0], [0, 0, 0, 1]])
+    parts = {"features": torch.ones(3, 4, 2), "attention_mask": mask}
+    assert batches.read(parts, has_decoder=False).lengths == [4, 2, 1]

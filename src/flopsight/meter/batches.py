@@ -185,10 +185,10 @@ def _padded_signal(parts: BatchParts, signal: Any) -> Batch | None:
         if part is not signal and len(shape_of(part) or ()) > 1 and not is_annotation:
             return None  # The work on another input, such as a text, would lose padding too.
     rows, frames = mask.shape
-    if is_remote(mask):
-        lengths = _lengths(mask != 0, None, rows, frames)
-    else:
-        lengths = (_on_host(mask, frames) != 0).sum(1).tolist()
+    real = mask != 0 if is_remote(mask) else _on_host(mask, frames) != 0
+    # A row with gaps inside it is masked for the task's sake, as in imputation, and is all work.
+    has_gaps = between_padding(real, False).sum(1) != real.sum(1)
+    lengths = _lengths(real | has_gaps[:, None], None, rows, frames)
     return Batch(rows, shape=tuple(signal.shape[1:]), lengths=lengths, frames=frames)
 
 

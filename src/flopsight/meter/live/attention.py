@@ -4,6 +4,7 @@ A rate is FLOPs for each unit of a measure, such as causal query-key pairs. A ke
 divided by the pairs that it executed, give a rate that also prices later batches.
 """
 
+from collections.abc import Collection, Iterable
 from math import isclose
 from statistics import fmean
 
@@ -74,21 +75,29 @@ def makes_keys_of_source(forward: ForwardMatmul) -> bool:
     return forward.path.endswith(".multihead_attn") and matmul.columns == 2 * matmul.inner
 
 
+def latent_lengths(matmuls: Iterable[ForwardMatmul]) -> set[int]:
+    """The numbers of queries that attend to a sequence of another length, as a Perceiver's do."""
+    return {each.queries for each in matmuls if each.keys and each.queries != each.keys}
+
+
 class AttentionRates:
     """Finds the measure that each attention matmul of one call grows with.
 
     `has_unusual_mask` is set once a mask has matched no measure that a config could describe.
     """
 
-    def __init__(self, model: LiveModel, tokens: CallTokens) -> None:
+    def __init__(
+        self, model: LiveModel, tokens: CallTokens, latent_lengths: Collection[int]
+    ) -> None:
         self.has_unusual_mask = False
+        self._latent_lengths = latent_lengths
         self._model, self._tokens = model, tokens
 
     def per_executed_flop(self, forward: ForwardMatmul) -> Rates:
         if forward.matmul.is_packed:
             return self._of_packed_row(forward)
         tokens = self._tokens
-        if tokens.clip_shares and forward.queries == forward.keys:
+        if tokens.clip_shares and forward.keys not in self._latent_lengths:
             return self._of_padded_signal(forward)
         is_target = is_on_target_side(forward.path, tokens)
         width = tokens.target_width if is_target else tokens.width
@@ -134,7 +143,8 @@ class AttentionRates:
                 # Under a causal mask, padding at the end hides only the square of its own share.
                 padded = [(1 - real) ** 2 for real in self._tokens.clip_shares]
                 share = min(1.0, share / (1 - fmean(padded) or 1))
-        return _needed_and_masked(REAL_FRAME_PAIRS, share, 1)
+        has_padded_queries = forward.queries == forward.keys
+        return _needed_and_masked(REAL_FRAME_PAIRS if has_padded_queries else REAL_FRAMES, share, 1)
 
     def _of_packed_row(self, forward: ForwardMatmul) -> Rates:
         """Attention within documents. They are the batch's, unless the model finds its own."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopsight.meter.live.added_positions import AddedPositions
-from flopsight.meter.live.attention import AttentionRates
+from flopsight.meter.live.attention import AttentionRates, latent_lengths
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.dtype_mix import DtypeMix
 from flopsight.meter.live.experts import RoutedExperts
@@ -107,7 +107,9 @@ class _ObservedCall:
             leave_out_padded_queries(observation, self._tokens, self._added.count)
         self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
         self._padded_counts[OWN_TOKENS] = tokens.positions
-        self._attention = AttentionRates(self._model, self._tokens)
+        self._attention = AttentionRates(
+            self._model, self._tokens, latent_lengths(observation.forward)
+        )
         if other_inputs:
             other_inputs.mark_towers(self._candidate_paths, self._tokens)
             other_inputs.mark_cross_attention(observation.forward, self._tokens)

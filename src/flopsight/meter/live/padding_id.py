@@ -43,16 +43,22 @@ def find_padding_id(call: ModelCall) -> None:
 
 
 def _pairs_with_some_hidden(call: ModelCall, full_rows: CallTokens) -> set[int]:
-    """The pairs that each mask of self-attention allows, if a plain or a local one would not."""
+    """The pairs that each mask of self-attention allows, if a plain or a local one would not.
+
+    Empty if some attention over as many positions has no mask: it may be another input's.
+    """
     assert call.observation is not None
-    return {
-        forward.allowed.values[0]
-        for forward in call.observation.forward
-        if forward.allowed
-        and forward.allowed.matrices == full_rows.rows
-        and forward.queries == forward.keys == full_rows.width
-        and not masks.measure_by_values(forward.allowed, full_rows, None)
-    }
+    pairs = set()
+    for forward in call.observation.forward:
+        allowed = forward.allowed
+        if not forward.queries == forward.keys == full_rows.width:
+            continue
+        if allowed is None and not forward.matmul.is_causal:
+            return set()
+        is_by_row = allowed and allowed.matrices == full_rows.rows
+        if allowed and is_by_row and not masks.measure_by_values(allowed, full_rows, None):
+            pairs.add(allowed.values[0])
+    return pairs
 
 
 def _pairs_if_keys_are_hidden(tokens: CallTokens) -> set[float]:

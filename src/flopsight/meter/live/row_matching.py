@@ -11,6 +11,7 @@ from flopsight.pytorch.patching import reads_unrecorded
 
 _FEWEST_DISTINCT_VALUES = 3
 _MOST_SEARCHED_ROWS = 256
+_LEAST_LIKENESS = 0.6
 _FEWEST_VALUES_TO_RESCALE = 12
 # No whole number, so that ratios of small whole numbers do not fall halfway between two levels.
 _LEVELS = 1009.317
@@ -61,6 +62,31 @@ def are_known_to_differ(first: torch.Tensor | None, second: torch.Tensor | None)
     if first is None or second is None:
         return False
     return _rows_as_bytes(first) != _rows_as_bytes(second)
+
+
+@reads_unrecorded
+def resemble(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """Whether one sample's rows are noisy copies of the other's first or last rows."""
+    if first is None or second is None or first.dtype != second.dtype:
+        return False
+    rows = min(len(first), len(second))
+    if first.shape[1] != second.shape[1] or rows < 2:
+        return False
+    ours, theirs = first.cpu().numpy(), second.cpu().numpy()
+    ends = (slice(rows), slice(-rows, None))
+    return any(_likeness(ours[end], theirs[end]) > _LEAST_LIKENESS for end in ends)
+
+
+def _likeness(first: np.ndarray, second: np.ndarray) -> float:
+    """1 for equal rows, and about 0 for other rows of the same dataset."""
+    if first.dtype.kind != "f":
+        # Ids that equal the next row's too, such as padding or a template, say nothing.
+        own = first != np.roll(first, 1, axis=0)
+        return float((first == second)[own].sum() / max(1, own.sum()))
+    first, second = (np.nan_to_num(each).astype(float) for each in (first, second))
+    first, second = first - first.mean(0), second - second.mean(0)
+    scale = np.linalg.norm(first) * np.linalg.norm(second)
+    return float((first * second).sum() / scale) if scale else 0.0
 
 
 def _parts_of(whole: bytes, candidates: Iterable[bytes]) -> set[bytes]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from flopsight.core.measures import TARGET, TOKENS
-from flopsight.meter.live.attention import is_on_target_side, makes_keys_of_source
+from flopsight.meter.live.attention import is_on_target_side, latent_lengths, makes_keys_of_source
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.models import LiveModel, without_layer_numbers
@@ -45,6 +45,7 @@ class RowMeasures:
         self._model, self._candidate_paths = model, candidate_paths
         self._tokens, self._added_positions = tokens, added_positions
         self._experts, self._other_inputs = experts, other_inputs
+        self._latent_lengths = latent_lengths(candidate_paths)
 
     def by_matmul(self) -> dict[ForwardMatmul, str]:
         """A site is one weight in one submodule. Chunks and experts share its rows."""
@@ -78,8 +79,10 @@ class RowMeasures:
     def _measure_of_site(self, forward: ForwardMatmul, rows: list[int]) -> str:
         tokens, path = self._tokens, self._candidate_paths[forward][-1]
         if tokens.clip_shares:
-            # A layer that runs on one pooled row for each clip has no padding.
-            return REAL_FRAMES if max(rows) > len(tokens.clip_shares) else CALLS
+            # A layer that runs on one pooled row for each clip, or on latents, has no padding.
+            clips = len(tokens.clip_shares)
+            is_on_latents = any(max(rows) in (n, clips * n) for n in self._latent_lengths)
+            return CALLS if is_on_latents or max(rows) <= clips else REAL_FRAMES
         if forward.inside_tower or not tokens.rows:
             return CALLS
         is_target = is_on_target_side(path, tokens) and not makes_keys_of_source(forward)

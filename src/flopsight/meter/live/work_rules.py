@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flopsight.meter.live.call_history import CallHistory, Purpose
-from flopsight.meter.live.calls import ModelCall, total_rows
+from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.gradient_free import generation_runs
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rollouts import has_plain_observations, looks_like_an_agent
-from flopsight.meter.live.row_matching import are_known_to_differ
+from flopsight.meter.live.row_matching import are_known_to_differ, resemble
 from flopsight.meter.live.trained_data import (
     TrainedData,
     calls_with_trained_rows,
@@ -22,8 +22,8 @@ from flopsight.meter.live.trained_data import (
 _MOST_TARGETS_PER_TRAINING_CALL = 2
 _MOST_ATTACKS_PER_TRAINING_CALL = 20
 _MOST_OCCASIONAL_PER_TRAINING_CALL = 4
-# An agent acts on one observation for each environment, and trains on many times more.
-_LEAST_RATIO_OF_TRAINED_TO_ACTED_ROWS = 8
+_MOST_COMPARED_TRAINING_CALLS = 2
+_FEWEST_ROWS_OF_AN_AGENTS_BATCH = 8
 
 
 class CallGroup(NamedTuple):
@@ -131,10 +131,9 @@ class WorkRules:
             return []
         if rollouts := self._rollouts(group):
             return rollouts
-        may_be_new_work = history.came_in_last_step and history.should_compare_after_evaluations
-        if may_be_new_work and self._has_new_data(group):
-            return self._pseudo_labelling(group) or self._acting(group)
-        return []
+        if not history.should_compare_after_evaluations:
+            return []
+        return self._pseudo_labelling(group) or self._acting(group)
 
     def _work_as_in_last_steps(self, group: CallGroup) -> list[ModelCall]:
         """The verdict of the last steps, while it is settled and the calls are like theirs."""
@@ -209,7 +208,11 @@ class WorkRules:
         """Now and then, a few calls after the loading of the step's batch, with no more rows."""
         if self._is_first_step or self._has_generation or group.history.came_in_last_step:
             return False
-        return self._few_on_step_batch(group.calls) == group.calls
+        calls = group.calls
+        is_few = len(calls) <= _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
+        most_rows = max(call.rows for call in self._trained)
+        is_small = all(0 < call.rows <= most_rows for call in calls)
+        return is_few and is_small and self._after_batch_load(calls) == calls
 
     def _feeding_the_step(self, group: CallGroup) -> list[ModelCall]:
         if not group.history.should_compare_after_evaluations:
@@ -244,29 +247,26 @@ class WorkRules:
         return {call.sizes for call in group.calls} <= {call.sizes for call in self._trained}
 
     def _pseudo_labelling(self, group: CallGroup) -> list[ModelCall]:
-        """A few calls after the loading of the step's batch, with no more rows than it trains on.
-
-        If the step has loaded more batches than it trains on, one may be a validation's.
-        """
-        has_spare_batch = self._batches_before_training > len(self._trained)
-        if has_spare_batch and not group.history.is_settled_as_work:
+        """A few calls in every step, on data of which the step trains on a changed copy."""
+        if not (self._is_first_step or group.history.came_in_last_step):
             return []
-        return self._few_on_step_batch(group.calls)
-
-    def _few_on_step_batch(self, calls: list[ModelCall]) -> list[ModelCall]:
-        calls = self._after_batch_load(calls)
-        is_few = len(calls) <= _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
-        most_rows = max(call.rows for call in self._trained)
-        return calls if is_few and all(0 < call.rows <= most_rows for call in calls) else []
+        most_calls = _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
+        calls = self._after_batch_load(group.calls) or group.calls
+        if len(calls) > most_calls or not (self._is_first_step or self._has_new_data(group)):
+            return []
+        trained = [call.data_sample for call in self._trained[:_MOST_COMPARED_TRAINING_CALLS]]
+        has_copy = any(resemble(c.data_sample, sample) for c in calls for sample in trained)
+        return calls if has_copy else []
 
     def _acting(self, group: CallGroup) -> list[ModelCall]:
-        """An agent's choices of action between two steps, which fill its replay buffer."""
+        """An agent's choices of action in every step, each on one new observation."""
+        if not group.history.came_in_last_step or self._batches_before_training > 0:
+            return []
         calls = group.history.rhythm.without_a_burst(group.calls)
         trained_rows = self._trained[0].rows
-        most_rows = trained_rows / _LEAST_RATIO_OF_TRAINED_TO_ACTED_ROWS
-        is_small = all(0 < call.rows <= most_rows for call in calls)
-        has_loader = self._batches_before_training > 0
-        return calls if is_small and total_rows(calls) <= trained_rows and not has_loader else []
+        is_few = len(calls) <= trained_rows and trained_rows >= _FEWEST_ROWS_OF_AN_AGENTS_BATCH
+        is_acting = is_few and all(call.rows == 1 for call in calls)
+        return calls if is_acting and self._has_new_data(group) else []
 
     def _without_an_initial_evaluation(self, calls: list[ModelCall]) -> list[ModelCall]:
         """In the first step. A teacher's accuracy may have been measured on a loader's batches."""
