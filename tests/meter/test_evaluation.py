@@ -188,6 +188,17 @@ def test_logging_the_accuracy_of_a_batch_before_its_step():
     assert job.report.total_model_flops == 60 * TRAINED_CALL
 
 
+def test_scoring_each_batch_once_before_several_steps_on_it_is_work():
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for batch in DataLoader(torch.randn(20 * ROWS, 8), ROWS):
+            infer(model, [batch])
+            for _ in range(3):
+                descend(optimizer, model(batch))
+    assert job.report.total_model_flops == 20 * (3 * TRAINED_CALL + FORWARD)
+
+
 def test_a_validation_in_train_mode_after_every_second_step():
     with metered() as job:
         model = mlp(8, 16)

@@ -51,6 +51,8 @@ class CallHistory:
         self.is_regular = False
         # The `data_sample` of the last such call of an earlier step.
         self.previous_sample: Any = None
+        # How many batches the loaders had given by then.
+        self.previous_batches_loaded = 0
         # Whether those that were work last time all came after a loader had given the step's batch.
         self.ran_after_batch_load = False
         # For each call of the latest step that had any, whether it was work.
@@ -108,6 +110,7 @@ class CallHistory:
         self.were_work = [call.role is not None for call in calls]
         work = sum(self.were_work)
         self.previous_sample = calls[-1].data_sample
+        self.previous_batches_loaded = calls[-1].batches_loaded
         self.ran_after_batch_load = ran_after_batch_load
         if work:
             self._times_as_work += 1

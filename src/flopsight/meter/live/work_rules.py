@@ -6,6 +6,7 @@ docs/live-count.md lists them under "Training or evaluation".
 """
 
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import NamedTuple
 
 from flopsight.meter.live.call_history import CallHistory, Purpose
@@ -14,10 +15,7 @@ from flopsight.meter.live.gradient_free import generation_runs
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rollouts import has_plain_observations, looks_like_an_agent
 from flopsight.meter.live.row_matching import are_known_to_differ, resemble
-from flopsight.meter.live.trained_data import (
-    TrainedData,
-    calls_with_trained_rows,
-)
+from flopsight.meter.live.trained_data import TrainedData, calls_with_trained_rows
 
 _MOST_TARGETS_PER_TRAINING_CALL = 2
 _MOST_ATTACKS_PER_TRAINING_CALL = 20
@@ -110,9 +108,11 @@ class WorkRules:
             calls = self._feeding_the_step(group)
             self._note_rollouts(group, calls)
             return calls
-        matching = set(calls_with_trained_rows(group.calls, self._trained)) if has_more_runs else ()
-        first = next((n for n, run in enumerate(runs) if any(c in matching for c in run)), 0)
-        return [call for run in runs[first:] for call in run]
+        if not has_more_runs:
+            return group.calls
+        matching = set(calls_with_trained_rows(group.calls, self._trained))
+        from_first_match = dropwhile(matching.isdisjoint, runs)
+        return [call for run in from_first_match for call in run] or group.calls
 
     def _work_of_trained_model(self, group: CallGroup) -> list[ModelCall]:
         """In train mode, or with gradients for its inputs."""
@@ -205,10 +205,15 @@ class WorkRules:
         return has_plain_observations(group.calls, self._trained)
 
     def _logs_accuracy_on_its_batch(self, group: CallGroup) -> bool:
-        """Now and then, a few calls after the loading of the step's batch, with no more rows."""
-        if self._is_first_step or self._has_generation or group.history.came_in_last_step:
+        """For some batches, a few calls after the loading of the batch, with no more rows.
+
+        Calls for every batch may be work, such as scoring it once before several steps on it.
+        """
+        calls, history = group.calls, group.history
+        batches_since = self._trained[0].batches_loaded - history.previous_batches_loaded
+        comes_with_every_batch = batches_since <= self._batches_before_training
+        if comes_with_every_batch or history.came_in_last_step or self._has_generation:
             return False
-        calls = group.calls
         is_few = len(calls) <= _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
         most_rows = max(call.rows for call in self._trained)
         is_small = all(0 < call.rows <= most_rows for call in calls)
