@@ -372,7 +372,10 @@ def test_latents_that_attend_to_a_padded_signal_have_no_padding():
     assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
 
 
-def test_a_signal_with_gaps_inside_its_mask_is_not_padded():
-    mask = torch.tensor([[1, 0, 1, 0], [1, 1, 0, 0], [0, 0, 0, 1]])
-    parts = {"features": torch.ones(3, 4, 2), "attention_mask": mask}
-    assert batches.read(parts, has_decoder=False).lengths == [4, 2, 1]
+@pytest.mark.parametrize("is_on_a_device", [False, True])
+def test_a_signal_with_gaps_inside_its_mask_is_not_padded(is_on_a_device, monkeypatch):
+    monkeypatch.setattr(batches, "is_remote", lambda value: is_on_a_device and value is not None)
+    mask = torch.tensor([[1, 0, 1, 0], [1, 1, 0, 0], [0, 0, 0, 1], [0, 1, 1, 0], [1, 0, 0, 1]])
+    parts = {"features": torch.ones(5, 4, 2), "attention_mask": mask}
+    lengths = batches.read(parts, has_decoder=False).lengths
+    assert torch.as_tensor(lengths).flatten().tolist() == [4, 2, 1, 2, 4]

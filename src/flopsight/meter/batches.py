@@ -187,7 +187,8 @@ def _padded_signal(parts: BatchParts, signal: Any) -> Batch | None:
     rows, frames = mask.shape
     real = mask != 0 if is_remote(mask) else _on_host(mask, frames) != 0
     # A row with gaps inside it is masked for the task's sake, as in imputation, and is all work.
-    has_gaps = between_padding(real, False).sum(1) != real.sum(1)
+    ends_of_runs = (real[:, 1:] != real[:, :-1]).sum(1) + real[:, 0] + real[:, -1]
+    has_gaps = ends_of_runs > 2
     lengths = _lengths(real | has_gaps[:, None], None, rows, frames)
     return Batch(rows, shape=tuple(signal.shape[1:]), lengths=lengths, frames=frames)
 

@@ -155,9 +155,8 @@ class LiveModel:
 
     def non_token_site_count(self, argument_names: tuple[str, ...]) -> int:
         """How many submodules and sites are known to work on another input than the tokens."""
-        return len(self.paths_without_tokens) + len(
-            self.sites_without_tokens.get(argument_names, ())
-        )
+        sites = self.sites_without_tokens.get(argument_names, ())
+        return len(self.paths_without_tokens) + len(sites)
 
     def holds(self, other: "LiveModel") -> bool:
         return id(other.module()) in self.paths
