@@ -199,6 +199,28 @@ def test_scoring_each_batch_once_before_several_steps_on_it_is_work():
     assert job.report.total_model_flops == 20 * (3 * TRAINED_CALL + FORWARD)
 
 
+def test_a_reference_that_scores_a_stack_of_batches_at_once():
+    with metered() as job:
+        model, reference = mlp(16, 16), mlp(16, 16)
+        optimizer = sgd(model)
+        for batches in torch.randn(10, 4, 8, 16):
+            infer(reference, [batches])
+            for batch in batches:
+                descend(optimizer, model(batch))
+    assert job.report.total_model_flops == 40 * linear(16, 16, passes=1 + 2, rows=8)
+
+
+def test_rollouts_that_are_scored_in_longer_packed_rows_than_they_train_in():
+    with metered() as job:
+        model = nn.Sequential(nn.Embedding(60, 8), mlp(8, 16))
+        optimizer = sgd(model)
+        for sequences in torch.randint(60, (10, 4, 1, 20)):
+            infer(model, sequences.view(2, 1, 40))
+            for sequence in sequences.flip(0):
+                descend(optimizer, model(sequence))
+    assert job.report.total_model_flops == 40 * linear(8, 16, passes=1 + 3, rows=20)
+
+
 def test_a_validation_in_train_mode_after_every_second_step():
     with metered() as job:
         model = mlp(8, 16)

@@ -11,6 +11,8 @@ from flopsight.pytorch.patching import reads_unrecorded
 
 _FEWEST_DISTINCT_VALUES = 3
 _MOST_SEARCHED_ROWS = 256
+_ID_BYTES = 4
+_FEWEST_IDS_OF_A_PACKED_MATCH = 5
 _LEAST_LIKENESS = 0.6
 _FEWEST_VALUES_TO_RESCALE = 12
 # No whole number, so that ratios of small whole numbers do not fall halfway between two levels.
@@ -53,6 +55,9 @@ def match_rows(rows: set[bytes], samples: Sequence[torch.Tensor]) -> RowMatches:
             own_rows = own_rows[:: ceil(len(own_rows) / _MOST_SEARCHED_ROWS)]
             matches = _parts_of(b"".join(own_rows), rows)
             holding += sum(bool(_parts_of(each, matches)) for each in own_rows)
+            if len(sample) == 1 and not matches:
+                matches = _packed_around(sample, rows)
+                holding += bool(matches)
         found |= matches
         searched += len(own_rows)
     return RowMatches(found, holding / searched)
@@ -87,6 +92,16 @@ def _likeness(first: np.ndarray, second: np.ndarray) -> float:
     first, second = first - first.mean(0), second - second.mean(0)
     scale = np.linalg.norm(first) * np.linalg.norm(second)
     return float((first * second).sum() / scale) if scale else 0.0
+
+
+def _packed_around(sample: torch.Tensor, rows: set[bytes]) -> set[bytes]:
+    """The `rows` that hold the middle half of a packed row, as one of more sequences would."""
+    own = b"".join(distinctive_rows(sample, 1))
+    quarter = len(own) // _ID_BYTES // 4 * _ID_BYTES
+    middle = own[quarter : len(own) - quarter]
+    if len(middle) < _FEWEST_IDS_OF_A_PACKED_MATCH * _ID_BYTES:
+        return set()
+    return {row for row in rows if middle in row}
 
 
 def _parts_of(whole: bytes, candidates: Iterable[bytes]) -> set[bytes]:

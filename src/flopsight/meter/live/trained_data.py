@@ -69,7 +69,11 @@ class TrainedData:
         if may_be_training_set and _sweeps_a_loader(calls, trained):
             return []
         overlap = _overlap(calls, _samples(trained))
-        if not overlap.matching_calls or not _is_beyond_chance(overlap, may_be_training_set):
+        if not overlap.matching_calls:
+            return []
+        # A sample has one row of each batch in a stack of them, so its share of matches is low.
+        is_stacked = _axes(overlap.matching_calls[0]) > max(map(_axes, trained))
+        if not (is_stacked or _is_beyond_chance(overlap, may_be_training_set)):
             return []
         if may_be_training_set and self._is_pass_over_training_set(overlap, trained):
             return []
@@ -104,6 +108,11 @@ def are_too_plain_to_compare(calls: list[ModelCall]) -> bool:
     most_rows = max(1, _MOST_COMPARED_ROWS // (len(samples) or 1))
     distinct = {row for sample in samples for row in distinctive_rows(sample, most_rows)}
     return 2 * len(distinct) < sum(min(len(sample), most_rows) for sample in samples)
+
+
+def _axes(call: ModelCall) -> int:
+    """Of one row of a float input. 0 for ids."""
+    return len(call.batch.shape) if call.batch else 0
 
 
 def _sweeps_a_loader(calls: list[ModelCall], trained: list[ModelCall]) -> bool:
