@@ -31,7 +31,7 @@ EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 # The time of real work varies between processes by more than a meter adds, so there is little.
 PACED_SIZES = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 50}
 DEEP_LAYERS = 12
-# The batches then repeat, after more shapes than either meter remembers.
+# The batches then repeat, after more shapes than flopsight remembers.
 DISTINCT_BATCHES = 4000
 
 

@@ -107,9 +107,9 @@ class _ObservedCall:
             leave_out_padded_queries(observation, self._tokens, self._added.count)
         self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
         self._padded_counts[OWN_TOKENS] = tokens.positions
-        self._attention = AttentionRates(
-            self._model, self._tokens, latent_lengths(observation.forward)
-        )
+        # Only a padded signal's latents need telling from its frames.
+        latents = latent_lengths(observation.forward) if tokens.clip_shares else set()
+        self._attention = AttentionRates(self._model, self._tokens, latents)
         if other_inputs:
             other_inputs.mark_towers(self._candidate_paths, self._tokens)
             other_inputs.mark_cross_attention(observation.forward, self._tokens)
@@ -118,6 +118,7 @@ class _ObservedCall:
             candidate_paths=self._candidate_paths,
             tokens=self._tokens,
             added_positions=self._added.count if self._added else 0,
+            latent_lengths=latents,
             experts=self._experts,
             other_inputs=other_inputs,
         ).by_matmul()

@@ -9,9 +9,11 @@ import torch
 
 from flopsight.pytorch.patching import reads_unrecorded
 
+# A sample holds its ids as 32-bit integers.
+ID_BYTES = 4
+
 _FEWEST_DISTINCT_VALUES = 3
 _MOST_SEARCHED_ROWS = 256
-_ID_BYTES = 4
 _FEWEST_IDS_OF_A_PACKED_MATCH = 5
 _LEAST_LIKENESS = 0.6
 _FEWEST_VALUES_TO_RESCALE = 12
@@ -97,9 +99,9 @@ def _likeness(first: np.ndarray, second: np.ndarray) -> float:
 def _packed_around(sample: torch.Tensor, rows: set[bytes]) -> set[bytes]:
     """The `rows` that hold the middle half of a packed row, as one of more sequences would."""
     own = b"".join(distinctive_rows(sample, 1))
-    quarter = len(own) // _ID_BYTES // 4 * _ID_BYTES
+    quarter = len(own) // ID_BYTES // 4 * ID_BYTES
     middle = own[quarter : len(own) - quarter]
-    if len(middle) < _FEWEST_IDS_OF_A_PACKED_MATCH * _ID_BYTES:
+    if len(middle) < _FEWEST_IDS_OF_A_PACKED_MATCH * ID_BYTES:
         return set()
     return {row for row in rows if middle in row}
 

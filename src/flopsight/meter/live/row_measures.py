@@ -4,10 +4,10 @@ A matmul on the tokens is then priced on the real ones, which leaves out padding
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from flopsight.core.measures import TARGET, TOKENS
-from flopsight.meter.live.attention import is_on_target_side, latent_lengths, makes_keys_of_source
+from flopsight.meter.live.attention import is_on_target_side, makes_keys_of_source
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.models import LiveModel, without_layer_numbers
@@ -39,13 +39,14 @@ class RowMeasures:
         candidate_paths: Mapping[ForwardMatmul, Sequence[str]],
         tokens: CallTokens,
         added_positions: int,
+        latent_lengths: Collection[int],
         experts: RoutedExperts,
         other_inputs: OtherInputs | None,
     ) -> None:
         self._model, self._candidate_paths = model, candidate_paths
         self._tokens, self._added_positions = tokens, added_positions
         self._experts, self._other_inputs = experts, other_inputs
-        self._latent_lengths = latent_lengths(candidate_paths)
+        self._latent_lengths = latent_lengths
 
     def by_matmul(self) -> dict[ForwardMatmul, str]:
         """A site is one weight in one submodule. Chunks and experts share its rows."""

@@ -13,7 +13,7 @@ import torch
 
 from flopsight.meter.live.calls import ModelCall, total_rows
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.row_matching import RowMatches, distinctive_rows, match_rows
+from flopsight.meter.live.row_matching import ID_BYTES, RowMatches, distinctive_rows, match_rows
 from flopsight.pytorch.patching import reads_unrecorded
 
 _MOST_COMPARED_ROWS = 4096
@@ -28,8 +28,8 @@ _LEAST_SHARE_OF_TEXT = 3 / 4
 _LEAST_LEAD_OVER_EARLIER_STEPS = 4
 # A job that selects its data scores at most so many times what it trains on.
 _MOST_SCORED_FOR_EACH_TRAINED = 16
-# 16 ids of 4 bytes. A prompt that long is in no training text by chance.
-_BYTES_OF_A_TELLING_PROMPT = 64
+# A prompt of 16 ids is in no training text by chance.
+_BYTES_OF_A_TELLING_PROMPT = 16 * ID_BYTES
 
 # A model and a sample of the input that it trained on.
 _TrainedSample = tuple[LiveModel | None, torch.Tensor]
@@ -104,10 +104,16 @@ def calls_with_trained_rows(calls: list[ModelCall], trained: list[ModelCall]) ->
 
 def are_too_plain_to_compare(calls: list[ModelCall]) -> bool:
     """Whether most of their rows repeat or have few values, as a board's or a game's frames do."""
-    samples = [call.data_sample for call in calls if call.data_sample is not None]
-    most_rows = max(1, _MOST_COMPARED_ROWS // (len(samples) or 1))
-    distinct = {row for sample in samples for row in distinctive_rows(sample, most_rows)}
-    return 2 * len(distinct) < sum(min(len(sample), most_rows) for sample in samples)
+    rows_of, most_rows = _compared_rows(calls)
+    distinct = set(chain(*rows_of.values()))
+    return 2 * len(distinct) < sum(min(len(call.data_sample), most_rows) for call in rows_of)
+
+
+def _compared_rows(calls: list[ModelCall]) -> tuple[dict[ModelCall, list[bytes]], int]:
+    """The distinctive rows of each call that has a sample, and the most that were read of one."""
+    sampled = [call for call in calls if call.data_sample is not None]
+    most_rows = max(1, _MOST_COMPARED_ROWS // (len(sampled) or 1))
+    return {call: distinctive_rows(call.data_sample, most_rows) for call in sampled}, most_rows
 
 
 def _axes(call: ModelCall) -> int:
@@ -121,16 +127,14 @@ def _sweeps_a_loader(calls: list[ModelCall], trained: list[ModelCall]) -> bool:
 
 
 def _overlap(calls: list[ModelCall], trained: Iterable[_TrainedSample]) -> _Overlap:
-    sampled = [call for call in calls if call.data_sample is not None]
-    most_rows = max(1, _MOST_COMPARED_ROWS // (len(sampled) or 1))
-    rows_of = {call: distinctive_rows(call.data_sample, most_rows) for call in sampled}
+    rows_of, _ = _compared_rows(calls)
     rows = set(chain(*rows_of.values()))
     matches = _best_matches(rows, trained)
     return _Overlap(
         compared_rows=rows,
         sampled_share=min(1.0, sum(map(len, rows_of.values())) / (total_rows(calls) or 1)),
         matches=matches,
-        matching_calls=[call for call in sampled if not matches.rows.isdisjoint(rows_of[call])],
+        matching_calls=[call for call, own in rows_of.items() if not matches.rows.isdisjoint(own)],
     )
 
 
