@@ -248,10 +248,8 @@ def test_torchs_transformer_on_a_padded_source_and_target(is_given_masks):
                 "memory_key_padding_mask": source == 0,
                 "tgt_key_padding_mask": target == 0,
             }
-            descend(optimizer, model(source, target, **(masks if is_given_masks else {})))
-            if not (is_given_masks or by_hand):
-                # The first call shows the padding id, when its target is no longer at hand.
-                targets = [max(targets)] * len(targets)
+            ids = [real * torch.randint(1, 50, real.shape) for real in (source, target)]
+            descend(optimizer, model(*ids, **(masks if is_given_masks else {})))
             by_hand += sum(map(translation_flops, sources, targets))
     assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
 
@@ -331,11 +329,6 @@ def test_a_translator_that_is_given_its_lengths_first():
         model = TransposingTranslator()
         descend(sgd(model), model(source, target, tgt_key_padding_mask=target.T == 0))
     assert job.report.total_model_flops == 2 * translation_flops(7, 5)
-
-
-def test_the_padding_id_inside_a_row_is_a_real_token():
-    ids = torch.tensor([[0, 0, 4, 0, 5], [3, 0, 4, 0, 0], [0, 0, 0, 0, 0]])
-    assert batches.between_padding(ids, 0).sum(1).tolist() == [3, 3, 0]
 
 
 @pytest.mark.parametrize(("other", "lengths"), [("labels", [1, 2]), ("text_ids", None)])

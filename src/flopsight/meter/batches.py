@@ -14,8 +14,6 @@ PACKING_KEYS = (*_OFFSET_KEYS, *_POSITION_KEYS)
 _PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
 IGNORED_LABEL = -100
 PADDING = -1
-# The part that holds the id which a model masks itself. No argument can have this name.
-PADDING_ID = "padding id"
 # Words in the names of parts that a model does no work on.
 _ANNOTATIONS = ("label", "target", "mask", "indices")
 
@@ -72,7 +70,7 @@ def _padded_on_host(parts: BatchParts) -> Batch | None:
 
 def may_show_lengths(name: str) -> bool:
     """Whether `read` may take the sequences' lengths from a part of this name."""
-    is_named = name in (*PACKING_KEYS, *batch_inputs.MASKS, "is_padding", PADDING_ID)
+    is_named = name in (*PACKING_KEYS, *batch_inputs.MASKS, "is_padding")
     return is_named or "mask" in name or name.startswith(batch_inputs.POSITIONAL)
 
 
@@ -136,22 +134,12 @@ def token_mask(parts: BatchParts, ids: Any, positions: int) -> Any:
     if (is_padding := parts.get("is_padding")) is not None:
         return is_padding == 0
     mask = batch_inputs.mask(parts)
-    if mask is None and PADDING_ID in parts and is_tensor(ids) and _holds_ids(ids):
-        return between_padding(ids, parts[PADDING_ID])
     if mask is None or math.prod(shape_of(mask) or ()) != positions:
         return _proven_mask(ids, batch_inputs.possible_masks(parts, ids))
     if "float" in str(getattr(mask, "dtype", "")):
         # An additive mask has 0 for a real token, and no positive value.
         return mask.clip(min=0) + ((mask == 0) & (mask.max() <= 0))
     return mask
-
-
-def between_padding(ids: Any, padding_id: int) -> Any:
-    """The real tokens. Inside a row, the padding's id may stand for a real one."""
-    is_other = ids != padding_id
-    others_so_far = is_other.cumsum(-1)
-    has_one_later = others_so_far < others_so_far[..., -1:]
-    return is_other | ((others_so_far > 0) & has_one_later)
 
 
 def _copy_of_positions(positions: Any, mask: Any, rows: int, width: int) -> Any:
@@ -230,12 +218,6 @@ def _with_targets(batch: Batch, parts: BatchParts) -> Batch:
     target = shape_of(first_present(parts, ("decoder_input_ids", "labels")))
     width = target[-1] if target else batch.width or 0
     mask, labels = parts.get("decoder_attention_mask"), parts.get("labels")
-    if (is_padding := parts.get("decoder_is_padding")) is not None:
-        mask = is_padding == 0
-    elif (flags := parts.get("decoder_flags")) is not None:
-        mask = _proven_mask(parts["decoder_input_ids"], [flags])
-    elif mask is None and PADDING_ID in parts and is_tensor(parts.get("decoder_input_ids")):
-        mask = between_padding(parts["decoder_input_ids"], parts[PADDING_ID])
     if mask is None and shape_of(labels) == (batch.rows, width):
         if hasattr(labels, "shape"):
             mask = labels != IGNORED_LABEL

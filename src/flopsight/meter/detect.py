@@ -310,7 +310,8 @@ class JobDetector:
 
 
 def _transposed(batch: Batch) -> Batch:
-    return Batch(batch.width, batch.rows) if batch.width else batch
+    """One that has lengths has its rows first already."""
+    return Batch(batch.width, batch.rows) if batch.width and batch.lengths is None else batch
 
 
 def _tokens_alone(batch: Batch) -> Batch | None:

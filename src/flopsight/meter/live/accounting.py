@@ -22,7 +22,7 @@ from flopsight.meter.device_lengths import Transfer, on_host
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.padding_id import find_padding_id
+from flopsight.meter.live.padding.token_source import find_token_source
 from flopsight.meter.live.pricing import Price, Pricer
 from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
 from flopsight.meter.work_tally import WorkTally
@@ -152,7 +152,7 @@ class Accountant:
             step.tally.observed_steps += 1
         for call in step.calls:
             if call.observation is not None:
-                find_padding_id(call)
+                find_token_source(call)
                 split = self.split_of(call.kind.model or step.main)
                 step.prices[call], check = self._pricer.learn(call, _tokens(call, step), split)
                 if check:
@@ -239,6 +239,8 @@ def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
         patch = model.described.patch if is_image and model and model.described else None
         call.tokens = call_tokens(call.batch, patch, step.context_slices)
         call.tokens.calls = call.repeats
+        if model and (memory := model.padding.get(call.kind.argument_names)):
+            call.tokens.sequences = memory.sequence_lengths(call.source_lengths)
         if call.labels is not None:
             call.tokens.labels = tuple(call.labels)
         if call.role == "trained" and call.batch and call.batch.lengths is None:
@@ -253,6 +255,7 @@ def _tensors(step: PendingStep) -> Iterator[torch.Tensor]:
         found = [call.labels] if batch is None else [call.labels, batch.lengths, batch.targets]
         if batch and step.context_slices > 1:
             found.append(batch.positions)
+        found += [rows.lengths for rows in call.source_lengths.values()]
         if call.observation:
             found += [allowed.values for allowed in call.observation.masks]
         yield from (value for value in found if isinstance(value, torch.Tensor))
@@ -278,5 +281,10 @@ def _take_values(step: PendingStep) -> None:
                 call.batch = batch = batch._replace(targets=on_host(host(batch.targets), by_row))
             if isinstance(batch.positions, torch.Tensor) and step.context_slices > 1:
                 call.batch = batch._replace(positions=host(batch.positions).numpy())
+        for source, rows in call.source_lengths.items():
+            if isinstance(rows.lengths, torch.Tensor):
+                call.source_lengths[source] = rows._replace(
+                    lengths=on_host(host(rows.lengths), True)
+                )
         for allowed in call.observation.masks if call.observation else ():
             allowed.values = host(allowed.values).tolist()

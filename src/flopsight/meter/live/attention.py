@@ -22,15 +22,12 @@ from flopsight.meter.live.tokens import (
     MeasureCounts,
 )
 
-_GROUP = "attention_core"
-_CROSS_ATTENTION = {
-    "EncDecAttention",
-    "encoder_attn",
-    "cross_attn",
-    "crossattention",
-    "multihead_attn",
-}
+ATTENTION_GROUP = "attention_core"
+_CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
+# In hand-written decoders, and in torch's own.
+_OTHER_CROSS_ATTENTION = {"multihead_attn", "src_attn", "enc_attn", "encoder_attention"}
 _KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
+_KEY_AND_VALUE_WORDS = {"k", "v", "kv", "wk", "wv", "ks", "vs", "key", "keys", "value", "values"}
 # A clip's share of the frames differs a little from its share of the samples.
 _NEARLY_ALL = 0.9
 _LOCAL_MASKS = ("pairs.window.", "pairs.chunk.", "pairs.band.")
@@ -43,7 +40,7 @@ def with_known_local_masks(rates: Rates, earlier: Rates, counts: MeasureCounts) 
     them, and would overcount every longer sequence.
     """
     unseen = earlier.keys() - rates.keys()
-    if not any(key.measure.removeprefix(SLICE).startswith(_LOCAL_MASKS) for key in unseen):
+    if not any(mask in key.measure for key in unseen for mask in _LOCAL_MASKS):
         return rates
 
     def on_pairs(all_rates: Rates) -> Rates:
@@ -69,10 +66,20 @@ def is_on_target_side(path: str, tokens: CallTokens) -> bool:
     return not (_CROSS_ATTENTION.intersection(names) and _KEYS_AND_VALUES.intersection(names))
 
 
-def makes_keys_of_source(forward: ForwardMatmul) -> bool:
-    """torch's cross-attention has no submodule for its keys and values. One matmul makes both."""
+def is_named_as_cross_attention(path: str) -> bool:
+    names = set(path.split("."))
+    return "cross" in path.lower() or not names.isdisjoint(
+        _CROSS_ATTENTION | _OTHER_CROSS_ATTENTION
+    )
+
+
+def makes_keys_or_values(forward: ForwardMatmul) -> bool:
+    """Of cross-attention. torch's has no submodule for them, and one matmul makes both."""
+    *_, name = forward.path.lower().split(".")
+    if _KEY_AND_VALUE_WORDS.intersection(name.split("_")):
+        return True
     matmul = forward.matmul
-    return forward.path.endswith(".multihead_attn") and matmul.columns == 2 * matmul.inner
+    return is_named_as_cross_attention(name) and matmul.columns == 2 * matmul.inner
 
 
 def latent_lengths(matmuls: Iterable[ForwardMatmul]) -> set[int]:
@@ -110,21 +117,23 @@ class AttentionRates:
 
         pairs = tokens.rows * width * forward.keys
         if tokens.target_width:
-            return {RateKey(_GROUP, _encoder_decoder_measure(forward, is_target)): 1 / pairs}
+            return {
+                RateKey(ATTENTION_GROUP, _encoder_decoder_measure(forward, is_target)): 1 / pairs
+            }
         if tokens.cached:
             # A sliding window's cache holds fewer keys than the sequence has, a static one more.
             is_window = forward.keys < tokens.cached + width
             measure = f"pairs.window.{forward.keys}" if is_window else CAUSAL
-            return {RateKey(_GROUP, measure): 1 / pairs}
+            return {RateKey(ATTENTION_GROUP, measure): 1 / pairs}
         # Under context parallelism, a rank's queries may meet the keys of every rank.
         has_all_keys = tokens.slices > 1 and forward.keys == tokens.slices * width
         if has_all_keys and forward.allowed and (of_slice := self._mask_measure(forward, SLICE)):
-            return {RateKey(_GROUP, SLICE + of_slice): 1 / pairs}
+            return {RateKey(ATTENTION_GROUP, SLICE + of_slice): 1 / pairs}
         if forward.keys != width or forward.has_other_keys:
             # Cross-attention to another input, or attention over a cache of unknown lengths.
             return _needed_and_masked(TOKENS, self._allowed_share(forward), tokens.positions)
         if mask_measure := self._mask_measure(forward):
-            return {RateKey(_GROUP, mask_measure): 1 / pairs}
+            return {RateKey(ATTENTION_GROUP, mask_measure): 1 / pairs}
 
         self.has_unusual_mask = True
         assert forward.allowed is not None
@@ -153,20 +162,23 @@ class AttentionRates:
         allowed, unmasked = forward.allowed.values if forward.allowed else (executed, executed)
         if tokens.rows and not (tokens.target_width or forward.inside_tower):
             if tokens.cached and forward.queries == tokens.positions:
-                return {RateKey(_GROUP, measure if forward.matmul.window else CAUSAL): 1 / executed}
+                return {
+                    RateKey(ATTENTION_GROUP, measure if forward.matmul.window else CAUSAL): 1
+                    / executed
+                }
             if tokens.slices > 1 and forward.queries == tokens.slices * tokens.positions:
                 # Ulysses gives a rank the whole row for some heads: as much work as all the heads
                 # on its own slice, once the ranks are summed.
                 if tokens.shows_documents:
-                    return {RateKey(_GROUP, SLICE + measure): tokens.slices / executed}
+                    return {RateKey(ATTENTION_GROUP, SLICE + measure): tokens.slices / executed}
             elif forward.queries == forward.keys and self._has_rows_of_tokens(forward.queries):
                 # More is allowed where the kernel takes padding for a document.
                 if allowed * tokens.stated_share >= tokens.count(measure):
-                    return {RateKey(_GROUP, measure): 1 / executed}
+                    return {RateKey(ATTENTION_GROUP, measure): 1 / executed}
                 self.has_unusual_mask = True
         return {
-            RateKey(_GROUP, CALLS): allowed / executed,
-            RateKey(_GROUP, CALLS, "masked"): (unmasked - allowed) / executed,
+            RateKey(ATTENTION_GROUP, CALLS): allowed / executed,
+            RateKey(ATTENTION_GROUP, CALLS, "masked"): (unmasked - allowed) / executed,
         }
 
     def _has_rows_of_tokens(self, rows: int) -> bool:
@@ -205,6 +217,6 @@ def _encoder_decoder_measure(forward: ForwardMatmul, is_target: bool) -> str:
 
 def _needed_and_masked(measure: str, needed_share: float, executed_units: int) -> Rates:
     return {
-        RateKey(_GROUP, measure): needed_share / executed_units,
-        RateKey(_GROUP, measure, "masked"): max(0.0, 1 - needed_share) / executed_units,
+        RateKey(ATTENTION_GROUP, measure): needed_share / executed_units,
+        RateKey(ATTENTION_GROUP, measure, "masked"): max(0.0, 1 - needed_share) / executed_units,
     }

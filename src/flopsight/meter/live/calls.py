@@ -3,14 +3,22 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from flopsight.core.literals import Role
+from flopsight.meter.batch_inputs import BatchParts
 from flopsight.meter.batches import Batch
 from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.padding.sources import (
+    ArgumentCopies,
+    SourceLengths,
+    possible_lengths,
+    read_lengths,
+)
 from flopsight.meter.live.route import Route
 from flopsight.meter.live.tokens import CallTokens
 
@@ -31,6 +39,13 @@ class CallKind(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
+class KeyCounts:
+    """What a mask shows of padded keys. `values` are a tensor until they reach the host."""
+
+    values: Any
+
+
+@dataclass(slots=True, eq=False)
 class AllowedPairs:
     """What a mask allows in so many `matrices` of scores.
 
@@ -45,6 +60,7 @@ class AllowedPairs:
     skips_padding: bool = False
     after_dropout: bool = False
     read_queries: int | None = None
+    key_counts: KeyCounts | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -93,7 +109,7 @@ class TopK(NamedTuple):
     taken: int
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Observation:
     """The operators of one call, of the code after it, and of their backward pass.
 
@@ -105,12 +121,18 @@ class Observation:
     backward: Counter[Matmul] = field(default_factory=Counter)
     custom_backward: Counter[Matmul] = field(default_factory=Counter)
     recomputed: Counter[Matmul] = field(default_factory=Counter)
-    masks: list[AllowedPairs] = field(default_factory=list)
+    masks: list[AllowedPairs | KeyCounts] = field(default_factory=list)
     choices: list[TopK] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     unpriced_kernels: list[UnpricedKernel] = field(default_factory=list)
     # The numbers of the autograd nodes in whose forward pass a matmul was seen.
     nodes_with_matmuls: set[int] = field(default_factory=set)
+    argument_copies: ArgumentCopies = field(default_factory=dict)
+
+    @cached_property
+    def possible_lengths(self) -> SourceLengths:
+        """Every way to read lengths from the call's arguments. It waits for their device."""
+        return possible_lengths(self.argument_copies)
 
 
 @dataclass(slots=True, eq=False)
@@ -138,6 +160,8 @@ class ModelCall:
     # False once a call with gradients on has ended with no node, as a frozen tower's does.
     may_have_graph: bool = True
     batch: Batch | None = None
+    # From the arguments that are known to give the lengths of the model's padded sequences.
+    source_lengths: SourceLengths = field(default_factory=dict)
     # How many like calls it stands for. `batch` then has the rows of them all.
     repeats: int = 1
     # From `inputs.labelled_positions` and `inputs.data_sample`.
@@ -165,6 +189,13 @@ class ModelCall:
     is_set_up: bool = False
     # Its step has ended, and its graph is still alive.
     is_of_earlier_step: bool = False
+
+    def read_padding(self, arguments: BatchParts) -> None:
+        """Once it has its `batch`: add the lengths that the model's attention has explained."""
+        memory = self.kind.model and self.kind.model.padding.get(self.kind.argument_names)
+        if memory and memory.sources:
+            self.source_lengths = read_lengths(memory.sources, arguments)
+            self.batch = memory.with_token_lengths(self.batch, self.source_lengths)
 
     @property
     def route(self) -> Route:

@@ -13,7 +13,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flopsight.meter.live.added_positions import AddedPositions
 from flopsight.meter.live.attention import AttentionRates, latent_lengths
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
 from flopsight.meter.live.dtype_mix import DtypeMix
@@ -21,7 +20,9 @@ from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.other_inputs import OtherInputs
-from flopsight.meter.live.padded_queries import leave_out_padded_queries
+from flopsight.meter.live.padding.added_positions import AddedPositions
+from flopsight.meter.live.padding.padded_queries import leave_out_padded_queries
+from flopsight.meter.live.padding.sequence_rates import SequenceRates
 from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.row_measures import RowMeasures
 from flopsight.meter.live.tokens import (
@@ -77,9 +78,9 @@ def observed_cost(call: ModelCall, tokens: CallTokens, split: TensorSplit) -> Ca
     assert call.observation is not None
     model, names = call.kind.model or LiveModel(None), call.kind.argument_names
     while True:
-        known_sites = model.non_token_site_count(names)
+        revision = model.pricing_revision(names)
         observed = _ObservedCall(call, call.observation, tokens, split)
-        if model.non_token_site_count(names) == known_sites:
+        if model.pricing_revision(names) == revision:
             return observed.cost()
 
 
@@ -105,6 +106,7 @@ class _ObservedCall:
         if self._added:
             self._tokens = self._added.longer_tokens
             leave_out_padded_queries(observation, self._tokens, self._added.count)
+        self._sequences = SequenceRates(call, self._tokens)
         self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
         self._padded_counts[OWN_TOKENS] = tokens.positions
         # Only a padded signal's latents need telling from its frames.
@@ -146,7 +148,7 @@ class _ObservedCall:
         return CallCost(
             rates=self._added.on_batch_tokens(self._rates) if self._added else dict(self._rates),
             dtypes=DtypeMix.of(self._flops_by_dtype),
-            has_unusual_mask=self._attention.has_unusual_mask,
+            has_unusual_mask=self._attention.has_unusual_mask or self._sequences.has_unusual_mask,
             idle_expert_weights=self._experts.idle_weights,
         )
 
@@ -206,7 +208,9 @@ class _ObservedCall:
         if forward.inside_scan:
             return {}
         if forward.keys:
-            rates = self._attention.per_executed_flop(forward)
+            rates = self._sequences.of_attention(forward) or self._attention.per_executed_flop(
+                forward
+            )
             factors: Factors = {key: rate / forward.shared_by for key, rate in rates.items()}
         else:
             factors = self._weight_factors(forward)
@@ -221,7 +225,9 @@ class _ObservedCall:
 
     def _weight_factors(self, forward: ForwardMatmul) -> Factors:
         matmul, measure = forward.matmul, self._row_measures[forward]
-        needed = 1.0
+        rate, needed = 1 / self._padded_counts[measure], 1.0
+        if forward not in self._experts:
+            measure, rate = self._sequences.of_weight(forward) or (measure, rate)
         if forward in self._experts:
             group, needed = "experts", self._experts.needed_share(forward)
         elif matmul.kind == "scan":
@@ -233,8 +239,8 @@ class _ObservedCall:
         if measure != CALLS and matmul.extra_rows:
             needed = 1 - matmul.extra_rows / matmul.rows
         if forward.is_teachers:
-            return {RateKey("head", measure, "teacher"): 1 / self._padded_counts[measure]}
-        return {RateKey(group, measure): needed / self._padded_counts[measure]}
+            return {RateKey("head", measure, "teacher"): rate}
+        return {RateKey(group, measure): needed * rate}
 
     def _is_repeated(self, forward: ForwardMatmul) -> bool:
         """Every rank of a tensor-parallel group computes the layers that are not split."""

@@ -19,7 +19,7 @@ from flopsight.meter.live.accounting import Accountant, PendingStep
 from flopsight.meter.live.calls import ModelCall, TrackedStep
 from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.tokens import SLICE
+from flopsight.meter.live.tokens import SEQUENCE, SLICE
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.recorder import METER, Recorder, StatedWork
 from flopsight.meter.work_tally import WorkTally
@@ -275,7 +275,7 @@ class LiveCount:
                     rate=Rate(without_mask(key.measure.removeprefix(SLICE)), round(rate / 3)),
                 )
                 for key, rate in prices[0].rates.items()
-                if key.use == "needed" and "pairs." in key.measure
+                if key.use == "needed" and "pairs." in key.measure and SEQUENCE not in key.measure
             )
             formulas = conventions.from_terms(active, attention, "train")
         return Ledger(

@@ -73,6 +73,7 @@ def _read_batch(call: ModelCall, arguments: batch_inputs.BatchParts) -> None:
     batch = inputs.read_batch(arguments, model.has_decoder)
     if batch and (batch.rows, batch.width) == (call.batch.rows, call.batch.width):
         call.batch = batch
+    call.read_padding(arguments)
     if model.head_skips_unlabelled:
         call.labels = inputs.labelled_positions(arguments)
 

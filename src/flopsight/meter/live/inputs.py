@@ -1,6 +1,6 @@
 """What is kept of a call's arguments: their sizes, and a few values. Never the batch itself."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -80,6 +80,24 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
     # A graph or a batch object holds its tensors as attributes, or in a mapping of its own.
     held = getattr(value, "__dict__", {}).items()
     return [(key, item) for key, item in held if isinstance(item, torch.Tensor | Mapping)]
+
+
+def named_arrays(
+    arguments: Mapping[str, Any], depth: int = _MOST_DEPTH
+) -> Iterator[tuple[str, Any]]:
+    """The tensors and the lists of whole numbers among the arguments, and inside them."""
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) or _is_list_of_counts(value):
+            yield str(name), value
+        elif depth and value is not None and _size(value) is None:
+            inner = {f"{name}.{key}": item for key, item in _items(value)}
+            yield from named_arrays(inner, depth - 1)
+
+
+def _is_list_of_counts(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(type(item) is int and 0 <= item <= _GREATEST_NUMBER for item in value)
 
 
 def is_plain(value: Any) -> bool:

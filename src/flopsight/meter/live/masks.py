@@ -21,19 +21,19 @@ _LEAST_KEPT_BY_DROPOUT = 0.7
 def read_scores(
     scores: torch.Tensor, queries: int, keys: int, rows: int, real: torch.Tensor | None
 ) -> AllowedPairs:
-    """From an additive mask, or from masked scores. The last head stands for the others.
+    """From an additive mask, or from masked scores.
 
     `rows` is the number of token rows in the batch, and `real` marks the real tokens in them.
     """
-    by_head = _by_row_and_head(scores[..., :keys], rows)
-    return _count(by_head[:, -1:], queries, real, is_probability=False)
+    by_head = by_row_and_head(scores[..., :keys], rows)
+    return _count(by_head, queries, real, is_probability=False)
 
 
 def read_probabilities(
     probabilities: torch.Tensor, rows: int, real: torch.Tensor | None
 ) -> AllowedPairs:
     """Compiled code hides the softmax, but a masked pair has a probability of 0 in every head."""
-    by_head = _by_row_and_head(probabilities, rows)
+    by_head = by_row_and_head(probabilities, rows)
     return _count(by_head, probabilities.shape[-2], real, is_probability=True)
 
 
@@ -69,7 +69,7 @@ def read_flex_mask(mask: FlexMask, real: torch.Tensor | None) -> AllowedPairs:
     )
 
 
-def _by_row_and_head(scores: torch.Tensor, rows: int) -> torch.Tensor:
+def by_row_and_head(scores: torch.Tensor, rows: int) -> torch.Tensor:
     """A view as [rows, heads, queries, keys]."""
     scores = scores.detach()
     while scores.ndim > 4:
@@ -80,20 +80,23 @@ def _by_row_and_head(scores: torch.Tensor, rows: int) -> torch.Tensor:
     return scores[(None,) * (4 - scores.ndim)]
 
 
+def allowed_in_parts(by_head: torch.Tensor, is_probability: bool) -> Iterator[torch.Tensor]:
+    """Flags of shape [rows, some queries, keys]. The last head's scores stand for the others."""
+    queries_at_once = max(1, _ELEMENTS_AT_ONCE // (len(by_head) * by_head.shape[-1]))
+    for part in by_head.split(queries_at_once, dim=2):
+        if is_probability:
+            yield part.amax(1) > 0
+        elif part.dtype == torch.bool:
+            yield part[:, -1]
+        else:
+            yield part[:, -1] > _NEVER
+
+
 def _count(
     scores: torch.Tensor, queries: int, real: torch.Tensor | None, is_probability: bool
 ) -> AllowedPairs:
     """Arithmetic alone, so that the host does not wait for a device."""
-    queries_at_once = max(1, _ELEMENTS_AT_ONCE // (len(scores) * scores.shape[-1]))
-    keys_of_each_query = []
-    for part in scores.split(queries_at_once, dim=2):
-        if is_probability:
-            allowed = part.amax(1) > 0
-        elif part.dtype == torch.bool:
-            allowed = part[:, 0]
-        else:
-            allowed = part[:, 0] > _NEVER
-        keys_of_each_query.append(allowed.sum(-1))
+    keys_of_each_query = [part.sum(-1) for part in allowed_in_parts(scores, is_probability)]
     counts = torch.cat(keys_of_each_query, dim=1).expand(-1, queries)
     skips_padding = False
     if real is not None and real.shape[1] == queries and len(counts) in (1, len(real)):

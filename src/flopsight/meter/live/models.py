@@ -16,10 +16,11 @@ from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.megatron import is_causal_model
 from flopsight.counting.source import CountableModel
-from flopsight.meter import batch_inputs, batches
-from flopsight.meter.frameworks import megatron, torch_transformer, torchtitan
+from flopsight.meter import batch_inputs
+from flopsight.meter.frameworks import megatron, torchtitan
 from flopsight.meter.live.conditional_weights import ConditionalWeights
 from flopsight.meter.live.known_routes import KnownRoutes
+from flopsight.meter.live.padding.memory import PaddingMemory
 from flopsight.meter.live.weight_slots import WeightSlot, trainable_flags, weight_slots
 from flopsight.pytorch.wrappers import (
     argument_names,
@@ -91,11 +92,8 @@ class LiveModel:
             self._framework_arguments = megatron.batch_arguments
         elif torchtitan.is_decoder(module):
             self._framework_arguments = torchtitan.batch_arguments
-        translates = torch_transformer.is_translation_model(module, self.argument_names)
-        if translates:
-            self._framework_arguments = torch_transformer.batch_arguments
         config = getattr(module is not None and find_transformers_model(module), "config", None)
-        self.has_decoder = translates or bool(getattr(config, "is_encoder_decoder", False))
+        self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0
         self.routes = KnownRoutes()
@@ -103,9 +101,8 @@ class LiveModel:
         # Stands for the module, and changes when a copy takes its place.
         self.copy = object()
         self.head_skips_unlabelled = False
-        # The id that the model itself masks as padding, once its attention has shown one.
-        self.padding_id: int | None = None
-        self.tries_for_padding_id = 0
+        # By the names of a call's arguments.
+        self.padding: dict[tuple[str, ...], PaddingMemory] = defaultdict(PaddingMemory)
         # Submodules whose matmuls have been seen to run on something other than the tokens.
         self.paths_without_tokens: set[str] = set()
         # The same for single matmuls, by the names of the call's arguments. A site is a submodule's
@@ -127,8 +124,6 @@ class LiveModel:
         arguments = batch_inputs.arguments_by_name(self.argument_names, args, kwargs)
         if self._framework_arguments:
             arguments = self._framework_arguments(self.module(), arguments)
-        if self.padding_id is not None:
-            return {**arguments, batches.PADDING_ID: self.padding_id}
         return arguments
 
     def trainable_flags(self) -> bytes:
@@ -153,10 +148,10 @@ class LiveModel:
         self.copy = object()
         self.forget_structure()
 
-    def non_token_site_count(self, argument_names: tuple[str, ...]) -> int:
-        """How many submodules and sites are known to work on another input than the tokens."""
+    def pricing_revision(self, argument_names: tuple[str, ...]) -> int:
+        """Grows when a layer is found to work on another input than it was taken to."""
         sites = self.sites_without_tokens.get(argument_names, ())
-        return len(self.paths_without_tokens) + len(sites)
+        return len(self.paths_without_tokens) + len(sites) + self.padding[argument_names].revision
 
     def holds(self, other: "LiveModel") -> bool:
         return id(other.module()) in self.paths

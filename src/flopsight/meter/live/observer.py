@@ -21,6 +21,7 @@ from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, To
 from flopsight.meter.live.inductor_padding import without_inductors_padding
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.nodeless_gradients import NodelessGradients
+from flopsight.meter.live.padding import real_keys
 from flopsight.pytorch import patching
 
 _MOST_MATMULS_BETWEEN_CALLS = 2**15
@@ -400,7 +401,10 @@ class OperatorObserver:
             else:
                 queries, keys = forward.queries, forward.keys
                 forward.allowed = masks.read_scores(tensor, queries, keys, rows, self._real_tokens)
-        call.observation.masks.append(forward.allowed)
+            forward.allowed.key_counts = real_keys.count_keys(
+                tensor, forward.queries, forward.keys, is_probability
+            )
+        call.observation.masks += [forward.allowed, forward.allowed.key_counts]
 
 
 def _may_make_graph() -> bool:

@@ -94,7 +94,7 @@ class _Prices:
     latest_rates: Rates = field(default_factory=dict)
     dtypes: DtypeMix = field(default_factory=DtypeMix)
     unchecked: _UncheckedCalls = field(default_factory=_UncheckedCalls)
-    non_token_site_count: int = 0
+    pricing_revision: int = 0
 
     def is_sure_of(self, sizes: Sizes, route: Route, route_is_known: bool = True) -> bool:
         if self.config_rates is not None and route in self.routes:
@@ -198,10 +198,10 @@ class Pricer:
 
         cost = observed_cost(call, tokens, split)
         model = call.kind.model
-        site_count = model.non_token_site_count(call.kind.argument_names) if model else 0
-        if site_count != prices.non_token_site_count:
+        revision = model.pricing_revision(call.kind.argument_names) if model else 0
+        if revision != prices.pricing_revision:
             # Earlier calls may have had that work on their tokens, if sizes met by chance.
-            prices.formulas, prices.non_token_site_count = BranchFormulas(), site_count
+            prices.formulas, prices.pricing_revision = BranchFormulas(), revision
         rates = with_known_local_masks(cost.rates, prices.latest_rates, counts)
         rates, gaps = self._with_unseen_work(call, tokens, rates)
         is_comparable = tokens.rows and self.models_are_whole and call.backward_passes == 1
@@ -329,7 +329,7 @@ class Pricer:
     ) -> Rates | None:
         """Both are compared with no padding and no mask, where they should be equal."""
         ledger = self.config_ledger(model)
-        if ledger is None:
+        if ledger is None or tokens.sequences:
             return None
         config = rates_of_terms(ledger.terms)
         counts = MeasureCounts(tokens.as_full_rows())

@@ -18,6 +18,7 @@ from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live import host_masks, inputs
 from flopsight.meter.live.calls import CallKind, ModelCall
 from flopsight.meter.live.full_rows import FullRows
+from flopsight.meter.live.padding.sources import SourceLengths, read_lengths
 from flopsight.meter.live.route import Route
 from flopsight.meter.live.size_range import Sizes
 from flopsight.pytorch.patching import next_node_number
@@ -43,6 +44,7 @@ class _LoggedCall:
     layer_weights: WeightCount
     conditional_weights: int = 0
     nodes: int = 0
+    source_lengths: SourceLengths | None = None
 
     @property
     def route(self) -> Route:
@@ -67,6 +69,7 @@ class Routine:
         self._priced_sizes: dict[Sizes, Batch | None] = {}
         self._mask_index = host_masks.index_of_mask(kind.argument_names, self.model.has_decoder)
         self._full_rows: FullRows | None = None
+        self._padding = self.model.padding[kind.argument_names]
         self._skips_left, self._flags_were_read = 0, True
 
     def begin_call(
@@ -101,6 +104,8 @@ class Routine:
         if batch is None and mask is None and full_rows is None:
             batch = self._read_batch(arguments, sizes)
         self.open_call = _LoggedCall(sizes, batch, mask, full_rows, next_node_number(), weights)
+        if self._padding.sources:
+            self.open_call.source_lengths = read_lengths(self._padding.sources, arguments)
         return True
 
     def _has_same_frozen_weights(self) -> bool:
@@ -155,7 +160,9 @@ class Routine:
         calls = []
         alike: dict[tuple[Sizes, Route, int | FullRows], list[_LoggedCall]] = {}
         for call in logged:
-            if call.mask:
+            if call.source_lengths is not None:
+                calls.append(self._as_call([call]))
+            elif call.mask:
                 alike.setdefault((call.sizes, call.route, len(call.mask)), []).append(call)
             elif may_join and call.full_rows:
                 alike.setdefault((call.sizes, call.route, call.full_rows), []).append(call)
@@ -183,6 +190,7 @@ class Routine:
             batch = host_masks.batch_of_masks(masks, first.sizes[self._mask_index])
         elif batch and len(alike) > 1:
             batch = batch._replace(rows=batch.rows * len(alike))
+        source_lengths = first.source_lengths or {}
         return ModelCall(
             self.kind,
             first.sizes,
@@ -191,6 +199,7 @@ class Routine:
             layer_weights=first.layer_weights,
             conditional_weights=first.conditional_weights,
             backward_passes=1,
-            batch=batch,
+            batch=self._padding.with_token_lengths(batch, source_lengths),
+            source_lengths=source_lengths,
             repeats=len(alike),
         )

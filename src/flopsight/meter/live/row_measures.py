@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from flopsight.core.measures import TARGET, TOKENS
-from flopsight.meter.live.attention import is_on_target_side, makes_keys_of_source
+from flopsight.meter.live.attention import is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.experts import RoutedExperts
 from flopsight.meter.live.models import LiveModel, without_layer_numbers
@@ -86,8 +86,7 @@ class RowMeasures:
             return CALLS if is_on_latents or max(rows) <= clips else REAL_FRAMES
         if forward.inside_tower or not tokens.rows:
             return CALLS
-        is_target = is_on_target_side(path, tokens) and not makes_keys_of_source(forward)
-        side = TARGET if is_target else ""
+        side = TARGET if is_on_target_side(path, tokens) else ""
         units = {side + TOKENS: self._positions(side)}
         if not side:
             units[SHIFTED_TOKENS] = tokens.positions - tokens.rows

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from operator import mul
 from statistics import fmean
 
 from flopsight.core import measures
@@ -26,6 +27,10 @@ LABELS = "labels"
 SHIFTED_LABELS = "shifted_labels"
 # A prefix, as `PADDED` is: this context-parallel rank's share of a measure.
 SLICE = "slice."
+# With a number and a dot, the prefix of the measures of another padded sequence than the batch.
+SEQUENCE = "padded_sequence_"
+# Between two sequences' prefixes: the pairs of a real position of each.
+_BY = "by:"
 
 _measure_of = lru_cache(maxsize=2**14)(measures.measure_of)
 
@@ -55,14 +60,33 @@ class CallTokens:
     shows_documents: bool = False
     # Of a padded signal, which has no tokens: the share of each clip that is real.
     clip_shares: Sequence[float] = ()
+    # The real tokens of each sequence, in their order. None if every row is full.
+    lengths: Sequence[int] | None = None
+    # The same for the call's other padded sequences, by their measures' prefix.
+    sequences: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def positions(self) -> int:
         return self.rows * self.width
 
+    @property
+    def lengths_of_rows(self) -> Sequence[int]:
+        """Rows with no real token may be missing from `lengths`, and are put last."""
+        if self.lengths is None:
+            return [self.width] * self.rows
+        return [*self.lengths, *[0] * (self.rows - len(self.lengths))]
+
+    @property
+    def has_plain_rows(self) -> bool:
+        """Whether each row is one whole sequence of tokens, if it has any, with no other side."""
+        is_special = self.cached or self.slices > 1 or self.target_width or self.clip_shares
+        return not is_special and self.spans.total() <= self.rows
+
     def count(self, measure: str) -> float:
         if measure == CALLS:
             return self.calls
+        if SEQUENCE in measure:
+            return self._count_in_sequences(measure)
         if measure in (REAL_FRAMES, REAL_FRAME_PAIRS):
             power = 1 if measure == REAL_FRAMES else 2
             return self.calls * fmean([share**power for share in self.clip_shares or [1]])
@@ -80,6 +104,17 @@ class CallTokens:
         total = sum([_measure_of(measure, span) * n for span, n in spans.items()])
         return total * self.stated_share
 
+    def _count_in_sequences(self, measure: str) -> float:
+        queries, is_cross, keys = measure.partition(_BY)
+        if is_cross:
+            sides = [self._lengths_of(prefix) for prefix in (queries, keys)]
+            return float(sum(map(mul, *sides)))
+        name, _, measure = measure.partition(".")
+        return sum([_measure_of(measure, Span(n)) for n in self._lengths_of(f"{name}.")])
+
+    def _lengths_of(self, prefix: str) -> Sequence[int]:
+        return self.sequences[prefix] if prefix else self.lengths_of_rows
+
     def with_ended_rows(self) -> "CallTokens":
         return replace(self, spans=self.spans + self.ended_spans, ended_spans=Counter())
 
@@ -93,7 +128,12 @@ class CallTokens:
             spans=Counter({Span(self.width, self.cached, self.target_width): self.rows}),
             labels=self.labels,
             slice_spans=self.slice_spans,
+            sequences=self.sequences,
         )
+
+
+def cross_measure(query_prefix: str, key_prefix: str) -> str:
+    return f"{query_prefix}{_BY}{key_prefix}"
 
 
 class MeasureCounts(dict[str, float]):
@@ -119,6 +159,7 @@ def call_tokens(batch: Batch | None, patch: tuple[int, int] | None, slices: int 
     if batch is None or not batch.width:
         return CallTokens()
     tokens = CallTokens(rows=batch.rows, width=batch.width, target_width=batch.target_width)
+    tokens.lengths = batch.lengths
     if batch.lengths is not None or batch.targets is not None:
         lengths = [batch.width] * batch.rows if batch.lengths is None else batch.lengths
         targets = [batch.target_width] * len(lengths) if batch.targets is None else batch.targets

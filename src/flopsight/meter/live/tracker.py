@@ -27,6 +27,7 @@ from flopsight.meter.live.generation import Generation
 from flopsight.meter.live.library_kernels import LibraryKernels
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.observer import OperatorObserver
+from flopsight.meter.live.padding.sources import copy_possible_sources
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.registry import ModelRegistry
 from flopsight.meter.live.roles import RoleAssigner
@@ -388,6 +389,7 @@ class CallTracker:
         assert model is not None
         if not kind.decodes:
             call.batch = inputs.read_batch(arguments, model.has_decoder)
+            call.read_padding(arguments)
         may_be_training = kind.makes_graph and kind.train_mode and any(kind.trainable_flags)
         if not may_be_training or not self.sampling.steps:
             self._note_possible_evaluation(call, arguments)
@@ -447,6 +449,8 @@ class CallTracker:
     ) -> None:
         started, self._overhead_before_call_s = perf_counter(), self.observer.overhead_s
         call.observation = Observation()
+        if not call.generates:
+            call.observation.argument_copies = copy_possible_sources(arguments)
         self._observed.append(call)
         real_tokens = None
         if call.batch and call.batch.width:

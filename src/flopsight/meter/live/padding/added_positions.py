@@ -25,7 +25,10 @@ class AddedPositions:
         spans = Counter(
             {span._replace(new=span.new + count): n for span, n in own_tokens.spans.items()}
         )
-        self.longer_tokens = replace(own_tokens, width=own_tokens.width + count, spans=spans)
+        lengths = [length + count for length in own_tokens.lengths_of_rows]
+        self.longer_tokens = replace(
+            own_tokens, width=own_tokens.width + count, spans=spans, lengths=lengths
+        )
 
     @classmethod
     def find(

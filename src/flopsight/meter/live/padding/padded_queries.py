@@ -8,7 +8,7 @@ from flopsight.meter.live.calls import AllowedPairs, Observation
 from flopsight.meter.live.tokens import CallTokens
 
 
-def leave_out_padded_queries(observation: Observation, tokens: CallTokens, added: int = 0) -> None:
+def leave_out_padded_queries(observation: Observation, tokens: CallTokens, added: int) -> None:
     """Of the self-attention over `tokens`, the first `added` of which the model put there."""
     for forward in observation.forward:
         allowed = forward.allowed
@@ -20,16 +20,13 @@ def leave_out_padded_queries(observation: Observation, tokens: CallTokens, added
             allowed.skips_padding = True
 
 
-def pairs_with_all_real_keys(tokens: CallTokens) -> int:
-    """Those of the padded queries, if each sees all the real keys of its row."""
-    return sum((tokens.width - span.new) * span.new * n for span, n in tokens.spans.items())
-
-
 def _padded_pairs(allowed: AllowedPairs, tokens: CallTokens, added: int) -> float:
     """A padded query sees no key or all real ones. On the left of a causal row, the added ones."""
     total, widest = allowed.values
     padded_queries = tokens.positions - tokens.count(TOKENS)
-    with_all_keys = pairs_with_all_real_keys(tokens)
+    with_all_keys = sum(
+        (tokens.width - span.new) * span.new * n for span, n in tokens.spans.items()
+    )
     for pairs in (0, with_all_keys, padded_queries * added):
         rest = replace(allowed, values=[total - pairs, widest], after_dropout=False)
         if masks.measure_by_values(rest, tokens, None):

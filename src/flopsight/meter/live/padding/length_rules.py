@@ -1,0 +1,114 @@
+"""Rules that give a sequence's real lengths from a call's arguments, and the search for one."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from flopsight.meter.live.padding.sources import LengthSource, RowLengths, SourceLengths
+
+# A strided convolution's output is within so many frames of its share of the input.
+_ROUNDING_OF_FRAMES = 1.5
+# Fewer lengths than this are in proportion to others by chance.
+_LEAST_DISTINCT_FOR_A_RATIO = 3
+_MOST_STACKED = 8
+
+
+class LengthRule(NamedTuple):
+    """The rows of `sources`, one batch after another, each with `added` positions.
+
+    A class token adds one. Rows that the model shifts lose `cut` positions of their width, which
+    shortens only the longest. Those of a rule that `is_scaled` are subsampled or upsampled.
+    """
+
+    sources: tuple[LengthSource, ...]
+    added: int = 0
+    cut: int = 0
+    is_scaled: bool = False
+
+    def lengths(self, of_sources: SourceLengths) -> list[int] | None:
+        """None if a source was not read. Scaled ones are left in the source's own units."""
+        lengths: list[int] = []
+        for source in self.sources:
+            if source not in of_sources:
+                return None
+            lengths += self._adjusted(of_sources[source])
+        return lengths
+
+    def _adjusted(self, rows: RowLengths) -> list[int]:
+        lengths = [max(0, length + self.added) for length in rows.lengths]
+        if not self.cut:
+            return lengths
+        return [min(length, rows.width + self.added - self.cut) for length in lengths]
+
+    def gives(self, shown: Sequence[int], of_sources: SourceLengths, slack: int) -> bool:
+        """Whether it gives the lengths that a mask has `shown`, each to within `slack`."""
+        lengths = self.lengths(of_sources)
+        if lengths is None or len(lengths) != len(shown):
+            return False
+        scale, tolerance = 1.0, float(slack)
+        if self.is_scaled:
+            scale, tolerance = sum(shown) / (sum(lengths) or 1), slack + _ROUNDING_OF_FRAMES
+        return all(abs(n * scale - m) <= tolerance for n, m in zip(lengths, shown, strict=True))
+
+
+def find_rule(
+    shown: Sequence[int], width: int, of_sources: SourceLengths, slack: int
+) -> LengthRule | None:
+    """The simplest rule for the lengths that a mask over `width` keys has `shown`."""
+    for tolerated in sorted({0, slack}):
+        for rule in _candidates(shown, width, of_sources, tolerated):
+            if rule.gives(shown, of_sources, tolerated):
+                return rule
+    return None
+
+
+def _candidates(
+    shown: Sequence[int], width: int, of_sources: SourceLengths, slack: int
+) -> Iterator[LengthRule]:
+    # A source with no padding may be any array that happens to have this shape.
+    padded = {
+        source: rows for source, rows in of_sources.items() if min(rows.lengths) != rows.width
+    }
+    for source, rows in padded.items():
+        if rows.width in (0, width):
+            yield _with_further_rows(LengthRule((source,)), shown, of_sources, slack)
+    for source, rows in padded.items():
+        for rule in _rules_for_another_width(source, rows, shown, width):
+            yield _with_further_rows(rule, shown, of_sources, slack)
+    if len(set(shown)) >= _LEAST_DISTINCT_FOR_A_RATIO:
+        yield from (LengthRule((source,), is_scaled=True) for source in padded)
+
+
+def _rules_for_another_width(
+    source: LengthSource, rows: RowLengths, shown: Sequence[int], width: int
+) -> Iterator[LengthRule]:
+    growth = width - (rows.width or max(rows.lengths))
+    if not rows.width:
+        if len(set(shown)) > 1:
+            yield LengthRule((source,), added=growth)
+            yield LengthRule((source,), added=shown[0] - rows.lengths[0])
+    elif growth > 0:
+        yield LengthRule((source,), added=growth)
+        yield LengthRule((source,))  # The model pads the rows further.
+    elif growth == 0:
+        yield LengthRule((source,), added=1, cut=1)  # A start token, and all but the last id.
+    else:
+        yield LengthRule((source,), cut=-growth)  # ids[:, :-1]
+        yield LengthRule((source,), added=growth)  # ids[:, 1:]
+
+
+def _with_further_rows(
+    rule: LengthRule, shown: Sequence[int], of_sources: SourceLengths, slack: int
+) -> LengthRule:
+    """A model may stack several batches, such as chosen and rejected answers, and run them once."""
+    done = len(of_sources[rule.sources[0]].lengths)
+    if done >= len(shown) or not rule.gives(shown[:done], of_sources, slack):
+        return rule
+    while done < len(shown) and len(rule.sources) < _MOST_STACKED:
+        for source, rows in of_sources.items():
+            longer = rule._replace(sources=(*rule.sources, source))
+            if longer.gives(shown[: done + len(rows.lengths)], of_sources, slack):
+                rule, done = longer, done + len(rows.lengths)
+                break
+        else:
+            break
+    return rule

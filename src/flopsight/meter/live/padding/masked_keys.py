@@ -1,0 +1,109 @@
+"""The attention of an observed call, each with the rows of keys that it ran over."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from flopsight.meter.live.calls import ForwardMatmul, Observation
+from flopsight.meter.live.padding.memory import Site
+from flopsight.meter.live.padding.real_keys import RealKeys
+
+# The projections of queries, keys and values, and their adapters, come just before attention.
+_PROJECTIONS_SEARCHED = 12
+# A causal mask allows about half of the pairs, and dropout takes a tenth more.
+_LEAST_SHARE_IF_FULL = 0.7
+
+
+@dataclass(kw_only=True, eq=False)
+class MaskedKeys:
+    """One attention: a fused kernel, or two `matmuls`. `place` is its index in the forward pass.
+
+    `lengths` are the real keys of each row.
+    """
+
+    site: Site
+    place: int
+    lengths: tuple[int, ...]
+    mask: RealKeys | None
+    matmuls: list[ForwardMatmul] = field(default_factory=list)
+
+    @property
+    def path(self) -> str:
+        return self.matmuls[0].path
+
+    @property
+    def rows(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def width(self) -> int:
+        return self.matmuls[0].keys
+
+    @property
+    def queries(self) -> int:
+        return self.matmuls[0].queries
+
+    @property
+    def slack(self) -> int:
+        """Dropout can hide the last key of a causal row, which only one query sees."""
+        return 1 if self.mask and self.mask.after_dropout else 0
+
+    @property
+    def is_full(self) -> bool:
+        """Whether each real query sees all the real keys."""
+        mask = self.mask
+        if mask is None or self.matmuls[0].matmul.is_causal:
+            return not self.matmuls[0].matmul.is_causal
+        if not mask.after_dropout:
+            return mask.is_full
+        is_square = self.queries == self.width
+        pairs = sum(n * (n if is_square else self.queries) for n in mask.lengths)
+        return mask.real_pairs >= _LEAST_SHARE_IF_FULL * pairs
+
+    @property
+    def is_understood(self) -> bool:
+        """Not so for a mask with gaps, or a causal one over a prefix or a cache."""
+        if self.mask and (self.mask.has_gaps or not any(self.lengths)):
+            return False
+        return self.queries == self.width or self.is_full
+
+    @property
+    def has_padding(self) -> bool:
+        return self.is_understood and min(self.lengths) < self.width - self.slack
+
+
+def masked_attention(observation: Observation) -> list[MaskedKeys]:
+    """In the order in which it ran. Packed rows and flex attention's masks are left out."""
+    found: list[MaskedKeys] = []
+    runs: Counter[str] = Counter()
+    for place, forward in enumerate(observation.forward):
+        has_block_mask = forward.allowed and not forward.allowed.key_counts
+        if not forward.keys or forward.matmul.is_packed or has_block_mask:
+            continue
+        is_second_matmul = (
+            found and forward.allowed and forward.allowed is found[-1].matmuls[0].allowed
+        )
+        if not is_second_matmul:
+            mask = RealKeys.of(forward)
+            projections = observation.forward[max(0, place - _PROJECTIONS_SEARCHED) : place]
+            rows = _rows(forward, mask, projections)
+            lengths = mask.lengths_of_rows(rows) if mask else (forward.keys,) * rows
+            site = forward.path, "attention", runs[forward.path]
+            runs[forward.path] += 1
+            found.append(MaskedKeys(site=site, place=place, lengths=lengths, mask=mask))
+        found[-1].matmuls.append(forward)
+    return found
+
+
+def _rows(attention: ForwardMatmul, mask: RealKeys | None, projections: list[ForwardMatmul]) -> int:
+    """A kernel has a matrix for each head of each row. Its mask or its projections tell which."""
+    matrices = attention.matmul.batch
+    if mask and 1 < len(mask.lengths) < matrices:
+        return len(mask.lengths)
+    sizes = [
+        each.matmul.batch * each.matmul.rows for each in reversed(projections) if not each.keys
+    ]
+    for length in (attention.keys, attention.queries):
+        for size in sizes:
+            if size and size % length == 0 and matrices % (size // length) == 0:
+                return size // length
+    return len(mask.lengths) if mask else 1

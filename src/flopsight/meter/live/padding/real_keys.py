@@ -1,0 +1,66 @@
+"""Which keys of each row an attention mask lets any query see. The others are padding."""
+
+from typing import NamedTuple
+
+import torch
+
+from flopsight.meter.live import masks
+from flopsight.meter.live.calls import ForwardMatmul, KeyCounts
+
+
+class RealKeys(NamedTuple):
+    """What one mask shows, on the host. `lengths` has an entry for each of its matrices.
+
+    A mask `has_gaps` if it hides keys between real ones, which padding never does. It `is_full` if
+    every query sees all the real keys or none. `real_pairs` are those of the queries that are real
+    keys too, and `widest` is the most keys of one query.
+    """
+
+    lengths: list[int]
+    has_gaps: bool
+    is_full: bool
+    real_pairs: int
+    widest: int
+    after_dropout: bool
+
+    @classmethod
+    def of(cls, attention: ForwardMatmul) -> "RealKeys | None":
+        """None for attention with no mask."""
+        counts = attention.allowed and attention.allowed.key_counts
+        if attention.allowed is None or counts is None:
+            return None
+        has_gaps, is_full, real_pairs, widest, *lengths = counts.values
+        after_dropout = attention.allowed.after_dropout
+        # Dropout makes gaps of its own.
+        has_gaps = bool(has_gaps) and not after_dropout
+        return cls(lengths, has_gaps, bool(is_full), real_pairs, widest, after_dropout)
+
+    def lengths_of_rows(self, rows: int) -> tuple[int, ...]:
+        """A mask may serve all the rows, or have a matrix for each head of each row."""
+        lengths, heads = self.lengths, len(self.lengths) // rows
+        if not heads:
+            return tuple(lengths[row * len(lengths) // rows] for row in range(rows))
+        by_row = [lengths[row * heads : (row + 1) * heads] for row in range(rows)]
+        has_heads_first = lengths == lengths[:rows] * heads
+        if has_heads_first and any(len(set(each)) > 1 for each in by_row):
+            return tuple(lengths[:rows])
+        return tuple(map(max, by_row))
+
+
+def count_keys(scores: torch.Tensor, queries: int, keys: int, is_probability: bool) -> KeyCounts:
+    """From a mask, masked scores or probabilities. The host does not wait for a device."""
+    by_head = masks.by_row_and_head(scores[..., :keys], rows=0).expand(-1, -1, -1, keys)
+    keys_of_each_query, keys_seen = [], []
+    for allowed in masks.allowed_in_parts(by_head, is_probability):
+        keys_of_each_query.append(allowed.sum(-1))
+        keys_seen.append(allowed.any(1))
+    counts = torch.cat(keys_of_each_query, dim=1).expand(-1, queries)
+    is_real = torch.stack(keys_seen).any(0)
+
+    real_so_far = is_real.cumsum(1)
+    real_keys = real_so_far[:, -1:]
+    is_gap = ~is_real & (real_so_far > 0) & (real_so_far < real_keys)
+    is_full = ((counts == real_keys) | (counts == 0)).all()
+    real_pairs = (counts * is_real if queries == keys else counts).sum()
+    totals = torch.stack([is_gap.any().long(), is_full.long(), real_pairs, counts.max()])
+    return KeyCounts(torch.cat([totals, real_keys[:, 0] + is_gap.sum(1)]))

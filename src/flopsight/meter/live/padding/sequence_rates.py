@@ -1,0 +1,94 @@
+"""The rates of an observed call's matmuls on the real positions of the sequences they ran on."""
+
+from flopsight.core.measures import FULL, TOKENS
+from flopsight.meter.live import masks
+from flopsight.meter.live.attention import ATTENTION_GROUP
+from flopsight.meter.live.calls import AllowedPairs, ForwardMatmul, ModelCall
+from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence, SequenceFinder
+from flopsight.meter.live.padding.weight_sequences import sequences_of_weights
+from flopsight.meter.live.rates import RateKey, Rates
+from flopsight.meter.live.tokens import CALLS, CallTokens, cross_measure
+
+
+class SequenceRates:
+    """Covers no matmul of a call whose only padding is that of its batch's own mask.
+
+    `tokens` are the batch's, with any positions that the model added. They are given the lengths of
+    the other sequences.
+    """
+
+    def __init__(self, call: ModelCall, tokens: CallTokens) -> None:
+        self.has_unusual_mask = False
+        self._tokens = tokens
+        self._attention: dict[ForwardMatmul, Attention] = {}
+        self._weights: dict[ForwardMatmul, PaddedSequence] = {}
+        model, observation = call.kind.model, call.observation
+        if model is None or observation is None or call.generates or not tokens.has_plain_rows:
+            return
+        memory = model.padding[call.kind.argument_names]
+        if attention := SequenceFinder(call, tokens, memory).attention():
+            tokens.sequences.update(memory.sequence_lengths(call.source_lengths))
+            self._attention = {matmul: each for each in attention for matmul in each.masked.matmuls}
+            self._weights = sequences_of_weights(observation.forward, attention, model, memory)
+
+    def of_weight(self, forward: ForwardMatmul) -> tuple[str, float] | None:
+        """The measure of a weight's matmul, and the rate on it for each executed FLOP."""
+        sequence = self._weights.get(forward)
+        if sequence is None:
+            return None
+        measure = _measure(sequence, TOKENS)
+        real_share = self._count(sequence, TOKENS) / sequence.positions
+        return measure, real_share / (self._tokens.count(measure) or 1)
+
+    def of_attention(self, forward: ForwardMatmul) -> Rates | None:
+        """The rates for each executed FLOP."""
+        attention = self._attention.get(forward)
+        if attention is None:
+            return None
+        executed_pairs = attention.queries.positions * attention.keys.width
+        if attention.queries is attention.keys:
+            pairs = self._own_pairs(attention)
+        else:
+            pairs = _cross_pairs(attention.queries, attention.keys)
+        return {
+            key: count / executed_pairs / (self._tokens.count(key.measure) or 1)
+            for key, count in pairs.items()
+        }
+
+    def _count(self, sequence: PaddedSequence, measure: str) -> float:
+        return (self._tokens if sequence.prefix == BATCH else sequence.tokens).count(measure)
+
+    def _own_pairs(self, attention: Attention) -> dict[RateKey, float]:
+        """Those between real positions: allowed, and masked if their measure does not say so."""
+        sequence, mask = attention.keys, attention.masked.mask
+        matmul = attention.masked.matmuls[0].matmul
+        all_pairs = self._count(sequence, FULL)
+        if mask is None or matmul.is_causal:
+            measure: str | None = masks.measure_by_flags(matmul)
+        else:
+            values = [mask.real_pairs, mask.widest]
+            allowed = AllowedPairs(len(mask.lengths), values, after_dropout=mask.after_dropout)
+            measure = masks.measure_by_values(allowed, sequence.tokens, None)
+        if measure is not None:
+            needed = self._count(sequence, measure)
+            if sequence.prefix is not None:
+                return {RateKey(ATTENTION_GROUP, _measure(sequence, measure)): needed}
+        else:
+            assert mask is not None
+            self.has_unusual_mask = True
+            needed = min(all_pairs, mask.real_pairs * len(sequence.lengths) / len(mask.lengths))
+        key = RateKey(ATTENTION_GROUP, _measure(sequence, FULL))
+        return {key: needed, key._replace(use="masked"): all_pairs - needed}
+
+
+def _measure(sequence: PaddedSequence, measure: str) -> str:
+    return CALLS if sequence.prefix is None else sequence.prefix + measure
+
+
+def _cross_pairs(queries: PaddedSequence, keys: PaddedSequence) -> dict[RateKey, float]:
+    if queries.prefix is not None and keys.prefix is not None:
+        measure = cross_measure(queries.prefix, keys.prefix)
+    else:
+        measure = _measure(keys if queries.prefix is None else queries, TOKENS)
+    pairs = sum(n * m for n, m in zip(queries.lengths, keys.lengths, strict=True))
+    return {RateKey(ATTENTION_GROUP, measure): pairs}

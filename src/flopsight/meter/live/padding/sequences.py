@@ -1,0 +1,207 @@
+"""The sequences of an observed call, and those on the two sides of each attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from flopsight.meter.batches import Batch
+from flopsight.meter.live.attention import is_named_as_cross_attention
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.padding.length_rules import LengthRule, find_rule
+from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attention
+from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
+from flopsight.meter.live.padding.sources import is_named_as_mask
+from flopsight.meter.live.tokens import CallTokens, call_tokens
+
+# The batch's own measures have no prefix.
+BATCH = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedSequence:
+    """Rows of `width` positions, of which `lengths` are real.
+
+    Its measures have the `prefix`. That is None if the arguments do not give its lengths.
+    """
+
+    prefix: str | None
+    width: int
+    lengths: tuple[int, ...]
+    is_scaled: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.lengths), self.width
+
+    @property
+    def positions(self) -> int:
+        return len(self.lengths) * self.width
+
+    @cached_property
+    def tokens(self) -> CallTokens:
+        return call_tokens(Batch(*self.shape, lengths=self.lengths), None)
+
+
+class Attention(NamedTuple):
+    """The `queries` and the `keys` are one sequence, unless it is cross-attention."""
+
+    masked: MaskedKeys
+    queries: PaddedSequence
+    keys: PaddedSequence
+
+
+class SequenceFinder:
+    """For one observed call. `tokens` are its batch's, with any positions that the model added."""
+
+    def __init__(self, call: ModelCall, tokens: CallTokens, memory: PaddingMemory) -> None:
+        assert call.observation is not None
+        self._call, self._observation, self._memory = call, call.observation, memory
+        self._batch = PaddedSequence(
+            prefix=BATCH, width=tokens.width, lengths=tuple(tokens.lengths_of_rows)
+        )
+        self._all_masked = masked_attention(call.observation)
+        self._masking_the_batch = [
+            masked
+            for masked in self._all_masked
+            if masked.has_padding and self._has_lengths_of_batch(masked)
+        ]
+
+    def attention(self) -> list[Attention]:
+        """Empty if the batch's own mask has described all the padding that any call has shown."""
+        origins = {}
+        for masked in self._all_masked:
+            if origin := self._key_origin(masked):
+                origins[masked] = origin
+        memory = self._memory
+        if not (memory.key_origins or memory.token_source or self._shows_more_padding(origins)):
+            return []
+        known_origins = dict(memory.key_origins)
+        keys = {
+            masked: self._keys(masked, memory.set_key_origin(masked.site, origin))
+            for masked, origin in origins.items()
+        }
+        if memory.key_origins != known_origins:
+            memory.revise()
+        return self._with_queries(keys)
+
+    def _shows_more_padding(self, origins: dict[MaskedKeys, KeyOrigin]) -> bool:
+        """An unpadded sequence matters only if it could be taken for the batch."""
+        return any(
+            self._has_shape_of_batch(masked) if origin == "unpadded" else origin != "batch"
+            for masked, origin in origins.items()
+        )
+
+    def _has_shape_of_batch(self, masked: MaskedKeys) -> bool:
+        return (masked.rows, masked.width) == self._batch.shape
+
+    def _has_lengths_of_batch(self, masked: MaskedKeys) -> bool:
+        pairs = zip(masked.lengths, self._batch.lengths, strict=False)
+        return self._has_shape_of_batch(masked) and all(
+            abs(n - m) <= masked.slack for n, m in pairs
+        )
+
+    def _key_origin(self, masked: MaskedKeys) -> KeyOrigin | None:
+        """None for attention that says nothing of padding."""
+        if not masked.is_understood:
+            return None
+        known = self._memory.key_origins.get(masked.site)
+        if known == "unexplained":
+            return known
+        if isinstance(known, LengthRule) and self._still_holds(known, masked):
+            return known
+        if not masked.has_padding:
+            if known != "unpadded" and self._may_be_on_batch(masked):
+                return "batch"
+            return self._rule_of_unmasked_target(masked) or "unpadded"
+        if self._has_lengths_of_batch(masked):
+            return "batch"
+        possible = self._observation.possible_lengths
+        if rule := find_rule(masked.lengths, masked.width, possible, masked.slack):
+            return self._with_lengths_read(rule)
+        # The same keys may be hidden in every row for the task's sake, as a test set's are.
+        return "unexplained" if len(set(masked.lengths)) > 1 else None
+
+    def _still_holds(self, rule: LengthRule, masked: MaskedKeys) -> bool:
+        lengths = rule.lengths(self._call.source_lengths)
+        if not (masked.has_padding or masked.is_full):
+            return lengths is not None and len(lengths) == masked.rows
+        return rule.gives(masked.lengths, self._call.source_lengths, masked.slack)
+
+    def _with_lengths_read(self, rule: LengthRule) -> LengthRule:
+        possible = self._observation.possible_lengths
+        found = {source: possible[source] for source in rule.sources}
+        self._call.source_lengths = {**self._call.source_lengths, **found}
+        return rule
+
+    def _may_be_on_batch(self, masked: MaskedKeys) -> bool:
+        """Whether attention that hides no key runs on the batch's tokens all the same.
+
+        A causal mask needs to hide none. Otherwise a model hides padding in every layer or in none.
+        """
+        if not self._has_shape_of_batch(masked):
+            return False
+        if not self._masking_the_batch:
+            return True
+        return not masked.is_full and not all(each.is_full for each in self._masking_the_batch)
+
+    def _rule_of_unmasked_target(self, masked: MaskedKeys) -> LengthRule | None:
+        """A causal decoder need not mask its padding. It has the id that pads the source."""
+        of_source = self._memory.token_source
+        if of_source is None or masked.is_full or is_named_as_mask(of_source.name):
+            return None
+        for source, rows in self._observation.possible_lengths.items():
+            is_other_ids = source.name != of_source.name and not is_named_as_mask(source.name)
+            is_padded_alike = source._replace(name=of_source.name) == of_source
+            cut = rows.width - masked.width
+            if (
+                is_other_ids
+                and is_padded_alike
+                and len(rows.lengths) == masked.rows
+                and cut in (0, 1)
+            ):
+                return self._with_lengths_read(LengthRule((source,), cut=cut))
+        return None
+
+    def _keys(self, masked: MaskedKeys, origin: KeyOrigin) -> PaddedSequence:
+        if origin == "batch":
+            return self._batch
+        if not isinstance(origin, LengthRule):
+            return PaddedSequence(prefix=None, width=masked.width, lengths=masked.lengths)
+        lengths = None if origin.is_scaled else origin.lengths(self._call.source_lengths)
+        return PaddedSequence(
+            prefix=self._memory.prefix(origin),
+            width=masked.width,
+            lengths=tuple(lengths or masked.lengths),
+            is_scaled=origin.is_scaled,
+        )
+
+    def _with_queries(self, keys: dict[MaskedKeys, PaddedSequence]) -> list[Attention]:
+        in_order = [Attention(masked, sequence, sequence) for masked, sequence in keys.items()]
+        crossing = [place for place in range(len(in_order)) if self._is_cross(in_order, place)]
+        own = {place: each for place, each in enumerate(in_order) if place not in set(crossing)}
+        for place in crossing:
+            # A block attends to its own sequence first, as a rule.
+            nearest = sorted(own, key=lambda other: (other > place, abs(other - place)))
+            queries = self._queries(in_order[place], [own[other].keys for other in nearest])
+            in_order[place] = in_order[place]._replace(queries=queries)
+        return in_order
+
+    def _is_cross(self, in_order: Sequence[Attention], place: int) -> bool:
+        """Its two sides may be equally long. A decoder then shows by its causal layers."""
+        masked, _, keys = in_order[place]
+        if masked.queries != masked.width:
+            self._memory.cross_attention.add(masked.site)
+        if masked.site in self._memory.cross_attention or is_named_as_cross_attention(masked.path):
+            return masked.is_full
+        if not place or not masked.is_full or in_order[place - 1].keys == keys:
+            return False
+        neighbours = [in_order[place - 1], *in_order[place + 1 : place + 2]]
+        return not any(each.masked.is_full for each in neighbours)
+
+    def _queries(self, attention: Attention, nearest: list[PaddedSequence]) -> PaddedSequence:
+        rows, width = attention.masked.rows, attention.masked.queries
+        for sequence in (*nearest, self._batch):
+            if sequence.shape == (rows, width) and sequence != attention.keys:
+                return sequence
+        return PaddedSequence(prefix=None, width=width, lengths=(width,) * rows)

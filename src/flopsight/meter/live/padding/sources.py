@@ -1,0 +1,159 @@
+"""The arguments of a call that may give the real length of each row, and how to read them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from flopsight.meter import batches
+from flopsight.meter.live import inputs
+from flopsight.pytorch.patching import reads_unrecorded
+
+# [..., length], [length, rows], the last query of [..., queries, keys], or one length for each row.
+Layout = Literal["rows", "length first", "last query", "lengths"]
+
+_MOST_COPIED_ELEMENTS = 2**18
+_MOST_COPIES = 32
+_MASK_WORDS = ("mask", "pad", "len")
+
+
+class LengthSource(NamedTuple):
+    """An argument that gives lengths. Unless it holds them, its rows are filled with `padding`.
+
+    That is a padding id, or the value by which a mask marks padding.
+    """
+
+    name: str
+    layout: Layout
+    padding: float | None = None
+
+
+class RowLengths(NamedTuple):
+    """The real `lengths` of rows of `width` positions. The width is 0 if the source has none.
+
+    Until they reach the host, the lengths are a tensor of shape [rows, 1].
+    """
+
+    lengths: Any
+    width: int
+
+
+SourceLengths = dict[LengthSource, RowLengths]
+# By an argument's name and layout.
+ArgumentCopies = dict[tuple[str, Layout], torch.Tensor]
+
+
+@reads_unrecorded
+def read_lengths(sources: list[LengthSource], arguments: Mapping[str, Any]) -> SourceLengths:
+    """Arithmetic alone, so that the host does not wait for a device."""
+    values = dict(inputs.named_arrays(arguments))
+    found = {}
+    for source in sources:
+        rows = _in_layout(values.get(source.name), source.layout)
+        if rows is not None:
+            read = _lengths_on_device if batches.is_remote(rows) else _lengths_on_host
+            found[source] = read(rows, source)
+    return found
+
+
+@reads_unrecorded
+def copy_possible_sources(arguments: Mapping[str, Any]) -> ArgumentCopies:
+    """For an observed call, whose masks are read only after the job has moved on. Masks first."""
+    named = sorted(inputs.named_arrays(arguments), key=lambda item: not is_named_as_mask(item[0]))
+    copies: ArgumentCopies = {}
+    for name, value in named:
+        for layout in _possible_layouts(name, value):
+            rows = _in_layout(value, layout)
+            if rows is not None and len(copies) < _MOST_COPIES:
+                copies[name, layout] = rows.clone()
+    return copies
+
+
+@reads_unrecorded
+def possible_lengths(copies: ArgumentCopies) -> SourceLengths:
+    """Every way to read lengths from the copies. This waits for the device that they are on."""
+    found = {}
+    for (name, layout), copy in copies.items():
+        rows = copy.cpu()
+        if layout == "lengths":
+            readings = [(LengthSource(name, layout), rows)]
+        else:
+            readings = [(LengthSource(name, layout, value), rows) for value in _end_values(rows)]
+        if layout == "rows" and len(rows) > 1:
+            columns = rows.T
+            readings += [
+                (LengthSource(name, "length first", value), columns)
+                for value in _end_values(columns)
+            ]
+        for source, values in readings:
+            found[source] = _lengths_on_host(values, source)
+    return found
+
+
+def is_named_as_mask(name: str) -> bool:
+    return any(word in name.lower() for word in _MASK_WORDS)
+
+
+def _possible_layouts(name: str, value: Any) -> Iterator[Layout]:
+    """Those that are small enough to copy. A copy of the rows also serves for "length first"."""
+    if not isinstance(value, torch.Tensor):
+        yield "lengths"
+        return
+    holds_features = value.is_floating_point() and not is_named_as_mask(name)
+    if holds_features or value.is_complex() or not inputs.is_plain(value):
+        return
+    if value.numel() <= _MOST_COPIED_ELEMENTS:
+        yield "rows" if value.ndim > 1 else "lengths"
+    queries = value.shape[-2] if value.ndim > 2 else 1
+    if queries > 1 and value.numel() <= queries * _MOST_COPIED_ELEMENTS:
+        yield "last query"
+
+
+def _in_layout(value: Any, layout: Layout) -> torch.Tensor | None:
+    """The value as [rows, width], or its lengths as [rows, 1]. None if it has no such form."""
+    if isinstance(value, list | tuple):
+        value = torch.tensor(value, device="cpu")
+    if not inputs.is_plain(value) or not value.numel():
+        return None
+    tensor: torch.Tensor = value.detach()
+    if layout == "lengths":
+        holds_lengths = tensor.ndim == 1 and tensor.dtype in (torch.int64, torch.int32)
+        return tensor[:, None] if holds_lengths else None
+    if tensor.ndim < 2:
+        return None
+    if layout == "last query":
+        tensor = tensor[..., -1, :]
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows.T if layout == "length first" else rows
+
+
+def _lengths_on_device(rows: torch.Tensor, source: LengthSource) -> RowLengths:
+    if source.layout == "lengths":
+        return RowLengths(rows.clone(), 0)
+    return RowLengths(_between_padding(rows, source.padding).sum(1, keepdim=True), rows.shape[1])
+
+
+def _lengths_on_host(rows: torch.Tensor, source: LengthSource) -> RowLengths:
+    """In numpy, whose small operations wake no thread pool."""
+    array = (rows.float() if rows.is_floating_point() else rows).numpy()
+    if source.layout == "lengths":
+        return RowLengths(array[:, 0].tolist(), 0)
+    return RowLengths(_between_padding(array, source.padding).sum(1).tolist(), array.shape[1])
+
+
+def _between_padding(rows: Any, padding: float | None) -> Any:
+    """The real positions. Inside a row, the padding's id may stand for a real token."""
+    is_other = rows != padding
+    others_so_far = is_other.cumsum(-1)
+    has_one_later = others_so_far < others_so_far[..., -1:]
+    return is_other | ((others_so_far > 0) & has_one_later)
+
+
+def _end_values(rows: torch.Tensor) -> list[float]:
+    """The two commonest values at each end of the rows. One may be an end-of-text id."""
+    values: list[float] = []
+    for end in (rows[:, -1], rows[:, 0]):
+        distinct, counts = np.unique(end.double().numpy(), return_counts=True)
+        values += distinct[np.argsort(-counts, kind="stable")[:2]].tolist()
+    return list(dict.fromkeys([0.0, *values]))

@@ -1,0 +1,44 @@
+"""Finding the lengths of a batch's own tokens, where no argument is named as their mask."""
+
+from flopsight.meter.batches import Batch
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.padding.length_rules import find_rule
+from flopsight.meter.live.padding.masked_keys import masked_attention
+from flopsight.meter.live.padding.sources import RowLengths
+
+
+def find_token_source(call: ModelCall) -> None:
+    """From an observed call whose masks have reached the host.
+
+    If it finds one, the model keeps it, and this call's batch gets its lengths.
+    """
+    batch, observation, model = call.batch, call.observation, call.kind.model
+    if not (model and observation and batch and batch.width) or batch.target_width:
+        return
+    if batch.positions is not None or set(batch.lengths or ()) - {batch.width}:
+        return
+    memory = model.padding[call.kind.argument_names]
+    for keys in masked_attention(observation):
+        if not keys.has_padding or memory.key_origins.get(keys.site, "batch") != "batch":
+            continue
+        along_tokens = {
+            source: rows
+            for source, rows in observation.possible_lengths.items()
+            if _is_along(rows, batch)
+        }
+        rule = find_rule(keys.lengths, keys.width, along_tokens, keys.slack)
+        if rule and not rule.is_scaled:
+            source = rule.sources[0]
+            memory.set_token_source(source)
+            call.source_lengths = {**call.source_lengths, source: along_tokens[source]}
+            call.batch = memory.with_token_lengths(batch, call.source_lengths)
+            return
+
+
+def _is_along(rows: RowLengths, batch: Batch) -> bool:
+    """Whether they could be the lengths of the batch's ids, which may have their length first."""
+    shapes = (batch.rows, batch.width or 0), (batch.width, batch.rows)
+    return any(
+        len(rows.lengths) == count and rows.width in (0, width) and max(rows.lengths) <= width
+        for count, width in shapes
+    )

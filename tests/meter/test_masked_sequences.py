@@ -1,0 +1,385 @@
+"""Padding that only a model's attention shows. Counts are by hand."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from support.metering import descend, metered, sgd
+from torch import nn
+
+from flopsight.meter import batches
+from flopsight.meter.live import sampling
+from flopsight.meter.live.padding.length_rules import find_rule
+from flopsight.meter.live.padding.sources import (
+    LengthSource,
+    copy_possible_sources,
+    possible_lengths,
+    read_lengths,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+
+WIDTH, FFN, HEAD, PAD = 16, 40, 24, 3
+STEPS = 100
+
+
+def encoder(layers=2, ffn=FFN, batch_first=True):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, ffn, 0, batch_first=batch_first)
+    return nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+
+
+def encoder_flops(length, layers=2, ffn=FFN, is_causal=False):
+    pairs = length * (length + 1) // 2 if is_causal else length**2
+    return 3 * layers * (2 * length * (4 * WIDTH + 2 * ffn) * WIDTH + 4 * pairs * WIDTH)
+
+
+def padded(lengths, width=None):
+    """Ids, and flags that are true for their padding."""
+    is_padding = torch.arange(width or max(lengths)) >= torch.tensor(lengths)[:, None]
+    return torch.randint(10, 50, is_padding.shape).masked_fill(is_padding, PAD), is_padding
+
+
+def train(model, step_of, texts=1, rows=(3, 5), lengths=(3, 30), steps=STEPS):
+    """`step_of` is given the lengths of each text, and returns the output and its FLOPs."""
+    rng, by_hand, tokens = random.Random(0), 0, 0
+    with metered() as job:
+        optimizer = sgd(model)
+        for _ in range(steps):
+            count = rng.randint(*rows)
+            of_texts = [[rng.randint(*lengths) for _ in range(count)] for _ in range(texts)]
+            output, flops = step_of(*of_texts)
+            descend(optimizer, output)
+            by_hand += flops
+            tokens += sum(of_texts[0])
+    return job.report, by_hand, tokens
+
+
+def assert_exact(report, by_hand, tokens=None):
+    assert report.total_model_flops == approx(by_hand, rel=1e-6)
+    assert report.mfu_range is None
+    assert report.count_check.steps < STEPS / 2
+    assert tokens is None or report.total_tokens == tokens
+
+
+class Retriever(nn.Module):
+    def __init__(self, is_shared, layers):
+        super().__init__()
+        self.embedding, self.first = nn.Embedding(50, WIDTH), encoder(layers)
+        self.second = self.first if is_shared else encoder(layers, ffn=3 * FFN)
+
+    def encode(self, tower, ids, mask):
+        return tower(self.embedding(ids), src_key_padding_mask=mask == 0)[:, 0]
+
+    def forward(self, input_ids, attention_mask, document):
+        queries = self.encode(self.first, input_ids, attention_mask)
+        return queries + self.encode(self.second, document["ids"], document["real"])
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("width", [None, 32], ids=["to the longest", "to one length"])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_two_texts(is_shared, width, layers):
+    model = Retriever(is_shared, layers)
+
+    def step(queries, documents):
+        (ids, padding), (other, other_padding) = padded(queries, width), padded(documents, width)
+        output = model(ids, (~padding).long(), {"ids": other, "real": (~other_padding).float()})
+        flops = sum(encoder_flops(n, layers) for n in queries)
+        ffn = FFN if is_shared else 3 * FFN
+        return output, flops + sum(encoder_flops(n, layers, ffn) for n in documents)
+
+    assert_exact(*train(model, step, texts=2))
+
+
+class HalfMasked(Retriever):
+    def forward(self, input_ids, attention_mask, codes):
+        queries = self.encode(self.first, input_ids, attention_mask)
+        return queries + self.second(self.embedding(codes))[:, 0]
+
+
+def test_a_second_input_as_long_as_the_text_keeps_all_its_positions():
+    model = HalfMasked(False, 2)
+
+    def step(lengths):
+        ids, padding = padded(lengths)
+        whole = len(lengths) * encoder_flops(max(lengths), ffn=3 * FFN)
+        return model(ids, (~padding).long(), ids - 1), whole + sum(map(encoder_flops, lengths))
+
+    assert_exact(*train(model, step))
+
+
+class Masking(nn.Module):
+    """`prepare` makes the ids that its encoder runs on. It masks the padding's id itself."""
+
+    def __init__(self, prepare, batch_first=True):
+        super().__init__()
+        self.embedding, self.encoder = nn.Embedding(50, WIDTH), encoder(batch_first=batch_first)
+        self.prepare, self.batch_first = prepare, batch_first
+
+    def forward(self, *texts):
+        ids = self.prepare(*texts)
+        padding = ids == PAD if self.batch_first else (ids == PAD).T
+        return self.encoder(self.embedding(ids), src_key_padding_mask=padding)
+
+
+RESHAPED_ROWS = {
+    "class token": (lambda ids: F.pad(ids, (1, 0), value=1), lambda n, width: n + 1),
+    "all but the last": (lambda ids: ids[:, :-1], lambda n, width: min(n, width - 1)),
+    "all but the first": (lambda ids: ids[:, 1:], lambda n, width: n - 1),
+    "start token": (
+        lambda ids: F.pad(ids, (1, -1), value=1),
+        lambda n, width: min(n + 1, width),
+    ),
+    "padded further": (
+        lambda ids: F.pad(ids, (0, 8 - ids.shape[1] % 8), value=PAD),
+        lambda n, width: n,
+    ),
+}
+
+
+@pytest.mark.parametrize("change", RESHAPED_ROWS)
+def test_rows_that_the_model_changes_before_it_masks_them(change):
+    prepare, length_of = RESHAPED_ROWS[change]
+    model = Masking(prepare)
+
+    def step(lengths):
+        flops = sum(encoder_flops(length_of(n, max(lengths))) for n in lengths)
+        return model(padded(lengths)[0]), flops
+
+    assert_exact(*train(model, step))
+
+
+def test_upsampled_rows():
+    model = Masking(lambda ids: ids.repeat_interleave(2, 1))
+
+    def step(lengths):
+        return model(padded(lengths)[0]), sum(encoder_flops(2 * n) for n in lengths)
+
+    assert_exact(*train(model, step)[:2])
+
+
+def test_two_texts_that_the_model_stacks():
+    model = Masking(lambda *texts: torch.cat(texts))
+
+    def step(chosen, rejected):
+        output = model(padded(chosen, 32)[0], padded(rejected, 32)[0])
+        return output, sum(map(encoder_flops, chosen + rejected))
+
+    assert_exact(*train(model, step, texts=2))
+
+
+def test_ids_with_their_length_first():
+    model = Masking(lambda ids: ids, batch_first=False)
+
+    def step(lengths):
+        return model(padded(lengths)[0].T), sum(map(encoder_flops, lengths))
+
+    assert_exact(*train(model, step, lengths=(2, 9)))
+
+
+class GivenLengths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(50, WIDTH)
+        self.attention = nn.MultiheadAttention(WIDTH, 4, batch_first=True)
+
+    def forward(self, ids, lengths):
+        padding = torch.arange(ids.shape[1]) >= torch.as_tensor(lengths)[:, None]
+        hidden = self.embedding(ids)
+        return self.attention(hidden, hidden, hidden, key_padding_mask=padding)[0]
+
+
+@pytest.mark.parametrize("is_on_a_device", [False, True])
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_lengths_and_attention_with_a_matrix_for_each_head(kind, is_on_a_device, monkeypatch):
+    if is_on_a_device:
+        monkeypatch.setattr(batches, "is_remote", lambda value: isinstance(value, torch.Tensor))
+    model = GivenLengths()
+
+    def step(lengths):
+        ids = torch.randint(50, (len(lengths), max(lengths)))
+        return model(ids, kind(lengths)), sum(encoder_flops(n, 1, 0) for n in lengths)
+
+    assert_exact(*train(model, step, rows=(4, 4)))
+
+
+class Translator(nn.Module):
+    """As in torch's tutorial, the length comes first."""
+
+    def __init__(self, masks_target=True):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, HEAD)
+        self.transformer = nn.Transformer(WIDTH, 2, 2, 2, FFN, 0)
+        self.masks_target = masks_target
+
+    def forward(self, src, tgt):
+        hidden = self.transformer(
+            self.embedding(src),
+            self.embedding(tgt),
+            tgt_mask=torch.ones(len(tgt), len(tgt), dtype=torch.bool).triu(1),
+            src_key_padding_mask=src.T == PAD,
+            memory_key_padding_mask=src.T == PAD,
+            tgt_key_padding_mask=tgt.T == PAD if self.masks_target else None,
+        )
+        return self.head(hidden)
+
+
+def decoder_flops(source, target, layers=2):
+    cross = 2 * (2 * source + 2 * target) * WIDTH**2 + 4 * source * target * WIDTH
+    return encoder_flops(target, layers, is_causal=True) + 3 * layers * cross
+
+
+def translation_flops(source, target):
+    return encoder_flops(source) + decoder_flops(source, target) + 3 * 2 * target * WIDTH * HEAD
+
+
+@pytest.mark.parametrize("masks_target", [False, True])
+@pytest.mark.parametrize("width", [None, 32], ids=["to the longest", "to one length"])
+def test_a_translator(width, masks_target):
+    model = Translator(masks_target)
+
+    def step(sources, targets):
+        output = model(padded(sources, width)[0].T, padded(targets, width)[0].T)
+        return output, sum(map(translation_flops, sources, targets))
+
+    assert_exact(*train(model, step, texts=2))
+
+
+class WrittenOutAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w_q, self.w_k, self.w_v, self.w_o = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, hidden, context, mask):
+        scores = self.w_q(hidden)[:, None] @ self.w_k(context)[:, None].mT
+        weights = scores.masked_fill(mask == 0, -1e9).softmax(-1)
+        return self.w_o((weights @ self.w_v(context)[:, None])[:, 0])
+
+
+class WrittenOutDecoder(nn.Module):
+    """It is called with hidden states, and no name says which attention is which."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(WrittenOutAttention() for _ in range(4))
+
+    def forward(self, x, memory, src_mask, tgt_mask):
+        for own, other in zip(self.blocks[::2], self.blocks[1::2], strict=True):
+            x = other(own(x, x, tgt_mask), memory, src_mask)
+        return x
+
+
+@pytest.mark.parametrize("width", [None, 32], ids=["to the longest", "to one length"])
+def test_a_decoder_that_is_given_square_masks(width):
+    model = WrittenOutDecoder()
+
+    def step(sources, targets):
+        source, target = (~padded(each, width)[1][:, None, None] for each in (sources, targets))
+        x, memory = (
+            torch.randn(len(mask), mask.shape[-1], WIDTH, requires_grad=True)
+            for mask in (target, source)
+        )
+        causal = target.expand(-1, -1, target.shape[-1], -1).tril()
+        mlp = 3 * 2 * 2 * 2 * WIDTH * FFN * sum(targets)
+        return model(x, memory, source, causal), sum(map(decoder_flops, sources, targets)) - mlp
+
+    assert_exact(*train(model, step, texts=2)[:2])
+
+
+class Recogniser(nn.Module):
+    """A convolution makes one frame of four samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.frames, self.encoder = nn.Conv1d(1, WIDTH, 2, 2), encoder()
+        self.more_frames = nn.Conv1d(WIDTH, WIDTH, 2, 2)
+
+    def forward(self, sound, lengths):
+        frames = self.more_frames(self.frames(sound[:, None])).mT
+        padding = torch.arange(frames.shape[1]) >= lengths[:, None] // 4
+        return self.encoder(frames, src_key_padding_mask=padding)
+
+
+def test_sound_with_its_lengths_in_samples():
+    model = Recogniser()
+
+    def step(frames):
+        output = model(torch.randn(len(frames), 4 * max(frames)), 4 * torch.tensor(frames))
+        convolutions = 2 * (2 * 2 * 2 * WIDTH) + 3 * (2 * 2 * WIDTH**2)
+        return output, sum(encoder_flops(n) + n * convolutions for n in frames)
+
+    assert_exact(*train(model, step)[:2])
+
+
+class ZeroPadded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = encoder()
+
+    def forward(self, features):
+        return self.encoder(features, src_key_padding_mask=features.abs().sum(-1) == 0)
+
+
+def test_padding_that_no_argument_gives_is_estimated_within_a_range(monkeypatch):
+    monkeypatch.setattr(sampling.Sampling, "_balance_s", lambda self: 1 if self.steps < 40 else -1)
+    model = ZeroPadded()
+
+    def step(lengths):
+        features = torch.randn(len(lengths), 32, WIDTH) * ~padded(lengths, 32)[1][..., None]
+        return model(features.requires_grad_()), sum(map(encoder_flops, lengths))
+
+    report, by_hand, _ = train(model, step, rows=(16, 16), steps=300)
+    low, high = report.mfu_range
+    assert abs(report.total_model_flops / by_hand - 1) < (high - low) / (high + low) < 0.2
+
+
+class Forecaster(ZeroPadded):
+    def forward(self, features):
+        is_future = (torch.arange(features.shape[1]) >= 5).expand(len(features), -1)
+        return self.encoder(features, src_key_padding_mask=is_future)
+
+
+def test_keys_that_every_row_hides_alike_are_no_padding():
+    model = Forecaster()
+
+    def step(lengths):
+        output = model(torch.randn(len(lengths), 9, WIDTH, requires_grad=True))
+        hidden_pairs = 3 * 2 * 4 * (9 * 4) * WIDTH
+        return output, len(lengths) * (encoder_flops(9) - hidden_pairs)
+
+    assert_exact(*train(model, step)[:2])
+
+
+def test_the_padding_id_inside_a_row_is_a_real_token():
+    ids = torch.tensor([[0, 0, 4, 0, 5], [3, 0, 4, 0, 0], [0, 0, 0, 0, 0]])
+    source = LengthSource("ids", "rows", 0)
+    assert read_lengths([source], {"ids": ids})[source].lengths == [3, 3, 0]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_rule_that_is_found_on_one_batch_holds_on_the_next(seed):
+    rng = random.Random(seed)
+    added, pads_left = rng.choice([0, 1, 7]), rng.random() < 0.5
+    form = rng.choice(
+        [
+            lambda ids, padding: ids,
+            lambda ids, padding: ids.T,
+            lambda ids, padding: padding,
+            lambda ids, padding: (~padding)[:, None, None].int(),
+            lambda ids, padding: torch.zeros(ids.shape).masked_fill(padding, -torch.inf),
+            lambda ids, padding: (~padding).sum(1),
+        ]
+    )
+
+    def batch():
+        lengths = rng.sample(range(2, 40), 6)
+        parts = [part.flip(1) if pads_left else part for part in padded(lengths)]
+        arguments = {"labels": torch.randint(9, (6,)), "inputs": {"mask": form(*parts)}}
+        return arguments, [length + added for length in lengths]
+
+    first, shown = batch()
+    rule = find_rule(shown, max(shown), possible_lengths(copy_possible_sources(first)), slack=0)
+    second, expected = batch()
+    assert rule.lengths(read_lengths(list(rule.sources), second)) == expected
