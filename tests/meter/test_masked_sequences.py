@@ -1,7 +1,9 @@
 """Padding that only a model's attention shows. Counts are by hand."""
 
+import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -132,6 +134,7 @@ RESHAPED_ROWS = {
         lambda ids: F.pad(ids, (1, -1), value=1),
         lambda n, width: min(n + 1, width),
     ),
+    "truncated": (lambda ids: ids[:, :16], lambda n, width: min(n, 16)),
     "padded further": (
         lambda ids: F.pad(ids, (0, 8 - ids.shape[1] % 8), value=PAD),
         lambda n, width: n,
@@ -192,7 +195,7 @@ class GivenLengths(nn.Module):
 
 
 @pytest.mark.parametrize("is_on_a_device", [False, True])
-@pytest.mark.parametrize("kind", [list, torch.tensor])
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
 def test_lengths_and_attention_with_a_matrix_for_each_head(kind, is_on_a_device, monkeypatch):
     if is_on_a_device:
         monkeypatch.setattr(batches, "is_remote", lambda value: isinstance(value, torch.Tensor))
@@ -203,6 +206,48 @@ def test_lengths_and_attention_with_a_matrix_for_each_head(kind, is_on_a_device,
         return model(ids, kind(lengths)), sum(encoder_flops(n, 1, 0) for n in lengths)
 
     assert_exact(*train(model, step, rows=(4, 4)))
+
+
+def test_lengths_from_before_the_rows_were_truncated():
+    model, steps = GivenLengths(), itertools.count()
+
+    def step(lengths):
+        if next(steps) > 5:
+            lengths[0] += 30
+        kept = [min(n, 32) for n in lengths]
+        output = model(torch.randint(50, (len(lengths), 32)), torch.tensor(lengths))
+        lengths[:] = kept
+        return output, sum(encoder_flops(n, 1, 0) for n in kept)
+
+    assert_exact(*train(model, step))
+
+
+@pytest.mark.parametrize("odd_step", [0, 1, 2])
+def test_one_batch_with_a_gap_in_its_mask_changes_no_other(odd_step):
+    model, steps = Retriever(False, 2), itertools.count()
+
+    def step(queries, documents):
+        (ids, padding), (other, other_padding) = padded(queries), padded(documents, 32)
+        other_padding[0, 1] = next(steps) == odd_step
+        output = model(ids, (~padding).long(), {"ids": other, "real": (~other_padding).long()})
+        of_documents = sum(encoder_flops(n, ffn=3 * FFN) for n in documents)
+        return output, sum(map(encoder_flops, queries)) + of_documents
+
+    report, by_hand, _ = train(model, step, texts=2)
+    assert report.total_model_flops == approx(by_hand, rel=0.01)
+
+
+def test_the_tokens_are_the_first_texts_though_it_has_no_padding():
+    model = Retriever(False, 2)
+
+    def step(queries, documents):
+        queries[:] = [32] * len(queries)
+        (ids, padding), (other, other_padding) = padded(queries), padded(documents, 32)
+        output = model(ids, (~padding).long(), {"ids": other, "real": (~other_padding).long()})
+        of_documents = sum(encoder_flops(n, ffn=3 * FFN) for n in documents)
+        return output, sum(map(encoder_flops, queries)) + of_documents
+
+    assert_exact(*train(model, step, texts=2))
 
 
 class Translator(nn.Module):
@@ -286,6 +331,15 @@ def test_a_decoder_that_is_given_square_masks(width):
         return model(x, memory, source, causal), sum(map(decoder_flops, sources, targets)) - mlp
 
     assert_exact(*train(model, step, texts=2)[:2])
+
+
+def test_attention_with_no_queries():
+    real = ~padded([3, 5, 4])[1][:, None, None]
+    with metered() as job:
+        model = WrittenOutAttention()
+        output = model(torch.ones(3, 0, WIDTH), torch.ones(3, 5, WIDTH), real)
+        descend(sgd(model), output.sum())
+    assert job.report.total_steps == 1
 
 
 class Recogniser(nn.Module):
@@ -380,6 +434,6 @@ def test_a_rule_that_is_found_on_one_batch_holds_on_the_next(seed):
         return arguments, [length + added for length in lengths]
 
     first, shown = batch()
-    rule = find_rule(shown, max(shown), possible_lengths(copy_possible_sources(first)), slack=0)
+    rule = find_rule(shown, max(shown), possible_lengths(copy_possible_sources(first)), leeway=0)
     second, expected = batch()
     assert rule.lengths(read_lengths(list(rule.sources), second)) == expected

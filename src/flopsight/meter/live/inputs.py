@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from flopsight.core.errors import InputError
@@ -95,6 +96,8 @@ def named_arrays(
 
 
 def _is_list_of_counts(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind == "i"
     if not isinstance(value, list | tuple) or not value:
         return False
     return all(type(item) is int and 0 <= item <= _GREATEST_NUMBER for item in value)

@@ -16,12 +16,14 @@ class LengthRule(NamedTuple):
     """The rows of `sources`, one batch after another, each with `added` positions.
 
     A class token adds one. Rows that the model shifts lose `cut` positions of their width, which
-    shortens only the longest. Those of a rule that `is_scaled` are subsampled or upsampled.
+    shortens only the longest. So does truncating them to the `most` that the model takes. Those of
+    a rule that `is_scaled` are subsampled or upsampled.
     """
 
     sources: tuple[LengthSource, ...]
     added: int = 0
     cut: int = 0
+    most: int | None = None
     is_scaled: bool = False
 
     def lengths(self, of_sources: SourceLengths) -> list[int] | None:
@@ -35,26 +37,25 @@ class LengthRule(NamedTuple):
 
     def _adjusted(self, rows: RowLengths) -> list[int]:
         lengths = [max(0, length + self.added) for length in rows.lengths]
-        if not self.cut:
-            return lengths
-        return [min(length, rows.width + self.added - self.cut) for length in lengths]
+        most = rows.width + self.added - self.cut if self.cut else self.most
+        return lengths if most is None else [min(length, most) for length in lengths]
 
-    def gives(self, shown: Sequence[int], of_sources: SourceLengths, slack: int) -> bool:
-        """Whether it gives the lengths that a mask has `shown`, each to within `slack`."""
+    def gives(self, shown: Sequence[int], of_sources: SourceLengths, leeway: int) -> bool:
+        """Whether it gives the lengths that a mask has `shown`, each to within `leeway`."""
         lengths = self.lengths(of_sources)
         if lengths is None or len(lengths) != len(shown):
             return False
-        scale, tolerance = 1.0, float(slack)
+        scale, tolerance = 1.0, float(leeway)
         if self.is_scaled:
-            scale, tolerance = sum(shown) / (sum(lengths) or 1), slack + _ROUNDING_OF_FRAMES
+            scale, tolerance = sum(shown) / (sum(lengths) or 1), leeway + _ROUNDING_OF_FRAMES
         return all(abs(n * scale - m) <= tolerance for n, m in zip(lengths, shown, strict=True))
 
 
 def find_rule(
-    shown: Sequence[int], width: int, of_sources: SourceLengths, slack: int
+    shown: Sequence[int], width: int, of_sources: SourceLengths, leeway: int
 ) -> LengthRule | None:
     """The simplest rule for the lengths that a mask over `width` keys has `shown`."""
-    for tolerated in sorted({0, slack}):
+    for tolerated in sorted({0, leeway}):
         for rule in _candidates(shown, width, of_sources, tolerated):
             if rule.gives(shown, of_sources, tolerated):
                 return rule
@@ -62,7 +63,7 @@ def find_rule(
 
 
 def _candidates(
-    shown: Sequence[int], width: int, of_sources: SourceLengths, slack: int
+    shown: Sequence[int], width: int, of_sources: SourceLengths, leeway: int
 ) -> Iterator[LengthRule]:
     # A source with no padding may be any array that happens to have this shape.
     padded = {
@@ -70,10 +71,10 @@ def _candidates(
     }
     for source, rows in padded.items():
         if rows.width in (0, width):
-            yield _with_further_rows(LengthRule((source,)), shown, of_sources, slack)
+            yield _with_further_rows(LengthRule((source,)), shown, of_sources, leeway)
     for source, rows in padded.items():
         for rule in _rules_for_another_width(source, rows, shown, width):
-            yield _with_further_rows(rule, shown, of_sources, slack)
+            yield _with_further_rows(rule, shown, of_sources, leeway)
     if len(set(shown)) >= _LEAST_DISTINCT_FOR_A_RATIO:
         yield from (LengthRule((source,), is_scaled=True) for source in padded)
 
@@ -82,6 +83,8 @@ def _rules_for_another_width(
     source: LengthSource, rows: RowLengths, shown: Sequence[int], width: int
 ) -> Iterator[LengthRule]:
     growth = width - (rows.width or max(rows.lengths))
+    if growth < -1 or (growth < 0 and not rows.width):
+        yield LengthRule((source,), most=width)
     if not rows.width:
         if len(set(shown)) > 1:
             yield LengthRule((source,), added=growth)
@@ -97,16 +100,16 @@ def _rules_for_another_width(
 
 
 def _with_further_rows(
-    rule: LengthRule, shown: Sequence[int], of_sources: SourceLengths, slack: int
+    rule: LengthRule, shown: Sequence[int], of_sources: SourceLengths, leeway: int
 ) -> LengthRule:
     """A model may stack several batches, such as chosen and rejected answers, and run them once."""
     done = len(of_sources[rule.sources[0]].lengths)
-    if done >= len(shown) or not rule.gives(shown[:done], of_sources, slack):
+    if done >= len(shown) or not rule.gives(shown[:done], of_sources, leeway):
         return rule
     while done < len(shown) and len(rule.sources) < _MOST_STACKED:
         for source, rows in of_sources.items():
             longer = rule._replace(sources=(*rule.sources, source))
-            if longer.gives(shown[: done + len(rows.lengths)], of_sources, slack):
+            if longer.gives(shown[: done + len(rows.lengths)], of_sources, leeway):
                 rule, done = longer, done + len(rows.lengths)
                 break
         else:

@@ -43,7 +43,7 @@ class MaskedKeys:
         return self.matmuls[0].queries
 
     @property
-    def slack(self) -> int:
+    def leeway(self) -> int:
         """Dropout can hide the last key of a causal row, which only one query sees."""
         return 1 if self.mask and self.mask.after_dropout else 0
 
@@ -51,8 +51,10 @@ class MaskedKeys:
     def is_full(self) -> bool:
         """Whether each real query sees all the real keys."""
         mask = self.mask
-        if mask is None or self.matmuls[0].matmul.is_causal:
-            return not self.matmuls[0].matmul.is_causal
+        if self.matmuls[0].matmul.is_causal:
+            return False
+        if mask is None:
+            return True
         if not mask.after_dropout:
             return mask.is_full
         is_square = self.queries == self.width
@@ -60,7 +62,7 @@ class MaskedKeys:
         return mask.real_pairs >= _LEAST_SHARE_IF_FULL * pairs
 
     @property
-    def is_understood(self) -> bool:
+    def can_show_padding(self) -> bool:
         """Not so for a mask with gaps, or a causal one over a prefix or a cache."""
         if self.mask and (self.mask.has_gaps or not any(self.lengths)):
             return False
@@ -68,7 +70,7 @@ class MaskedKeys:
 
     @property
     def has_padding(self) -> bool:
-        return self.is_understood and min(self.lengths) < self.width - self.slack
+        return self.can_show_padding and min(self.lengths) < self.width - self.leeway
 
 
 def masked_attention(observation: Observation) -> list[MaskedKeys]:
@@ -77,7 +79,11 @@ def masked_attention(observation: Observation) -> list[MaskedKeys]:
     runs: Counter[str] = Counter()
     for place, forward in enumerate(observation.forward):
         has_block_mask = forward.allowed and not forward.allowed.key_counts
-        if not forward.keys or forward.matmul.is_packed or has_block_mask:
+        if (
+            not (forward.keys and forward.matmul.flops)
+            or forward.matmul.is_packed
+            or has_block_mask
+        ):
             continue
         is_second_matmul = (
             found and forward.allowed and forward.allowed is found[-1].matmuls[0].allowed
@@ -87,7 +93,7 @@ def masked_attention(observation: Observation) -> list[MaskedKeys]:
             projections = observation.forward[max(0, place - _PROJECTIONS_SEARCHED) : place]
             rows = _rows(forward, mask, projections)
             lengths = mask.lengths_of_rows(rows) if mask else (forward.keys,) * rows
-            site = forward.path, "attention", runs[forward.path]
+            site = Site(forward.path, None, runs[forward.path])
             runs[forward.path] += 1
             found.append(MaskedKeys(site=site, place=place, lengths=lengths, mask=mask))
         found[-1].matmuls.append(forward)

@@ -1,22 +1,32 @@
 """What the observed calls of one model, with the same arguments, have shown of their padding."""
 
 from collections import Counter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from flopsight.meter.batches import Batch
 from flopsight.meter.live.padding.length_rules import LengthRule
 from flopsight.meter.live.padding.sources import LengthSource, SourceLengths
 from flopsight.meter.live.tokens import SEQUENCE
+from flopsight.pytorch.patching import unrecorded
 
-# A submodule's path, what tells its matmuls apart, and which run of that matmul in a call it is.
-Site = tuple[str, object, int]
 # The keys of an attention are the batch's tokens, another sequence that has shown no padding, or
 # one whose lengths no argument gives. Otherwise they have a rule.
 KeyOrigin = LengthRule | Literal["batch", "unpadded", "unexplained"]
 
-_MOST_RULES_OF_A_SITE = 3
+_MOST_SEARCHES_OF_A_SITE = 4
 _MOST_RULES = 16
 _MOST_REVISIONS = 16
+
+
+class Site(NamedTuple):
+    """A matmul in the submodule at `path`, and which `run` of it in one call this is.
+
+    `weight_shape` is None for attention.
+    """
+
+    path: str
+    weight_shape: tuple[int, int] | None
+    run: int
 
 
 class PaddingMemory:
@@ -34,10 +44,11 @@ class PaddingMemory:
         self.cross_attention: set[Site] = set()
         # The measures' prefix for the sequence that each weight runs on.
         self.weight_sequences: dict[Site, str | None] = {}
-        self.weights_on_no_sequence: set[Site] = set()
+        # By how many calls each weight has had a sequence's size more often than not.
+        self.weight_fits: Counter[Site] = Counter()
         self._prefixes: dict[LengthRule, str] = {}
         self._latest_lengths: dict[LengthRule, list[int]] = {}
-        self._rules_tried: Counter[Site] = Counter()
+        self._searches: Counter[Site] = Counter()
 
     def revise(self) -> None:
         """A model that keeps changing is left to the cost formulas, which then give a range."""
@@ -47,15 +58,18 @@ class PaddingMemory:
         self.token_source = source
         self._add_sources((source,))
 
+    def may_search_for_rule(self, site: Site) -> bool:
+        """A search waits for the device, so a site whose rules keep failing is left unexplained."""
+        return self._searches[site] < _MOST_SEARCHES_OF_A_SITE
+
+    def note_search(self, site: Site) -> None:
+        self._searches[site] += 1
+
     def set_key_origin(self, site: Site, origin: KeyOrigin) -> KeyOrigin:
-        """Returns the origin that holds: a site whose rules keep failing is left unexplained."""
-        if origin == self.key_origins.get(site):
-            return origin
-        if isinstance(origin, LengthRule):
-            self._rules_tried[site] += 1
-            has_room = origin in self._prefixes or len(self._prefixes) < _MOST_RULES
-            if has_room and self._rules_tried[site] <= _MOST_RULES_OF_A_SITE:
-                self._prefixes.setdefault(origin, f"{SEQUENCE}{len(self._prefixes)}.")
+        """Returns the origin that holds. There is room for only so many rules."""
+        if isinstance(origin, LengthRule) and origin not in self._prefixes:
+            if len(self._prefixes) < _MOST_RULES:
+                self._prefixes[origin] = f"{SEQUENCE}{len(self._prefixes)}."
                 self._add_sources(origin.sources)
             else:
                 origin = "unexplained"
@@ -66,11 +80,14 @@ class PaddingMemory:
         self.sources = list(dict.fromkeys((*self.sources, *sources)))
 
     def prefix(self, rule: LengthRule) -> str:
-        """That of the measures of the sequence which has this rule."""
+        """The prefix of the measure names for the sequence that has this rule."""
         return self._prefixes[rule]
 
     def sequence_lengths(self, of_sources: SourceLengths) -> dict[str, list[int]]:
-        """A call's, by their measures' prefix. One from before a rule was found gets the latest."""
+        """Each sequence's lengths in one call, by its prefix.
+
+        A call that ran before a rule was found gets those of the last call that has any.
+        """
         for rule in self._prefixes:
             if (lengths := rule.lengths(of_sources)) is not None:
                 self._latest_lengths[rule] = lengths
@@ -84,4 +101,9 @@ class PaddingMemory:
         count, positions = len(rows.lengths), batch.rows * batch.width
         if count not in (batch.rows, batch.width) or rows.width not in (0, positions // count):
             return batch
-        return Batch(count, positions // count, lengths=rows.lengths)
+        # Lengths may be those from before the rows were truncated.
+        width = positions // count
+        if isinstance(rows.lengths, list):
+            return Batch(count, width, lengths=[min(length, width) for length in rows.lengths])
+        with unrecorded():
+            return Batch(count, width, lengths=rows.lengths.clamp(max=width))

@@ -11,7 +11,7 @@ from flopsight.meter.live.tokens import CALLS, CallTokens, cross_measure
 
 
 class SequenceRates:
-    """Covers no matmul of a call whose only padding is that of its batch's own mask.
+    """The rates for each executed FLOP. It has none if the batch's own mask gives all padding.
 
     `tokens` are the batch's, with any positions that the model added. They are given the lengths of
     the other sequences.
@@ -26,7 +26,7 @@ class SequenceRates:
         if model is None or observation is None or call.generates or not tokens.has_plain_rows:
             return
         memory = model.padding[call.kind.argument_names]
-        if attention := SequenceFinder(call, tokens, memory).attention():
+        if attention := SequenceFinder(call, tokens, memory).learn_attention():
             tokens.sequences.update(memory.sequence_lengths(call.source_lengths))
             self._attention = {matmul: each for each in attention for matmul in each.masked.matmuls}
             self._weights = sequences_of_weights(observation.forward, attention, model, memory)
@@ -59,7 +59,7 @@ class SequenceRates:
         return (self._tokens if sequence.prefix == BATCH else sequence.tokens).count(measure)
 
     def _own_pairs(self, attention: Attention) -> dict[RateKey, float]:
-        """Those between real positions: allowed, and masked if their measure does not say so."""
+        """The query-key pairs between real positions, as needed and as masked."""
         sequence, mask = attention.keys, attention.masked.mask
         matmul = attention.masked.matmuls[0].matmul
         all_pairs = self._count(sequence, FULL)

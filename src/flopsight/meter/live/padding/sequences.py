@@ -18,7 +18,7 @@ from flopsight.meter.live.tokens import CallTokens, call_tokens
 BATCH = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class PaddedSequence:
     """Rows of `width` positions, of which `lengths` are real.
 
@@ -60,6 +60,7 @@ class SequenceFinder:
         self._batch = PaddedSequence(
             prefix=BATCH, width=tokens.width, lengths=tuple(tokens.lengths_of_rows)
         )
+        self._other_sequences: dict[object, PaddedSequence] = {}
         self._all_masked = masked_attention(call.observation)
         self._masking_the_batch = [
             masked
@@ -67,8 +68,11 @@ class SequenceFinder:
             if masked.has_padding and self._has_lengths_of_batch(masked)
         ]
 
-    def attention(self) -> list[Attention]:
-        """Empty if the batch's own mask has described all the padding that any call has shown."""
+    def learn_attention(self) -> list[Attention]:
+        """Find the two sides of each attention, and update the memory with them.
+
+        Empty if the batch's own mask has described all the padding that any call has shown.
+        """
         origins = {}
         for masked in self._all_masked:
             if origin := self._key_origin(masked):
@@ -98,35 +102,40 @@ class SequenceFinder:
     def _has_lengths_of_batch(self, masked: MaskedKeys) -> bool:
         pairs = zip(masked.lengths, self._batch.lengths, strict=False)
         return self._has_shape_of_batch(masked) and all(
-            abs(n - m) <= masked.slack for n, m in pairs
+            abs(n - m) <= masked.leeway for n, m in pairs
         )
 
     def _key_origin(self, masked: MaskedKeys) -> KeyOrigin | None:
         """None for attention that says nothing of padding."""
-        if not masked.is_understood:
-            return None
         known = self._memory.key_origins.get(masked.site)
-        if known == "unexplained":
-            return known
         if isinstance(known, LengthRule) and self._still_holds(known, masked):
             return known
+        if known == "batch" and self._has_lengths_of_batch(masked):
+            return known
+        if not masked.can_show_padding:
+            return None
         if not masked.has_padding:
+            if known == "unexplained":
+                return known
             if known != "unpadded" and self._may_be_on_batch(masked):
                 return "batch"
             return self._rule_of_unmasked_target(masked) or "unpadded"
         if self._has_lengths_of_batch(masked):
             return "batch"
-        possible = self._observation.possible_lengths
-        if rule := find_rule(masked.lengths, masked.width, possible, masked.slack):
-            return self._with_lengths_read(rule)
-        # The same keys may be hidden in every row for the task's sake, as a test set's are.
-        return "unexplained" if len(set(masked.lengths)) > 1 else None
+        if self._memory.may_search_for_rule(masked.site):
+            self._memory.note_search(masked.site)
+            possible = self._observation.possible_lengths
+            if rule := find_rule(masked.lengths, masked.width, possible, masked.leeway):
+                return self._with_lengths_read(rule)
+        # Keys that every row hides alike are part of the task, as a forecast's future is.
+        return "unexplained" if known or len(set(masked.lengths)) > 1 else None
 
     def _still_holds(self, rule: LengthRule, masked: MaskedKeys) -> bool:
-        lengths = rule.lengths(self._call.source_lengths)
-        if not (masked.has_padding or masked.is_full):
+        """Also if the mask has gaps, as when a row has the padding's id inside it."""
+        if masked.can_show_padding and not (masked.has_padding or masked.is_full):
+            lengths = rule.lengths(self._call.source_lengths)
             return lengths is not None and len(lengths) == masked.rows
-        return rule.gives(masked.lengths, self._call.source_lengths, masked.slack)
+        return rule.gives(masked.lengths, self._call.source_lengths, masked.leeway)
 
     def _with_lengths_read(self, rule: LengthRule) -> LengthRule:
         possible = self._observation.possible_lengths
@@ -146,49 +155,55 @@ class SequenceFinder:
         return not masked.is_full and not all(each.is_full for each in self._masking_the_batch)
 
     def _rule_of_unmasked_target(self, masked: MaskedKeys) -> LengthRule | None:
-        """A causal decoder need not mask its padding. It has the id that pads the source."""
-        of_source = self._memory.token_source
-        if of_source is None or masked.is_full or is_named_as_mask(of_source.name):
+        """A causal decoder need not mask its padding. It has the id that pads the batch."""
+        if masked.is_full or not self._masking_the_batch:
             return None
-        for source, rows in self._observation.possible_lengths.items():
-            is_other_ids = source.name != of_source.name and not is_named_as_mask(source.name)
-            is_padded_alike = source._replace(name=of_source.name) == of_source
+        possible = self._observation.possible_lengths.items()
+        of_ids = {source: rows for source, rows in possible if not is_named_as_mask(source.name)}
+        batch_lengths = list(self._batch.lengths)
+        own = next((each for each in of_ids if of_ids[each].lengths == batch_lengths), None)
+        for source, rows in of_ids.items():
+            is_padded_alike = own and source != own and source._replace(name=own.name) == own
             cut = rows.width - masked.width
-            if (
-                is_other_ids
-                and is_padded_alike
-                and len(rows.lengths) == masked.rows
-                and cut in (0, 1)
-            ):
+            if is_padded_alike and len(rows.lengths) == masked.rows and cut in (0, 1):
                 return self._with_lengths_read(LengthRule((source,), cut=cut))
         return None
 
     def _keys(self, masked: MaskedKeys, origin: KeyOrigin) -> PaddedSequence:
+        """Layers that run over the same rows get one object."""
         if origin == "batch":
             return self._batch
-        if not isinstance(origin, LengthRule):
-            return PaddedSequence(prefix=None, width=masked.width, lengths=masked.lengths)
-        lengths = None if origin.is_scaled else origin.lengths(self._call.source_lengths)
-        return PaddedSequence(
-            prefix=self._memory.prefix(origin),
-            width=masked.width,
-            lengths=tuple(lengths or masked.lengths),
-            is_scaled=origin.is_scaled,
-        )
+        sequence = PaddedSequence(prefix=None, width=masked.width, lengths=masked.lengths)
+        if isinstance(origin, LengthRule):
+            lengths = None if origin.is_scaled else origin.lengths(self._call.source_lengths)
+            sequence = PaddedSequence(
+                prefix=self._memory.prefix(origin),
+                width=masked.width,
+                lengths=tuple(lengths or masked.lengths),
+                is_scaled=origin.is_scaled,
+            )
+        identity = sequence.prefix, sequence.width, sequence.lengths
+        return self._other_sequences.setdefault(identity, sequence)
 
     def _with_queries(self, keys: dict[MaskedKeys, PaddedSequence]) -> list[Attention]:
+        """A block attends to its own sequence first, as a rule. Else it does so just after."""
         in_order = [Attention(masked, sequence, sequence) for masked, sequence in keys.items()]
-        crossing = [place for place in range(len(in_order)) if self._is_cross(in_order, place)]
-        own = {place: each for place, each in enumerate(in_order) if place not in set(crossing)}
-        for place in crossing:
-            # A block attends to its own sequence first, as a rule.
-            nearest = sorted(own, key=lambda other: (other > place, abs(other - place)))
-            queries = self._queries(in_order[place], [own[other].keys for other in nearest])
-            in_order[place] = in_order[place]._replace(queries=queries)
+        is_cross = [self._is_cross(in_order, place) for place in range(len(in_order))]
+        own = [each.keys for each, crosses in zip(in_order, is_cross, strict=True) if not crosses]
+        # The sequence of the latest self-attention comes first.
+        nearest = list(dict.fromkeys(own))
+        for place, each in enumerate(in_order):
+            if is_cross[place]:
+                in_order[place] = each._replace(queries=self._queries(each, nearest))
+            else:
+                nearest = list(dict.fromkeys([each.keys, *nearest]))
         return in_order
 
     def _is_cross(self, in_order: Sequence[Attention], place: int) -> bool:
-        """Its two sides may be equally long. A decoder then shows by its causal layers."""
+        """Whether it is cross-attention. The memory keeps those whose sides have differed.
+
+        If they never have, full attention between two causal ones is taken to be a decoder's.
+        """
         masked, _, keys = in_order[place]
         if masked.queries != masked.width:
             self._memory.cross_attention.add(masked.site)

@@ -16,6 +16,8 @@ Layout = Literal["rows", "length first", "last query", "lengths"]
 _MOST_COPIED_ELEMENTS = 2**18
 _MOST_COPIES = 32
 _MASK_WORDS = ("mask", "pad", "len")
+_WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class LengthSource(NamedTuple):
@@ -100,8 +102,9 @@ def _possible_layouts(name: str, value: Any) -> Iterator[Layout]:
     if not isinstance(value, torch.Tensor):
         yield "lengths"
         return
-    holds_features = value.is_floating_point() and not is_named_as_mask(name)
-    if holds_features or value.is_complex() or not inputs.is_plain(value):
+    is_float_mask = value.dtype in _FLOATS and is_named_as_mask(name)
+    has_usual_dtype = is_float_mask or value.dtype in (torch.bool, *_WHOLE_NUMBERS)
+    if not (has_usual_dtype and inputs.is_plain(value)):
         return
     if value.numel() <= _MOST_COPIED_ELEMENTS:
         yield "rows" if value.ndim > 1 else "lengths"
@@ -112,13 +115,13 @@ def _possible_layouts(name: str, value: Any) -> Iterator[Layout]:
 
 def _in_layout(value: Any, layout: Layout) -> torch.Tensor | None:
     """The value as [rows, width], or its lengths as [rows, 1]. None if it has no such form."""
-    if isinstance(value, list | tuple):
-        value = torch.tensor(value, device="cpu")
+    if isinstance(value, list | tuple | np.ndarray):
+        value = torch.tensor([int(length) for length in value], device="cpu")
     if not inputs.is_plain(value) or not value.numel():
         return None
     tensor: torch.Tensor = value.detach()
     if layout == "lengths":
-        holds_lengths = tensor.ndim == 1 and tensor.dtype in (torch.int64, torch.int32)
+        holds_lengths = tensor.ndim == 1 and tensor.dtype in _WHOLE_NUMBERS
         return tensor[:, None] if holds_lengths else None
     if tensor.ndim < 2:
         return None

@@ -1,5 +1,6 @@
 """Finding the lengths of a batch's own tokens, where no argument is named as their mask."""
 
+from flopsight.meter.batch_inputs import MASKS
 from flopsight.meter.batches import Batch
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.padding.length_rules import find_rule
@@ -15,18 +16,21 @@ def find_token_source(call: ModelCall) -> None:
     batch, observation, model = call.batch, call.observation, call.kind.model
     if not (model and observation and batch and batch.width) or batch.target_width:
         return
-    if batch.positions is not None or set(batch.lengths or ()) - {batch.width}:
+    names = call.kind.argument_names
+    has_own_mask = batch.lengths is not None and not set(MASKS).isdisjoint(names)
+    if has_own_mask or batch.positions is not None or set(batch.lengths or ()) - {batch.width}:
         return
-    memory = model.padding[call.kind.argument_names]
+    memory = model.padding[names]
     for keys in masked_attention(observation):
-        if not keys.has_padding or memory.key_origins.get(keys.site, "batch") != "batch":
+        if not keys.has_padding:
+            if keys.is_full and {keys.rows, keys.width} == {batch.rows, batch.width}:
+                return  # The tokens have no padding. Any that a later mask shows is another text's.
             continue
-        along_tokens = {
-            source: rows
-            for source, rows in observation.possible_lengths.items()
-            if _is_along(rows, batch)
-        }
-        rule = find_rule(keys.lengths, keys.width, along_tokens, keys.slack)
+        if memory.key_origins.get(keys.site, "batch") != "batch":
+            continue
+        possible = observation.possible_lengths.items()
+        along_tokens = {source: rows for source, rows in possible if _is_along(rows, batch)}
+        rule = find_rule(keys.lengths, keys.width, along_tokens, keys.leeway)
         if rule and not rule.is_scaled:
             source = rule.sources[0]
             memory.set_token_source(source)
@@ -39,6 +43,6 @@ def _is_along(rows: RowLengths, batch: Batch) -> bool:
     """Whether they could be the lengths of the batch's ids, which may have their length first."""
     shapes = (batch.rows, batch.width or 0), (batch.width, batch.rows)
     return any(
-        len(rows.lengths) == count and rows.width in (0, width) and max(rows.lengths) <= width
+        len(rows.lengths) == count and rows.width in (0, width) and min(rows.lengths) <= width
         for count, width in shapes
     )

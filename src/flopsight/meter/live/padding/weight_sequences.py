@@ -5,7 +5,7 @@ then has the sequence that it had in an earlier call, or else that of the attent
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from flopsight.meter.live.attention import makes_keys_or_values
@@ -36,79 +36,82 @@ def sequences_of_weights(
     memory: PaddingMemory,
 ) -> dict[ForwardMatmul, PaddedSequence]:
     """Matmuls that ran on no sequence, such as those of a pooled head, are left out."""
-    by_positions: dict[int, list[Attention]] = defaultdict(list)
-    for each in attention:
-        for positions in {each.queries.positions, each.keys.positions}:
-            by_positions[positions].append(each)
+    by_size = _AttentionBySize(attention)
     known = dict(memory.weight_sequences)
     found = {}
     for weight in _weights(matmuls, model):
-        if weight.site in memory.weights_on_no_sequence:
-            continue
-        sequence = _sequence_of(weight, by_positions[weight.rows], memory)
-        sequence = sequence or _subsampled_after(weight, attention)
-        if sequence is None:
-            memory.weights_on_no_sequence.add(weight.site)
-            memory.weight_sequences.pop(weight.site, None)
-        else:
+        sequence = by_size.sequence_of(weight, known) or _subsampled_after(weight, attention)
+        # A weight that usually runs on something else has a sequence's size by chance.
+        memory.weight_fits[weight.site] += 1 if sequence else -1
+        if sequence and memory.weight_fits[weight.site] > 0:
             found[weight.forward] = sequence
             memory.weight_sequences[weight.site] = sequence.prefix
-    if not known.items() <= memory.weight_sequences.items():
+        elif memory.weight_fits[weight.site] <= 0:
+            memory.weight_sequences.pop(weight.site, None)
+    if known != memory.weight_sequences:
         memory.revise()
     return found
 
 
 def _weights(matmuls: Sequence[ForwardMatmul], model: LiveModel) -> list[_Weight]:
-    runs: Counter[tuple[str, object]] = Counter()
+    runs: Counter[tuple[str, tuple[int, int] | None]] = Counter()
     found = []
     for place, forward in enumerate(matmuls):
         matmul = forward.matmul
         has_weight = matmul.kind != "matmul" or matmul.weight_shape in model.weight_paths
         if has_weight and not forward.keys:
             layer = forward.path, matmul.weight_shape
-            found.append((forward, place, (*layer, runs[layer])))
+            found.append((forward, place, Site(*layer, run=runs[layer])))
             runs[layer] += 1
-    return [_Weight(forward, place, site, runs[site[:2]]) for forward, place, site in found]
+    return [
+        _Weight(forward, place, site, runs[site.path, site.weight_shape])
+        for forward, place, site in found
+    ]
 
 
-def _sequence_of(
-    weight: _Weight, fitting: list[Attention], memory: PaddingMemory
-) -> PaddedSequence | None:
-    """`fitting` is the attention that has a side with as many positions as the matmul has rows."""
-    sides = (side for each in fitting for side in (each.queries, each.keys))
-    candidates = {side for side in sides if side.positions == weight.rows}
-    if len(candidates) > 1 and weight.site in memory.weight_sequences:
-        as_before = {
-            each for each in candidates if each.prefix == memory.weight_sequences[weight.site]
-        }
-        candidates = as_before or candidates
-    if len(candidates) <= 1:
-        return next(iter(candidates), None)
-    nearest = _nearest(weight, [each for each in fitting if {each.queries, each.keys} & candidates])
-    if nearest.keys in candidates and makes_keys_or_values(weight.forward):
-        return nearest.keys
-    return nearest.queries if nearest.queries in candidates else nearest.keys
+class _AttentionBySize:
+    """A call's sequences by their positions, and the attention on them inside each submodule."""
+
+    def __init__(self, attention: Sequence[Attention]) -> None:
+        self._sequences: dict[int, set[PaddedSequence]] = defaultdict(set)
+        self._inside: dict[tuple[int, str], list[Attention]] = defaultdict(list)
+        for each in attention:
+            for side in (each.queries, each.keys):
+                self._sequences[side.positions].add(side)
+            for positions in {each.queries.positions, each.keys.positions}:
+                for path in _enclosing_paths(each.masked.path):
+                    self._inside[positions, path].append(each)
+
+    def sequence_of(self, weight: _Weight, known: dict[Site, str | None]) -> PaddedSequence | None:
+        """`known` has the prefix of the sequence that each weight ran on before."""
+        candidates = self._sequences[weight.rows]
+        if len(candidates) > 1 and weight.site in known:
+            as_before = [each for each in candidates if each.prefix == known[weight.site]]
+            if len(as_before) == 1:
+                return as_before[0]
+        if len(candidates) <= 1:
+            return next(iter(candidates), None)
+        nearest = self._nearest(weight)
+        if nearest.keys in candidates and makes_keys_or_values(weight.forward):
+            return nearest.keys
+        return nearest.queries if nearest.queries in candidates else nearest.keys
+
+    def _nearest(self, weight: _Weight) -> Attention:
+        """First in the tree of modules, and then in time."""
+        inside = (self._inside[weight.rows, path] for path in _enclosing_paths(weight.site.path))
+        related = next(filter(None, inside))
+        nearest = min(related, key=lambda each: abs(each.masked.place - weight.place))
+        # An encoder that runs once for each text runs its attention as often as its weights.
+        runs = [each for each in related if each.masked.path == nearest.masked.path]
+        return runs[weight.site.run] if len(runs) == weight.runs else nearest
 
 
-def _nearest(weight: _Weight, attention: list[Attention]) -> Attention:
-    """First in the tree of modules, and then in time."""
-    depths = [_shared_depth(weight.forward.path, each.masked.path) for each in attention]
-    deepest = max(depths)
-    related = [each for each, depth in zip(attention, depths, strict=True) if depth == deepest]
-    nearest = min(related, key=lambda each: abs(each.masked.place - weight.place))
-    # An encoder that runs once for each text runs its attention as often as its weights.
-    runs = [each for each in related if each.masked.path == nearest.masked.path]
-    return runs[weight.site[2]] if len(runs) == weight.runs else nearest
-
-
-def _shared_depth(first_path: str, second_path: str) -> int:
-    """That of the innermost module that holds both."""
-    depth = 0
-    for first, second in zip(first_path.split("."), second_path.split("."), strict=False):
-        if first != second:
-            break
-        depth += 1
-    return depth
+def _enclosing_paths(path: str) -> Iterator[str]:
+    """From the submodule itself out to the whole model."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+    yield ""
 
 
 def _subsampled_after(weight: _Weight, attention: Sequence[Attention]) -> PaddedSequence | None:
