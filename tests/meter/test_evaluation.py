@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from pytest import approx
+from support import tiny
 from support.metering import ROWS, components, descend, linear, metered, mlp, sgd
 from torch import nn
 from torch.utils.data import DataLoader
@@ -459,3 +460,75 @@ def test_a_teachers_slow_first_call_is_not_its_time(is_compiled):
     (frozen,) = (each for each in job.report.components if each.role == "frozen")
     assert frozen.seconds == approx(0, abs=0.5)
     assert job.lost["compilation" if is_compiled else "warm-up"] > 0.9
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = mlp(8, 32), mlp(32, 8)
+
+    def encode(self, images):
+        return self.encoder(images)
+
+    def decode(self, latents):
+        return self.decoder(latents)
+
+
+@pytest.mark.parametrize("decoder_trains", [False, True])
+def test_a_frozen_encoder_of_a_model_that_the_loss_goes_through(decoder_trains):
+    with metered() as job:
+        vae, denoiser = Autoencoder().eval().requires_grad_(False), mlp(32, 32)
+        vae.decoder.requires_grad_(decoder_trains)
+        optimizer = sgd(nn.ModuleList([denoiser, vae]))
+        for _ in range(30):
+            with torch.no_grad():
+                latents = vae.encode(torch.randn(ROWS, 8))
+            descend(optimizer, vae.decode(denoiser(latents)))
+    decoder = linear(32, 8, passes=3 if decoder_trains else 2)
+    assert job.report.total_model_flops == 30 * (linear(8, 32, 1) + linear(32, 32, 2) + decoder)
+
+
+def test_the_baseline_of_a_frozen_model_that_an_adapter_trains_through():
+    with metered() as job:
+        adapter, backbone = mlp(8, 8), mlp(8, 16).eval().requires_grad_(False)
+        optimizer = sgd(adapter)
+        infer(backbone, torch.randn(20, ROWS, 8))
+        for _ in range(30):
+            descend(optimizer, backbone(adapter(torch.randn(ROWS, 8))))
+    assert job.report.total_model_flops == 30 * (linear(8, 8, 2) + linear(8, 16, 2))
+
+
+@pytest.mark.parametrize("steps_of_a_rollout", [1, 3])
+def test_greedy_evaluation_just_before_sampled_rollouts(steps_of_a_rollout):
+    def generation_flops(evaluates):
+        lengths = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0}
+        with metered() as job:
+            model = tiny.model()
+            optimizer = sgd(model)
+            for iteration in range(8):
+                for _ in range(2 if evaluates and iteration % 4 == 0 else 0):
+                    model.eval().generate(torch.randint(3, 60, (4, 8)), do_sample=False, **lengths)
+                rollouts = [
+                    model.eval().generate(torch.randint(3, 60, (4, 8)), do_sample=True, **lengths)
+                    for _ in range(steps_of_a_rollout)
+                ]
+                for ids in reversed(rollouts):
+                    descend(optimizer, model.train()(ids).logits)
+        return components(job.report)["LlamaForCausalLM", "generation"]
+
+    assert generation_flops(evaluates=True) == generation_flops(evaluates=False)
+
+
+def test_rollouts_that_dynamic_sampling_discards_are_work():
+    def generation_flops(runs_of_steps):
+        options = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0, "do_sample": True}
+        with metered() as job:
+            model = tiny.model()
+            optimizer = sgd(model)
+            for runs in runs_of_steps:
+                for _ in range(runs):
+                    ids = model.eval().generate(torch.randint(3, 60, (4, 8)), **options)
+                descend(optimizer, model.train()(ids).logits)
+        return components(job.report)["LlamaForCausalLM", "generation"]
+
+    assert generation_flops([1, 1, 1, 2, 1, 1, 2, 1]) == 10 * generation_flops([1])

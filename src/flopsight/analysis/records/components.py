@@ -199,5 +199,5 @@ def estimate_finding(margin: float, check: CountCheck | None, basis: TrainingBas
         message=f"The work is estimated{observed}, to within {percent(margin)}. Either it varies "
         "in a way that the calls' inputs do not predict, as with random depth, or some calls "
         "differed from all those that were observed.",
-        action="A longer run narrows the range. For an exact count, give flops= to Meter.step.",
+        action="A longer run narrows the range. With a Meter, flops= gives an exact count.",
     )

@@ -24,12 +24,21 @@ class Purpose(NamedTuple):
     train_mode: bool
     generates: bool
     has_input_gradients: bool
+    # A part of the model that is called by itself and has no trainable weight, such as a tower.
+    is_frozen_part: bool
 
     @classmethod
     def of(cls, call: ModelCall) -> "Purpose":
-        assert call.kind.model is not None
-        kind = call.kind
-        return cls(call.kind.model.owner, kind.train_mode, call.generates, call.backward_passes > 0)
+        kind, model = call.kind, call.kind.model
+        assert model is not None
+        is_part = model is not model.owner and not call.generates
+        return cls(
+            model=model.owner,
+            train_mode=kind.train_mode,
+            generates=call.generates,
+            has_input_gradients=call.backward_passes > 0,
+            is_frozen_part=is_part and not any(kind.trainable_flags),
+        )
 
     @property
     def is_plain_eval_mode(self) -> bool:

@@ -40,7 +40,10 @@ class CallKind(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class KeyCounts:
-    """What a mask shows of padded keys. `values` are a tensor until they reach the host."""
+    """What a mask shows of padded keys, for `RealKeys`. It is a tensor until it reaches the host.
+
+    `values` are `has_gaps`, `is_full`, `real_pairs` and `widest`, and then each matrix's length.
+    """
 
     values: Any
 
@@ -179,6 +182,8 @@ class ModelCall:
     idle_since: float | None = None
     batches_loaded: int = 0
     generates: bool = False
+    # Whether the `generate` that it is part of samples. None in a loop of the job's own.
+    does_sample: bool | None = None
     # Whether a framework says that the call is part of a training step. None if none says.
     in_training_step: bool | None = None
     # For decode, where only the end of `generate` shows which rows were still at work.

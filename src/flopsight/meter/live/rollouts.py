@@ -54,6 +54,28 @@ class RolloutHistory:
         return (like_usual if len(like_usual) >= usual else calls)[-usual:]
 
 
+def without_evaluation_runs(
+    runs: list[list[ModelCall]], trained_on: set[ModelCall], usual_count: int | None
+) -> list[list[ModelCall]]:
+    """Runs of generation, less those that evaluate before the first that a step has trained on.
+
+    Rollouts may serve later steps. So a run is left out only if it is beyond the `usual_count`, or
+    unlike that first one: greedy where that samples, or with fewer rows.
+    """
+    first = next((place for place, run in enumerate(runs) if trained_on.intersection(run)), 0)
+    surplus = len(runs) - usual_count if usual_count else 0
+    # Dynamic sampling, as in DAPO, draws a few more rollouts in the place of those it discards.
+    may_be_discarded = surplus <= (usual_count or 0)
+    kept = []
+    for place, run in enumerate(runs[:first]):
+        prompt, rollout = run[0], runs[first][0]
+        is_unlike = (rollout.does_sample and not prompt.does_sample) or prompt.rows < rollout.rows
+        is_surplus = place < surplus and not (prompt.does_sample and may_be_discarded)
+        if not (is_unlike or is_surplus):
+            kept.append(run)
+    return kept + runs[first:]
+
+
 def looks_like_an_agent(calls: list[ModelCall], trained: list[ModelCall]) -> bool:
     """Many calls with fewer rows than training has, on inputs that no loader gave."""
     trained_rows = max(call.rows for call in trained)

@@ -6,14 +6,17 @@ docs/live-count.md lists them under "Training or evaluation".
 """
 
 from collections.abc import Sequence
-from itertools import dropwhile
 from typing import NamedTuple
 
 from flopsight.meter.live.call_history import CallHistory, Purpose
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.gradient_free import generation_runs
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.rollouts import has_plain_observations, looks_like_an_agent
+from flopsight.meter.live.rollouts import (
+    has_plain_observations,
+    looks_like_an_agent,
+    without_evaluation_runs,
+)
 from flopsight.meter.live.row_matching import are_known_to_differ, resemble
 from flopsight.meter.live.trained_data import TrainedData, calls_with_trained_rows
 
@@ -59,7 +62,9 @@ class WorkRules:
     ) -> None:
         self._position = {call: index for index, call in enumerate(calls)}
         self._trained, self._trained_data = trained, trained_data
-        self._trained_models = {Purpose.of(call).model for call in trained}
+        # A backward pass may go through a frozen model too, such as a VAE's decoder.
+        self._reached_models = {Purpose.of(call).model for call in trained}
+        self._trained_models = {Purpose.of(c).model for c in trained if c.role == "trained"}
         self._batches_before_training = trained[0].batches_loaded - batches_before_step
         self._is_first_step = is_first_step
         self._has_generation = False
@@ -71,7 +76,8 @@ class WorkRules:
         """Generation first, then the trained models, then other models, which may serve either."""
         of_other_models = []
         for group in sorted(groups, key=_order_of_judging):
-            group.history.is_of_trained_model = group.purpose.model in self._trained_models
+            model_trains = group.purpose.model in self._trained_models
+            group.history.is_of_trained_model = model_trains and not group.purpose.is_frozen_part
             if group.purpose.generates:
                 self._record(group, self._work_in_generation(group))
             elif not group.history.is_of_trained_model:
@@ -101,18 +107,20 @@ class WorkRules:
     # By the sort of call
 
     def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
-        """Where every step generates, an evaluation shows as further runs before the usual ones."""
+        """An evaluation may come just before the rollouts. It shows as further or unlike runs."""
         runs = generation_runs(group.calls)
-        has_more_runs = group.history.rollouts.record_count(len(runs)) is not None
+        usual_count = group.history.rollouts.record_count(len(runs))
         if not group.history.is_regular:
             calls = self._feeding_the_step(group)
             self._note_rollouts(group, calls)
-            return calls
-        if not has_more_runs:
+            runs = generation_runs(calls)
+        elif usual_count is None:
             return group.calls
-        matching = set(calls_with_trained_rows(group.calls, self._trained))
-        from_first_match = dropwhile(matching.isdisjoint, runs)
-        return [call for run in from_first_match for call in run] or group.calls
+        calls = [call for run in runs for call in run]
+        matching = set(calls_with_trained_rows(calls, self._trained)) if len(runs) > 1 else set()
+        return [
+            call for run in without_evaluation_runs(runs, matching, usual_count) for call in run
+        ]
 
     def _work_of_trained_model(self, group: CallGroup) -> list[ModelCall]:
         """In train mode, or with gradients for its inputs."""
@@ -160,7 +168,7 @@ class WorkRules:
         if self._is_occasional(group):
             return group.calls
         if self._is_first_step:
-            sure = self._without_an_initial_evaluation(group.calls)
+            sure = self._without_an_initial_evaluation(group)
         else:
             sure = [call for call in group.calls if self._follows_training(call)]
         if len(sure) == len(group.calls):
@@ -273,12 +281,18 @@ class WorkRules:
         is_acting = is_few and all(call.rows == 1 for call in calls)
         return calls if is_acting and self._has_new_data(group) else []
 
-    def _without_an_initial_evaluation(self, calls: list[ModelCall]) -> list[ModelCall]:
-        """In the first step. A teacher's accuracy may have been measured on a loader's batches."""
+    def _without_an_initial_evaluation(self, group: CallGroup) -> list[ModelCall]:
+        """In the first step. A teacher's accuracy may have been measured on a loader's batches.
+
+        So may the baseline of a frozen model that is trained through, with or without a loader.
+        """
+        calls = group.calls
         on_step_batch = self._after_batch_load(calls)
         earlier = calls[: len(calls) - len(on_step_batch)]
         # A loop with two loaders may call the teacher between the one's batch and the other's.
         is_a_pass = len({call.batches_loaded for call in earlier}) > len(self._trained) + 1
+        if group.purpose.model in self._reached_models:
+            is_a_pass |= len(earlier) > _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
         return on_step_batch if is_a_pass else calls
 
     def _belongs_to_evaluation(self, call: ModelCall, evaluations: list[ModelCall]) -> bool:

@@ -64,7 +64,7 @@ def _record_details(report: Report, recorded: RecordDetails) -> Iterator[Row]:
     if check := recorded.count_check:
         outcome = f"{plural(check.steps, 'step')} observed"
         if check.error:
-            outcome += f", which the count missed by {percent(check.error)}"
+            outcome += f", whose calls were predicted to within {percent(check.error)} on average"
         yield "count check", outcome
     if report.world and report.world.world_size > 1:
         degrees = recorded.layout
