@@ -202,7 +202,7 @@ def test_lengths_and_attention_with_a_matrix_for_each_head(kind, is_on_a_device,
     model = GivenLengths()
 
     def step(lengths):
-        ids = torch.randint(50, (len(lengths), max(lengths)))
+        ids = torch.randint(50, (len(lengths), max(lengths)))  # Nothing but a name shows padding.
         return model(ids, kind(lengths)), sum(encoder_flops(n, 1, 0) for n in lengths)
 
     assert_exact(*train(model, step, rows=(4, 4)))
@@ -295,12 +295,13 @@ def test_a_translator(width, masks_target):
 class WrittenOutAttention(nn.Module):
     def __init__(self):
         super().__init__()
-        self.w_q, self.w_k, self.w_v, self.w_o = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.linears = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4))
 
     def forward(self, hidden, context, mask):
-        scores = self.w_q(hidden)[:, None] @ self.w_k(context)[:, None].mT
-        weights = scores.masked_fill(mask == 0, -1e9).softmax(-1)
-        return self.w_o((weights @ self.w_v(context)[:, None])[:, 0])
+        inputs = zip(self.linears, (hidden, context, context), strict=False)
+        query, key, value = (linear(each)[:, None] for linear, each in inputs)
+        weights = (query @ key.mT).masked_fill(mask == 0, -1e9).softmax(-1)
+        return self.linears[-1]((weights @ value)[:, 0])
 
 
 class WrittenOutDecoder(nn.Module):
@@ -376,15 +377,34 @@ class ZeroPadded(nn.Module):
         return self.encoder(features, src_key_padding_mask=features.abs().sum(-1) == 0)
 
 
-def test_padding_that_no_argument_gives_is_estimated_within_a_range(monkeypatch):
-    monkeypatch.setattr(sampling.Sampling, "_balance_s", lambda self: 1 if self.steps < 40 else -1)
+def test_features_that_are_padded_with_zeros():
     model = ZeroPadded()
 
     def step(lengths):
         features = torch.randn(len(lengths), 32, WIDTH) * ~padded(lengths, 32)[1][..., None]
         return model(features.requires_grad_()), sum(map(encoder_flops, lengths))
 
-    report, by_hand, _ = train(model, step, rows=(16, 16), steps=300)
+    assert_exact(*train(model, step)[:2])
+
+
+class Synthesiser(ZeroPadded):
+    """Each row has as many frames as its phonemes' durations add up to."""
+
+    def forward(self, frames, durations):
+        padding = torch.arange(frames.shape[1]) >= durations.sum(1, keepdim=True)
+        return self.encoder(frames, src_key_padding_mask=padding)
+
+
+def test_padding_that_no_argument_gives_is_estimated_within_a_range(monkeypatch):
+    monkeypatch.setattr(sampling.Sampling, "_balance_s", lambda self: 1 if self.steps < 40 else -1)
+    model = Synthesiser()
+
+    def step(first_durations, second_durations):
+        durations = torch.tensor([first_durations, second_durations]).T
+        output = model(torch.randn(16, 32, WIDTH, requires_grad=True), durations)
+        return output, sum(map(encoder_flops, durations.sum(1).tolist()))
+
+    report, by_hand, _ = train(model, step, 2, rows=(16, 16), lengths=(1, 16), steps=300)
     low, high = report.mfu_range
     assert abs(report.total_model_flops / by_hand - 1) < (high - low) / (high + low) < 0.2
 
@@ -404,6 +424,109 @@ def test_keys_that_every_row_hides_alike_are_no_padding():
         return output, len(lengths) * (encoder_flops(9) - hidden_pairs)
 
     assert_exact(*train(model, step)[:2])
+
+
+class InContextLearner(ZeroPadded):
+    def forward(self, table, train_size):
+        is_test_row = torch.arange(table.shape[1]) >= train_size[:, None]
+        return self.encoder(table, src_key_padding_mask=is_test_row)
+
+
+def test_positions_beyond_each_rows_context_are_no_padding():
+    model = InContextLearner()
+
+    def step(sizes):
+        output = model(torch.randn(len(sizes), 32, WIDTH, requires_grad=True), torch.tensor(sizes))
+        return output, sum(encoder_flops(32) - 3 * 2 * 4 * 32 * (32 - n) * WIDTH for n in sizes)
+
+    report, by_hand, _ = train(model, step)
+    assert report.total_model_flops == approx(by_hand, rel=0.02)
+
+
+class DiffusionBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attn1, self.attn2 = WrittenOutAttention(), WrittenOutAttention()
+
+    def forward(self, latents, text, mask):
+        return self.attn2(self.attn1(latents, latents, torch.ones(())), text, mask)
+
+
+class Denoiser(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.blocks = nn.ModuleList(DiffusionBlock() for _ in range(layers))
+
+    def forward(self, latents, text, text_mask):
+        for block in self.blocks:
+            latents = block(latents, text, text_mask[:, None, None])
+        return latents
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("latents", [20, 32])
+def test_latents_keep_their_positions_though_the_text_has_as_many(latents, layers):
+    model = Denoiser(layers)
+
+    def step(lengths):
+        noise, text = (torch.randn(len(lengths), n, WIDTH).requires_grad_() for n in (latents, 32))
+        weights = sum(2 * (6 * latents + 2 * n) * WIDTH**2 for n in lengths)
+        pairs = sum(latents * (latents + n) for n in lengths)
+        return model(noise, text, ~padded(lengths, 32)[1]), 3 * layers * (
+            weights + 4 * pairs * WIDTH
+        )
+
+    assert_exact(*train(model, step)[:2])
+
+
+class Recommender(nn.Module):
+    """Padding attends to itself, so that no softmax is over nothing."""
+
+    def __init__(self, is_causal):
+        super().__init__()
+        self.embedding, self.attention = nn.Embedding(50, WIDTH), WrittenOutAttention()
+        self.is_causal = is_causal
+
+    def forward(self, items):
+        allowed = (items != PAD)[:, None, None].expand(-1, -1, items.shape[1], -1)
+        allowed = allowed.tril() if self.is_causal else allowed
+        hidden = self.embedding(items)
+        return self.attention(hidden, hidden, allowed | torch.eye(items.shape[1], dtype=torch.bool))
+
+
+@pytest.mark.parametrize("pads_left", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_mask_that_keeps_its_diagonal(is_causal, pads_left):
+    model = Recommender(is_causal)
+
+    def step(lengths):
+        items = padded(lengths, 32)[0]
+        flops = sum(encoder_flops(n, 1, 0, is_causal) for n in lengths)
+        return model(items.flip(1) if pads_left else items), flops
+
+    assert_exact(*train(model, step))
+
+
+class Summariser(Translator):
+    """It makes its decoder's ids from its labels, as a wrapper around T5 or BART does."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        return super().forward(
+            input_ids.masked_fill(attention_mask == 0, PAD).T, labels.clamp(min=0).T
+        )
+
+
+def test_a_target_whose_padding_only_its_labels_show():
+    model = Summariser(masks_target=False)
+
+    def step(sources, targets):
+        (ids, padding), (labels, ignored) = padded(sources), padded(targets)
+        output = model(
+            ids.masked_fill(padding, 0), (~padding).long(), labels.masked_fill(ignored, -100)
+        )
+        return output, sum(map(translation_flops, sources, targets))
+
+    assert_exact(*train(model, step, texts=2))
 
 
 def test_the_padding_id_inside_a_row_is_a_real_token():

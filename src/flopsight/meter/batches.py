@@ -11,7 +11,7 @@ from flopsight.meter.batch_inputs import BatchParts, first_present, is_tensor, s
 _OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
 _POSITION_KEYS = ("position_ids", "positions")
 PACKING_KEYS = (*_OFFSET_KEYS, *_POSITION_KEYS)
-_PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
+PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
 IGNORED_LABEL = -100
 PADDING = -1
 # Words in the names of parts that a model does no work on.
@@ -59,7 +59,7 @@ def _holds_ids(value: Any) -> bool:
 def _padded_on_host(parts: BatchParts) -> Batch | None:
     """The commonest batch, by the shortest way: a step leaves every cache cold for the meter."""
     mask: Any = parts.get("attention_mask")
-    if type(mask).__module__ != "torch" or not _PLAIN_KEYS.issuperset(parts):
+    if type(mask).__module__ != "torch" or not PLAIN_KEYS.issuperset(parts):
         return None
     if mask.is_cpu and mask.ndim == 2 and not mask.is_floating_point():
         array = mask.numpy()

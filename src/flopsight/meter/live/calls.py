@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flopsight.core.literals import Role
 from flopsight.meter.batch_inputs import BatchParts
-from flopsight.meter.batches import Batch
+from flopsight.meter.batches import PLAIN_KEYS, Batch
 from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.matmuls import Matmul
@@ -42,7 +42,8 @@ class CallKind(NamedTuple):
 class KeyCounts:
     """What a mask shows of padded keys, for `RealKeys`. It is a tensor until it reaches the host.
 
-    `values` are `has_gaps`, `is_full`, `real_pairs` and `widest`, and then each matrix's length.
+    `values` are `has_gaps`, `is_full`, `keeps_diagonal`, `real_pairs` and `widest`, and then each
+    matrix's length.
     """
 
     values: Any
@@ -130,12 +131,13 @@ class Observation:
     unpriced_kernels: list[UnpricedKernel] = field(default_factory=list)
     # The numbers of the autograd nodes in whose forward pass a matmul was seen.
     nodes_with_matmuls: set[int] = field(default_factory=set)
-    argument_copies: ArgumentCopies = field(default_factory=dict)
+    # None if the call can have no padding but that of its batch's own mask.
+    argument_copies: ArgumentCopies | None = None
 
     @cached_property
     def possible_lengths(self) -> SourceLengths:
         """Every way to read lengths from the call's arguments. It waits for their device."""
-        return possible_lengths(self.argument_copies)
+        return possible_lengths(self.argument_copies or {})
 
 
 @dataclass(slots=True, eq=False)
@@ -194,6 +196,19 @@ class ModelCall:
     is_set_up: bool = False
     # Its step has ended, and its graph is still alive.
     is_of_earlier_step: bool = False
+
+    @property
+    def may_hide_padding(self) -> bool:
+        """Not so if it generates, or is a transformers model's on one text and its mask."""
+        model, names = self.kind.model, self.kind.argument_names
+        if self.generates or model is None:
+            return False
+        arrays = {
+            name for name, size in zip(names, self.sizes, strict=True) if isinstance(size, tuple)
+        }
+        return not (
+            model.is_of_transformers and "attention_mask" in arrays and arrays <= PLAIN_KEYS
+        )
 
     def read_padding(self, arguments: BatchParts) -> None:
         """Once it has its `batch`: add the lengths that the model's attention has explained."""

@@ -89,7 +89,9 @@ def allowed_in_parts(by_head: torch.Tensor, is_probability: bool) -> Iterator[to
         elif part.dtype == torch.bool:
             yield part[:, -1]
         else:
-            yield part[:, -1] > _NEVER
+            yield ~(
+                part[:, -1] <= _NEVER
+            )  # The NaN scores of a run that has diverged are work too.
 
 
 def _count(

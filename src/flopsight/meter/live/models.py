@@ -93,6 +93,7 @@ class LiveModel:
         elif torchtitan.is_decoder(module):
             self._framework_arguments = torchtitan.batch_arguments
         config = getattr(module is not None and find_transformers_model(module), "config", None)
+        self.is_of_transformers = config is not None
         self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0

@@ -401,10 +401,11 @@ class OperatorObserver:
             else:
                 queries, keys = forward.queries, forward.keys
                 forward.allowed = masks.read_scores(tensor, queries, keys, rows, self._real_tokens)
-            forward.allowed.key_counts = real_keys.count_keys(
-                tensor, forward.queries, forward.keys, is_probability
-            )
-        call.observation.masks += [forward.allowed, forward.allowed.key_counts]
+            call.observation.masks.append(forward.allowed)
+            if call.observation.argument_copies is not None:
+                counts = real_keys.count_keys(tensor, forward.queries, forward.keys, is_probability)
+                forward.allowed.key_counts = counts
+                call.observation.masks.append(counts)
 
 
 def _may_make_graph() -> bool:

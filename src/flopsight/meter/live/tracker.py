@@ -449,7 +449,7 @@ class CallTracker:
     ) -> None:
         started, self._overhead_before_call_s = perf_counter(), self.observer.overhead_s
         call.observation = Observation()
-        if not call.generates:
+        if call.may_hide_padding:
             call.observation.argument_copies = copy_possible_sources(arguments)
         self._observed.append(call)
         real_tokens = None

@@ -3,13 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from flopsight.meter.live.padding.sources import LengthSource, RowLengths, SourceLengths
+from flopsight.meter.live.padding.sources import (
+    LengthSource,
+    RowLengths,
+    SourceLengths,
+    is_named_as_mask,
+)
 
 # A strided convolution's output is within so many frames of its share of the input.
 _ROUNDING_OF_FRAMES = 1.5
 # Fewer lengths than this are in proportion to others by chance.
 _LEAST_DISTINCT_FOR_A_RATIO = 3
 _MOST_STACKED = 8
+_CONTEXT_WORDS = ("observed", "known", "train", "past")
 
 
 class LengthRule(NamedTuple):
@@ -55,11 +61,21 @@ def find_rule(
     shown: Sequence[int], width: int, of_sources: SourceLengths, leeway: int
 ) -> LengthRule | None:
     """The simplest rule for the lengths that a mask over `width` keys has `shown`."""
-    for tolerated in sorted({0, leeway}):
-        for rule in _candidates(shown, width, of_sources, tolerated):
-            if rule.gives(shown, of_sources, tolerated):
-                return rule
-    return None
+    candidates = _candidates(shown, width, of_sources, leeway)
+    return next((rule for rule in candidates if rule.gives(shown, of_sources, leeway)), None)
+
+
+def marks_a_context(rule: LengthRule, of_sources: SourceLengths) -> bool:
+    """Whether the rule gives each row's context, and the other positions are what is predicted.
+
+    A forecaster hides those from self-attention just as it would padding. But padding is named as
+    such, or is filled with one value.
+    """
+    source = rule.sources[0]
+    if is_named_as_mask(source.name) and not any(word in source.name for word in _CONTEXT_WORDS):
+        return False
+    lengths = of_sources[source].lengths
+    return not any(rows.is_content and rows.lengths == lengths for rows in of_sources.values())
 
 
 def _candidates(

@@ -44,8 +44,8 @@ class MaskedKeys:
 
     @property
     def leeway(self) -> int:
-        """Dropout can hide the last key of a causal row, which only one query sees."""
-        return 1 if self.mask and self.mask.after_dropout else 0
+        """How far `lengths` may be off, since only one query sees a causal row's last key."""
+        return 1 if self.mask and (self.mask.after_dropout or self.mask.keeps_diagonal) else 0
 
     @property
     def is_full(self) -> bool:

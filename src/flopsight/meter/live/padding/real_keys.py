@@ -14,11 +14,15 @@ class RealKeys(NamedTuple):
     A mask `has_gaps` if it hides keys between real ones, which padding never does. It `is_full` if
     every query sees all the real keys or none. `real_pairs` are those of the queries that are real
     keys too, and `widest` is the most keys of one query.
+
+    A mask that `keeps_diagonal` lets padding attend to itself, so that no softmax is over nothing.
+    The last real key of a causal row may then look like padding.
     """
 
     lengths: list[int]
     has_gaps: bool
     is_full: bool
+    keeps_diagonal: bool
     real_pairs: int
     widest: int
     after_dropout: bool
@@ -29,11 +33,19 @@ class RealKeys(NamedTuple):
         counts = attention.allowed and attention.allowed.key_counts
         if attention.allowed is None or counts is None:
             return None
-        has_gaps, is_full, real_pairs, widest, *lengths = counts.values
+        has_gaps, is_full, keeps_diagonal, real_pairs, widest, *lengths = counts.values
         after_dropout = attention.allowed.after_dropout
         # Dropout makes gaps of its own.
         has_gaps = bool(has_gaps) and not after_dropout
-        return cls(lengths, has_gaps, bool(is_full), real_pairs, widest, after_dropout)
+        return cls(
+            lengths,
+            has_gaps,
+            bool(is_full),
+            bool(keeps_diagonal),
+            real_pairs,
+            widest,
+            after_dropout,
+        )
 
     def lengths_of_rows(self, rows: int) -> tuple[int, ...]:
         """A mask may serve all the rows, or have a matrix for each head of each row."""
@@ -50,17 +62,25 @@ class RealKeys(NamedTuple):
 def count_keys(scores: torch.Tensor, queries: int, keys: int, is_probability: bool) -> KeyCounts:
     """From a mask, masked scores or probabilities. The host does not wait for a device."""
     by_head = masks.by_row_and_head(scores[..., :keys], rows=0).expand(-1, -1, -1, keys)
-    keys_of_each_query, keys_seen = [], []
+    keys_of_each_query, queries_of_each_key = [], []
     for allowed in masks.allowed_in_parts(by_head, is_probability):
         keys_of_each_query.append(allowed.sum(-1))
-        keys_seen.append(allowed.any(1))
+        queries_of_each_key.append(allowed.sum(1))
     counts = torch.cat(keys_of_each_query, dim=1).expand(-1, queries)
-    is_real = torch.stack(keys_seen).any(0)
+    times_seen = torch.stack(queries_of_each_key).sum(0)
+
+    # In a plain causal mask too, the last key has only one query.
+    keeps_diagonal = (times_seen > 0).all() & ((times_seen == 1).sum(1) > 1).any()
+    keeps_diagonal &= by_head.shape[2] == keys > 1 and not is_probability
+    is_real = times_seen > keeps_diagonal.long()
+    if queries == keys:
+        counts = counts * (is_real | ~keeps_diagonal)
 
     real_so_far = is_real.cumsum(1)
     real_keys = real_so_far[:, -1:]
     is_gap = ~is_real & (real_so_far > 0) & (real_so_far < real_keys)
     is_full = ((counts == real_keys) | (counts == 0)).all()
+    flags = torch.stack([is_gap.any(), is_full, keeps_diagonal]).long()
     real_pairs = (counts * is_real if queries == keys else counts).sum()
-    totals = torch.stack([is_gap.any().long(), is_full.long(), real_pairs, counts.max()])
-    return KeyCounts(torch.cat([totals, real_keys[:, 0] + is_gap.sum(1)]))
+    lengths = real_keys[:, 0] + is_gap.sum(1)
+    return KeyCounts(torch.cat([flags, torch.stack([real_pairs, counts.max()]), lengths]))

@@ -1,13 +1,14 @@
 """The rates of an observed call's matmuls on the real positions of the sequences they ran on."""
 
 from flopsight.core.measures import FULL, TOKENS
+from flopsight.meter.batches import Batch
 from flopsight.meter.live import masks
 from flopsight.meter.live.attention import ATTENTION_GROUP
 from flopsight.meter.live.calls import AllowedPairs, ForwardMatmul, ModelCall
 from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence, SequenceFinder
 from flopsight.meter.live.padding.weight_sequences import sequences_of_weights
 from flopsight.meter.live.rates import RateKey, Rates
-from flopsight.meter.live.tokens import CALLS, CallTokens, cross_measure
+from flopsight.meter.live.tokens import CALLS, CallTokens, call_tokens, cross_measure
 
 
 class SequenceRates:
@@ -23,7 +24,9 @@ class SequenceRates:
         self._attention: dict[ForwardMatmul, Attention] = {}
         self._weights: dict[ForwardMatmul, PaddedSequence] = {}
         model, observation = call.kind.model, call.observation
-        if model is None or observation is None or call.generates or not tokens.has_plain_rows:
+        if model is None or observation is None or observation.argument_copies is None:
+            return
+        if not tokens.has_plain_rows:
             return
         memory = model.padding[call.kind.argument_names]
         if attention := SequenceFinder(call, tokens, memory).learn_attention():
@@ -68,7 +71,9 @@ class SequenceRates:
         else:
             values = [mask.real_pairs, mask.widest]
             allowed = AllowedPairs(len(mask.lengths), values, after_dropout=mask.after_dropout)
-            measure = masks.measure_by_values(allowed, sequence.tokens, None)
+            shown = attention.masked.lengths
+            tokens = call_tokens(Batch(len(shown), sequence.width, lengths=shown), None)
+            measure = masks.measure_by_values(allowed, tokens, None)
         if measure is not None:
             needed = self._count(sequence, measure)
             if sequence.prefix is not None:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from flopsight.meter.batches import Batch
+from flopsight.meter.batches import IGNORED_LABEL, Batch
 from flopsight.meter.live.attention import is_named_as_cross_attention
 from flopsight.meter.live.calls import ModelCall
-from flopsight.meter.live.padding.length_rules import LengthRule, find_rule
+from flopsight.meter.live.padding.length_rules import LengthRule, find_rule, marks_a_context
 from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attention
 from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
-from flopsight.meter.live.padding.sources import is_named_as_mask
 from flopsight.meter.live.tokens import CallTokens, call_tokens
 
 # The batch's own measures have no prefix.
@@ -112,7 +111,7 @@ class SequenceFinder:
             return known
         if known == "batch" and self._has_lengths_of_batch(masked):
             return known
-        if not masked.can_show_padding:
+        if not masked.can_show_padding or masked.site in self._memory.context_attention:
             return None
         if not masked.has_padding:
             if known == "unexplained":
@@ -122,13 +121,20 @@ class SequenceFinder:
             return self._rule_of_unmasked_target(masked) or "unpadded"
         if self._has_lengths_of_batch(masked):
             return "batch"
+        return self._search_for_origin(masked, is_new=known is None)
+
+    def _search_for_origin(self, masked: MaskedKeys, is_new: bool) -> KeyOrigin | None:
+        """Of keys that have padding, and not the batch's."""
         if self._memory.may_search_for_rule(masked.site):
             self._memory.note_search(masked.site)
             possible = self._observation.possible_lengths
             if rule := find_rule(masked.lengths, masked.width, possible, masked.leeway):
+                if masked.queries == masked.width and marks_a_context(rule, possible):
+                    self._memory.context_attention.add(masked.site)
+                    return None
                 return self._with_lengths_read(rule)
         # Keys that every row hides alike are part of the task, as a forecast's future is.
-        return "unexplained" if known or len(set(masked.lengths)) > 1 else None
+        return None if is_new and len(set(masked.lengths)) == 1 else "unexplained"
 
     def _still_holds(self, rule: LengthRule, masked: MaskedKeys) -> bool:
         """Also if the mask has gaps, as when a row has the padding's id inside it."""
@@ -155,17 +161,19 @@ class SequenceFinder:
         return not masked.is_full and not all(each.is_full for each in self._masking_the_batch)
 
     def _rule_of_unmasked_target(self, masked: MaskedKeys) -> LengthRule | None:
-        """A causal decoder need not mask its padding. It has the id that pads the batch."""
-        if masked.is_full or not self._masking_the_batch:
+        """A causal decoder need not mask its padding. Its labels or its ids show it."""
+        if masked.is_full or not any(each.is_full for each in self._masking_the_batch):
             return None
-        possible = self._observation.possible_lengths.items()
-        of_ids = {source: rows for source, rows in possible if not is_named_as_mask(source.name)}
+        possible = self._observation.possible_lengths
+        of_ids = {source: rows for source, rows in possible.items() if rows.is_content}
         batch_lengths = list(self._batch.lengths)
         own = next((each for each in of_ids if of_ids[each].lengths == batch_lengths), None)
         for source, rows in of_ids.items():
             is_padded_alike = own and source != own and source._replace(name=own.name) == own
             cut = rows.width - masked.width
-            if is_padded_alike and len(rows.lengths) == masked.rows and cut in (0, 1):
+            fits = len(rows.lengths) == masked.rows and cut in (0, 1)
+            has_padding = min(rows.lengths) < rows.width
+            if fits and has_padding and (is_padded_alike or source.padding == IGNORED_LABEL):
                 return self._with_lengths_read(LengthRule((source,), cut=cut))
         return None
 
@@ -188,7 +196,13 @@ class SequenceFinder:
     def _with_queries(self, keys: dict[MaskedKeys, PaddedSequence]) -> list[Attention]:
         """A block attends to its own sequence first, as a rule. Else it does so just after."""
         in_order = [Attention(masked, sequence, sequence) for masked, sequence in keys.items()]
-        is_cross = [self._is_cross(in_order, place) for place in range(len(in_order))]
+        is_cross: list[bool] = []
+        for place, each in enumerate(in_order):
+            follows_own = place > 0 and not is_cross[-1]
+            takes_turns = follows_own and _takes_turns_like_a_decoder(in_order, place)
+            is_cross.append(
+                each.masked.is_full and (self._is_known_cross(each.masked) or takes_turns)
+            )
         own = [each.keys for each, crosses in zip(in_order, is_cross, strict=True) if not crosses]
         # The sequence of the latest self-attention comes first.
         nearest = list(dict.fromkeys(own))
@@ -199,20 +213,13 @@ class SequenceFinder:
                 nearest = list(dict.fromkeys([each.keys, *nearest]))
         return in_order
 
-    def _is_cross(self, in_order: Sequence[Attention], place: int) -> bool:
-        """Whether it is cross-attention. The memory keeps those whose sides have differed.
-
-        If they never have, full attention between two causal ones is taken to be a decoder's.
-        """
-        masked, _, keys = in_order[place]
+    def _is_known_cross(self, masked: MaskedKeys) -> bool:
+        """By its name, or since its sides have once differed, which the memory then keeps."""
         if masked.queries != masked.width:
             self._memory.cross_attention.add(masked.site)
-        if masked.site in self._memory.cross_attention or is_named_as_cross_attention(masked.path):
-            return masked.is_full
-        if not place or not masked.is_full or in_order[place - 1].keys == keys:
-            return False
-        neighbours = [in_order[place - 1], *in_order[place + 1 : place + 2]]
-        return not any(each.masked.is_full for each in neighbours)
+        return masked.site in self._memory.cross_attention or is_named_as_cross_attention(
+            masked.path
+        )
 
     def _queries(self, attention: Attention, nearest: list[PaddedSequence]) -> PaddedSequence:
         rows, width = attention.masked.rows, attention.masked.queries
@@ -220,3 +227,20 @@ class SequenceFinder:
             if sequence.shape == (rows, width) and sequence != attention.keys:
                 return sequence
         return PaddedSequence(prefix=None, width=width, lengths=(width,) * rows)
+
+
+def _takes_turns_like_a_decoder(in_order: Sequence[Attention], place: int) -> bool:
+    """Whether padded keys come in turn with a causal or an unpadded sequence, as a DiT's text does.
+
+    A second encoder also follows another sequence, but then its own layers follow one another.
+    """
+    previous, (masked, _, keys) = in_order[place - 1], in_order[place]
+    has_no_padding = not (previous.masked.has_padding or previous.keys.prefix)
+    is_on_padded_keys = masked.has_padding or keys.prefix is not None
+    follows_queries = not previous.masked.is_full or (has_no_padding and is_on_padded_keys)
+    if previous.keys == keys or not follows_queries:
+        return False
+    if following := in_order[place + 1 : place + 2]:
+        return following[0].keys != keys
+    is_in_same_block = previous.masked.path.rpartition(".")[0] == masked.path.rpartition(".")[0]
+    return is_in_same_block or (place > 1 and in_order[place - 2].keys == keys)

@@ -10,8 +10,9 @@ from flopsight.meter import batches
 from flopsight.meter.live import inputs
 from flopsight.pytorch.patching import reads_unrecorded
 
-# [..., length], [length, rows], the last query of [..., queries, keys], or one length for each row.
-Layout = Literal["rows", "length first", "last query", "lengths"]
+# [..., length], [length, rows], the last query of [..., queries, keys], the sum over the last axis
+# of [rows, length, features], or one length for each row.
+Layout = Literal["rows", "length first", "last query", "features", "lengths"]
 
 _MOST_COPIED_ELEMENTS = 2**18
 _MOST_COPIES = 32
@@ -34,11 +35,13 @@ class LengthSource(NamedTuple):
 class RowLengths(NamedTuple):
     """The real `lengths` of rows of `width` positions. The width is 0 if the source has none.
 
-    Until they reach the host, the lengths are a tensor of shape [rows, 1].
+    Until they reach the host, the lengths are a tensor of shape [rows, 1]. `is_content` is set in a
+    search, if the source holds ids or features: unlike a mask, it has more than two values.
     """
 
     lengths: Any
     width: int
+    is_content: bool = False
 
 
 SourceLengths = dict[LengthSource, RowLengths]
@@ -61,8 +64,8 @@ def read_lengths(sources: list[LengthSource], arguments: Mapping[str, Any]) -> S
 
 @reads_unrecorded
 def copy_possible_sources(arguments: Mapping[str, Any]) -> ArgumentCopies:
-    """For an observed call, whose masks are read only after the job has moved on. Masks first."""
-    named = sorted(inputs.named_arrays(arguments), key=lambda item: not is_named_as_mask(item[0]))
+    """For an observed call, whose masks are read only after the job has moved on."""
+    named = sorted(inputs.named_arrays(arguments), key=_order_of_search)
     copies: ArgumentCopies = {}
     for name, value in named:
         for layout in _possible_layouts(name, value):
@@ -88,8 +91,9 @@ def possible_lengths(copies: ArgumentCopies) -> SourceLengths:
                 (LengthSource(name, "length first", value), columns)
                 for value in _end_values(columns)
             ]
+        is_content = layout != "lengths" and len(np.unique(rows.double().numpy())) > 2
         for source, values in readings:
-            found[source] = _lengths_on_host(values, source)
+            found[source] = _lengths_on_host(values, source)._replace(is_content=is_content)
     return found
 
 
@@ -97,14 +101,22 @@ def is_named_as_mask(name: str) -> bool:
     return any(word in name.lower() for word in _MASK_WORDS)
 
 
+def _order_of_search(argument: tuple[str, Any]) -> tuple[bool, bool]:
+    """Masks and lengths say most, and features are the slowest to read."""
+    name, value = argument
+    return not is_named_as_mask(name), isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
 def _possible_layouts(name: str, value: Any) -> Iterator[Layout]:
     """Those that are small enough to copy. A copy of the rows also serves for "length first"."""
     if not isinstance(value, torch.Tensor):
         yield "lengths"
         return
-    is_float_mask = value.dtype in _FLOATS and is_named_as_mask(name)
-    has_usual_dtype = is_float_mask or value.dtype in (torch.bool, *_WHOLE_NUMBERS)
-    if not (has_usual_dtype and inputs.is_plain(value)):
+    if not inputs.is_plain(value) or value.dtype not in (torch.bool, *_WHOLE_NUMBERS, *_FLOATS):
+        return
+    if value.is_floating_point() and not is_named_as_mask(name):
+        if value.ndim == 3 and value.shape[0] * value.shape[1] <= _MOST_COPIED_ELEMENTS:
+            yield "features"
         return
     if value.numel() <= _MOST_COPIED_ELEMENTS:
         yield "rows" if value.ndim > 1 else "lengths"
@@ -125,6 +137,8 @@ def _in_layout(value: Any, layout: Layout) -> torch.Tensor | None:
         return tensor[:, None] if holds_lengths else None
     if tensor.ndim < 2:
         return None
+    if layout == "features":
+        return tensor.sum(-1) if tensor.ndim == 3 else None
     if layout == "last query":
         tensor = tensor[..., -1, :]
     rows = tensor.reshape(-1, tensor.shape[-1])

@@ -3,7 +3,7 @@
 from flopsight.meter.batch_inputs import MASKS
 from flopsight.meter.batches import Batch
 from flopsight.meter.live.calls import ModelCall
-from flopsight.meter.live.padding.length_rules import find_rule
+from flopsight.meter.live.padding.length_rules import find_rule, marks_a_context
 from flopsight.meter.live.padding.masked_keys import masked_attention
 from flopsight.meter.live.padding.sources import RowLengths
 
@@ -31,7 +31,7 @@ def find_token_source(call: ModelCall) -> None:
         possible = observation.possible_lengths.items()
         along_tokens = {source: rows for source, rows in possible if _is_along(rows, batch)}
         rule = find_rule(keys.lengths, keys.width, along_tokens, keys.leeway)
-        if rule and not rule.is_scaled:
+        if rule and not (rule.is_scaled or marks_a_context(rule, observation.possible_lengths)):
             source = rule.sources[0]
             memory.set_token_source(source)
             call.source_lengths = {**call.source_lengths, source: along_tokens[source]}

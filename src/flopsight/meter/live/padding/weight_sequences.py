@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from flopsight.meter.live.attention import makes_keys_or_values
 from flopsight.meter.live.calls import ForwardMatmul
-from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.padding.memory import PaddingMemory, Site
 from flopsight.meter.live.padding.sequences import Attention, PaddedSequence
 
@@ -36,7 +36,7 @@ def sequences_of_weights(
     memory: PaddingMemory,
 ) -> dict[ForwardMatmul, PaddedSequence]:
     """Matmuls that ran on no sequence, such as those of a pooled head, are left out."""
-    by_size = _AttentionBySize(attention)
+    by_size = _AttentionBySize(attention, matmuls)
     known = dict(memory.weight_sequences)
     found = {}
     for weight in _weights(matmuls, model):
@@ -72,7 +72,8 @@ def _weights(matmuls: Sequence[ForwardMatmul], model: LiveModel) -> list[_Weight
 class _AttentionBySize:
     """A call's sequences by their positions, and the attention on them inside each submodule."""
 
-    def __init__(self, attention: Sequence[Attention]) -> None:
+    def __init__(self, attention: Sequence[Attention], matmuls: Sequence[ForwardMatmul]) -> None:
+        self._matmuls = matmuls
         self._sequences: dict[int, set[PaddedSequence]] = defaultdict(set)
         self._inside: dict[tuple[int, str], list[Attention]] = defaultdict(list)
         for each in attention:
@@ -92,9 +93,19 @@ class _AttentionBySize:
         if len(candidates) <= 1:
             return next(iter(candidates), None)
         nearest = self._nearest(weight)
-        if nearest.keys in candidates and makes_keys_or_values(weight.forward):
+        if nearest.keys in candidates and self._makes_keys_or_values(weight, nearest):
             return nearest.keys
         return nearest.queries if nearest.queries in candidates else nearest.keys
+
+    def _makes_keys_or_values(self, weight: _Weight, attention: Attention) -> bool:
+        """If no name tells, the three matmuls before attention make queries, keys and values."""
+        place, path = attention.masked.place, attention.masked.path
+        before = [
+            each for each in self._matmuls[max(0, place - 3) : place] if is_within(each.path, path)
+        ]
+        if len(before) < 3 or any(map(makes_keys_or_values, before)):
+            return makes_keys_or_values(weight.forward)
+        return weight.forward in before[1:]
 
     def _nearest(self, weight: _Weight) -> Attention:
         """First in the tree of modules, and then in time."""
