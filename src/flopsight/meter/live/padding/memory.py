@@ -42,6 +42,8 @@ class PaddingMemory:
         self.key_origins: dict[Site, KeyOrigin] = {}
         # The attention that has had more queries than keys, or fewer.
         self.cross_attention: set[Site] = set()
+        # The attention whose queries have not been those of the attention before it.
+        self.self_attention: set[Site] = set()
         # The self-attention that hides keys which are no padding.
         self.context_attention: set[Site] = set()
         # The measures' prefix for the sequence that each weight runs on.

@@ -197,12 +197,9 @@ class SequenceFinder:
         """A block attends to its own sequence first, as a rule. Else it does so just after."""
         in_order = [Attention(masked, sequence, sequence) for masked, sequence in keys.items()]
         is_cross: list[bool] = []
-        for place, each in enumerate(in_order):
-            follows_own = place > 0 and not is_cross[-1]
-            takes_turns = follows_own and _takes_turns_like_a_decoder(in_order, place)
-            is_cross.append(
-                each.masked.is_full and (self._is_known_cross(each.masked) or takes_turns)
-            )
+        for place in range(len(in_order)):
+            follows_self_attention = place > 0 and not is_cross[-1]
+            is_cross.append(self._is_cross(in_order, place, follows_self_attention))
         own = [each.keys for each, crosses in zip(in_order, is_cross, strict=True) if not crosses]
         # The sequence of the latest self-attention comes first.
         nearest = list(dict.fromkeys(own))
@@ -213,13 +210,21 @@ class SequenceFinder:
                 nearest = list(dict.fromkeys([each.keys, *nearest]))
         return in_order
 
-    def _is_known_cross(self, masked: MaskedKeys) -> bool:
-        """By its name, or since its sides have once differed, which the memory then keeps."""
+    def _is_cross(
+        self, in_order: Sequence[Attention], place: int, follows_self_attention: bool
+    ) -> bool:
+        """Whether it is cross-attention. The memory keeps what unequal lengths have shown."""
+        masked, memory = in_order[place].masked, self._memory
         if masked.queries != masked.width:
-            self._memory.cross_attention.add(masked.site)
-        return masked.site in self._memory.cross_attention or is_named_as_cross_attention(
-            masked.path
-        )
+            memory.cross_attention.add(masked.site)
+        if masked.site in memory.cross_attention or is_named_as_cross_attention(masked.path):
+            return masked.is_full
+        if not (masked.is_full and follows_self_attention):
+            return False
+        if in_order[place - 1].keys.shape != (masked.rows, masked.queries):
+            memory.self_attention.add(masked.site)
+        is_unknown = masked.site not in memory.self_attention
+        return is_unknown and _takes_turns_like_a_decoder(in_order, place)
 
     def _queries(self, attention: Attention, nearest: list[PaddedSequence]) -> PaddedSequence:
         rows, width = attention.masked.rows, attention.masked.queries
@@ -242,5 +247,6 @@ def _takes_turns_like_a_decoder(in_order: Sequence[Attention], place: int) -> bo
         return False
     if following := in_order[place + 1 : place + 2]:
         return following[0].keys != keys
-    is_in_same_block = previous.masked.path.rpartition(".")[0] == masked.path.rpartition(".")[0]
+    block = masked.path.rpartition(".")[0]
+    is_in_same_block = block != "" and block == previous.masked.path.rpartition(".")[0]
     return is_in_same_block or (place > 1 and in_order[place - 2].keys == keys)
