@@ -6,8 +6,8 @@ attention then shows the padding, whatever the arguments are called:
 1. `real_keys` reads from each mask of an observed call how many keys of each row are real.
 2. `length_rules` finds the argument that gives those lengths. Later calls need only that argument,
    which `sources` reads.
-3. `sequences` works out which sequence each matmul ran on, and `sequence_rates` prices the matmul
-   on that sequence's real positions.
+3. `key_sequences`, `query_sequences` and `weight_sequences` work out which sequence each matmul ran
+   on, and `sequence_rates` prices the matmul on that sequence's real positions.
 
 `memory` keeps what has been learned of a model. If no argument gives the lengths, the observed
 calls are priced on what their masks show, and the other calls are estimated from them.

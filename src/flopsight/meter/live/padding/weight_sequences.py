@@ -14,6 +14,9 @@ from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.padding.memory import PaddingMemory, Site
 from flopsight.meter.live.padding.sequences import Attention, PaddedSequence
 
+# In place of a prefix.
+_NO_SEQUENCE = "no sequence"
+
 
 class _Weight(NamedTuple):
     """A matmul at its `place` in the forward pass. Its submodule runs it `runs` times in all."""
@@ -38,6 +41,7 @@ def sequences_of_weights(
     """Matmuls that ran on no sequence, such as those of a pooled head, are left out."""
     by_size = _AttentionBySize(attention, matmuls)
     known = dict(memory.weight_sequences)
+    sites_seen_before = list(memory.weight_fits)
     found = {}
     for weight in _weights(matmuls, model):
         sequence = by_size.sequence_of(weight, known) or _subsampled_after(weight, attention)
@@ -48,7 +52,10 @@ def sequences_of_weights(
             memory.weight_sequences[weight.site] = sequence.prefix
         elif memory.weight_fits[weight.site] <= 0:
             memory.weight_sequences.pop(weight.site, None)
-    if known != memory.weight_sequences:
+    now = memory.weight_sequences
+    if any(
+        known.get(site, _NO_SEQUENCE) != now.get(site, _NO_SEQUENCE) for site in sites_seen_before
+    ):
         memory.revise()
     return found
 

@@ -1,0 +1,154 @@
+"""Finding the sequence that the keys of each attention belong to, and the rule for its lengths."""
+
+from flopsight.meter.batches import IGNORED_LABEL
+from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.padding.length_rules import LengthRule, find_rule, marks_a_context
+from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attention
+from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
+from flopsight.meter.live.padding.query_sequences import with_queries
+from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence
+from flopsight.meter.live.tokens import CallTokens
+
+
+class SequenceFinder:
+    """For one observed call. `tokens` are its batch's, with any positions that the model added."""
+
+    def __init__(self, call: ModelCall, tokens: CallTokens, memory: PaddingMemory) -> None:
+        assert call.observation is not None
+        self._call, self._observation, self._memory = call, call.observation, memory
+        self._batch = PaddedSequence(
+            prefix=BATCH, width=tokens.width, lengths=tuple(tokens.lengths_of_rows)
+        )
+        self._other_sequences: dict[object, PaddedSequence] = {}
+        self._all_masked = masked_attention(call.observation)
+        self._masking_the_batch = [
+            masked
+            for masked in self._all_masked
+            if masked.has_padding and self._has_lengths_of_batch(masked)
+        ]
+
+    def learn_attention(self) -> list[Attention]:
+        """Find the two sides of each attention, and update the memory with them.
+
+        Empty if the batch's own mask has described all the padding that any call has shown.
+        """
+        origins = {}
+        for masked in self._all_masked:
+            if origin := self._key_origin(masked):
+                origins[masked] = origin
+        memory = self._memory
+        if not (memory.key_origins or memory.token_source or self._shows_more_padding(origins)):
+            return []
+        known_origins = dict(memory.key_origins)
+        keys = {
+            masked: self._keys(masked, memory.set_key_origin(masked.site, origin))
+            for masked, origin in origins.items()
+        }
+        if not known_origins or not known_origins.items() <= memory.key_origins.items():
+            memory.revise()
+        return with_queries(keys, self._batch, memory)
+
+    def _shows_more_padding(self, origins: dict[MaskedKeys, KeyOrigin]) -> bool:
+        """An unpadded sequence matters only if it could be taken for the batch."""
+        return any(
+            self._has_shape_of_batch(masked) if origin == "unpadded" else origin != "batch"
+            for masked, origin in origins.items()
+        )
+
+    def _has_shape_of_batch(self, masked: MaskedKeys) -> bool:
+        return (masked.rows, masked.width) == self._batch.shape
+
+    def _has_lengths_of_batch(self, masked: MaskedKeys) -> bool:
+        pairs = zip(masked.lengths, self._batch.lengths, strict=False)
+        return self._has_shape_of_batch(masked) and all(
+            abs(n - m) <= masked.leeway for n, m in pairs
+        )
+
+    def _key_origin(self, masked: MaskedKeys) -> KeyOrigin | None:
+        """None for attention that says nothing of padding."""
+        known = self._memory.key_origins.get(masked.site)
+        if isinstance(known, LengthRule) and self._still_holds(known, masked):
+            return known
+        if known == "batch" and self._has_lengths_of_batch(masked):
+            return known
+        if not masked.can_show_padding or masked.site in self._memory.context_attention:
+            return None
+        if not masked.has_padding:
+            if known == "unexplained":
+                return known
+            if known != "unpadded" and self._may_be_on_batch(masked):
+                return "batch"
+            return self._rule_of_unmasked_target(masked) or "unpadded"
+        if self._has_lengths_of_batch(masked):
+            return "batch"
+        return self._search_for_origin(masked, is_new=known is None)
+
+    def _search_for_origin(self, masked: MaskedKeys, is_new: bool) -> KeyOrigin | None:
+        """Of keys that have padding, and not the batch's."""
+        if self._memory.may_search_for_rule(masked.site):
+            self._memory.note_search(masked.site)
+            possible = self._observation.possible_lengths
+            if rule := find_rule(masked.lengths, masked.width, possible, masked.leeway):
+                if masked.queries == masked.width and marks_a_context(rule, possible):
+                    self._memory.context_attention.add(masked.site)
+                    return None
+                return self._with_lengths_read(rule)
+        # Keys that every row hides alike are part of the task, as a forecast's future is.
+        return None if is_new and len(set(masked.lengths)) == 1 else "unexplained"
+
+    def _still_holds(self, rule: LengthRule, masked: MaskedKeys) -> bool:
+        """Also if the mask has gaps, as when a row has the padding's id inside it."""
+        if masked.can_show_padding and not (masked.has_padding or masked.is_full):
+            lengths = rule.lengths(self._call.source_lengths)
+            return lengths is not None and len(lengths) == masked.rows
+        return rule.gives(masked.lengths, self._call.source_lengths, masked.leeway)
+
+    def _with_lengths_read(self, rule: LengthRule) -> LengthRule:
+        possible = self._observation.possible_lengths
+        found = {source: possible[source] for source in rule.sources}
+        self._call.source_lengths = {**self._call.source_lengths, **found}
+        return rule
+
+    def _may_be_on_batch(self, masked: MaskedKeys) -> bool:
+        """Whether attention that hides no key runs on the batch's tokens all the same.
+
+        A causal mask needs to hide none. Otherwise a model hides padding in every layer or in none.
+        """
+        if not self._has_shape_of_batch(masked):
+            return False
+        if not self._masking_the_batch:
+            return True
+        return not masked.is_full and not all(each.is_full for each in self._masking_the_batch)
+
+    def _rule_of_unmasked_target(self, masked: MaskedKeys) -> LengthRule | None:
+        """A causal decoder need not mask its padding. Its labels or its ids show it."""
+        if masked.is_full or not any(each.is_full for each in self._masking_the_batch):
+            return None
+        possible = self._observation.possible_lengths
+        of_ids = {source: rows for source, rows in possible.items() if rows.is_content}
+        batch_lengths = list(self._batch.lengths)
+        own = next((each for each in of_ids if of_ids[each].lengths == batch_lengths), None)
+        for source, rows in of_ids.items():
+            is_padded_alike = own and source != own and source._replace(name=own.name) == own
+            cut = rows.width - masked.width
+            fits = len(rows.lengths) == masked.rows and cut in (0, 1)
+            has_padding = min(rows.lengths) < rows.width
+            if fits and has_padding and (is_padded_alike or source.padding == IGNORED_LABEL):
+                return self._with_lengths_read(LengthRule((source,), cut=cut))
+        return None
+
+    def _keys(self, masked: MaskedKeys, origin: KeyOrigin) -> PaddedSequence:
+        """Layers that run over the same rows get one object."""
+        if origin == "batch":
+            return self._batch
+        sequence = PaddedSequence(prefix=None, width=masked.width, lengths=masked.lengths)
+        if isinstance(origin, LengthRule):
+            lengths = None if origin.is_scaled else origin.lengths(self._call.source_lengths)
+            sequence = PaddedSequence(
+                prefix=self._memory.prefix(origin),
+                width=masked.width,
+                lengths=tuple(lengths or masked.lengths),
+                is_scaled=origin.is_scaled,
+            )
+        identity = sequence.prefix, sequence.width, sequence.lengths
+        return self._other_sequences.setdefault(identity, sequence)
