@@ -166,6 +166,30 @@ def test_a_layer_that_runs_on_the_tokens_and_on_something_else():
     assert job.report.total_model_flops == approx(by_hand, rel=1e-6)
 
 
+class Switch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(50, WIDTH)
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, HEAD) for _ in range(4))
+
+    def forward(self, input_ids, attention_mask):
+        hidden = self.embedding(input_ids)
+        choices = hidden[..., :4].argmax(-1)
+        return torch.cat([expert(hidden[choices == n]) for n, expert in enumerate(self.experts)])
+
+
+def test_padding_that_is_routed_to_experts_by_argmax():
+    torch.manual_seed(0)
+    tokens = 0
+    with metered() as job:
+        model = Switch()
+        optimizer = sgd(model)
+        for lengths, mask in padded_batches(10, 40):
+            descend(optimizer, model(torch.randint(50, mask.shape), mask))
+            tokens += sum(lengths)
+    assert job.report.total_model_flops == approx(3 * 2 * tokens * WIDTH * HEAD, rel=1e-6)
+
+
 class SelfMasking(nn.Module):
     """It is given no mask, and makes one from its ids."""
 

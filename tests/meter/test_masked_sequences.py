@@ -479,6 +479,29 @@ def test_latents_keep_their_positions_though_the_text_has_as_many(latents, layer
     assert_exact(*train(model, step)[:2])
 
 
+class Reader(nn.Module):
+    """Its queries have no attention of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention, self.head = WrittenOutAttention(), nn.Linear(WIDTH, HEAD)
+
+    def forward(self, queries, text, text_mask):
+        return self.head(self.attention(queries, text, text_mask[:, None, None]))
+
+
+def test_queries_that_only_attend_to_a_text_of_their_own_length():
+    model = Reader()
+
+    def step(lengths):
+        queries, text = (torch.randn(len(lengths), 32, WIDTH).requires_grad_() for _ in range(2))
+        weights = sum(2 * (2 * (32 + n) * WIDTH + 32 * HEAD) * WIDTH for n in lengths)
+        output = model(queries, text, ~padded(lengths, 32)[1])
+        return output, 3 * (weights + 4 * 32 * sum(lengths) * WIDTH)
+
+    assert_exact(*train(model, step)[:2])
+
+
 class Recommender(nn.Module):
     """Padding attends to itself, so that no softmax is over nothing."""
 

@@ -24,8 +24,8 @@ from flopsight.meter.live.tokens import (
 
 ATTENTION_GROUP = "attention_core"
 _CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
-# In hand-written decoders, and in torch's own.
-_OTHER_CROSS_ATTENTION = {"multihead_attn", "src_attn", "enc_attn", "encoder_attention"}
+# In torch's own decoder, in diffusers, and in hand-written ones.
+_OTHER_CROSS_ATTENTION = {"multihead_attn", "attn2", "src_attn", "enc_attn", "encoder_attention"}
 _KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
 _KEY_AND_VALUE_WORDS = {"k", "v", "kv", "wk", "wv", "ks", "vs", "key", "keys", "value", "values"}
 # A clip's share of the frames differs a little from its share of the samples.

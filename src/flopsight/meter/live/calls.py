@@ -81,6 +81,8 @@ class ForwardMatmul:
     keys: int = 0
     allowed: AllowedPairs | None = None
     gradients_by_rule: float = 0
+    # The `id` of the tensor that its submodule was given, if that ran no other matmul.
+    input_id: int | None = None
     # The context-parallel ranks that compute it together.
     shared_by: int = 1
     inside_scan: bool = False

@@ -181,6 +181,8 @@ class OperatorObserver:
             if observation and len(self.running_backwards) == self._depth_at_call:
                 inside = observation.forward[running.matmuls_before :]
                 inputs = (*args, *kwargs.values())
+                if len(inside) == 1 and inputs and inside[0].input_id is None:
+                    inside[0].input_id = id(inputs[0])
                 if added := hidden_kernels.of_module(
                     running.module, running.path, inputs, inside, running.is_in_checkpoint
                 ):

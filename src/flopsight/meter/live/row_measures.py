@@ -68,7 +68,27 @@ class RowMeasures:
             members = self._part_on_tokens(members) or members
             measure = self._measure_of_site(members[0][0], [rows for _, rows in members])
             measures.update({forward: measure for forward, _ in members})
+        if not (self._other_inputs or self._tokens.target_width):
+            unexplained = [forward for forward, measure in measures.items() if measure != TOKENS]
+            measures.update(dict.fromkeys(self._sharing_the_tokens(unexplained), TOKENS))
         return measures
+
+    def _sharing_the_tokens(self, unexplained: list[ForwardMatmul]) -> list[ForwardMatmul]:
+        """Those of numbered modules that divide the tokens unevenly, as experts do by `argmax`."""
+        alike: dict[object, list[ForwardMatmul]] = defaultdict(list)
+        for forward in unexplained:
+            alike[without_layer_numbers(forward.path), forward.matmul.weight_shape].append(forward)
+        found = []
+        for members in alike.values():
+            rows = [forward.matmul.batch * forward.matmul.rows for forward in members]
+            is_uneven = len(set(rows)) > 1 and len({forward.path for forward in members}) > 1
+            if (
+                is_uneven
+                and max(rows) < self._tokens.positions
+                and _is_multiple(rows, self._tokens.positions)
+            ):
+                found += members
+        return found
 
     def _part_on_tokens(self, members: list[_MatmulRows]) -> list[_MatmulRows]:
         """Of a weight that also runs on something else, as DoRA's do on an identity matrix."""

@@ -7,6 +7,7 @@ from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attentio
 from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
 from flopsight.meter.live.padding.query_sequences import with_queries
 from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence
+from flopsight.meter.live.padding.sources import is_named_as_mask
 from flopsight.meter.live.tokens import CallTokens
 
 
@@ -39,6 +40,8 @@ class SequenceFinder:
         memory = self._memory
         if not (memory.key_origins or memory.token_source or self._shows_more_padding(origins)):
             return []
+        if _has_two_streams(self._call):
+            memory.cross_attention |= {each.site for each in origins if each.has_queries_apart}
         known_origins = dict(memory.key_origins)
         keys = {
             masked: self._keys(masked, memory.set_key_origin(masked.site, origin))
@@ -152,3 +155,12 @@ class SequenceFinder:
             )
         identity = sequence.prefix, sequence.width, sequence.lengths
         return self._other_sequences.setdefault(identity, sequence)
+
+
+def _has_two_streams(call: ModelCall) -> bool:
+    """Features and another input. With one input, queries may only be normalised apart."""
+    sizes = zip(call.kind.argument_names, call.sizes, strict=True)
+    axes = [
+        len(size) for name, size in sizes if isinstance(size, tuple) and not is_named_as_mask(name)
+    ]
+    return max(axes, default=0) > 2 and sum(count > 1 for count in axes) > 1

@@ -15,7 +15,7 @@ _ROUNDING_OF_FRAMES = 1.5
 # Fewer lengths than this are in proportion to others by chance.
 _LEAST_DISTINCT_FOR_A_RATIO = 3
 _MOST_STACKED = 8
-_CONTEXT_WORDS = ("observed", "known", "train", "past")
+_CONTEXT_WORDS = ("observed", "known", "train", "past", "perm")
 
 
 class LengthRule(NamedTuple):

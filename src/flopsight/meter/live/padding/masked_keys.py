@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from flopsight.meter.live.calls import ForwardMatmul, Observation
+from flopsight.meter.live.models import is_within
 from flopsight.meter.live.padding.memory import Site
 from flopsight.meter.live.padding.real_keys import RealKeys
 
@@ -17,13 +18,15 @@ _LEAST_SHARE_IF_FULL = 0.7
 class MaskedKeys:
     """One attention: a fused kernel, or two `matmuls`. `place` is its index in the forward pass.
 
-    `lengths` are the real keys of each row.
+    `lengths` are the real keys of each row. With `has_queries_apart`, its submodule has made the
+    queries from one tensor, and the keys and values from another.
     """
 
     site: Site
     place: int
     lengths: tuple[int, ...]
     mask: RealKeys | None
+    has_queries_apart: bool
     matmuls: list[ForwardMatmul] = field(default_factory=list)
 
     @property
@@ -95,7 +98,15 @@ def masked_attention(observation: Observation) -> list[MaskedKeys]:
             lengths = mask.lengths_of_rows(rows) if mask else (forward.keys,) * rows
             site = Site(forward.path, None, runs[forward.path])
             runs[forward.path] += 1
-            found.append(MaskedKeys(site=site, place=place, lengths=lengths, mask=mask))
+            found.append(
+                MaskedKeys(
+                    site=site,
+                    place=place,
+                    lengths=lengths,
+                    mask=mask,
+                    has_queries_apart=_has_queries_apart(forward, projections),
+                )
+            )
         found[-1].matmuls.append(forward)
     return found
 
@@ -113,3 +124,12 @@ def _rows(attention: ForwardMatmul, mask: RealKeys | None, projections: list[For
             if size and size % length == 0 and matrices % (size // length) == 0:
                 return size // length
     return len(mask.lengths) if mask else 1
+
+
+def _has_queries_apart(attention: ForwardMatmul, projections: list[ForwardMatmul]) -> bool:
+    """The queries' projection comes first. Keys and values have one each, or share one."""
+    own = [
+        each for each in projections[-3:] if attention.path and is_within(each.path, attention.path)
+    ]
+    ids = [each.input_id for each in own]
+    return None not in ids and len(set(ids[1:])) == 1 and ids[0] != ids[1]

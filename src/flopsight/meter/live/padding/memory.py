@@ -40,7 +40,7 @@ class PaddingMemory:
         self.sources: list[LengthSource] = []
         self.token_source: LengthSource | None = None
         self.key_origins: dict[Site, KeyOrigin] = {}
-        # The attention that has had more queries than keys, or fewer.
+        # The attention that has had more queries than keys or fewer, or has made them apart.
         self.cross_attention: set[Site] = set()
         # The attention whose queries have not been those of the attention before it.
         self.self_attention: set[Site] = set()

@@ -1,7 +1,7 @@
 """Finding the sequence that each attention's queries belong to.
 
 It is that of the keys, unless the attention is cross-attention. Unequal lengths show that, and a
-name may. Otherwise only the order of the layers does.
+name may. Otherwise its projections' inputs do, or the order of the layers.
 """
 
 from collections.abc import Sequence
