@@ -82,7 +82,7 @@ class TorchJobMeter(HookedMeter):
             whole = main if main.holds(main.owner) else main.owner
             wrapped = whole.wrapped()
             self._detector.set_trained_module(whole.module() if wrapped is None else wrapped)
-        for call in step.main_calls[:1]:
+        for call in step.token_calls[:1]:
             sample = call.data_sample
             among_ranks = ranks.identity().store is not None
             self._first = FirstBatch(
@@ -97,12 +97,12 @@ class TorchJobMeter(HookedMeter):
         self.count.add(step, ended, () if self._tokens is None else self.recorder.added)
 
     def _take_batches(self, step: EndedStep) -> None:
-        """The main model's batches are the step's."""
+        """One model's batches are the step's."""
         log, own_tokens = self.recorder.log, None
         if self._tokens is not None:
             sharing = log.basis.tp * log.basis.pp
             own_tokens = divide(self._tokens * step.tracked.steps * sharing, log.world_size)
-        calls = step.main_calls
+        calls = step.token_calls
         self.recorder.window.tally.calls += sum(call.repeats - 1 for call in calls)
         for batch in [call.batch for call in calls] or [None]:
             if batch and own_tokens is not None and not batch.width:

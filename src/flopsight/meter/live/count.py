@@ -33,6 +33,8 @@ _EVALUATION = "evaluation"
 # A step is said to wait for something outside if it sleeps for this much, twice.
 _ASLEEP_SHARE = 0.2
 _LEAST_ASLEEP_S = 0.01
+# A frozen model has the step's tokens if it has more than twice those of the trained one.
+_LEAST_LEAD_OF_A_FROZEN_MODEL = 2
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,6 +48,20 @@ class EndedStep:
     @property
     def main_calls(self) -> list[ModelCall]:
         return [c for c in self.needed if c.kind.model is self.main and c.role == "trained"]
+
+    @property
+    def token_calls(self) -> list[ModelCall]:
+        """Those of `main`, unless it only adapts a frozen language model, as a soft prompt does."""
+        main_calls = self.main_calls
+        frozen = [call for call in self.needed if call.role == "frozen" and call.is_training]
+        if not frozen:
+            return main_calls
+        largest = max(frozen, key=_positions)
+        if _positions(largest) <= _LEAST_LEAD_OF_A_FROZEN_MODEL * sum(
+            map(_positions, main_calls[:1])
+        ):
+            return main_calls
+        return [call for call in frozen if call.kind.model is largest.kind.model]
 
     @property
     def trained_models(self) -> list[LiveModel]:
@@ -313,6 +329,10 @@ class LiveCount:
                 self._faults.note(notes.WAITS_OUTSIDE)
 
 
+def _positions(call: ModelCall) -> int:
+    return call.batch.rows * (call.batch.width or 0) if call.batch else 0
+
+
 def _is_evaluation(call: ModelCall) -> bool:
     return call.role is None and call.started > 0 and not call.ignored
 
@@ -379,7 +399,7 @@ def _apply_stated(
         if call.batch and call.batch.lengths is None and call.batch[:3] == batch[:3]:
             call.batch = call.batch._replace(lengths=batch.lengths, frames=batch.frames)
     tokens = [count for _, count, _ in stated if count is not None]
-    positions = sum(call.batch.rows * (call.batch.width or 0) for call in own if call.batch)
+    positions = sum(map(_positions, own))
     if not positions or not tokens or not all(isinstance(n, int | float) for n in tokens):
         return 1.0
     return min(1.0, float(sum(tokens)) / positions)
