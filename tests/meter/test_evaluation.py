@@ -532,3 +532,77 @@ def test_rollouts_that_dynamic_sampling_discards_are_work():
         return components(job.report)["LlamaForCausalLM", "generation"]
 
     assert generation_flops([1, 1, 1, 2, 1, 1, 2, 1]) == 10 * generation_flops([1])
+
+
+@pytest.mark.parametrize("is_in_a_function", [False, True])
+@pytest.mark.parametrize("period", [2, 10])
+def test_validation_through_a_frozen_model(period, is_in_a_function):
+    def validate():
+        for batch in torch.randn(2, ROWS, 8):
+            infer(critic, [batch, *infer(model, [batch])])
+
+    with metered() as job:
+        model, critic = mlp(8, 8), mlp(8, 16).eval().requires_grad_(False)
+        optimizer = sgd(model)
+        for step, batch in enumerate(DataLoader(torch.randn(40 * ROWS, 8), ROWS)):
+            if step % period == 0 and is_in_a_function:
+                validate()
+            elif step % period == 0 and step > 1:
+                infer(critic, infer(model, [torch.randn(ROWS, 8)]))
+            descend(optimizer, critic(model(batch)) - infer(critic, [batch])[0])
+    assert job.report.total_model_flops == 40 * (linear(8, 8, 2) + linear(8, 16, 2 + 1))
+
+
+def test_refilling_a_buffer_of_a_frozen_models_activations_is_work():
+    with metered() as job:
+        autoencoder, frozen = mlp(16, 32), mlp(8, 16).eval().requires_grad_(False)
+        optimizer = sgd(autoencoder)
+        for _ in range(6):
+            for activations in infer(frozen, torch.randn(10, ROWS, 8)):
+                descend(optimizer, autoencoder(activations))
+    assert job.report.total_model_flops == 60 * (FORWARD + linear(16, 32, 2))
+
+
+def test_samples_from_an_average_of_the_weights_are_no_buffer():
+    with metered() as job:
+        model = mlp(8, 16)
+        average, optimizer = copy.deepcopy(model).requires_grad_(False), sgd(model)
+        for step in range(60):
+            if step % 15 == 0:
+                infer(average, torch.randn(10, 2, 8))
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+    # Those before the first step cannot be told from a teacher's.
+    assert job.report.total_model_flops == 60 * TRAINED_CALL + linear(8, 16, 1, rows=20)
+
+
+def test_a_reward_model_scores_rollouts_that_are_discarded_and_those_of_an_evaluation():
+    def roll_out(ids):
+        for _ in range(4):
+            infer(model, [ids])
+            ids = torch.cat([ids, torch.randint(60, (len(ids), 1))], 1)
+        infer(reward, [ids])
+        return ids
+
+    with metered() as job:
+        model, reward = (nn.Sequential(nn.Embedding(60, 8), mlp(8, n)) for n in (16, 4))
+        optimizer = sgd(model)
+        prompts = iter(DataLoader(torch.randint(60, (99 * ROWS, 10)), ROWS))
+        for step in range(30):
+            if step % 7 == 5:
+                roll_out(torch.randint(60, (ROWS, 10)))
+            for _ in range(1 + step % 3):
+                ids = roll_out(next(prompts))
+            descend(optimizer, model(ids))
+    rollout = linear(8, 16, 1, ROWS * (10 + 11 + 12 + 13)) + linear(8, 4, 1, ROWS * 14)
+    assert job.report.total_model_flops == 60 * rollout + 30 * linear(8, 16, rows=ROWS * 14)
+
+
+def test_the_tokens_of_a_soft_prompt_are_those_of_the_frozen_model():
+    with metered() as job:
+        prompt, model = nn.Embedding(2, 32), tiny.model().requires_grad_(False)
+        optimizer = sgd(prompt)
+        for _ in range(5):
+            text = model.get_input_embeddings()(torch.randint(60, (ROWS, 10)))
+            inputs = torch.cat([prompt(torch.arange(2)).expand(ROWS, -1, -1), text], 1)
+            descend(optimizer, model(inputs_embeds=inputs).logits)
+    assert job.report.total_tokens == 5 * ROWS * 12

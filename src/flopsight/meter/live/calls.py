@@ -10,6 +10,7 @@ from flopsight.core.literals import Role
 from flopsight.meter.batch_inputs import BatchParts
 from flopsight.meter.batches import PLAIN_KEYS, Batch
 from flopsight.meter.hooks.layer_weights import WeightCount
+from flopsight.meter.live.call_sites import CallSite
 from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
@@ -186,8 +187,8 @@ class ModelCall:
     idle_since: float | None = None
     batches_loaded: int = 0
     generates: bool = False
-    # Whether the `generate` that it is part of samples. None in a loop of the job's own.
-    does_sample: bool | None = None
+    # Empty in a step whose calls all train.
+    site: CallSite = ()
     # Whether a framework says that the call is part of a training step. None if none says.
     in_training_step: bool | None = None
     # For decode, where only the end of `generate` shows which rows were still at work.

@@ -9,7 +9,6 @@ import torch
 
 from flopsight.core.measures import Span
 from flopsight.meter.hooks.generate import decoded_tokens
-from flopsight.meter.hooks.generate_options import setting
 from flopsight.meter.live import inputs
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.tokens import CallTokens
@@ -54,9 +53,8 @@ class Generation:
 
     @reads_unrecorded
     def finish(self, result: Any, ended: float) -> None:
-        does_sample = bool(setting(self.model, self.options, "do_sample"))
         for call in self.calls:
-            call.started, call.ended, call.does_sample = self.started, ended, does_sample
+            call.started, call.ended = self.started, ended
         sequences = getattr(result, "sequences", result)
         if len(self.calls) > 1 and inputs.is_plain(sequences) and sequences.ndim == 2:
             self.calls[-1].data_sample = inputs.data_sample({"input_ids": sequences})

@@ -48,27 +48,6 @@ def notice_generation_loop(
         each.generates = True
 
 
-def generation_runs(calls: list[ModelCall]) -> list[list[ModelCall]]:
-    """The calls of each `generate`, or of each pass through a loop of the job's own."""
-    runs: list[list[ModelCall]] = []
-    for call in calls:
-        if not runs or _is_a_prompt(call, runs[-1][-1]):
-            runs.append([])
-        runs[-1].append(call)
-    return runs
-
-
-def _is_a_prompt(call: ModelCall, previous: ModelCall) -> bool:
-    """A later call has one token if there is a cache, and else as many as before or one more."""
-    width, previous_width = _width(call), _width(previous)
-    continues = call.rows == previous.rows and width - previous_width in (0, 1)
-    return width > 1 and not continues
-
-
-def _width(call: ModelCall) -> int:
-    return (call.batch and call.batch.width) or 0
-
-
 def _added_tokens(earlier: ModelCall, later: ModelCall) -> int | None:
     """How many tokens each row has gained from one call to the next, if all have gained alike."""
     before, after = earlier.batch, later.batch

@@ -19,6 +19,7 @@ class RoleAssigner:
 
     def __init__(self) -> None:
         self._steps = self._batches_before_step = 0
+        self._steps_in_a_row_with_evaluation = 0
         # The purpose that came last is at the end.
         self._histories: dict[Purpose, CallHistory] = {}
         self._trained_data = TrainedData()
@@ -64,6 +65,10 @@ class RoleAssigner:
             mark_as_work(gradient_free)  # The user has said that this is a step.
         elif gradient_free:
             self._assign_gradient_free(calls, trained, gradient_free)
+        if all(call.role for call in gradient_free):
+            self._steps_in_a_row_with_evaluation = 0
+        else:
+            self._steps_in_a_row_with_evaluation += 1
         self._trained_data.remember(trained)
         self._steps += steps
         if trained:
@@ -90,8 +95,12 @@ class RoleAssigner:
             trained_data=self._trained_data,
             batches_before_step=self._batches_before_step,
             is_first_step=self._steps == 0,
+            always_evaluates=self._steps_in_a_row_with_evaluation > 1,
         )
         rules.judge(groups, gradient_free)
+        if all(call.role for call in gradient_free):
+            for group in groups:
+                group.history.record_step_without_evaluation()
 
     def _history_of(self, purpose: Purpose) -> CallHistory:
         history = self._histories.pop(purpose, None) or CallHistory()

@@ -7,6 +7,7 @@ training much later through a replay buffer. So calls that have once been an age
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from flopsight.meter.live.call_sites import CallSite
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.trained_data import are_too_plain_to_compare
 
@@ -21,14 +22,14 @@ _LEAST_RATIO_OF_TRAINED_TO_PLAIN_ROWS = 4
 
 @dataclass(kw_only=True)
 class RolloutHistory:
-    """The earlier rollouts of one purpose. `counts` are their calls, or for generation its runs."""
+    """The earlier rollouts of one purpose. `counts` are their numbers of calls."""
 
     is_agent: bool = False
     counts: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_COUNTS))
     # The rows of each call in the latest that had no evaluation beside it.
     usual_rows: set[int] = field(default_factory=set)
 
-    def record_count(self, count: int) -> int | None:
+    def _record_count(self, count: int) -> int | None:
         """Note a step's `count`. Returns the usual one, if there is one and this exceeds it.
 
         A count that comes twice in a row may be the new usual one.
@@ -46,7 +47,7 @@ class RolloutHistory:
 
         Those are evaluation episodes, which look like rollouts and come with them.
         """
-        usual = self.record_count(len(calls))
+        usual = self._record_count(len(calls))
         if usual is None or len(calls) < usual + _FEWEST_CALLS_OF_AN_EVALUATION:
             self.usual_rows = {call.rows for call in calls}
             return calls
@@ -54,26 +55,12 @@ class RolloutHistory:
         return (like_usual if len(like_usual) >= usual else calls)[-usual:]
 
 
-def without_evaluation_runs(
-    runs: list[list[ModelCall]], trained_on: set[ModelCall], usual_count: int | None
-) -> list[list[ModelCall]]:
-    """Runs of generation, less those that evaluate before the first that a step has trained on.
-
-    Rollouts may serve later steps. So a run is left out only if it is beyond the `usual_count`, or
-    unlike that first one: greedy where that samples, or with fewer rows.
-    """
-    first = next((place for place, run in enumerate(runs) if trained_on.intersection(run)), 0)
-    surplus = len(runs) - usual_count if usual_count else 0
-    # Dynamic sampling, as in DAPO, draws a few more rollouts in the place of those it discards.
-    may_be_discarded = surplus <= (usual_count or 0)
-    kept = []
-    for place, run in enumerate(runs[:first]):
-        prompt, rollout = run[0], runs[first][0]
-        is_unlike = (rollout.does_sample and not prompt.does_sample) or prompt.rows < rollout.rows
-        is_surplus = place < surplus and not (prompt.does_sample and may_be_discarded)
-        if not (is_unlike or is_surplus):
-            kept.append(run)
-    return kept + runs[first:]
+def without_earlier_evaluation(
+    calls: list[ModelCall], usual_sites: set[CallSite]
+) -> list[ModelCall]:
+    """Rollouts, less an evaluation that other lines of the job have run just before them."""
+    first = next((place for place, call in enumerate(calls) if call.site in usual_sites), 0)
+    return calls[first:] if first >= _FEWEST_CALLS_OF_A_ROLLOUT else calls
 
 
 def looks_like_an_agent(calls: list[ModelCall], trained: list[ModelCall]) -> bool:

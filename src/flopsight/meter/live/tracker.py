@@ -18,6 +18,7 @@ from flopsight.meter.hooks import module_calls as call_hooks
 from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live import gradient_free, inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
+from flopsight.meter.live.call_sites import current_site
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.compilations import Compilations
 from flopsight.meter.live.conditional_use import ConditionalUse
@@ -372,7 +373,9 @@ class CallTracker:
         first_node = next_node_number()
         if patching.in_function_forward():
             first_node -= 1  # A reentrant checkpoint has made its node before it calls the model.
-        return ModelCall(kind, sizes, first_node, perf_counter())
+        return ModelCall(
+            kind, sizes, first_node, perf_counter(), batches_loaded=self.batches_loaded
+        )
 
     def _add_captured(self, call: ModelCall, arguments: batch_inputs.BatchParts) -> None:
         """No value may be read during the capture of a CUDA graph, and the call does not run."""
@@ -395,6 +398,7 @@ class CallTracker:
             self._note_possible_evaluation(call, arguments)
         elif self._data_samples:
             self._data_samples.take(call, arguments)
+            call.site = current_site()
         call.ignored = not self.sampling.steps and events.is_rehearsal()
         self._add(call)
         is_prefill = self._generation is not None and self._generation.takes_as_prefill(call)
@@ -437,6 +441,8 @@ class CallTracker:
             call.in_training_step = trainers.in_training_step()
             if not call.kind.makes_graph:
                 gradient_free.notice_generation_loop(call, arguments, self.calls)
+        if call.in_training_step is None:
+            call.site = (generation.calls[0].site if generation else ()) or current_site()
         is_undecided = call.in_training_step is None and not call.kind.decodes
         is_prompt = generation is not None and len(generation.calls) == 1
         may_be_compared = is_undecided and (is_prompt or not self.roles.is_regular(call))

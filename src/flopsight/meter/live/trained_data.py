@@ -77,6 +77,8 @@ class TrainedData:
             return []
         if may_be_training_set and self._is_pass_over_training_set(overlap, trained):
             return []
+        if calls[0].generates:
+            return calls
         # Rollouts may take several batches. Those before the first that matches are a validation's.
         first_batch = overlap.matching_calls[0].batches_loaded
         return [call for call in calls if call.batches_loaded >= first_batch]

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from flopsight.meter.live.call_history import CallHistory, Purpose
 from flopsight.meter.live.calls import ModelCall
-from flopsight.meter.live.gradient_free import generation_runs
+from flopsight.meter.live.evaluation_calls import Evaluation
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rollouts import (
     has_plain_observations,
     looks_like_an_agent,
-    without_evaluation_runs,
+    without_earlier_evaluation,
 )
 from flopsight.meter.live.row_matching import are_known_to_differ, resemble
 from flopsight.meter.live.trained_data import TrainedData, calls_with_trained_rows
@@ -48,7 +48,8 @@ class WorkRules:
     """Judges one step. Each rule returns those of a group's calls that are work.
 
     `calls` are all of the step's, and `trained` those that a backward pass reached. Loaders had
-    given `batches_before_step` when the last step trained.
+    given `batches_before_step` when the last step trained. A job `always_evaluates` if its last
+    two steps did.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class WorkRules:
         trained_data: TrainedData,
         batches_before_step: int,
         is_first_step: bool,
+        always_evaluates: bool,
     ) -> None:
         self._position = {call: index for index, call in enumerate(calls)}
         self._trained, self._trained_data = trained, trained_data
@@ -66,15 +68,16 @@ class WorkRules:
         self._reached_models = {Purpose.of(call).model for call in trained}
         self._trained_models = {Purpose.of(c).model for c in trained if c.role == "trained"}
         self._batches_before_training = trained[0].batches_loaded - batches_before_step
-        self._is_first_step = is_first_step
+        self._is_first_step, self._always_evaluates = is_first_step, always_evaluates
         self._has_generation = False
+        self._of_other_models: list[CallGroup] = []
         self._agents: set[LiveModel] = set()
         # Whether it trains on generation or on a trained model's calls that the last step lacked.
         self._has_new_rollouts = False
 
     def judge(self, groups: list[CallGroup], gradient_free: list[ModelCall]) -> None:
         """Generation first, then the trained models, then other models, which may serve either."""
-        of_other_models = []
+        of_other_models = self._of_other_models
         for group in sorted(groups, key=_order_of_judging):
             model_trains = group.purpose.model in self._trained_models
             group.history.is_of_trained_model = model_trains and not group.purpose.is_frozen_part
@@ -88,13 +91,31 @@ class WorkRules:
                 self._record(group, self._work_of_trained_model(group))
 
         unjudged = {call for group in of_other_models for call in group.calls}
-        evaluations = [call for call in gradient_free if not (call.role or call in unjudged)]
+        evaluation = self._evaluation([call for call in gradient_free if call not in unjudged])
         for group in of_other_models:
-            rest = [
-                call for call in group.calls if not self._belongs_to_evaluation(call, evaluations)
-            ]
+            rest = group.calls
+            if evaluation:
+                rest = [call for call in rest if not evaluation.includes(call, group.history)]
             work = self._work_of_other_model(group._replace(calls=rest)) if rest else []
             self._record(group, work)
+
+    def _evaluation(self, judged: list[ModelCall]) -> Evaluation | None:
+        calls = [call for call in judged if not call.role]
+        if not calls:
+            return None
+        return Evaluation(
+            calls=calls,
+            trained=self._trained,
+            other_work=[call for call in judged if call.role],
+            position=self._position,
+            is_repeated=self._always_evaluates,
+            is_all_that_is_new=not (self._is_first_step or self._has_new_rollouts),
+        )
+
+    def _is_of_a_copy(self, group: CallGroup) -> bool:
+        """Of a trained model, as an average of its weights is."""
+        size, _ = group.purpose.model.parameter_counts()
+        return any(model.parameter_counts()[0] == size for model in self._trained_models)
 
     def _record(self, group: CallGroup, work: list[ModelCall]) -> None:
         mark_as_work(work)
@@ -107,20 +128,20 @@ class WorkRules:
     # By the sort of call
 
     def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
-        """An evaluation may come just before the rollouts. It shows as further or unlike runs."""
-        runs = generation_runs(group.calls)
-        usual_count = group.history.rollouts.record_count(len(runs))
+        """Rollouts come from the lines that have made rollouts. Some of them may be discarded."""
+        calls, usual_sites = group.calls, group.history.work_sites
         if not group.history.is_regular:
             calls = self._feeding_the_step(group)
             self._note_rollouts(group, calls)
-            runs = generation_runs(calls)
-        elif usual_count is None:
-            return group.calls
-        calls = [call for run in runs for call in run]
-        matching = set(calls_with_trained_rows(calls, self._trained)) if len(runs) > 1 else set()
-        return [
-            call for run in without_evaluation_runs(runs, matching, usual_count) for call in run
-        ]
+        sites = {call.site for call in calls}
+        if len(sites) == 1 or sites <= usual_sites:
+            return calls
+        trained_on = calls_with_trained_rows(calls, self._trained)
+        work_sites = (usual_sites & sites) | {call.site for call in trained_on}
+        if trained_on and not usual_sites:
+            # At first, whatever follows is taken to serve them, as a judge's verdicts do.
+            work_sites |= {call.site for call in calls[calls.index(trained_on[0]) :]}
+        return [call for call in calls if call.site in work_sites] or calls
 
     def _work_of_trained_model(self, group: CallGroup) -> list[ModelCall]:
         """In train mode, or with gradients for its inputs."""
@@ -167,6 +188,8 @@ class WorkRules:
             return self._usual_calls(group)
         if self._is_occasional(group):
             return group.calls
+        if refills := self._refilling_a_buffer(group):
+            return refills
         if self._is_first_step:
             sure = self._without_an_initial_evaluation(group)
         else:
@@ -190,6 +213,7 @@ class WorkRules:
                 calls = group.calls
             if may_be_agent:
                 earlier_rollouts.is_agent = bool(calls)
+        calls = without_earlier_evaluation(calls, group.history.known_sites)
         self._note_rollouts(group, calls)
         return earlier_rollouts.record_and_trim(calls) if calls else []
 
@@ -236,7 +260,10 @@ class WorkRules:
         """Of calls that come in every step. An evaluation may add more, as of an EMA teacher."""
         calls = group.calls
         if group.history.ran_after_batch_load:
-            calls = self._after_batch_load(calls) or calls
+            # A step may take further batches, as dynamic sampling does.
+            on_its_batch = set(self._after_batch_load(calls) or calls)
+            usual_sites = group.history.work_sites
+            calls = [call for call in calls if call in on_its_batch or call.site in usual_sites]
         return group.history.rhythm.without_a_burst(calls)
 
     def _is_occasional(self, group: CallGroup) -> bool:
@@ -295,14 +322,17 @@ class WorkRules:
             is_a_pass |= len(earlier) > _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
         return on_step_batch if is_a_pass else calls
 
-    def _belongs_to_evaluation(self, call: ModelCall, evaluations: list[ModelCall]) -> bool:
-        """Whether a frozen model's call precedes an evaluation, or shares its batch."""
-        if not evaluations or self._follows_training(call):
-            return False
-        last = evaluations[-1]
-        if self._position[call] < self._position[last] and not self._follows_training(last):
-            return True
-        return call.batches_loaded == last.batches_loaded != self._trained[0].batches_loaded
+    def _refilling_a_buffer(self, group: CallGroup) -> list[ModelCall]:
+        """A frozen model that made the first steps' data makes more, as for a sparse autoencoder.
+
+        Its results never change, so there is no reason to evaluate it again. An average of the
+        trained weights does change, and so does a model that is trained through.
+        """
+        lines = {site[-1:] for site in group.history.latest_work_sites}
+        calls = [call for call in group.calls if call.site[-1:] in lines]
+        if not calls or group.purpose.model in self._reached_models:
+            return []
+        return [] if any(map(self._is_of_a_copy, self._of_other_models)) else calls
 
     # Where a call stands
 
