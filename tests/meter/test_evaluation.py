@@ -566,7 +566,9 @@ def test_refilling_a_buffer_of_a_frozen_models_activations_is_work():
 def test_samples_from_an_average_of_the_weights_are_no_buffer():
     with metered() as job:
         model = mlp(8, 16)
-        average, optimizer = copy.deepcopy(model).requires_grad_(False), sgd(model)
+        average = copy.deepcopy(model).requires_grad_(False)
+        model.register_parameter("log_variance", nn.Parameter(torch.zeros(())))
+        optimizer = sgd(model)
         for step in range(60):
             if step % 15 == 0:
                 infer(average, torch.randn(10, 2, 8))
@@ -606,3 +608,53 @@ def test_the_tokens_of_a_soft_prompt_are_those_of_the_frozen_model():
             inputs = torch.cat([prompt(torch.arange(2)).expand(ROWS, -1, -1), text], 1)
             descend(optimizer, model(inputs_embeds=inputs).logits)
     assert job.report.total_tokens == 5 * ROWS * 12
+
+
+def test_a_frozen_judge_of_longer_texts_does_not_give_the_tokens():
+    with metered() as job:
+        model, judge = tiny.model(), tiny.model().requires_grad_(False)
+        optimizer = sgd(model)
+        for _ in range(5):
+            hidden = model.model(torch.randint(60, (ROWS, 10))).last_hidden_state
+            descend(optimizer, judge(inputs_embeds=hidden.repeat(1, 3, 1)).logits)
+    assert job.report.total_tokens == 5 * ROWS * 10
+
+
+def test_a_frozen_metric_that_ran_before_the_first_step_refills_no_buffer():
+    with metered() as job:
+        model, metric = mlp(8, 16), mlp(5, 7).eval().requires_grad_(False)
+        optimizer = sgd(model)
+        for step in range(60):
+            if step % 15 == 0:
+                infer(metric, torch.randn(10, 2, 5))
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+    assert job.report.total_model_flops == 60 * TRAINED_CALL + linear(5, 7, 1, rows=20)
+
+
+@pytest.mark.parametrize(
+    ("plans", "judges", "lost"),
+    [(range(30), (), 1), ((), range(10, 30), 0), ((), (3, 4, 11, 19, 20, 28), 0)],
+)
+def test_generation_that_serves_the_rollouts_is_work(plans, judges, lost):
+    """A plan before the first rollout cannot be told from an evaluation."""
+
+    def generate():
+        ids = torch.randint(60, (ROWS, 10))
+        for _ in range(4):
+            infer(model, [ids])
+            ids = torch.cat([ids, torch.randint(60, (ROWS, 1))], 1)
+        return ids
+
+    with metered() as job:
+        model = nn.Sequential(nn.Embedding(60, 8), mlp(8, 16))
+        optimizer = sgd(model)
+        for step in range(30):
+            if step in plans:
+                generate()
+            rollouts = generate()
+            if step in judges:
+                generate()
+            descend(optimizer, model(rollouts))
+    runs = 30 + len(plans) + len(judges) - lost
+    one_run = linear(8, 16, 1, ROWS * (10 + 11 + 12 + 13))
+    assert components(job.report)["Sequential", "generation"] == runs * one_run

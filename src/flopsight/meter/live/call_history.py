@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 from flopsight.meter.live.call_rhythm import CallRhythm
-from flopsight.meter.live.call_sites import CallSite
+from flopsight.meter.live.call_stacks import StackHistory
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rollouts import RolloutHistory
 
 _MOST_STEPS_ABSENT = 4
-_MOST_SITES = 64
 # Comparing data makes the host wait for a device. So once a verdict has been given so many times in
 # a row, it is checked only at intervals.
 _VERDICTS_ALWAYS_CHECKED = 4
@@ -68,17 +67,12 @@ class CallHistory:
         self.ran_after_batch_load = False
         # For each call of the latest step that had any, whether it was work.
         self.were_work: list[bool] = []
-        self._latest_sites: set[CallSite] = set()
-        # The sites of the calls that were work, in the latest step that had any.
-        self.latest_work_sites: set[CallSite] = set()
-        self._recurring_work_sites: set[CallSite] = set()
-        # The sites that have been work twice in a row, the second time with no evaluation beside.
-        self.sites_without_evaluation: set[CallSite] = set()
+        self.stacks = StackHistory()
         self.consecutive_steps_as_work = 0
         # The most calls that one of those steps needed.
         self.most_calls_as_work = 0
         self._times_as_work = self._times_as_evaluation = 0
-        # Those in a row that came as many steps apart, each with no more calls than one before.
+        # Consecutive evaluations at the same interval, none larger than an earlier one.
         self._evaluations_in_a_row = 0
         self._most_calls_as_evaluation = 0
         self._gap_of_evaluations: int | None = None
@@ -86,15 +80,6 @@ class CallHistory:
     @property
     def came_in_last_step(self) -> bool:
         return self.rhythm.latest_gap == 1
-
-    @property
-    def work_sites(self) -> set[CallSite]:
-        return self.latest_work_sites | self.sites_without_evaluation
-
-    @property
-    def known_sites(self) -> set[CallSite]:
-        """Those that came last time, or are known as work."""
-        return self._latest_sites | self.sites_without_evaluation
 
     @property
     def is_settled_as_work(self) -> bool:
@@ -134,15 +119,14 @@ class CallHistory:
     def record_verdict(self, calls: list[ModelCall], ran_after_batch_load: bool) -> None:
         """Those of the step's `calls` that were work have been given a role."""
         self.were_work = [call.role is not None for call in calls]
-        self._latest_sites = {call.site for call in calls}
+        self.stacks.record(
+            {call.stack for call in calls}, {call.stack for call in calls if call.role}
+        )
         work = sum(self.were_work)
         self.previous_sample = calls[-1].data_sample
         self.previous_batches_loaded = calls[-1].batches_loaded
         self.ran_after_batch_load = ran_after_batch_load
         if work:
-            work_sites = {call.site for call in calls if call.role}
-            self._recurring_work_sites = work_sites & self.latest_work_sites
-            self.latest_work_sites = work_sites
             self._times_as_work += 1
             self._evaluations_in_a_row = 0
             self.consecutive_steps_as_work += 1
@@ -151,11 +135,6 @@ class CallHistory:
             self._times_as_evaluation += 1
             self._evaluations_in_a_row += 1
             self.consecutive_steps_as_work = self.most_calls_as_work = 0
-
-    def record_step_without_evaluation(self) -> None:
-        if len(self.sites_without_evaluation) > _MOST_SITES:
-            self.sites_without_evaluation.clear()
-        self.sites_without_evaluation |= self._recurring_work_sites
 
 
 def _is_check_due(like_verdicts: int) -> bool:

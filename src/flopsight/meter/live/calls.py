@@ -10,7 +10,7 @@ from flopsight.core.literals import Role
 from flopsight.meter.batch_inputs import BatchParts
 from flopsight.meter.batches import PLAIN_KEYS, Batch
 from flopsight.meter.hooks.layer_weights import WeightCount
-from flopsight.meter.live.call_sites import CallSite
+from flopsight.meter.live.call_stacks import CallStack
 from flopsight.meter.live.inputs import Size
 from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
@@ -188,7 +188,7 @@ class ModelCall:
     batches_loaded: int = 0
     generates: bool = False
     # Empty in a step whose calls all train.
-    site: CallSite = ()
+    stack: CallStack = ()
     # Whether a framework says that the call is part of a training step. None if none says.
     in_training_step: bool | None = None
     # For decode, where only the end of `generate` shows which rows were still at work.

@@ -33,17 +33,22 @@ _EVALUATION = "evaluation"
 # A step is said to wait for something outside if it sleeps for this much, twice.
 _ASLEEP_SHARE = 0.2
 _LEAST_ASLEEP_S = 0.01
-# A frozen model has the step's tokens if it has more than twice those of the trained one.
-_LEAST_LEAD_OF_A_FROZEN_MODEL = 2
+# An adapter has at most this share of the weights of the model that it adapts.
+_LARGEST_ADAPTER = 0.1
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EndedStep:
-    """A step whose calls have their roles. `main` is the trained model whose batches it has."""
+    """A step whose calls have their roles. `main` is the trained model whose batches it has.
+
+    Those of an `adapted` model take their place: a frozen language model that `main` only feeds,
+    as a soft prompt or a projector does.
+    """
 
     tracked: TrackedStep
     needed: list[ModelCall]
     main: LiveModel | None
+    adapted: LiveModel | None = None
 
     @property
     def main_calls(self) -> list[ModelCall]:
@@ -51,17 +56,12 @@ class EndedStep:
 
     @property
     def token_calls(self) -> list[ModelCall]:
-        """Those of `main`, unless it only adapts a frozen language model, as a soft prompt does."""
-        main_calls = self.main_calls
-        frozen = [call for call in self.needed if call.role == "frozen" and call.is_training]
-        if not frozen:
-            return main_calls
-        largest = max(frozen, key=_positions)
-        if _positions(largest) <= _LEAST_LEAD_OF_A_FROZEN_MODEL * sum(
-            map(_positions, main_calls[:1])
-        ):
-            return main_calls
-        return [call for call in frozen if call.kind.model is largest.kind.model]
+        """The calls whose batches are the step's."""
+        if self.adapted is None:
+            return self.main_calls
+        return [
+            call for call in self.needed if call.kind.model is self.adapted and call.is_training
+        ]
 
     @property
     def trained_models(self) -> list[LiveModel]:
@@ -115,6 +115,7 @@ class LiveCount:
         # The first trained model of each virtual pipeline stage, and whether there is another.
         self._trained_by_stage: dict[int | None, LiveModel] = {}
         self._trains_two_models = False
+        self._is_adapter: dict[tuple[LiveModel, LiveModel], bool] = {}
         self._on_second_model: Callable[[], None] = lambda: None
         self._has_components = self._first_step_was_empty = False
         recorder.settle_work = self._accountant.settle
@@ -142,7 +143,23 @@ class LiveCount:
             _find_unseen_training(tracked.calls)
         self.tracker.roles.assign(tracked.calls, tracked.steps, job_has_ended)
         needed = [call for call in tracked.calls if call.role]
-        return EndedStep(tracked=tracked, needed=needed, main=_main_model(needed))
+        main = _main_model(needed)
+        return EndedStep(
+            tracked=tracked, needed=needed, main=main, adapted=self._adapted(needed, main)
+        )
+
+    def _adapted(self, calls: Sequence[ModelCall], main: LiveModel | None) -> LiveModel | None:
+        """The first frozen model on tokens that the loss goes through, if `main` is its adapter."""
+        passed_through = (call for call in calls if call.role == "frozen" and call.is_training)
+        frozen = next((call.kind.model for call in passed_through if _positions(call)), None)
+        if frozen is None or main is None:
+            return frozen
+        if not any(_positions(call) for call in calls if call.kind.model is main):
+            return frozen
+        if (main, frozen) not in self._is_adapter:
+            largest = _LARGEST_ADAPTER * frozen.parameter_counts()[0]
+            self._is_adapter[main, frozen] = main.parameter_counts()[0] <= largest
+        return frozen if self._is_adapter[main, frozen] else None
 
     def add_first(
         self, step: EndedStep, ended: float, stated: Sequence[StatedWork], share: Share

@@ -3,8 +3,7 @@
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 
-from flopsight.meter.live.call_history import CallHistory
-from flopsight.meter.live.call_sites import CallSite, most_shared_frames
+from flopsight.meter.live.call_stacks import CallStack, StackHistory, most_shared_frames
 from flopsight.meter.live.calls import ModelCall
 
 
@@ -12,8 +11,8 @@ class Evaluation:
     """The `calls` of a step that are known to be an evaluation.
 
     `trained` are the step's training calls, and `other_work` what else it is known to need.
-    `position` is each call's place in the step. The evaluation `is_repeated` if the last steps had
-    one too. It `is_all_that_is_new` unless the step is the first, or has new rollouts.
+    `position` is each call's place in the step. The evaluation `is_in_every_step` if the last steps
+    had one too. It `explains_new_calls` unless the step is the first, or has new rollouts.
     """
 
     def __init__(
@@ -23,41 +22,43 @@ class Evaluation:
         trained: Sequence[ModelCall],
         other_work: Sequence[ModelCall],
         position: Mapping[ModelCall, int],
-        is_repeated: bool,
-        is_all_that_is_new: bool,
+        is_in_every_step: bool,
+        explains_new_calls: bool,
     ) -> None:
         self._last, self._first_trained, self._position = calls[-1], trained[0], position
-        self._is_repeated, self._is_all_that_is_new = is_repeated, is_all_that_is_new
+        self._is_in_every_step, self._explains_new_calls = is_in_every_step, explains_new_calls
         self._trained_positions = [position[call] for call in trained]
-        self._sites = {call.site for call in calls if call.site}
-        self._work_sites = {call.site for call in (*trained, *other_work) if call.site}
-        self._leads: dict[CallSite, int] = {}
+        self._stacks = {call.stack for call in calls if call.stack}
+        self._work_stacks = {call.stack for call in (*trained, *other_work) if call.stack}
+        self._extra_frames: dict[CallStack, int] = {}
 
-    def includes(self, call: ModelCall, history: CallHistory) -> bool:
+    def includes(self, call: ModelCall, earlier: StackHistory) -> bool:
         """By the lines that make the call if they tell, and otherwise by its place."""
-        if call.site in history.sites_without_evaluation:
+        extra_frames = self._extra_frames_shared_with_evaluation(call.stack)
+        if call.stack in earlier.confirmed_work or extra_frames < 0:
             return False
-        last = self._last
-        trained_before = self._training_calls_before(call)
-        if not self._is_repeated and trained_before == self._training_calls_before(last):
-            if lead := self._lead_over_work(call.site):
-                return lead > 0
-            if self._is_all_that_is_new and call.site not in history.latest_work_sites:
+        is_beside = self._training_calls_before(call) == self._training_calls_before(self._last)
+        if is_beside and not self._is_in_every_step:
+            is_new = call.stack not in earlier.latest_work
+            if extra_frames > 0 or (is_new and self._explains_new_calls):
                 return True
-        if trained_before:
+        if self._training_calls_before(call):
             return False
-        if self._position[call] < self._position[last] and not self._training_calls_before(last):
-            return True
-        return call.batches_loaded == last.batches_loaded != self._first_trained.batches_loaded
+        precedes_it = is_beside and self._position[call] < self._position[self._last]
+        return precedes_it or self._uses_the_evaluations_batch(call)
 
     def _training_calls_before(self, call: ModelCall) -> int:
         return bisect(self._trained_positions, self._position[call])
 
-    def _lead_over_work(self, site: CallSite) -> int:
-        """How many more frames the site shares with the evaluation's than with the work's."""
-        if not self._work_sites:
+    def _uses_the_evaluations_batch(self, call: ModelCall) -> bool:
+        batch = self._last.batches_loaded
+        return call.batches_loaded == batch and batch != self._first_trained.batches_loaded
+
+    def _extra_frames_shared_with_evaluation(self, stack: CallStack) -> int:
+        """Negative if the stack shares more frames with the work's."""
+        if not self._work_stacks:
             return 0
-        if site not in self._leads:
-            with_work = most_shared_frames(site, self._work_sites)
-            self._leads[site] = most_shared_frames(site, self._sites) - with_work
-        return self._leads[site]
+        if stack not in self._extra_frames:
+            with_work = most_shared_frames(stack, self._work_stacks)
+            self._extra_frames[stack] = most_shared_frames(stack, self._stacks) - with_work
+        return self._extra_frames[stack]

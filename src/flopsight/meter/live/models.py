@@ -34,6 +34,7 @@ _CACHED_STRUCTURE = (
     "paths_with_dropped_gradient",
     "token_embedding_path",
     "weight_paths",
+    "weight_shapes",
     "stacked_shapes",
     "expert_banks",
 )
@@ -203,6 +204,11 @@ class LiveModel:
             if weight.ndim in (2, 3):
                 found.setdefault(matrix_shape(weight), []).append(name.rpartition(".")[0])
         return found
+
+    @cached_property
+    def weight_shapes(self) -> set[tuple[int, ...]]:
+        """Of its matrices and its convolutions' kernels."""
+        return {tuple(weight.shape) for _, weight in self._named_weights() if weight.ndim > 1}
 
     @cached_property
     def stacked_shapes(self) -> set[tuple[int, ...]]:

@@ -100,7 +100,7 @@ class RoleAssigner:
         rules.judge(groups, gradient_free)
         if all(call.role for call in gradient_free):
             for group in groups:
-                group.history.record_step_without_evaluation()
+                group.history.stacks.confirm()
 
     def _history_of(self, purpose: Purpose) -> CallHistory:
         history = self._histories.pop(purpose, None) or CallHistory()

@@ -7,7 +7,7 @@ training much later through a replay buffer. So calls that have once been an age
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from flopsight.meter.live.call_sites import CallSite
+from flopsight.meter.live.call_stacks import CallStack
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.trained_data import are_too_plain_to_compare
 
@@ -55,11 +55,9 @@ class RolloutHistory:
         return (like_usual if len(like_usual) >= usual else calls)[-usual:]
 
 
-def without_earlier_evaluation(
-    calls: list[ModelCall], usual_sites: set[CallSite]
-) -> list[ModelCall]:
-    """Rollouts, less an evaluation that other lines of the job have run just before them."""
-    first = next((place for place, call in enumerate(calls) if call.site in usual_sites), 0)
+def from_first_usual_call(calls: list[ModelCall], usual_stacks: set[CallStack]) -> list[ModelCall]:
+    """Rollouts, less an episode that other lines of the job have run just before them."""
+    first = next((place for place, call in enumerate(calls) if call.stack in usual_stacks), 0)
     return calls[first:] if first >= _FEWEST_CALLS_OF_A_ROLLOUT else calls
 
 

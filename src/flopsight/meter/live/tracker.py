@@ -18,7 +18,7 @@ from flopsight.meter.hooks import module_calls as call_hooks
 from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live import gradient_free, inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
-from flopsight.meter.live.call_sites import current_site
+from flopsight.meter.live.call_stacks import current_stack
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
 from flopsight.meter.live.compilations import Compilations
 from flopsight.meter.live.conditional_use import ConditionalUse
@@ -398,7 +398,7 @@ class CallTracker:
             self._note_possible_evaluation(call, arguments)
         elif self._data_samples:
             self._data_samples.take(call, arguments)
-            call.site = current_site()
+            call.stack = current_stack()
         call.ignored = not self.sampling.steps and events.is_rehearsal()
         self._add(call)
         is_prefill = self._generation is not None and self._generation.takes_as_prefill(call)
@@ -442,7 +442,7 @@ class CallTracker:
             if not call.kind.makes_graph:
                 gradient_free.notice_generation_loop(call, arguments, self.calls)
         if call.in_training_step is None:
-            call.site = (generation.calls[0].site if generation else ()) or current_site()
+            call.stack = (generation.calls[0].stack if generation else ()) or current_stack()
         is_undecided = call.in_training_step is None and not call.kind.decodes
         is_prompt = generation is not None and len(generation.calls) == 1
         may_be_compared = is_undecided and (is_prompt or not self.roles.is_regular(call))

@@ -13,9 +13,9 @@ from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.evaluation_calls import Evaluation
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rollouts import (
+    from_first_usual_call,
     has_plain_observations,
     looks_like_an_agent,
-    without_earlier_evaluation,
 )
 from flopsight.meter.live.row_matching import are_known_to_differ, resemble
 from flopsight.meter.live.trained_data import TrainedData, calls_with_trained_rows
@@ -69,6 +69,7 @@ class WorkRules:
         self._trained_models = {Purpose.of(c).model for c in trained if c.role == "trained"}
         self._batches_before_training = trained[0].batches_loaded - batches_before_step
         self._is_first_step, self._always_evaluates = is_first_step, always_evaluates
+        self._most_occasional_calls = _MOST_OCCASIONAL_PER_TRAINING_CALL * len(trained)
         self._has_generation = False
         self._of_other_models: list[CallGroup] = []
         self._agents: set[LiveModel] = set()
@@ -77,25 +78,26 @@ class WorkRules:
 
     def judge(self, groups: list[CallGroup], gradient_free: list[ModelCall]) -> None:
         """Generation first, then the trained models, then other models, which may serve either."""
-        of_other_models = self._of_other_models
         for group in sorted(groups, key=_order_of_judging):
             model_trains = group.purpose.model in self._trained_models
             group.history.is_of_trained_model = model_trains and not group.purpose.is_frozen_part
             if group.purpose.generates:
                 self._record(group, self._work_in_generation(group))
             elif not group.history.is_of_trained_model:
-                of_other_models.append(group)
+                self._of_other_models.append(group)
             elif group.purpose.is_plain_eval_mode:
                 self._record(group, self._work_in_eval_mode(group))
             else:
                 self._record(group, self._work_of_trained_model(group))
 
-        unjudged = {call for group in of_other_models for call in group.calls}
+        unjudged = {call for group in self._of_other_models for call in group.calls}
         evaluation = self._evaluation([call for call in gradient_free if call not in unjudged])
-        for group in of_other_models:
+        for group in self._of_other_models:
             rest = group.calls
             if evaluation:
-                rest = [call for call in rest if not evaluation.includes(call, group.history)]
+                rest = [
+                    call for call in rest if not evaluation.includes(call, group.history.stacks)
+                ]
             work = self._work_of_other_model(group._replace(calls=rest)) if rest else []
             self._record(group, work)
 
@@ -108,14 +110,14 @@ class WorkRules:
             trained=self._trained,
             other_work=[call for call in judged if call.role],
             position=self._position,
-            is_repeated=self._always_evaluates,
-            is_all_that_is_new=not (self._is_first_step or self._has_new_rollouts),
+            is_in_every_step=self._always_evaluates,
+            explains_new_calls=not (self._is_first_step or self._has_new_rollouts),
         )
 
-    def _is_of_a_copy(self, group: CallGroup) -> bool:
-        """Of a trained model, as an average of its weights is."""
-        size, _ = group.purpose.model.parameter_counts()
-        return any(model.parameter_counts()[0] == size for model in self._trained_models)
+    def _is_built_like_a_trained_model(self, group: CallGroup) -> bool:
+        """Or like a part of one."""
+        shapes = group.purpose.model.weight_shapes
+        return any(shapes <= model.weight_shapes for model in self._trained_models)
 
     def _record(self, group: CallGroup, work: list[ModelCall]) -> None:
         mark_as_work(work)
@@ -128,20 +130,20 @@ class WorkRules:
     # By the sort of call
 
     def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
-        """Rollouts come from the lines that have made rollouts. Some of them may be discarded."""
-        calls, usual_sites = group.calls, group.history.work_sites
+        """An evaluation comes seldom, from lines of its own, and before the step's rollouts.
+
+        Any other generation serves them: as a plan, a judge's verdict or a discarded sample.
+        """
+        calls, stacks = group.calls, group.history.stacks
         if not group.history.is_regular:
             calls = self._feeding_the_step(group)
             self._note_rollouts(group, calls)
-        sites = {call.site for call in calls}
-        if len(sites) == 1 or sites <= usual_sites:
+        usual = stacks.recent | stacks.work
+        if len({call.stack for call in calls}) <= 1 or calls[0].stack in usual:
             return calls
-        trained_on = calls_with_trained_rows(calls, self._trained)
-        work_sites = (usual_sites & sites) | {call.site for call in trained_on}
-        if trained_on and not usual_sites:
-            # At first, whatever follows is taken to serve them, as a judge's verdicts do.
-            work_sites |= {call.site for call in calls[calls.index(trained_on[0]) :]}
-        return [call for call in calls if call.site in work_sites] or calls
+        usual |= {call.stack for call in calls_with_trained_rows(calls, self._trained)}
+        first = next((place for place, call in enumerate(calls) if call.stack in usual), 0)
+        return calls[first:]
 
     def _work_of_trained_model(self, group: CallGroup) -> list[ModelCall]:
         """In train mode, or with gradients for its inputs."""
@@ -171,9 +173,10 @@ class WorkRules:
             return []
         if len(calls) == len(history.were_work) and not all(history.were_work):
             # Each step validates too. The verdict is found afresh now and then.
+            if history.should_compare_after_work:
+                return []
             pairs = zip(calls, history.were_work, strict=True)
-            is_kept = not history.should_compare_after_work
-            return [call for call, was_work in pairs if was_work and is_kept]
+            return [call for call, was_work in pairs if was_work]
         if len(calls) > history.most_calls_as_work:
             return []
         if history.should_compare_after_work and not self._has_new_data(group):
@@ -213,7 +216,8 @@ class WorkRules:
                 calls = group.calls
             if may_be_agent:
                 earlier_rollouts.is_agent = bool(calls)
-        calls = without_earlier_evaluation(calls, group.history.known_sites)
+        stacks = group.history.stacks
+        calls = from_first_usual_call(calls, stacks.recent | stacks.confirmed_work)
         self._note_rollouts(group, calls)
         return earlier_rollouts.record_and_trim(calls) if calls else []
 
@@ -246,7 +250,7 @@ class WorkRules:
         comes_with_every_batch = batches_since <= self._batches_before_training
         if comes_with_every_batch or history.came_in_last_step or self._has_generation:
             return False
-        is_few = len(calls) <= _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
+        is_few = len(calls) <= self._most_occasional_calls
         most_rows = max(call.rows for call in self._trained)
         is_small = all(0 < call.rows <= most_rows for call in calls)
         return is_few and is_small and self._after_batch_load(calls) == calls
@@ -262,14 +266,14 @@ class WorkRules:
         if group.history.ran_after_batch_load:
             # A step may take further batches, as dynamic sampling does.
             on_its_batch = set(self._after_batch_load(calls) or calls)
-            usual_sites = group.history.work_sites
-            calls = [call for call in calls if call in on_its_batch or call.site in usual_sites]
+            usual_stacks = group.history.stacks.work
+            calls = [call for call in calls if call in on_its_batch or call.stack in usual_stacks]
         return group.history.rhythm.without_a_burst(calls)
 
     def _is_occasional(self, group: CallGroup) -> bool:
         """A few calls that some steps make on their batch, as self-conditioning does."""
         calls = group.calls
-        if len(calls) > _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained):
+        if len(calls) > self._most_occasional_calls:
             return False
         if not {call.rows for call in calls} <= {call.rows for call in self._trained}:
             return False
@@ -290,9 +294,10 @@ class WorkRules:
         """A few calls in every step, on data of which the step trains on a changed copy."""
         if not (self._is_first_step or group.history.came_in_last_step):
             return []
-        most_calls = _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
         calls = self._after_batch_load(group.calls) or group.calls
-        if len(calls) > most_calls or not (self._is_first_step or self._has_new_data(group)):
+        if len(calls) > self._most_occasional_calls or not (
+            self._is_first_step or self._has_new_data(group)
+        ):
             return []
         trained = [call.data_sample for call in self._trained[:_MOST_COMPARED_TRAINING_CALLS]]
         has_copy = any(resemble(c.data_sample, sample) for c in calls for sample in trained)
@@ -319,20 +324,34 @@ class WorkRules:
         # A loop with two loaders may call the teacher between the one's batch and the other's.
         is_a_pass = len({call.batches_loaded for call in earlier}) > len(self._trained) + 1
         if group.purpose.model in self._reached_models:
-            is_a_pass |= len(earlier) > _MOST_OCCASIONAL_PER_TRAINING_CALL * len(self._trained)
+            is_a_pass |= len(earlier) > self._most_occasional_calls
         return on_step_batch if is_a_pass else calls
 
     def _refilling_a_buffer(self, group: CallGroup) -> list[ModelCall]:
         """A frozen model that made the first steps' data makes more, as for a sparse autoencoder.
 
-        Its results never change, so there is no reason to evaluate it again. An average of the
-        trained weights does change, and so does a model that is trained through.
+        The first fill may have had another caller, so until a refill is confirmed only the line
+        that calls the model must be the same.
         """
-        lines = {site[-1:] for site in group.history.latest_work_sites}
-        calls = [call for call in group.calls if call.site[-1:] in lines]
-        if not calls or group.purpose.model in self._reached_models:
+        stacks, model = group.history.stacks, group.purpose.model
+        if stacks.confirmed_work:
+            calls = [call for call in group.calls if call.stack in stacks.work]
+        else:
+            lines = {stack[-1:] for stack in stacks.work}
+            calls = [call for call in group.calls if call.stack[-1:] in lines]
+        if not calls or model in self._reached_models or not self._may_make_the_input(calls[0]):
             return []
-        return [] if any(map(self._is_of_a_copy, self._of_other_models)) else calls
+        # Samples from an average of the trained weights make every other call an evaluation's.
+        return [] if any(map(self._is_built_like_a_trained_model, self._of_other_models)) else calls
+
+    def _may_make_the_input(self, call: ModelCall) -> bool:
+        """Whether the step trains on vectors as wide as a layer of the model, not on its inputs."""
+        assert call.kind.model is not None
+        batch = self._trained[0].batch
+        if batch is None or not 0 < len(batch.shape) <= 2:
+            return False
+        widths = {side for shape in call.kind.model.weight_shapes for side in shape[:2]}
+        return batch.shape[-1] in widths and (call.batch and call.batch.shape) != batch.shape
 
     # Where a call stands
 

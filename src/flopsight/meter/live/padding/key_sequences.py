@@ -158,7 +158,10 @@ class SequenceFinder:
 
 
 def _has_two_streams(call: ModelCall) -> bool:
-    """Features and another input. With one input, queries may only be normalised apart."""
+    """Whether the call has a 3-D input and a second one.
+
+    Otherwise, separate inputs for queries and keys may be only two norms of one tensor.
+    """
     sizes = zip(call.kind.argument_names, call.sizes, strict=True)
     axes = [
         len(size) for name, size in sizes if isinstance(size, tuple) and not is_named_as_mask(name)

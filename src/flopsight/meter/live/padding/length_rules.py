@@ -8,6 +8,7 @@ from flopsight.meter.live.padding.sources import (
     RowLengths,
     SourceLengths,
     is_named_as_mask,
+    words_of,
 )
 
 # A strided convolution's output is within so many frames of its share of the input.
@@ -72,10 +73,12 @@ def marks_a_context(rule: LengthRule, of_sources: SourceLengths) -> bool:
     such, or is filled with one value.
     """
     source = rule.sources[0]
-    if is_named_as_mask(source.name) and not any(word in source.name for word in _CONTEXT_WORDS):
+    if is_named_as_mask(source.name) and words_of(source.name).isdisjoint(_CONTEXT_WORDS):
         return False
+    # The padding's id may also end each text.
     lengths = of_sources[source].lengths
-    return not any(rows.is_content and rows.lengths == lengths for rows in of_sources.values())
+    contents = (LengthRule((other,)) for other, rows in of_sources.items() if rows.is_content)
+    return not any(content.gives(lengths, of_sources, leeway=1) for content in contents)
 
 
 def _candidates(

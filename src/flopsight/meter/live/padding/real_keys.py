@@ -71,7 +71,8 @@ def count_keys(scores: torch.Tensor, queries: int, keys: int, is_probability: bo
 
     # In a plain causal mask too, the last key has only one query.
     keeps_diagonal = (times_seen > 0).all() & ((times_seen == 1).sum(1) > 1).any()
-    keeps_diagonal &= by_head.shape[2] == keys > 1 and not is_probability
+    is_square_mask = by_head.shape[2] == keys > 1 and not is_probability
+    keeps_diagonal &= is_square_mask
     is_real = times_seen > keeps_diagonal.long()
     if queries == keys:
         counts = counts * (is_real | ~keeps_diagonal)

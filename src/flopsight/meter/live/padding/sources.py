@@ -1,5 +1,6 @@
 """The arguments of a call that may give the real length of each row, and how to read them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,9 @@ Layout = Literal["rows", "length first", "last query", "features", "lengths"]
 
 _MOST_COPIED_ELEMENTS = 2**18
 _MOST_COPIES = 32
-_MASK_WORDS = ("mask", "pad", "len")
+_MASK_WORD = re.compile(r"pad.*|.*(masks?|lens?|lengths?)|valid")
+# A word of a name in snake case or in camel case.
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -97,8 +100,13 @@ def possible_lengths(copies: ArgumentCopies) -> SourceLengths:
     return found
 
 
+def words_of(name: str) -> set[str]:
+    return {word.lower() for word in _WORD.findall(name)}
+
+
 def is_named_as_mask(name: str) -> bool:
-    return any(word in name.lower() for word in _MASK_WORDS)
+    """Or as lengths."""
+    return any(map(_MASK_WORD.fullmatch, words_of(name)))
 
 
 def _order_of_search(argument: tuple[str, Any]) -> tuple[bool, bool]:

@@ -44,7 +44,9 @@ def sequences_of_weights(
     sites_seen_before = list(memory.weight_fits)
     found = {}
     for weight in _weights(matmuls, model):
-        sequence = by_size.sequence_of(weight, known) or _subsampled_after(weight, attention)
+        sequence = by_size.sequence_of(weight, known) or _sequence_before_subsampling(
+            weight, attention
+        )
         # A weight that usually runs on something else has a sequence's size by chance.
         memory.weight_fits[weight.site] += 1 if sequence else -1
         if sequence and memory.weight_fits[weight.site] > 0:
@@ -132,7 +134,9 @@ def _enclosing_paths(path: str) -> Iterator[str]:
     yield ""
 
 
-def _subsampled_after(weight: _Weight, attention: Sequence[Attention]) -> PaddedSequence | None:
+def _sequence_before_subsampling(
+    weight: _Weight, attention: Sequence[Attention]
+) -> PaddedSequence | None:
     """Convolutions shorten a sound before its first attention, and run on its padding too."""
     following = next((each for each in attention if each.masked.place > weight.place), None)
     if following and following.keys.is_scaled and weight.rows > following.keys.positions:

@@ -1,0 +1,88 @@
+"""Where in the job's code a call is made. An evaluation has other lines than a step's work."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable
+from functools import lru_cache
+from types import FrameType
+
+import torch
+
+import flopsight
+
+# The file and line of each frame, from the outermost one to the one that calls the model.
+CallStack = tuple[tuple[str, int], ...]
+
+_HOOKS_FOLDERS = tuple(package.__path__[0] + os.sep for package in (flopsight, torch))
+_MOST_CONFIRMED = 64
+_RECENT_STEPS = 3
+
+
+def current_stack() -> CallStack:
+    """The job's stack, without the innermost frames of torch and flopsight. No frame is kept."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_HOOKS_FOLDERS):
+        frame = frame.f_back
+    lines = []
+    while frame:
+        lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return _interned(tuple(reversed(lines)))
+
+
+@lru_cache(maxsize=1024)
+def _interned(stack: CallStack) -> CallStack:
+    """One object for equal stacks, since a step may keep thousands of calls."""
+    return stack
+
+
+def most_shared_frames(stack: CallStack, others: Iterable[CallStack]) -> int:
+    """The longest outer part that `stack` has in common with one of `others`.
+
+    Two calls inside one `validate()` share the line that called it, and all lines around that.
+    """
+    return max((_shared_frames(stack, other) for other in others), default=0)
+
+
+def _shared_frames(first: CallStack, second: CallStack) -> int:
+    shared = 0
+    for ours, theirs in zip(first, second, strict=False):
+        if ours != theirs:
+            break
+        shared += 1
+    return shared
+
+
+class StackHistory:
+    """The stacks that have made the calls of one purpose.
+
+    `latest_work` are those of the last calls that were work. One verdict may be wrong, so
+    `confirmed_work` needs two in a row, the second in a step with no evaluation.
+    """
+
+    def __init__(self) -> None:
+        self._of_recent_steps: deque[set[CallStack]] = deque(maxlen=_RECENT_STEPS)
+        self.latest_work: set[CallStack] = set()
+        self.confirmed_work: set[CallStack] = set()
+        self._work_twice: set[CallStack] = set()
+
+    @property
+    def recent(self) -> set[CallStack]:
+        """Those of the last few steps that had such calls. An evaluation does not recur so soon."""
+        return set().union(*self._of_recent_steps)
+
+    @property
+    def work(self) -> set[CallStack]:
+        return self.latest_work | self.confirmed_work
+
+    def record(self, stacks: set[CallStack], of_work: set[CallStack]) -> None:
+        self._of_recent_steps.append(stacks)
+        if of_work:
+            self._work_twice, self.latest_work = of_work & self.latest_work, of_work
+
+    def confirm(self) -> None:
+        """After `record`, if the step had no evaluation."""
+        if len(self.confirmed_work) > _MOST_CONFIRMED:
+            self.confirmed_work.clear()
+        self.confirmed_work |= self._work_twice
