@@ -2,6 +2,7 @@
 
 import copy
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -658,3 +659,16 @@ def test_generation_that_serves_the_rollouts_is_work(plans, judges, lost):
     runs = 30 + len(plans) + len(judges) - lost
     one_run = linear(8, 16, 1, ROWS * (10 + 11 + 12 + 13))
     assert components(job.report)["Sequential", "generation"] == runs * one_run
+
+
+@pytest.mark.parametrize(("period", "is_reported"), [(1, True), (20, False)])
+def test_a_teacher_in_another_thread_is_reported(period, is_reported):
+    with metered() as job, ThreadPoolExecutor(1) as pool:
+        model, teacher = mlp(8, 16), mlp(8, 16).requires_grad_(False)
+        optimizer = sgd(model)
+        for step, batch in enumerate(torch.randn(60, ROWS, 8)):
+            if step % period == 0:
+                pool.submit(teacher, batch).result()
+            descend(optimizer, model(batch))
+    assert job.report.total_model_flops == 60 * TRAINED_CALL
+    assert ("other-thread" in tiny.codes(job.report)) == is_reported

@@ -167,6 +167,11 @@ class Code(str, Enum):
         Topic.COUNT,
         "Rollouts come from a server, whose FLOPs and devices are not in the MFU",
     )
+    OTHER_THREAD = (
+        "other-thread",
+        Topic.COUNT,
+        "A thread that does not train keeps calling a model, and those calls are not counted",
+    )
     OUTSIDE_WAIT = (
         "outside-wait",
         Topic.COUNT,

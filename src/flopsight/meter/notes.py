@@ -35,6 +35,11 @@ WAITS_OUTSIDE = Code.OUTSIDE_WAIT.info(
     "generates rollouts. That time is in the step. Any work that is done there is not counted.",
     action="If it is an inference server, such as vLLM, measure it with `flopsight watch`.",
 )
+CALLS_IN_ANOTHER_THREAD = Code.OTHER_THREAD.warning(
+    message="A thread that does not train keeps calling a model, and those calls are not counted. "
+    "If they are a teacher's or an actor's, the MFU is too low.",
+    action="To measure them, make the calls in the thread that trains.",
+)
 NO_STEPS = Code.NO_STEPS.warning(
     message="A model was called, but no optimizer stepped after a backward pass through it.",
     action="If the job failed before its first step, look at its own error. If it trains in "

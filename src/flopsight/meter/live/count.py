@@ -220,6 +220,8 @@ class LiveCount:
             self._notice_second_model(step)
         self._add_gaps(step, tally)
         self._time_other_components(step, tally)
+        if self.tracker.other_threads.keep_calling:
+            self._faults.note(notes.CALLS_IN_ANOTHER_THREAD)
         if tracked.asleep_s and not tracked.engine_requests:
             self._notice_sleep(tracked.asleep_s, ended - recorder.last)
 

@@ -28,6 +28,7 @@ from flopsight.meter.live.generation import Generation
 from flopsight.meter.live.library_kernels import LibraryKernels
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.observer import OperatorObserver
+from flopsight.meter.live.other_threads import OtherThreads
 from flopsight.meter.live.padding.sources import copy_possible_sources
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.registry import ModelRegistry
@@ -83,6 +84,7 @@ class CallTracker:
         self.observed_prefill: list[ModelCall] = []
         # Tells a running profile that frozen or generating work begins. Returns what ends that.
         self.mark_role: Callable[[Role], _EndMark] = lambda role: None
+        self.other_threads = OtherThreads()
         self.batches_loaded = 0
         # When the job last finished something, if it has not begun to train since.
         self.idle_since: float | None = None
@@ -345,6 +347,8 @@ class CallTracker:
         )
         can_train = makes_graph and any(flags)
         if not (in_backward or self._before_call(can_train)):
+            steps = self.sampling.steps + (routine.steps if routine else 0)
+            self.other_threads.note_call(subject, self.observer.thread, steps)
             return no_result_needed
         if isinstance(subject, nn.Module):
             arguments = model.arguments_by_name(args, kwargs)

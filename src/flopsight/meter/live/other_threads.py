@@ -1,0 +1,26 @@
+"""Noticing model calls in threads that do not train. The meter follows only the one that does."""
+
+import threading
+from typing import Any
+
+# A thread that streams one sample or saves one checkpoint is not worth a warning.
+_FEWEST_STEPS_WITH_CALLS = 8
+
+
+class OtherThreads:
+    """Counts the steps in which another thread has called a model."""
+
+    def __init__(self) -> None:
+        self._steps_with_calls = self._latest_step = 0
+
+    @property
+    def keep_calling(self) -> bool:
+        return self._steps_with_calls >= _FEWEST_STEPS_WITH_CALLS
+
+    def note_call(self, model: Any, training_thread: int, step: int) -> None:
+        """`DataParallel` runs its replicas in threads, and they are counted as its own call."""
+        if threading.get_ident() == training_thread or getattr(model, "_is_replica", False):
+            return
+        if step != self._latest_step:
+            self._latest_step = step
+            self._steps_with_calls += 1
