@@ -37,7 +37,8 @@ from flopsight.reports.report import Report
 
 if TYPE_CHECKING:
     from flopsight.meter.hooks.generate import Call
-    from flopsight.meter.live.count import EndedStep, LiveCount
+    from flopsight.meter.live.count import LiveCount
+    from flopsight.meter.live.ended_step import EndedStep
     from flopsight.meter.live.models import LiveModel
     from flopsight.meter.live.tracker import CallTracker
 

@@ -16,7 +16,7 @@ from flopsight.meter.auto.job_meter import TorchJobMeter
 from flopsight.meter.auto.plan import Plan
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks import events
-from flopsight.meter.live.count import EndedStep
+from flopsight.meter.live.ended_step import EndedStep
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import LEAST_TIMED_WAIT_S
 from flopsight.meter.recorder import DATA

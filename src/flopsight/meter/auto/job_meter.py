@@ -13,7 +13,7 @@ from flopsight.meter.detect import FirstBatch
 from flopsight.meter.distributed import rank_share, ranks
 from flopsight.meter.hooked_meter import HookedMeter
 from flopsight.meter.live.calls import TrackedStep
-from flopsight.meter.live.count import EndedStep
+from flopsight.meter.live.ended_step import EndedStep
 from flopsight.meter.live.tracker import CallTracker
 
 

@@ -5,16 +5,16 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from functools import lru_cache
+from pathlib import Path
 from types import FrameType
 
 import torch
 
-import flopsight
-
 # The file and line of each frame, from the outermost one to the one that calls the model.
 CallStack = tuple[tuple[str, int], ...]
 
-_HOOKS_FOLDERS = tuple(package.__path__[0] + os.sep for package in (flopsight, torch))
+# flopsight's own, and torch's.
+_HOOKS_FOLDERS = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
 _MOST_CONFIRMED = 64
 _RECENT_STEPS = 3
 

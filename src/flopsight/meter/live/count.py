@@ -18,6 +18,7 @@ from flopsight.meter.faults import Faults
 from flopsight.meter.live.accounting import Accountant, PendingStep
 from flopsight.meter.live.calls import ModelCall, TrackedStep
 from flopsight.meter.live.cost import TensorSplit
+from flopsight.meter.live.ended_step import Adapters, EndedStep, main_model, token_positions
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import SEQUENCE, SLICE
 from flopsight.meter.live.tracker import CallTracker
@@ -33,52 +34,6 @@ _EVALUATION = "evaluation"
 # A step is said to wait for something outside if it sleeps for this much, twice.
 _ASLEEP_SHARE = 0.2
 _LEAST_ASLEEP_S = 0.01
-# An adapter has at most this share of the weights of the model that it adapts.
-_LARGEST_ADAPTER = 0.1
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class EndedStep:
-    """A step whose calls have their roles. `main` is the trained model whose batches it has.
-
-    Those of an `adapted` model take their place: a frozen language model that `main` only feeds,
-    as a soft prompt or a projector does.
-    """
-
-    tracked: TrackedStep
-    needed: list[ModelCall]
-    main: LiveModel | None
-    adapted: LiveModel | None = None
-
-    @property
-    def main_calls(self) -> list[ModelCall]:
-        return [c for c in self.needed if c.kind.model is self.main and c.role == "trained"]
-
-    @property
-    def token_calls(self) -> list[ModelCall]:
-        """The calls whose batches are the step's."""
-        if self.adapted is None:
-            return self.main_calls
-        return [
-            call for call in self.needed if call.kind.model is self.adapted and call.is_training
-        ]
-
-    @property
-    def trained_models(self) -> list[LiveModel]:
-        models = (call.kind.model for call in self.needed if call.role == "trained")
-        return list(dict.fromkeys(model.owner for model in models if model))
-
-    @property
-    def started(self) -> float:
-        starts = [call.started for call in self.needed if call.started]
-        starts += [request.started for request in self.tracked.engine_requests]
-        return float(min(starts, default=0.0))
-
-    def without_earlier_evaluation(self) -> "EndedStep":
-        """What came before the first step is start-up."""
-        for call in self.tracked.calls:
-            call.ignored |= call.role is None and call.started < self.started
-        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +70,7 @@ class LiveCount:
         # The first trained model of each virtual pipeline stage, and whether there is another.
         self._trained_by_stage: dict[int | None, LiveModel] = {}
         self._trains_two_models = False
-        self._is_adapter: dict[tuple[LiveModel, LiveModel], bool] = {}
+        self._adapters = Adapters()
         self._on_second_model: Callable[[], None] = lambda: None
         self._has_components = self._first_step_was_empty = False
         recorder.settle_work = self._accountant.settle
@@ -143,23 +98,13 @@ class LiveCount:
             _find_unseen_training(tracked.calls)
         self.tracker.roles.assign(tracked.calls, tracked.steps, job_has_ended)
         needed = [call for call in tracked.calls if call.role]
-        main = _main_model(needed)
+        main = main_model(needed)
         return EndedStep(
-            tracked=tracked, needed=needed, main=main, adapted=self._adapted(needed, main)
+            tracked=tracked,
+            needed=needed,
+            main=main,
+            adapted=self._adapters.adapted_model(needed, main),
         )
-
-    def _adapted(self, calls: Sequence[ModelCall], main: LiveModel | None) -> LiveModel | None:
-        """The first frozen model on tokens that the loss goes through, if `main` is its adapter."""
-        passed_through = (call for call in calls if call.role == "frozen" and call.is_training)
-        frozen = next((call.kind.model for call in passed_through if _positions(call)), None)
-        if frozen is None or main is None:
-            return frozen
-        if not any(_positions(call) for call in calls if call.kind.model is main):
-            return frozen
-        if (main, frozen) not in self._is_adapter:
-            largest = _LARGEST_ADAPTER * frozen.parameter_counts()[0]
-            self._is_adapter[main, frozen] = main.parameter_counts()[0] <= largest
-        return frozen if self._is_adapter[main, frozen] else None
 
     def add_first(
         self, step: EndedStep, ended: float, stated: Sequence[StatedWork], share: Share
@@ -348,10 +293,6 @@ class LiveCount:
                 self._faults.note(notes.WAITS_OUTSIDE)
 
 
-def _positions(call: ModelCall) -> int:
-    return call.batch.rows * (call.batch.width or 0) if call.batch else 0
-
-
 def _is_evaluation(call: ModelCall) -> bool:
     return call.role is None and call.started > 0 and not call.ignored
 
@@ -368,18 +309,6 @@ def _find_unseen_training(calls: Sequence[ModelCall]) -> None:
         for call in calls[1:]:
             if call.nodes and call.kind.train_mode and not call.observation:
                 call.backward_passes = 1
-
-
-def _main_model(calls: Sequence[ModelCall]) -> LiveModel | None:
-    """One that takes tokens if any does, and the first of those that are called least."""
-    trained = [call for call in calls if call.role == "trained" and call.kind.model]
-    if len(trained) <= 1:
-        return trained[0].kind.model if trained else None
-    with_tokens = [call for call in trained if call.batch and call.batch.width]
-    # An embedding that is called apart sees the ids, and not their mask.
-    with_lengths = [call for call in with_tokens if call.batch and call.batch.lengths is not None]
-    times_called = Counter(call.kind.model for call in with_lengths or with_tokens or trained)
-    return min(times_called, key=times_called.__getitem__)
 
 
 def _main_dtype(calls: Sequence[ModelCall]) -> str | None:
@@ -418,7 +347,7 @@ def _apply_stated(
         if call.batch and call.batch.lengths is None and call.batch[:3] == batch[:3]:
             call.batch = call.batch._replace(lengths=batch.lengths, frames=batch.frames)
     tokens = [count for _, count, _ in stated if count is not None]
-    positions = sum(map(_positions, own))
+    positions = sum(map(token_positions, own))
     if not positions or not tokens or not all(isinstance(n, int | float) for n in tokens):
         return 1.0
     return min(1.0, float(sum(tokens)) / positions)

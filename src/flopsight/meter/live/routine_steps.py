@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from flopsight.meter.live.calls import TrackedStep
-from flopsight.meter.live.count import EndedStep, LiveCount
+from flopsight.meter.live.count import LiveCount
+from flopsight.meter.live.ended_step import EndedStep
 from flopsight.meter.recorder import Recorder
 
 _MOST_LOGGED_STEPS = 128
