@@ -3,6 +3,8 @@
 It runs over NCCL on a GPU, and over Gloo on a CPU.
 """
 
+import gc
+
 import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
@@ -10,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gpu_check.jobs.training import Training, read_options
 
 
-def main() -> None:
+def train() -> None:
     options = read_options()
     training = Training(options)
     if options.device == "cuda":
@@ -26,6 +28,13 @@ def main() -> None:
 
     training.run(step)
     training.save()
+
+
+def main() -> None:
+    train()
+    # DDP must not be the group's last holder. Freeing it would then wait for Gloo's threads with
+    # the GIL held, and one of them may need the GIL to free a tensor.
+    gc.collect()
     distributed.destroy_process_group()
 
 
