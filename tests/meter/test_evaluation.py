@@ -32,6 +32,14 @@ def infer(model, batches, train_mode=False):
     return outputs
 
 
+def generate(model, ids):
+    """A loop of the job's own, which adds four tokens."""
+    for _ in range(4):
+        infer(model, [ids])
+        ids = torch.cat([ids, torch.randint(60, (len(ids), 1))], 1)
+    return ids
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("corpus", [2_000, 20_000])
 def test_a_loss_that_is_estimated_on_random_windows_of_the_training_text(corpus, seed):
@@ -160,19 +168,13 @@ def test_evaluation_episodes_beside_rollouts(evaluated_rows, steps_of_a_rollout)
 
 
 def test_an_evaluation_by_generation_where_every_step_generates():
-    def generate(ids):
-        for _ in range(4):
-            infer(model, [ids])
-            ids = torch.cat([ids, torch.randint(60, (len(ids), 1))], 1)
-        return ids
-
     with metered() as job:
         model = nn.Sequential(nn.Embedding(60, 8), mlp(8, 16))
         optimizer = sgd(model)
         for step in range(40):
-            descend(optimizer, model(generate(torch.randint(60, (ROWS, 10)))))
+            descend(optimizer, model(generate(model, torch.randint(60, (ROWS, 10)))))
             for _ in range(3 if step % 10 == 4 else 0):
-                generate(torch.randint(60, (ROWS, 10)))
+                generate(model, torch.randint(60, (ROWS, 10)))
     generated_rows = ROWS * (10 + 11 + 12 + 13)
     assert components(job.report)["Sequential", "generation"] == 40 * linear(
         8, 16, 1, generated_rows
@@ -580,9 +582,7 @@ def test_samples_from_an_average_of_the_weights_are_no_buffer():
 
 def test_a_reward_model_scores_rollouts_that_are_discarded_and_those_of_an_evaluation():
     def roll_out(ids):
-        for _ in range(4):
-            infer(model, [ids])
-            ids = torch.cat([ids, torch.randint(60, (len(ids), 1))], 1)
+        ids = generate(model, ids)
         infer(reward, [ids])
         return ids
 
@@ -639,22 +639,15 @@ def test_a_frozen_metric_that_ran_before_the_first_step_refills_no_buffer():
 def test_generation_that_serves_the_rollouts_is_work(plans, judges, lost):
     """A plan before the first rollout cannot be told from an evaluation."""
 
-    def generate():
-        ids = torch.randint(60, (ROWS, 10))
-        for _ in range(4):
-            infer(model, [ids])
-            ids = torch.cat([ids, torch.randint(60, (ROWS, 1))], 1)
-        return ids
-
     with metered() as job:
         model = nn.Sequential(nn.Embedding(60, 8), mlp(8, 16))
         optimizer = sgd(model)
         for step in range(30):
             if step in plans:
-                generate()
-            rollouts = generate()
+                generate(model, torch.randint(60, (ROWS, 10)))
+            rollouts = generate(model, torch.randint(60, (ROWS, 10)))
             if step in judges:
-                generate()
+                generate(model, torch.randint(60, (ROWS, 10)))
             descend(optimizer, model(rollouts))
     runs = 30 + len(plans) + len(judges) - lost
     one_run = linear(8, 16, 1, ROWS * (10 + 11 + 12 + 13))

@@ -162,10 +162,8 @@ class AttentionRates:
         allowed, unmasked = forward.allowed.values if forward.allowed else (executed, executed)
         if tokens.rows and not (tokens.target_width or forward.inside_tower):
             if tokens.cached and forward.queries == tokens.positions:
-                return {
-                    RateKey(ATTENTION_GROUP, measure if forward.matmul.window else CAUSAL): 1
-                    / executed
-                }
+                of_cache = measure if forward.matmul.window else CAUSAL
+                return {RateKey(ATTENTION_GROUP, of_cache): 1 / executed}
             if tokens.slices > 1 and forward.queries == tokens.slices * tokens.positions:
                 # Ulysses gives a rank the whole row for some heads: as much work as all the heads
                 # on its own slice, once the ranks are summed.

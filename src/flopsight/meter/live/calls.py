@@ -233,6 +233,11 @@ class ModelCall:
         return batch.rows if batch.width or batch.shape else 1
 
     @property
+    def positions(self) -> int:
+        """Of its batch of tokens, padding included. 0 if it has none."""
+        return self.batch.rows * (self.batch.width or 0) if self.batch else 0
+
+    @property
     def is_training(self) -> bool:
         """In eval mode, a gradient for the inputs alone may be part of an evaluation."""
         return self.backward_passes > 0 and (self.kind.train_mode or self.gives_weight_gradients)

@@ -18,7 +18,7 @@ from flopsight.meter.faults import Faults
 from flopsight.meter.live.accounting import Accountant, PendingStep
 from flopsight.meter.live.calls import ModelCall, TrackedStep
 from flopsight.meter.live.cost import TensorSplit
-from flopsight.meter.live.ended_step import Adapters, EndedStep, main_model, token_positions
+from flopsight.meter.live.ended_step import Adapters, EndedStep, main_model
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import SEQUENCE, SLICE
 from flopsight.meter.live.tracker import CallTracker
@@ -347,7 +347,7 @@ def _apply_stated(
         if call.batch and call.batch.lengths is None and call.batch[:3] == batch[:3]:
             call.batch = call.batch._replace(lengths=batch.lengths, frames=batch.frames)
     tokens = [count for _, count, _ in stated if count is not None]
-    positions = sum(map(token_positions, own))
+    positions = sum(call.positions for call in own)
     if not positions or not tokens or not all(isinstance(n, int | float) for n in tokens):
         return 1.0
     return min(1.0, float(sum(tokens)) / positions)

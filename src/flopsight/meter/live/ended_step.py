@@ -76,16 +76,12 @@ class Adapters:
     def adapted_model(self, calls: Sequence[ModelCall], main: LiveModel | None) -> LiveModel | None:
         """The first frozen model on tokens that the loss goes through, if `main` is its adapter."""
         passed_through = (call for call in calls if call.role == "frozen" and call.is_training)
-        frozen = next((call.kind.model for call in passed_through if token_positions(call)), None)
+        frozen = next((call.kind.model for call in passed_through if call.positions), None)
         if frozen is None or main is None:
             return frozen
-        if not any(token_positions(call) for call in calls if call.kind.model is main):
+        if not any(call.positions for call in calls if call.kind.model is main):
             return frozen
         if (main, frozen) not in self._is_adapter:
             largest = _LARGEST_ADAPTER * frozen.parameter_counts()[0]
             self._is_adapter[main, frozen] = main.parameter_counts()[0] <= largest
         return frozen if self._is_adapter[main, frozen] else None
-
-
-def token_positions(call: ModelCall) -> int:
-    return call.batch.rows * (call.batch.width or 0) if call.batch else 0

@@ -28,7 +28,7 @@ def without_inductors_padding(
     if "out" not in arguments or not arguments["out"].is_cuda:
         return matmul
     unit = _ALIGNMENT_BYTES // next(iter(arguments.values())).element_size()
-    tokens = call.batch.rows * (call.batch.width or 0) if call.batch else 0
+    tokens = call.positions
     sizes = matmul.rows, matmul.inner, matmul.columns
     readings = list(_readings(sizes, model.weight_paths, tokens, unit))
     if not readings:

@@ -89,9 +89,8 @@ def allowed_in_parts(by_head: torch.Tensor, is_probability: bool) -> Iterator[to
         elif part.dtype == torch.bool:
             yield part[:, -1]
         else:
-            yield ~(
-                part[:, -1] <= _NEVER
-            )  # The NaN scores of a run that has diverged are work too.
+            # The NaN scores of a run that has diverged are work too.
+            yield ~(part[:, -1] <= _NEVER)
 
 
 def _count(

@@ -16,6 +16,8 @@ def find_token_source(call: ModelCall) -> None:
     batch, observation, model = call.batch, call.observation, call.kind.model
     if not (model and observation and batch and batch.width) or batch.target_width:
         return
+    if observation.argument_copies is None:
+        return
     names = call.kind.argument_names
     has_own_mask = batch.lengths is not None and not set(MASKS).isdisjoint(names)
     if has_own_mask or batch.positions is not None or set(batch.lengths or ()) - {batch.width}:
