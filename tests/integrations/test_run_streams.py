@@ -68,6 +68,29 @@ def test_the_record_is_whole_and_is_none_of_the_jobs_streams(redirection):
     assert "record-damaged" not in [finding.code for finding in report.findings]
 
 
+@pytest.mark.parametrize("opened", [".jsonl", ".lock"])
+@pytest.mark.parametrize("number", [0, 2])
+def test_a_descriptor_that_the_job_frees_at_the_last_moment_stays_free(opened, number):
+    # The job has a file of its own on a closed stream's number, as it does during any import,
+    # and closes it just as the record's thread opens a file.
+    code = f"""
+held = [os.open(os.devnull, os.O_RDONLY)]
+
+def close_just_before(event, arguments):
+    if event == "open" and str(arguments[0]).endswith({opened!r}) and held:
+        os.close(held.pop())
+
+sys.addaudithook(close_just_before)
+train(8, 9)
+while held or not os.path.exists("flopsight-runs/run-0001/.lock"):
+    time.sleep(0.02)
+time.sleep(0.2)
+sys.exit(os.path.exists("/proc/self/fd/{number}"))
+"""
+    assert redirected(f"{number}>&-", *RUN, "--", *python(code)).returncode == 0
+    assert flopsight.report("flopsight-runs").total_steps == 9
+
+
 @pytest.mark.parametrize("state", ["broken", "full"])
 def test_a_pipe_that_takes_nothing_neither_kills_nor_stalls_the_job(state):
     reader, writer = os.pipe()

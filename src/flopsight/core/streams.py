@@ -5,7 +5,8 @@ import select
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TextIO
 
 from flopsight.core.safe_text import safe_message
@@ -87,3 +88,17 @@ def standard_descriptors_reserved() -> Iterator[None]:
             _placeholders.users -= 1
             while _placeholders.descriptors and not _placeholders.users:
                 os.close(_placeholders.descriptors.pop())
+
+
+def open_above_standard(path: Path, flags: int) -> int:
+    """Open a file that stays open, on a descriptor above 2.
+
+    Reserving is not enough for it. Another thread may have a file on a closed stream's number
+    during the reservation, as during any import, and free that number just before this opens.
+    """
+    with standard_descriptors_reserved(), ExitStack() as low_descriptors:
+        descriptor = os.open(path, flags, 0o666)
+        while descriptor <= _STDERR:
+            low_descriptors.callback(os.close, descriptor)
+            descriptor = os.dup(descriptor)
+        return descriptor

@@ -14,7 +14,7 @@ from flopsight.core.file_opening import COMPRESSED_SUFFIX, cannot_read, display_
 from flopsight.core.finding import Finding
 from flopsight.core.finding_codes import Code
 from flopsight.core.record import RankLog, Record
-from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.core.streams import open_above_standard
 from flopsight.sources.record.format import has_end, read_rank
 
 TRACE_SUFFIX = ".pt.trace.json.gz"
@@ -136,8 +136,7 @@ def create(place: AttemptPlace, rank: int) -> tuple[Path, int]:
     while True:
         path = place.folder / f"attempt-{attempt}.rank-{rank}.jsonl"
         try:
-            with standard_descriptors_reserved():
-                return path, os.open(path, flags, 0o666)
+            return path, open_above_standard(path, flags)
         except FileExistsError:
             attempt += 1
 

@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from flopsight.core.process_id import ProcessId
-from flopsight.core.streams import standard_descriptors_reserved
+from flopsight.core.streams import open_above_standard, standard_descriptors_reserved
 
 if sys.platform != "win32":
     import fcntl
@@ -96,8 +96,7 @@ def _lock(run: Path, only_if_free: bool) -> None:
     if sys.platform == "win32":
         return
     if run not in _descriptors:
-        with standard_descriptors_reserved():
-            _descriptors[run] = os.open(run / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+        _descriptors[run] = open_above_standard(run / _LOCK_FILE, os.O_RDWR | os.O_CREAT)
     is_reserved = False
     if only_if_free:
         fcntl.lockf(_descriptors[run], fcntl.LOCK_EX | fcntl.LOCK_NB)
