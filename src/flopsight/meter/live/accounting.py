@@ -22,6 +22,7 @@ from flopsight.meter.device_lengths import Transfer, on_host
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.padding.separate_heads import HeadInput, find_head_inputs, input_positions
 from flopsight.meter.live.padding.token_source import find_token_source
 from flopsight.meter.live.pricing import Price, Pricer
 from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
@@ -50,6 +51,7 @@ class PendingStep:
     optimizer_flops: int | None = None
     transfer: Transfer | None = None
     prices: dict[ModelCall, Price] | None = None
+    head_inputs: dict[ModelCall, HeadInput] | None = None
 
 
 class Accountant:
@@ -74,6 +76,8 @@ class Accountant:
     def add(self, step: PendingStep) -> None:
         step.tally.unpriced_steps += 1
         step.context_slices = self.context_slices
+        if len(step.calls) > 2:  # The first stands for the step's own code.
+            step.head_inputs = find_head_inputs(step.calls)
         remote = [tensor for tensor in _tensors(step) if batches.is_remote(tensor)]
         if remote:
             step.transfer = Transfer(remote)
@@ -245,6 +249,12 @@ def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
             call.tokens.labels = tuple(call.labels)
         if call.role == "trained" and call.batch and call.batch.lengths is None:
             call.tokens.stated_share = step.stated_share
+        if model and model.takes_hidden_states:
+            call.tokens.states = input_positions(call)
+        if step.head_inputs and (head_input := step.head_inputs.get(call)):
+            backbones = [_tokens(backbone, step) for backbone in head_input.backbone_calls]
+            real = sum(tokens.count(head_input.measure) for tokens in backbones)
+            call.tokens.real_share_of_states = real / head_input.positions
     return call.tokens
 
 

@@ -103,6 +103,8 @@ class LiveModel:
         # Stands for the module, and changes when a copy takes its place.
         self.copy = object()
         self.head_skips_unlabelled = False
+        # Whether it has been called as a head, on the hidden states of another call's tokens.
+        self.takes_hidden_states = False
         # By the names of a call's arguments.
         self.padding: dict[tuple[str, ...], PaddingMemory] = defaultdict(PaddingMemory)
         # Submodules whose matmuls have been seen to run on something other than the tokens.
@@ -157,6 +159,10 @@ class LiveModel:
 
     def holds(self, other: "LiveModel") -> bool:
         return id(other.module()) in self.paths
+
+    def has_layer_of_width(self, width: int) -> bool:
+        """Whether one of its layers takes or makes vectors that are so wide."""
+        return width == self.width or any(width in shape[:2] for shape in self.weight_shapes)
 
     def nearest_with_matrices(self, path: str) -> str:
         """A submodule with no weights, such as attention's kernel, works on those around it."""

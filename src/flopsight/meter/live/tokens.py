@@ -23,6 +23,8 @@ OWN_TOKENS = "own_tokens"
 # of frames, that are real.
 REAL_FRAMES = "real_frames"
 REAL_FRAME_PAIRS = "real_frame_pairs"
+# Calls of a head on hidden states: each counts as the share of those that are of real tokens.
+REAL_STATES = "real_states"
 LABELS = "labels"
 SHIFTED_LABELS = "shifted_labels"
 # A prefix, as `PADDED` is: this context-parallel rank's share of a measure.
@@ -60,6 +62,9 @@ class CallTokens:
     shows_documents: bool = False
     # Of a padded signal, which has no tokens: the share of each clip that is real.
     clip_shares: Sequence[float] = ()
+    # Of a head that the job calls itself: the hidden states it is given, and the real ones' share.
+    states: int = 0
+    real_share_of_states: float = 1.0
     # The real tokens of each sequence, in their order. None if every row is full.
     lengths: Sequence[int] | None = None
     # The same for the call's other padded sequences, by their measures' prefix.
@@ -90,6 +95,8 @@ class CallTokens:
         if measure in (REAL_FRAMES, REAL_FRAME_PAIRS):
             power = 1 if measure == REAL_FRAMES else 2
             return self.calls * fmean([share**power for share in self.clip_shares or [1]])
+        if measure == REAL_STATES:
+            return self.calls * self.real_share_of_states
         if measure == ROWS:
             return self.rows - self.ended_spans.total()
         if measure == LABELS:

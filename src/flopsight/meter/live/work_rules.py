@@ -350,8 +350,8 @@ class WorkRules:
         batch = self._trained[0].batch
         if batch is None or not 0 < len(batch.shape) <= 2:
             return False
-        widths = {side for shape in call.kind.model.weight_shapes for side in shape[:2]}
-        return batch.shape[-1] in widths and (call.batch and call.batch.shape) != batch.shape
+        is_as_wide = call.kind.model.has_layer_of_width(batch.shape[-1])
+        return is_as_wide and (call.batch and call.batch.shape) != batch.shape
 
     # Where a call stands
 

@@ -12,6 +12,8 @@ attention then shows the padding, whatever the arguments are called:
 `memory` keeps what has been learned of a model. If no argument gives the lengths, the observed
 calls are priced on what their masks show, and the other calls are estimated from them.
 
+`separate_heads` carries a call's padding over to a head that the job calls on its hidden states.
+
 A *sequence* here is all the rows of one input that attention runs over, such as a retriever's
 queries or its documents. A *source* is an argument that gives the lengths of those rows.
 """
