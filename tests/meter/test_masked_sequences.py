@@ -583,3 +583,24 @@ def test_a_rule_that_is_found_on_one_batch_holds_on_the_next(seed):
     rule = find_rule(shown, max(shown), possible_lengths(copy_possible_sources(first)), leeway=0)
     second, expected = batch()
     assert rule.lengths(read_lengths(list(rule.sources), second)) == expected
+
+
+@pytest.mark.parametrize("hidden_by", [None, float("-inf"), -1e9])
+def test_scores_that_have_blown_up_are_no_mask(hidden_by):
+    length = 12
+
+    class Attention(nn.Linear):
+        def forward(self, features):
+            states = super().forward(features)
+            scores = 1e4 * states @ features.transpose(1, 2)
+            if hidden_by:
+                scores = scores + torch.full((length, length), hidden_by).triu(1)
+            return scores.softmax(-1) @ states
+
+    with metered() as job:
+        model = Attention(WIDTH, WIDTH)
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        for _ in range(6):
+            descend(optimizer, model(torch.randn(4, length, WIDTH, requires_grad=True)))
+    pairs = length * (length + 1) // 2 if hidden_by else length**2
+    assert job.report.total_model_flops == 6 * 4 * 3 * (2 * length * WIDTH + 4 * pairs) * WIDTH

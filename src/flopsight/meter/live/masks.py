@@ -14,6 +14,8 @@ from flopsight.meter.live.tokens import CallTokens
 
 # The mildest score that models use for "never": -10,000, in the first BERT.
 _NEVER = -9000
+# Weights that have blown up make scores as low as that, and others about as high.
+_TIMES_THE_HIGHEST_SCORE = 10
 _ELEMENTS_AT_ONCE = 2**20
 _LEAST_KEPT_BY_DROPOUT = 0.7
 
@@ -83,6 +85,8 @@ def by_row_and_head(scores: torch.Tensor, rows: int) -> torch.Tensor:
 def allowed_in_parts(by_head: torch.Tensor, is_probability: bool) -> Iterator[torch.Tensor]:
     """Flags of shape [rows, some queries, keys]. The last head's scores stand for the others."""
     queries_at_once = max(1, _ELEMENTS_AT_ONCE // (len(by_head) * by_head.shape[-1]))
+    is_scores = by_head.is_floating_point() and not is_probability
+    never = _highest_masked_score(by_head[:, -1]) if is_scores else 0
     for part in by_head.split(queries_at_once, dim=2):
         if is_probability:
             yield part.amax(1) > 0
@@ -90,7 +94,13 @@ def allowed_in_parts(by_head: torch.Tensor, is_probability: bool) -> Iterator[to
             yield part[:, -1]
         else:
             # The NaN scores of a run that has diverged are work too.
-            yield ~(part[:, -1] <= _NEVER)
+            yield ~(part[:, -1] <= never)
+
+
+def _highest_masked_score(scores: torch.Tensor) -> torch.Tensor:
+    """`_NEVER`, or lower where the scores themselves are huge."""
+    below_all = -_TIMES_THE_HIGHEST_SCORE * scores.amax().nan_to_num()
+    return below_all.clamp(torch.finfo(scores.dtype).min / 2, _NEVER)
 
 
 def _count(
