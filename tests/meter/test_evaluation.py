@@ -654,8 +654,10 @@ def test_generation_that_serves_the_rollouts_is_work(plans, judges, lost):
     assert components(job.report)["Sequential", "generation"] == runs * one_run
 
 
-@pytest.mark.parametrize(("period", "is_reported"), [(1, True), (20, False)])
-def test_a_teacher_in_another_thread_is_reported(period, is_reported):
+@pytest.mark.parametrize(
+    ("period", "is_reported", "is_a_gap"), [(1, True, True), (5, True, False), (20, False, False)]
+)
+def test_a_teacher_in_another_thread_is_reported(period, is_reported, is_a_gap):
     with metered() as job, ThreadPoolExecutor(1) as pool:
         model, teacher = mlp(8, 16), mlp(8, 16).requires_grad_(False)
         optimizer = sgd(model)
@@ -665,3 +667,5 @@ def test_a_teacher_in_another_thread_is_reported(period, is_reported):
             descend(optimizer, model(batch))
     assert job.report.total_model_flops == 60 * TRAINED_CALL
     assert ("other-thread" in tiny.codes(job.report)) == is_reported
+    assert ("count-has-gaps" in tiny.codes(job.report)) == is_a_gap
+    assert (job.report.mfu is None) == is_a_gap

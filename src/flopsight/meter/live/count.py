@@ -29,6 +29,7 @@ _LOST_CALLS = "the first calls of a step that made more calls than the meter kee
 _OWN_ENGINE = "rollouts by an inference engine on the job's devices, whose kernels cannot be seen"
 _REPLAYED_GRAPHS = "CUDA graphs that were replayed, and in whose capture no model call was seen"
 _LATE_BACKWARD = "backward passes through calls of an earlier step"
+_OTHER_THREAD = "calls of a model in another thread than the one that trains"
 _ENGINE_NAME = "inference engine"
 _EVALUATION = "evaluation"
 # A step is said to wait for something outside if it sleeps for this much, twice.
@@ -195,6 +196,9 @@ class LiveCount:
             add_gap(tally, self._main, "trained", _LOST_CALLS)
         if tracked.steps and tracked.has_late_backward:
             add_gap(tally, self._main, "trained", _LATE_BACKWARD)
+        steps_so_far = self.tracker.sampling.steps
+        if tracked.steps and self.tracker.other_threads.work_beside_training(steps_so_far):
+            add_gap(tally, self._main, "trained", _OTHER_THREAD)
         if tracked.steps and self.tracker.has_colocated_engine:
             add_gap(tally, self._engine, "generation", _OWN_ENGINE)
         for request in tracked.engine_requests:

@@ -17,6 +17,10 @@ class OtherThreads:
     def keep_calling(self) -> bool:
         return self._steps_with_calls >= _FEWEST_STEPS_WITH_CALLS
 
+    def work_beside_training(self, steps: int) -> bool:
+        """Whether they call in most of the `steps` so far. An evaluation does so now and then."""
+        return self.keep_calling and 2 * self._steps_with_calls >= steps
+
     def note_call(self, model: Any, training_thread: int, step: int) -> None:
         """`DataParallel` runs its replicas in threads, and they are counted as its own call."""
         if threading.get_ident() == training_thread or getattr(model, "_is_replica", False):
