@@ -31,6 +31,12 @@ class Generation:
     prefill: list[ModelCall] | None = None
     inner_calls: int = 0
 
+    def add(self, call: ModelCall, arguments: Mapping[str, Any]) -> None:
+        call.generates, call.in_training_step = True, self.in_training_step
+        if not self.calls:
+            self.prompt_mask = arguments.get("attention_mask")
+        self.calls.append(call)
+
     def inner_call_begins(self) -> AfterHook:
         """An assistant guesses in a `generate` of its own. It may be this model, cut short."""
         self.inner_calls += 1

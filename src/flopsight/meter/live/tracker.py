@@ -1,7 +1,6 @@
 """Following a job's model calls and backward passes, step by step."""
 
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -16,10 +15,9 @@ from flopsight.meter.frameworks import megatron, trainers, verl
 from flopsight.meter.hooks import autograd, events
 from flopsight.meter.hooks import module_calls as call_hooks
 from flopsight.meter.hooks.layer_weights import WeightCount
-from flopsight.meter.live import gradient_free, inputs
+from flopsight.meter.live import inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
-from flopsight.meter.live.call_stacks import current_stack
-from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, Observation, TrackedStep
+from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, TrackedStep
 from flopsight.meter.live.compilations import Compilations
 from flopsight.meter.live.conditional_use import ConditionalUse
 from flopsight.meter.live.conditional_weights import GradientMarks
@@ -27,15 +25,17 @@ from flopsight.meter.live.cuda_graphs import CudaGraphs
 from flopsight.meter.live.generation import Generation
 from flopsight.meter.live.library_kernels import LibraryKernels
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.observed_calls import ObservedCalls
 from flopsight.meter.live.observer import OperatorObserver
 from flopsight.meter.live.other_threads import OtherThreads
-from flopsight.meter.live.padding.sources import copy_possible_sources
 from flopsight.meter.live.pricing import Pricer
 from flopsight.meter.live.registry import ModelRegistry
+from flopsight.meter.live.role_evidence import RoleEvidence
 from flopsight.meter.live.roles import RoleAssigner
 from flopsight.meter.live.routine import Routine
 from flopsight.meter.live.running_step import STEP_CODE, RunningStep
 from flopsight.meter.live.sampling import Sampling
+from flopsight.meter.live.sleep_watch import SleepWatch
 from flopsight.pytorch import patching
 from flopsight.pytorch.patching import AfterHook, Patches, next_node_number, no_result_needed
 from flopsight.pytorch.wrappers import is_redirected
@@ -96,12 +96,11 @@ class CallTracker:
         self.routine: Routine | None = None
         self._count_routine_steps: Callable[[], None] = lambda: None
         self._before_call = before_call or self._follow_first_trainer
-        self._observed: list[ModelCall] = []
+        self._observed = ObservedCalls(self.observer)
         self._last_step_was_observed = False
-        self._data_samples: gradient_free.DataSamples | None = None
+        self._evidence = RoleEvidence(self.roles, self.calls)
         self._generation: Generation | None = None
-        self._awake_since: tuple[float, float] | None = None
-        self._charged_s = self._overhead_before_call_s = 0.0
+        self._sleep = SleepWatch()
 
         call_hooks.hook_calls(patches, self._call_begins)
         patches.listen(torch.autograd, "_engine_run_backward", self._backward_begins)
@@ -128,24 +127,15 @@ class CallTracker:
         """Take the step's calls: all, or the first `call_count` if the next step has begun."""
         self.leave_routine()
         step = self._step.end(call_count)
-        if self._observed:
-            self._end_observed_step(step)
+        if self._observed.calls:
+            self._observed.end_step(step, self.calls)
+            if self.sampling.samples_step and len(self.calls) == 1 and not step.replayed_graphs:
+                step.optimizer_flops = self.observer.optimizer_flops
         self.observer.optimizer_flops = 0
         self._last_step_was_observed = step.is_observed
         self.sampling.end_step(step)
-        self._data_samples = None
+        self._evidence.end_step()
         return step
-
-    def _end_observed_step(self, step: TrackedStep) -> None:
-        observer = self.observer
-        step.is_observed = any(call.observation for call in step.calls)
-        if self.sampling.samples_step and len(self.calls) == 1 and not step.replayed_graphs:
-            step.optimizer_flops = observer.optimizer_flops
-        self._observed = [call for call in self.calls if call.observation]
-        if not self._observed:
-            observer.forget_call()
-        step.overhead_s = observer.overhead_s - self._charged_s
-        self._charged_s = observer.overhead_s
 
     def begin_step(self, on_device: bool, formulas_need_data: bool) -> None:
         # Calls that no formula prices come in runs, and switching costs as much as observing one.
@@ -153,14 +143,12 @@ class CallTracker:
         self.sampling.begin_step(on_device, formulas_need_data)
         if self.sampling.samples_step and len(self.calls) == 1:
             self.observe_from_now()
-            self._awake_since = perf_counter(), time.thread_time()
-        elif not (self._observed or is_learning):
+            self._sleep.start()
+        elif not (self._observed.calls or is_learning):
             self.observer.switch(False)
 
     def observe_from_now(self) -> None:
-        self.calls[0].observation = Observation()
-        self._observed.append(self.calls[0])
-        self.observer.begin_call(self.calls[0], None)
+        self._observed.begin_step_code(self.calls[0])
 
     # Routine
 
@@ -238,13 +226,13 @@ class CallTracker:
     def resume_after_loader(self, batch: Any) -> None:
         self.is_paused = self.observer.is_muted = False
         self.batches_loaded += 1
-        if self._awake_since:
-            self.note_activity()
+        if self._sleep.is_running:
+            self._sleep.start()
 
     def note_activity(self) -> None:
         """Loading a batch or saving a checkpoint has just ended."""
-        if self._awake_since:
-            self._awake_since = perf_counter(), time.thread_time()
+        if self._sleep.is_running:
+            self._sleep.start()
 
     def _engine_is_colocated(self) -> None:
         self.has_colocated_engine = True
@@ -398,17 +386,21 @@ class CallTracker:
             call.batch = inputs.read_batch(arguments, model.has_decoder)
             call.read_padding(arguments)
         may_be_training = kind.makes_graph and kind.train_mode and any(kind.trainable_flags)
-        if not may_be_training or not self.sampling.steps:
-            self._note_possible_evaluation(call, arguments)
-        elif self._data_samples:
-            self._data_samples.take(call, arguments)
-            call.stack = current_stack()
-        call.ignored = not self.sampling.steps and events.is_rehearsal()
+        is_first_step = not self.sampling.steps
+        if may_be_training and not is_first_step:
+            self._evidence.note_training_call(call, arguments)
+        else:
+            if not self._generation:
+                call.started = self.now()
+            self._evidence.note_possible_evaluation(
+                call, arguments, self._generation, is_first_step
+            )
+        call.ignored = is_first_step and events.is_rehearsal()
         self._add(call)
         is_prefill = self._generation is not None and self._generation.takes_as_prefill(call)
         may_be_needed = not self.roles.expects_evaluation(call)
         if is_prefill or (may_be_needed and self.sampling.should_observe(call)):
-            self._begin_observing(call, subject, arguments)
+            self._observed.begin(call, subject, arguments)
         else:
             if model.head_skips_unlabelled:
                 call.labels = inputs.labelled_positions(arguments)
@@ -416,10 +408,8 @@ class CallTracker:
 
     def _add(self, call: ModelCall) -> None:
         self._step.add(call)
-        if self._awake_since:
-            since_s, cpu_s = self._awake_since
-            self._step.tracked.asleep_s = perf_counter() - since_s - (time.thread_time() - cpu_s)
-            self._awake_since = None
+        if self._sleep.is_running:
+            self._step.tracked.asleep_s = self._sleep.stop()
         call.batches_loaded = self.batches_loaded
         call.idle_since, self.idle_since = self.idle_since, None
         if self.observer.running_backwards:
@@ -432,55 +422,12 @@ class CallTracker:
         first = model and next((call for call in self.calls if call.kind.model is model), None)
         return bool(first and not first.kind.makes_graph and autograd.in_gradient_hook())
 
-    def _note_possible_evaluation(
-        self, call: ModelCall, arguments: batch_inputs.BatchParts
-    ) -> None:
-        if generation := self._generation:
-            call.generates, call.in_training_step = True, generation.in_training_step
-            if not generation.calls:
-                generation.prompt_mask = arguments.get("attention_mask")
-            generation.calls.append(call)
-        else:
-            call.started = self.now()
-            call.in_training_step = trainers.in_training_step()
-            if not call.kind.makes_graph:
-                gradient_free.notice_generation_loop(call, arguments, self.calls)
-        if call.in_training_step is None:
-            call.stack = (generation.calls[0].stack if generation else ()) or current_stack()
-        is_undecided = call.in_training_step is None and not call.kind.decodes
-        is_prompt = generation is not None and len(generation.calls) == 1
-        may_be_compared = is_undecided and (is_prompt or not self.roles.is_regular(call))
-        if may_be_compared or not self.sampling.steps:
-            self._data_samples = self._data_samples or gradient_free.DataSamples()
-            self._data_samples.take(call, arguments)
-
-    def _begin_observing(
-        self, call: ModelCall, subject: Any, arguments: batch_inputs.BatchParts
-    ) -> None:
-        started, self._overhead_before_call_s = perf_counter(), self.observer.overhead_s
-        call.observation = Observation()
-        if call.may_hide_padding:
-            call.observation.argument_copies = copy_possible_sources(arguments)
-        self._observed.append(call)
-        real_tokens = None
-        if call.batch and call.batch.width:
-            call.labels = inputs.labelled_positions(arguments)
-            real_tokens = inputs.real_tokens(arguments, call.batch)
-        if call.data_sample is None and call.kind.makes_graph:
-            call.data_sample = inputs.data_sample(arguments)
-        self.observer.overhead_s += perf_counter() - started
-        self.observer.begin_call(call, subject, real_tokens)
-        call_hooks.watch_submodules(self.observer)
-
     def _call_ends(self, call: ModelCall, end_mark: _EndMark, result: Any) -> None:
         if end_mark:
             end_mark()
         self._step.running_call = None
         call.may_have_graph = call.kind.makes_graph and next_node_number() != call.first_node
-        self.observer.end_call()
-        if call.observation:
-            call.overhead_s = self.observer.overhead_s - self._overhead_before_call_s
-        call.overhead_until_end_s = self.observer.overhead_s - self._charged_s
+        self._observed.end(call)
         if call.may_have_graph:
             call.ended = perf_counter() if call.kind.train_mode else self.now()
             self.backward.watch_outputs(call, result)
@@ -543,8 +490,9 @@ class CallTracker:
         self._step.close_open_call()
         self.sampling.observes_generation = True
         fills_gradients = kwargs.get("accumulate_grad") and not is_nested
-        marks = self._conditional.gradient_marks(self._observed) if fills_gradients else {}
-        self.backward.begin_pass(request, self._step.running_call, self._observed)
+        observed = self._observed.calls
+        marks = self._conditional.gradient_marks(observed) if fills_gradients else {}
+        self.backward.begin_pass(request, self._step.running_call, observed)
         return partial(self._backward_ends, marks, request.losses)
 
     def _routine_backward_ends(self, marks: GradientMarks, _: Any) -> None:

@@ -3,21 +3,69 @@
 from collections.abc import Sequence
 
 from flopsight.meter import batch_inputs
+from flopsight.meter.batch_inputs import BatchParts
+from flopsight.meter.frameworks import trainers
 from flopsight.meter.live import inputs
+from flopsight.meter.live.call_stacks import current_stack
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.generation import Generation
+from flopsight.meter.live.roles import RoleAssigner
 
 _MOST_SAMPLES = 256
 _MOST_SAMPLED_VALUES = 2**20
 _CACHE_ARGUMENTS = ("past_key_values", "cache", "kv_cache")
 
 
-class DataSamples:
+class RoleEvidence:
+    """Notes on each call of the running step what `roles` needs: its place, stack and data.
+
+    A step whose calls all train needs none of that, and pays for none.
+    """
+
+    def __init__(self, roles: RoleAssigner, step_calls: Sequence[ModelCall]) -> None:
+        self._roles, self._step_calls = roles, step_calls
+        self._samples: _DataSamples | None = None
+
+    def end_step(self) -> None:
+        self._samples = None
+
+    def note_training_call(self, call: ModelCall, arguments: BatchParts) -> None:
+        """Any earlier call of the step that may be an evaluation is compared with this one."""
+        if self._samples:
+            self._samples.take(call, arguments)
+            call.stack = current_stack()
+
+    def note_possible_evaluation(
+        self,
+        call: ModelCall,
+        arguments: BatchParts,
+        generation: Generation | None,
+        is_first_step: bool,
+    ) -> None:
+        """`generation` is the `generate` that makes the call, if one does."""
+        if generation:
+            generation.add(call, arguments)
+        else:
+            call.in_training_step = trainers.in_training_step()
+            if not call.kind.makes_graph:
+                _notice_generation_loop(call, arguments, self._step_calls)
+        if call.in_training_step is None:
+            call.stack = (generation.calls[0].stack if generation else ()) or current_stack()
+        is_undecided = call.in_training_step is None and not call.kind.decodes
+        is_prompt = generation is not None and len(generation.calls) == 1
+        may_be_compared = is_undecided and (is_prompt or not self._roles.is_regular(call))
+        if may_be_compared or is_first_step:
+            self._samples = self._samples or _DataSamples()
+            self._samples.take(call, arguments)
+
+
+class _DataSamples:
     """Keeps a little of the inputs of one step's calls, within a bound on its memory."""
 
     def __init__(self) -> None:
         self.taken = self._values = 0
 
-    def take(self, call: ModelCall, arguments: batch_inputs.BatchParts) -> None:
+    def take(self, call: ModelCall, arguments: BatchParts) -> None:
         """A trained call's sample is always kept, since the others are compared with it."""
         has_room = self.taken < _MOST_SAMPLES and self._values < _MOST_SAMPLED_VALUES
         is_training = call.kind.makes_graph and call.kind.train_mode
@@ -27,8 +75,8 @@ class DataSamples:
             self._values += 0 if call.data_sample is None else call.data_sample.numel()
 
 
-def notice_generation_loop(
-    call: ModelCall, arguments: batch_inputs.BatchParts, earlier_calls: Sequence[ModelCall]
+def _notice_generation_loop(
+    call: ModelCall, arguments: BatchParts, earlier_calls: Sequence[ModelCall]
 ) -> None:
     """A loop of the job's own passes a cache, or ids that are one longer each time."""
     earlier: list[ModelCall] = []
