@@ -17,6 +17,9 @@ from flopsight.meter.live.observer import OperatorObserver
 
 TRAINED_CALL = linear(8, 16, passes=2)
 FORWARD = linear(8, 16, passes=1)
+FOUR_TOKENS = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0, "use_cache": True}
+# Four prompts of 8 ids in the tiny Llama. Its layers run on 11 positions, and its head on 4.
+ROLLOUT = 4 * (tiny.exact(11) // 3 - (11 - 4) * 2 * 32 * 100)
 
 
 @pytest.fixture(autouse=True)
@@ -503,38 +506,32 @@ def test_the_baseline_of_a_frozen_model_that_an_adapter_trains_through():
 
 @pytest.mark.parametrize("steps_of_a_rollout", [1, 3])
 def test_greedy_evaluation_just_before_sampled_rollouts(steps_of_a_rollout):
-    def generation_flops(evaluates):
-        lengths = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0}
-        with metered() as job:
-            model = tiny.model()
-            optimizer = sgd(model)
-            for iteration in range(8):
-                for _ in range(2 if evaluates and iteration % 4 == 0 else 0):
-                    model.eval().generate(torch.randint(3, 60, (4, 8)), do_sample=False, **lengths)
-                rollouts = [
-                    model.eval().generate(torch.randint(3, 60, (4, 8)), do_sample=True, **lengths)
-                    for _ in range(steps_of_a_rollout)
-                ]
-                for ids in reversed(rollouts):
-                    descend(optimizer, model.train()(ids).logits)
-        return components(job.report)["LlamaForCausalLM", "generation"]
-
-    assert generation_flops(evaluates=True) == generation_flops(evaluates=False)
+    with metered() as job:
+        model = tiny.model()
+        optimizer = sgd(model)
+        for iteration in range(8):
+            for _ in range(2 if iteration % 4 == 0 else 0):
+                model.eval().generate(torch.randint(3, 60, (4, 8)), do_sample=False, **FOUR_TOKENS)
+            rollouts = [
+                model.eval().generate(torch.randint(3, 60, (4, 8)), do_sample=True, **FOUR_TOKENS)
+                for _ in range(steps_of_a_rollout)
+            ]
+            for ids in reversed(rollouts):
+                descend(optimizer, model.train()(ids).logits)
+    generation = components(job.report)["LlamaForCausalLM", "generation"]
+    assert generation == 8 * steps_of_a_rollout * ROLLOUT
 
 
 def test_rollouts_that_dynamic_sampling_discards_are_work():
-    def generation_flops(runs_of_steps):
-        options = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0, "do_sample": True}
-        with metered() as job:
-            model = tiny.model()
-            optimizer = sgd(model)
-            for runs in runs_of_steps:
-                for _ in range(runs):
-                    ids = model.eval().generate(torch.randint(3, 60, (4, 8)), **options)
-                descend(optimizer, model.train()(ids).logits)
-        return components(job.report)["LlamaForCausalLM", "generation"]
-
-    assert generation_flops([1, 1, 1, 2, 1, 1, 2, 1]) == 10 * generation_flops([1])
+    with metered() as job:
+        model = tiny.model()
+        optimizer = sgd(model)
+        for runs in [1, 1, 1, 2, 1, 1, 2, 1]:
+            for _ in range(runs):
+                prompts = torch.randint(3, 60, (4, 8))
+                ids = model.eval().generate(prompts, do_sample=True, **FOUR_TOKENS)
+            descend(optimizer, model.train()(ids).logits)
+    assert components(job.report)["LlamaForCausalLM", "generation"] == 10 * ROLLOUT
 
 
 @pytest.mark.parametrize("is_in_a_function", [False, True])
