@@ -79,3 +79,16 @@ def test_any_text_is_read_or_refused(monkeypatch):
 def test_bits_are_not_taken_for_bytes(rate):
     with pytest.raises(InputError, match="is in bits"):
         q.bandwidth(rate, "link_gbs")
+
+
+@pytest.mark.parametrize(
+    ("bounds", "words"),
+    [
+        ((0.18, None), "at least 18.0%"),
+        ((0, 0.4), "at most 40.0%"),
+        ((0.312, 0.348), "31.2% to 34.8%"),
+        ((0.03102, 0.03104), "about 3.1%"),
+    ],
+)
+def test_a_range_of_shares_in_words(bounds, words):
+    assert q.percent_range(bounds) == words

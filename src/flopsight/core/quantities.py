@@ -194,7 +194,11 @@ def percent_range(bounds: tuple[float, float | None]) -> str:
     low, high = bounds
     if high is None:
         return f"at least {percent(low)}"
-    return f"{percent(low)} to {percent(high)}" if low else f"at most {percent(high)}"
+    if not low:
+        return f"at most {percent(high)}"
+    if percent(low) == percent(high):
+        return f"about {percent(low)}"
+    return f"{percent(low)} to {percent(high)}"
 
 
 def points(share: float, of: str = "MFU") -> str:
