@@ -80,6 +80,8 @@ class OperatorObserver:
         # While the compiler or a loader is at work, no operator is a step's.
         self.is_muted = False
         self.compiled_code_recomputes = False
+        # Whether a step has trained weights without any call of a module, as in `x @ weight`.
+        self.step_code_trains = False
         self.is_on = False
         self.on_switch: Callable[[bool], None] = lambda on: None
         self.on_call_end: Callable[[], None] = lambda: None
@@ -139,7 +141,8 @@ class OperatorObserver:
         if self._call and not self._call.may_have_graph:
             self._graph_call = self._earlier_graph_call
         waiting = self._graph_call
-        if waiting and waiting.observation and waiting.kind.model and not waiting.backward_passes:
+        may_have_loss = waiting and (waiting.kind.model or self.step_code_trains)
+        if waiting and may_have_loss and waiting.observation and not waiting.backward_passes:
             self.switch(True)
 
     def call_of_running_node(self) -> ModelCall | None:
@@ -251,6 +254,13 @@ class OperatorObserver:
             return self._loss_owner() or self._call
         return self._call
 
+    def _is_step_codes(self, arguments: dict[str, Any]) -> bool:
+        """An operator with a gradient, after calls that made no graph, is none of theirs."""
+        graph_call = self._graph_call
+        if self._in_call or (graph_call and graph_call.kind.model) or not torch.is_grad_enabled():
+            return False
+        return any(getattr(value, "requires_grad", False) for value in arguments.values())
+
     def _path(self) -> str:
         return self._modules[-1].path if self._modules else ""
 
@@ -287,7 +297,7 @@ class OperatorObserver:
             if matmul := _read(name, arguments, result):
                 self.optimizer_flops += matmul.flops
             return
-        call = self._forward_call()
+        call = self._calls[0] if self._is_step_codes(arguments) else self._forward_call()
         observation = call.observation if call else None
         if call is None or observation is None:
             return
@@ -296,21 +306,21 @@ class OperatorObserver:
         elif name == operator_hooks.TOP_K:
             self._top_k(observation, arguments)
         elif name in operator_hooks.SOFTMAXES:
-            self._softmax(arguments["self"], arguments["dim"])
+            self._softmax(call, arguments["self"], arguments["dim"])
         elif matmul := _read(name, arguments, result):
             matmul = without_inductors_padding(matmul, arguments, call)
             forward = ForwardMatmul(matmul, self._path())
             observation.forward.append(forward)
-            if call is not self._call:
+            if call is not self._call and call.kind.model:
                 forward.is_teachers = _fits(matmul, self._call) and not _fits(matmul, call)
             if patching.in_function_forward():
                 observation.nodes_with_matmuls.add(patching.next_node_number() - 1)
             elif not torch.is_grad_enabled():
                 forward.under_no_grad = True
             if matmul.kind == "attention":
-                self._fused_attention(forward, arguments)
+                self._fused_attention(call, forward, arguments)
             elif matmul.kind == "matmul" and result.ndim == 3:
-                self._batched_matmul(forward, arguments)
+                self._batched_matmul(call, forward, arguments)
         elif name in flash_attention.FORWARD_OPERATORS:
             unread = flash_attention.forward_work(arguments).name
             observation.gaps.append(f"{hidden_kernels.UNSEEN_ATTENTION} ({unread})")
@@ -341,11 +351,13 @@ class OperatorObserver:
             rows, options = prod(scores.shape[:-1]), scores.shape[-1]
             observation.choices.append(TopK(self._path(), rows, options, arguments["k"]))
 
-    def _fused_attention(self, forward: ForwardMatmul, arguments: dict[str, Any]) -> None:
+    def _fused_attention(
+        self, call: ModelCall, forward: ForwardMatmul, arguments: dict[str, Any]
+    ) -> None:
         forward.queries, forward.keys = forward.matmul.rows, forward.matmul.columns
         mask = arguments.get("attn_mask", arguments.get("attn_bias"))
         if mask is not None:
-            self._read_mask(forward, mask)
+            self._read_mask(call, forward, mask)
         elif forward.matmul.is_packed:
             documents = flash_attention.forward_work(arguments).documents
             assert documents is not None
@@ -363,7 +375,7 @@ class OperatorObserver:
             self._call and not self._call.kind.decodes and not patching.is_capturing_cuda_graph()
         )
 
-    def _softmax(self, scores: torch.Tensor, dim: int) -> None:
+    def _softmax(self, call: ModelCall, scores: torch.Tensor, dim: int) -> None:
         """Attention that is written out is a batched matmul, a softmax, and a second matmul."""
         if scores.is_nested or scores.ndim < 3 or dim not in (-1, scores.ndim - 1):
             return
@@ -372,18 +384,20 @@ class OperatorObserver:
         for shape in ((matrices, queries, keys), (matrices, queries, keys - 1)):
             if forward := self._scores.get(shape):
                 forward.queries, forward.keys = shape[1:]
-                self._read_mask(forward, scores)
+                self._read_mask(call, forward, scores)
                 return
 
-    def _batched_matmul(self, forward: ForwardMatmul, arguments: dict[str, Any]) -> None:
+    def _batched_matmul(
+        self, call: ModelCall, forward: ForwardMatmul, arguments: dict[str, Any]
+    ) -> None:
         matmul = forward.matmul
-        model = self._call and self._call.kind.model
+        model = call.kind.model
         scores = self._scores.pop((matmul.batch, matmul.rows, matmul.inner), None)
         is_weight = model and (matmul.batch, *matmul.weight_shape) in model.stacked_shapes
         # Inductor gives a place for each result, and has fused the softmax between the two.
         if scores and not scores.keys and "out" in arguments and not is_weight:
             scores.queries, scores.keys = matmul.rows, matmul.inner
-            self._read_mask(scores, arguments.get("batch1", arguments["self"]), True)
+            self._read_mask(call, scores, arguments.get("batch1", arguments["self"]), True)
         if scores and scores.keys:
             forward.queries, forward.keys = scores.queries, scores.keys
             forward.allowed = scores.allowed
@@ -391,10 +405,13 @@ class OperatorObserver:
             self._scores[matmul.batch, matmul.rows, matmul.columns] = forward
 
     def _read_mask(
-        self, forward: ForwardMatmul, tensor: torch.Tensor, is_probability: bool = False
+        self,
+        call: ModelCall,
+        forward: ForwardMatmul,
+        tensor: torch.Tensor,
+        is_probability: bool = False,
     ) -> None:
-        call = self._call
-        if call is None or call.observation is None or not (self._reads_masks() and tensor.numel()):
+        if call.observation is None or not (self._reads_masks() and tensor.numel()):
             return
         rows = call.batch.rows if call.batch and call.batch.width else 0
         with patching.unrecorded():

@@ -24,6 +24,7 @@ class RunningStep:
         self.left_by_routine: ModelCall | None = None
         self._backward = backward
         self._backward_passes_before = 0
+        self._has_graph_call = False
         self._add_step_code()
 
     def add(self, call: ModelCall) -> None:
@@ -49,6 +50,12 @@ class RunningStep:
         if call is None:
             return
         call.nodes = max(0, next_node_number() - call.first_node - call.compiler_nodes)
+        if call.kind.model and call.may_have_graph:
+            self._has_graph_call = True
+        elif call.kind.model and not self._has_graph_call:
+            # They are of weights that the job uses without a module, after a frozen model's call.
+            self.calls[0].nodes += call.nodes
+            call.nodes = 0
         if call is self.left_by_routine:
             self.left_by_routine = None
             self._backward.watch_nodes(call)
@@ -68,8 +75,9 @@ class RunningStep:
         step, self.tracked = self.tracked, TrackedStep()
         step.calls = self.calls[:call_count]
         del self.calls[:call_count]
-        if len(step.calls) > 1:
+        if any(call.may_have_graph for call in step.calls[1:]):
             step.calls[0].nodes = 0
+        self._has_graph_call = any(call.may_have_graph for call in self.calls)
         step.backward_passes = self._backward.passes - self._backward_passes_before
         self._backward_passes_before = self._backward.passes
         self._backward.end_step(self.calls)

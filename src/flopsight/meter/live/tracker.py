@@ -132,6 +132,8 @@ class CallTracker:
             if self.sampling.samples_step and len(self.calls) == 1 and not step.replayed_graphs:
                 step.optimizer_flops = self.observer.optimizer_flops
         self.observer.optimizer_flops = 0
+        if step.calls[0].nodes:
+            self.observer.step_code_trains = True
         self._last_step_was_observed = step.is_observed
         self.sampling.end_step(step)
         self._evidence.end_step()
