@@ -666,3 +666,104 @@ def test_a_teacher_in_another_thread_is_reported(period, is_reported, is_a_gap):
     assert ("other-thread" in tiny.codes(job.report)) == is_reported
     assert ("count-has-gaps" in tiny.codes(job.report)) == is_a_gap
     assert (job.report.mfu is None) == is_a_gap
+
+
+def policy_and_reward():
+    return (nn.Sequential(nn.Embedding(60, 8), mlp(8, outputs)) for outputs in (16, 4))
+
+
+GENERATION = linear(8, 16, 1, ROWS * (10 + 11 + 12 + 13))
+REWARD = linear(8, 4, 1, ROWS * 14)
+TRAINING_ON_ROLLOUTS = linear(8, 16, rows=ROWS * 14)
+
+
+@pytest.mark.parametrize("period", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("steps_of_a_round", "has_baseline", "has_fixed_prompts"),
+    [(4, False, True), (4, False, False), (4, True, True), (1, False, True), (2, True, True)],
+)
+def test_an_evaluation_after_each_round_of_rejection_sampling(
+    steps_of_a_round, has_baseline, has_fixed_prompts, period
+):
+    held_out = torch.randint(60, (2, ROWS, 10))
+
+    def evaluate():
+        for prompts in held_out if has_fixed_prompts else torch.randint(60, (2, ROWS, 10)):
+            infer(reward, [generate(model, prompts)])
+
+    with metered() as job:
+        model, reward = policy_and_reward()
+        optimizer = sgd(model)
+        for round_number in range(12):
+            if round_number % period == 0 and (round_number or has_baseline):
+                evaluate()
+            kept = []
+            for prompts in torch.randint(60, (steps_of_a_round, ROWS, 10)):
+                kept.append(generate(model, prompts))
+                infer(reward, kept[-1:])
+            for ids in DataLoader(torch.cat(kept), ROWS):
+                descend(optimizer, model(ids))
+    one_step = GENERATION + REWARD + TRAINING_ON_ROLLOUTS
+    assert job.report.total_model_flops == 12 * steps_of_a_round * one_step
+
+
+def test_a_plan_before_the_rollouts_of_each_round_is_work_from_the_second_on():
+    with metered() as job:
+        model, _ = policy_and_reward()
+        optimizer = sgd(model)
+        for _ in range(10):
+            generate(model, torch.randint(60, (ROWS, 10)))
+            rollouts = generate(model, torch.randint(60, (ROWS, 10)))
+            for _ in range(6):
+                descend(optimizer, model(rollouts))
+    assert components(job.report)["Sequential", "generation"] == (9 + 10) * GENERATION
+
+
+def test_an_evaluation_in_a_step_that_has_no_rollouts():
+    with metered() as job:
+        model, _ = policy_and_reward()
+        optimizer = sgd(model)
+        for step in range(80):
+            if step % 10 == 9:
+                generate(model, torch.randint(60, (ROWS, 10)))
+            ids = torch.randint(60, (ROWS, 14))
+            if step % 4 < 2:
+                ids = generate(model, ids[:, :10])
+            descend(optimizer, model(ids))
+    assert job.report.total_model_flops == 40 * GENERATION + 80 * TRAINING_ON_ROLLOUTS
+
+
+@pytest.mark.parametrize("period", [1, 2])
+def test_an_agent_that_is_evaluated_after_each_update(period):
+    def play(turns):
+        observations = torch.randn(turns, 1, 8)
+        infer(model, observations)
+        return observations[:, 0]
+
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for update in range(12):
+            for batch in play(48 + 6 * (update % 3)).chunk(6):
+                descend(optimizer, model(batch))
+            if update % period == 0:
+                play(20)
+    turns = 12 * 54
+    assert job.report.total_model_flops == turns * linear(8, 16, 1 + 2, rows=1)
+
+
+@pytest.mark.parametrize("period", [1, 10])
+def test_weights_without_a_module_after_a_frozen_models_calls(period):
+    """As a sparse autoencoder's are, when a job calls its `encode` and `decode`."""
+    with metered() as job:
+        frozen, weight = mlp(8, 16).eval().requires_grad_(False), nn.Parameter(torch.ones(16, 32))
+        optimizer = torch.optim.SGD([weight], 1e-3)
+        for _ in range(200 // period):
+            buffer = infer(frozen, torch.randn(period + 2, ROWS, 8))
+            for activations in buffer[:period]:
+                descend(optimizer, activations @ weight)
+    assert job.report.mfu_range is None
+    assert components(job.report) == {
+        ("model", "trained"): 200 * linear(16, 32, 2),
+        ("Sequential", "frozen"): 200 // period * (period + 2) * FORWARD,
+    }

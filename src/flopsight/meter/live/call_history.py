@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from flopsight.meter.live.call_rhythm import CallRhythm
-from flopsight.meter.live.call_stacks import StackHistory
+from flopsight.meter.live.call_stacks import CallStack, StackHistory
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rollouts import RolloutHistory
@@ -71,7 +71,7 @@ class CallHistory:
         self.consecutive_steps_as_work = 0
         # The most calls that one of those steps needed.
         self.most_calls_as_work = 0
-        self._times_as_work = self._times_as_evaluation = 0
+        self._step = self._times_as_work = self._times_as_evaluation = 0
         # Consecutive evaluations at the same interval, none larger than an earlier one.
         self._evaluations_in_a_row = 0
         self._most_calls_as_evaluation = 0
@@ -80,6 +80,10 @@ class CallHistory:
     @property
     def came_in_last_step(self) -> bool:
         return self.rhythm.latest_gap == 1
+
+    @property
+    def frequent_stacks(self) -> set[CallStack]:
+        return self.stacks.seen_just_before(self._step)
 
     @property
     def is_settled_as_work(self) -> bool:
@@ -106,7 +110,7 @@ class CallHistory:
         return self.consecutive_steps_as_work > 0 and self.rhythm.steps_since_latest(step) == 1
 
     def begin_step(self, step: int, call_count: int) -> None:
-        was_regular = self.is_regular_in(step)
+        self._step, was_regular = step, self.is_regular_in(step)
         self.rhythm.note(step, call_count)
         self.is_regular = was_regular or self.came_in_last_step
         if not self.came_in_last_step:
@@ -119,9 +123,8 @@ class CallHistory:
     def record_verdict(self, calls: list[ModelCall], ran_after_batch_load: bool) -> None:
         """Those of the step's `calls` that were work have been given a role."""
         self.were_work = [call.role is not None for call in calls]
-        self.stacks.record(
-            {call.stack for call in calls}, {call.stack for call in calls if call.role}
-        )
+        first_samples = {call.stack: call.data_sample for call in reversed(calls)}
+        self.stacks.record(self._step, first_samples, {call.stack for call in calls if call.role})
         work = sum(self.were_work)
         self.previous_sample = calls[-1].data_sample
         self.previous_batches_loaded = calls[-1].batches_loaded

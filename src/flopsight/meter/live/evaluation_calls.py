@@ -28,6 +28,9 @@ class Evaluation:
         self._last, self._first_trained, self._position = calls[-1], trained[0], position
         self._is_in_every_step, self._explains_new_calls = is_in_every_step, explains_new_calls
         self._trained_positions = [position[call] for call in trained]
+        last_place = position[self._last]
+        later_work = (position[call] for call in other_work if position[call] > last_place)
+        self._next_work_position = min(later_work, default=len(position))
         self._stacks = {call.stack for call in calls if call.stack}
         self._work_stacks = {call.stack for call in (*trained, *other_work) if call.stack}
         self._extra_frames: dict[CallStack, int] = {}
@@ -51,6 +54,9 @@ class Evaluation:
         return bisect(self._trained_positions, self._position[call])
 
     def _uses_the_evaluations_batch(self, call: ModelCall) -> bool:
+        """Not so once rollouts have begun, since those may have no loader."""
+        if self._position[call] > self._next_work_position:
+            return False
         batch = self._last.batches_loaded
         return call.batches_loaded == batch and batch != self._first_trained.batches_loaded
 

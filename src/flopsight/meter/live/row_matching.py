@@ -71,6 +71,10 @@ def are_known_to_differ(first: torch.Tensor | None, second: torch.Tensor | None)
     return _rows_as_bytes(first) != _rows_as_bytes(second)
 
 
+def are_known_to_be_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    return first is not None and second is not None and not are_known_to_differ(first, second)
+
+
 @reads_unrecorded
 def resemble(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     """Whether one sample's rows are noisy copies of the other's first or last rows."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from flopsight.meter.live.call_history import CallHistory, Purpose
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.evaluation_calls import Evaluation
+from flopsight.meter.live.generation_rules import without_evaluation
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.rollouts import (
     from_first_usual_call,
@@ -18,7 +19,7 @@ from flopsight.meter.live.rollouts import (
     looks_like_an_agent,
 )
 from flopsight.meter.live.row_matching import are_known_to_differ, resemble
-from flopsight.meter.live.trained_data import TrainedData, calls_with_trained_rows
+from flopsight.meter.live.trained_data import TrainedData
 
 _MOST_TARGETS_PER_TRAINING_CALL = 2
 _MOST_ATTACKS_PER_TRAINING_CALL = 20
@@ -130,20 +131,11 @@ class WorkRules:
     # By the sort of call
 
     def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
-        """An evaluation comes seldom, from lines of its own, and before the step's rollouts.
-
-        Any other generation serves them: as a plan, a judge's verdict or a discarded sample.
-        """
-        calls, stacks = group.calls, group.history.stacks
+        calls = group.calls
         if not group.history.is_regular:
             calls = self._feeding_the_step(group)
             self._note_rollouts(group, calls)
-        usual = stacks.recent | stacks.work
-        if len({call.stack for call in calls}) <= 1 or calls[0].stack in usual:
-            return calls
-        usual |= {call.stack for call in calls_with_trained_rows(calls, self._trained)}
-        first = next((place for place, call in enumerate(calls) if call.stack in usual), 0)
-        return calls[first:]
+        return without_evaluation(calls, group.history, self._trained)
 
     def _work_of_trained_model(self, group: CallGroup) -> list[ModelCall]:
         """In train mode, or with gradients for its inputs."""
@@ -217,7 +209,8 @@ class WorkRules:
             if may_be_agent:
                 earlier_rollouts.is_agent = bool(calls)
         stacks = group.history.stacks
-        calls = from_first_usual_call(calls, stacks.recent | stacks.confirmed_work)
+        usual_stacks = stacks.recent_work | stacks.confirmed_work | group.history.frequent_stacks
+        calls = from_first_usual_call(calls, usual_stacks)
         self._note_rollouts(group, calls)
         return earlier_rollouts.record_and_trim(calls) if calls else []
 
