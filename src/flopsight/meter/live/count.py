@@ -197,7 +197,7 @@ class LiveCount:
         if tracked.steps and tracked.has_late_backward:
             add_gap(tally, self._main, "trained", _LATE_BACKWARD)
         steps_so_far = self.tracker.sampling.steps
-        if tracked.steps and self.tracker.other_threads.work_beside_training(steps_so_far):
+        if tracked.steps and self.tracker.other_threads.keep_pace_with_training(steps_so_far):
             add_gap(tally, self._main, "trained", _OTHER_THREAD)
         if tracked.steps and self.tracker.has_colocated_engine:
             add_gap(tally, self._engine, "generation", _OWN_ENGINE)

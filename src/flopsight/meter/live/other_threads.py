@@ -5,6 +5,8 @@ from typing import Any
 
 # A thread that streams one sample or saves one checkpoint is not worth a warning.
 _FEWEST_STEPS_WITH_CALLS = 8
+# A baseline evaluation in the background may overlap the first steps.
+_FEWEST_STEPS_OF_A_TEACHER = 32
 
 
 class OtherThreads:
@@ -17,9 +19,9 @@ class OtherThreads:
     def keep_calling(self) -> bool:
         return self._steps_with_calls >= _FEWEST_STEPS_WITH_CALLS
 
-    def work_beside_training(self, steps: int) -> bool:
-        """Whether they call in most of the `steps` so far. An evaluation does so now and then."""
-        return self.keep_calling and 2 * self._steps_with_calls >= steps
+    def keep_pace_with_training(self, steps: int) -> bool:
+        """Whether they have called in half of the `steps` so far, as a teacher or an actor does."""
+        return self._steps_with_calls >= max(_FEWEST_STEPS_OF_A_TEACHER, steps / 2)
 
     def note_call(self, model: Any, training_thread: int, step: int) -> None:
         """`DataParallel` runs its replicas in threads, and they are counted as its own call."""
