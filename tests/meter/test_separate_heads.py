@@ -121,12 +121,37 @@ def test_a_head_on_fewer_positions_has_no_padding_to_lose(way):
     assert_counted([backbone, head], step)
 
 
-def test_features_as_long_as_the_text_keep_all_their_positions():
-    backbone, projector = Backbone(), nn.Linear(WIDTH + 1, WIDTH)
+@pytest.mark.parametrize(("is_frozen", "features"), [(False, WIDTH), (True, WIDTH + 1)])
+def test_other_features_as_long_as_the_text_keep_all_their_positions(is_frozen, features):
+    """They have no gradient, or are not as wide as a layer of the backbone."""
+    backbone, projector = Backbone().requires_grad_(not is_frozen), nn.Linear(features, WIDTH)
 
     def step(rng, rows):
         batch, tokens = text(rng, rows, 24)
-        output = backbone(**batch) + projector(torch.randn(rows, 24, WIDTH + 1))
-        return output, tokens * BACKBONE_FLOPS + rows * 24 * 4 * (WIDTH + 1) * WIDTH
+        output = backbone(**batch) + projector(torch.randn(rows, 24, features))
+        backbone_flops = tokens * BACKBONE_FLOPS / (3 if is_frozen else 1)
+        return output, backbone_flops + rows * 24 * 4 * features * WIDTH
 
     assert_counted([backbone, projector], step)
+
+
+def test_a_head_that_is_called_for_several_samples_of_dropout():
+    backbone, head = Backbone(), nn.Linear(WIDTH, CLASSES)
+
+    def step(rng, rows):
+        batch, tokens = text(rng, rows)
+        states = backbone(**batch)
+        output = sum(head(nn.functional.dropout(states)) for _ in range(3))
+        return output, tokens * (BACKBONE_FLOPS + 3 * HEAD_FLOPS)
+
+    assert_counted([backbone, head], step)
+
+
+def test_a_shifted_head_on_full_rows_counts_what_it_ran():
+    backbone, head = Backbone(), nn.Linear(WIDTH, CLASSES)
+
+    def step(rng, rows):
+        ones = torch.ones(rows, 9, dtype=torch.long)
+        return head(backbone(ones, ones)[:, :-1]), rows * (9 * BACKBONE_FLOPS + 8 * HEAD_FLOPS)
+
+    assert_counted([backbone, head], step)

@@ -250,11 +250,11 @@ def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
         if call.role == "trained" and call.batch and call.batch.lengths is None:
             call.tokens.stated_share = step.stated_share
         if model and model.takes_hidden_states:
-            call.tokens.states = input_positions(call)
+            call.tokens.input_positions = input_positions(call)
         if step.head_inputs and (head_input := step.head_inputs.get(call)):
             backbones = [_tokens(backbone, step) for backbone in head_input.backbone_calls]
             real = sum(tokens.count(head_input.measure) for tokens in backbones)
-            call.tokens.real_share_of_states = real / head_input.positions
+            call.tokens.real_input_share = real / head_input.positions
     return call.tokens
 
 

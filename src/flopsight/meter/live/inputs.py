@@ -16,6 +16,9 @@ from flopsight.pytorch.patching import is_tracing, is_without_data, reads_unreco
 # A tensor's shape, or an argument that is a number or a word.
 Size = tuple[int, ...] | int | float | str
 
+# It ends the name of a tensor that requires a gradient.
+WITH_GRADIENT = " with gradient"
+
 _MOST_DEPTH = 3
 _MOST_LISTED = 8
 _GREATEST_NUMBER = 2**40
@@ -29,7 +32,7 @@ def describe(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Size,
     sizes: list[Size] = []
     for name, value in arguments.items():
         if type(value) is torch.Tensor and not value.is_nested:
-            names.append(f"{name} with gradient" if value.requires_grad else name)
+            names.append(name + WITH_GRADIENT if value.requires_grad else name)
             sizes.append(value.shape)
         elif value is not None:
             _add(name, value, names, sizes, _MOST_DEPTH)
@@ -39,7 +42,7 @@ def describe(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Size,
 def _add(name: str, value: Any, names: list[str], sizes: list[Size], depth: int) -> None:
     size = _size(value)
     if size is not None:
-        names.append(f"{name} with gradient" if getattr(value, "requires_grad", False) else name)
+        names.append(name + WITH_GRADIENT if getattr(value, "requires_grad", False) else name)
         sizes.append(size)
     elif depth:
         for key, item in _items(value):

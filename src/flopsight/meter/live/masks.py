@@ -14,7 +14,7 @@ from flopsight.meter.live.tokens import CallTokens
 
 # The mildest score that models use for "never": -10,000, in the first BERT.
 _NEVER = -9000
-# Weights that have blown up make scores as low as that, and others about as high.
+# Weights that have blown up make huge scores of both signs. A masked one lies far below them all.
 _TIMES_THE_HIGHEST_SCORE = 10
 _ELEMENTS_AT_ONCE = 2**20
 _LEAST_KEPT_BY_DROPOUT = 0.7

@@ -105,7 +105,7 @@ class RowMeasures:
             clips = len(tokens.clip_shares)
             is_on_latents = any(max(rows) in (n, clips * n) for n in self._latent_lengths)
             return CALLS if is_on_latents or max(rows) <= clips else REAL_FRAMES
-        if _is_multiple(rows, tokens.states):
+        if _is_multiple(rows, tokens.input_positions):
             return REAL_STATES
         if forward.inside_tower or not tokens.rows:
             return CALLS

@@ -62,9 +62,9 @@ class CallTokens:
     shows_documents: bool = False
     # Of a padded signal, which has no tokens: the share of each clip that is real.
     clip_shares: Sequence[float] = ()
-    # Of a head that the job calls itself: the hidden states it is given, and the real ones' share.
-    states: int = 0
-    real_share_of_states: float = 1.0
+    # Of a head that the job calls itself: its input's vectors, and the share that is real.
+    input_positions: int = 0
+    real_input_share: float = 1.0
     # The real tokens of each sequence, in their order. None if every row is full.
     lengths: Sequence[int] | None = None
     # The same for the call's other padded sequences, by their measures' prefix.
@@ -96,7 +96,7 @@ class CallTokens:
             power = 1 if measure == REAL_FRAMES else 2
             return self.calls * fmean([share**power for share in self.clip_shares or [1]])
         if measure == REAL_STATES:
-            return self.calls * self.real_share_of_states
+            return self.calls * self.real_input_share
         if measure == ROWS:
             return self.rows - self.ended_spans.total()
         if measure == LABELS:

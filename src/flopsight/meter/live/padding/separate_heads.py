@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from flopsight.core.measures import TARGET, TOKENS
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.inputs import WITH_GRADIENT
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import SHIFTED_TOKENS
 
@@ -33,12 +34,9 @@ def find_head_inputs(calls: Sequence[ModelCall]) -> dict[ModelCall, HeadInput]:
         if not takes_tokens:
             continue
         for head, head_calls in _calls_by_head(later_calls, backbone_calls[-1]).items():
-            positions = sum(map(input_positions, head_calls))
-            for head_input in _possible_inputs(backbone_calls):
-                if head_input.positions == positions:
-                    head.takes_hidden_states = True
-                    found.update(dict.fromkeys(head_calls, head_input))
-                    break
+            if head_input := _input_of(head_calls, backbone_calls):
+                head.takes_hidden_states = True
+                found.update(dict.fromkeys(head_calls, head_input))
     return found
 
 
@@ -59,6 +57,10 @@ def _takes_tokens(call: ModelCall) -> bool:
     return call.positions > 0 and not call.generates
 
 
+def _has_input_with_gradient(call: ModelCall) -> bool:
+    return any(name.endswith(WITH_GRADIENT) for name in call.kind.argument_names)
+
+
 def _calls_by_head(
     calls: list[ModelCall], backbone_call: ModelCall
 ) -> dict[LiveModel, list[ModelCall]]:
@@ -71,9 +73,21 @@ def _calls_by_head(
             break
         if not any(model and model.has_layer_of_width(batch.shape[-1]) for model in earlier_models):
             break
+        if backbone_call.is_training and not _has_input_with_gradient(call):
+            break
         by_head[head].append(call)
         earlier_models.add(head)
     return by_head
+
+
+def _input_of(head_calls: list[ModelCall], backbone_calls: list[ModelCall]) -> HeadInput | None:
+    """The head's calls share the positions, or each has them all, as with multi-sample dropout."""
+    sizes = list(map(input_positions, head_calls))
+    for positions in [sum(sizes), sizes[0]] if len(set(sizes)) == 1 else [sum(sizes)]:
+        for head_input in _possible_inputs(backbone_calls):
+            if head_input.positions == positions:
+                return head_input
+    return None
 
 
 def _possible_inputs(calls: list[ModelCall]) -> Iterator[HeadInput]:
