@@ -652,14 +652,15 @@ def test_generation_that_serves_the_rollouts_is_work(plans, judges, lost):
 
 
 @pytest.mark.parametrize(
-    ("period", "is_reported", "is_a_gap"), [(1, True, True), (5, True, False), (20, False, False)]
+    ("steps", "is_reported", "is_a_gap"),
+    [(range(60), True, True), (range(20), True, False), (range(0, 60, 20), False, False)],
 )
-def test_a_teacher_in_another_thread_is_reported(period, is_reported, is_a_gap):
+def test_a_teacher_in_another_thread_is_reported(steps, is_reported, is_a_gap):
     with metered() as job, ThreadPoolExecutor(1) as pool:
         model, teacher = mlp(8, 16), mlp(8, 16).requires_grad_(False)
         optimizer = sgd(model)
         for step, batch in enumerate(torch.randn(60, ROWS, 8)):
-            if step % period == 0:
+            if step in steps:
                 pool.submit(teacher, batch).result()
             descend(optimizer, model(batch))
     assert job.report.total_model_flops == 60 * TRAINED_CALL
@@ -719,13 +720,26 @@ def test_a_plan_before_the_rollouts_of_each_round_is_work_from_the_second_on():
     assert components(job.report)["Sequential", "generation"] == (9 + 10) * GENERATION
 
 
-def test_an_evaluation_in_a_step_that_has_no_rollouts():
+def test_self_play_that_proposes_its_tasks_from_one_prompt():
+    prompt = torch.randint(60, (ROWS, 10))
+    with metered() as job:
+        model, _ = policy_and_reward()
+        optimizer = sgd(model)
+        for _ in range(30):
+            generate(model, prompt)
+            descend(optimizer, model(generate(model, torch.randint(60, (ROWS, 10)))))
+    assert components(job.report)["Sequential", "generation"] == (29 + 30) * GENERATION
+
+
+@pytest.mark.parametrize(("period", "has_fixed_prompts"), [(10, False), (3, True)])
+def test_an_evaluation_in_a_step_that_has_no_rollouts(period, has_fixed_prompts):
+    held_out = torch.randint(60, (ROWS, 10))
     with metered() as job:
         model, _ = policy_and_reward()
         optimizer = sgd(model)
         for step in range(80):
-            if step % 10 == 9:
-                generate(model, torch.randint(60, (ROWS, 10)))
+            if step % period == period - 1:
+                generate(model, held_out if has_fixed_prompts else torch.randint(60, (ROWS, 10)))
             ids = torch.randint(60, (ROWS, 14))
             if step % 4 < 2:
                 ids = generate(model, ids[:, :10])
@@ -767,3 +781,14 @@ def test_weights_without_a_module_after_a_frozen_models_calls(period):
         ("model", "trained"): 200 * linear(16, 32, 2),
         ("Sequential", "frozen"): 200 // period * (period + 2) * FORWARD,
     }
+
+
+def test_weights_without_a_module_on_batches_of_several_sizes():
+    sizes = torch.tensor([4, 32, 9])[torch.randint(3, (200,))].tolist()
+    with metered() as job:
+        frozen, weight = mlp(8, 16).eval().requires_grad_(False), nn.Parameter(torch.ones(16, 32))
+        optimizer = torch.optim.SGD([weight], 1e-3)
+        for rows in sizes:
+            descend(optimizer, frozen(torch.randn(rows, 8)) @ weight)
+    assert job.report.mfu_range is None
+    assert job.report.total_model_flops == sum(sizes) * (linear(8, 16, 1, 1) + linear(16, 32, 2, 1))

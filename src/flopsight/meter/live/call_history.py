@@ -82,7 +82,8 @@ class CallHistory:
         return self.rhythm.latest_gap == 1
 
     @property
-    def frequent_stacks(self) -> set[CallStack]:
+    def stacks_of_last_steps(self) -> set[CallStack]:
+        """Those that have made such calls in any of the job's last three steps."""
         return self.stacks.seen_just_before(self._step)
 
     @property
@@ -123,7 +124,10 @@ class CallHistory:
     def record_verdict(self, calls: list[ModelCall], ran_after_batch_load: bool) -> None:
         """Those of the step's `calls` that were work have been given a role."""
         self.were_work = [call.role is not None for call in calls]
-        first_samples = {call.stack: call.data_sample for call in reversed(calls)}
+        # Only generation's samples are compared later, and they may be on a device.
+        first_samples = {
+            call.stack: call.data_sample if call.generates else None for call in reversed(calls)
+        }
         self.stacks.record(self._step, first_samples, {call.stack for call in calls if call.role})
         work = sum(self.were_work)
         self.previous_sample = calls[-1].data_sample

@@ -54,7 +54,7 @@ class Evaluation:
         return bisect(self._trained_positions, self._position[call])
 
     def _uses_the_evaluations_batch(self, call: ModelCall) -> bool:
-        """Not so once rollouts have begun, since those may have no loader."""
+        """Whether no loader has given a batch, and no work has begun, since the evaluation."""
         if self._position[call] > self._next_work_position:
             return False
         batch = self._last.batches_loaded

@@ -14,24 +14,28 @@ from flopsight.meter.live.trained_data import calls_with_trained_rows
 def without_evaluation(
     calls: list[ModelCall], history: CallHistory, trained: list[ModelCall]
 ) -> list[ModelCall]:
-    """Of one step's generation, of which some is known or expected to be rollouts."""
+    """Those of one step's generating `calls` that are work: all from the first usual one on."""
     stacks = history.stacks
     usual = stacks.recent_work | stacks.work
     if not calls or calls[0].stack in usual:
         return calls
     usual |= {call.stack for call in calls_with_trained_rows(calls, trained)}
-    recurring = history.frequent_stacks | (stacks.always_present or set())
-    if any(call.stack in usual for call in calls):
+    always_present = stacks.always_present or set()
+    recurring = history.stacks_of_last_steps | always_present
+    if stacks.confirmed_work or any(call.stack in usual for call in calls):
         recurring -= _with_the_same_prompts(calls, history)
+    if history.came_in_last_step:
+        # Self-play may propose its tasks from one prompt, in every step from the first on.
+        recurring |= always_present
     for place, call in enumerate(calls):
         if call.stack in usual or call.stack in recurring:
             return calls[place:]
-    # Rollouts are known by their lines only if those have been seen to stay the same.
+    # No call has a usual stack. That makes them an evaluation, if the rollouts' stacks are known.
     return [] if stacks.confirmed_work else calls
 
 
 def _with_the_same_prompts(calls: list[ModelCall], history: CallHistory) -> set[CallStack]:
-    """The stacks that begin as they did last time. Held-out prompts do, and a plan's do not."""
+    """The stacks that begin as they did last time. Held-out prompts do, and a plan's seldom do."""
     first_calls = {call.stack: call for call in reversed(calls)}
     return {
         stack

@@ -254,8 +254,8 @@ class OperatorObserver:
             return self._loss_owner() or self._call
         return self._call
 
-    def _is_step_codes(self, arguments: dict[str, Any]) -> bool:
-        """An operator with a gradient, after calls that made no graph, is none of theirs."""
+    def _belongs_to_step_code(self, arguments: dict[str, Any]) -> bool:
+        """Whether an operator trains something between calls, none of which has made a graph."""
         graph_call = self._graph_call
         if self._in_call or (graph_call and graph_call.kind.model) or not torch.is_grad_enabled():
             return False
@@ -297,7 +297,7 @@ class OperatorObserver:
             if matmul := _read(name, arguments, result):
                 self.optimizer_flops += matmul.flops
             return
-        call = self._calls[0] if self._is_step_codes(arguments) else self._forward_call()
+        call = self._calls[0] if self._belongs_to_step_code(arguments) else self._forward_call()
         observation = call.observation if call else None
         if call is None or observation is None:
             return

@@ -19,7 +19,7 @@ _CACHE_ARGUMENTS = ("past_key_values", "cache", "kv_cache")
 class RoleEvidence:
     """Notes on each call of the running step what `roles` needs: its place, stack and data.
 
-    A step whose calls all train needs none of that, and pays for none.
+    After the first step, one whose calls all train needs none of that.
     """
 
     def __init__(self, roles: RoleAssigner, step_calls: Sequence[ModelCall]) -> None:

@@ -6,6 +6,7 @@ from flopsight.pytorch.patching import next_node_number
 
 STEP_CODE = CallKind(None)
 _MOST_CALLS = 2**15
+_FEWEST_CALLS_OF_A_REFILL = 5
 
 
 class RunningStep:
@@ -52,10 +53,8 @@ class RunningStep:
         call.nodes = max(0, next_node_number() - call.first_node - call.compiler_nodes)
         if call.kind.model and call.may_have_graph:
             self._has_graph_call = True
-        elif call.kind.model and not self._has_graph_call:
-            # They are of weights that the job uses without a module, after a frozen model's call.
-            self.calls[0].nodes += call.nodes
-            call.nodes = 0
+        elif call.kind.model and call.nodes and not self._has_graph_call:
+            self._give_nodes_to_step_code(call)
         if call is self.left_by_routine:
             self.left_by_routine = None
             self._backward.watch_nodes(call)
@@ -64,6 +63,19 @@ class RunningStep:
             self.tracked.is_as_expected = False
             if call.may_have_graph and model.routes.should_walk(call.route):
                 self._backward.walk_graph_of(call)
+
+    def _give_nodes_to_step_code(self, frozen_call: ModelCall) -> None:
+        """A frozen call makes no nodes, so those after it are of weights that have no module.
+
+        After a few calls, their work is likely to grow with those calls' inputs. Many calls refill
+        a buffer, and the work after them is that of any other step.
+        """
+        step_code = self.calls[0]
+        if len(self.calls) - 1 < _FEWEST_CALLS_OF_A_REFILL:
+            step_code.kind = CallKind(None, frozen_call.kind.argument_names)
+            step_code.sizes = frozen_call.sizes
+        step_code.nodes += frozen_call.nodes
+        frozen_call.nodes = 0
 
     def note_changed_route(self, call: ModelCall) -> None:
         if call.kind.model and call.route not in call.kind.model.routes.familiar:

@@ -209,7 +209,8 @@ class WorkRules:
             if may_be_agent:
                 earlier_rollouts.is_agent = bool(calls)
         stacks = group.history.stacks
-        usual_stacks = stacks.recent_work | stacks.confirmed_work | group.history.frequent_stacks
+        usual_stacks = stacks.recent_work | stacks.confirmed_work
+        usual_stacks |= group.history.stacks_of_last_steps
         calls = from_first_usual_call(calls, usual_stacks)
         self._note_rollouts(group, calls)
         return earlier_rollouts.record_and_trim(calls) if calls else []
