@@ -14,6 +14,7 @@ class OtherThreads:
 
     def __init__(self) -> None:
         self._steps_with_calls = self._latest_step = 0
+        self._loading_threads: set[int] = set()
 
     @property
     def keep_calling(self) -> bool:
@@ -23,10 +24,17 @@ class OtherThreads:
         """Whether they have called in half of the `steps` so far, as a teacher or an actor does."""
         return self._steps_with_calls >= max(_FEWEST_STEPS_OF_A_TEACHER, steps / 2)
 
+    def loading_begins(self) -> None:
+        """A dataset's calls are the loader's work, in any thread."""
+        self._loading_threads.add(threading.get_ident())
+
+    def loading_ends(self) -> None:
+        self._loading_threads.discard(threading.get_ident())
+
     def note_call(self, model: Any, training_thread: int, step: int) -> None:
         """`DataParallel` runs its replicas in threads, and they are counted as its own call."""
         if threading.get_ident() == training_thread or getattr(model, "_is_replica", False):
             return
-        if step != self._latest_step:
+        if step != self._latest_step and threading.get_ident() not in self._loading_threads:
             self._latest_step = step
             self._steps_with_calls += 1
