@@ -1,5 +1,6 @@
 """A head that the job calls itself leaves out its backbone's padding. Counts are by hand."""
 
+import itertools
 import random
 
 import pytest
@@ -16,9 +17,9 @@ BACKBONE_FLOPS, HEAD_FLOPS = 6 * WIDTH * WIDTH, 6 * WIDTH * CLASSES
 
 
 class Backbone(nn.Module):
-    def __init__(self):
+    def __init__(self, width=WIDTH):
         super().__init__()
-        self.embedding, self.layer = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.embedding, self.layer = nn.Embedding(50, width), nn.Linear(width, width)
 
     def forward(self, input_ids, attention_mask):
         return self.layer(self.embedding(input_ids))
@@ -155,3 +156,76 @@ def test_a_shifted_head_on_full_rows_counts_what_it_ran():
         return head(backbone(ones, ones)[:, :-1]), rows * (9 * BACKBONE_FLOPS + 8 * HEAD_FLOPS)
 
     assert_counted([backbone, head], step)
+
+
+class Generator(nn.Module):
+    """It pools the text, and makes 24 vectors of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.pooled, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, states):
+        return self.last(self.pooled(states[:, :1]).expand(-1, 24, -1))
+
+
+def test_a_head_that_pools_and_then_makes_as_many_vectors():
+    backbone, head = Backbone(), Generator()
+
+    def step(rng, rows):
+        batch, tokens = text(rng, rows, 24)
+        return head(backbone(**batch)), (tokens + rows) * BACKBONE_FLOPS + rows * 24 * HEAD_FLOPS
+
+    assert_counted([backbone, head], step)
+
+
+def test_vectors_that_are_as_many_as_the_positions_only_in_some_steps():
+    backbone, head = Backbone(), nn.Linear(WIDTH, CLASSES)
+    widths = itertools.cycle([22, 23, 24])
+
+    def step(rng, rows):
+        batch, tokens = text(rng, rows, next(widths))
+        output = head(backbone(**batch)[:, :1].expand(-1, 24, -1))
+        return output, tokens * BACKBONE_FLOPS + rows * 24 * HEAD_FLOPS
+
+    assert_counted([backbone, head], step)
+
+
+def test_a_projection_of_a_students_states_after_the_teachers_call():
+    student, head = Backbone(), nn.Linear(WIDTH, CLASSES)
+    teacher = Backbone(2 * WIDTH).requires_grad_(False)
+
+    def step(rng, rows):
+        batch, tokens = text(rng, rows)
+        states, targets = student(**batch), teacher(**batch)
+        output = head(states)[..., : 2 * WIDTH] - targets
+        return output, tokens * (BACKBONE_FLOPS + HEAD_FLOPS + 2 * (2 * WIDTH) ** 2)
+
+    assert_counted([student, head], step)
+
+
+def test_a_head_that_takes_the_mask_too_and_runs_on_the_pooled_vector_as_well():
+    class MaskedHead(nn.Linear):
+        def forward(self, states, mask):
+            return super().forward(states).sum() * mask.float().mean()
+
+    backbone, head = Backbone(), MaskedHead(WIDTH, CLASSES)
+
+    def step(rng, rows):
+        batch, tokens = text(rng, rows)
+        states, mask = backbone(**batch), batch["attention_mask"]
+        output = 1e-3 * (head(states, mask) + head(states[:, 0], mask))
+        return output, tokens * BACKBONE_FLOPS + (tokens + rows) * HEAD_FLOPS
+
+    assert_counted([backbone, head], step)
+
+
+def test_a_probe_that_is_a_weight_without_a_module():
+    backbone, weights = Backbone().requires_grad_(False), nn.ParameterList()
+    weights.append(torch.zeros(WIDTH, CLASSES))
+
+    def step(rng, rows):
+        batch, tokens = text(rng, rows)
+        return backbone(**batch) @ weights[0], tokens * (BACKBONE_FLOPS + 2 * HEAD_FLOPS) / 3
+
+    assert_counted([weights], step)

@@ -76,7 +76,7 @@ class Accountant:
     def add(self, step: PendingStep) -> None:
         step.tally.unpriced_steps += 1
         step.context_slices = self.context_slices
-        if len(step.calls) > 2:  # The first stands for the step's own code.
+        if len(step.calls) > 1:
             step.head_inputs = find_head_inputs(step.calls)
         remote = [tensor for tensor in _tensors(step) if batches.is_remote(tensor)]
         if remote:
@@ -255,6 +255,8 @@ def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
             backbones = [_tokens(backbone, step) for backbone in head_input.backbone_calls]
             real = sum(tokens.count(head_input.measure) for tokens in backbones)
             call.tokens.real_input_share = real / head_input.positions
+            if call.follows_frozen_call:
+                call.tokens.input_positions = head_input.positions
     return call.tokens
 
 

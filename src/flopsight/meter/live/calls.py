@@ -221,6 +221,11 @@ class ModelCall:
             self.batch = memory.with_token_lengths(self.batch, self.source_lengths)
 
     @property
+    def follows_frozen_call(self) -> bool:
+        """Whether it is a step's own code that has taken the sizes of a frozen call's inputs."""
+        return self.kind.model is None and bool(self.kind.argument_names)
+
+    @property
     def route(self) -> Route:
         return Route(self.layer_weights.total + self.conditional_weights, self.nodes)
 

@@ -22,12 +22,14 @@ from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.other_inputs import OtherInputs
 from flopsight.meter.live.padding.added_positions import AddedPositions
 from flopsight.meter.live.padding.padded_queries import leave_out_padded_queries
+from flopsight.meter.live.padding.separate_heads import matmuls_on_each_position
 from flopsight.meter.live.padding.sequence_rates import SequenceRates
 from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.row_measures import RowMeasures
 from flopsight.meter.live.tokens import (
     CALLS,
     OWN_TOKENS,
+    REAL_STATES,
     CallTokens,
     MeasureCounts,
 )
@@ -124,6 +126,8 @@ class _ObservedCall:
             experts=self._experts,
             other_inputs=other_inputs,
         ).by_matmul()
+        for forward in matmuls_on_each_position(call, tokens.input_positions):
+            self._row_measures[forward] = REAL_STATES
 
     def cost(self) -> CallCost:
         by_signature: dict[object, list[_RatedMatmul]] = defaultdict(list)

@@ -105,6 +105,8 @@ class LiveModel:
         self.head_skips_unlabelled = False
         # Whether it has been called as a head, on the hidden states of another call's tokens.
         self.takes_hidden_states = False
+        # Whether it has been given other vectors in their place. Any later match is then chance.
+        self.takes_other_vectors = False
         # By the names of a call's arguments.
         self.padding: dict[tuple[str, ...], PaddingMemory] = defaultdict(PaddingMemory)
         # Submodules whose matmuls have been seen to run on something other than the tokens.

@@ -17,7 +17,6 @@ from flopsight.meter.live.tokens import (
     LABELS,
     OWN_TOKENS,
     REAL_FRAMES,
-    REAL_STATES,
     ROWS,
     SHIFTED_LABELS,
     SHIFTED_TOKENS,
@@ -105,8 +104,6 @@ class RowMeasures:
             clips = len(tokens.clip_shares)
             is_on_latents = any(max(rows) in (n, clips * n) for n in self._latent_lengths)
             return CALLS if is_on_latents or max(rows) <= clips else REAL_FRAMES
-        if _is_multiple(rows, tokens.input_positions):
-            return REAL_STATES
         if forward.inside_tower or not tokens.rows:
             return CALLS
         side = TARGET if is_on_target_side(path, tokens) else ""
