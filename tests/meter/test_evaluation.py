@@ -792,3 +792,64 @@ def test_weights_without_a_module_on_batches_of_several_sizes():
             descend(optimizer, frozen(torch.randn(rows, 8)) @ weight)
     assert job.report.mfu_range is None
     assert job.report.total_model_flops == sum(sizes) * (linear(8, 16, 1, 1) + linear(16, 32, 2, 1))
+
+
+def test_the_validation_of_weights_without_a_module():
+    with metered() as job:
+        frozen, weight = mlp(8, 16).eval().requires_grad_(False), nn.Parameter(torch.ones(16, 32))
+        optimizer = torch.optim.SGD([weight], 1e-3)
+        for step in range(60):
+            descend(optimizer, frozen(torch.randn(ROWS, 8)) @ weight)
+            with torch.no_grad():
+                for batch in torch.randn(5 if step % 7 == 1 else 0, ROWS, 8):
+                    frozen(batch) @ weight
+    assert job.report.total_model_flops == 60 * (FORWARD + linear(16, 32, 2))
+
+
+@pytest.mark.parametrize(("first_round", "steps_of_a_round"), [(5, 1), (0, 2), (0, 5)])
+def test_generation_that_makes_the_rollouts_prompts_is_work(first_round, steps_of_a_round):
+    def propose(ids):
+        for _ in range(12):
+            infer(model, [ids])
+            ids = torch.cat([ids, torch.randint(60, (ROWS, 1))], 1)
+        return ids[:, 4:14]
+
+    seed = torch.randint(60, (ROWS, 3))
+    with metered() as job:
+        model, _ = policy_and_reward()
+        optimizer = sgd(model)
+        for round_number in range(15):
+            has_proposer = round_number >= first_round
+            prompts = propose(seed) if has_proposer else torch.randint(60, (ROWS, 10))
+            rollouts = generate(model, prompts)
+            for _ in range(steps_of_a_round):
+                descend(optimizer, model(rollouts))
+    proposals = (15 - first_round) * linear(8, 16, 1, ROWS * sum(range(3, 15)))
+    assert components(job.report)["Sequential", "generation"] == proposals + 15 * GENERATION
+
+
+def test_rollouts_that_go_into_a_replay_buffer():
+    with metered() as job:
+        model, _ = policy_and_reward()
+        optimizer, buffer = sgd(model), []
+        for step in range(100):
+            if step % 5 == 0:
+                buffer += generate(model, torch.randint(60, (ROWS, 10)))
+            newest_first = torch.stack(buffer[::-1])
+            descend(optimizer, model(newest_first[-ROWS:] if step > 20 else newest_first[:ROWS]))
+    assert components(job.report)["Sequential", "generation"] == 20 * GENERATION
+
+
+def test_a_dataset_that_calls_a_model_in_a_prefetching_thread_is_no_gap():
+    model, encoder = mlp(8, 16), mlp(8, 8).requires_grad_(False)
+    with metered() as job, ThreadPoolExecutor(1) as pool:
+        optimizer = sgd(model)
+        loader = DataLoader(
+            torch.randn(60 * ROWS, 8), ROWS, collate_fn=lambda rows: encoder(torch.stack(rows))
+        )
+        batches = iter(loader)
+        for _ in range(60):
+            descend(optimizer, model(pool.submit(next, batches).result()))
+    assert job.report.total_model_flops == 60 * TRAINED_CALL
+    assert job.report.mfu_range is None
+    assert "other-thread" not in tiny.codes(job.report)

@@ -7,8 +7,10 @@ other generation serves the rollouts: as a plan, a judge's verdict or a discarde
 from flopsight.meter.live.call_history import CallHistory
 from flopsight.meter.live.call_stacks import CallStack
 from flopsight.meter.live.calls import ModelCall
-from flopsight.meter.live.row_matching import are_known_to_be_equal
+from flopsight.meter.live.row_matching import are_known_to_be_equal, share_with_added_ids
 from flopsight.meter.live.trained_data import calls_with_trained_rows
+
+_LEAST_SHARE_OF_PROMPTS = 1 / 3
 
 
 def without_evaluation(
@@ -20,6 +22,7 @@ def without_evaluation(
     if not calls or calls[0].stack in usual:
         return calls
     usual |= {call.stack for call in calls_with_trained_rows(calls, trained)}
+    usual |= _making_later_prompts(calls)
     always_present = stacks.always_present or set()
     recurring = history.stacks_of_last_steps | always_present
     if stacks.confirmed_work or any(call.stack in usual for call in calls):
@@ -32,6 +35,16 @@ def without_evaluation(
             return calls[place:]
     # No call has a usual stack. That makes them an evaluation, if the rollouts' stacks are known.
     return [] if stacks.confirmed_work else calls
+
+
+def _making_later_prompts(calls: list[ModelCall]) -> set[CallStack]:
+    """The stack of the first calls, if the next ones' prompts hold what it has generated."""
+    first = calls[0]
+    place = next((place for place, call in enumerate(calls) if call.stack != first.stack), 0)
+    if not place:
+        return set()
+    samples = first.data_sample, calls[place - 1].data_sample, calls[place].data_sample
+    return {first.stack} if share_with_added_ids(*samples) >= _LEAST_SHARE_OF_PROMPTS else set()
 
 
 def _with_the_same_prompts(calls: list[ModelCall], history: CallHistory) -> set[CallStack]:

@@ -254,10 +254,10 @@ class OperatorObserver:
             return self._loss_owner() or self._call
         return self._call
 
-    def _belongs_to_step_code(self, arguments: dict[str, Any]) -> bool:
-        """Whether an operator trains something between calls, none of which has made a graph."""
+    def _uses_weights_without_a_call(self, arguments: dict[str, Any]) -> bool:
+        """Whether an operand requires a gradient, between calls of which none has made a graph."""
         graph_call = self._graph_call
-        if self._in_call or (graph_call and graph_call.kind.model) or not torch.is_grad_enabled():
+        if self._in_call or (graph_call and graph_call.kind.model):
             return False
         return any(getattr(value, "requires_grad", False) for value in arguments.values())
 
@@ -297,7 +297,12 @@ class OperatorObserver:
             if matmul := _read(name, arguments, result):
                 self.optimizer_flops += matmul.flops
             return
-        call = self._calls[0] if self._belongs_to_step_code(arguments) else self._forward_call()
+        call = self._forward_call()
+        if self._uses_weights_without_a_call(arguments):
+            if torch.is_grad_enabled():
+                call = self._calls[0]
+            elif self.step_code_trains and not patching.in_function_forward():
+                return  # It validates those weights.
         observation = call.observation if call else None
         if call is None or observation is None:
             return

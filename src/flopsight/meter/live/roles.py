@@ -7,6 +7,7 @@ A call that a backward pass reaches is `trained`. Any other that the step needs 
 from collections.abc import Sequence
 
 from flopsight.meter.live.call_history import CallHistory, Purpose
+from flopsight.meter.live.call_stacks import CallStack
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.trained_data import TrainedData
 from flopsight.meter.live.work_rules import CallGroup, WorkRules, mark_as_work
@@ -23,12 +24,16 @@ class RoleAssigner:
         # The purpose that came last is at the end.
         self._histories: dict[Purpose, CallHistory] = {}
         self._trained_data = TrainedData()
+        # Kept only for steps that train weights without a call of a module.
+        self._stacks_of_last_step: set[CallStack] = set()
 
     def is_regular(self, call: ModelCall) -> bool:
         """Whether such a call comes with every step, so that its data need not be compared."""
         purpose = Purpose.of(call)
         history = self._histories.get(purpose)
         if history is None or (purpose.is_plain_eval_mode and history.is_of_trained_model):
+            return False
+        if purpose.generates and call.stack not in history.stacks.work:
             return False
         return history.is_regular_in(self._steps)
 
@@ -61,7 +66,9 @@ class RoleAssigner:
                 trained.append(call)
             elif not (call.is_set_up or job_has_ended):
                 gradient_free.append(call)
-        if not trained:
+        if not trained and calls[0].nodes:
+            mark_as_work(self._feeding_weights_without_a_module(gradient_free))
+        elif not trained:
             mark_as_work(gradient_free)  # The user has said that this is a step.
         elif gradient_free:
             self._assign_gradient_free(calls, trained, gradient_free)
@@ -73,6 +80,13 @@ class RoleAssigner:
         self._steps += steps
         if trained:
             self._batches_before_step = max(self._batches_before_step, trained[-1].batches_loaded)
+
+    def _feeding_weights_without_a_module(self, calls: list[ModelCall]) -> list[ModelCall]:
+        """A step's frozen calls, less an evaluation that other lines make before the usual ones."""
+        calls = [call for call in calls if call.in_training_step is not False]
+        usual, self._stacks_of_last_step = self._stacks_of_last_step, {c.stack for c in calls}
+        first = next((place for place, call in enumerate(calls) if call.stack in usual), 0)
+        return calls[first:]
 
     def _assign_gradient_free(
         self, calls: Sequence[ModelCall], trained: list[ModelCall], gradient_free: list[ModelCall]

@@ -65,6 +65,17 @@ def match_rows(rows: set[bytes], samples: Sequence[torch.Tensor]) -> RowMatches:
     return RowMatches(found, holding / searched)
 
 
+@reads_unrecorded
+def share_with_added_ids(
+    prompts: torch.Tensor | None, extended: torch.Tensor | None, searched: torch.Tensor | None
+) -> float:
+    """The share of the `searched` rows that hold what a row of `extended` adds to its prompt."""
+    if prompts is None or extended is None or searched is None:
+        return 0.0
+    added = distinctive_rows(extended[:, prompts.shape[1] :], _MOST_SEARCHED_ROWS)
+    return match_rows(set(added), [searched]).share
+
+
 def are_known_to_differ(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     if first is None or second is None:
         return False

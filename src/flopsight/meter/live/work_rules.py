@@ -133,7 +133,9 @@ class WorkRules:
     def _work_in_generation(self, group: CallGroup) -> list[ModelCall]:
         calls = group.calls
         if not group.history.is_regular:
-            calls = self._feeding_the_step(group)
+            # Rollouts that go into a replay buffer are only a small part of the next step's rows.
+            known_stacks = group.history.stacks.confirmed_work
+            calls = self._feeding_the_step(group) or [c for c in calls if c.stack in known_stacks]
             self._note_rollouts(group, calls)
         return without_evaluation(calls, group.history, self._trained)
 
