@@ -229,3 +229,19 @@ def test_a_probe_that_is_a_weight_without_a_module():
         return backbone(**batch) @ weights[0], tokens * (BACKBONE_FLOPS + 2 * HEAD_FLOPS) / 3
 
     assert_counted([weights], step)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_hidden_states_in_a_dict_whose_keys_are_layer_numbers(is_frozen):
+    class LayerHead(nn.Linear):
+        def forward(self, states):
+            return super().forward(states[1])
+
+    backbone, head = Backbone().requires_grad_(not is_frozen), LayerHead(WIDTH, CLASSES)
+    flops = (BACKBONE_FLOPS + 2 * HEAD_FLOPS) / 3 if is_frozen else BACKBONE_FLOPS + HEAD_FLOPS
+
+    def step(rng, rows):
+        batch, tokens = text(rng, rows)
+        return head({1: backbone(**batch)}), tokens * flops
+
+    assert_counted([backbone, head], step)

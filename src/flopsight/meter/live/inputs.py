@@ -30,7 +30,8 @@ def describe(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Size,
     """The names of the arguments that may decide a call's work, and the size of each."""
     names: list[str] = []
     sizes: list[Size] = []
-    for name, value in arguments.items():
+    for key, value in arguments.items():
+        name = str(key)  # A model may take a dict whose keys are numbers.
         if type(value) is torch.Tensor and not value.is_nested:
             names.append(name + WITH_GRADIENT if value.requires_grad else name)
             sizes.append(value.shape)
