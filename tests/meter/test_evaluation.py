@@ -12,6 +12,7 @@ from support.metering import ROWS, components, descend, linear, metered, mlp, sg
 from torch import nn
 from torch.utils.data import DataLoader
 
+from flopsight import Meter
 from flopsight.meter.live import row_matching, work_rules
 from flopsight.meter.live.observer import OperatorObserver
 
@@ -853,3 +854,19 @@ def test_a_dataset_that_calls_a_model_in_a_prefetching_thread_is_no_gap():
     assert job.report.total_model_flops == 60 * TRAINED_CALL
     assert job.report.mfu_range is None
     assert "other-thread" not in tiny.codes(job.report)
+
+
+def test_such_a_dataset_is_no_gap_for_a_meter_in_the_loop_either():
+    model, encoder = mlp(8, 16), mlp(8, 8).requires_grad_(False)
+    optimizer = sgd(model)
+    data = torch.randn(60 * ROWS, 8)
+    batches = iter(DataLoader(data, ROWS, collate_fn=lambda rows: encoder(torch.stack(rows))))
+    with Meter(model, peak_tflops=1, out=None) as meter, ThreadPoolExecutor(1) as pool:
+        for _ in range(60):
+            batch = pool.submit(next, batches).result()
+            descend(optimizer, model(batch))
+            meter.step(batch)
+    report = meter.report()
+    assert report.total_model_flops == 60 * TRAINED_CALL
+    assert report.mfu_range is None
+    assert "other-thread" not in tiny.codes(report)

@@ -315,11 +315,9 @@ class Job:
         if self.meter is None:
             tracker.batches_loaded += 1
             return None
-        if not self._own_meter():
-            tracker.other_threads.loading_begins()
-            return lambda batch: tracker.other_threads.loading_ends()
-        if not tracker.pause_for_loader():
-            return None
+        resume = tracker.pause_for_loader()
+        if not (resume and self._own_meter()):
+            return resume
         self._loading_since = tracker.now()
         return self._loaded
 

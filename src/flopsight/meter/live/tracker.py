@@ -220,7 +220,10 @@ class CallTracker:
 
     def pause_for_loader(self) -> AfterHook:
         """A dataset may call a model or multiply matrices. That is the loader's work."""
-        if self.is_paused or threading.get_ident() != self.observer.thread:
+        if threading.get_ident() != self.observer.thread:
+            self.other_threads.loading_begins()
+            return lambda batch: self.other_threads.loading_ends()
+        if self.is_paused:
             return None
         self.is_paused = self.observer.is_muted = True
         return self.resume_after_loader
@@ -228,8 +231,7 @@ class CallTracker:
     def resume_after_loader(self, batch: Any) -> None:
         self.is_paused = self.observer.is_muted = False
         self.batches_loaded += 1
-        if self._sleep.is_running:
-            self._sleep.start()
+        self.note_activity()
 
     def note_activity(self) -> None:
         """Loading a batch or saving a checkpoint has just ended."""
