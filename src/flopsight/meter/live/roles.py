@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from flopsight.meter.live.call_history import CallHistory, Purpose
 from flopsight.meter.live.call_stacks import CallStack
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.rollouts import place_of_first_usual_call
 from flopsight.meter.live.trained_data import TrainedData
 from flopsight.meter.live.work_rules import CallGroup, WorkRules, mark_as_work
 
@@ -85,8 +86,7 @@ class RoleAssigner:
         """A step's frozen calls, less an evaluation that other lines make before the usual ones."""
         calls = [call for call in calls if call.in_training_step is not False]
         usual, self._stacks_of_last_step = self._stacks_of_last_step, {c.stack for c in calls}
-        first = next((place for place, call in enumerate(calls) if call.stack in usual), 0)
-        return calls[first:]
+        return calls[place_of_first_usual_call(calls, usual) :]
 
     def _assign_gradient_free(
         self, calls: Sequence[ModelCall], trained: list[ModelCall], gradient_free: list[ModelCall]

@@ -55,9 +55,14 @@ class RolloutHistory:
         return (like_usual if len(like_usual) >= usual else calls)[-usual:]
 
 
+def place_of_first_usual_call(calls: list[ModelCall], usual_stacks: set[CallStack]) -> int:
+    """0 if no call has one of those stacks."""
+    return next((place for place, call in enumerate(calls) if call.stack in usual_stacks), 0)
+
+
 def from_first_usual_call(calls: list[ModelCall], usual_stacks: set[CallStack]) -> list[ModelCall]:
     """Rollouts, less an episode that other lines of the job have run just before them."""
-    first = next((place for place, call in enumerate(calls) if call.stack in usual_stacks), 0)
+    first = place_of_first_usual_call(calls, usual_stacks)
     return calls[first:] if first >= _FEWEST_CALLS_OF_A_ROLLOUT else calls
 
 
