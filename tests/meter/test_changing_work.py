@@ -18,7 +18,7 @@ from torch import nn
 
 from flopsight import Meter
 from flopsight.meter.hooks import operator_hooks
-from flopsight.meter.live import change_watch, sampling
+from flopsight.meter.live.observation import change_watch, sampling
 
 
 @pytest.fixture

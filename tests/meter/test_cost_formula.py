@@ -6,11 +6,11 @@ import random
 import pytest
 from pytest import approx
 
-from flopsight.meter.live.branch_formulas import BranchFormulas
-from flopsight.meter.live.cost_formula import CostFormula
-from flopsight.meter.live.rates import RateKey
-from flopsight.meter.live.route import Route
-from flopsight.meter.live.size_range import SizeRange
+from flopsight.meter.live.cost.rates import RateKey
+from flopsight.meter.live.prediction.branch_formulas import BranchFormulas
+from flopsight.meter.live.prediction.cost_formula import CostFormula
+from flopsight.meter.live.prediction.size_range import SizeRange
+from flopsight.meter.live.routes.route import Route
 
 KEY = RateKey("other", "calls")
 ROUTE = Route(weights=1000, nodes=40)

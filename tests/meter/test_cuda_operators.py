@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from flopsight.meter.batches import Batch
-from flopsight.meter.live import matmuls
 from flopsight.meter.live.calls import CallKind, ModelCall
-from flopsight.meter.live.inductor_padding import without_inductors_padding
-from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.observation import matmuls
+from flopsight.meter.live.observation.inductor_padding import without_inductors_padding
+from flopsight.meter.live.observation.matmuls import Matmul
 
 
 @pytest.mark.parametrize("has_biases", [True, False])

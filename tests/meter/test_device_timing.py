@@ -11,7 +11,7 @@ from support.metering import BATCH, ONE, metered
 
 from flopsight import Meter, report
 from flopsight.meter import batches, device_events
-from flopsight.meter.live import host_masks
+from flopsight.meter.live.routine import host_masks
 from flopsight.meter.recorder import BLOCKED
 
 # A tensor's methods that read no value and allocate nothing.

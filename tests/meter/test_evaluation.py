@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from flopsight import Meter
-from flopsight.meter.live import row_matching, work_rules
-from flopsight.meter.live.observer import OperatorObserver
+from flopsight.meter.live.observation.observer import OperatorObserver
+from flopsight.meter.live.roles import row_matching, work_rules
 
 TRAINED_CALL = linear(8, 16, passes=2)
 FORWARD = linear(8, 16, passes=1)

@@ -22,7 +22,7 @@ from flopsight.meter.auto.job import Job
 from flopsight.meter.auto.plan import Plan
 from flopsight.meter.frameworks import torchtitan
 from flopsight.meter.hooks import operator_hooks
-from flopsight.meter.live import observer
+from flopsight.meter.live.observation import observer
 
 STEPS = 5
 # Of a [4, 8] batch through mlp(8, 16, 2): the first layer needs no gradient for its input.

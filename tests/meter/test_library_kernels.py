@@ -18,7 +18,7 @@ from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 from flopsight.meter.kernels import flex_attention, transformer_engine
-from flopsight.meter.live import sampling
+from flopsight.meter.live.observation import sampling
 from flopsight.pytorch import patching
 
 HEADS, KV_HEADS, HEAD_DIM, LENGTH, STEPS = 4, 2, 16, 48, 30

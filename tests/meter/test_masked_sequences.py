@@ -12,7 +12,7 @@ from support.metering import descend, metered, sgd
 from torch import nn
 
 from flopsight.meter import batches
-from flopsight.meter.live import sampling
+from flopsight.meter.live.observation import sampling
 from flopsight.meter.live.padding.length_rules import find_rule
 from flopsight.meter.live.padding.sources import (
     LengthSource,

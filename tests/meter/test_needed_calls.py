@@ -12,7 +12,8 @@ from support.metering import ROWS, components, descend, linear, metered, mlp, sg
 from torch import nn
 
 from flopsight import Meter
-from flopsight.meter.live import matmuls, running_step
+from flopsight.meter.live import running_step
+from flopsight.meter.live.observation import matmuls
 
 ONE_LAYER = linear(8, 16, passes=2)
 

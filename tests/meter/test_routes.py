@@ -7,9 +7,9 @@ import torch
 from support.metering import descend, linear, metered, mlp, sgd
 from torch import nn
 
-from flopsight.meter.live import change_watch, sampling
-from flopsight.meter.live.recurrences import Recurrences
-from flopsight.meter.live.route import Route, can_extrapolate_from
+from flopsight.meter.live.observation import change_watch, sampling
+from flopsight.meter.live.observation.recurrences import Recurrences
+from flopsight.meter.live.routes.route import Route, can_extrapolate_from
 
 STEPS, ROWS, WIDTH, WIDE = 300, 4, 8, 200
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.metering import descend, linear, metered, mlp, sgd
 
-from flopsight.meter.live import change_watch, sampling
+from flopsight.meter.live.observation import change_watch, sampling
 
 STEPS, ROWS, WIDTH = 240, 4, 8
 

@@ -17,7 +17,7 @@ from torch._dynamo import compiled_autograd
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from flopsight.meter.live import observer
+from flopsight.meter.live.observation import observer
 
 STEPS, ROWS, WIDTH = 8, 4, 8
 STEP_FLOPS = linear(WIDTH, WIDTH, 2)

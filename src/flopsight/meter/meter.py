@@ -147,7 +147,7 @@ class Meter:
 
     def _count_live(self, tracker: "CallTracker", model: "LiveModel | None" = None) -> "LiveCount":
         from flopsight.meter.live.count import LiveCount
-        from flopsight.meter.live.routine_steps import RoutineSteps
+        from flopsight.meter.live.routine.step_counting import RoutineSteps
 
         recorder = self._recorder
         self._live = LiveCount(tracker, recorder, self._faults, self._options.recompute, model)

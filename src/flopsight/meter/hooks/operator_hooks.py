@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import torch
 
 from flopsight.meter.kernels import flash_attention
-from flopsight.meter.live import matmuls
+from flopsight.meter.live.observation import matmuls
 from flopsight.pytorch.patching import call_uncompiled, in_backward, never_compiled
 
 # By operator name. A reader takes the arguments by their names in the schema, and the result.

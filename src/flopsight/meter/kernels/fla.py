@@ -20,7 +20,7 @@ from flopsight.meter.kernels.work import (
     any_needs_gradient,
     listen_to_function,
 )
-from flopsight.meter.live.matmuls import Matmul
+from flopsight.meter.live.observation.matmuls import Matmul
 from flopsight.pytorch.patching import Patches
 
 # By the family's package under `fla.ops`. A token writes to the state and reads from it. Under a

@@ -21,8 +21,8 @@ from flopsight.meter.kernels.work import (
     is_symmetric_or_causal,
     listen_to_function,
 )
-from flopsight.meter.live import matmuls
-from flopsight.meter.live.matmuls import Matmul
+from flopsight.meter.live.observation import matmuls
+from flopsight.meter.live.observation.matmuls import Matmul
 from flopsight.pytorch.patching import Patches, in_function_forward
 
 FORWARD_OPERATORS = (

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from flopsight.meter import precision
 from flopsight.meter.kernels.work import KernelWork
-from flopsight.meter.live import matmuls
+from flopsight.meter.live.observation import matmuls
 
 _NAME = "compiled flex attention"
 # A mask is read for as many evenly spaced queries as fit in the first number of pairs.

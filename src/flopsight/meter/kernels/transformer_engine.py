@@ -16,7 +16,7 @@ from flopsight.meter.kernels.work import (
     is_symmetric_or_causal,
     listen_to_function,
 )
-from flopsight.meter.live import matmuls
+from flopsight.meter.live.observation import matmuls
 from flopsight.pytorch.patching import Patches
 
 _NAME = "Transformer Engine's attention"

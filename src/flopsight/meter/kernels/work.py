@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flopsight.meter.live.matmuls import Matmul
+from flopsight.meter.live.observation.matmuls import Matmul
 from flopsight.pytorch.patching import AfterHook, Patches
 
 Arguments = Mapping[str, Any]

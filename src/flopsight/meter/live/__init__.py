@@ -1,9 +1,15 @@
 """Counting a live torch job from the calls and the operators that it really runs.
 
-`tracker` hooks each model call, and `observer` records the matmuls of those that `sampling`
-chooses. At the end of a step, `roles` tells its work from evaluation. `cost` turns an observed call
-into rates, `pricing` predicts the rates of the calls that were not observed, and `accounting` adds
-them up for the record. `count` is what a meter uses.
+`count` is what a meter uses. A call takes this way through the package:
+
+1. `tracker` hooks it, and notes its `inputs` and its route, which `routes` describes.
+2. `observation` records its matmuls, if it is one of the few calls that are observed.
+3. At the end of the step, `roles` tells whether it was work or an evaluation.
+4. `cost` turns its matmuls into rates, less the `padding`. If it was not observed, `prediction`
+   gives those rates.
+5. `accounting` adds it to the record.
+
+`routine` is a shorter way for the calls of a job whose steps are all alike.
 
 The words of this package:
 

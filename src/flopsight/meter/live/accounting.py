@@ -20,11 +20,11 @@ from flopsight.core.work import component_key
 from flopsight.meter import batches
 from flopsight.meter.device_lengths import Transfer, on_host
 from flopsight.meter.live.calls import ModelCall
-from flopsight.meter.live.cost import TensorSplit
+from flopsight.meter.live.cost.call_cost import TensorSplit
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.padding.separate_heads import HeadInput, find_head_inputs, input_positions
 from flopsight.meter.live.padding.token_source import find_token_source
-from flopsight.meter.live.pricing import Price, Pricer
+from flopsight.meter.live.prediction.pricing import Price, Pricer
 from flopsight.meter.live.tokens import CallTokens, MeasureCounts, call_tokens
 from flopsight.meter.work_tally import WorkTally
 from flopsight.pytorch.patching import reads_unrecorded

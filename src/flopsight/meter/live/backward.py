@@ -12,10 +12,10 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from flopsight.meter.hooks import autograd
-from flopsight.meter.live import hidden_kernels
 from flopsight.meter.live.calls import ModelCall
-from flopsight.meter.live.nodeless_gradients import NodelessGradients
-from flopsight.meter.live.observer import BackwardPass, OperatorObserver
+from flopsight.meter.live.observation import hidden_kernels
+from flopsight.meter.live.observation.nodeless_gradients import NodelessGradients
+from flopsight.meter.live.observation.observer import BackwardPass, OperatorObserver
 from flopsight.pytorch import patching
 
 _MOST_INSPECTED_NODES = 50_000

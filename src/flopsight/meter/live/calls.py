@@ -10,17 +10,17 @@ from flopsight.core.literals import Role
 from flopsight.meter.batch_inputs import BatchParts
 from flopsight.meter.batches import PLAIN_KEYS, Batch
 from flopsight.meter.hooks.layer_weights import WeightCount
-from flopsight.meter.live.call_stacks import CallStack
 from flopsight.meter.live.inputs import Size
-from flopsight.meter.live.matmuls import Matmul
 from flopsight.meter.live.models import LiveModel
+from flopsight.meter.live.observation.matmuls import Matmul
 from flopsight.meter.live.padding.sources import (
     ArgumentCopies,
     SourceLengths,
     possible_lengths,
     read_lengths,
 )
-from flopsight.meter.live.route import Route
+from flopsight.meter.live.roles.call_stacks import CallStack
+from flopsight.meter.live.routes.route import Route
 from flopsight.meter.live.tokens import CallTokens
 
 

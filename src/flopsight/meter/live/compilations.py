@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from flopsight.meter.hooks import layer_weights, module_calls
-from flopsight.meter.live.library_kernels import LibraryKernels
-from flopsight.meter.live.observer import OperatorObserver
-from flopsight.meter.live.pricing import Pricer
+from flopsight.meter.live.observation.library_kernels import LibraryKernels
+from flopsight.meter.live.observation.observer import OperatorObserver
+from flopsight.meter.live.prediction.pricing import Pricer
 from flopsight.meter.live.running_step import RunningStep
 from flopsight.pytorch.patching import next_node_number
 

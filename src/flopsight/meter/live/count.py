@@ -17,7 +17,7 @@ from flopsight.meter.distributed.rank_share import Share
 from flopsight.meter.faults import Faults
 from flopsight.meter.live.accounting import Accountant, PendingStep
 from flopsight.meter.live.calls import ModelCall, TrackedStep
-from flopsight.meter.live.cost import TensorSplit
+from flopsight.meter.live.cost.call_cost import TensorSplit
 from flopsight.meter.live.ended_step import Adapters, EndedStep, main_model
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.tokens import SEQUENCE, SLICE

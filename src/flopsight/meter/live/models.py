@@ -18,9 +18,9 @@ from flopsight.counting.megatron import is_causal_model
 from flopsight.counting.source import CountableModel
 from flopsight.meter import batch_inputs
 from flopsight.meter.frameworks import megatron, torchtitan
-from flopsight.meter.live.conditional_weights import ConditionalWeights
-from flopsight.meter.live.known_routes import KnownRoutes
 from flopsight.meter.live.padding.memory import PaddingMemory
+from flopsight.meter.live.routes.conditional_weights import ConditionalWeights
+from flopsight.meter.live.routes.known_routes import KnownRoutes
 from flopsight.meter.live.weight_slots import WeightSlot, trainable_flags, weight_slots
 from flopsight.pytorch.wrappers import (
     argument_names,

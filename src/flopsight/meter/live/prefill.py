@@ -19,10 +19,10 @@ from flopsight.counting import conventions
 from flopsight.meter.batches import Batch
 from flopsight.meter.device_lengths import on_host
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation
-from flopsight.meter.live.cost import TensorSplit, observed_cost
+from flopsight.meter.live.cost.call_cost import TensorSplit, observed_cost
 from flopsight.meter.live.declared_masks import declared_masks
-from flopsight.meter.live.hidden_kernels import UNSEEN_ATTENTION, unpriced_kernel_gaps
 from flopsight.meter.live.models import is_within
+from flopsight.meter.live.observation.hidden_kernels import UNSEEN_ATTENTION, unpriced_kernel_gaps
 from flopsight.meter.live.tokens import CALLS, ROWS, SHIFTED_TOKENS, CallTokens, call_tokens
 
 _ATTENTION = "attention_core"

@@ -19,22 +19,22 @@ from flopsight.meter.live import inputs
 from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, TrackedStep
 from flopsight.meter.live.compilations import Compilations
-from flopsight.meter.live.conditional_use import ConditionalUse
-from flopsight.meter.live.conditional_weights import GradientMarks
 from flopsight.meter.live.cuda_graphs import CudaGraphs
 from flopsight.meter.live.generation import Generation
-from flopsight.meter.live.library_kernels import LibraryKernels
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.observed_calls import ObservedCalls
-from flopsight.meter.live.observer import OperatorObserver
+from flopsight.meter.live.observation.library_kernels import LibraryKernels
+from flopsight.meter.live.observation.observed_calls import ObservedCalls
+from flopsight.meter.live.observation.observer import OperatorObserver
+from flopsight.meter.live.observation.sampling import Sampling
 from flopsight.meter.live.other_threads import OtherThreads
-from flopsight.meter.live.pricing import Pricer
+from flopsight.meter.live.prediction.pricing import Pricer
 from flopsight.meter.live.registry import ModelRegistry
-from flopsight.meter.live.role_evidence import RoleEvidence
-from flopsight.meter.live.roles import RoleAssigner
-from flopsight.meter.live.routine import Routine
+from flopsight.meter.live.roles.assigner import RoleAssigner
+from flopsight.meter.live.roles.evidence import RoleEvidence
+from flopsight.meter.live.routes.conditional_use import ConditionalUse
+from flopsight.meter.live.routes.conditional_weights import GradientMarks
+from flopsight.meter.live.routine.call_log import Routine
 from flopsight.meter.live.running_step import STEP_CODE, RunningStep
-from flopsight.meter.live.sampling import Sampling
 from flopsight.meter.live.sleep_watch import SleepWatch
 from flopsight.pytorch import patching
 from flopsight.pytorch.patching import AfterHook, Patches, next_node_number, no_result_needed

@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
-from flopsight.meter.live import towers
-from flopsight.meter.live.attention import is_on_target_side
 from flopsight.meter.live.calls import ForwardMatmul, Observation
+from flopsight.meter.live.cost import towers
+from flopsight.meter.live.cost.attention import is_on_target_side
+from flopsight.meter.live.cost.rates import Rates
 from flopsight.meter.live.models import LiveModel, is_within
-from flopsight.meter.live.rates import Rates
 from flopsight.meter.live.tokens import OWN_TOKENS, ROWS, SHIFTED_TOKENS, CallTokens
 
 

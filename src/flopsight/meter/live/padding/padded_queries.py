@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from flopsight.core.measures import CAUSAL, TOKENS
-from flopsight.meter.live import masks
 from flopsight.meter.live.calls import AllowedPairs, Observation
+from flopsight.meter.live.observation import masks
 from flopsight.meter.live.tokens import CallTokens
 
 

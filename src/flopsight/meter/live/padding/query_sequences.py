@@ -6,7 +6,7 @@ name may. Otherwise its projections' inputs do, or the order of the layers.
 
 from collections.abc import Sequence
 
-from flopsight.meter.live.attention import is_named_as_cross_attention
+from flopsight.meter.live.cost.attention import is_named_as_cross_attention
 from flopsight.meter.live.padding.masked_keys import MaskedKeys
 from flopsight.meter.live.padding.memory import PaddingMemory
 from flopsight.meter.live.padding.sequences import Attention, PaddedSequence

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from flopsight.meter.live import masks
 from flopsight.meter.live.calls import ForwardMatmul, KeyCounts
+from flopsight.meter.live.observation import masks
 
 
 class RealKeys(NamedTuple):

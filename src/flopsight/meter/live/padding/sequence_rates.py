@@ -2,13 +2,13 @@
 
 from flopsight.core.measures import FULL, TOKENS
 from flopsight.meter.batches import Batch
-from flopsight.meter.live import masks
-from flopsight.meter.live.attention import ATTENTION_GROUP
 from flopsight.meter.live.calls import AllowedPairs, ForwardMatmul, ModelCall
+from flopsight.meter.live.cost.attention import ATTENTION_GROUP
+from flopsight.meter.live.cost.rates import RateKey, Rates
+from flopsight.meter.live.observation import masks
 from flopsight.meter.live.padding.key_sequences import SequenceFinder
 from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence
 from flopsight.meter.live.padding.weight_sequences import sequences_of_weights
-from flopsight.meter.live.rates import RateKey, Rates
 from flopsight.meter.live.tokens import CALLS, CallTokens, call_tokens, cross_measure
 
 

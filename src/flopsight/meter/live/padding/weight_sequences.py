@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from flopsight.meter.live.attention import makes_keys_or_values
 from flopsight.meter.live.calls import ForwardMatmul
+from flopsight.meter.live.cost.attention import makes_keys_or_values
 from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.padding.memory import PaddingMemory, Site
 from flopsight.meter.live.padding.sequences import Attention, PaddedSequence
