@@ -38,6 +38,14 @@ class WeightCount:
     def total(self) -> int:
         return self.seen if self.assumed is None else self.assumed
 
+    def add_layer(self, layer: object, inside: "WeightCount") -> None:
+        """For a layer that ran as an outermost call, and had a count of its own."""
+        self.seen += inside.seen
+        if isinstance(layer, nn.Module):
+            self.seen += LAYER_SIZES[id(layer)] if id(layer) in LAYER_SIZES else learn_size(layer)
+        if inside.assumed is not None:
+            self.assumed = inside.assumed
+
 
 def learn_size(layer: nn.Module) -> int:
     """Add a layer that runs for the first time to `LAYER_SIZES`, and return its size."""

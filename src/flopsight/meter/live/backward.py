@@ -95,6 +95,8 @@ class BackwardTracker:
     def watch_nodes(self, call: ModelCall) -> None:
         """The nodes that have been made since the call began."""
         numbers = range(call.first_node, patching.next_node_number())
+        if self._unhooked and self._unhooked[-1].call is call:
+            self._unhooked.pop()  # The call has gone on since.
         self._unhooked.append(_CallNodes(call, numbers))
 
     def walk_graph_of(self, call: ModelCall) -> None:

@@ -61,10 +61,20 @@ def main_model(calls: Sequence[ModelCall]) -> LiveModel | None:
     if len(trained) <= 1:
         return trained[0].kind.model if trained else None
     with_tokens = [call for call in trained if call.batch and call.batch.width]
+    with_tokens = [call for call in with_tokens if not _embeds_positions(call, with_tokens)]
     # An embedding that is called apart sees the ids, and not their mask.
     with_lengths = [call for call in with_tokens if call.batch and call.batch.lengths is not None]
     times_called = Counter(call.kind.model for call in with_lengths or with_tokens or trained)
     return min(times_called, key=times_called.__getitem__)
+
+
+def _embeds_positions(call: ModelCall, token_calls: Sequence[ModelCall]) -> bool:
+    """Whether it embeds one row that all the rows of another call share."""
+    model, batch = call.kind.model, call.batch
+    if not (model and batch and batch.rows == 1 and model.only_embeds):
+        return False
+    others = (other.batch for other in token_calls if other.batch)
+    return any(other.rows > 1 and other.width == batch.width for other in others)
 
 
 class Adapters:

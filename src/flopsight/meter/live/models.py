@@ -32,6 +32,7 @@ from flopsight.pytorch.wrappers import (
 _CACHED_STRUCTURE = (
     "paths",
     "paths_with_dropped_gradient",
+    "only_embeds",
     "token_embedding_path",
     "weight_paths",
     "weight_shapes",
@@ -188,6 +189,14 @@ class LiveModel:
         """Each submodule's name, by its `id`."""
         module = self.module()
         return {} if module is None else {id(part): path for path, part in module.named_modules()}
+
+    @cached_property
+    def only_embeds(self) -> bool:
+        """Whether it has embedding tables, and no other matrices."""
+        module = self.module()
+        parts = () if module is None else module.modules()
+        tables = {tuple(part.weight.shape) for part in parts if isinstance(part, nn.Embedding)}
+        return bool(tables) and self.weight_shapes <= tables
 
     @cached_property
     def token_embedding_path(self) -> str | None:

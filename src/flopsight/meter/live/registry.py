@@ -1,20 +1,15 @@
 """Finding the model behind each call: through wrappers, compiled functions and copies."""
 
-import sys
 from collections.abc import Hashable
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
 from flopsight.meter.frameworks import torchtitan
-from flopsight.meter.hooks import events, layer_weights
+from flopsight.meter.hooks import events, frames, layer_weights
 from flopsight.meter.live.models import LiveModel
 from flopsight.pytorch.wrappers import find_transformers_model, has_base_class, unwrap
-
-# The frame, the meter's own name for it, and the argument of `getrefcount`.
-_OWN_REFERENCES_TO_LOCALS = 3
 
 
 class ModelRegistry:
@@ -129,17 +124,8 @@ def _is_loss_around_model(module: nn.Module) -> bool:
 
 def _calling_module() -> nn.Module | None:
     """The module whose method, such as `encode` or `training_step`, makes the running call."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "_wrapped_call_impl":
-        frame = frame.f_back
-    frame = frame and frame.f_back
-    if frame is None or frame.f_code.co_varnames[:1] != ("self",):
+    frame = next(frames.callers_of_running_module(), None)
+    if frame is None or not frames.is_method(frame):
         return None
-    variables = frame.f_locals
-    caller = variables.get("self")
-    # Before Python 3.13 `f_locals` is a cached snapshot, which would keep the batch alive. It is
-    # also what the job gets from `locals()`, so it is left alone if the job holds it.
-    if type(variables) is dict and sys.getrefcount(variables) <= _OWN_REFERENCES_TO_LOCALS:
-        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
-            variables.pop(name, None)
+    caller = frames.arguments_of(frame).get("self")
     return caller if isinstance(caller, nn.Module) else None

@@ -20,6 +20,7 @@ from flopsight.meter.live.backward import BackwardRequest, BackwardTracker
 from flopsight.meter.live.calls import CallKind, EngineRequest, ModelCall, TrackedStep
 from flopsight.meter.live.compilations import Compilations
 from flopsight.meter.live.cuda_graphs import CudaGraphs
+from flopsight.meter.live.direct_calls import DirectCalls
 from flopsight.meter.live.generation import Generation
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.observation.library_kernels import LibraryKernels
@@ -97,6 +98,9 @@ class CallTracker:
         self._count_routine_steps: Callable[[], None] = lambda: None
         self._before_call = before_call or self._follow_first_trainer
         self._observed = ObservedCalls(self.observer)
+        self._direct_calls = DirectCalls(
+            self.models, self.observer, self._call_begins, self._resume_call
+        )
         self._last_step_was_observed = False
         self._evidence = RoleEvidence(self.roles, self.calls)
         self._generation: Generation | None = None
@@ -329,6 +333,8 @@ class CallTracker:
             model = self.models.of_function(subject, args)
         if model is None:
             return None
+        if after := self._direct_calls.layer_begins(model, subject, args, kwargs, weights):
+            return after
         if routine and threading.get_ident() == self.observer.thread:
             self.leave_routine()
 
@@ -353,10 +359,26 @@ class CallTracker:
             self.observer.begin_call(call, subject)
         else:
             self._add_running(call, subject, arguments)
-        end_mark = None
-        if not (can_train or self._generation) and self.roles.expects_to_need(call):
-            end_mark = self.mark_role("generation" if call.generates else "frozen")
-        return partial(self._call_ends, call, end_mark)
+        return partial(self._call_ends, call, None if can_train else self._mark_in_profile(call))
+
+    def _mark_in_profile(self, call: ModelCall) -> _EndMark:
+        """For a call that cannot train."""
+        if self._generation or not self.roles.expects_to_need(call):
+            return None
+        return self.mark_role("generation" if call.generates else "frozen")
+
+    def _resume_call(self, weights: WeightCount) -> AfterHook:
+        """A direct call goes on with another layer. None unless it is still the open call."""
+        if self.routine:
+            logged = self.routine.open_call
+            return no_result_needed if logged and logged.layer_weights is weights else None
+        call = self._step.open_call
+        if call is None or call.layer_weights is not weights:
+            return None
+        self._step.running_call, self.idle_since = call, None
+        self._observed.resume(call)
+        can_train = call.kind.makes_graph and any(call.kind.trainable_flags)
+        return partial(self._call_ends, call, None if can_train else self._mark_in_profile(call))
 
     def _new_call(
         self, model: LiveModel, arguments: batch_inputs.BatchParts, flags: bytes, makes_graph: bool

@@ -44,6 +44,12 @@ class ObservedCalls:
         observer.begin_call(call, subject, real_tokens)
         module_calls.watch_submodules(observer)
 
+    def resume(self, call: ModelCall) -> None:
+        """Any call goes on with another layer, observed or not."""
+        self._observer.resume_call(call)
+        if call.observation:
+            module_calls.watch_submodules(self._observer)
+
     def end(self, call: ModelCall) -> None:
         """Any call has returned, observed or not."""
         observer = self._observer

@@ -128,16 +128,23 @@ class OperatorObserver:
             self._side_shapes = towers.side_input_shapes(call)
         self.switch(call is not None and call.observation is not None)
 
+    def resume_call(self, call: ModelCall) -> None:
+        """The latest call goes on with another layer."""
+        self._call = call
+        self._in_call = self._in_module = True
+        if call.kind.makes_graph:
+            self._graph_call = call
+        self.switch(call.observation is not None)
+
     def forget_call(self) -> None:
         """At the end of a step. Switching is slow, so the hooks stay until the next step begins."""
-        self._call = self._graph_call = self._earlier_graph_call = None
+        self._call = self._graph_call = self._earlier_graph_call = self._real_tokens = None
         self.follows_backward = False
         self._scores.clear()
 
     def end_call(self) -> None:
         self._in_call = self._in_module = self._uses_threads = False
         self._depth_at_call = 0
-        self._real_tokens = None
         self.on_call_end()
         if self._call and not self._call.may_have_graph:
             self._graph_call = self._earlier_graph_call

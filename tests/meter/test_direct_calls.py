@@ -1,0 +1,235 @@
+"""A job that calls `model.forward(...)` or another method. Counts are by hand."""
+
+import random
+import sys
+import weakref
+
+import pytest
+import torch
+import transformers
+from pytest import approx
+from support.metering import components, descend, metered, sgd
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+WIDTH, CLASSES, STEPS = 16, 200, 60
+# Forward, and the gradients of the weight and of the input.
+LAYER_FLOPS, HEAD_FLOPS = 6 * WIDTH * WIDTH, 6 * WIDTH * CLASSES
+TOKEN_FLOPS = 2 * LAYER_FLOPS + HEAD_FLOPS
+
+
+class Tagger(nn.Module):
+    def __init__(self, run_layer=lambda layer, states: layer(states)):
+        super().__init__()
+        self.positions, self.embedding = nn.Embedding(32, WIDTH), nn.Embedding(50, WIDTH)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        self.head, self.small_head = nn.Linear(WIDTH, CLASSES), nn.Linear(WIDTH, 3)
+        self.run_layer, self.has_small_head = run_layer, False
+
+    def embed(self, input_ids):
+        return self.positions(torch.arange(input_ids.shape[1])) + self.embedding(input_ids)
+
+    def logits(self, input_ids):
+        states = self.embed(input_ids)
+        for layer in self.layers:
+            states = self.run_layer(layer, states)
+        return self.small_head(states) if self.has_small_head else self.head(states)
+
+    def forward(self, input_ids, attention_mask=None):
+        return self.logits(input_ids)
+
+    def loss(self, input_ids, attention_mask):
+        return self.logits(input_ids).mean()
+
+    def training_step(self, batch, index):
+        return self.logits(batch["input_ids"])
+
+    def on_keywords(self, **batch):
+        return self.logits(batch["input_ids"])
+
+    def fit(self, dataset, optimizer):
+        for input_ids in dataset.split(4):
+            descend(optimizer, self.logits(input_ids))
+
+
+def text(rng):
+    lengths = torch.tensor([rng.randint(3, 20) for _ in range(4)])
+    mask = (torch.arange(lengths.max()) < lengths[:, None]).long()
+    return {"input_ids": mask * 7, "attention_mask": mask}, lengths.tolist()
+
+
+def train(model, call, after=lambda step: None):
+    """Returns the report, and each step's real tokens."""
+    rng, tokens = random.Random(0), []
+    with metered() as job:
+        optimizer = sgd(model)
+        for step in range(STEPS):
+            batch, lengths = text(rng)
+            descend(optimizer, call(model, batch))
+            tokens.append(sum(lengths))
+            after(step)
+    return job.report, tokens
+
+
+WAYS_TO_CALL = {
+    "keywords": lambda model, batch: model.forward(**batch),
+    "positions": lambda model, batch: model.forward(*batch.values()),
+    "a loss": lambda model, batch: model.loss(**batch),
+    "a dict": lambda model, batch: model.training_step(batch, 0),
+    "any keywords": lambda model, batch: model.on_keywords(**batch),
+}
+WAYS_TO_RUN_A_LAYER = {
+    "plain": lambda layer, states: layer(states),
+    "checkpoint": lambda layer, states: checkpoint(layer, states, use_reentrant=False),
+    "reentrant": lambda layer, states: checkpoint(layer, states, use_reentrant=True),
+    "its forward": lambda layer, states: layer.forward(states),
+}
+
+
+@pytest.mark.parametrize("run_layer", WAYS_TO_RUN_A_LAYER)
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+def test_a_method_is_counted_on_its_real_tokens(way, run_layer):
+    report, tokens = train(Tagger(WAYS_TO_RUN_A_LAYER[run_layer]), WAYS_TO_CALL[way])
+    assert report.total_tokens == sum(tokens)
+    assert components(report) == {("Tagger", "trained"): approx(sum(tokens) * TOKEN_FLOPS)}
+    assert report.mfu_range is None
+    assert report.count_check.steps < STEPS
+
+
+def test_another_head_and_a_frozen_embedding_are_noticed_late_in_the_run():
+    model = Tagger()
+
+    def change(step):
+        model.has_small_head = step >= 39
+        if step == 49:
+            model.embedding.requires_grad_(False), model.positions.requires_grad_(False)
+
+    report, tokens = train(model, WAYS_TO_CALL["keywords"], change)
+    by_hand = sum(tokens[:40]) * TOKEN_FLOPS + sum(tokens[40:]) * (2 * LAYER_FLOPS + 6 * WIDTH * 3)
+    by_hand -= sum(tokens[50:]) * LAYER_FLOPS / 3  # The first layer's input has no gradient.
+    # The first call of the small head is not observed, and is estimated.
+    assert report.total_model_flops == approx(by_hand, rel=1e-3)
+
+
+def test_a_teacher_is_work_and_a_validation_is_not():
+    model, teacher = Tagger(), Tagger().requires_grad_(False).eval()
+
+    def distil(model, batch):
+        with torch.no_grad():
+            targets = teacher.forward(**batch)
+        return model.forward(**batch) - targets
+
+    def validate(step):
+        if step % 20 == 19:
+            with torch.no_grad():
+                for seed in range(5):
+                    model.eval().forward(**text(random.Random(seed))[0])
+            model.train()
+
+    report, tokens = train(model, distil, validate)
+    assert components(report) == {
+        ("Tagger", "trained"): approx(sum(tokens) * TOKEN_FLOPS),
+        ("Tagger 2", "frozen"): approx(sum(tokens) * TOKEN_FLOPS / 3),
+    }
+
+
+def test_a_method_that_is_given_the_whole_dataset_is_no_call():
+    model = Tagger()
+    with metered() as job:
+        model.fit(torch.ones(4 * STEPS, 10).long(), sgd(model))
+    assert job.totals == (STEPS, STEPS * 40, STEPS * 40 * TOKEN_FLOPS)
+
+
+def test_the_tokens_of_layers_that_a_function_calls_are_not_their_positions():
+    def call(model, batch):
+        return model.head(
+            model.positions(torch.arange(9)) + model.embedding(torch.ones(4, 9).long())
+        )
+
+    report, _ = train(Tagger(), call)
+    assert report.total_tokens == STEPS * 4 * 9
+
+
+def test_a_failed_call_whose_traceback_is_kept_takes_no_later_layers():
+    errors, failing = [], [False]
+
+    def run_layer(layer, states):
+        if failing[0]:
+            raise torch.OutOfMemoryError
+        return layer(states)
+
+    def retry(model, batch):
+        failing[0] = True
+        try:
+            model.forward(**{name: part.repeat(2, 1) for name, part in batch.items()})
+        except torch.OutOfMemoryError as error:
+            errors.append(error)
+        failing[0] = False
+        return model.forward(**batch)
+
+    report, tokens = train(Tagger(run_layer), retry)
+    assert report.total_model_flops == approx(sum(tokens) * TOKEN_FLOPS)
+
+
+def test_an_argument_is_freed_as_soon_as_the_method_drops_it():
+    was_freed = []
+
+    class Dropping(Tagger):
+        def forward(self, input_ids, extra):
+            states, reference = self.embed(input_ids), weakref.ref(extra)
+            del extra
+            was_freed.append(reference() is None)
+            return self.head(states)
+
+    def call(model, batch):
+        return model.forward(batch["input_ids"], torch.zeros(3))
+
+    train(Dropping(), call)
+    assert was_freed == [sys.version_info >= (3, 11)] * STEPS
+
+
+def test_a_debugger_sees_every_line_of_forward():
+    def lines_seen(run):
+        lines = []
+
+        def trace(frame, event, argument):
+            if frame.f_code.co_filename != __file__ or "self" not in frame.f_code.co_varnames:
+                return None
+            lines.append((event, frame.f_lineno))
+            return trace
+
+        model, earlier_trace = Tagger(), sys.gettrace()
+        sys.settrace(trace)
+        try:
+            run(model)
+        finally:
+            sys.settrace(earlier_trace)
+        return lines
+
+    def one_step(model):
+        descend(sgd(model), model.forward(torch.ones(2, 5).long()))
+
+    def one_metered_step(model):
+        with metered():
+            one_step(model)
+
+    assert lines_seen(one_metered_step) == lines_seen(one_step) != []
+
+
+def test_t5_leaves_out_the_padding_of_its_labels():
+    sizes = {"d_model": WIDTH, "d_kv": 4, "num_heads": 4, "d_ff": 32, "num_layers": 1}
+    config = transformers.T5Config(vocab_size=CLASSES, decoder_start_token_id=0, **sizes)
+    rng, by_hand = random.Random(1), []
+
+    def call(model, batch):
+        target, target_lengths = text(rng)
+        labels = target["input_ids"].masked_fill(target["attention_mask"] == 0, -100)
+        for n, m in zip(batch["attention_mask"].sum(1).tolist(), target_lengths, strict=True):
+            # Four projections and the MLP, with cross-attention's two on each side.
+            weights = (n + m) * (6 * WIDTH * WIDTH + 2 * WIDTH * 32) + m * WIDTH * CLASSES
+            pairs = n * n + m * (m + 1) // 2 + n * m
+            by_hand.append(6 * weights + 12 * WIDTH * pairs)
+        return model.forward(**batch, labels=labels).loss
+
+    report, _ = train(transformers.T5ForConditionalGeneration(config), call)
+    assert report.total_model_flops == approx(sum(by_hand))
