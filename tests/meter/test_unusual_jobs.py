@@ -326,3 +326,15 @@ def test_a_compiled_function_still_names_what_it_wraps():
 
     model = mlp(WIDTH, WIDTH)
     assert_trains_exactly(model, lambda: model(features()), before=check)
+
+
+def test_an_optimizer_that_has_no_hash_ends_steps():
+    class Comparable(torch.optim.SGD):
+        __hash__ = None
+
+    model = mlp(8, 4)
+    with metered() as job:
+        optimizer = Comparable(model.parameters(), 1e-3)
+        for _ in range(5):
+            descend(optimizer, model(torch.ones(ROWS, 8)))
+    assert job.totals == (5, None, 5 * linear(8, 4, passes=2))

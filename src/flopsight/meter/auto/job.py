@@ -6,13 +6,14 @@ from collections import Counter, deque
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
-from weakref import WeakSet, ref
+from weakref import ref
 
 from flopsight.analysis.records.live_figures import Figures
 from flopsight.core import exit_hooks
 from flopsight.core.finding_codes import Code
 from flopsight.meter import notes
 from flopsight.meter.auto.job_meter import TorchJobMeter
+from flopsight.meter.auto.optimizer_set import OptimizerSet
 from flopsight.meter.auto.plan import Plan
 from flopsight.meter.faults import Faults
 from flopsight.meter.hooks import events
@@ -45,9 +46,9 @@ class Job:
         self.meter: TorchJobMeter | None = None
         self._plan, self._pid = plan, os.getpid()
         self._own_run = own_run(plan.options.get("resume", False))
-        self._created: WeakSet[Any] = WeakSet()
-        self._expected: WeakSet[Any] = WeakSet()
-        self._stepped: WeakSet[Any] = WeakSet()
+        self._created = OptimizerSet()
+        self._expected = OptimizerSet()
+        self._stepped = OptimizerSet()
         self._possible_end: _StepEnd | None = None
         self._backward_passes_counted = 0
         self._trained: set[object] = set()
@@ -130,8 +131,7 @@ class Job:
             if not can_train:
                 return threading.get_ident() == self._tracker.observer.thread
             self._start(self._plan.began)
-        meter = self._own_meter()
-        if meter is None or not meter.on:
+        if not (self._tracker.follow_first_trainer(can_train) and self.meter and self.meter.on):
             return False
         self._end_unannounced_step()
         return True
@@ -158,7 +158,7 @@ class Job:
 
         A generator that trains in every fifth step may reuse the output that the critic was given.
         """
-        if not (self._stepped and self._stepped >= self._expected):
+        if not (self._stepped and self._stepped.includes(self._expected)):
             return False
         is_one_resting = len(self._created) > len(self._stepped)
         return not (is_one_resting and self._tracker.backward.has_unused_graph())
@@ -203,7 +203,7 @@ class Job:
         end = self._possible_end
         if end and optimizer in self._stepped and tracker.backward.passes > end.backward_passes:
             # Some optimizer is idle, or steps less often.
-            self._expected = WeakSet(self._stepped)
+            self._expected = self._stepped.copy()
             self._end_step(end)
         self._expected.add(optimizer)
         if not self._has_had_backward():

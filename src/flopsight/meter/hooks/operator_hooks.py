@@ -122,6 +122,11 @@ def watch_new_operators() -> None:
         _hooks.register()
 
 
+def take_over() -> None:
+    """This thread runs the job from now on, so its matmuls need not keep the hooks in place."""
+    _hooks.owner_thread = threading.get_ident()
+
+
 def unwatch(watcher: Watcher) -> None:
     if watcher in _hooks.watchers:
         _hooks.watchers = tuple(other for other in _hooks.watchers if other is not watcher)

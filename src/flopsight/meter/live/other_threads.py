@@ -15,6 +15,7 @@ class OtherThreads:
     def __init__(self) -> None:
         self._steps_with_calls = self._latest_step = 0
         self._loading_threads: set[int] = set()
+        self._tried_threads: set[int] = set()
 
     @property
     def keep_calling(self) -> bool:
@@ -23,6 +24,15 @@ class OtherThreads:
     def keep_pace_with_training(self, steps: int) -> bool:
         """Whether they have called in half of the `steps` so far, as a teacher or an actor does."""
         return self._steps_with_calls >= max(_FEWEST_STEPS_OF_A_TEACHER, steps / 2)
+
+    def note_tried(self, thread: int) -> None:
+        """The meter has followed the thread, and has left it before it trained."""
+        self._tried_threads.add(thread)
+
+    def may_be_tried(self) -> bool:
+        """Whether this thread may be the one that trains. Two that keep calling take no turns."""
+        thread = threading.get_ident()
+        return thread not in self._tried_threads and thread not in self._loading_threads
 
     def loading_begins(self) -> None:
         """A dataset's calls are the loader's work, in any thread."""

@@ -12,7 +12,7 @@ from torch import nn
 from flopsight.core.literals import Role
 from flopsight.meter import batch_inputs
 from flopsight.meter.frameworks import megatron, trainers, verl
-from flopsight.meter.hooks import autograd, events
+from flopsight.meter.hooks import autograd, events, operator_hooks
 from flopsight.meter.hooks import module_calls as call_hooks
 from flopsight.meter.hooks.layer_weights import WeightCount
 from flopsight.meter.live import inputs
@@ -96,7 +96,7 @@ class CallTracker:
         # function that counts its steps.
         self.routine: Routine | None = None
         self._count_routine_steps: Callable[[], None] = lambda: None
-        self._before_call = before_call or self._follow_first_trainer
+        self._before_call = before_call or self.follow_first_trainer
         self._observed = ObservedCalls(self.observer)
         self._direct_calls = DirectCalls(
             self.models, self.observer, self._call_begins, self._resume_call
@@ -197,13 +197,26 @@ class CallTracker:
     def follow_this_thread(self) -> None:
         self.observer.thread = threading.get_ident()
 
-    def _follow_first_trainer(self, can_train: bool) -> bool:
-        """A meter may be made in one thread, and used in another. A loader's is not the job's."""
-        if threading.get_ident() != self.observer.thread:
-            if self.backward.passes or not can_train:
-                return False
-            self.follow_this_thread()
+    def follow_first_trainer(self, can_train: bool) -> bool:
+        """Before a call: whether its thread is the job's. Until the first backward pass, that may
+        change, since a job may build and try its model in one thread, and train it in another."""
+        if threading.get_ident() == self.observer.thread:
+            return True
+        # `DataParallel` runs its replicas in threads, while its own call is running.
+        is_undecided = not (self.backward.passes or self._step.running_call)
+        if not (can_train and is_undecided and self.other_threads.may_be_tried()):
+            return False
+        self._start_again_in_this_thread()
         return True
+
+    def _start_again_in_this_thread(self) -> None:
+        """The calls so far are dropped. Each thread numbers its autograd nodes by itself."""
+        self.other_threads.note_tried(self.observer.thread)
+        self.follow_this_thread()
+        operator_hooks.take_over()
+        self._observed.end_step(self._step.end(None), self.calls)
+        self._step.running_call = None
+        self.observe_from_now()
 
     def pause(self, paused: bool) -> None:
         """Nothing that runs in a pause belongs to a step."""
@@ -508,7 +521,11 @@ class CallTracker:
                     return None
                 return partial(self._routine_backward_ends, weights.marks_before_pass(None))
             self.leave_routine()
-        if self.is_paused or not (is_nested or threading.get_ident() == self.observer.thread):
+        if self.is_paused:
+            return None
+        if not (is_nested or threading.get_ident() == self.observer.thread):
+            if not self.backward.passes:
+                self._start_again_in_this_thread()  # Its first step is lost.
             return None
         request = BackwardRequest.of(args, kwargs)
         if any(map(patching.is_without_data, request.losses)):
