@@ -6,11 +6,12 @@ import weakref
 
 import pytest
 import torch
-import transformers
 from pytest import approx
 from support.metering import components, descend, metered, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from flopsight import Meter
 
 WIDTH, CLASSES, STEPS = 16, 200, 60
 # Forward, and the gradients of the weight and of the input.
@@ -216,20 +217,9 @@ def test_a_debugger_sees_every_line_of_forward():
     assert lines_seen(one_metered_step) == lines_seen(one_step) != []
 
 
-def test_t5_leaves_out_the_padding_of_its_labels():
-    sizes = {"d_model": WIDTH, "d_kv": 4, "num_heads": 4, "d_ff": 32, "num_layers": 1}
-    config = transformers.T5Config(vocab_size=CLASSES, decoder_start_token_id=0, **sizes)
-    rng, by_hand = random.Random(1), []
-
-    def call(model, batch):
-        target, target_lengths = text(rng)
-        labels = target["input_ids"].masked_fill(target["attention_mask"] == 0, -100)
-        for n, m in zip(batch["attention_mask"].sum(1).tolist(), target_lengths, strict=True):
-            # Four projections and the MLP, with cross-attention's two on each side.
-            weights = (n + m) * (6 * WIDTH * WIDTH + 2 * WIDTH * 32) + m * WIDTH * CLASSES
-            pairs = n * n + m * (m + 1) // 2 + n * m
-            by_hand.append(6 * weights + 12 * WIDTH * pairs)
-        return model.forward(**batch, labels=labels).loss
-
-    report, _ = train(transformers.T5ForConditionalGeneration(config), call)
-    assert report.total_model_flops == approx(sum(by_hand))
+def test_a_meter_inside_a_metered_job_counts_the_same():
+    model = Tagger()
+    with Meter(model, peak_tflops=1) as meter:
+        report, tokens = train(model, WAYS_TO_CALL["keywords"], lambda step: meter.step())
+    by_hand = approx(sum(tokens) * TOKEN_FLOPS)
+    assert (report.total_model_flops, meter.report().total_model_flops) == (by_hand, by_hand)

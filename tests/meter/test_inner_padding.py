@@ -396,3 +396,21 @@ def test_a_signal_with_gaps_inside_its_mask_is_not_padded(is_on_a_device, monkey
     parts = {"features": torch.ones(5, 4, 2), "attention_mask": mask}
     lengths = batches.read(parts, has_decoder=False).lengths
     assert torch.as_tensor(lengths).flatten().tolist() == [4, 2, 1, 2, 4]
+
+
+@pytest.mark.parametrize("widths", [None, (20, 20), (21, 20), (20, 12)], ids=str)
+def test_a_head_that_is_called_after_a_decoder_runs_on_the_real_target(widths):
+    rng, by_hand = random.Random(1), 0
+    with metered() as job:
+        model = SelfMaskingTranslator()
+        optimizer, head, model.head = sgd(model), model.head, nn.Identity()
+        for _ in range(STEPS):
+            sides = [[rng.randint(3, most) for _ in range(4)] for most in (20, 12)]
+            ids = [
+                (torch.arange(width) < torch.tensor(lengths)[:, None])
+                * torch.randint(1, 50, (4, width))
+                for lengths, width in zip(sides, widths or map(max, sides), strict=True)
+            ]
+            descend(optimizer, head(model(*ids)))
+            by_hand += sum(map(translation_flops, *sides))
+    assert job.report.total_model_flops == approx(by_hand, rel=1e-6)

@@ -367,3 +367,53 @@ def test_a_generator_that_trains_now_and_then_on_the_output_that_the_critic_saw(
     missed = 100 * every_step + 100 // period * generators_step - job.report.total_model_flops
     # Until its rhythm shows, one untrained call of the generator may pass for an evaluation.
     assert missed in (0, linear(8, 16, passes=1))
+
+
+@pytest.mark.parametrize("rows_at_once", [10, 20, 200])
+def test_a_pass_of_an_encoder_and_a_decoder_over_the_training_set_is_an_evaluation(rows_at_once):
+    torch.manual_seed(0)
+    encoder, decoder, data = nn.Linear(24, 16), nn.Linear(16, 24), torch.randn(200, 24)
+    both = nn.ModuleList([encoder, decoder])
+    with metered() as job:
+        optimizer = sgd(both)
+        for _ in range(4):
+            both.train()
+            for batch in torch.utils.data.DataLoader(data, 20, shuffle=True):
+                descend(optimizer, decoder(encoder(batch)))
+            both.eval()
+            with torch.no_grad():
+                for batch in data.split(rows_at_once):
+                    decoder(encoder(batch))
+    assert job.totals[::2] == (40, linear(24, 16, passes=5, rows=800))
+
+
+def test_rollouts_of_an_encoder_and_an_actor_are_both_work():
+    torch.manual_seed(0)
+    encoder, actor = nn.Linear(24, 16), nn.Linear(16, 4)
+    with metered() as job:
+        optimizer = sgd(nn.ModuleList([encoder, actor]))
+        for _ in range(6):
+            observations = torch.randn(8, 16, 24)
+            with torch.no_grad():
+                for of_environments in observations:
+                    actor(encoder(of_environments))
+            for batch in observations.flatten(0, 1).split(32):
+                descend(optimizer, actor(encoder(batch)))
+    by_hand = linear(24, 16, passes=3, rows=6 * 128) + linear(16, 4, passes=4, rows=6 * 128)
+    assert job.report.total_model_flops == by_hand
+
+
+def test_scoring_all_items_in_eval_mode_without_a_call_is_an_evaluation():
+    users, items, layer = nn.Embedding(30, 8), nn.Embedding(500, 8), nn.Linear(8, 16)
+    model = nn.ModuleList([users, items, layer])
+    with metered() as job:
+        optimizer = sgd(model)
+        for step in range(30):
+            if step % 10 == 1:
+                model.eval()
+                with torch.no_grad():
+                    (2 * users.weight) @ (2 * items.weight).T
+            model.train()
+            descend(optimizer, layer(users(torch.arange(ROWS))))
+    assert job.report.total_model_flops == 30 * linear(8, 16)
+    assert job.report.mfu_range is None

@@ -14,6 +14,8 @@ PACKING_KEYS = (*_OFFSET_KEYS, *_POSITION_KEYS)
 PLAIN_KEYS = frozenset(("input_ids", "attention_mask", "labels", "token_type_ids"))
 IGNORED_LABEL = -100
 PADDING = -1
+# Parts that an encoder-decoder's config adds to its arguments, under the config's own names.
+PADDING_ID, END_OF_TEXT_ID = "pad_token_id", "eos_token_id"
 # Words in the names of parts that a model does no work on.
 _ANNOTATIONS = ("label", "target", "mask", "indices")
 
@@ -223,7 +225,24 @@ def _with_targets(batch: Batch, parts: BatchParts) -> Batch:
             mask = labels != IGNORED_LABEL
         else:
             mask = [[label != IGNORED_LABEL for label in row] for row in labels or ()]
+    elif mask is None and target == (batch.rows, width):
+        mask = _mask_of_decoder_ids(parts)
     return batch._replace(target_width=width, targets=_lengths(mask, None, batch.rows, width))
+
+
+def _mask_of_decoder_ids(parts: BatchParts) -> Any:
+    """For a job that keeps the labels for a loss of its own, as label smoothing does.
+
+    The ids are the labels after a start token, which may have the padding's id. So a short row has
+    its end-of-text id too, at a position that has no label.
+    """
+    ids: Any = parts.get("decoder_input_ids")
+    if not (is_tensor(ids) and ids.numel()) or (padding_id := parts.get(PADDING_ID)) is None:
+        return None
+    is_text = (ids != padding_id) & (ids != parts.get(END_OF_TEXT_ID, padding_id))
+    is_text[:, 0] = True
+    text_so_far = is_text.cumsum(1)
+    return is_text | (text_so_far < text_so_far[:, -1:])
 
 
 def _differences(offsets: Any) -> Any:

@@ -253,8 +253,7 @@ def _tokens(call: ModelCall, step: PendingStep) -> CallTokens:
             call.tokens.input_positions = input_positions(call)
         if step.head_inputs and (head_input := step.head_inputs.get(call)):
             backbones = [_tokens(backbone, step) for backbone in head_input.backbone_calls]
-            real = sum(tokens.count(head_input.measure) for tokens in backbones)
-            call.tokens.real_input_share = real / head_input.positions
+            call.tokens.real_input_share = head_input.real_share(backbones)
             if call.follows_frozen_call:
                 call.tokens.input_positions = head_input.positions
     return call.tokens

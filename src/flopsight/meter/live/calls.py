@@ -10,7 +10,7 @@ from flopsight.core.literals import Role
 from flopsight.meter.batch_inputs import BatchParts
 from flopsight.meter.batches import PLAIN_KEYS, Batch
 from flopsight.meter.hooks.layer_weights import WeightCount
-from flopsight.meter.live.inputs import Size
+from flopsight.meter.live.inputs import WITH_GRADIENT, Size
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.observation.matmuls import Matmul
 from flopsight.meter.live.padding.sources import (
@@ -84,6 +84,8 @@ class ForwardMatmul:
     gradients_by_rule: float = 0
     # The `id` of the tensor that its submodule was given, if that ran no other matmul.
     input_id: int | None = None
+    # That tensor's shape without its last axis, such as (rows, length).
+    input_axes: tuple[int, ...] | None = None
     # The context-parallel ranks that compute it together.
     shared_by: int = 1
     inside_scan: bool = False
@@ -224,6 +226,11 @@ class ModelCall:
     def follows_frozen_call(self) -> bool:
         """Whether it is a step's own code that has taken the sizes of a frozen call's inputs."""
         return self.kind.model is None and bool(self.kind.argument_names)
+
+    @property
+    def has_input_with_gradient(self) -> bool:
+        """As a rule, such an input is no data, and was made by layers that train."""
+        return any(name.endswith(WITH_GRADIENT) for name in self.kind.argument_names)
 
     @property
     def route(self) -> Route:

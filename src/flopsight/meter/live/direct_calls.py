@@ -59,14 +59,14 @@ class _Method(NamedTuple):
 
 
 class _FrameMark:
-    """Holds the weights that a direct call has run so far.
+    """Holds the weights that a direct call has run so far, for each meter that follows it.
 
     It is set as the frame's trace function, since that is the one part of a frame that can be set
     without the job seeing it. It is freed when the frame returns.
     """
 
     def __init__(self) -> None:
-        self.weights = WeightCount()
+        self.weights: dict[DirectCalls, WeightCount] = {}
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         """Python calls it only while a debugger traces other frames."""
@@ -96,23 +96,30 @@ class DirectCalls:
         """None if the `layer` is no part of a direct call, and so is a call of its own."""
         mark = self._latest_mark()
         if mark and any(frame.f_trace is mark for frame in frames.callers_of_running_module()):
-            after = self._resume_call(mark.weights)
+            after = self._resume_call(mark.weights[self])
         elif part.owner is not part and (method := self._method_to_join(part, args)):
-            mark = method.frame.f_trace = _FrameMark()
-            self._latest_mark = ref(mark)
-            after = self._begin_call(method.model.module(), (), method.arguments, mark.weights)
+            mark = self._mark(method.frame)
+            module = method.model.module()
+            after = self._begin_call(module, (), method.arguments, mark.weights[self])
         else:
             return None
         if after is None:
             return None
         if after is not no_result_needed:
             self._observer.enter_module(layer)
-        return partial(self._layer_ends, _LayerCall(layer, args, kwargs, weights), mark, after)
+        call = _LayerCall(layer, args, kwargs, weights)
+        return partial(self._layer_ends, call, mark.weights[self], after)
+
+    def _mark(self, frame: FrameType) -> _FrameMark:
+        mark = frame.f_trace if isinstance(frame.f_trace, _FrameMark) else _FrameMark()
+        mark.weights[self] = WeightCount()
+        frame.f_trace, self._latest_mark = mark, ref(mark)
+        return mark
 
     def _layer_ends(
-        self, call: _LayerCall, mark: _FrameMark, after: Callable[[Any], None], _: Any
+        self, call: _LayerCall, of_whole_call: WeightCount, after: Callable[[Any], None], _: Any
     ) -> None:
-        mark.weights.add_layer(call.layer, call.weights)
+        of_whole_call.add_layer(call.layer, call.weights)
         if after is not no_result_needed:
             self._observer.leave_module(call.args, call.kwargs)
             after(None)  # The layer's result is not the whole call's.
@@ -133,7 +140,7 @@ class DirectCalls:
     def _running_methods(self, part: LiveModel) -> Iterator[_Method]:
         """Those of models that hold the part, from the inside out. A debugger's are left alone."""
         for frame in islice(frames.callers_of_running_module(), _MOST_FRAMES_TO_A_METHOD):
-            if not frames.is_method(frame) or frame.f_trace is not None:
+            if not frames.is_method(frame) or not isinstance(frame.f_trace, _FrameMark | None):
                 continue
             arguments = frames.arguments_of(frame)
             module = arguments.pop("self", None)

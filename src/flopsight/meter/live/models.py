@@ -16,7 +16,7 @@ from flopsight.core.errors import InputError
 from flopsight.core.model import Model
 from flopsight.counting.megatron import is_causal_model
 from flopsight.counting.source import CountableModel
-from flopsight.meter import batch_inputs
+from flopsight.meter import batch_inputs, batches
 from flopsight.meter.frameworks import megatron, torchtitan
 from flopsight.meter.live.padding.memory import PaddingMemory
 from flopsight.meter.live.routes.conditional_weights import ConditionalWeights
@@ -96,7 +96,12 @@ class LiveModel:
             self._framework_arguments = torchtitan.batch_arguments
         config = getattr(module is not None and find_transformers_model(module), "config", None)
         self.is_of_transformers = config is not None
-        self.has_decoder = bool(getattr(config, "is_encoder_decoder", False))
+        self.has_decoder = _has_both_sides(config, self.argument_names)
+        self._special_ids = {
+            name: special_id
+            for name in (batches.PADDING_ID, batches.END_OF_TEXT_ID)
+            if self.has_decoder and type(special_id := getattr(config, name, None)) is int
+        }
         self.width: int | None = getattr(config, "hidden_size", None)
         self.compilations = 0
         self.routes = KnownRoutes()
@@ -131,6 +136,8 @@ class LiveModel:
         arguments = batch_inputs.arguments_by_name(self.argument_names, args, kwargs)
         if self._framework_arguments:
             arguments = self._framework_arguments(self.module(), arguments)
+        elif self._special_ids and arguments.get("labels") is None:
+            arguments = {**arguments, **self._special_ids}
         return arguments
 
     def trainable_flags(self) -> bytes:
@@ -256,6 +263,13 @@ class LiveModel:
         module = self.module()
         named = () if module is None else module.named_parameters(remove_duplicate=not with_tied)
         return [(name, weight) for name, weight in named if not nn.parameter.is_lazy(weight)]
+
+
+def _has_both_sides(config: object, argument_names: list[str]) -> bool:
+    """An encoder-decoder's encoder has the same config, and so has its decoder."""
+    takes_ids = "input_ids" in argument_names
+    is_one_side = takes_ids and "decoder_input_ids" not in argument_names
+    return bool(getattr(config, "is_encoder_decoder", False)) and not is_one_side
 
 
 def _expert_bank(module: nn.Module) -> ExpertBank | None:

@@ -51,6 +51,7 @@ Factors = Mapping[RateKey, float]
 class _RatedMatmul(NamedTuple):
     forward: ForwardMatmul
     factors: Factors
+    is_on_identity: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +118,7 @@ class _ObservedCall:
         if other_inputs:
             other_inputs.mark_towers(self._candidate_paths, self._tokens)
             other_inputs.mark_cross_attention(observation.forward, self._tokens)
-        self._row_measures = RowMeasures(
+        row_measures = RowMeasures(
             model=self._model,
             candidate_paths=self._candidate_paths,
             tokens=self._tokens,
@@ -125,7 +126,8 @@ class _ObservedCall:
             latent_lengths=latents,
             experts=self._experts,
             other_inputs=other_inputs,
-        ).by_matmul()
+        )
+        self._row_measures, self._on_identity = row_measures.by_matmul(), row_measures.on_identity
         for forward in matmuls_on_each_position(call, tokens.input_positions):
             self._row_measures[forward] = REAL_STATES
 
@@ -133,7 +135,8 @@ class _ObservedCall:
         by_signature: dict[object, list[_RatedMatmul]] = defaultdict(list)
         for forward in self._observation.forward:
             factors = self._factors(forward)
-            by_signature[forward.matmul.signature].append(_RatedMatmul(forward, factors))
+            rated = _RatedMatmul(forward, factors, is_on_identity=forward in self._on_identity)
+            by_signature[forward.matmul.signature].append(rated)
             passes = 1 + forward.gradients_by_rule * self._call.backward_passes
             dtype = forward.layer_dtype or forward.matmul.dtype
             self._add_needed(forward.matmul.flops * passes, factors, dtype)
@@ -305,9 +308,11 @@ def _as_forward(
     alike = by_signature.get(matmul.signature) or _same_weight(matmul, by_signature)
     same_dtype = [each for each in alike if each.forward.matmul.dtype == matmul.dtype]
     alike = same_dtype or alike
+    # DoRA's adapters also run on an identity matrix, and those results get no gradient.
+    alike = [each for each in alike if not each.is_on_identity] or alike
     if not alike:
         yield matmul.flops * count, {RateKey("other", CALLS): 1}, matmul.dtype
-    for forward, factors in alike:
+    for forward, factors, _ in alike:
         flops = matmul.flops * count / len(alike)
         if matmul.gradients:
             flops *= forward.matmul.needed_gradient_share

@@ -5,6 +5,7 @@ A matmul on the tokens is then priced on the real ones, which leaves out padding
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 from flopsight.core.measures import TARGET, TOKENS
 from flopsight.meter.live.calls import ForwardMatmul
@@ -53,8 +54,9 @@ class RowMeasures:
         sites: dict[object, list[_MatmulRows]] = defaultdict(list)
         # A fused loss makes its gradients in the forward pass, each with the same three sizes.
         first_alike: dict[object, ForwardMatmul] = {}
+        on_tables = self.on_identity | self._on_position_tables()
         for forward in self._candidate_paths:
-            if forward.keys:
+            if forward.keys or forward in on_tables:
                 continue
             first = first_alike.setdefault((forward.path, forward.matmul.signature), forward)
             matmul, path = first.matmul, self._candidate_paths[first][-1]
@@ -71,7 +73,38 @@ class RowMeasures:
         if not (self._other_inputs or self._tokens.target_width):
             unexplained = [forward for forward, measure in measures.items() if measure != TOKENS]
             measures.update(dict.fromkeys(self._sharing_the_tokens(unexplained), TOKENS))
-        return measures
+        return measures | dict.fromkeys(on_tables, CALLS)
+
+    @cached_property
+    def _layers_on_tokens(self) -> set[str]:
+        """The paths of those that were given the tokens as [rows, length], or the other way."""
+        rows, width = self._tokens.rows, self._tokens.width
+        layouts = (rows, width), (width, rows)
+        return {forward.path for forward in self._candidate_paths if forward.input_axes in layouts}
+
+    @cached_property
+    def on_identity(self) -> set[ForwardMatmul]:
+        """DoRA runs its adapters on an identity matrix too, which may be as long as the batch."""
+        return {
+            forward
+            for forward in self._candidate_paths
+            if forward.path in self._layers_on_tokens
+            and len(forward.input_axes or ()) == 1
+            and forward.input_axes != (self._tokens.rows,)
+        }
+
+    def _on_position_tables(self) -> set[ForwardMatmul]:
+        """DeBERTa's attention projects one row of relative positions beside the tokens."""
+        tokens = self._tokens
+        longest_row = max(tokens.rows, tokens.width, tokens.target_width)
+        holders = {path.rpartition(".")[0] for path in self._layers_on_tokens}
+        found = set()
+        for forward in self._candidate_paths:
+            axes = forward.input_axes or ()
+            is_one_long_row = len(axes) == 2 and axes[0] == 1 and axes[1] > longest_row
+            if is_one_long_row and forward.path.rpartition(".")[0] in holders:
+                found.add(forward)
+        return found
 
     def _sharing_the_tokens(self, unexplained: list[ForwardMatmul]) -> list[ForwardMatmul]:
         """Those of numbered modules that divide the tokens unevenly, as experts do by `argmax`."""

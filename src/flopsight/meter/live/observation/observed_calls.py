@@ -62,6 +62,8 @@ class ObservedCalls:
         """Charge the step with the time. The next step may have made some calls already."""
         observer = self._observer
         step.is_observed = any(call.observation for call in step.calls)
+        trained = (call for call in step.calls if call.backward_passes and call.kind.train_mode)
+        observer.trained_model = next(filter(None, (call.kind.model for call in trained)), None)
         self.calls = [call for call in next_calls if call.observation]
         if not self.calls:
             observer.forget_call()

@@ -18,6 +18,8 @@ from flopsight.meter.kernels import flash_attention
 from flopsight.meter.kernels.work import DocumentOffsets
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
 from flopsight.meter.live.cost import towers
+from flopsight.meter.live.inputs import is_plain
+from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.observation import hidden_kernels, masks
 from flopsight.meter.live.observation.inductor_padding import without_inductors_padding
 from flopsight.meter.live.observation.matmuls import Matmul
@@ -83,6 +85,8 @@ class OperatorObserver:
         self.compiled_code_recomputes = False
         # Whether a step has trained weights without any call of a module, as in `x @ weight`.
         self.step_code_trains = False
+        # One that an observed step has trained in train mode.
+        self.trained_model: LiveModel | None = None
         self.is_on = False
         self.on_switch: Callable[[bool], None] = lambda on: None
         self.on_call_end: Callable[[], None] = lambda: None
@@ -194,6 +198,8 @@ class OperatorObserver:
                 inputs = (*args, *kwargs.values())
                 if len(inside) == 1 and inputs and inside[0].input_id is None:
                     inside[0].input_id = id(inputs[0])
+                    if is_plain(inputs[0]):
+                        inside[0].input_axes = tuple(inputs[0].shape[:-1])
                 if added := hidden_kernels.of_module(
                     running.module, running.path, inputs, inside, running.is_in_checkpoint
                 ):
@@ -269,6 +275,12 @@ class OperatorObserver:
             return False
         return any(getattr(value, "requires_grad", False) for value in arguments.values())
 
+    def _evaluates_without_a_call(self, call: ModelCall) -> bool:
+        """Whether a step's own code runs without gradients while its model is in eval mode."""
+        if call.kind.model or self.trained_model is None or _may_make_graph():
+            return False
+        return not getattr(self.trained_model.module(), "training", True)
+
     def _path(self) -> str:
         return self._modules[-1].path if self._modules else ""
 
@@ -312,7 +324,7 @@ class OperatorObserver:
             elif self.step_code_trains and not patching.in_function_forward():
                 return  # It validates those weights.
         observation = call.observation if call else None
-        if call is None or observation is None:
+        if call is None or observation is None or self._evaluates_without_a_call(call):
             return
         if len(observation.forward) >= _MOST_MATMULS_IN_A_CALL:
             self._stop_observing(observation, _TOO_LONG_A_CALL)
@@ -405,7 +417,8 @@ class OperatorObserver:
     ) -> None:
         matmul = forward.matmul
         model = call.kind.model
-        scores = self._scores.pop((matmul.batch, matmul.rows, matmul.inner), None)
+        shape_of_scores = matmul.batch, matmul.rows, matmul.inner
+        scores = self._scores.get(shape_of_scores)
         is_weight = model and (matmul.batch, *matmul.weight_shape) in model.stacked_shapes
         # Inductor gives a place for each result, and has fused the softmax between the two.
         if scores and not scores.keys and "out" in arguments and not is_weight:
@@ -414,6 +427,7 @@ class OperatorObserver:
         if scores and scores.keys:
             forward.queries, forward.keys = scores.queries, scores.keys
             forward.allowed = scores.allowed
+            del self._scores[shape_of_scores]
         else:
             self._scores[matmul.batch, matmul.rows, matmul.columns] = forward
 

@@ -39,6 +39,8 @@ class PaddingMemory:
         self.revision = 0
         self.sources: list[LengthSource] = []
         self.token_source: LengthSource | None = None
+        # The prefix of a decoder's sequence, on which the model's output is.
+        self.decoder_prefix: str | None = None
         self.key_origins: dict[Site, KeyOrigin] = {}
         # The attention that has had more queries than keys or fewer, or has made them apart.
         self.cross_attention: set[Site] = set()

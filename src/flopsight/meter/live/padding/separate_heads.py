@@ -13,20 +13,34 @@ from typing import NamedTuple
 
 from flopsight.core.measures import TARGET, TOKENS
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall
-from flopsight.meter.live.inputs import WITH_GRADIENT
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.tokens import SHIFTED_TOKENS
+from flopsight.meter.live.tokens import SHIFTED_TOKENS, CallTokens
 
 # Words in the names of the arguments that a head may take beside the hidden states.
 _ANNOTATIONS = ("label", "target", "mask")
 
 
 class HeadInput(NamedTuple):
-    """The calls whose hidden states a head ran on. `measure` counts their real `positions`."""
+    """The calls whose hidden states a head ran on. `measure` counts their real `positions`.
+
+    It is None if they are those of a second input, whose padding only attention shows.
+    """
 
     backbone_calls: Sequence[ModelCall]
-    measure: str
+    measure: str | None
     positions: int
+
+    def real_share(self, tokens: Sequence[CallTokens]) -> float:
+        """Given the `tokens` of each of the backbone's calls."""
+        kind = self.backbone_calls[-1].kind
+        assert kind.model is not None
+        decoder = kind.model.padding[kind.argument_names].decoder_prefix
+        lengths = tokens[0].sequences.get(decoder) if decoder and len(tokens) == 1 else None
+        if lengths and max(lengths) * len(lengths) <= self.positions:
+            return sum(lengths) / self.positions
+        if self.measure is None:
+            return 1.0
+        return sum(each.count(self.measure) for each in tokens) / self.positions
 
 
 def find_head_inputs(calls: Sequence[ModelCall]) -> dict[ModelCall, HeadInput]:
@@ -110,8 +124,7 @@ def _may_feed(earlier: ModelCall, call: ModelCall) -> bool:
     model = earlier.kind.model
     if not (model and call.batch and model.has_layer_of_width(call.batch.shape[-1])):
         return False
-    has_gradient = any(name.endswith(WITH_GRADIENT) for name in call.kind.argument_names)
-    return has_gradient or not earlier.is_training
+    return call.has_input_with_gradient or not earlier.is_training
 
 
 def _inputs_of(
@@ -132,7 +145,10 @@ def _inputs_of(
 
 
 def _possible_inputs(calls: list[ModelCall]) -> Iterator[HeadInput]:
-    """The last call's positions, then those of the last two, and so on."""
+    """The last call's positions, then those of the last two, and so on.
+
+    Last come those of any other 2-D argument, such as a decoder's ids.
+    """
     whole = shifted = targets = 0
     for count, call in enumerate(reversed(calls), 1):
         assert call.batch is not None
@@ -142,3 +158,6 @@ def _possible_inputs(calls: list[ModelCall]) -> Iterator[HeadInput]:
         yield HeadInput(calls[-count:], TARGET + TOKENS, targets)
         yield HeadInput(calls[-count:], TOKENS, whole)
         yield HeadInput(calls[-count:], SHIFTED_TOKENS, shifted)
+    for size in calls[-1].sizes:
+        if isinstance(size, tuple) and len(size) == 2:
+            yield HeadInput(calls[-1:], None, prod(size))

@@ -32,6 +32,8 @@ class SequenceRates:
         memory = model.padding[call.kind.argument_names]
         if attention := SequenceFinder(call, tokens, memory).learn_attention():
             tokens.sequences.update(memory.sequence_lengths(call.source_lengths))
+            if attention[-1].queries is not attention[-1].keys:
+                memory.decoder_prefix = attention[-1].queries.prefix
             self._attention = {matmul: each for each in attention for matmul in each.masked.matmuls}
             self._weights = sequences_of_weights(observation.forward, attention, model, memory)
 

@@ -78,5 +78,9 @@ def has_plain_observations(calls: list[ModelCall], trained: list[ModelCall]) -> 
     """Whether the calls are far smaller than training's, on inputs too plain to be compared."""
     if any(call.batch and call.batch.width for call in calls):
         return False  # Ids, as of a text that is sampled before training.
+    return has_far_fewer_rows(calls, trained) and are_too_plain_to_compare(calls)
+
+
+def has_far_fewer_rows(calls: list[ModelCall], trained: list[ModelCall]) -> bool:
     most_rows = max(call.rows for call in trained) / _LEAST_RATIO_OF_TRAINED_TO_PLAIN_ROWS
-    return calls[0].rows <= most_rows and are_too_plain_to_compare(calls)
+    return calls[0].rows <= most_rows

@@ -15,11 +15,12 @@ from flopsight.meter.live.roles.evaluation_calls import Evaluation
 from flopsight.meter.live.roles.generation_rules import without_evaluation
 from flopsight.meter.live.roles.rollouts import (
     from_first_usual_call,
+    has_far_fewer_rows,
     has_plain_observations,
     looks_like_an_agent,
 )
 from flopsight.meter.live.roles.row_matching import are_known_to_differ, resemble
-from flopsight.meter.live.roles.trained_data import TrainedData
+from flopsight.meter.live.roles.trained_data import TrainedData, calls_with_trained_rows
 
 _MOST_TARGETS_PER_TRAINING_CALL = 2
 _MOST_ATTACKS_PER_TRAINING_CALL = 20
@@ -63,6 +64,7 @@ class WorkRules:
         is_first_step: bool,
         always_evaluates: bool,
     ) -> None:
+        self._calls = calls
         self._position = {call: index for index, call in enumerate(calls)}
         self._trained, self._trained_data = trained, trained_data
         # A backward pass may go through a frozen model too, such as a VAE's decoder.
@@ -254,7 +256,23 @@ class WorkRules:
     def _feeding_the_step(self, group: CallGroup) -> list[ModelCall]:
         if not group.history.should_compare_after_evaluations:
             return []
-        return self._trained_data.calls_that_feed(group.calls, self._trained, self._has_generation)
+        calls = self._trained_data.calls_that_feed(group.calls, self._trained, self._has_generation)
+        return [] if calls and self._shares_only_activations(calls) else calls
+
+    def _shares_only_activations(self, calls: list[ModelCall]) -> bool:
+        """Whether the rows that they share with the step were made by trained layers, not by work.
+
+        Such rows change with every update. So a decoder's pass over the training set has those of
+        the next step and of no earlier one, just as rollouts do.
+        """
+        on_data = [call for call in self._trained if not call.has_input_with_gradient]
+        if len(on_data) in (0, len(self._trained)) or calls[0].generates:
+            return False
+        if self._calls[self._position[calls[0]] - 1].role in ("frozen", "generation"):
+            return False
+        if looks_like_an_agent(calls, self._trained) and has_far_fewer_rows(calls, self._trained):
+            return False
+        return not calls_with_trained_rows(calls, on_data)
 
     def _usual_calls(self, group: CallGroup) -> list[ModelCall]:
         """Of calls that come in every step. An evaluation may add more, as of an EMA teacher."""
