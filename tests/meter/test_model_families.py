@@ -49,6 +49,13 @@ def bart():
     return transformers.BartForConditionalGeneration(config)
 
 
+def seamless():
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": FFN, "layerdrop": 0.0}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    config = transformers.SeamlessM4Tv2Config(vocab_size=VOCABULARY, hidden_size=WIDTH, **sizes)
+    return transformers.SeamlessM4Tv2ForTextToText(config)
+
+
 def translation_flops(source, target):
     """Each side has four projections and an MLP, and two projections of cross-attention."""
     weights = (source + target) * (6 * WIDTH**2 + 2 * WIDTH * FFN) + target * WIDTH * VOCABULARY
@@ -72,6 +79,18 @@ def test_an_encoder_decoder_leaves_out_the_padding_of_its_target(build, way, mon
         else:
             shifted = model.prepare_decoder_input_ids_from_labels(labels)
             output = model(**batch, decoder_input_ids=shifted)
+        return output.logits, sum(map(translation_flops, sources, targets))
+
+    assert_counted(model, step)
+
+
+def test_the_sides_of_seamless_m4t_are_told_apart_by_its_own_names():
+    model = seamless()
+
+    def step(rng):
+        (ids, sources), (labels, targets) = padded_text(rng, 4, 12), padded_text(rng, 4, 12)
+        labels = labels.masked_fill(labels == PADDING_ID, -100)
+        output = model(input_ids=ids, attention_mask=(ids != PADDING_ID).long(), labels=labels)
         return output.logits, sum(map(translation_flops, sources, targets))
 
     assert_counted(model, step)

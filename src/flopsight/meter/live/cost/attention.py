@@ -23,10 +23,26 @@ from flopsight.meter.live.tokens import (
 )
 
 ATTENTION_GROUP = "attention_core"
-_CROSS_ATTENTION = {"EncDecAttention", "encoder_attn", "cross_attn", "crossattention"}
+_CROSS_ATTENTION = {
+    "EncDecAttention",
+    "encoder_attn",
+    "cross_attn",
+    "cross_attention",
+    "crossattention",
+}
 # In torch's own decoder, in diffusers, and in hand-written ones.
 _OTHER_CROSS_ATTENTION = {"multihead_attn", "attn2", "src_attn", "enc_attn", "encoder_attention"}
-_KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
+_KEYS_AND_VALUES = {
+    "k",
+    "v",
+    "k_proj",
+    "v_proj",
+    "key",
+    "value",
+    "key_proj",
+    "value_proj",
+    "c_attn",
+}
 _KEY_AND_VALUE_WORDS = {"k", "v", "kv", "wk", "wv", "ks", "vs", "key", "keys", "value", "values"}
 # A clip's share of the frames differs a little from its share of the samples.
 _NEARLY_ALL = 0.9
@@ -61,9 +77,14 @@ def is_on_target_side(path: str, tokens: CallTokens) -> bool:
     Cross-attention makes its keys and values from the encoder's.
     """
     names = path.split(".")
-    if not tokens.target_width or "encoder" in names:
+    if not tokens.target_width or is_in_encoder(path):
         return False
     return not (_CROSS_ATTENTION.intersection(names) and _KEYS_AND_VALUES.intersection(names))
+
+
+def is_in_encoder(path: str) -> bool:
+    """Of an encoder-decoder. One that takes text or speech has an encoder for each."""
+    return any(name == "encoder" or name.endswith("_encoder") for name in path.split("."))
 
 
 def is_named_as_cross_attention(path: str) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from flopsight.core.measures import CAUSAL, CROSS, FULL, TARGET, TOKENS
 from flopsight.meter.live.calls import ForwardMatmul, Observation
 from flopsight.meter.live.cost import towers
-from flopsight.meter.live.cost.attention import is_on_target_side
+from flopsight.meter.live.cost.attention import is_in_encoder, is_on_target_side
 from flopsight.meter.live.cost.rates import Rates
 from flopsight.meter.live.models import LiveModel, is_within
 from flopsight.meter.live.tokens import OWN_TOKENS, ROWS, SHIFTED_TOKENS, CallTokens
@@ -44,7 +44,7 @@ class AddedPositions:
             if forward.queries == forward.keys > 0 and not is_on_target_side(forward.path, tokens)
         ]
         if tokens.target_width:
-            attention = [forward for forward in attention if "encoder" in forward.path.split(".")]
+            attention = [forward for forward in attention if is_in_encoder(forward.path)]
         elif has_other_inputs:
             attention = _of_text_model(attention, model)
         lengths = {forward.queries for forward in attention}
