@@ -3,6 +3,7 @@
 import random
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,7 +57,10 @@ class Tagger(nn.Module):
 def text(rng):
     lengths = torch.tensor([rng.randint(3, 20) for _ in range(4)])
     mask = (torch.arange(lengths.max()) < lengths[:, None]).long()
-    return {"input_ids": mask * 7, "attention_mask": mask}, lengths.tolist()
+    return {
+        "input_ids": mask * (1 + torch.arange(mask.shape[1])),
+        "attention_mask": mask,
+    }, lengths.tolist()
 
 
 def train(model, call, after=lambda step: None):
@@ -223,3 +227,70 @@ def test_a_meter_inside_a_metered_job_counts_the_same():
         report, tokens = train(model, WAYS_TO_CALL["keywords"], lambda step: meter.step())
     by_hand = approx(sum(tokens) * TOKEN_FLOPS)
     assert (report.total_model_flops, meter.report().total_model_flops) == (by_hand, by_hand)
+
+
+def test_a_method_that_holds_its_locals_finds_them_unchanged():
+    class WithLocals(Tagger):
+        def loss(self, input_ids, attention_mask):
+            arguments = locals()
+            del arguments["self"]
+            output = self.logits(input_ids)
+            assert list(arguments) == ["input_ids", "attention_mask"]
+            return output
+
+    report, _ = train(WithLocals(), WAYS_TO_CALL["a loss"])
+    assert report.total_steps == STEPS
+
+
+def test_a_mask_that_forward_has_inverted_still_gives_the_real_tokens():
+    class Inverting(Tagger):
+        def forward(self, input_ids, attention_mask):
+            attention_mask = attention_mask == 0
+            return self.logits(input_ids)
+
+    report, tokens = train(Inverting(), WAYS_TO_CALL["keywords"])
+    assert report.total_tokens == sum(tokens)
+    assert report.total_model_flops == approx(sum(tokens) * TOKEN_FLOPS)
+
+
+def test_a_teacher_and_a_second_text_inside_a_method_are_calls_of_their_own():
+    teacher, rng, second_lengths = Tagger().requires_grad_(False), random.Random(5), []
+
+    class Distilling(Tagger):
+        def loss(self, input_ids, attention_mask):
+            own = self.logits(input_ids) - teacher(input_ids, attention_mask)
+            second, lengths = text(rng)
+            second_lengths.extend(lengths)
+            return own.mean() + self(**second).mean()
+
+    report, tokens = train(Distilling(), WAYS_TO_CALL["a loss"])
+    assert components(report) == {
+        ("Distilling", "trained"): approx((sum(tokens) + sum(second_lengths)) * TOKEN_FLOPS),
+        ("Tagger", "frozen"): approx(sum(tokens) * TOKEN_FLOPS / 3),
+    }
+
+
+def test_a_method_that_takes_several_steps_on_its_batch():
+    class FullBatch(Tagger):
+        def fit(self, input_ids, attention_mask, optimizer):
+            for _ in range(STEPS):
+                descend(optimizer, self.logits(input_ids))
+
+    model, (batch, lengths) = FullBatch(), text(random.Random(0))
+    with metered() as job:
+        model.fit(**batch, optimizer=sgd(model))
+    tokens = STEPS * sum(lengths)
+    assert job.totals == (STEPS, tokens, tokens * TOKEN_FLOPS)
+
+
+def test_another_thread_calls_forward_between_two_layers():
+    other = Tagger().requires_grad_(False)
+    with ThreadPoolExecutor(1) as worker:
+
+        def run_layer(layer, states):
+            worker.submit(other.forward, torch.ones(2, 5).long()).result()
+            return layer(states)
+
+        report, tokens = train(Tagger(run_layer), WAYS_TO_CALL["keywords"])
+    assert report.total_tokens == sum(tokens)
+    assert report.total_model_flops == approx(sum(tokens) * TOKEN_FLOPS)

@@ -162,3 +162,24 @@ def test_doras_identity_matrix_has_no_padding(shape):
         return model(ids, (ids != PADDING_ID).long()), sum(lengths) * for_each_token + on_identity
 
     assert_counted(model, step)
+
+
+def test_tokens_that_are_flattened_are_no_table():
+    class Flattening(TwoLayers):
+        def __init__(self):
+            super().__init__()
+            self.head = torch.nn.Linear(WIDTH, VOCABULARY)
+
+        def forward(self, input_ids, attention_mask):
+            states = self.embedding(input_ids)
+            twice = self.layer(states).sum() + self.layer(states.flatten(0, 1)).sum()
+            return 1e-3 * twice + self.head(states.reshape(1, -1, WIDTH))
+
+    model = Flattening()
+
+    def step(rng):
+        ids, lengths = padded_text(rng, 4, 12)
+        flops = 6 * sum(lengths) * WIDTH * (2 * FFN + VOCABULARY)
+        return model(ids, (ids != PADDING_ID).long()), flops
+
+    assert_counted(model, step)

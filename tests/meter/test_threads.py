@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from support.metering import ROWS, descend, linear, metered, mlp, sgd
 from torch import nn
@@ -35,13 +36,22 @@ def test_a_model_that_is_tried_in_the_main_thread_trains_in_another():
 def test_a_thread_that_augments_data_with_gradients_on_is_first():
     model, augment = mlp(8, 16, 4), nn.Linear(8, 8)
     with metered() as job, ThreadPoolExecutor(1) as worker:
-
-        def in_background():
-            worker.submit(augment, torch.ones(2, 8)).result()
-
-        in_background()
-        train(model, after_forward=in_background)
+        worker.submit(augment, torch.ones(2, 8)).result()
+        train(model)
     assert_counted(job, STEPS)
+
+
+@pytest.mark.parametrize("calls_a_model", [False, True])
+def test_a_thread_that_takes_gradients_of_its_inputs_in_every_step(calls_a_model):
+    scorer = nn.Linear(8, 8) if calls_a_model else torch.sin
+
+    def saliency():
+        features = torch.ones(2, 8, requires_grad=True)
+        torch.autograd.grad(scorer(features).sum(), features)
+
+    with metered() as job, ThreadPoolExecutor(1) as worker:
+        train(mlp(8, 16, 4), after_forward=lambda: worker.submit(saliency).result())
+    assert_counted(job, STEPS - 2 if calls_a_model else STEPS)
 
 
 def test_the_first_step_is_lost_if_that_thread_begins_inside_it():

@@ -131,7 +131,7 @@ class Job:
             if not can_train:
                 return threading.get_ident() == self._tracker.observer.thread
             self._start(self._plan.began)
-        if not (self._tracker.follow_first_trainer(can_train) and self.meter and self.meter.on):
+        if not (self._tracker.claim_training_thread(can_train) and self.meter and self.meter.on):
             return False
         self._end_unannounced_step()
         return True
@@ -195,6 +195,9 @@ class Job:
         if self.meter is None and self._has_had_backward() and not events.in_loader_worker():
             self._start(plan.began)  # It trains tensors that are in no module.
         meter = self._own_meter()
+        if meter is None and not self._has_stepped and tracker.other_threads.this_one_may_train():
+            tracker.start_again_in_this_thread()  # The meter has followed another. A step is lost.
+            self._backward_passes_counted = tracker.backward.passes
         if meter is None or plan.told_of_steps:
             return
         if plan.accumulation:

@@ -122,7 +122,7 @@ def watch_new_operators() -> None:
         _hooks.register()
 
 
-def take_over() -> None:
+def set_owner_thread() -> None:
     """This thread runs the job from now on, so its matmuls need not keep the hooks in place."""
     _hooks.owner_thread = threading.get_ident()
 

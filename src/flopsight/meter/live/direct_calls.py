@@ -1,12 +1,14 @@
-"""A job that calls `model.forward(ids, mask)` or `model.loss(ids, mask)`, and not the model itself.
+"""Counting `model.forward(...)` or `model.loss(...)` as one call, though it bypasses `__call__`.
 
 No hook sees such a *direct call*, so each of the model's layers looks like a call of its own. The
 layers after an embedding have neither ids nor a mask, and their padding would count as work. So the
-first layer marks the method's stack frame, and all the layers under that frame make up one call.
+first layer marks the method's stack frame, and the model's layers under it make up one call.
 
-A model that begins with a whole tower is left in parts, since each has its own ids and mask.
+If the first submodule is a whole encoder, as in CLIP, each submodule stays a separate call. It has
+its own ids and mask.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -17,6 +19,7 @@ from weakref import ref
 import torch
 from torch import nn
 
+from flopsight.meter.batch_inputs import MASKS
 from flopsight.meter.batches import Batch
 from flopsight.meter.hooks import frames
 from flopsight.meter.hooks.layer_weights import WeightCount
@@ -24,6 +27,7 @@ from flopsight.meter.hooks.module_calls import BeforeCall
 from flopsight.meter.live import inputs
 from flopsight.meter.live.models import LiveModel
 from flopsight.meter.live.observation.observer import OperatorObserver
+from flopsight.meter.live.padding.sources import is_named_as_mask
 from flopsight.meter.live.registry import ModelRegistry
 from flopsight.pytorch.patching import AfterHook, no_result_needed
 from flopsight.pytorch.wrappers import unwrap
@@ -33,12 +37,12 @@ _MOST_FRAMES_TO_A_METHOD = 8
 
 
 class _LayerCall(NamedTuple):
-    """A layer's call, with the `weights` that are run inside it."""
+    """A layer's call, with the count of the weights that run inside it."""
 
     layer: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    weights: WeightCount
+    weight_count: WeightCount
 
 
 class _Method(NamedTuple):
@@ -49,34 +53,44 @@ class _Method(NamedTuple):
     arguments: dict[str, Any]
 
     @property
-    def is_forward(self) -> bool:
-        return self.frame.f_code.co_name == "forward"
-
-    @property
     def batch(self) -> Batch | None:
         arguments = self.model.arguments_by_name((), self.arguments)
         return inputs.batch_by_shape(arguments, self.model.has_decoder)
 
 
 class _FrameMark:
-    """Holds the weights that a direct call has run so far, for each meter that follows it.
+    """Tells one run of a method from the next. It is freed when its frame returns.
 
-    It is set as the frame's trace function, since that is the one part of a frame that can be set
-    without the job seeing it. It is freed when the frame returns.
+    It is set as the frame's trace function, which is the one attribute of a frame that can be
+    written without changing how it runs.
     """
-
-    def __init__(self) -> None:
-        self.weights: dict[DirectCalls, WeightCount] = {}
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         """Python calls it only while a debugger traces other frames."""
 
 
+class _DirectCall(NamedTuple):
+    mark: "ref[_FrameMark]"
+    model: LiveModel
+    weight_count: WeightCount
+
+    def runs(self, layer_model: LiveModel) -> bool:
+        """A teacher, or the model itself on a second text, is a call of its own."""
+        mark = self.mark()
+        if mark is None or not _is_layer_of(layer_model, self.model):
+            return False
+        return any(frame.f_trace is mark for frame in frames.callers_of_running_module())
+
+
+class _ThreadState(threading.local):
+    latest_call: _DirectCall | None = None
+
+
 class DirectCalls:
     """Joins the layers of each direct call.
 
-    `begin_call` is told of the whole call at its first layer. `resume_call` is given its weights at
-    each later one, and returns None if the call cannot go on.
+    `begin_call` is told of the whole call at its first layer. `resume_call` is given its count of
+    weights at each later one, and returns None if the call has been closed since.
     """
 
     def __init__(
@@ -88,83 +102,105 @@ class DirectCalls:
     ) -> None:
         self._models, self._observer = models, observer
         self._begin_call, self._resume_call = begin_call, resume_call
-        self._latest_mark: Callable[[], _FrameMark | None] = lambda: None
+        self._thread = _ThreadState()
 
     def layer_begins(
-        self, part: LiveModel, layer: Any, args: Any, kwargs: Any, weights: WeightCount
+        self, layer_model: LiveModel, layer: Any, args: Any, kwargs: Any, weight_count: WeightCount
     ) -> AfterHook:
-        """None if the `layer` is no part of a direct call, and so is a call of its own."""
-        mark = self._latest_mark()
-        if mark and any(frame.f_trace is mark for frame in frames.callers_of_running_module()):
-            after = self._resume_call(mark.weights[self])
-        elif part.owner is not part and (method := self._method_to_join(part, args)):
-            mark = self._mark(method.frame)
+        """Begin or resume the direct call that the layer is in, and return the hook for its end.
+
+        None if there is no such call.
+        """
+        whole, after = self._thread.latest_call, None
+        may_begin = layer_model.owner is not layer_model
+        if whole and whole.runs(layer_model):
+            after = self._resume_call(whole.weight_count)
+            may_begin &= layer_model.only_embeds  # The method may take several steps.
+        if after is None and may_begin and (method := self._method_to_join(layer_model, args)):
+            whole = self._thread.latest_call = _marked(method)
             module = method.model.module()
-            after = self._begin_call(module, (), method.arguments, mark.weights[self])
-        else:
-            return None
-        if after is None:
+            after = self._begin_call(module, (), method.arguments, whole.weight_count)
+        if after is None or whole is None:
             return None
         if after is not no_result_needed:
             self._observer.enter_module(layer)
-        call = _LayerCall(layer, args, kwargs, weights)
-        return partial(self._layer_ends, call, mark.weights[self], after)
-
-    def _mark(self, frame: FrameType) -> _FrameMark:
-        mark = frame.f_trace if isinstance(frame.f_trace, _FrameMark) else _FrameMark()
-        mark.weights[self] = WeightCount()
-        frame.f_trace, self._latest_mark = mark, ref(mark)
-        return mark
+        call = _LayerCall(layer, args, kwargs, weight_count)
+        return partial(self._layer_ends, call, whole, after)
 
     def _layer_ends(
-        self, call: _LayerCall, of_whole_call: WeightCount, after: Callable[[Any], None], _: Any
+        self, call: _LayerCall, whole: _DirectCall, after: Callable[[Any], None], _: Any
     ) -> None:
-        of_whole_call.add_layer(call.layer, call.weights)
+        whole.weight_count.add_layer(call.layer, call.weight_count)
         if after is not no_result_needed:
             self._observer.leave_module(call.args, call.kwargs)
             after(None)  # The layer's result is not the whole call's.
 
-    def _method_to_join(self, part: LiveModel, args: tuple[Any, ...]) -> _Method | None:
-        """The innermost `forward`, or else the outermost method that is given the same ids."""
-        if not (part.only_embeds or part.owner.is_of_transformers):
+    def _method_to_join(self, layer_model: LiveModel, args: tuple[Any, ...]) -> _Method | None:
+        """The innermost `forward`, or else the outermost method whose whole batch is embedded."""
+        is_embedding = layer_model.only_embeds
+        if not (is_embedding or layer_model.owner.is_of_transformers):
             return None
         outermost = None
-        for method in self._running_methods(part):
-            if method.is_forward:
-                return method if _forward_takes_sequences(method, part) else None
+        for method in self._running_methods(layer_model):
+            if method.frame.f_code.co_name == "forward":
+                # A transformers model may begin with its encoder, and its labels show padding too.
+                may_join = is_embedding or method.model.is_of_transformers
+                return method if may_join and _takes_sequences(method) else None
             # Without gradients, another method is likely to be a whole loop that generates.
-            if part.only_embeds and torch.is_grad_enabled() and _is_given_the_ids(method, args):
+            if is_embedding and torch.is_grad_enabled() and _embeds_whole_batch(method, args):
                 outermost = method
         return outermost
 
-    def _running_methods(self, part: LiveModel) -> Iterator[_Method]:
-        """Those of models that hold the part, from the inside out. A debugger's are left alone."""
+    def _running_methods(self, layer_model: LiveModel) -> Iterator[_Method]:
+        """Those of models that hold the layer, from the inside out.
+
+        A frame that a debugger or a coverage tool traces cannot be marked, and is skipped.
+        """
         for frame in islice(frames.callers_of_running_module(), _MOST_FRAMES_TO_A_METHOD):
-            if not frames.is_method(frame) or not isinstance(frame.f_trace, _FrameMark | None):
+            if not (frames.is_method(frame) and isinstance(frame.f_trace, _FrameMark | None)):
                 continue
-            arguments = frames.arguments_of(frame)
-            module = arguments.pop("self", None)
+            values = frames.parameter_values(frame)
+            module = values.pop("self", None)
             if not isinstance(module, nn.Module) or unwrap(module) is not module:
                 return
             model = self._models.of_module(module)
-            if model is None or not model.holds(part):
+            if model is None or not _is_layer_of(layer_model, model):
                 return
-            given = {name: value for name, value in arguments.items() if value is not None}
-            yield _Method(frame, model, given)
+            yield _Method(frame, model, _as_arguments(values, frame, model))
 
 
-def _forward_takes_sequences(forward: _Method, first_layer: LiveModel) -> bool:
-    """A transformers model is joined whatever it begins with, since its labels show padding too."""
-    is_of_transformers = forward.model.is_of_transformers
-    if is_of_transformers and "attention_mask" in forward.arguments:
+def _is_layer_of(layer_model: LiveModel, model: LiveModel) -> bool:
+    return layer_model is not model and model.holds(layer_model)
+
+
+def _marked(method: _Method) -> _DirectCall:
+    """Another meter may have marked the frame already."""
+    frame = method.frame
+    mark = frame.f_trace = frame.f_trace if isinstance(frame.f_trace, _FrameMark) else _FrameMark()
+    return _DirectCall(ref(mark), method.model, WeightCount())
+
+
+def _as_arguments(values: dict[str, Any], frame: FrameType, model: LiveModel) -> dict[str, Any]:
+    """The method may have inverted its mask by now. Under another name, that has to be proved."""
+    arguments = {name: value for name, value in values.items() if value is not None}
+    if not model.is_of_transformers:
+        for name in frames.reassigned_names(frame).intersection(MASKS, arguments):
+            arguments[f"changed {name}"] = arguments.pop(name)
+    return arguments
+
+
+def _takes_sequences(method: _Method) -> bool:
+    """Ids, or a transformers model's padded sound."""
+    if method.model.is_of_transformers and "attention_mask" in method.arguments:
         return True
-    batch = forward.batch
-    return bool(batch and batch.width) and (is_of_transformers or first_layer.only_embeds)
+    batch = method.batch
+    return bool(batch and batch.width)
 
 
-def _is_given_the_ids(method: _Method, embedding_args: tuple[Any, ...]) -> bool:
-    """Whether the embedding takes all of the method's ids, which are then no whole dataset."""
+def _embeds_whole_batch(method: _Method, embedding_args: tuple[Any, ...]) -> bool:
+    """Not so if the method loops over a dataset, or has a second text with a mask of its own."""
     batch, ids = method.batch, next(iter(embedding_args), None)
     if not (batch and batch.width and isinstance(ids, torch.Tensor)):
         return False
-    return ids.numel() == batch.rows * batch.width
+    has_one_text = sum(map(is_named_as_mask, method.arguments)) <= 1
+    return has_one_text and ids.numel() == batch.rows * batch.width

@@ -32,6 +32,7 @@ from flopsight.pytorch.wrappers import (
 _CACHED_STRUCTURE = (
     "paths",
     "paths_with_dropped_gradient",
+    "embedding_shapes",
     "only_embeds",
     "token_embedding_path",
     "weight_paths",
@@ -96,7 +97,7 @@ class LiveModel:
             self._framework_arguments = torchtitan.batch_arguments
         config = getattr(module is not None and find_transformers_model(module), "config", None)
         self.is_of_transformers = config is not None
-        self.has_decoder = _has_both_sides(config, self.argument_names)
+        self.has_decoder = _is_whole_encoder_decoder(config, self.argument_names)
         self._special_ids = {
             name: special_id
             for name in (batches.PADDING_ID, batches.END_OF_TEXT_ID)
@@ -198,12 +199,15 @@ class LiveModel:
         return {} if module is None else {id(part): path for path, part in module.named_modules()}
 
     @cached_property
-    def only_embeds(self) -> bool:
-        """Whether it has embedding tables, and no other matrices."""
+    def embedding_shapes(self) -> set[tuple[int, ...]]:
         module = self.module()
         parts = () if module is None else module.modules()
-        tables = {tuple(part.weight.shape) for part in parts if isinstance(part, nn.Embedding)}
-        return bool(tables) and self.weight_shapes <= tables
+        return {tuple(part.weight.shape) for part in parts if isinstance(part, nn.Embedding)}
+
+    @cached_property
+    def only_embeds(self) -> bool:
+        """Whether it has embedding tables, and no other matrices."""
+        return bool(self.embedding_shapes) and self.weight_shapes <= self.embedding_shapes
 
     @cached_property
     def token_embedding_path(self) -> str | None:
@@ -265,8 +269,8 @@ class LiveModel:
         return [(name, weight) for name, weight in named if not nn.parameter.is_lazy(weight)]
 
 
-def _has_both_sides(config: object, argument_names: list[str]) -> bool:
-    """An encoder-decoder's encoder has the same config, and so has its decoder."""
+def _is_whole_encoder_decoder(config: object, argument_names: list[str]) -> bool:
+    """False for its encoder or its decoder alone, which share its config."""
     takes_ids = "input_ids" in argument_names
     is_one_side = takes_ids and "decoder_input_ids" not in argument_names
     return bool(getattr(config, "is_encoder_decoder", False)) and not is_one_side

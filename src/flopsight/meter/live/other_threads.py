@@ -15,7 +15,8 @@ class OtherThreads:
     def __init__(self) -> None:
         self._steps_with_calls = self._latest_step = 0
         self._loading_threads: set[int] = set()
-        self._tried_threads: set[int] = set()
+        # Those that have called a trainable module with gradients on.
+        self._may_train: set[int] = set()
 
     @property
     def keep_calling(self) -> bool:
@@ -25,14 +26,16 @@ class OtherThreads:
         """Whether they have called in half of the `steps` so far, as a teacher or an actor does."""
         return self._steps_with_calls >= max(_FEWEST_STEPS_OF_A_TEACHER, steps / 2)
 
-    def note_tried(self, thread: int) -> None:
-        """The meter has followed the thread, and has left it before it trained."""
-        self._tried_threads.add(thread)
-
-    def may_be_tried(self) -> bool:
-        """Whether this thread may be the one that trains. Two that keep calling take no turns."""
+    def note_trainable_call(self) -> bool:
+        """Returns whether it is this thread's first. Two threads then cannot keep taking turns."""
         thread = threading.get_ident()
-        return thread not in self._tried_threads and thread not in self._loading_threads
+        if thread in self._may_train or thread in self._loading_threads:
+            return False
+        self._may_train.add(thread)
+        return True
+
+    def this_one_may_train(self) -> bool:
+        return threading.get_ident() in self._may_train
 
     def loading_begins(self) -> None:
         """A dataset's calls are the loader's work, in any thread."""

@@ -127,5 +127,5 @@ def _calling_module() -> nn.Module | None:
     frame = next(frames.callers_of_running_module(), None)
     if frame is None or not frames.is_method(frame):
         return None
-    caller = frames.arguments_of(frame).get("self")
+    caller = frames.parameter_values(frame).get("self")
     return caller if isinstance(caller, nn.Module) else None

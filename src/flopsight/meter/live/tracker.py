@@ -96,7 +96,7 @@ class CallTracker:
         # function that counts its steps.
         self.routine: Routine | None = None
         self._count_routine_steps: Callable[[], None] = lambda: None
-        self._before_call = before_call or self.follow_first_trainer
+        self._before_call = before_call or self.claim_training_thread
         self._observed = ObservedCalls(self.observer)
         self._direct_calls = DirectCalls(
             self.models, self.observer, self._call_begins, self._resume_call
@@ -197,23 +197,24 @@ class CallTracker:
     def follow_this_thread(self) -> None:
         self.observer.thread = threading.get_ident()
 
-    def follow_first_trainer(self, can_train: bool) -> bool:
-        """Before a call: whether its thread is the job's. Until the first backward pass, that may
-        change, since a job may build and try its model in one thread, and train it in another."""
+    def claim_training_thread(self, can_train: bool) -> bool:
+        """Before a call: whether the meter follows this thread, which it may begin to do now.
+
+        A job may try its model in one thread, and train it in another.
+        """
         if threading.get_ident() == self.observer.thread:
             return True
+        is_first_claim = can_train and self.other_threads.note_trainable_call()
         # `DataParallel` runs its replicas in threads, while its own call is running.
-        is_undecided = not (self.backward.passes or self._step.running_call)
-        if not (can_train and is_undecided and self.other_threads.may_be_tried()):
+        if not is_first_claim or self.backward.passes or self._step.running_call:
             return False
-        self._start_again_in_this_thread()
+        self.start_again_in_this_thread()
         return True
 
-    def _start_again_in_this_thread(self) -> None:
+    def start_again_in_this_thread(self) -> None:
         """The calls so far are dropped. Each thread numbers its autograd nodes by itself."""
-        self.other_threads.note_tried(self.observer.thread)
         self.follow_this_thread()
-        operator_hooks.take_over()
+        operator_hooks.set_owner_thread()
         self._observed.end_step(self._step.end(None), self.calls)
         self._step.running_call = None
         self.observe_from_now()
@@ -521,11 +522,7 @@ class CallTracker:
                     return None
                 return partial(self._routine_backward_ends, weights.marks_before_pass(None))
             self.leave_routine()
-        if self.is_paused:
-            return None
-        if not (is_nested or threading.get_ident() == self.observer.thread):
-            if not self.backward.passes:
-                self._start_again_in_this_thread()  # Its first step is lost.
+        if self.is_paused or not (is_nested or threading.get_ident() == self.observer.thread):
             return None
         request = BackwardRequest.of(args, kwargs)
         if any(map(patching.is_without_data, request.losses)):

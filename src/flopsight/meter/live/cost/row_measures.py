@@ -84,25 +84,31 @@ class RowMeasures:
 
     @cached_property
     def on_identity(self) -> set[ForwardMatmul]:
-        """DoRA runs its adapters on an identity matrix too, which may be as long as the batch."""
-        return {
-            forward
-            for forward in self._candidate_paths
-            if forward.path in self._layers_on_tokens
-            and len(forward.input_axes or ()) == 1
-            and forward.input_axes != (self._tokens.rows,)
-        }
+        """Those that run a layer on an identity matrix beside the tokens, as DoRA does.
+
+        Its first adapter is given a square matrix, and its second one the result.
+        """
+        found: set[ForwardMatmul] = set()
+        previous = None
+        for forward in self._candidate_paths:
+            is_square = forward.input_axes == (forward.matmul.inner,)
+            takes_result = (
+                previous and previous in found and forward.input_axes == previous.input_axes
+            )
+            if (is_square or takes_result) and forward.path in self._layers_on_tokens:
+                found.add(forward)
+            previous = forward
+        return found
 
     def _on_position_tables(self) -> set[ForwardMatmul]:
-        """DeBERTa's attention projects one row of relative positions beside the tokens."""
-        tokens = self._tokens
-        longest_row = max(tokens.rows, tokens.width, tokens.target_width)
-        holders = {path.rpartition(".")[0] for path in self._layers_on_tokens}
+        """Those on a whole embedding table as one row, such as DeBERTa's relative positions."""
         found = set()
+        holders = {path.rpartition(".")[0] for path in self._layers_on_tokens}
         for forward in self._candidate_paths:
-            axes = forward.input_axes or ()
-            is_one_long_row = len(axes) == 2 and axes[0] == 1 and axes[1] > longest_row
-            if is_one_long_row and forward.path.rpartition(".")[0] in holders:
+            length = forward.matmul.rows
+            is_one_row = forward.input_axes == (1, length) and length > self._tokens.width
+            is_table = (length, forward.matmul.inner) in self._model.embedding_shapes
+            if is_one_row and is_table and forward.path.rpartition(".")[0] in holders:
                 found.add(forward)
         return found
 

@@ -45,7 +45,7 @@ class ObservedCalls:
         module_calls.watch_submodules(observer)
 
     def resume(self, call: ModelCall) -> None:
-        """Any call goes on with another layer, observed or not."""
+        """Resume a direct call at its next layer, whether or not it is observed."""
         self._observer.resume_call(call)
         if call.observation:
             module_calls.watch_submodules(self._observer)
