@@ -294,3 +294,69 @@ def test_another_thread_calls_forward_between_two_layers():
         report, tokens = train(Tagger(run_layer), WAYS_TO_CALL["keywords"])
     assert report.total_tokens == sum(tokens)
     assert report.total_model_flops == approx(sum(tokens) * TOKEN_FLOPS)
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_an_optimizer_among_the_arguments_makes_no_new_kind_of_call(is_direct):
+    class Updating(Tagger):
+        def train_step(self, input_ids, attention_mask, optimizer, name=None):
+            return self.logits(input_ids)
+
+        def forward(self, input_ids, attention_mask, optimizer):
+            return self.logits(input_ids)
+
+    model, rng, tokens = Updating(), random.Random(0), 0
+    with metered() as job:
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(3 * STEPS):
+            batch, lengths = text(rng)
+            if is_direct:
+                output = model.train_step(**batch, optimizer=optimizer, name=f"batch {step}")
+            else:
+                output = model(**batch, optimizer=optimizer)
+            descend(optimizer, output)
+            tokens += sum(lengths)
+    assert job.report.total_model_flops == approx(tokens * TOKEN_FLOPS)
+    assert job.report.count_check.steps < 2 * STEPS
+
+
+def test_a_validation_inside_a_method_is_no_part_of_its_call():
+    class Validating(Tagger):
+        steps = 0
+
+        def loss(self, input_ids, attention_mask):
+            output = self.logits(input_ids)
+            self.steps += 1
+            if self.steps % 20 == 0:
+                with torch.no_grad():
+                    self.eval().logits(torch.ones(50, 20).long())
+                self.train()
+            return output
+
+    report, tokens = train(Validating(), WAYS_TO_CALL["a loss"])
+    assert report.total_model_flops == approx(sum(tokens) * TOKEN_FLOPS)
+
+
+def test_a_second_pass_in_some_steps_is_a_second_call():
+    rng, passes = random.Random(3), []
+
+    class Repeating(Tagger):
+        def training_step(self, batch, index):
+            passes.append(rng.choice([1, 1, 1, 2]))
+            return sum(self.loss(**batch) for _ in range(passes[-1]))
+
+    report, tokens = train(Repeating(), WAYS_TO_CALL["a dict"])
+    by_hand = sum(n * m for n, m in zip(tokens, passes, strict=True)) * TOKEN_FLOPS
+    assert (report.total_model_flops, report.mfu_range) == (approx(by_hand), None)
+
+
+def test_a_decoders_method_is_given_the_encoders_states_first():
+    class Decoding(Tagger):
+        def decode(self, memory, source_mask, target, target_mask):
+            return self.logits(target) + memory.mean()
+
+    def call(model, batch):
+        return model.decode(torch.ones(4, 30, WIDTH), torch.ones(4, 30).bool(), *batch.values())
+
+    report, tokens = train(Decoding(), call)
+    assert report.total_model_flops == approx(sum(tokens) * TOKEN_FLOPS)

@@ -19,7 +19,7 @@ from weakref import ref
 import torch
 from torch import nn
 
-from flopsight.meter.batch_inputs import MASKS
+from flopsight.meter.batch_inputs import MASKS, main_input
 from flopsight.meter.batches import Batch
 from flopsight.meter.hooks import frames
 from flopsight.meter.hooks.layer_weights import WeightCount
@@ -57,6 +57,10 @@ class _Method(NamedTuple):
         arguments = self.model.arguments_by_name((), self.arguments)
         return inputs.batch_by_shape(arguments, self.model.has_decoder)
 
+    @property
+    def mask_count(self) -> int:
+        return sum(map(is_named_as_mask, self.arguments))
+
 
 class _FrameMark:
     """Tells one run of a method from the next. It is freed when its frame returns.
@@ -72,12 +76,15 @@ class _FrameMark:
 class _DirectCall(NamedTuple):
     mark: "ref[_FrameMark]"
     model: LiveModel
+    train_mode: bool
     weight_count: WeightCount
 
     def runs(self, layer_model: LiveModel) -> bool:
-        """A teacher, or the model itself on a second text, is a call of its own."""
+        """A teacher, a validation, or the model itself on a second text is a call of its own."""
         mark = self.mark()
         if mark is None or not _is_layer_of(layer_model, self.model):
+            return False
+        if self.model.is_in_train_mode() != self.train_mode:
             return False
         return any(frame.f_trace is mark for frame in frames.callers_of_running_module())
 
@@ -136,20 +143,20 @@ class DirectCalls:
             after(None)  # The layer's result is not the whole call's.
 
     def _method_to_join(self, layer_model: LiveModel, args: tuple[Any, ...]) -> _Method | None:
-        """The innermost `forward`, or else the outermost method whose whole batch is embedded."""
+        """The innermost one that is `forward` or has a mask, or else the outermost one."""
         is_embedding = layer_model.only_embeds
         if not (is_embedding or layer_model.owner.is_of_transformers):
             return None
-        outermost = None
+        found = None
         for method in self._running_methods(layer_model):
             if method.frame.f_code.co_name == "forward":
                 # A transformers model may begin with its encoder, and its labels show padding too.
                 may_join = is_embedding or method.model.is_of_transformers
-                return method if may_join and _takes_sequences(method) else None
+                return method if may_join and _takes_sequences(method) else found
             # Without gradients, another method is likely to be a whole loop that generates.
-            if is_embedding and torch.is_grad_enabled() and _embeds_whole_batch(method, args):
-                outermost = method
-        return outermost
+            if is_embedding and torch.is_grad_enabled() and not (found and found.mask_count):
+                found = _on_embedded_ids(method, next(iter(args), None)) or found
+        return found
 
     def _running_methods(self, layer_model: LiveModel) -> Iterator[_Method]:
         """Those of models that hold the layer, from the inside out.
@@ -177,7 +184,7 @@ def _marked(method: _Method) -> _DirectCall:
     """Another meter may have marked the frame already."""
     frame = method.frame
     mark = frame.f_trace = frame.f_trace if isinstance(frame.f_trace, _FrameMark) else _FrameMark()
-    return _DirectCall(ref(mark), method.model, WeightCount())
+    return _DirectCall(ref(mark), method.model, method.model.is_in_train_mode(), WeightCount())
 
 
 def _as_arguments(values: dict[str, Any], frame: FrameType, model: LiveModel) -> dict[str, Any]:
@@ -197,10 +204,23 @@ def _takes_sequences(method: _Method) -> bool:
     return bool(batch and batch.width)
 
 
-def _embeds_whole_batch(method: _Method, embedding_args: tuple[Any, ...]) -> bool:
-    """Not so if the method loops over a dataset, or has a second text with a mask of its own."""
-    batch, ids = method.batch, next(iter(embedding_args), None)
+def _on_embedded_ids(method: _Method, ids: object) -> _Method | None:
+    """The method with only its tensors, since it may be given an optimizer or raw text as well.
+
+    None if it loops over a dataset, or has a second text with a mask of its own.
+    """
+    arguments = method.model.arguments_by_name((), method.arguments)
+    tensors = {str(name): each for name, each in arguments.items() if torch.is_tensor(each)}
+    texts = [
+        name
+        for name, each in tensors.items()
+        if each.dtype == torch.long and each.ndim > 1 and not is_named_as_mask(name)
+    ]
+    if len(texts) == 1 and main_input(tensors) is not tensors[texts[0]]:
+        tensors["input_ids"] = tensors.pop(texts[0])  # A decoder is given its encoder's states too.
+    method = method._replace(arguments=tensors)
+    batch = method.batch
     if not (batch and batch.width and isinstance(ids, torch.Tensor)):
-        return False
-    has_one_text = sum(map(is_named_as_mask, method.arguments)) <= 1
-    return has_one_text and ids.numel() == batch.rows * batch.width
+        return None
+    has_two_texts = len(texts) > 1 and method.mask_count > 1
+    return None if has_two_texts or ids.numel() != batch.rows * batch.width else method

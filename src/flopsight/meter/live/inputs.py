@@ -75,7 +75,9 @@ def _size(value: Any) -> Size | None:
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
-        return list(stored_items(value).items())
+        # An optimizer's state has weights for keys, and naming one would print its values.
+        items = stored_items(value).items()
+        return [(key, item) for key, item in items if not isinstance(key, torch.Tensor)]
     if isinstance(value, list | tuple):
         return list(enumerate(value))
     if is_dataclass(value) and not isinstance(value, type):

@@ -150,6 +150,9 @@ class LiveModel:
         self._flags = flags
         return flags
 
+    def is_in_train_mode(self) -> bool:
+        return bool(getattr(self.module(), "training", False))
+
     def forget_structure(self) -> None:
         """The job may have added or replaced modules, as adapters and lazy modules do."""
         self._weights = None

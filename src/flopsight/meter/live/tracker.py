@@ -400,7 +400,7 @@ class CallTracker:
         names, sizes = inputs.describe(arguments)
         follows_prefill = bool(self._generation and self._generation.calls)
         decodes = follows_prefill and inputs.is_one_token(arguments)
-        train_mode = getattr(model.module(), "training", False)
+        train_mode = model.is_in_train_mode()
         kind = CallKind(model, names, flags, makes_graph, train_mode, decodes, model.compilations)
         first_node = next_node_number()
         if patching.in_function_forward():
