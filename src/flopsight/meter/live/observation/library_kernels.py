@@ -130,7 +130,7 @@ class LibraryKernels:
             return
         forward.queries, forward.keys = matmul.rows, matmul.columns
         if work.documents:
-            self._observer.read_documents(forward, work.documents)
+            self._observer.attention.read_documents(forward, work.documents)
         elif work.block_mask and place.reads_masks:
             forward.allowed = self._read_flex_mask(work.block_mask, place)
 

@@ -15,16 +15,15 @@ from torch import nn
 from flopsight.meter import precision
 from flopsight.meter.hooks import autograd, module_calls, operator_hooks
 from flopsight.meter.kernels import flash_attention
-from flopsight.meter.kernels.work import DocumentOffsets
 from flopsight.meter.live.calls import ForwardMatmul, ModelCall, Observation, TopK
 from flopsight.meter.live.cost import towers
 from flopsight.meter.live.inputs import is_plain
 from flopsight.meter.live.models import LiveModel
-from flopsight.meter.live.observation import hidden_kernels, masks
+from flopsight.meter.live.observation import hidden_kernels
+from flopsight.meter.live.observation.attention_reader import AttentionReader
 from flopsight.meter.live.observation.inductor_padding import without_inductors_padding
 from flopsight.meter.live.observation.matmuls import Matmul
 from flopsight.meter.live.observation.nodeless_gradients import NodelessGradients
-from flopsight.meter.live.padding import real_keys
 from flopsight.pytorch import patching
 
 _MOST_MATMULS_BETWEEN_CALLS = 2**15
@@ -88,6 +87,7 @@ class OperatorObserver:
         # One that an observed step has trained in train mode.
         self.trained_model: LiveModel | None = None
         self.is_on = False
+        self.attention = AttentionReader()
         self.on_switch: Callable[[bool], None] = lambda on: None
         self.on_call_end: Callable[[], None] = lambda: None
         self._calls, self._on_fault = calls, on_fault
@@ -99,10 +99,7 @@ class OperatorObserver:
         self._in_call = self._in_module = self._uses_threads = False
         self._depth_at_call = 0
         self._modules: list[_RunningModule] = []
-        self._real_tokens: torch.Tensor | None = None
         self._side_shapes: frozenset[towers.Shape] = frozenset()
-        # Batched matmuls whose results may be attention scores, by the shape of the result.
-        self._scores: dict[tuple[int, int, int], ForwardMatmul] = {}
 
     def switch(self, on: bool) -> None:
         if on == self.is_on:
@@ -118,7 +115,8 @@ class OperatorObserver:
 
     def begin_call(self, call: ModelCall | None, subject: Any, real_tokens: Any = None) -> None:
         """`real_tokens` marks the positions of the batch that are not padding."""
-        self._call, self._real_tokens = call, real_tokens
+        self._call = call
+        self.attention.begin_call(call, real_tokens)
         self._in_module = isinstance(subject, nn.Module)
         self._in_call = subject is not None
         self._earlier_graph_call, self._matmuls_since_call = self._graph_call, 0
@@ -127,7 +125,6 @@ class OperatorObserver:
         self._uses_threads = isinstance(subject, nn.DataParallel)
         self._depth_at_call = len(self.running_backwards)
         self.follows_backward = False
-        self._scores.clear()
         if call and call.observation:
             self._side_shapes = towers.side_input_shapes(call)
         self.switch(call is not None and call.observation is not None)
@@ -142,9 +139,9 @@ class OperatorObserver:
 
     def forget_call(self) -> None:
         """At the end of a step. Switching is slow, so the hooks stay until the next step begins."""
-        self._call = self._graph_call = self._earlier_graph_call = self._real_tokens = None
+        self._call = self._graph_call = self._earlier_graph_call = None
         self.follows_backward = False
-        self._scores.clear()
+        self.attention.begin_call(None)
 
     def end_call(self) -> None:
         self._in_call = self._in_module = self._uses_threads = False
@@ -237,8 +234,8 @@ class OperatorObserver:
             observation=call.observation,
             path=self._path(),
             is_in_checkpoint=bool(self._modules) and self._modules[-1].is_in_checkpoint,
-            reads_masks=self._reads_masks(),
-            real_tokens=self._real_tokens,
+            reads_masks=self.attention.reads_masks(),
+            real_tokens=self.attention.real_tokens,
         )
 
     def recomputing_call(self) -> ModelCall | None:
@@ -331,7 +328,7 @@ class OperatorObserver:
         elif name == operator_hooks.TOP_K:
             self._top_k(observation, arguments)
         elif name in operator_hooks.SOFTMAXES:
-            self._softmax(call, arguments["self"], arguments["dim"])
+            self.attention.note_softmax(call, arguments["self"], arguments["dim"])
         elif matmul := _read(name, arguments, result):
             matmul = without_inductors_padding(matmul, arguments, call)
             forward = ForwardMatmul(matmul, self._path())
@@ -343,9 +340,9 @@ class OperatorObserver:
             elif not torch.is_grad_enabled():
                 forward.under_no_grad = True
             if matmul.kind == "attention":
-                self._fused_attention(call, forward, arguments)
+                self.attention.note_fused_kernel(call, forward, arguments)
             elif matmul.kind == "matmul" and result.ndim == 3:
-                self._batched_matmul(call, forward, arguments)
+                self.attention.note_batched_matmul(call, forward, arguments)
         elif name in flash_attention.FORWARD_OPERATORS:
             unread = flash_attention.forward_work(arguments).name
             observation.gaps.append(f"{hidden_kernels.UNSEEN_ATTENTION} ({unread})")
@@ -375,83 +372,6 @@ class OperatorObserver:
         if scores.ndim > 1 and arguments.get("dim", -1) in (-1, scores.ndim - 1):
             rows, options = prod(scores.shape[:-1]), scores.shape[-1]
             observation.choices.append(TopK(self._path(), rows, options, arguments["k"]))
-
-    def _fused_attention(
-        self, call: ModelCall, forward: ForwardMatmul, arguments: dict[str, Any]
-    ) -> None:
-        forward.queries, forward.keys = forward.matmul.rows, forward.matmul.columns
-        mask = arguments.get("attn_mask", arguments.get("attn_bias"))
-        if mask is not None:
-            self._read_mask(call, forward, mask)
-        elif forward.matmul.is_packed:
-            documents = flash_attention.forward_work(arguments).documents
-            assert documents is not None
-            self.read_documents(forward, documents)
-
-    def read_documents(self, forward: ForwardMatmul, documents: DocumentOffsets) -> None:
-        observation = self._call.observation if self._call else None
-        if observation and self._reads_masks():
-            with patching.unrecorded():
-                forward.allowed = masks.read_documents(forward.matmul, documents)
-            observation.masks.append(forward.allowed)
-
-    def _reads_masks(self) -> bool:
-        return bool(
-            self._call and not self._call.kind.decodes and not patching.is_capturing_cuda_graph()
-        )
-
-    def _softmax(self, call: ModelCall, scores: torch.Tensor, dim: int) -> None:
-        """Attention that is written out is a batched matmul, a softmax, and a second matmul."""
-        if scores.is_nested or scores.ndim < 3 or dim not in (-1, scores.ndim - 1):
-            return
-        matrices, queries, keys = prod(scores.shape[:-2]), scores.shape[-2], scores.shape[-1]
-        # An attention sink is one more column.
-        for shape in ((matrices, queries, keys), (matrices, queries, keys - 1)):
-            if forward := self._scores.get(shape):
-                forward.queries, forward.keys = shape[1:]
-                self._read_mask(call, forward, scores)
-                return
-
-    def _batched_matmul(
-        self, call: ModelCall, forward: ForwardMatmul, arguments: dict[str, Any]
-    ) -> None:
-        matmul = forward.matmul
-        model = call.kind.model
-        shape_of_scores = matmul.batch, matmul.rows, matmul.inner
-        scores = self._scores.get(shape_of_scores)
-        is_weight = model and (matmul.batch, *matmul.weight_shape) in model.stacked_shapes
-        # Inductor gives a place for each result, and has fused the softmax between the two.
-        if scores and not scores.keys and "out" in arguments and not is_weight:
-            scores.queries, scores.keys = matmul.rows, matmul.inner
-            self._read_mask(call, scores, arguments.get("batch1", arguments["self"]), True)
-        if scores and scores.keys:
-            forward.queries, forward.keys = scores.queries, scores.keys
-            forward.allowed = scores.allowed
-            del self._scores[shape_of_scores]
-        else:
-            self._scores[matmul.batch, matmul.rows, matmul.columns] = forward
-
-    def _read_mask(
-        self,
-        call: ModelCall,
-        forward: ForwardMatmul,
-        tensor: torch.Tensor,
-        is_probability: bool = False,
-    ) -> None:
-        if call.observation is None or not (self._reads_masks() and tensor.numel()):
-            return
-        rows = call.batch.rows if call.batch and call.batch.width else 0
-        with patching.unrecorded():
-            if is_probability:
-                forward.allowed = masks.read_probabilities(tensor, rows, self._real_tokens)
-            else:
-                queries, keys = forward.queries, forward.keys
-                forward.allowed = masks.read_scores(tensor, queries, keys, rows, self._real_tokens)
-            call.observation.masks.append(forward.allowed)
-            if call.observation.argument_copies is not None:
-                counts = real_keys.count_keys(tensor, forward.queries, forward.keys, is_probability)
-                forward.allowed.key_counts = counts
-                call.observation.masks.append(counts)
 
 
 def _may_make_graph() -> bool:
