@@ -338,3 +338,19 @@ def test_an_optimizer_that_has_no_hash_ends_steps():
         for _ in range(5):
             descend(optimizer, model(torch.ones(ROWS, 8)))
     assert job.totals == (5, None, 5 * linear(8, 4, passes=2))
+
+
+@pytest.mark.parametrize("item", ["yes", 7])
+def test_lists_of_answers_in_a_batch_make_no_new_kinds_of_call(item):
+    class Answering(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["features"])
+
+    model, rng, steps = Answering(8, 4), random.Random(0), 600
+    with metered() as job:
+        optimizer = sgd(model)
+        for _ in range(steps):
+            answers = [[item] * rng.randint(1, 6) for _ in range(ROWS)]
+            descend(optimizer, model({"features": torch.ones(ROWS, 8), "answers": answers}))
+    assert job.report.total_model_flops == pytest.approx(steps * linear(8, 4, passes=2))
+    assert job.report.count_check.steps < steps / 3

@@ -1,6 +1,6 @@
 """What is kept of a call's arguments: their sizes, and a few values. Never the batch itself."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -67,10 +67,20 @@ def _size(value: Any) -> Size | None:
     if isinstance(value, list | tuple) and len(value) > _MOST_LISTED:
         elements = sum(item.numel() for item in value if isinstance(item, torch.Tensor))
         return (len(value), elements)
+    if isinstance(value, list | tuple) and _is_ragged(value):
+        # With a name for each item, nearly every batch would be a new kind of call.
+        return (len(value), sum(map(len, value)))
     if hasattr(type(value), "get_seq_length"):
         cached = value.get_seq_length()
         return cached if isinstance(cached, int) else 0  # A static cache keeps it on the device.
     return None
+
+
+def _is_ragged(rows: Sequence[Any]) -> bool:
+    """Whether it holds lists of words or numbers that differ in length, such as VQA's answers."""
+    if not all(isinstance(row, list) for row in rows) or len(set(map(len, rows))) < 2:
+        return False
+    return all(isinstance(row[0], str | int | float) for row in rows if row)
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
