@@ -18,7 +18,8 @@ _PATIENCE_S = 10.0
 _PATIENCE_CALLS = 3
 _POLL_S = 0.001
 _NEWEST_ARRAYS = 32
-_MOST_TRIES = 5
+# Between looks for a running array. Each look holds the GIL, so the pauses grow.
+_PAUSES_S = (0.001, 0.004, 0.016, 0.064, 0)
 
 
 class _Completion:
@@ -93,28 +94,33 @@ class DeviceClock:
             start, ended = perf_counter(), [call[1]]
             has_waited = _has_waited_for(call[0])
             del call
-            if not has_waited:
-                ended += self._wait_for_all_calls()
             end = perf_counter()
+            if not has_waited:
+                later_calls, end = self._wait_for_all_calls()
+                ended += later_calls
             for number, work in enumerate(ended, 1):
                 work.moment = start + (end - start) * number / len(ended)
                 work.is_known = True
             self._last_end, self._longest_s = end, max(self._longest_s, end - start)
 
-    def _wait_for_all_calls(self) -> list[_Completion]:
+    def _wait_for_all_calls(self) -> tuple[list[_Completion], float]:
         """A result that the job has donated cannot be waited for, and the newest array can.
 
-        Returns the later calls that have then ended too, which are taken to have been equally long.
+        Returns the later calls that have then ended too, which are taken to have been equally long,
+        and the moment of that end. While the job dispatches a call, its donated arguments are gone
+        and its results do not exist yet. So one look that finds no running array proves nothing.
         """
-        ended = []
-        for _ in range(_MOST_TRIES):
+        ended, first_look = [], perf_counter()
+        for pause_s in _PAUSES_S:
             while not self._queue.empty():
                 if call := self._queue.get():
                     ended.append(call[1])
             running = running_array(newest_arrays())
-            if running is None or _has_waited_for(running):
-                break
-        return ended
+            if running is None:
+                sleep(pause_s)
+            elif _has_waited_for(running):
+                return ended, perf_counter()
+        return ended, first_look
 
 
 def newest_arrays() -> list[Any]:
