@@ -17,6 +17,7 @@ from torch._dynamo import compiled_autograd
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from flopsight import Meter
 from flopsight.meter.live.observation import observer
 
 STEPS, ROWS, WIDTH = 8, 4, 8
@@ -353,4 +354,50 @@ def test_lists_of_answers_in_a_batch_make_no_new_kinds_of_call(item):
             answers = [[item] * rng.randint(1, 6) for _ in range(ROWS)]
             descend(optimizer, model({"features": torch.ones(ROWS, 8), "answers": answers}))
     assert job.report.total_model_flops == pytest.approx(steps * linear(8, 4, passes=2))
+    assert job.report.count_check.steps < steps / 3
+
+
+@pytest.mark.parametrize("form", ["nested", "object"])
+def test_ids_are_found_inside_a_batch_and_in_an_object(form):
+    class Reading(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.layer = nn.Embedding(9, 8), nn.Linear(8, 4)
+
+        def forward(self, batch):
+            ids = batch["inputs"]["input_ids"] if form == "nested" else batch.input_ids
+            return self.layer(self.embedding(ids))
+
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]])
+    text = {"input_ids": 3 * mask, "attention_mask": mask}
+    batch = (
+        {"inputs": text, "labels": torch.ones(2)} if form == "nested" else SimpleNamespace(**text)
+    )
+    model = Reading()
+    with metered() as job, Meter(model, peak_tflops=1) as meter:
+        optimizer = sgd(model)
+        for _ in range(50):
+            descend(optimizer, model(batch))
+            meter.step(batch)
+    for report in (job.report, meter.report()):
+        assert (report.total_tokens, report.total_model_flops) == (350, linear(8, 4, rows=350))
+        assert "work-unread" not in [finding.code for finding in report.findings]
+
+
+def test_a_list_of_images_is_priced_by_their_padded_shape():
+    class Detector(nn.Conv2d):
+        def forward(self, images):
+            height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
+            padding = [(0, width - each.shape[2], 0, height - each.shape[1]) for each in images]
+            return super().forward(torch.stack(list(map(nn.functional.pad, images, padding))))
+
+    model, rng, by_hand, steps = Detector(3, 8, 1), random.Random(0), 0, 600
+    with metered() as job:
+        optimizer = sgd(model)
+        for _ in range(steps):
+            sizes = [(rng.randint(8, 40), rng.randint(8, 40)) for _ in range(ROWS)]
+            descend(optimizer, model([torch.ones(3, *size) for size in sizes]))
+            heights, widths = zip(*sizes, strict=True)
+            by_hand += linear(3, 8, passes=2, rows=ROWS * max(heights) * max(widths))
+    assert (job.report.total_model_flops, job.report.mfu_range) == (pytest.approx(by_hand), None)
     assert job.report.count_check.steps < steps / 3

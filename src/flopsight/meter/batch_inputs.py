@@ -51,6 +51,8 @@ def parts_by_name(batch: Any) -> BatchParts:
         return dict(batch._asdict())
     if is_dataclass(batch):
         return {field.name: getattr(batch, field.name) for field in fields(batch)}
+    if _is_batch_object(batch):
+        return dict(vars(batch))
     if not isinstance(batch, list | tuple) or not batch or _is_list_of_ids(batch):
         return {"input": batch}
     if mapping := next((part for part in batch if isinstance(part, Mapping)), None):
@@ -75,11 +77,33 @@ def arguments_by_name(
     first_argument = next(iter(given.values()), None)
     # A model may take the whole batch as one argument.
     holds_parts = isinstance(first_argument, Mapping | list | tuple) or is_dataclass(first_argument)
-    if holds_parts and not shape_of(first_argument) and not isinstance(first_argument, type):
-        del given[next(iter(given))]
-        parts = parts_by_name(first_argument)
-        return {**stored_items(parts), **given}
-    return given
+    if not (holds_parts or _is_batch_object(first_argument)):
+        return given
+    if shape_of(first_argument) or isinstance(first_argument, type):
+        return given
+    del given[next(iter(given))]
+    parts = {**stored_items(parts_by_name(first_argument)), **given}
+    if texts := _nested_texts(parts):
+        first_text = stored_items(parts.pop(texts[0]))
+        return {**parts, **first_text}
+    return parts
+
+
+def _is_batch_object(value: object) -> bool:
+    """Whether it holds its ids as an attribute."""
+    return not is_tensor(value) and "input_ids" in getattr(value, "__dict__", ())
+
+
+def _nested_texts(parts: BatchParts) -> list[str]:
+    """The names of the tokenizer's outputs, in a batch that has no other input beside them."""
+    if "input_ids" in parts:
+        return []
+    texts = [
+        name
+        for name, part in stored_items(parts).items()
+        if isinstance(part, Mapping) and "input_ids" in stored_items(part)
+    ]
+    return texts if texts and len(shape_of(main_input(parts)) or ()) <= 1 else []
 
 
 def _is_list_of_ids(batch: Any) -> bool:
@@ -94,6 +118,8 @@ def split_passes(batch: Any) -> list[BatchParts]:
     parts = parts_by_name(batch)
     if "input_ids" in parts:
         return [parts]
+    if texts := _nested_texts(parts):
+        return [parts[name] for name in texts]
     keys = [key for key in map(str, parts) if "input_ids" in key and "decoder" not in key]
     if len(keys) > 1 and any("prompt" in key for key in keys):
         raise InputError(

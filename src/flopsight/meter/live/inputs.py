@@ -10,6 +10,7 @@ import torch
 from flopsight.core.errors import InputError
 from flopsight.core.mappings import stored_items
 from flopsight.meter import batch_inputs, batches
+from flopsight.meter.batch_inputs import POSITIONAL
 from flopsight.meter.batches import IGNORED_LABEL, Batch
 from flopsight.pytorch.patching import is_tracing, is_without_data, reads_unrecorded
 
@@ -19,6 +20,7 @@ Size = tuple[int, ...] | int | float | str
 # It ends the name of a tensor that requires a gradient.
 WITH_GRADIENT = " with gradient"
 
+_SECOND_ITEM = f"{POSITIONAL}1"
 _MOST_DEPTH = 3
 _MOST_LISTED = 8
 _GREATEST_NUMBER = 2**40
@@ -30,6 +32,9 @@ def describe(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Size,
     """The names of the arguments that may decide a call's work, and the size of each."""
     names: list[str] = []
     sizes: list[Size] = []
+    if _SECOND_ITEM in arguments and (padded := _padded_images(arguments)):
+        names.append("padded images")
+        sizes.append(padded)
     for key, value in arguments.items():
         name = str(key)  # A model may take a dict whose keys are numbers.
         if type(value) is torch.Tensor and not value.is_nested:
@@ -38,6 +43,14 @@ def describe(arguments: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[Size,
         elif value is not None:
             _add(name, value, names, sizes, _MOST_DEPTH)
     return tuple(names), tuple(sizes)
+
+
+def _padded_images(arguments: Mapping[str, Any]) -> tuple[int, ...] | None:
+    """A detector takes a list of images, and its work follows their shape once they are padded."""
+    items = [item for name, item in arguments.items() if str(name).startswith(POSITIONAL)]
+    if not items or not all(is_plain(item) and item.ndim == 3 for item in items):
+        return None
+    return (len(items), *map(max, zip(*(item.shape for item in items), strict=True)))
 
 
 def _add(name: str, value: Any, names: list[str], sizes: list[Size], depth: int) -> None:
@@ -80,7 +93,7 @@ def _is_ragged(rows: Sequence[Any]) -> bool:
     """Whether it holds lists of words or numbers that differ in length, such as VQA's answers."""
     if not all(isinstance(row, list) for row in rows) or len(set(map(len, rows))) < 2:
         return False
-    return all(isinstance(row[0], str | int | float) for row in rows if row)
+    return not any(isinstance(row[0], torch.Tensor | Mapping) for row in rows if row)
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
