@@ -409,6 +409,34 @@ def test_padding_that_no_argument_gives_is_estimated_within_a_range(monkeypatch)
     assert abs(report.total_model_flops / by_hand - 1) < (high - low) / (high + low) < 0.2
 
 
+def test_padding_that_an_audit_is_the_first_to_see_gives_a_range(monkeypatch):
+    def begin_step(self, *_):
+        self.samples_step = self.steps < 3 or self.steps == 40
+
+    monkeypatch.setattr(sampling.Sampling, "begin_step", begin_step)
+    monkeypatch.setattr(sampling.Sampling, "is_due", lambda self, _: self.steps == 40)
+    monkeypatch.setattr(sampling.Sampling, "steps_until_rare_call", lambda self: 1)
+
+    class SelfMasking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.encoder = nn.Embedding(50, WIDTH), ZeroPadded().encoder
+
+        def forward(self, ids):
+            return self.encoder(self.embedding(ids), src_key_padding_mask=ids == 0)
+
+    model, by_hand = SelfMasking(), 0
+    with metered() as job:
+        optimizer = sgd(model)
+        for step in range(200):
+            lengths = [16] * 4 if step < 10 else [16, 12, 8, 4]
+            is_real = torch.arange(16) < torch.tensor(lengths)[:, None]
+            descend(optimizer, model(torch.randint(1, 50, (4, 16)) * is_real))
+            by_hand += sum(map(encoder_flops, lengths))
+    low, high = job.report.mfu_range
+    assert 0.05 < job.report.total_model_flops / by_hand - 1 < (high - low) / (high + low) < 0.2
+
+
 class Forecaster(ZeroPadded):
     def forward(self, features):
         is_future = (torch.arange(features.shape[1]) >= 5).expand(len(features), -1)

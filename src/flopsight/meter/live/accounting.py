@@ -156,9 +156,14 @@ class Accountant:
             step.tally.observed_steps += 1
         for call in step.calls:
             if call.observation is not None:
-                find_token_source(call)
+                margin_flops = 0.0
+                if find_token_source(call):
+                    while self._unpriced[0] is not step:
+                        self._price_step(self._unpriced.popleft())
+                    margin_flops = self._pricer.margin_for_missed_padding(call)
                 split = self.split_of(call.kind.model or step.main)
-                step.prices[call], check = self._pricer.learn(call, _tokens(call, step), split)
+                price, check = self._pricer.learn(call, _tokens(call, step), split)
+                step.prices[call] = price._replace(margin_flops=price.margin_flops + margin_flops)
                 if check:
                     step.tally.audited_flops += check.flops
                     step.tally.audit_error_flops += check.error_flops

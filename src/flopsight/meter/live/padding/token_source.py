@@ -8,25 +8,26 @@ from flopsight.meter.live.padding.masked_keys import masked_attention
 from flopsight.meter.live.padding.sources import RowLengths
 
 
-def find_token_source(call: ModelCall) -> None:
+def find_token_source(call: ModelCall) -> bool:
     """From an observed call whose masks have reached the host.
 
-    If it finds one, the model keeps it, and this call's batch gets its lengths.
+    If it finds one, the model keeps it, and this call's batch gets its lengths. Returns whether
+    it is the model's first.
     """
     batch, observation, model = call.batch, call.observation, call.kind.model
     if not (model and observation and batch and batch.width) or batch.target_width:
-        return
+        return False
     if observation.argument_copies is None:
-        return
+        return False
     names = call.kind.argument_names
     has_own_mask = batch.lengths is not None and not set(MASKS).isdisjoint(names)
     if has_own_mask or batch.positions is not None or set(batch.lengths or ()) - {batch.width}:
-        return
+        return False
     memory = model.padding[names]
     for keys in masked_attention(observation):
         if not keys.has_padding:
             if keys.is_full and {keys.rows, keys.width} == {batch.rows, batch.width}:
-                return  # The tokens have no padding. Any that a later mask shows is another text's.
+                break  # The tokens have no padding. Any that a later mask shows is another text's.
             continue
         if memory.key_origins.get(keys.site, "batch") != "batch":
             continue
@@ -35,10 +36,12 @@ def find_token_source(call: ModelCall) -> None:
         rule = find_rule(keys.lengths, keys.width, along_tokens, keys.leeway)
         if rule and not (rule.is_scaled or marks_a_context(rule, observation.possible_lengths)):
             source = rule.sources[0]
+            is_first = memory.token_source is None
             memory.set_token_source(source)
             call.source_lengths = {**call.source_lengths, source: along_tokens[source]}
             call.batch = memory.with_token_lengths(batch, call.source_lengths)
-            return
+            return is_first
+    return False
 
 
 def _is_along(rows: RowLengths, batch: Batch) -> bool:

@@ -236,6 +236,17 @@ class Pricer:
         prices.unchecked = _UncheckedCalls()
         return price, Check(flops, error)
 
+    def margin_for_missed_padding(self, call: ModelCall) -> float:
+        """Before `learn`, if this call is the first to show which argument gives the padding.
+
+        The calls since the last audit were priced as full rows, and may have had as much.
+        """
+        history, batch = self._histories.get(call.kind), call.batch
+        if history is None or batch is None or not (batch.lengths and call.positions):
+            return 0.0
+        padded_share: float = 1 - sum(batch.lengths) / call.positions
+        return padded_share * history.prices[call.backward_passes].unchecked.flops
+
     def _with_unseen_work(
         self, call: ModelCall, tokens: CallTokens, rates: Rates
     ) -> tuple[Rates, list[str]]:
