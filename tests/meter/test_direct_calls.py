@@ -360,3 +360,33 @@ def test_a_decoders_method_is_given_the_encoders_states_first():
 
     report, tokens = train(Decoding(), call)
     assert report.total_model_flops == approx(sum(tokens) * TOKEN_FLOPS)
+
+
+def test_a_number_among_a_methods_arguments_sizes_its_work():
+    class Sampled(Tagger):
+        def loss(self, input_ids, attention_mask, negatives):
+            others = self.small_head(torch.ones(negatives, WIDTH, requires_grad=True))
+            return self.logits(input_ids).mean() + others.mean()
+
+    rng, negatives = random.Random(2), []
+
+    def call(model, batch):
+        negatives.append(rng.randint(100, 900))
+        return model.loss(**batch, negatives=negatives[-1])
+
+    report, tokens = train(Sampled(), call)
+    by_hand = sum(tokens) * TOKEN_FLOPS + sum(negatives) * 6 * WIDTH * 3
+    assert (report.total_model_flops, report.mfu_range) == (approx(by_hand, rel=2e-3), None)
+
+
+def test_a_second_text_that_is_embedded_first_does_not_lose_the_first_ones_padding():
+    class Conditioned(Tagger):
+        def loss(self, source, source_mask, target):
+            return self.head(self.embedding(target))
+
+    def call(model, batch):
+        ids, mask = (nn.functional.pad(each, (0, 20 - each.shape[1])) for each in batch.values())
+        return model.loss(ids, mask, torch.ones(4, 20).long())
+
+    report, _ = train(Conditioned(), call)
+    assert report.total_model_flops == STEPS * 4 * 20 * HEAD_FLOPS

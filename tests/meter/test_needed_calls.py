@@ -417,3 +417,17 @@ def test_scoring_all_items_in_eval_mode_without_a_call_is_an_evaluation():
             descend(optimizer, layer(users(torch.arange(ROWS))))
     assert job.report.total_model_flops == 30 * linear(8, 16)
     assert job.report.mfu_range is None
+
+
+def test_a_head_that_scores_the_steps_own_features_to_pick_hard_ones_is_work():
+    torch.manual_seed(0)
+    backbone, head = nn.Linear(24, 16), nn.Linear(16, 4)
+    with metered() as job:
+        optimizer = sgd(nn.ModuleList([backbone, head]))
+        for _ in range(30):
+            features = backbone(torch.randn(32, 24))
+            with torch.no_grad():
+                hardest = head.eval()(features.detach()).amax(1).topk(8).indices
+            descend(optimizer, head.train()(features[hardest]))
+    step = linear(24, 16, passes=2, rows=32) + linear(16, 4, passes=1, rows=32)
+    assert job.report.total_model_flops == 30 * (step + linear(16, 4, rows=8))

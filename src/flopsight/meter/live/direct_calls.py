@@ -9,7 +9,7 @@ its own ids and mask.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from types import FrameType
@@ -34,6 +34,8 @@ from flopsight.pytorch.wrappers import unwrap
 
 # Helper functions, decorators and activation checkpointing lie between a method and its layer.
 _MOST_FRAMES_TO_A_METHOD = 8
+# A method may also be given an optimizer, a logger or a file name.
+_DATA_TYPES = (torch.Tensor, int, float, Mapping, list, tuple)
 
 
 class _LayerCall(NamedTuple):
@@ -205,22 +207,27 @@ def _takes_sequences(method: _Method) -> bool:
 
 
 def _on_embedded_ids(method: _Method, ids: object) -> _Method | None:
-    """The method with only its tensors, since it may be given an optimizer or raw text as well.
+    """The method with only the arguments that may size its work, and the `ids` as its main input.
 
-    None if it loops over a dataset, or has a second text with a mask of its own.
+    None if it loops over a dataset, or if a mask may be another text's.
     """
-    arguments = method.model.arguments_by_name((), method.arguments)
-    tensors = {str(name): each for name, each in arguments.items() if torch.is_tensor(each)}
-    texts = [
-        name
-        for name, each in tensors.items()
-        if each.dtype == torch.long and each.ndim > 1 and not is_named_as_mask(name)
-    ]
-    if len(texts) == 1 and main_input(tensors) is not tensors[texts[0]]:
-        tensors["input_ids"] = tensors.pop(texts[0])  # A decoder is given its encoder's states too.
-    method = method._replace(arguments=tensors)
+    given = method.model.arguments_by_name((), method.arguments)
+    arguments = {str(name): each for name, each in given.items() if isinstance(each, _DATA_TYPES)}
+    texts = [name for name, each in arguments.items() if _is_text(name, each)]
+    if len(texts) == 1 and main_input(arguments) is not arguments[texts[0]]:
+        # A decoder is given its encoder's states first.
+        arguments["input_ids"] = arguments.pop(texts[0])
+    method = method._replace(arguments=arguments)
     batch = method.batch
     if not (batch and batch.width and isinstance(ids, torch.Tensor)):
         return None
-    has_two_texts = len(texts) > 1 and method.mask_count > 1
-    return None if has_two_texts or ids.numel() != batch.rows * batch.width else method
+    if len(texts) > 1:
+        is_later_text = any(arguments[name] is ids for name in texts[1:])
+        if is_later_text or method.mask_count > 1:
+            return None
+    return method if ids.numel() == batch.rows * batch.width else None
+
+
+def _is_text(name: str, value: object) -> bool:
+    is_ids = isinstance(value, torch.Tensor) and value.dtype == torch.long and value.ndim > 1
+    return is_ids and not is_named_as_mask(name)

@@ -268,7 +268,8 @@ class WorkRules:
         on_data = [call for call in self._trained if not call.has_input_with_gradient]
         if len(on_data) in (0, len(self._trained)) or calls[0].generates:
             return False
-        if self._calls[self._position[calls[0]] - 1].role in ("frozen", "generation"):
+        previous = self._calls[self._position[calls[0]] - 1]
+        if previous.role and previous.kind.model:
             return False
         if looks_like_an_agent(calls, self._trained) and has_far_fewer_rows(calls, self._trained):
             return False
