@@ -266,3 +266,20 @@ def test_on_a_gpu(kind):
         assert all(0 < each.mfu < 1 for each in found.workloads)
     else:
         assert 0.3 < found.sustained_flops_per_s / found.peak_flops_per_s < 1.15
+
+
+def test_the_group_that_gathers_is_freed_before_python_exits(tmp_path):
+    """Gloo's threads would abort the process if they released a tensor while it exits."""
+    script = tmp_path / "ranks.py"
+    script.write_text(
+        "import weakref\n"
+        "from flopsight.bench.rank_group import join_ranks\n"
+        "with join_ranks() as ranks:\n"
+        "    import torch.distributed.nn\n"
+        "    group = weakref.ref(ranks._group)\n"
+        "    assert ranks.gather(ranks.rank) == [0, 1]\n"
+        "assert group() is None\n"
+    )
+    launch = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    done = subprocess.run([*command(launch), script], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

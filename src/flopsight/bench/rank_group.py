@@ -25,6 +25,13 @@ class RankGroup:
             distributed.all_gather_object(values, value, self._group)
         return values
 
+    def close(self) -> None:
+        """Free the group, which joins its threads.
+
+        One that still releases a tensor when Python exits would abort the process.
+        """
+        self._group = None
+
 
 @contextmanager
 def join_ranks() -> Iterator[RankGroup]:
@@ -33,9 +40,12 @@ def join_ranks() -> Iterator[RankGroup]:
         yield RankGroup(distributed.new_group(backend="gloo"))
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
         distributed.init_process_group("gloo")
+        # A module that torch imports later keeps the default group alive, with its threads.
+        ranks = RankGroup(distributed.new_group(backend="gloo"))
         try:
-            yield RankGroup(distributed.group.WORLD)
+            yield ranks
         finally:
             distributed.destroy_process_group()
+            ranks.close()
     else:
         yield RankGroup()
