@@ -38,6 +38,10 @@ class CallKind(NamedTuple):
     decodes: bool = False
     compilations: int = 0
 
+    @property
+    def can_train(self) -> bool:
+        return self.makes_graph and any(self.trainable_flags)
+
 
 @dataclass(slots=True, eq=False)
 class KeyCounts:

@@ -1,7 +1,7 @@
 """A step whose calls have their roles, and the model whose batches are the step's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from flopsight.meter.live.calls import ModelCall, TrackedStep
@@ -61,20 +61,18 @@ def main_model(calls: Sequence[ModelCall]) -> LiveModel | None:
     if len(trained) <= 1:
         return trained[0].kind.model if trained else None
     with_tokens = [call for call in trained if call.batch and call.batch.width]
-    with_tokens = [call for call in with_tokens if not _embeds_positions(call, with_tokens)]
+    widths = {call.batch.width for call in with_tokens if call.batch and call.batch.rows > 1}
+    with_tokens = [call for call in with_tokens if not _embeds_positions(call, widths)]
     # An embedding that is called apart sees the ids, and not their mask.
     with_lengths = [call for call in with_tokens if call.batch and call.batch.lengths is not None]
     times_called = Counter(call.kind.model for call in with_lengths or with_tokens or trained)
     return min(times_called, key=times_called.__getitem__)
 
 
-def _embeds_positions(call: ModelCall, token_calls: Sequence[ModelCall]) -> bool:
-    """Whether it embeds one row that all the rows of another call share."""
+def _embeds_positions(call: ModelCall, widths: Collection[int | None]) -> bool:
+    """Whether it embeds one row that a batch shares. `widths` are those of the step's batches."""
     model, batch = call.kind.model, call.batch
-    if not (model and batch and batch.rows == 1 and model.only_embeds):
-        return False
-    others = (other.batch for other in token_calls if other.batch)
-    return any(other.rows > 1 and other.width == batch.width for other in others)
+    return bool(model and batch and batch.rows == 1 and batch.width in widths and model.only_embeds)
 
 
 class Adapters:

@@ -373,11 +373,11 @@ class CallTracker:
             self.observer.begin_call(call, subject)
         else:
             self._add_running(call, subject, arguments)
-        return partial(self._call_ends, call, None if can_train else self._mark_in_profile(call))
+        return partial(self._call_ends, call, self._mark_in_profile(call))
 
     def _mark_in_profile(self, call: ModelCall) -> _EndMark:
-        """For a call that cannot train."""
-        if self._generation or not self.roles.expects_to_need(call):
+        """None for a call that can train, or that looks like an evaluation."""
+        if call.kind.can_train or self._generation or not self.roles.expects_to_need(call):
             return None
         return self.mark_role("generation" if call.generates else "frozen")
 
@@ -391,8 +391,7 @@ class CallTracker:
             return None
         self._step.running_call, self.idle_since = call, None
         self._observed.resume(call)
-        can_train = call.kind.makes_graph and any(call.kind.trainable_flags)
-        return partial(self._call_ends, call, None if can_train else self._mark_in_profile(call))
+        return partial(self._call_ends, call, self._mark_in_profile(call))
 
     def _new_call(
         self, model: LiveModel, arguments: batch_inputs.BatchParts, flags: bytes, makes_graph: bool
@@ -425,7 +424,7 @@ class CallTracker:
         if not kind.decodes:
             call.batch = inputs.read_batch(arguments, model.has_decoder)
             call.read_padding(arguments)
-        may_be_training = kind.makes_graph and kind.train_mode and any(kind.trainable_flags)
+        may_be_training = kind.train_mode and kind.can_train
         is_first_step = not self.sampling.steps
         if may_be_training and not is_first_step:
             self._evidence.note_training_call(call, arguments)
