@@ -55,6 +55,25 @@ def test_a_flattened_batch_has_positions_alone():
     assert counted(batch) == tiny.exact(2, 3)
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(
+    ("positions", "lengths"),
+    [
+        ([7, 2, 9, 0, 11, 4, 1, 8, 5, 10, 3, 6], [12]),
+        ([5, 4, 3, 2, 1, 0, 1, 2, 3, 4, 5, 6], [12]),
+        (list(range(12))[::-1], [12]),
+        ([8, 9, 10, 0, 1, 2, 3, 0, 0, 1, 2, 3], [3, 4, 1, 4]),
+        ([2, 3, 4, 5, 2, 3, 4, 1, 1, 1, 1, 1], [4, 3, 1, 1, 1, 1, 1]),
+    ],
+    ids=["shuffled", "distances", "reversed", "continued", "offset and padded"],
+)
+def test_only_positions_that_count_upwards_show_packing(positions, lengths, on_device, monkeypatch):
+    if on_device:
+        monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
+    batch = {"input_ids": torch.ones(1, WIDTH).long(), "position_ids": torch.tensor([positions])}
+    assert counted(batch) == tiny.exact(*lengths)
+
+
 def test_without_a_mask_every_position_is_real():
     ids = torch.ones(2, 6, dtype=torch.long)
     for batch in (

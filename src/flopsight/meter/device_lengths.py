@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from flopsight.meter import device_events
+from flopsight.meter.batches import count_upwards
 from flopsight.pytorch.patching import is_capturing_cuda_graph, reads_unrecorded
 
 
@@ -25,7 +26,8 @@ def sequence_lengths(
         real, segment = (mask != 0).long(), mask.long().clamp(0, width)
     if positions is not None:
         places = _local(positions).reshape(-1, width).expand(rows, width)
-        restarts = (places <= places.roll(1, 1)).cumsum(1)
+        is_real = (torch.ones_like(places) if mask is None else mask.to(places.device)) != 0
+        restarts = ((places <= places.roll(1, 1)) & count_upwards(places, is_real)).cumsum(1)
         if mask is None:
             real, segment = torch.ones_like(restarts), restarts
         else:
