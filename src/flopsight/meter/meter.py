@@ -135,7 +135,7 @@ class Meter:
 
         self._live_patches = self._hooks.patches()
         tracker = CallTracker(self._live_patches, self._switch_off)
-        on_loading(self._live_patches, lambda *_: tracker.pause_for_loader())
+        on_loading(self._live_patches, lambda *_: tracker.loading_begins())
         # Until the job trains, it may be one of inference, whose speed is being measured.
         tracker.sampling.observes_generation = False
         self._prices = GeneratePrices(self._options.tp)
@@ -174,7 +174,9 @@ class Meter:
             self._live.tracker.note_activity()
         # On a device, only a wait that left its queue empty lies between the two events.
         if self._on and not self._in_phase and perf_counter() - start > LEAST_TIMED_WAIT_S:
-            self._recorder.wait(DATA, start, self._now())
+            whole = start, self._now()
+            for part in self._live.tracker.waits_for_data(*whole) if self._live else [whole]:
+                self._recorder.wait(DATA, *part)
 
     def add(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
         """Count a micro-batch that the next `step` will complete."""

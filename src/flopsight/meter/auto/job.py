@@ -315,21 +315,22 @@ class Job:
         tracker = self._tracker
         if tracker.routine is None and not tracker.is_paused and self._own_meter():
             self._end_unannounced_step()
-        if self.meter is None:
-            tracker.batches_loaded += 1
+        if self.meter is None and threading.get_ident() != tracker.observer.thread:
+            tracker.batches_loaded += 1  # This thread may turn out to be the one that trains.
             return None
-        resume = tracker.pause_for_loader()
-        if not (resume and self._own_meter()):
-            return resume
+        loading_ends = tracker.loading_begins()
+        if not (loading_ends and self._own_meter()):
+            return loading_ends
         self._loading_since = tracker.now()
         return self._loaded
 
     def _loaded(self, batch: Any) -> None:
-        self._tracker.resume_after_loader(batch)
+        self._tracker.loading_ends(batch)
         meter, since = self.meter, self._loading_since
         # On a device, only a wait that left its queue empty lies between the two events.
         if meter and perf_counter() - since > LEAST_TIMED_WAIT_S and meter.on:
-            meter.recorder.wait(DATA, since, meter.recorder.now())
+            for start, end in self._tracker.waits_for_data(since, meter.recorder.now()):
+                meter.recorder.wait(DATA, start, end)
 
     def _compiled(self, start: float, end: float) -> None:
         if self.meter is None:

@@ -192,6 +192,8 @@ class ModelCall:
     # When the job last finished something else. An evaluation is timed from there.
     idle_since: float | None = None
     batches_loaded: int = 0
+    # A dataset or a collator made it, while a `DataLoader` was loading a batch.
+    in_loader: bool = False
     generates: bool = False
     # Empty in a step whose calls all train.
     stack: CallStack = ()

@@ -1,7 +1,7 @@
 """Following a job's model calls and backward passes, step by step."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -236,20 +236,30 @@ class CallTracker:
             for call in self.calls[1:]:
                 call.is_set_up = True
 
-    def pause_for_loader(self) -> AfterHook:
-        """A dataset may call a model or multiply matrices. That is the loader's work."""
+    def loading_begins(self) -> AfterHook:
+        """A dataset's own matmuls are the loader's. A model that it calls may be the step's."""
         if threading.get_ident() != self.observer.thread:
             self.other_threads.loading_begins()
             return lambda batch: self.other_threads.loading_ends()
-        if self.is_paused:
+        if self.is_paused or self.observer.is_loading:
             return None
-        self.is_paused = self.observer.is_muted = True
-        return self.resume_after_loader
+        self.observer.is_loading = True
+        return self.loading_ends
 
-    def resume_after_loader(self, batch: Any) -> None:
-        self.is_paused = self.observer.is_muted = False
+    def loading_ends(self, batch: Any) -> None:
+        self.observer.is_loading = False
         self.batches_loaded += 1
         self.note_activity()
+
+    def waits_for_data(self, start: float, end: float) -> Iterator[tuple[float, float]]:
+        """The parts of a load that has just ended in which no model ran, the latest first."""
+        for call in reversed(self.calls):
+            if call.started < start:
+                break
+            if call.started < call.ended <= end:
+                yield call.ended, end
+                end = call.started
+        yield start, end
 
     def note_activity(self) -> None:
         """Loading a batch or saving a checkpoint has just ended."""
@@ -405,7 +415,12 @@ class CallTracker:
         if patching.in_function_forward():
             first_node -= 1  # A reentrant checkpoint has made its node before it calls the model.
         return ModelCall(
-            kind, sizes, first_node, perf_counter(), batches_loaded=self.batches_loaded
+            kind,
+            sizes,
+            first_node,
+            perf_counter(),
+            batches_loaded=self.batches_loaded,
+            in_loader=self.observer.is_loading,
         )
 
     def _add_captured(self, call: ModelCall, arguments: batch_inputs.BatchParts) -> None:

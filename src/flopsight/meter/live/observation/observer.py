@@ -79,8 +79,10 @@ class OperatorObserver:
         self.thread = threading.get_ident()
         self.running_backwards: list[BackwardPass] = []
         self.follows_backward = False
-        # While the compiler or a loader is at work, no operator is a step's.
+        # While the compiler is at work, no operator is a step's.
         self.is_muted = False
+        # While a loader is, only those of the models that it calls are.
+        self.is_loading = False
         self.compiled_code_recomputes = False
         # Whether a step has trained weights without any call of a module, as in `x @ weight`.
         self.step_code_trains = False
@@ -218,7 +220,7 @@ class OperatorObserver:
         try:
             if self._is_in_backward():
                 self._backward_operator(name, arguments, result)
-            elif self._is_the_jobs_thread():
+            elif self._is_the_jobs_thread() and not self._is_loaders_own_code():
                 self._forward_operator(name, arguments, result)
         except Exception as error:
             self._on_fault(error)
@@ -227,7 +229,9 @@ class OperatorObserver:
         """None unless the running code is the forward pass of an observed call, or its loss."""
         if self.is_muted or self._is_in_backward() or not self._is_the_jobs_thread():
             return None
-        call = None if self._is_in_optimizer() else self._forward_call()
+        if self._is_in_optimizer() or self._is_loaders_own_code():
+            return None
+        call = self._forward_call()
         if call is None or call.observation is None:
             return None
         return ForwardPlace(
@@ -252,6 +256,11 @@ class OperatorObserver:
 
     def _is_the_jobs_thread(self) -> bool:
         return threading.get_ident() == self.thread or self._uses_threads or patching.in_backward()
+
+    def _is_loaders_own_code(self) -> bool:
+        """Such as an augmentation. A model may also read a loader inside its own call."""
+        call = self._call
+        return self.is_loading and not (self._in_call and call and call.in_loader)
 
     def _is_recomputing(self) -> bool:
         creates_graph = bool(self.running_backwards) and self.running_backwards[-1].creates_graph

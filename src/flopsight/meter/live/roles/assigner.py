@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.roles.call_history import CallHistory, Purpose
 from flopsight.meter.live.roles.call_stacks import CallStack
+from flopsight.meter.live.roles.loader_calls import loading_for_the_step, without_an_earlier_pass
 from flopsight.meter.live.roles.rollouts import place_of_first_usual_call
 from flopsight.meter.live.roles.trained_data import TrainedData
 from flopsight.meter.live.roles.work_rules import CallGroup, WorkRules, mark_as_work
@@ -42,7 +43,7 @@ class RoleAssigner:
         """Before its step has ended: whether a call that trains nothing looks like part of it."""
         if call.in_training_step is not None:
             return call.in_training_step
-        if call.kind.makes_graph or call.generates:
+        if call.kind.makes_graph or call.generates or call.in_loader:
             return True
         history = self._histories.get(Purpose.of(call))
         return history is not None and history.was_work_before(self._steps)
@@ -51,12 +52,14 @@ class RoleAssigner:
         """Before its step has ended: whether every call like it has been an evaluation."""
         if call.in_training_step is not None:
             return not call.in_training_step
-        history = None if call.kind.makes_graph else self._histories.get(Purpose.of(call))
+        if call.kind.makes_graph or call.in_loader:
+            return False
+        history = self._histories.get(Purpose.of(call))
         return history is not None and history.has_only_been_evaluation
 
     def assign(self, calls: Sequence[ModelCall], steps: int, job_has_ended: bool) -> None:
         """Set each call's role. `calls` are those of one step, or of a routine's `steps`."""
-        trained, gradient_free = [], []
+        trained, gradient_free, of_loader = [], [], set()
         for call in calls:
             if call.ignored:
                 continue
@@ -65,7 +68,11 @@ class RoleAssigner:
             elif call.is_training:
                 call.role = "trained" if any(call.kind.trainable_flags) else "frozen"
                 trained.append(call)
-            elif not (call.is_set_up or job_has_ended):
+            elif call.is_set_up or job_has_ended:
+                continue
+            elif call.in_loader:
+                of_loader.add(call)
+            else:
                 gradient_free.append(call)
         if not trained and calls[0].nodes:
             mark_as_work(self._feeding_weights_without_a_module(gradient_free))
@@ -73,6 +80,9 @@ class RoleAssigner:
             mark_as_work(gradient_free)  # The user has said that this is a step.
         elif gradient_free:
             self._assign_gradient_free(calls, trained, gradient_free)
+        if of_loader:
+            loading = [call for call in loading_for_the_step(calls) if call in of_loader]
+            mark_as_work(loading if self._steps else without_an_earlier_pass(loading, len(trained)))
         if all(call.role for call in gradient_free):
             self._steps_in_a_row_with_evaluation = 0
         else:
