@@ -47,8 +47,8 @@ class CallKind(NamedTuple):
 class KeyCounts:
     """What a mask shows of padded keys, for `RealKeys`. It is a tensor until it reaches the host.
 
-    `values` are `has_gaps`, `is_full`, `keeps_diagonal`, `real_pairs` and `widest`, and then each
-    matrix's length.
+    `values` are `is_full`, `keeps_diagonal`, `real_pairs` and `widest`, then each
+    matrix's length, and then each one's gaps.
     """
 
     values: Any

@@ -232,9 +232,9 @@ class _ObservedCall:
 
     def _weight_factors(self, forward: ForwardMatmul) -> Factors:
         matmul, measure = forward.matmul, self._row_measures[forward]
-        rate, needed = 1 / self._padded_counts[measure], 1.0
+        rates, needed = {measure: 1 / self._padded_counts[measure]}, 1.0
         if forward not in self._experts:
-            measure, rate = self._sequences.of_weight(forward) or (measure, rate)
+            rates = self._sequences.of_weight(forward) or rates
         if forward in self._experts:
             group, needed = "experts", self._experts.needed_share(forward)
         elif matmul.kind == "scan":
@@ -243,11 +243,11 @@ class _ObservedCall:
             group = "router"
         else:
             group = _group(self._candidate_paths[forward][-1])
-        if measure != CALLS and matmul.extra_rows:
+        if CALLS not in rates and matmul.extra_rows:
             needed = 1 - matmul.extra_rows / matmul.rows
         if forward.is_teachers:
-            return {RateKey("head", measure, "teacher"): rate}
-        return {RateKey(group, measure): needed * rate}
+            return {RateKey("head", measure, "teacher"): rate for measure, rate in rates.items()}
+        return {RateKey(group, measure): needed * rate for measure, rate in rates.items()}
 
     def _is_repeated(self, forward: ForwardMatmul) -> bool:
         """Every rank of a tensor-parallel group computes the layers that are not split."""

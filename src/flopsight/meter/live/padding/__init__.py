@@ -9,6 +9,8 @@ attention then shows the padding, whatever the arguments are called:
 3. `key_sequences`, `query_sequences` and `weight_sequences` work out which sequence each matmul ran
    on, and `sequence_rates` prices the matmul on that sequence's real positions.
 
+`joint_attention` finds a padded text that shares its rows with an image.
+
 `memory` keeps what has been learned of a model. If no argument gives the lengths, the observed
 calls are priced on what their masks show, and the other calls are estimated from them.
 

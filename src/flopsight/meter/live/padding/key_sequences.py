@@ -2,6 +2,7 @@
 
 from flopsight.meter.batches import IGNORED_LABEL
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.padding.joint_attention import find_joined_text, is_joined_into
 from flopsight.meter.live.padding.length_rules import LengthRule, find_rule, marks_a_context
 from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attention
 from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
@@ -74,8 +75,10 @@ class SequenceFinder:
             return known
         if known == "batch" and self._has_lengths_of_batch(masked):
             return known
-        if not masked.can_show_padding or masked.site in self._memory.context_attention:
+        if masked.site in self._memory.context_attention:
             return None
+        if not masked.can_show_padding:
+            return self._search_for_inner_padding(masked)
         if not masked.has_padding:
             if known == "unexplained":
                 return known
@@ -90,6 +93,8 @@ class SequenceFinder:
         """Of keys that have padding, and not the batch's."""
         if self._memory.may_search_for_rule(masked.site):
             self._memory.note_search(masked.site)
+            if rule := self._rule_of_joined_text(masked):
+                return rule
             possible = self._observation.possible_lengths
             if rule := find_rule(masked.lengths, masked.width, possible, masked.leeway):
                 if masked.queries == masked.width and marks_a_context(rule, possible):
@@ -99,8 +104,29 @@ class SequenceFinder:
         # Keys that every row hides alike are part of the task, as a forecast's future is.
         return None if is_new and len(set(masked.lengths)) == 1 else "unexplained"
 
+    def _search_for_inner_padding(self, masked: MaskedKeys) -> LengthRule | None:
+        """A mask's gaps are padding only if they are those of a text with an image after it."""
+        has_gaps = masked.mask and any(masked.mask.gaps) and masked.is_full
+        if not has_gaps or self._has_shape_of_batch(masked):
+            return None
+        if not self._memory.may_search_for_rule(masked.site):
+            return None
+        self._memory.note_search(masked.site)
+        return self._rule_of_joined_text(masked)
+
+    def _rule_of_joined_text(self, masked: MaskedKeys) -> LengthRule | None:
+        found = find_joined_text(self._call, masked)
+        if found is None:
+            return None
+        source, text = found
+        self._call.source_lengths = {**self._call.source_lengths, source: text}
+        return LengthRule((source,), is_joined=True)
+
     def _still_holds(self, rule: LengthRule, masked: MaskedKeys) -> bool:
         """Also if the mask has gaps, as when a row has the padding's id inside it."""
+        if rule.is_joined:
+            text = self._call.source_lengths.get(rule.sources[0])
+            return text is not None and is_joined_into(text, masked)
         if masked.can_show_padding and not (masked.has_padding or masked.is_full):
             lengths = rule.lengths(self._call.source_lengths)
             return lengths is not None and len(lengths) == masked.rows
@@ -141,11 +167,20 @@ class SequenceFinder:
         return None
 
     def _keys(self, masked: MaskedKeys, origin: KeyOrigin) -> PaddedSequence:
-        """Layers that run over the same rows get one object."""
         if origin == "batch":
             return self._batch
         sequence = PaddedSequence(prefix=None, width=masked.width, lengths=masked.lengths)
-        if isinstance(origin, LengthRule):
+        if isinstance(origin, LengthRule) and origin.is_joined:
+            rows = self._call.source_lengths[origin.sources[0]]
+            prefix = self._memory.prefix(origin)
+            text = PaddedSequence(prefix=prefix, width=rows.width, lengths=tuple(rows.lengths))
+            sequence = PaddedSequence(
+                prefix=prefix,
+                width=masked.width,
+                lengths=masked.visible_keys,
+                text=self._one_object(text),
+            )
+        elif isinstance(origin, LengthRule):
             lengths = None if origin.is_scaled else origin.lengths(self._call.source_lengths)
             sequence = PaddedSequence(
                 prefix=self._memory.prefix(origin),
@@ -153,6 +188,10 @@ class SequenceFinder:
                 lengths=tuple(lengths or masked.lengths),
                 is_scaled=origin.is_scaled,
             )
+        return self._one_object(sequence)
+
+    def _one_object(self, sequence: PaddedSequence) -> PaddedSequence:
+        """Layers that run over the same rows get the same one."""
         identity = sequence.prefix, sequence.width, sequence.lengths
         return self._other_sequences.setdefault(identity, sequence)
 

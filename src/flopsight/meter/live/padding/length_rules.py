@@ -24,7 +24,8 @@ class LengthRule(NamedTuple):
 
     A class token adds one. Rows that the model shifts lose `cut` positions of their width, which
     shortens only the longest. So does truncating them to the `most` that the model takes. Those of
-    a rule that `is_scaled` are subsampled or upsampled.
+    a rule that `is_scaled` are subsampled or upsampled. Those of a rule that `is_joined` are a part
+    of longer rows, as `joint_attention` describes.
     """
 
     sources: tuple[LengthSource, ...]
@@ -32,6 +33,7 @@ class LengthRule(NamedTuple):
     cut: int = 0
     most: int | None = None
     is_scaled: bool = False
+    is_joined: bool = False
 
     def lengths(self, of_sources: SourceLengths) -> list[int] | None:
         """None if a source was not read. Scaled ones are left in the source's own units."""

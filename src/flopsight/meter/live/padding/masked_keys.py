@@ -65,9 +65,14 @@ class MaskedKeys:
         return mask.real_pairs >= _LEAST_SHARE_IF_FULL * pairs
 
     @property
+    def visible_keys(self) -> tuple[int, ...]:
+        """How many keys of each row any query sees. Unlike `lengths`, they leave out its gaps."""
+        return self.mask.without_gaps().lengths_of_rows(self.rows) if self.mask else self.lengths
+
+    @property
     def can_show_padding(self) -> bool:
         """Not so for a mask with gaps, or a causal one over a prefix or a cache."""
-        if self.mask and (self.mask.has_gaps or not any(self.lengths)):
+        if self.mask and (any(self.mask.gaps) or not any(self.lengths)):
             return False
         return self.queries == self.width or self.is_full
 
@@ -119,10 +124,13 @@ def _rows(attention: ForwardMatmul, mask: RealKeys | None, projections: list[For
     sizes = [
         each.matmul.batch * each.matmul.rows for each in reversed(projections) if not each.keys
     ]
+    # The heads of one row see the same keys.
+    fewest_rows = len(set(mask.without_gaps().lengths)) if mask and not mask.after_dropout else 1
     for length in (attention.keys, attention.queries):
         for size in sizes:
-            if size and size % length == 0 and matrices % (size // length) == 0:
-                return size // length
+            rows, rest = divmod(size, length)
+            if rows >= fewest_rows and not rest and matrices % rows == 0:
+                return rows
     return len(mask.lengths) if mask else 1
 
 

@@ -73,9 +73,9 @@ class PaddingMemory:
 
     def set_key_origin(self, site: Site, origin: KeyOrigin) -> KeyOrigin:
         """Returns the origin that holds. There is room for only so many rules."""
-        if isinstance(origin, LengthRule) and origin not in self._prefixes:
+        if isinstance(origin, LengthRule) and _own_rows(origin) not in self._prefixes:
             if len(self._prefixes) < _MOST_RULES:
-                self._prefixes[origin] = f"{SEQUENCE}{len(self._prefixes)}."
+                self._prefixes[_own_rows(origin)] = f"{SEQUENCE}{len(self._prefixes)}."
                 self._add_sources(origin.sources)
             else:
                 origin = "unexplained"
@@ -87,7 +87,7 @@ class PaddingMemory:
 
     def prefix(self, rule: LengthRule) -> str:
         """The prefix of the measure names for the sequence that has this rule."""
-        return self._prefixes[rule]
+        return self._prefixes[_own_rows(rule)]
 
     def sequence_lengths(self, of_sources: SourceLengths) -> dict[str, list[int]]:
         """Each sequence's lengths in one call, by its prefix.
@@ -113,3 +113,8 @@ class PaddingMemory:
             return Batch(count, width, lengths=[min(length, width) for length in rows.lengths])
         with unrecorded():
             return Batch(count, width, lengths=rows.lengths.clamp(max=width))
+
+
+def _own_rows(rule: LengthRule) -> LengthRule:
+    """A text has the same measures whether or not it is joined with an image."""
+    return rule._replace(is_joined=False)

@@ -9,18 +9,18 @@ from flopsight.meter.live.observation import masks
 
 
 class RealKeys(NamedTuple):
-    """What one mask shows, on the host. `lengths` has an entry for each of its matrices.
+    """What one mask shows, on the host. It has `lengths` and `gaps` for each of its matrices.
 
-    A mask `has_gaps` if it hides keys between real ones, which padding never does. It `is_full` if
-    every query sees all the real keys or none. `real_pairs` are those of the queries that are real
-    keys too, and `widest` is the most keys of one query.
+    Gaps are hidden keys between real ones, and a length includes them. A mask `is_full` if every
+    query sees all the real keys or none. `real_pairs` are those of the queries that are real keys
+    too, and `widest` is the most keys of one query.
 
     A mask that `keeps_diagonal` lets padding attend to itself, so that no softmax is over nothing.
     The last real key of a causal row may then look like padding.
     """
 
     lengths: list[int]
-    has_gaps: bool
+    gaps: list[int]
     is_full: bool
     keeps_diagonal: bool
     real_pairs: int
@@ -33,19 +33,24 @@ class RealKeys(NamedTuple):
         counts = attention.allowed and attention.allowed.key_counts
         if attention.allowed is None or counts is None:
             return None
-        has_gaps, is_full, keeps_diagonal, real_pairs, widest, *lengths = counts.values
-        after_dropout = attention.allowed.after_dropout
+        is_full, keeps_diagonal, real_pairs, widest, *of_matrices = counts.values
+        matrices, after_dropout = len(of_matrices) // 2, attention.allowed.after_dropout
         # Dropout makes gaps of its own.
-        has_gaps = bool(has_gaps) and not after_dropout
+        gaps = [0] * matrices if after_dropout else of_matrices[matrices:]
         return cls(
-            lengths,
-            has_gaps,
+            of_matrices[:matrices],
+            gaps,
             bool(is_full),
             bool(keeps_diagonal),
             real_pairs,
             widest,
             after_dropout,
         )
+
+    def without_gaps(self) -> "RealKeys":
+        """As if the real keys of each row were next to one another."""
+        lengths = [length - gaps for length, gaps in zip(self.lengths, self.gaps, strict=True)]
+        return self._replace(lengths=lengths, gaps=[0] * len(lengths))
 
     def lengths_of_rows(self, rows: int) -> tuple[int, ...]:
         """A mask may serve all the rows, or have a matrix for each head of each row."""
@@ -81,7 +86,7 @@ def count_keys(scores: torch.Tensor, queries: int, keys: int, is_probability: bo
     real_keys = real_so_far[:, -1:]
     is_gap = ~is_real & (real_so_far > 0) & (real_so_far < real_keys)
     is_full = ((counts == real_keys) | (counts == 0)).all()
-    flags = torch.stack([is_gap.any(), is_full, keeps_diagonal]).long()
+    flags = torch.stack([is_full, keeps_diagonal]).long()
     real_pairs = (counts * is_real if queries == keys else counts).sum()
-    lengths = real_keys[:, 0] + is_gap.sum(1)
-    return KeyCounts(torch.cat([flags, torch.stack([real_pairs, counts.max()]), lengths]))
+    totals, gaps = torch.stack([real_pairs, counts.max()]), is_gap.sum(1)
+    return KeyCounts(torch.cat([flags, totals, real_keys[:, 0] + gaps, gaps]))

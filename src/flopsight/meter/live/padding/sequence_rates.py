@@ -1,6 +1,6 @@
 """The rates of an observed call's matmuls on the real positions of the sequences they ran on."""
 
-from flopsight.core.measures import FULL, TOKENS
+from flopsight.core.measures import FULL, SEQUENCES, TOKENS
 from flopsight.meter.batches import Batch
 from flopsight.meter.live.calls import AllowedPairs, ForwardMatmul, ModelCall
 from flopsight.meter.live.cost.attention import ATTENTION_GROUP
@@ -37,14 +37,16 @@ class SequenceRates:
             self._attention = {matmul: each for each in attention for matmul in each.masked.matmuls}
             self._weights = sequences_of_weights(observation.forward, attention, model, memory)
 
-    def of_weight(self, forward: ForwardMatmul) -> tuple[str, float] | None:
-        """The measure of a weight's matmul, and the rate on it for each executed FLOP."""
+    def of_weight(self, forward: ForwardMatmul) -> dict[str, float] | None:
+        """The rates of a weight's matmul for each executed FLOP, by their measure."""
         sequence = self._weights.get(forward)
         if sequence is None:
             return None
+        if sequence.text:
+            return _joined_rates(sequence, TOKENS, sequence.positions)
         measure = _measure(sequence, TOKENS)
         real_share = self._count(sequence, TOKENS) / sequence.positions
-        return measure, real_share / (self._tokens.count(measure) or 1)
+        return {measure: real_share / (self._tokens.count(measure) or 1)}
 
     def of_attention(self, forward: ForwardMatmul) -> Rates | None:
         """The rates for each executed FLOP."""
@@ -52,6 +54,9 @@ class SequenceRates:
         if attention is None:
             return None
         executed_pairs = attention.queries.positions * attention.keys.width
+        if attention.queries is attention.keys and attention.keys.text:
+            rates = _joined_rates(attention.keys, FULL, executed_pairs)
+            return {RateKey(ATTENTION_GROUP, measure): rate for measure, rate in rates.items()}
         if attention.queries is attention.keys:
             pairs = self._own_pairs(attention)
         else:
@@ -91,6 +96,15 @@ class SequenceRates:
 
 def _measure(sequence: PaddedSequence, measure: str) -> str:
     return CALLS if sequence.prefix is None else sequence.prefix + measure
+
+
+def _joined_rates(sequence: PaddedSequence, measure: str, executed: int) -> dict[str, float]:
+    """A text's n tokens and an image's k make n + k positions, and n² + 2kn + k² pairs."""
+    k = sequence.joined_positions
+    terms = {TOKENS: 1, SEQUENCES: k}
+    if measure == FULL:
+        terms = {FULL: 1, TOKENS: 2 * k, SEQUENCES: k * k}
+    return {_measure(sequence, term): factor / executed for term, factor in terms.items()}
 
 
 def _cross_pairs(queries: PaddedSequence, keys: PaddedSequence) -> dict[RateKey, float]:

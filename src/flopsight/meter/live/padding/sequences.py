@@ -16,13 +16,15 @@ BATCH = ""
 class PaddedSequence:
     """Rows of `width` positions, of which `lengths` are real.
 
-    Its measures have the `prefix`. That is None if the arguments do not give its lengths.
+    Its measures have the `prefix`. That is None if the arguments do not give its lengths. If
+    each row is that of a `text` joined with an image, the measures are the text's.
     """
 
     prefix: str | None
     width: int
     lengths: tuple[int, ...]
     is_scaled: bool = False
+    text: "PaddedSequence | None" = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -31,6 +33,11 @@ class PaddedSequence:
     @property
     def positions(self) -> int:
         return len(self.lengths) * self.width
+
+    @property
+    def joined_positions(self) -> int:
+        """Those of each row that are the image's."""
+        return self.lengths[0] - self.text.lengths[0] if self.text else 0
 
     @cached_property
     def tokens(self) -> CallTokens:
@@ -43,3 +50,8 @@ class Attention(NamedTuple):
     masked: MaskedKeys
     queries: PaddedSequence
     keys: PaddedSequence
+
+    @property
+    def sequences(self) -> list[PaddedSequence]:
+        """The queries', the keys', and that of any text which is joined into them."""
+        return [side for side in (self.queries, self.keys, self.keys.text) if side]

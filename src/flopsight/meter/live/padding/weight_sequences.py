@@ -11,6 +11,7 @@ from typing import NamedTuple
 from flopsight.meter.live.calls import ForwardMatmul
 from flopsight.meter.live.cost.attention import makes_keys_or_values
 from flopsight.meter.live.models import LiveModel, is_within
+from flopsight.meter.live.padding.joint_attention import is_named_as_text
 from flopsight.meter.live.padding.memory import PaddingMemory, Site
 from flopsight.meter.live.padding.sequences import Attention, PaddedSequence
 
@@ -85,16 +86,24 @@ class _AttentionBySize:
         self._matmuls = matmuls
         self._sequences: dict[int, set[PaddedSequence]] = defaultdict(set)
         self._inside: dict[tuple[int, str], list[Attention]] = defaultdict(list)
+        # The positions of each image that is joined with a text.
+        self._image_sizes: set[int] = set()
         for each in attention:
-            for side in (each.queries, each.keys):
+            for side in each.sequences:
                 self._sequences[side.positions].add(side)
-            for positions in {each.queries.positions, each.keys.positions}:
+            if each.keys.text:
+                self._image_sizes.add(each.masked.rows * each.keys.joined_positions)
+            for positions in {side.positions for side in each.sequences}:
                 for path in _enclosing_paths(each.masked.path):
                     self._inside[positions, path].append(each)
 
     def sequence_of(self, weight: _Weight, known: dict[Site, str | None]) -> PaddedSequence | None:
         """`known` has the prefix of the sequence that each weight ran on before."""
         candidates = self._sequences[weight.rows]
+        if weight.rows in self._image_sizes:
+            is_on_text = weight.site in known or is_named_as_text(weight.site.path)
+            if not is_on_text:
+                return None
         if len(candidates) > 1 and weight.site in known:
             as_before = [each for each in candidates if each.prefix == known[weight.site]]
             if len(as_before) == 1:
@@ -104,7 +113,7 @@ class _AttentionBySize:
         nearest = self._nearest(weight)
         if nearest.keys in candidates and self._makes_keys_or_values(weight, nearest):
             return nearest.keys
-        return nearest.queries if nearest.queries in candidates else nearest.keys
+        return next(side for side in nearest.sequences if side in candidates)
 
     def _makes_keys_or_values(self, weight: _Weight, attention: Attention) -> bool:
         """If no name tells, the three matmuls before attention make queries, keys and values."""
