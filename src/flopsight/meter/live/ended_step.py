@@ -9,6 +9,8 @@ from flopsight.meter.live.models import LiveModel
 
 # An adapter has at most this share of the weights of the model that it adapts.
 _LARGEST_ADAPTER = 0.1
+# A call that a cache answers runs at most this share of another call's weights, as for pooling.
+_LARGEST_CACHED_CALL = 0.01
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,7 +34,7 @@ class EndedStep:
     def token_calls(self) -> list[ModelCall]:
         """The calls whose batches are the step's."""
         if self.adapted is None:
-            return self.main_calls
+            return _without_cached(self.main_calls)
         return [
             call for call in self.needed if call.kind.model is self.adapted and call.is_training
         ]
@@ -53,6 +55,15 @@ class EndedStep:
         for call in self.tracked.calls:
             call.ignored |= call.role is None and call.started < self.started
         return self
+
+
+def _without_cached(calls: list[ModelCall]) -> list[ModelCall]:
+    """A Matryoshka loss calls its model again for each width, and a cache answers those calls."""
+    if len(calls) <= 1:
+        return calls
+    weights = {call: call.layer_weights.total for call in calls if call.positions}
+    least = _LARGEST_CACHED_CALL * max(weights.values(), default=0)
+    return [call for call in calls if weights.get(call, least) >= least]
 
 
 def main_model(calls: Sequence[ModelCall]) -> LiveModel | None:

@@ -11,6 +11,9 @@ from flopsight.meter.hooks import events, frames, layer_weights
 from flopsight.meter.live.models import LiveModel
 from flopsight.pytorch.wrappers import find_transformers_model, has_base_class, unwrap
 
+# The models of sentence-transformers.
+_TEXT_ENCODERS = ("SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
+
 
 class ModelRegistry:
     """Finds the `LiveModel` behind a module, its wrappers, or a compiled function that calls it."""
@@ -116,10 +119,11 @@ def _is_setting(value: object) -> bool:
 
 def _is_loss_around_model(module: nn.Module) -> bool:
     """sentence-transformers calls its model from inside a loss, once for each column of text."""
-    if has_base_class(module, "SentenceTransformer") or has_base_class(module, "CrossEncoder"):
-        return False
-    encoders = ("SentenceTransformer", "CrossEncoder")
-    return any(has_base_class(part, name) for part in module.modules() for name in encoders)
+    return not _is_text_encoder(module) and any(map(_is_text_encoder, module.modules()))
+
+
+def _is_text_encoder(module: nn.Module) -> bool:
+    return any(has_base_class(module, name) for name in _TEXT_ENCODERS)
 
 
 def _calling_module() -> nn.Module | None:
