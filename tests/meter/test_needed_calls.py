@@ -153,6 +153,31 @@ def test_evaluations_in_two_consecutive_steps_do_not_make_later_ones_work():
     assert job.report.total_model_flops <= 100 * ONE_LAYER + linear(8, 16, passes=1)
 
 
+@pytest.mark.parametrize("is_average", [False, True])
+def test_sampling_in_two_consecutive_steps_is_evaluation(is_average):
+    with metered() as job:
+        model = mlp(8, 16)
+        sampler, optimizer = copy.deepcopy(model) if is_average else model, sgd(model)
+        for step in range(100):
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+            with torch.no_grad():
+                for _ in range(30 if step in (50, 51, 55, 59) else 0):
+                    sampler(torch.randn(ROWS, 8))
+    assert job.report.total_model_flops == 100 * ONE_LAYER
+
+
+def test_many_calls_that_begin_late_are_work_from_their_third_step():
+    with metered() as job:
+        model, teacher = mlp(8, 16), mlp(8, 32)
+        optimizer = sgd(model)
+        for step in range(100):
+            with torch.no_grad():
+                for _ in range(30 if step >= 50 else 0):
+                    teacher(torch.randn(ROWS, 8))
+            descend(optimizer, model(torch.randn(ROWS, 8)))
+    assert components(job.report)["Sequential 2", "frozen"] == 48 * 30 * linear(8, 32, passes=1)
+
+
 def test_a_step_with_more_trained_calls_than_are_kept_has_a_gap(monkeypatch):
     monkeypatch.setattr(running_step, "_MOST_CALLS", 16)
     with metered() as job:

@@ -12,7 +12,12 @@ from flopsight.meter.live.roles.call_stacks import CallStack
 from flopsight.meter.live.roles.loader_calls import loading_for_the_step, without_an_earlier_pass
 from flopsight.meter.live.roles.rollouts import place_of_first_usual_call
 from flopsight.meter.live.roles.trained_data import TrainedData
-from flopsight.meter.live.roles.work_rules import CallGroup, WorkRules, mark_as_work
+from flopsight.meter.live.roles.work_rules import (
+    MOST_OCCASIONAL_PER_TRAINING_CALL,
+    CallGroup,
+    WorkRules,
+    mark_as_work,
+)
 
 _MOST_HISTORIES = 256
 
@@ -112,7 +117,8 @@ class RoleAssigner:
             CallGroup(purpose, own, self._history_of(purpose)) for purpose, own in undecided.items()
         ]
         for group in groups:
-            group.history.begin_step(self._steps, len(group.calls))
+            are_many = len(group.calls) > MOST_OCCASIONAL_PER_TRAINING_CALL * len(trained)
+            group.history.begin_step(self._steps, len(group.calls), are_many)
         rules = WorkRules(
             calls=calls,
             trained=trained,

@@ -57,7 +57,7 @@ class CallHistory:
         self.rollouts = RolloutHistory()
         # Whether the model trained in the latest step that had them.
         self.is_of_trained_model = False
-        # Whether they have come in two consecutive steps, and have not been long absent since.
+        # Whether they have come in consecutive steps, and have not been long absent since.
         self.is_regular = False
         # The `data_sample` of the last such call of an earlier step.
         self.previous_sample: Any = None
@@ -110,10 +110,15 @@ class CallHistory:
     def was_work_before(self, step: int) -> bool:
         return self.consecutive_steps_as_work > 0 and self.rhythm.steps_since_latest(step) == 1
 
-    def begin_step(self, step: int, call_count: int) -> None:
+    def begin_step(self, step: int, call_count: int, are_many: bool) -> None:
+        """Many calls in two steps may be a periodic evaluation and one at an epoch's end."""
         self._step, was_regular = step, self.is_regular_in(step)
+        is_third_in_a_row = self.came_in_last_step
         self.rhythm.note(step, call_count)
-        self.is_regular = was_regular or self.came_in_last_step
+        needs_third = are_many and not any(self.were_work)
+        self.is_regular = was_regular or (
+            self.came_in_last_step and (is_third_in_a_row or not needs_third)
+        )
         if not self.came_in_last_step:
             self.consecutive_steps_as_work = self.most_calls_as_work = 0
         gap = self.rhythm.latest_gap

@@ -24,7 +24,7 @@ from flopsight.meter.live.roles.trained_data import TrainedData, calls_with_trai
 
 _MOST_TARGETS_PER_TRAINING_CALL = 2
 _MOST_ATTACKS_PER_TRAINING_CALL = 20
-_MOST_OCCASIONAL_PER_TRAINING_CALL = 4
+MOST_OCCASIONAL_PER_TRAINING_CALL = 4
 _MOST_COMPARED_TRAINING_CALLS = 2
 _FEWEST_ROWS_OF_AN_AGENTS_BATCH = 8
 
@@ -72,7 +72,7 @@ class WorkRules:
         self._trained_models = {Purpose.of(c).model for c in trained if c.role == "trained"}
         self._batches_before_training = trained[0].batches_loaded - batches_before_step
         self._is_first_step, self._always_evaluates = is_first_step, always_evaluates
-        self._most_occasional_calls = _MOST_OCCASIONAL_PER_TRAINING_CALL * len(trained)
+        self._most_occasional_calls = MOST_OCCASIONAL_PER_TRAINING_CALL * len(trained)
         self._has_generation = False
         self._of_other_models: list[CallGroup] = []
         self._agents: set[LiveModel] = set()
