@@ -43,7 +43,7 @@ def test_total(job):
 
 @each_job(*JOBS)
 def test_each_text_adds_its_tokens_once(job):
-    assert job.report().total_tokens == sum(job.metered["lengths"])
+    assert job.report()["total_tokens"] == sum(job.metered["lengths"])
 
 
 @each_job(*JOBS)

@@ -1,7 +1,7 @@
 """The arguments of a call that may give the real length of each row, and how to read them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -62,7 +62,7 @@ def read_lengths(sources: list[LengthSource], arguments: Mapping[str, Any]) -> S
     for source in sources:
         rows = _in_layout(values.get(source.name), source.layout)
         if rows is not None and source.text:
-            text_shape = getattr(values.get(source.text), "shape", ())
+            text_shape: Sequence[int] = getattr(values.get(source.text), "shape", ())
             rows = rows[:, : text_shape[1]] if len(text_shape) > 1 else None
         if rows is not None:
             read = _lengths_on_device if batches.is_remote(rows) else _lengths_on_host
