@@ -267,6 +267,32 @@ def test_pseudo_labels_that_are_made_in_eval_mode_are_work():
     assert job.report.total_model_flops == 60 * (TRAINED_CALL + FORWARD)
 
 
+@pytest.mark.parametrize("is_one_batch", [False, True])
+def test_pseudo_labels_of_which_only_the_confident_ones_are_kept(is_one_batch):
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(60):
+            labelled, unlabelled = torch.randn(2, 32, 8)
+            (scores,) = infer(model, [unlabelled])
+            batches = [labelled, unlabelled[scores.amax(1).topk(4).indices]]
+            outputs = [model(torch.cat(batches))] if is_one_batch else map(model, batches)
+            descend(optimizer, torch.cat(list(outputs)))
+    assert job.report.total_model_flops == 60 * (linear(8, 16, 2, 36) + linear(8, 16, 1, 32))
+
+
+@pytest.mark.parametrize("training_rows", [100, 400, 5_000])
+def test_the_loss_on_a_random_training_batch_in_every_step_is_evaluation(training_rows):
+    data = torch.randn(training_rows, 8)
+    with metered() as job:
+        model = mlp(8, 16)
+        optimizer = sgd(model)
+        for _ in range(600):
+            descend(optimizer, model(data[torch.randint(training_rows, (32,))]))
+            infer(model, [data[torch.randint(training_rows, (32,))]])
+    assert job.report.total_model_flops == approx(600 * linear(8, 16, 2, 32), rel=0.01)
+
+
 @pytest.mark.parametrize("is_training_batch", [False, True])
 def test_validating_on_the_same_data_before_every_step_is_evaluation(is_training_batch):
     held_out, batch = torch.randn(2, ROWS, 8)

@@ -29,6 +29,9 @@ _REMEMBERED_CALLS_OF_A_STEP = 4
 _LEAST_SHARE_FROM_ROLLOUTS = 1 / 3
 # Windows of one text overlap by chance, so ids that were not generated must match more.
 _LEAST_SHARE_OF_TEXT = 3 / 4
+# Of the rows that a job labels. A random batch of the training set may share fewer by chance.
+_LEAST_SHARE_OF_KEPT_ROWS = 1 / 16
+_FEWEST_KEPT_ROWS = 2
 # A pass over the training set holds the rows of all steps alike, and rollouts mostly of one.
 _LEAST_LEAD_OVER_EARLIER_STEPS = 4
 # A job that selects its data scores at most so many times what it trains on.
@@ -87,6 +90,13 @@ class TrainedData:
         # Rollouts may take several batches. Those before the first that matches are a validation's.
         first_batch = overlap.matching_calls[0].batches_loaded
         return [call for call in calls if call.batches_loaded >= first_batch]
+
+    def has_some_rows_of(self, calls: list[ModelCall], trained: list[ModelCall]) -> bool:
+        """Whether the step trains on a part of the calls' rows, such as the confident ones."""
+        overlap = _overlap(calls, _samples(trained))
+        fewest = max(_FEWEST_KEPT_ROWS, _LEAST_SHARE_OF_KEPT_ROWS * len(overlap.compared_rows))
+        is_enough = len(overlap.matches.rows) >= fewest
+        return is_enough and not self._is_pass_over_training_set(overlap, trained)
 
     def holds_earlier_rows(self, calls: list[ModelCall]) -> bool:
         """Whether the calls run on much of what earlier steps trained on, so far as that shows."""

@@ -306,7 +306,7 @@ class WorkRules:
         return {call.sizes for call in group.calls} <= {call.sizes for call in self._trained}
 
     def _pseudo_labelling(self, group: CallGroup) -> list[ModelCall]:
-        """A few calls in every step, on data of which the step trains on a changed copy."""
+        """A few calls in every step, on data of which the step trains on a part or a noisy copy."""
         if not (self._is_first_step or group.history.came_in_last_step):
             return []
         calls = self._after_batch_load(group.calls) or group.calls
@@ -316,7 +316,9 @@ class WorkRules:
             return []
         trained = [call.data_sample for call in self._trained[:_MOST_COMPARED_TRAINING_CALLS]]
         has_copy = any(resemble(c.data_sample, sample) for c in calls for sample in trained)
-        return calls if has_copy else []
+        return (
+            calls if has_copy or self._trained_data.has_some_rows_of(calls, self._trained) else []
+        )
 
     def _acting(self, group: CallGroup) -> list[ModelCall]:
         """An agent's choices of action in every step, each on one new observation."""
