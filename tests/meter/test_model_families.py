@@ -22,7 +22,7 @@ def padded_text(rng, rows, width):
     return torch.tensor(ids), lengths
 
 
-def assert_counted(model, step, rel=1e-6):
+def assert_counted(model, step, rel=1e-6, may_have_range=False):
     """`step(rng)` returns the output and its FLOPs."""
     rng, by_hand = random.Random(0), 0
     with metered() as job:
@@ -32,7 +32,7 @@ def assert_counted(model, step, rel=1e-6):
             descend(optimizer, output)
             by_hand += flops
     assert job.report.total_model_flops == approx(by_hand, rel=rel)
-    assert job.report.mfu_range is None
+    assert may_have_range or job.report.mfu_range is None
 
 
 def t5():
@@ -183,3 +183,54 @@ def test_tokens_that_are_flattened_are_no_table():
         return model(ids, (ids != PADDING_ID).long()), flops
 
     assert_counted(model, step)
+
+
+def band_pairs(length, reach):
+    return sum(
+        min(length - 1, query + reach) - max(0, query - reach) + 1 for query in range(length)
+    )
+
+
+@pytest.mark.parametrize("width", [None, 24, 29], ids=["to the longest", "to 3 windows", "to 29"])
+def test_longformer_attends_within_its_window_and_pads_to_it(width):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": FFN, "num_attention_heads": 4}
+    config = transformers.LongformerConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=2, attention_window=[8, 4], **sizes
+    )
+    model = transformers.LongformerForMaskedLM(config)
+
+    def step(rng):
+        ids, lengths = padded_text(rng, 3, width or rng.randint(9, 30))
+        weights = 2 * (4 * WIDTH**2 + 2 * WIDTH * FFN) + WIDTH * (WIDTH + VOCABULARY)
+        pairs = sum(band_pairs(n, reach) for n in lengths for reach in (4, 2))
+        output = model(input_ids=ids, attention_mask=(ids != PADDING_ID).long()).logits
+        return output, 6 * weights * sum(lengths) + 12 * WIDTH * pairs
+
+    assert_counted(model, step)
+
+
+@pytest.mark.parametrize("has_global_token", [False, True])
+def test_leds_encoder_does_too(has_global_token):
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": FFN}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    config = transformers.LEDConfig(
+        vocab_size=VOCABULARY, d_model=WIDTH, attention_window=8, **sizes
+    )
+    model = transformers.LEDForConditionalGeneration(config)
+
+    def step(rng):
+        (ids, sources), (labels, targets) = (padded_text(rng, 3, rng.randint(9, 30)) for _ in "st")
+        batch = {"input_ids": ids, "attention_mask": (ids != PADDING_ID).long()}
+        flops = sum(map(translation_flops, sources, targets))
+        flops -= 12 * WIDTH * sum(n * n - band_pairs(n, 4) for n in sources)
+        if has_global_token:
+            batch["global_attention_mask"] = (torch.arange(ids.shape[1]) == 0).long().expand_as(ids)
+            # It has a query, keys and values of its own. It sees all tokens, and they see it.
+            flops += sum(6 * WIDTH**2 * (1 + 2 * n) + 24 * WIDTH * n for n in sources)
+        return model(**batch, labels=labels.masked_fill(labels == PADDING_ID, -100)).logits, flops
+
+    if has_global_token:
+        # The global token's own attention keeps its padding.
+        assert_counted(model, step, rel=0.01, may_have_range=True)
+    else:
+        assert_counted(model, step)

@@ -92,7 +92,8 @@ class ForwardMatmul:
     input_axes: tuple[int, ...] | None = None
     # The context-parallel ranks that compute it together.
     shared_by: int = 1
-    inside_scan: bool = False
+    # A chunk of a scan or of sliding attention. A rule prices the whole in its place.
+    is_chunk: bool = False
     # It works on another input than the tokens, such as an image.
     inside_tower: bool = False
     # It is attention whose queries, or whose keys, come from such an input.

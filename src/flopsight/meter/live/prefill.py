@@ -176,7 +176,7 @@ def _take_local_attention(observation: Observation, tokens: CallTokens, module: 
         matmul, window = forward.matmul, int(measure.rpartition(".")[2])
         is_shown = matmul.window or (tokens.width > window and not tokens.cached)
         is_of_tokens = forward.queries == tokens.width and not matmul.is_packed
-        if is_of_tokens and not (is_shown or forward.inside_scan):
+        if is_of_tokens and not (is_shown or forward.is_chunk):
             rates[_ATTENTION, measure] += matmul.flops / (tokens.positions * forward.keys)
             taken.append(forward)
     _remove(observation, taken)

@@ -228,7 +228,7 @@ class AttentionRates:
 
 def _encoder_decoder_measure(forward: ForwardMatmul, is_target: bool) -> str:
     if not is_target:
-        return FULL
+        return masks.measure_by_flags(forward.matmul) if forward.matmul.window else FULL
     if forward.keys != forward.queries or _CROSS_ATTENTION.intersection(forward.path.split(".")):
         return CROSS
     return TARGET + CAUSAL

@@ -108,7 +108,7 @@ class _ObservedCall:
         self._added = AddedPositions.find(observation, self._model, tokens, bool(other_inputs))
         if self._added:
             self._tokens = self._added.longer_tokens
-            leave_out_padded_queries(observation, self._tokens, self._added.count)
+            leave_out_padded_queries(observation, self._tokens, self._added.real_count)
         self._sequences = SequenceRates(call, self._tokens)
         self._padded_counts = MeasureCounts(self._tokens.as_full_rows())
         self._padded_counts[OWN_TOKENS] = tokens.positions
@@ -212,7 +212,7 @@ class _ObservedCall:
         return [path for path in holders if is_within(path, forward.path)] or [forward.path]
 
     def _factors(self, forward: ForwardMatmul) -> Factors:
-        if forward.inside_scan:
+        if forward.is_chunk:
             return {}
         if forward.keys:
             rates = self._sequences.of_attention(forward) or self._attention.per_executed_flop(

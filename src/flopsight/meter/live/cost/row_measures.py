@@ -147,10 +147,10 @@ class RowMeasures:
             return CALLS
         side = TARGET if is_on_target_side(path, tokens) else ""
         units = {side + TOKENS: self._positions(side)}
-        if not side:
-            units[SHIFTED_TOKENS] = tokens.positions - tokens.rows
         if self._added_positions:
             units[OWN_TOKENS] = tokens.positions - tokens.rows * self._added_positions
+        if not side:
+            units[SHIFTED_TOKENS] = tokens.positions - tokens.rows
         units |= {LABELS: tokens.labels[0], SHIFTED_LABELS: tokens.labels[1]}
         fitting = [measure for measure, n in units.items() if _is_multiple(rows, n)]
         is_one_for_each_row = max(rows) == min(rows) == tokens.rows

@@ -43,6 +43,8 @@ def of_module(
     sizes = vars(module)
     if not inside:
         return _linear_layers(module, path, inputs, is_in_checkpoint)
+    if "one_sided_attn_window_size" in sizes:
+        return _sliding_attention(module, path, inputs, inside)
     for passes, names in _SCANS:
         if all(type(sizes.get(name)) is int for name in names):
             if any(forward.matmul.kind == "scan" for forward in inside):
@@ -97,10 +99,25 @@ def _linear_layers(
 def _scan(path: str, state: int, passes: int, inside: list[ForwardMatmul]) -> ForwardMatmul:
     """In recurrent form. The chunked matmuls that a reference kernel runs are not needed work."""
     for forward in inside:
-        forward.inside_scan = forward.path == path and forward.matmul.batch > 1
+        forward.is_chunk = forward.path == path and forward.matmul.batch > 1
     projection = inside[0].matmul
     matmul = Matmul("scan", 1, projection.batch * projection.rows, state, passes)
     return ForwardMatmul(matmul, path, gradients_by_rule=2)
+
+
+def _sliding_attention(
+    module: Any, path: str, inputs: Sequence[Any], inside: list[ForwardMatmul]
+) -> list[ForwardMatmul]:
+    """Longformer and LED run it in chunks that overlap, which is nearly twice the needed work."""
+    reach, (rows, length, _) = module.one_sided_attn_window_size, inputs[0].shape
+    for forward in inside:
+        is_along_chunks = forward.matmul.rows in (reach, 2 * reach) and not forward.keys
+        forward.is_chunk = forward.path == path and is_along_chunks
+    matrices, dtype = rows * module.num_heads, inside[0].matmul.dtype
+    matmul = Matmul(
+        "attention", matrices, length, 2 * module.head_dim, length, window=reach + 1, dtype=dtype
+    )
+    return [ForwardMatmul(matmul, path, length, length, gradients_by_rule=2)]
 
 
 def inspect_graph(nodes: Iterable[Any], call_of_node: Callable[[Any], ModelCall | None]) -> None:

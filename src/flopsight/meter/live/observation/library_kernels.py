@@ -126,7 +126,7 @@ class LibraryKernels:
         observation.forward.append(forward)
         if matmul.kind == "scan":
             for chunked in inside:
-                chunked.inside_scan = True
+                chunked.is_chunk = True
             return
         forward.queries, forward.keys = matmul.rows, matmul.columns
         if work.documents:

@@ -2,6 +2,8 @@
 
 Its layers then run on longer rows than the batch has. The call is priced as if the batch had those
 rows, and the rates are then restated on the batch's own measures, so that padding stays out.
+
+Longformer makes the rows longer too, but with padding, up to a multiple of its window.
 """
 
 from collections import Counter, defaultdict
@@ -17,15 +19,18 @@ from flopsight.meter.live.tokens import OWN_TOKENS, ROWS, SHIFTED_TOKENS, CallTo
 
 
 class AddedPositions:
-    """`count` positions before each row of the batch's tokens, which make `longer_tokens`."""
+    """`count` more positions in each row of the batch's tokens, which make `longer_tokens`.
 
-    def __init__(self, own_tokens: CallTokens, count: int) -> None:
-        self.count = count
+    Of those, `real_count` are no padding.
+    """
+
+    def __init__(self, own_tokens: CallTokens, count: int, real_count: int) -> None:
+        self.count, self.real_count = count, real_count
         self._own_tokens = own_tokens
         spans = Counter(
-            {span._replace(new=span.new + count): n for span, n in own_tokens.spans.items()}
+            {span._replace(new=span.new + real_count): n for span, n in own_tokens.spans.items()}
         )
-        lengths = [length + count for length in own_tokens.lengths_of_rows]
+        lengths = [length + real_count for length in own_tokens.lengths_of_rows]
         self.longer_tokens = replace(
             own_tokens, width=own_tokens.width + count, spans=spans, lengths=lengths
         )
@@ -52,7 +57,11 @@ class AddedPositions:
             return None
         if any(each.matmul.is_packed or each.matmul.batch % tokens.rows for each in attention):
             return None
-        added = cls(tokens, min(lengths) - tokens.width)
+        count = min(lengths) - tokens.width
+        pads_to_window = any(forward.is_chunk for forward in observation.forward) and all(
+            forward.matmul.window and not forward.matmul.is_causal for forward in attention
+        )
+        added = cls(tokens, count, real_count=0 if pads_to_window else count)
         matmuls = (forward.matmul for forward in observation.forward if not forward.keys)
         if all(each.batch * each.rows != added.longer_tokens.positions for each in matmuls):
             return None  # No layer runs on such rows. The ids may be laid out as [length, rows].
@@ -60,6 +69,7 @@ class AddedPositions:
 
     def on_batch_tokens(self, rates: Rates) -> Rates:
         """Rates on the longer rows, as rates on the batch's own measures."""
+        k = self.real_count
         own: Rates = defaultdict(float)
         for key, rate in rates.items():
             for measure, factor in self._terms(key.measure).items():
@@ -67,16 +77,17 @@ class AddedPositions:
             if key.measure == CAUSAL and key.use == "needed":
                 # A causal mask hides (n + k)(n + k - 1)/2 = n(n - 1)/2 + nk + k(k - 1)/2 pairs.
                 # The rate on causal pairs implies only the first term.
-                own[key._replace(measure=TOKENS, use="masked")] += rate * self.count
-                hidden_pairs = self.count * (self.count - 1) / 2
-                own[key._replace(measure=ROWS, use="masked")] += rate * hidden_pairs
+                own[key._replace(measure=TOKENS, use="masked")] += rate * k
+                own[key._replace(measure=ROWS, use="masked")] += rate * k * (k - 1) / 2
         return dict(own)
 
     def _terms(self, measure: str) -> dict[str, float]:
         """For n tokens and k more: (n + k)² = n² + 2kn + k², and likewise the causal triangle."""
-        k = self.count
+        k = self.real_count
         if measure == OWN_TOKENS:
             return {TOKENS: 1}
+        if not k:
+            return {measure: 1}
         if measure in (TOKENS, SHIFTED_TOKENS):
             return {measure: 1, ROWS: k}
         if measure == FULL:
