@@ -95,6 +95,42 @@ def test_two_texts(is_shared, width, layers):
     assert_exact(*train(model, step, texts=2))
 
 
+class CausalRanker(nn.Module):
+    """Padding at the end of a causal row needs no mask, so its attention shows none."""
+
+    def __init__(self, is_shared):
+        super().__init__()
+        self.embedding, self.first = nn.Embedding(50, WIDTH), encoder()
+        self.second = self.first if is_shared else encoder()
+
+    def forward(self, batch):
+        scores = []
+        for number, text in batch.items():
+            layers = self.second if number else self.first
+            causal = nn.Transformer.generate_square_subsequent_mask(text["input_ids"].shape[1])
+            states = layers(self.embedding(text["input_ids"]), causal, is_causal=True)
+            scores.append((states[..., 0] * text["attention_mask"]).sum(1))
+        return torch.stack(scores)
+
+
+@pytest.mark.parametrize(("texts", "is_shared"), [(2, True), (3, True), (2, False), (3, False)])
+@pytest.mark.parametrize("width", [None, 32], ids=["to the longest", "to one length"])
+def test_several_texts_under_causal_attention_that_masks_no_padding(width, texts, is_shared):
+    model = CausalRanker(is_shared)
+
+    def step(*of_texts):
+        batch = {}
+        for number, lengths in enumerate(of_texts):
+            ids, padding = padded(lengths, width)
+            mask = (~padding).long()
+            loss_mask = mask * (torch.arange(mask.shape[1]) > 2)
+            batch[number] = {"input_ids": ids, "loss_mask": loss_mask, "attention_mask": mask}
+        lengths = itertools.chain(*of_texts)
+        return model(batch), sum(encoder_flops(n, is_causal=True) for n in lengths)
+
+    assert_exact(*train(model, step, texts=texts))
+
+
 class HalfMasked(Retriever):
     def forward(self, input_ids, attention_mask, codes):
         queries = self.encode(self.first, input_ids, attention_mask)

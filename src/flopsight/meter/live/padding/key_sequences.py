@@ -2,8 +2,14 @@
 
 from flopsight.meter.batches import IGNORED_LABEL
 from flopsight.meter.live.calls import ModelCall
+from flopsight.meter.live.models import without_layer_numbers
 from flopsight.meter.live.padding.joint_attention import find_joined_text, is_joined_into
-from flopsight.meter.live.padding.length_rules import LengthRule, find_rule, marks_a_context
+from flopsight.meter.live.padding.length_rules import (
+    LengthRule,
+    find_rule,
+    marks_a_context,
+    masks_of_padded_texts,
+)
 from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attention
 from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
 from flopsight.meter.live.padding.query_sequences import with_queries
@@ -23,6 +29,7 @@ class SequenceFinder:
         )
         self._other_sequences: dict[object, PaddedSequence] = {}
         self._all_masked = masked_attention(call.observation)
+        self._passes = list(dict.fromkeys(map(_pass_of, self._all_masked)))
         self._masking_the_batch = [
             masked
             for masked in self._all_masked
@@ -82,6 +89,8 @@ class SequenceFinder:
         if not masked.has_padding:
             if known == "unexplained":
                 return known
+            if rule := self._rule_of_later_causal_text(masked):
+                return rule
             if known != "unpadded" and self._may_be_on_batch(masked):
                 return "batch"
             return self._rule_of_unmasked_target(masked) or "unpadded"
@@ -149,6 +158,22 @@ class SequenceFinder:
             return True
         return not masked.is_full and not all(each.is_full for each in self._masking_the_batch)
 
+    def _rule_of_later_causal_text(self, masked: MaskedKeys) -> LengthRule | None:
+        """A causal layer need not mask the padding of a second text, such as a rejected answer."""
+        mask_count = sum(map(is_named_as_mask, self._call.kind.argument_names))
+        if masked.is_full or not self._batch.width or mask_count < 2 or len(self._passes) < 2:
+            return None
+        masks = masks_of_padded_texts(self._observation.possible_lengths, masked.rows, masked.width)
+        own = [source for source in masks if tuple(masks[source].lengths) == self._batch.lengths]
+        others = [source for source in masks if source not in own[:1]]
+        # The texts are taken to run in the order of their arguments.
+        number = masked.site.run
+        if len(self._passes) == len(others) + 1:
+            number = self._passes.index(_pass_of(masked))
+        if not others or (number == 0 and self._has_shape_of_batch(masked)):
+            return None
+        return self._with_lengths_read(LengthRule((others[(number - 1) % len(others)],)))
+
     def _rule_of_unmasked_target(self, masked: MaskedKeys) -> LengthRule | None:
         """A causal decoder need not mask its padding. Its labels or its ids show it."""
         if masked.is_full or not any(each.is_full for each in self._masking_the_batch):
@@ -194,6 +219,11 @@ class SequenceFinder:
         """Layers that run over the same rows get the same one."""
         identity = sequence.prefix, sequence.width, sequence.lengths
         return self._other_sequences.setdefault(identity, sequence)
+
+
+def _pass_of(masked: MaskedKeys) -> tuple[str, int]:
+    """The stack of layers that an attention is in, and which run of that stack this is."""
+    return without_layer_numbers(masked.path), masked.site.run
 
 
 def _has_two_streams(call: ModelCall) -> bool:

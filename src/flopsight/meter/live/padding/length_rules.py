@@ -77,10 +77,26 @@ def marks_a_context(rule: LengthRule, of_sources: SourceLengths) -> bool:
     source = rule.sources[0]
     if is_named_as_mask(source.name) and words_of(source.name).isdisjoint(_CONTEXT_WORDS):
         return False
-    # The padding's id may also end each text.
-    lengths = of_sources[source].lengths
+    return not _are_lengths_of_content(of_sources[source].lengths, of_sources)
+
+
+def masks_of_padded_texts(of_sources: SourceLengths, rows: int, width: int) -> SourceLengths:
+    """The masks of that shape which mark where some ids are padded, unlike a mask for the loss."""
+    return {
+        source: mask
+        for source, mask in of_sources.items()
+        if is_named_as_mask(source.name)
+        and (len(mask.lengths), mask.width) == (rows, width)
+        and min(mask.lengths) < width
+        and source.padding == 0
+        and _are_lengths_of_content(mask.lengths, of_sources)
+    }
+
+
+def _are_lengths_of_content(lengths: Sequence[int], of_sources: SourceLengths) -> bool:
+    """Whether some ids or features are constant past them. The padding's id may also end a text."""
     contents = (LengthRule((other,)) for other, rows in of_sources.items() if rows.is_content)
-    return not any(content.gives(lengths, of_sources, leeway=1) for content in contents)
+    return any(content.gives(lengths, of_sources, leeway=1) for content in contents)
 
 
 def _candidates(
