@@ -61,11 +61,21 @@ def test_a_flattened_batch_has_positions_alone():
     [
         ([7, 2, 9, 0, 11, 4, 1, 8, 5, 10, 3, 6], [12]),
         ([5, 4, 3, 2, 1, 0, 1, 2, 3, 4, 5, 6], [12]),
+        ([2, 1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9], [12]),
+        ([0, 2, 4, 6, 8, 0, 2, 4, 6, 8, 10, 12], [5, 7]),
         (list(range(12))[::-1], [12]),
         ([8, 9, 10, 0, 1, 2, 3, 0, 0, 1, 2, 3], [3, 4, 1, 4]),
         ([2, 3, 4, 5, 2, 3, 4, 1, 1, 1, 1, 1], [4, 3, 1, 1, 1, 1, 1]),
     ],
-    ids=["shuffled", "distances", "reversed", "continued", "offset and padded"],
+    ids=[
+        "shuffled",
+        "distances",
+        "near the start",
+        "strided",
+        "reversed",
+        "continued",
+        "offset and padded",
+    ],
 )
 def test_only_positions_that_count_upwards_show_packing(positions, lengths, on_device, monkeypatch):
     if on_device:

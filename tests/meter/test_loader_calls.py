@@ -96,9 +96,30 @@ def test_a_pass_over_the_loader_before_training_is_start_up():
         mean = torch.cat(list(loader)).mean()
         for batch in loader:
             descend(optimizer, model(batch - mean))
-    # The last two batches of the pass look like a loader that is ahead.
-    encoded_batches = components(job.report)["Sequential 2", "frozen"] / (ROWS * ENCODED_ROW)
-    assert STEPS <= encoded_batches <= STEPS + 2
+    assert components(job.report)["Sequential 2", "frozen"] == STEPS * ROWS * ENCODED_ROW
+
+
+@pytest.mark.parametrize("calls_the_model", [False, True])
+def test_a_pass_over_another_loader_between_a_load_and_its_step(calls_the_model):
+    with metered() as job:
+        model, encoder = mlp(16, 4), mlp(8, 16).requires_grad_(False)
+        optimizer = sgd(model)
+        for step, batch in enumerate(encoding_loader(encoder, STEPS)):
+            for held_out in encoding_loader(encoder, 6) if step % 10 == 9 else ():
+                if calls_the_model:
+                    with torch.no_grad():
+                        model.eval()(held_out)
+            descend(optimizer, model.train()(batch))
+    assert job.totals[::2] == (STEPS, STEPS * (TRAINED_CALL + ROWS * ENCODED_ROW))
+
+
+def test_loaders_that_are_zipped():
+    with metered() as job:
+        model, encoder = mlp(16, 4), mlp(8, 16).requires_grad_(False)
+        optimizer = sgd(model)
+        for batches in zip(*(encoding_loader(encoder, STEPS) for _ in range(6)), strict=True):
+            descend(optimizer, model(sum(batches)))
+    assert job.totals[::2] == (STEPS, STEPS * (TRAINED_CALL + 6 * ROWS * ENCODED_ROW))
 
 
 def test_what_a_loader_computes_inside_forward_is_not_the_models():

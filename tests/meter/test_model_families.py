@@ -209,6 +209,27 @@ def test_longformer_attends_within_its_window_and_pads_to_it(width):
     assert_counted(model, step)
 
 
+def test_a_soft_prompt_before_longformers_text_is_work():
+    sizes = {"hidden_size": WIDTH, "intermediate_size": FFN, "num_attention_heads": 4}
+    config = transformers.LongformerConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=1, attention_window=8, **sizes
+    )
+
+    class Prompted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = transformers.LongformerModel(config, add_pooling_layer=False)
+            self.prompt = torch.nn.Parameter(torch.randn(3, 8, WIDTH))
+
+        def forward(self, input_ids):
+            words = self.encoder.get_input_embeddings()(input_ids)
+            return self.encoder(inputs_embeds=torch.cat([self.prompt, words], 1))[0]
+
+    model = Prompted()
+    row_flops = 6 * (4 * WIDTH**2 + 2 * WIDTH * FFN) * 21 + 12 * WIDTH * band_pairs(21, 4)
+    assert_counted(model, lambda rng: (model(torch.full((3, 13), 7)), 3 * row_flops))
+
+
 @pytest.mark.parametrize("has_global_token", [False, True])
 def test_leds_encoder_does_too(has_global_token):
     sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": FFN}

@@ -16,8 +16,9 @@ IGNORED_LABEL = -100
 PADDING = -1
 # Parts that an encoder-decoder's config adds to its arguments, under the config's own names.
 PADDING_ID, END_OF_TEXT_ID = "pad_token_id", "eos_token_id"
-# Of the positions in a packed row. A context-parallel rank has some pieces of only one token.
-_MOST_OUT_OF_ORDER = 0.1
+# The largest share of a packed batch's positions that may be out of order. A context-parallel rank
+# has some pieces of only one token.
+_MOST_OUT_OF_ORDER = 0.05
 # Words in the names of parts that a model does no work on.
 _ANNOTATIONS = ("label", "target", "mask", "indices")
 
@@ -265,18 +266,17 @@ def _on_host(array: Any, width: int | None) -> Any:
     return np.asarray(array).reshape(-1, width) if width else np.asarray(array).ravel()
 
 
-def count_upwards(places: Any, real: Any) -> Any:
-    """Whether position ids count 0, 1, 2 ... along each sequence, and so show where one ends.
+def are_ascending(places: Any, real: Any) -> Any:
+    """Whether position ids rise along each sequence, and so show where one ends.
 
-    Shuffled ones do not, nor do distances to a word. A position is in order if it is 0, or is part
-    of a run that rises by one or stays, as padding does. This is arithmetic alone, on tensors or on
-    numpy's arrays.
+    Shuffled ones do not, nor do distances to a word. Where packed ones fall, they begin again at 0,
+    count on by one, or stay as padding does. This is arithmetic alone, on tensors or numpy arrays.
     """
     steps = places[:, 1:] - places[:, :-1]
-    counts_on = (steps == 1) | (steps == 0)
-    is_in_order = counts_on[:, :-1] | counts_on[:, 1:] | (places[:, 1:-1] == 0)
+    falls, next_steps = steps[:, :-1] < 0, steps[:, 1:]
+    begins_sequence = (places[:, 1:-1] == 0) | (next_steps == 1) | (next_steps == 0)
     inner = real[:, 1:-1]
-    return (inner & ~is_in_order).sum() <= _MOST_OUT_OF_ORDER * inner.sum()
+    return (inner & falls & ~begins_sequence).sum() <= _MOST_OUT_OF_ORDER * inner.sum()
 
 
 def _lengths(mask: Any, positions: Any, rows: int, width: int) -> Any:
@@ -295,7 +295,7 @@ def _lengths(mask: Any, positions: Any, rows: int, width: int) -> Any:
     real = segments != 0
     if positions is not None:
         places = _on_host(positions, width).astype(int)
-        restarts = (places <= np.roll(places, 1, 1)) & count_upwards(places, real)
+        restarts = (places <= np.roll(places, 1, 1)) & are_ascending(places, real)
         segments = segments + restarts.cumsum(1)
     counted = (np.bincount(row[kept].astype(int)) for row, kept in zip(segments, real, strict=True))
     return [length for lengths in counted for length in lengths[lengths > 0].tolist() or [0]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from flopsight.meter import device_events
-from flopsight.meter.batches import count_upwards
+from flopsight.meter.batches import are_ascending
 from flopsight.pytorch.patching import is_capturing_cuda_graph, reads_unrecorded
 
 
@@ -26,12 +26,12 @@ def sequence_lengths(
         real, segment = (mask != 0).long(), mask.long().clamp(0, width)
     if positions is not None:
         places = _local(positions).reshape(-1, width).expand(rows, width)
-        is_real = (torch.ones_like(places) if mask is None else mask.to(places.device)) != 0
-        restarts = ((places <= places.roll(1, 1)) & count_upwards(places, is_real)).cumsum(1)
         if mask is None:
-            real, segment = torch.ones_like(restarts), restarts
-        else:
-            segment = segment + restarts.to(segment.device)
+            real = torch.ones_like(places, dtype=torch.long)
+            segment = torch.zeros_like(real)
+        places = places.to(real.device)
+        restarts = (places <= places.roll(1, 1)) & are_ascending(places, real != 0)
+        segment = segment + restarts.cumsum(1)
     bins = width + 1 if mask is None or positions is None else 2 * (width + 1)
     return real.new_zeros(rows, bins).scatter_add_(1, segment, real)
 

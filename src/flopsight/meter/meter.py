@@ -174,9 +174,18 @@ class Meter:
             self._live.tracker.note_activity()
         # On a device, only a wait that left its queue empty lies between the two events.
         if self._on and not self._in_phase and perf_counter() - start > LEAST_TIMED_WAIT_S:
-            whole = start, self._now()
-            for part in self._live.tracker.waits_for_data(*whole) if self._live else [whole]:
-                self._recorder.wait(DATA, *part)
+            self._note_wait_for_data(start)
+
+    def _note_wait_for_data(self, start: float) -> None:
+        """A load has just ended. The time of any model that the loader called is no wait."""
+        end = self._now()
+        for call in reversed(self._live.tracker.calls if self._live else ()):
+            if call.started < start:
+                break
+            if call.started < call.ended <= end:
+                self._recorder.wait(DATA, call.ended, end)
+                end = call.started
+        self._recorder.wait(DATA, start, end)
 
     def add(self, batch: Any = None, *, tokens: Any = None, flops: Any = None) -> None:
         """Count a micro-batch that the next `step` will complete."""

@@ -20,7 +20,6 @@ from flopsight.meter.hooks import events
 from flopsight.meter.live.ended_step import EndedStep
 from flopsight.meter.live.tracker import CallTracker
 from flopsight.meter.meter import LEAST_TIMED_WAIT_S
-from flopsight.meter.recorder import DATA
 from flopsight.pytorch.patching import AfterHook, Patches, in_backward, is_capturing_cuda_graph
 from flopsight.sources.record.own_run import own_run
 
@@ -329,8 +328,7 @@ class Job:
         meter, since = self.meter, self._loading_since
         # On a device, only a wait that left its queue empty lies between the two events.
         if meter and perf_counter() - since > LEAST_TIMED_WAIT_S and meter.on:
-            for start, end in self._tracker.waits_for_data(since, meter.recorder.now()):
-                meter.recorder.wait(DATA, start, end)
+            meter.note_wait_for_data(since)
 
     def _compiled(self, start: float, end: float) -> None:
         if self.meter is None:

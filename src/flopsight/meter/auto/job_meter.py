@@ -111,6 +111,9 @@ class TorchJobMeter(HookedMeter):
             if own_tokens is not None:
                 own_tokens = 0
 
+    def note_wait_for_data(self, start: float) -> None:
+        self._note_wait_for_data(start)
+
     def keep_figures(self) -> None:
         unlogged = self._unlogged = []
 

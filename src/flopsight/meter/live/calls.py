@@ -47,8 +47,8 @@ class CallKind(NamedTuple):
 class KeyCounts:
     """What a mask shows of padded keys, for `RealKeys`. It is a tensor until it reaches the host.
 
-    `values` are `is_full`, `keeps_diagonal`, `real_pairs` and `widest`, then each
-    matrix's length, and then each one's gaps.
+    `values` are `is_full`, `keeps_diagonal`, `real_pairs` and `widest`, then each matrix's length,
+    and then each one's gaps.
     """
 
     values: Any
@@ -94,6 +94,8 @@ class ForwardMatmul:
     shared_by: int = 1
     # A chunk of a scan or of sliding attention. A rule prices the whole in its place.
     is_chunk: bool = False
+    # The model pads its rows to a multiple of this for the attention's sake.
+    pads_to: int = 1
     # It works on another input than the tokens, such as an image.
     inside_tower: bool = False
     # It is attention whose queries, or whose keys, come from such an input.

@@ -9,7 +9,7 @@ from flopsight.meter.live.models import LiveModel
 
 # An adapter has at most this share of the weights of the model that it adapts.
 _LARGEST_ADAPTER = 0.1
-# A call that a cache answers runs at most this share of another call's weights, as for pooling.
+# A call is taken to be cached if it runs under this share of the weights of one on as many ids.
 _LARGEST_CACHED_CALL = 0.01
 
 
@@ -61,9 +61,14 @@ def _without_cached(calls: list[ModelCall]) -> list[ModelCall]:
     """A Matryoshka loss calls its model again for each width, and a cache answers those calls."""
     if len(calls) <= 1:
         return calls
-    weights = {call: call.layer_weights.total for call in calls if call.positions}
-    least = _LARGEST_CACHED_CALL * max(weights.values(), default=0)
-    return [call for call in calls if weights.get(call, least) >= least]
+    most_weights: Counter[int] = Counter()
+    for call in calls:
+        most_weights[call.positions] = max(most_weights[call.positions], call.layer_weights.total)
+
+    def is_cached(call: ModelCall) -> bool:
+        return call.layer_weights.total < _LARGEST_CACHED_CALL * most_weights[call.positions]
+
+    return [call for call in calls if not (call.positions and is_cached(call))]
 
 
 def main_model(calls: Sequence[ModelCall]) -> LiveModel | None:

@@ -1,7 +1,7 @@
 """Following a job's model calls and backward passes, step by step."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -250,16 +250,6 @@ class CallTracker:
         self.observer.is_loading = False
         self.batches_loaded += 1
         self.note_activity()
-
-    def waits_for_data(self, start: float, end: float) -> Iterator[tuple[float, float]]:
-        """The parts of a load that has just ended in which no model ran, the latest first."""
-        for call in reversed(self.calls):
-            if call.started < start:
-                break
-            if call.started < call.ended <= end:
-                yield call.ended, end
-                end = call.started
-        yield start, end
 
     def note_activity(self) -> None:
         """Loading a batch or saving a checkpoint has just ended."""

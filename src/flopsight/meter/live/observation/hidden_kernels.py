@@ -30,6 +30,7 @@ _SCANS = (
     (2, ("d_inner", "d_state")),  # Mamba, in mamba_ssm
     (3, ("num_v_heads", "head_k_dim", "head_v_dim")),  # The gated delta rule
 )
+_SLIDING_ATTENTION = ("one_sided_attn_window_size", "num_heads", "head_dim")
 
 
 def of_module(
@@ -43,7 +44,7 @@ def of_module(
     sizes = vars(module)
     if not inside:
         return _linear_layers(module, path, inputs, is_in_checkpoint)
-    if "one_sided_attn_window_size" in sizes:
+    if all(type(sizes.get(name)) is int for name in _SLIDING_ATTENTION):
         return _sliding_attention(module, path, inputs, inside)
     for passes, names in _SCANS:
         if all(type(sizes.get(name)) is int for name in names):
@@ -117,7 +118,7 @@ def _sliding_attention(
     matmul = Matmul(
         "attention", matrices, length, 2 * module.head_dim, length, window=reach + 1, dtype=dtype
     )
-    return [ForwardMatmul(matmul, path, length, length, gradients_by_rule=2)]
+    return [ForwardMatmul(matmul, path, length, length, gradients_by_rule=2, pads_to=2 * reach)]
 
 
 def inspect_graph(nodes: Iterable[Any], call_of_node: Callable[[Any], ModelCall | None]) -> None:

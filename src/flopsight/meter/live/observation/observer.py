@@ -81,7 +81,7 @@ class OperatorObserver:
         self.follows_backward = False
         # While the compiler is at work, no operator is a step's.
         self.is_muted = False
-        # While a loader is, only those of the models that it calls are.
+        # While a `DataLoader` fetches a batch, only the operators inside model calls count.
         self.is_loading = False
         self.compiled_code_recomputes = False
         # Whether a step has trained weights without any call of a module, as in `x @ weight`.
@@ -258,7 +258,7 @@ class OperatorObserver:
         return threading.get_ident() == self.thread or self._uses_threads or patching.in_backward()
 
     def _is_loaders_own_code(self) -> bool:
-        """Such as an augmentation. A model may also read a loader inside its own call."""
+        """Whether a loader's code is running, outside any model call that it has made."""
         call = self._call
         return self.is_loading and not (self._in_call and call and call.in_loader)
 

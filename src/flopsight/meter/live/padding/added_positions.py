@@ -21,7 +21,7 @@ from flopsight.meter.live.tokens import OWN_TOKENS, ROWS, SHIFTED_TOKENS, CallTo
 class AddedPositions:
     """`count` more positions in each row of the batch's tokens, which make `longer_tokens`.
 
-    Of those, `real_count` are no padding.
+    Of those, `real_count` are not padding.
     """
 
     def __init__(self, own_tokens: CallTokens, count: int, real_count: int) -> None:
@@ -58,10 +58,8 @@ class AddedPositions:
         if any(each.matmul.is_packed or each.matmul.batch % tokens.rows for each in attention):
             return None
         count = min(lengths) - tokens.width
-        pads_to_window = any(forward.is_chunk for forward in observation.forward) and all(
-            forward.matmul.window and not forward.matmul.is_causal for forward in attention
-        )
-        added = cls(tokens, count, real_count=0 if pads_to_window else count)
+        padding = count % max(forward.pads_to for forward in attention)
+        added = cls(tokens, count, real_count=count - padding)
         matmuls = (forward.matmul for forward in observation.forward if not forward.keys)
         if all(each.batch * each.rows != added.longer_tokens.positions for each in matmuls):
             return None  # No layer runs on such rows. The ids may be laid out as [length, rows].
@@ -82,16 +80,14 @@ class AddedPositions:
         return dict(own)
 
     def _terms(self, measure: str) -> dict[str, float]:
-        """For n tokens and k more: (n + k)² = n² + 2kn + k², and likewise the causal triangle."""
+        """A measure of the longer rows, as a sum of the batch's own measures."""
         k = self.real_count
         if measure == OWN_TOKENS:
             return {TOKENS: 1}
         if not k:
             return {measure: 1}
-        if measure in (TOKENS, SHIFTED_TOKENS):
-            return {measure: 1, ROWS: k}
-        if measure == FULL:
-            return {FULL: 1, TOKENS: 2 * k, ROWS: k * k}
+        if measure in (TOKENS, SHIFTED_TOKENS, FULL):
+            return terms_of_longer_rows(measure, k, rows=ROWS)
         if measure == CROSS:
             return {CROSS: 1, TARGET + TOKENS: k}
         if measure == CAUSAL:
@@ -99,6 +95,13 @@ class AddedPositions:
         # A window has no such sum, so the cost formula fits this ratio.
         own_count = self._own_tokens.count(measure)
         return {measure: self.longer_tokens.count(measure) / (own_count or 1)}
+
+
+def terms_of_longer_rows(measure: str, k: int, rows: str) -> dict[str, float]:
+    """n tokens and k more make n + k positions, and n² + 2kn + k² pairs. `rows` counts the rows."""
+    if measure == FULL:
+        return {FULL: 1, TOKENS: 2 * k, rows: k * k}
+    return {measure: 1, rows: k}
 
 
 def _of_text_model(attention: list[ForwardMatmul], model: LiveModel) -> list[ForwardMatmul]:

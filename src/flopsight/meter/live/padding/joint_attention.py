@@ -1,8 +1,8 @@
 """Attention over a padded text joined with an image, as in Qwen-Image or HunyuanVideo.
 
 The text may come first, which puts its padding in the middle of the row, and the image's size may
-change from batch to batch. What stays the same is that each row has as many real keys beyond its
-text as any other. Such a model may also run weights on the text alone.
+change from batch to batch. But in every row of a batch, the real keys minus the text's tokens are
+one number: the image's size. Such a model may also run weights on the text alone.
 """
 
 from collections.abc import Iterator
@@ -14,11 +14,12 @@ from flopsight.meter.live.padding.masked_keys import MaskedKeys
 from flopsight.meter.live.padding.sources import (
     LengthSource,
     RowLengths,
+    SourceLengths,
     lengths_of_leading_text,
     words_of,
 )
 
-# One more position is a class token, and its rule is simpler.
+# One extra position is a class token, which `find_rule` handles.
 _FEWEST_JOINED_POSITIONS = 2
 _TEXT_WORDS = {"txt", "text", "context", "caption", "prompt", "encoder", "add"}
 
@@ -34,7 +35,7 @@ def is_joined_into(text: RowLengths, masked: MaskedKeys) -> bool:
         return False
     if not text.width or len(text.lengths) != masked.rows:
         return False
-    others = {keys - n for keys, n in zip(masked.visible_keys, text.lengths, strict=True)}
+    others = {keys - n for keys, n in zip(masked.visible_key_counts, text.lengths, strict=True)}
     if len(others) != 1 or min(others) < _FEWEST_JOINED_POSITIONS:
         return False
     # A model may first cut off the padding that all the rows have.
@@ -43,20 +44,21 @@ def is_joined_into(text: RowLengths, masked: MaskedKeys) -> bool:
 
 def find_joined_text(call: ModelCall, masked: MaskedKeys) -> tuple[LengthSource, RowLengths] | None:
     """The argument that gives the text's lengths, in an observed call."""
-    assert call.observation is not None
-    possible = call.observation.possible_lengths
-    for source, text in possible.items():
-        if is_joined_into(text, masked) and not marks_a_context(LengthRule((source,)), possible):
-            return source, text
-    if masked.can_show_padding:
-        return None
-    for name, width in _possible_texts(call, masked):
-        leading = lengths_of_leading_text(call.observation.argument_copies or {}, name, width)
-        for source, text in leading.items():
-            is_context = marks_a_context(LengthRule((source,)), leading)
-            if is_joined_into(text, masked) and not is_context:
+    for candidates in _candidates(call, masked):
+        for source, text in candidates.items():
+            rule = LengthRule((source,))
+            if is_joined_into(text, masked) and not marks_a_context(rule, candidates):
                 return source, text
     return None
+
+
+def _candidates(call: ModelCall, masked: MaskedKeys) -> Iterator[SourceLengths]:
+    """Whole arguments first. If the mask has gaps, then the start of a mask over text and image."""
+    assert call.observation is not None
+    yield call.observation.possible_lengths
+    if not masked.can_show_padding:
+        for name, width in _possible_texts(call, masked):
+            yield lengths_of_leading_text(call.observation.argument_copies or {}, name, width)
 
 
 def _possible_texts(call: ModelCall, masked: MaskedKeys) -> Iterator[tuple[str, int]]:

@@ -202,8 +202,8 @@ class SequenceFinder:
             sequence = PaddedSequence(
                 prefix=prefix,
                 width=masked.width,
-                lengths=masked.visible_keys,
-                text=self._one_object(text),
+                lengths=masked.visible_key_counts,
+                text=self._interned(text),
             )
         elif isinstance(origin, LengthRule):
             lengths = None if origin.is_scaled else origin.lengths(self._call.source_lengths)
@@ -213,10 +213,10 @@ class SequenceFinder:
                 lengths=tuple(lengths or masked.lengths),
                 is_scaled=origin.is_scaled,
             )
-        return self._one_object(sequence)
+        return self._interned(sequence)
 
-    def _one_object(self, sequence: PaddedSequence) -> PaddedSequence:
-        """Layers that run over the same rows get the same one."""
+    def _interned(self, sequence: PaddedSequence) -> PaddedSequence:
+        """Layers that run over the same rows get the same object."""
         identity = sequence.prefix, sequence.width, sequence.lengths
         return self._other_sequences.setdefault(identity, sequence)
 

@@ -65,7 +65,7 @@ class MaskedKeys:
         return mask.real_pairs >= _LEAST_SHARE_IF_FULL * pairs
 
     @property
-    def visible_keys(self) -> tuple[int, ...]:
+    def visible_key_counts(self) -> tuple[int, ...]:
         """How many keys of each row any query sees. Unlike `lengths`, they leave out its gaps."""
         return self.mask.without_gaps().lengths_of_rows(self.rows) if self.mask else self.lengths
 

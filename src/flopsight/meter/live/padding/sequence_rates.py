@@ -6,6 +6,7 @@ from flopsight.meter.live.calls import AllowedPairs, ForwardMatmul, ModelCall
 from flopsight.meter.live.cost.attention import ATTENTION_GROUP
 from flopsight.meter.live.cost.rates import RateKey, Rates
 from flopsight.meter.live.observation import masks
+from flopsight.meter.live.padding.added_positions import terms_of_longer_rows
 from flopsight.meter.live.padding.key_sequences import SequenceFinder
 from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence
 from flopsight.meter.live.padding.weight_sequences import sequences_of_weights
@@ -99,11 +100,8 @@ def _measure(sequence: PaddedSequence, measure: str) -> str:
 
 
 def _joined_rates(sequence: PaddedSequence, measure: str, executed: int) -> dict[str, float]:
-    """A text's n tokens and an image's k make n + k positions, and n² + 2kn + k² pairs."""
-    k = sequence.joined_positions
-    terms = {TOKENS: 1, SEQUENCES: k}
-    if measure == FULL:
-        terms = {FULL: 1, TOKENS: 2 * k, SEQUENCES: k * k}
+    """The rates of a text that is joined with an image, on the text's own measures."""
+    terms = terms_of_longer_rows(measure, sequence.image_positions, rows=SEQUENCES)
     return {_measure(sequence, term): factor / executed for term, factor in terms.items()}
 
 

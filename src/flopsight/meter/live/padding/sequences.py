@@ -35,7 +35,7 @@ class PaddedSequence:
         return len(self.lengths) * self.width
 
     @property
-    def joined_positions(self) -> int:
+    def image_positions(self) -> int:
         """Those of each row that are the image's."""
         return self.lengths[0] - self.text.lengths[0] if self.text else 0
 

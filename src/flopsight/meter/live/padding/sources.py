@@ -28,13 +28,13 @@ class LengthSource(NamedTuple):
     """An argument that gives lengths. Unless it holds them, its rows are filled with `padding`.
 
     That is a padding id, or the value by which a mask marks padding. If a mask covers a text and
-    then an image, only as much of it is read as the argument named `text` is long.
+    then an image, only as much of it is read as the text, its `width_argument`, is long.
     """
 
     name: str
     layout: Layout
     padding: float | None = None
-    text: str | None = None
+    width_argument: str | None = None
 
 
 class RowLengths(NamedTuple):
@@ -61,8 +61,8 @@ def read_lengths(sources: list[LengthSource], arguments: Mapping[str, Any]) -> S
     found = {}
     for source in sources:
         rows = _in_layout(values.get(source.name), source.layout)
-        if rows is not None and source.text:
-            text_shape: Sequence[int] = getattr(values.get(source.text), "shape", ())
+        if rows is not None and source.width_argument:
+            text_shape: Sequence[int] = getattr(values.get(source.width_argument), "shape", ())
             rows = rows[:, : text_shape[1]] if len(text_shape) > 1 else None
         if rows is not None:
             read = _lengths_on_device if batches.is_remote(rows) else _lengths_on_host
@@ -106,14 +106,14 @@ def possible_lengths(copies: ArgumentCopies) -> SourceLengths:
 
 
 @reads_unrecorded
-def lengths_of_leading_text(copies: ArgumentCopies, text: str, width: int) -> SourceLengths:
+def lengths_of_leading_text(copies: ArgumentCopies, text_name: str, width: int) -> SourceLengths:
     """From the first `width` positions of each longer mask. This waits for their device."""
     found = {}
     for (name, layout), copy in copies.items():
         if layout == "rows" and is_named_as_mask(name) and copy.shape[1] > width:
             rows = copy[:, :width].cpu()
             for value in _end_values(rows):
-                source = LengthSource(name, layout, value, text)
+                source = LengthSource(name, layout, value, text_name)
                 found[source] = _lengths_on_host(rows, source)
     return found
 

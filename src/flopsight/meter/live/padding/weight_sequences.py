@@ -92,7 +92,7 @@ class _AttentionBySize:
             for side in each.sequences:
                 self._sequences[side.positions].add(side)
             if each.keys.text:
-                self._image_sizes.add(each.masked.rows * each.keys.joined_positions)
+                self._image_sizes.add(each.masked.rows * each.keys.image_positions)
             for positions in {side.positions for side in each.sequences}:
                 for path in _enclosing_paths(each.masked.path):
                     self._inside[positions, path].append(each)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.roles.call_history import CallHistory, Purpose
 from flopsight.meter.live.roles.call_stacks import CallStack
-from flopsight.meter.live.roles.loader_calls import loading_for_the_step, without_an_earlier_pass
+from flopsight.meter.live.roles.loader_calls import LoaderCalls
 from flopsight.meter.live.roles.rollouts import place_of_first_usual_call
 from flopsight.meter.live.roles.trained_data import TrainedData
 from flopsight.meter.live.roles.work_rules import (
@@ -31,6 +31,7 @@ class RoleAssigner:
         # The purpose that came last is at the end.
         self._histories: dict[Purpose, CallHistory] = {}
         self._trained_data = TrainedData()
+        self._loader_calls = LoaderCalls()
         # Kept only for steps that train weights without a call of a module.
         self._stacks_of_last_step: set[CallStack] = set()
 
@@ -64,7 +65,7 @@ class RoleAssigner:
 
     def assign(self, calls: Sequence[ModelCall], steps: int, job_has_ended: bool) -> None:
         """Set each call's role. `calls` are those of one step, or of a routine's `steps`."""
-        trained, gradient_free, of_loader = [], [], set()
+        trained, gradient_free, of_loaders = [], [], []
         for call in calls:
             if call.ignored:
                 continue
@@ -76,7 +77,7 @@ class RoleAssigner:
             elif call.is_set_up or job_has_ended:
                 continue
             elif call.in_loader:
-                of_loader.add(call)
+                of_loaders.append(call)
             else:
                 gradient_free.append(call)
         if not trained and calls[0].nodes:
@@ -85,9 +86,8 @@ class RoleAssigner:
             mark_as_work(gradient_free)  # The user has said that this is a step.
         elif gradient_free:
             self._assign_gradient_free(calls, trained, gradient_free)
-        if of_loader:
-            loading = [call for call in loading_for_the_step(calls) if call in of_loader]
-            mark_as_work(loading if self._steps else without_an_earlier_pass(loading, len(trained)))
+        if of_loaders:
+            mark_as_work(self._loader_calls.work_among(of_loaders, calls, len(trained)))
         if all(call.role for call in gradient_free):
             self._steps_in_a_row_with_evaluation = 0
         else:

@@ -111,14 +111,16 @@ class CallHistory:
         return self.consecutive_steps_as_work > 0 and self.rhythm.steps_since_latest(step) == 1
 
     def begin_step(self, step: int, call_count: int, are_many: bool) -> None:
-        """Many calls in two steps may be a periodic evaluation and one at an epoch's end."""
+        """Note a step's calls, and whether they have become regular.
+
+        That takes two consecutive steps. If they `are_many` and were no work last time, it takes
+        three, since two may be a periodic evaluation and an epoch's last.
+        """
         self._step, was_regular = step, self.is_regular_in(step)
-        is_third_in_a_row = self.came_in_last_step
+        came_twice_before = self.came_in_last_step
         self.rhythm.note(step, call_count)
-        needs_third = are_many and not any(self.were_work)
-        self.is_regular = was_regular or (
-            self.came_in_last_step and (is_third_in_a_row or not needs_third)
-        )
+        has_come_often_enough = came_twice_before or not are_many or any(self.were_work)
+        self.is_regular = was_regular or (self.came_in_last_step and has_come_often_enough)
         if not self.came_in_last_step:
             self.consecutive_steps_as_work = self.most_calls_as_work = 0
         gap = self.rhythm.latest_gap

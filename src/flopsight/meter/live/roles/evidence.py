@@ -49,10 +49,10 @@ class RoleEvidence:
             call.in_training_step = trainers.in_training_step()
             if not call.kind.makes_graph:
                 _notice_generation_loop(call, arguments, self._step_calls)
-        if call.in_loader:
-            return
         if call.in_training_step is None:
             call.stack = (generation.calls[0].stack if generation else ()) or current_stack()
+        if call.in_loader:
+            return
         is_undecided = call.in_training_step is None and not call.kind.decodes
         is_prompt = generation is not None and len(generation.calls) == 1
         may_be_compared = is_undecided and (is_prompt or not self._roles.is_regular(call))

@@ -29,7 +29,7 @@ _REMEMBERED_CALLS_OF_A_STEP = 4
 _LEAST_SHARE_FROM_ROLLOUTS = 1 / 3
 # Windows of one text overlap by chance, so ids that were not generated must match more.
 _LEAST_SHARE_OF_TEXT = 3 / 4
-# Of the rows that a job labels. A random batch of the training set may share fewer by chance.
+# A step must train on this share of the pseudo-labelled rows. Fewer may match by chance.
 _LEAST_SHARE_OF_KEPT_ROWS = 1 / 16
 _FEWEST_KEPT_ROWS = 2
 # A pass over the training set holds the rows of all steps alike, and rollouts mostly of one.

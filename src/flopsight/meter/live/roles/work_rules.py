@@ -315,10 +315,9 @@ class WorkRules:
         ):
             return []
         trained = [call.data_sample for call in self._trained[:_MOST_COMPARED_TRAINING_CALLS]]
-        has_copy = any(resemble(c.data_sample, sample) for c in calls for sample in trained)
-        return (
-            calls if has_copy or self._trained_data.has_some_rows_of(calls, self._trained) else []
-        )
+        if any(resemble(call.data_sample, sample) for call in calls for sample in trained):
+            return calls
+        return calls if self._trained_data.has_some_rows_of(calls, self._trained) else []
 
     def _acting(self, group: CallGroup) -> list[ModelCall]:
         """An agent's choices of action in every step, each on one new observation."""
