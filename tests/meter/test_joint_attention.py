@@ -41,7 +41,7 @@ def row_flops(words, patches):
     return inputs + 6 * joined * WIDTH * JOINT_FFN + 12 * WIDTH * joined**2
 
 
-def train(model, image_sizes, masks_of, width=None):
+def train(model, image_sizes, masks_of, width=None, flops_of=row_flops):
     rng, by_hand = random.Random(0), 0
     with metered() as job:
         optimizer = sgd(model)
@@ -54,7 +54,7 @@ def train(model, image_sizes, masks_of, width=None):
                 torch.randn(*is_real.shape, TEXT_FFN),
             )
             descend(optimizer, model(image, text, **masks_of(is_real, patches)))
-            by_hand += sum(row_flops(words, patches) for words in lengths)
+            by_hand += sum(flops_of(words, patches) for words in lengths)
     return job.report, by_hand
 
 
@@ -89,6 +89,36 @@ def test_the_texts_padding_is_left_out(text_first, masks_of, image_sizes, width)
 def test_masks_on_a_device(masks_of, monkeypatch):
     monkeypatch.setattr(batches, "is_remote", torch.is_tensor)
     report, by_hand = train(TwoStreams(text_first=True), [16, 36], masks_of)
+    assert report.total_model_flops == approx(by_hand, rel=1e-6)
+
+
+class FusedProjections(nn.Module):
+    """As in Flux's own code, each stream makes its queries, keys and values in one matmul."""
+
+    def __init__(self):
+        super().__init__()
+        self.txt_qkv, self.img_qkv = nn.Linear(TEXT_FFN, 3 * WIDTH), nn.Linear(IMAGE_FFN, 3 * WIDTH)
+
+    def forward(self, image, text, text_mask):
+        joined = torch.cat([self.txt_qkv(text), self.img_qkv(image)], 1)[:, None]
+        mask = F.pad(text_mask.bool(), (0, image.shape[1]), value=True)[:, None, None]
+        return F.scaled_dot_product_attention(*joined.chunk(3, -1), mask)
+
+
+def test_two_projections_with_different_inputs_are_no_cross_attention():
+    def flops_of(words, patches):
+        projections = 4 * 3 * WIDTH * (words * TEXT_FFN + patches * IMAGE_FFN)
+        return projections + 12 * WIDTH * (words + patches) ** 2
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = FusedProjections()
+
+        def forward(self, image, text, text_mask):
+            return self.attention(image, text, text_mask)
+
+    report, by_hand = train(Block(), [16, 36], mask_of_text, flops_of=flops_of)
     assert report.total_model_flops == approx(by_hand, rel=1e-6)
 
 

@@ -113,6 +113,17 @@ def test_a_pass_over_another_loader_between_a_load_and_its_step(calls_the_model)
     assert job.totals[::2] == (STEPS, STEPS * (TRAINED_CALL + ROWS * ENCODED_ROW))
 
 
+def test_a_short_pass_over_another_loader_after_each_epoch():
+    with metered() as job:
+        model, encoder = mlp(16, 4), mlp(8, 16).requires_grad_(False)
+        optimizer = sgd(model)
+        for _ in range(STEPS // 10):
+            for batch in DataLoader(torch.randn(10 * ROWS, 16), ROWS):
+                descend(optimizer, model(batch))
+            list(encoding_loader(encoder, 2))
+    assert job.totals[::2] == (STEPS, STEPS * TRAINED_CALL)
+
+
 def test_loaders_that_are_zipped():
     with metered() as job:
         model, encoder = mlp(16, 4), mlp(8, 16).requires_grad_(False)

@@ -46,6 +46,8 @@ def _is_cross(
 ) -> bool:
     """Whether it is cross-attention. The memory keeps what unequal lengths have shown."""
     masked = in_order[place].masked
+    if in_order[place].keys.text:
+        return False  # Its text and its image have projections of their own, as two sides would.
     if masked.queries != masked.width:
         memory.cross_attention.add(masked.site)
     if masked.site in memory.cross_attention or is_named_as_cross_attention(masked.path):

@@ -87,7 +87,8 @@ class RoleAssigner:
         elif gradient_free:
             self._assign_gradient_free(calls, trained, gradient_free)
         if of_loaders:
-            mark_as_work(self._loader_calls.work_among(of_loaders, calls, len(trained)))
+            work = self._loader_calls.work_among(of_loaders, calls, len(trained), self._steps == 0)
+            mark_as_work(work)
         if all(call.role for call in gradient_free):
             self._steps_in_a_row_with_evaluation = 0
         else:

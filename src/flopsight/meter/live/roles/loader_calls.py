@@ -24,35 +24,54 @@ class LoaderCalls:
         self._training_stacks: set[CallStack] = set()
 
     def work_among(
-        self, of_loaders: list[ModelCall], calls: Sequence[ModelCall], training_calls: int
+        self,
+        of_loaders: list[ModelCall],
+        calls: Sequence[ModelCall],
+        training_calls: int,
+        is_first_step: bool,
     ) -> list[ModelCall]:
         """`calls` are all of the step's. Those outside loaders must have their roles by now."""
         by_stack: dict[CallStack, list[ModelCall]] = defaultdict(list)
         for call in of_loaders:
             if call.in_training_step is not False:
                 by_stack[call.stack].append(call)
-        # More loads than training can use are a pass over the data, as for its statistics.
-        most_loads = training_calls + _LOADS_AHEAD
-        if not self._training_stacks:
-            most_loads += _MOST_ZIPPED
-        before_work, work = _followed_by_work(calls), []
+        next_calls, work = _next_calls(calls), []
         for stack, own in by_stack.items():
-            loads = len({call.batches_loaded for call in own})
-            is_new = loads <= most_loads and before_work.issuperset(own)
-            if is_new and len(self._training_stacks) < _MOST_STACKS:
-                self._training_stacks.add(stack)
-            if is_new or stack in self._training_stacks:
+            is_known = stack in self._training_stacks
+            if is_known or _load_for_training(own, next_calls, training_calls, is_first_step):
                 work += own
+                if len(self._training_stacks) < _MOST_STACKS:
+                    self._training_stacks.add(stack)
         return work
 
 
-def _followed_by_work(calls: Sequence[ModelCall]) -> set[ModelCall]:
-    """The calls in loaders after which the next other call is work, or the step has no other."""
-    found = set()
-    next_call_is_work = True
+def _next_calls(calls: Sequence[ModelCall]) -> dict[ModelCall, ModelCall]:
+    """For each call in a loader, the step's next call outside one, if there is any."""
+    found = {}
+    next_call = None
     for call in reversed(calls):
         if not call.in_loader:
-            next_call_is_work = call.role is not None
-        elif next_call_is_work:
-            found.add(call)
+            next_call = call
+        elif next_call:
+            found[call] = next_call
     return found
+
+
+def _load_for_training(
+    calls: list[ModelCall],
+    next_calls: dict[ModelCall, ModelCall],
+    training_calls: int,
+    is_first_step: bool,
+) -> bool:
+    """Whether the `calls` of one stack come right before work, in no more loads than it can use.
+
+    More loads are a pass over the data, as for its statistics.
+    """
+    if any(next_calls[call].role is None for call in calls if call in next_calls):
+        return False
+    spare_loads = len({call.batches_loaded for call in calls}) - training_calls - _LOADS_AHEAD
+    if is_first_step:
+        return spare_loads <= _MOST_ZIPPED
+    last = calls[-1]
+    loads_until_work = next_calls.get(last, last).batches_loaded - last.batches_loaded
+    return spare_loads <= 0 and loads_until_work <= 1
