@@ -220,9 +220,14 @@ def _proven_mask(ids: Any, candidates: list[Any]) -> Any:
 
 
 def _with_targets(batch: Batch, parts: BatchParts) -> Batch:
+    """A target that is no text, such as a spectrogram or several codebooks, is left unread."""
     target = shape_of(first_present(parts, ("decoder_input_ids", "labels")))
+    if target and len(target) > 1 and math.prod(target[:-1]) != batch.rows:
+        return batch
     width = target[-1] if target else batch.width or 0
     mask, labels = parts.get("decoder_attention_mask"), parts.get("labels")
+    if math.prod(shape_of(mask) or ()) != batch.rows * width:
+        mask = None
     if mask is None and shape_of(labels) == (batch.rows, width):
         if hasattr(labels, "shape"):
             mask = labels != IGNORED_LABEL

@@ -217,12 +217,14 @@ class ModelCall:
         model, names = self.kind.model, self.kind.argument_names
         if self.generates or model is None:
             return False
-        arrays = {
-            name for name, size in zip(names, self.sizes, strict=True) if isinstance(size, tuple)
-        }
-        return not (
-            model.is_of_transformers and "attention_mask" in arrays and arrays <= PLAIN_KEYS
-        )
+        sizes = zip(names, self.sizes, strict=True)
+        axes = {name: len(size) for name, size in sizes if isinstance(size, tuple)}
+        if not (
+            model.is_of_transformers and "attention_mask" in axes and axes.keys() <= PLAIN_KEYS
+        ):
+            return True
+        # Labels with one more axis, such as a spectrogram, are a sequence of their own.
+        return axes.get("labels", 0) > axes["attention_mask"]
 
     def read_padding(self, arguments: BatchParts) -> None:
         """Once it has its `batch`: add the lengths that the model's attention has explained."""

@@ -50,6 +50,8 @@ class AddedPositions:
         ]
         if tokens.target_width:
             attention = [forward for forward in attention if is_in_encoder(forward.path)]
+        elif model.has_decoder:
+            return None  # Longer rows are those of its other side, such as a spectrogram.
         elif has_other_inputs:
             attention = _of_text_model(attention, model)
         lengths = {forward.queries for forward in attention}

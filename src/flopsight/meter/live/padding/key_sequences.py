@@ -1,5 +1,7 @@
 """Finding the sequence that the keys of each attention belong to, and the rule for its lengths."""
 
+from math import ceil
+
 from flopsight.meter.batches import IGNORED_LABEL
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.models import without_layer_numbers
@@ -14,7 +16,7 @@ from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attentio
 from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
 from flopsight.meter.live.padding.query_sequences import with_queries
 from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence
-from flopsight.meter.live.padding.sources import is_named_as_mask
+from flopsight.meter.live.padding.sources import LengthSource, is_named_as_mask
 from flopsight.meter.live.tokens import CallTokens
 
 
@@ -110,18 +112,34 @@ class SequenceFinder:
                     self._memory.context_attention.add(masked.site)
                     return None
                 return self._with_lengths_read(rule)
+            if rule := self._rule_of_padded_images(masked):
+                return rule
         # Keys that every row hides alike are part of the task, as a forecast's future is.
         return None if is_new and len(set(masked.lengths)) == 1 else "unexplained"
 
     def _search_for_inner_padding(self, masked: MaskedKeys) -> LengthRule | None:
-        """A mask's gaps are padding only if they are those of a text with an image after it."""
+        """A mask's gaps are padding only if they are those of an image, or of a text before one."""
         has_gaps = masked.mask and any(masked.mask.gaps) and masked.is_full
         if not has_gaps or self._has_shape_of_batch(masked):
             return None
         if not self._memory.may_search_for_rule(masked.site):
             return None
         self._memory.note_search(masked.site)
-        return self._rule_of_joined_text(masked)
+        return self._rule_of_joined_text(masked) or self._rule_of_padded_images(masked)
+
+    def _rule_of_padded_images(self, masked: MaskedKeys) -> LengthRule | None:
+        """An image's patches are roughly in proportion to its area, as in DETR and Idefics2."""
+        possible = self._observation.possible_lengths
+        source = next((each for each in possible if each.layout == "area"), None)
+        if source is None or not masked.is_full:
+            return None
+        shape = dict(zip(self._call.kind.argument_names, self._call.sizes, strict=True)).get(
+            source.name
+        )
+        whole_area = shape[-2] * shape[-1] if isinstance(shape, tuple) else 0
+        if set(possible[source].lengths) <= {0, whole_area}:
+            return None
+        return self._with_lengths_read(LengthRule((source,), is_scaled=True))
 
     def _rule_of_joined_text(self, masked: MaskedKeys) -> LengthRule | None:
         found = find_joined_text(self._call, masked)
@@ -136,6 +154,8 @@ class SequenceFinder:
         if rule.is_joined:
             text = self._call.source_lengths.get(rule.sources[0])
             return text is not None and is_joined_into(text, masked)
+        if rule.sources[0].layout == "area":
+            return masked.is_full and rule.sources[0] in self._call.source_lengths
         if masked.can_show_padding and not (masked.has_padding or masked.is_full):
             lengths = rule.lengths(self._call.source_lengths)
             return lengths is not None and len(lengths) == masked.rows
@@ -184,11 +204,14 @@ class SequenceFinder:
         own = next((each for each in of_ids if of_ids[each].lengths == batch_lengths), None)
         for source, rows in of_ids.items():
             is_padded_alike = own and source != own and source._replace(name=own.name) == own
-            cut = rows.width - masked.width
-            fits = len(rows.lengths) == masked.rows and cut in (0, 1)
-            has_padding = min(rows.lengths) < rows.width
-            if fits and has_padding and (is_padded_alike or source.padding == IGNORED_LABEL):
+            has_padding = len(rows.lengths) == masked.rows and min(rows.lengths) < rows.width
+            if not (has_padding and (is_padded_alike or _is_padded_as_labels(source))):
+                continue
+            if (cut := rows.width - masked.width) in (0, 1):
                 return self._with_lengths_read(LengthRule((source,), cut=cut))
+            if source.layout == "features" and cut > 0:
+                # A decoder of speech makes several frames at each position.
+                return self._with_lengths_read(LengthRule((source,), is_scaled=True))
         return None
 
     def _keys(self, masked: MaskedKeys, origin: KeyOrigin) -> PaddedSequence:
@@ -206,19 +229,38 @@ class SequenceFinder:
                 text=self._interned(text),
             )
         elif isinstance(origin, LengthRule):
-            lengths = None if origin.is_scaled else origin.lengths(self._call.source_lengths)
             sequence = PaddedSequence(
                 prefix=self._memory.prefix(origin),
                 width=masked.width,
-                lengths=tuple(lengths or masked.lengths),
+                lengths=self._lengths_by_rule(masked, origin),
                 is_scaled=origin.is_scaled,
             )
         return self._interned(sequence)
+
+    def _lengths_by_rule(self, masked: MaskedKeys, rule: LengthRule) -> tuple[int, ...]:
+        """Scaled lengths are those that the mask shows, if it shows any."""
+        source = rule.sources[0]
+        lengths = rule.lengths(self._call.source_lengths) or masked.lengths
+        if not rule.is_scaled:
+            return tuple(lengths)
+        if source.layout == "area":
+            return masked.visible_key_counts
+        if masked.has_padding or not _is_padded_as_labels(source):
+            return masked.lengths
+        width = self._call.source_lengths[source].width
+        return tuple(ceil(length * masked.width / width) for length in lengths)
 
     def _interned(self, sequence: PaddedSequence) -> PaddedSequence:
         """Layers that run over the same rows get the same object."""
         identity = sequence.prefix, sequence.width, sequence.lengths
         return self._other_sequences.setdefault(identity, sequence)
+
+
+def _is_padded_as_labels(source: LengthSource) -> bool:
+    """With -100. Where each position has several labels, they have been added up."""
+    if source.layout == "features" and source.name == "labels" and source.padding:
+        return source.padding < 0 and source.padding % IGNORED_LABEL == 0
+    return source.padding == IGNORED_LABEL
 
 
 def _pass_of(masked: MaskedKeys) -> tuple[str, int]:

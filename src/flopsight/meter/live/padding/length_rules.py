@@ -11,8 +11,10 @@ from flopsight.meter.live.padding.sources import (
     words_of,
 )
 
-# A strided convolution's output is within so many frames of its share of the input.
+# A strided convolution's output is within so many frames of its share of the input. Several that
+# have no padding each drop frames at the ends, which is allowed for in longer rows.
 _ROUNDING_OF_FRAMES = 1.5
+_MOST_DROPPED_FRAMES, _MOST_DROPPED_SHARE = 3, 0.05
 # Fewer lengths than this are in proportion to others by chance.
 _LEAST_DISTINCT_FOR_A_RATIO = 3
 _MOST_STACKED = 8
@@ -56,7 +58,9 @@ class LengthRule(NamedTuple):
             return False
         scale, tolerance = 1.0, float(leeway)
         if self.is_scaled:
-            scale, tolerance = sum(shown) / (sum(lengths) or 1), leeway + _ROUNDING_OF_FRAMES
+            scale = sum(shown) / (sum(lengths) or 1)
+            dropped = min(_MOST_DROPPED_FRAMES, _MOST_DROPPED_SHARE * max(shown))
+            tolerance += max(_ROUNDING_OF_FRAMES, dropped)
         return all(abs(n * scale - m) <= tolerance for n, m in zip(lengths, shown, strict=True))
 
 
@@ -104,7 +108,9 @@ def _candidates(
 ) -> Iterator[LengthRule]:
     # A source with no padding may be any array that happens to have this shape.
     padded = {
-        source: rows for source, rows in of_sources.items() if min(rows.lengths) != rows.width
+        source: rows
+        for source, rows in of_sources.items()
+        if min(rows.lengths) != rows.width and source.layout != "area"
     }
     for source, rows in padded.items():
         if rows.width in (0, width):

@@ -12,9 +12,11 @@ from flopsight.meter.live import inputs
 from flopsight.pytorch.patching import reads_unrecorded
 
 # [..., length], [length, rows], the last query of [..., queries, keys], the sum over the last axis
-# of [rows, length, features], or one length for each row.
-Layout = Literal["rows", "length first", "last query", "features", "lengths"]
+# of [rows, length, features], or one length for each row. Of a mask that is too large to copy, the
+# count of each row's real samples, and of [..., height, width], the area of each image.
+Layout = Literal["rows", "length first", "last query", "features", "lengths", "count", "area"]
 
+_ONE_NUMBER_FOR_EACH_ROW = ("lengths", "count", "area")
 _MOST_COPIED_ELEMENTS = 2**18
 _MOST_COPIES = 32
 _MASK_WORD = re.compile(r"pad.*|.*(masks?|lens?|lengths?)|valid")
@@ -89,7 +91,7 @@ def possible_lengths(copies: ArgumentCopies) -> SourceLengths:
     found = {}
     for (name, layout), copy in copies.items():
         rows = copy.cpu()
-        if layout == "lengths":
+        if layout in _ONE_NUMBER_FOR_EACH_ROW:
             readings = [(LengthSource(name, layout), rows)]
         else:
             readings = [(LengthSource(name, layout, value), rows) for value in _end_values(rows)]
@@ -99,7 +101,7 @@ def possible_lengths(copies: ArgumentCopies) -> SourceLengths:
                 (LengthSource(name, "length first", value), columns)
                 for value in _end_values(columns)
             ]
-        is_content = layout != "lengths" and len(np.unique(rows.double().numpy())) > 2
+        is_content = rows.shape[1] > 1 and len(np.unique(rows.double().numpy())) > 2
         for source, values in readings:
             found[source] = _lengths_on_host(values, source)._replace(is_content=is_content)
     return found
@@ -140,12 +142,17 @@ def _possible_layouts(name: str, value: Any) -> Iterator[Layout]:
         return
     if not inputs.is_plain(value) or value.dtype not in (torch.bool, *_WHOLE_NUMBERS, *_FLOATS):
         return
-    if value.is_floating_point() and not is_named_as_mask(name):
+    has_features = value.is_floating_point() or (name == "labels" and value.ndim == 3)
+    if has_features and not is_named_as_mask(name):
         if value.ndim == 3 and value.shape[0] * value.shape[1] <= _MOST_COPIED_ELEMENTS:
             yield "features"
         return
+    if value.ndim > 2 and {"pixel", "mask"} <= words_of(name):
+        yield "area"
     if value.numel() <= _MOST_COPIED_ELEMENTS:
         yield "rows" if value.ndim > 1 else "lengths"
+    elif value.ndim == 2 and is_named_as_mask(name):
+        yield "count"
     queries = value.shape[-2] if value.ndim > 2 else 1
     if queries > 1 and value.numel() <= queries * _MOST_COPIED_ELEMENTS:
         yield "last query"
@@ -165,6 +172,13 @@ def _in_layout(value: Any, layout: Layout) -> torch.Tensor | None:
         return None
     if layout == "features":
         return tensor.sum(-1) if tensor.ndim == 3 else None
+    if layout == "count":
+        return torch.count_nonzero(tensor, dim=-1).reshape(-1, 1)
+    if layout == "area":
+        # An image is padded below and on its right.
+        edges = tensor[..., :, 0], tensor[..., 0, :]
+        heights, widths = (torch.count_nonzero(edge, dim=-1) for edge in edges)
+        return (heights * widths).reshape(-1, 1)
     if layout == "last query":
         tensor = tensor[..., -1, :]
     rows = tensor.reshape(-1, tensor.shape[-1])
@@ -172,7 +186,7 @@ def _in_layout(value: Any, layout: Layout) -> torch.Tensor | None:
 
 
 def _lengths_on_device(rows: torch.Tensor, source: LengthSource) -> RowLengths:
-    if source.layout == "lengths":
+    if source.layout in _ONE_NUMBER_FOR_EACH_ROW:
         return RowLengths(rows.clone(), 0)
     return RowLengths(_between_padding(rows, source.padding).sum(1, keepdim=True), rows.shape[1])
 
@@ -180,7 +194,7 @@ def _lengths_on_device(rows: torch.Tensor, source: LengthSource) -> RowLengths:
 def _lengths_on_host(rows: torch.Tensor, source: LengthSource) -> RowLengths:
     """In numpy, whose small operations wake no thread pool."""
     array = (rows.float() if rows.is_floating_point() else rows).numpy()
-    if source.layout == "lengths":
+    if source.layout in _ONE_NUMBER_FOR_EACH_ROW:
         return RowLengths(array[:, 0].tolist(), 0)
     return RowLengths(_between_padding(array, source.padding).sum(1).tolist(), array.shape[1])
 

@@ -45,9 +45,7 @@ def sequences_of_weights(
     sites_seen_before = list(memory.weight_fits)
     found = {}
     for weight in _weights(matmuls, model):
-        sequence = by_size.sequence_of(weight, known) or _sequence_before_subsampling(
-            weight, attention
-        )
+        sequence = by_size.sequence_of(weight, known) or _resampled_sequence(weight, attention)
         # A weight that usually runs on something else has a sequence's size by chance.
         memory.weight_fits[weight.site] += 1 if sequence else -1
         if sequence and memory.weight_fits[weight.site] > 0:
@@ -143,11 +141,14 @@ def _enclosing_paths(path: str) -> Iterator[str]:
     yield ""
 
 
-def _sequence_before_subsampling(
-    weight: _Weight, attention: Sequence[Attention]
-) -> PaddedSequence | None:
-    """Convolutions shorten a sound before its first attention, and run on its padding too."""
+def _resampled_sequence(weight: _Weight, attention: Sequence[Attention]) -> PaddedSequence | None:
+    """Convolutions shorten a sound before its first attention, and run on its padding too.
+
+    So do those that lengthen it again after its last.
+    """
     following = next((each for each in attention if each.masked.place > weight.place), None)
-    if following and following.keys.is_scaled and weight.rows > following.keys.positions:
-        return following.keys
+    sequence = following.keys if following else attention[-1].queries
+    is_in_reach = following or weight.forward.matmul.kind == "convolution"
+    if is_in_reach and sequence.is_scaled and weight.rows > sequence.positions:
+        return sequence
     return None
