@@ -147,3 +147,32 @@ def test_images_of_different_sizes(tmp_path):
         return {"pixel_values": torch.randn(3, *size), "pixel_mask": torch.ones(size).long()}
 
     assert_padding_is_left_out(Detector(), row, tmp_path, rel=1e-3)
+
+
+def test_a_pixel_mask_with_holes_is_part_of_the_task(tmp_path):
+    def row(rng):
+        mask, left = torch.ones(24, 24).long(), 4 * rng.randint(0, 3)
+        mask[:12, left : left + 12] = 0
+        return {"pixel_values": torch.randn(3, 24, 24), "pixel_mask": mask}
+
+    assert_padding_is_left_out(Detector(), row, tmp_path, rel=1e-3)
+
+
+class SoundToImage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frames, self.painter = nn.Conv1d(1, 16, 8, 8), nn.Conv2d(16, 16, 3, padding=1)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+
+    def forward(self, sound, sound_mask):
+        frames = self.frames(sound[:, None]).transpose(1, 2)
+        pooled = self.layer(frames, src_key_padding_mask=sound_mask[:, ::8] == 0)[:, 0]
+        return {"loss": self.painter(pooled[..., None, None].repeat(1, 1, 17, 17)).square().mean()}
+
+
+def test_an_image_that_is_made_from_a_padded_sound_has_no_padding(tmp_path):
+    def row(rng):
+        samples = 8 * rng.randint(5, 60)
+        return {"sound": torch.randn(samples), "sound_mask": torch.ones(samples).long()}
+
+    assert_padding_is_left_out(SoundToImage(), row, tmp_path, rel=1e-3)

@@ -220,7 +220,7 @@ def _proven_mask(ids: Any, candidates: list[Any]) -> Any:
 
 
 def _with_targets(batch: Batch, parts: BatchParts) -> Batch:
-    """A target that is no text, such as a spectrogram or several codebooks, is left unread."""
+    """Add the target's lengths, unless it has other rows than the batch, as a spectrogram has."""
     target = shape_of(first_present(parts, ("decoder_input_ids", "labels")))
     if target and len(target) > 1 and math.prod(target[:-1]) != batch.rows:
         return batch

@@ -155,7 +155,9 @@ class SequenceFinder:
             text = self._call.source_lengths.get(rule.sources[0])
             return text is not None and is_joined_into(text, masked)
         if rule.sources[0].layout == "area":
-            return masked.is_full and rule.sources[0] in self._call.source_lengths
+            images = self._observation.possible_lengths.get(rule.sources[0])
+            was_read = rule.sources[0] in self._call.source_lengths
+            return masked.is_full and was_read and images is not None and any(images.lengths)
         if masked.can_show_padding and not (masked.has_padding or masked.is_full):
             lengths = rule.lengths(self._call.source_lengths)
             return lengths is not None and len(lengths) == masked.rows
@@ -234,6 +236,7 @@ class SequenceFinder:
                 width=masked.width,
                 lengths=self._lengths_by_rule(masked, origin),
                 is_scaled=origin.is_scaled,
+                source_width=self._call.source_lengths[origin.sources[0]].width,
             )
         return self._interned(sequence)
 
@@ -257,7 +260,7 @@ class SequenceFinder:
 
 
 def _is_padded_as_labels(source: LengthSource) -> bool:
-    """With -100. Where each position has several labels, they have been added up."""
+    """Whether its padding is -100. 3-D labels are summed over their last axis, to a multiple."""
     if source.layout == "features" and source.name == "labels" and source.padding:
         return source.padding < 0 and source.padding % IGNORED_LABEL == 0
     return source.padding == IGNORED_LABEL

@@ -11,9 +11,9 @@ from flopsight.meter.live.padding.sources import (
     words_of,
 )
 
-# A strided convolution's output is within so many frames of its share of the input. Several that
-# have no padding each drop frames at the ends, which is allowed for in longer rows.
+# A strided convolution's output is within so many frames of its share of the input.
 _ROUNDING_OF_FRAMES = 1.5
+# Those with `padding=0` also drop frames: at most so many, and this share of the longest row.
 _MOST_DROPPED_FRAMES, _MOST_DROPPED_SHARE = 3, 0.05
 # Fewer lengths than this are in proportion to others by chance.
 _LEAST_DISTINCT_FOR_A_RATIO = 3

@@ -24,6 +24,8 @@ class PaddedSequence:
     width: int
     lengths: tuple[int, ...]
     is_scaled: bool = False
+    # The width of the argument that gives its lengths, or 0. It differs if the rows are scaled.
+    source_width: int = 0
     text: "PaddedSequence | None" = None
 
     @property

@@ -13,10 +13,10 @@ from flopsight.pytorch.patching import reads_unrecorded
 
 # [..., length], [length, rows], the last query of [..., queries, keys], the sum over the last axis
 # of [rows, length, features], or one length for each row. Of a mask that is too large to copy, the
-# count of each row's real samples, and of [..., height, width], the area of each image.
-Layout = Literal["rows", "length first", "last query", "features", "lengths", "count", "area"]
+# number of each row's nonzero entries, and of [..., height, width], the area of each image.
+Layout = Literal["rows", "length first", "last query", "features", "lengths", "nonzero", "area"]
 
-_ONE_NUMBER_FOR_EACH_ROW = ("lengths", "count", "area")
+_ONE_NUMBER_FOR_EACH_ROW = ("lengths", "nonzero", "area")
 _MOST_COPIED_ELEMENTS = 2**18
 _MOST_COPIES = 32
 _MASK_WORD = re.compile(r"pad.*|.*(masks?|lens?|lengths?)|valid")
@@ -82,7 +82,14 @@ def copy_possible_sources(arguments: Mapping[str, Any]) -> ArgumentCopies:
             rows = _in_layout(value, layout)
             if rows is not None and len(copies) < _MOST_COPIES:
                 copies[name, layout] = rows.clone()
+                if layout == "area":
+                    copies[name, layout] *= _are_whole_rectangles(value, rows)
     return copies
+
+
+def _are_whole_rectangles(masks: torch.Tensor, areas: torch.Tensor) -> torch.Tensor:
+    """Not so if a mask has holes, as for inpainting. The areas then count as 0."""
+    return (torch.count_nonzero(masks, dim=(-2, -1)).reshape(-1, 1) == areas).all()
 
 
 @reads_unrecorded
@@ -142,17 +149,18 @@ def _possible_layouts(name: str, value: Any) -> Iterator[Layout]:
         return
     if not inputs.is_plain(value) or value.dtype not in (torch.bool, *_WHOLE_NUMBERS, *_FLOATS):
         return
-    has_features = value.is_floating_point() or (name == "labels" and value.ndim == 3)
-    if has_features and not is_named_as_mask(name):
-        if value.ndim == 3 and value.shape[0] * value.shape[1] <= _MOST_COPIED_ELEMENTS:
-            yield "features"
+    is_features = value.is_floating_point() and not is_named_as_mask(name)
+    has_few_positions = value.ndim == 3 and value.shape[0] * value.shape[1] <= _MOST_COPIED_ELEMENTS
+    if has_few_positions and (is_features or name == "labels"):
+        yield "features"
+    if is_features:
         return
     if value.ndim > 2 and {"pixel", "mask"} <= words_of(name):
         yield "area"
     if value.numel() <= _MOST_COPIED_ELEMENTS:
         yield "rows" if value.ndim > 1 else "lengths"
     elif value.ndim == 2 and is_named_as_mask(name):
-        yield "count"
+        yield "nonzero"
     queries = value.shape[-2] if value.ndim > 2 else 1
     if queries > 1 and value.numel() <= queries * _MOST_COPIED_ELEMENTS:
         yield "last query"
@@ -172,7 +180,7 @@ def _in_layout(value: Any, layout: Layout) -> torch.Tensor | None:
         return None
     if layout == "features":
         return tensor.sum(-1) if tensor.ndim == 3 else None
-    if layout == "count":
+    if layout == "nonzero":
         return torch.count_nonzero(tensor, dim=-1).reshape(-1, 1)
     if layout == "area":
         # An image is padded below and on its right.

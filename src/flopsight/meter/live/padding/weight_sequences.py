@@ -144,11 +144,12 @@ def _enclosing_paths(path: str) -> Iterator[str]:
 def _resampled_sequence(weight: _Weight, attention: Sequence[Attention]) -> PaddedSequence | None:
     """Convolutions shorten a sound before its first attention, and run on its padding too.
 
-    So do those that lengthen it again after its last.
+    So do layers after the last attention that have the input's length again, as a post-net has.
     """
     following = next((each for each in attention if each.masked.place > weight.place), None)
-    sequence = following.keys if following else attention[-1].queries
-    is_in_reach = following or weight.forward.matmul.kind == "convolution"
-    if is_in_reach and sequence.is_scaled and weight.rows > sequence.positions:
-        return sequence
-    return None
+    if following:
+        sequence = following.keys
+        return sequence if sequence.is_scaled and weight.rows > sequence.positions else None
+    sequence = attention[-1].queries
+    has_input_length = weight.rows == len(sequence.lengths) * sequence.source_width
+    return sequence if sequence.is_scaled and has_input_length else None
