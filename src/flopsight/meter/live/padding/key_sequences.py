@@ -1,10 +1,8 @@
 """Finding the sequence that the keys of each attention belong to, and the rule for its lengths."""
 
-from math import ceil
-
-from flopsight.meter.batches import IGNORED_LABEL
 from flopsight.meter.live.calls import ModelCall
 from flopsight.meter.live.models import without_layer_numbers
+from flopsight.meter.live.padding.call_sequences import CallSequences
 from flopsight.meter.live.padding.joint_attention import find_joined_text, is_joined_into
 from flopsight.meter.live.padding.length_rules import (
     LengthRule,
@@ -16,7 +14,7 @@ from flopsight.meter.live.padding.masked_keys import MaskedKeys, masked_attentio
 from flopsight.meter.live.padding.memory import KeyOrigin, PaddingMemory
 from flopsight.meter.live.padding.query_sequences import with_queries
 from flopsight.meter.live.padding.sequences import BATCH, Attention, PaddedSequence
-from flopsight.meter.live.padding.sources import LengthSource, is_named_as_mask
+from flopsight.meter.live.padding.sources import is_named_as_mask, is_padded_as_labels
 from flopsight.meter.live.tokens import CallTokens
 
 
@@ -29,7 +27,6 @@ class SequenceFinder:
         self._batch = PaddedSequence(
             prefix=BATCH, width=tokens.width, lengths=tuple(tokens.lengths_of_rows)
         )
-        self._other_sequences: dict[object, PaddedSequence] = {}
         self._all_masked = masked_attention(call.observation)
         self._passes = list(dict.fromkeys(map(_pass_of, self._all_masked)))
         self._masking_the_batch = [
@@ -53,8 +50,9 @@ class SequenceFinder:
         if _has_two_streams(self._call):
             memory.cross_attention |= {each.site for each in origins if each.has_queries_apart}
         known_origins = dict(memory.key_origins)
+        sequences = CallSequences(self._call, self._batch, memory)
         keys = {
-            masked: self._keys(masked, memory.set_key_origin(masked.site, origin))
+            masked: sequences.of_keys(masked, memory.set_key_origin(masked.site, origin))
             for masked, origin in origins.items()
         }
         if not known_origins or not known_origins.items() <= memory.key_origins.items():
@@ -133,9 +131,8 @@ class SequenceFinder:
         source = next((each for each in possible if each.layout == "area"), None)
         if source is None or not masked.is_full:
             return None
-        shape = dict(zip(self._call.kind.argument_names, self._call.sizes, strict=True)).get(
-            source.name
-        )
+        sizes = dict(zip(self._call.kind.argument_names, self._call.sizes, strict=True))
+        shape = sizes.get(source.name)
         whole_area = shape[-2] * shape[-1] if isinstance(shape, tuple) else 0
         if set(possible[source].lengths) <= {0, whole_area}:
             return None
@@ -207,7 +204,7 @@ class SequenceFinder:
         for source, rows in of_ids.items():
             is_padded_alike = own and source != own and source._replace(name=own.name) == own
             has_padding = len(rows.lengths) == masked.rows and min(rows.lengths) < rows.width
-            if not (has_padding and (is_padded_alike or _is_padded_as_labels(source))):
+            if not (has_padding and (is_padded_alike or is_padded_as_labels(source))):
                 continue
             if (cut := rows.width - masked.width) in (0, 1):
                 return self._with_lengths_read(LengthRule((source,), cut=cut))
@@ -215,55 +212,6 @@ class SequenceFinder:
                 # A decoder of speech makes several frames at each position.
                 return self._with_lengths_read(LengthRule((source,), is_scaled=True))
         return None
-
-    def _keys(self, masked: MaskedKeys, origin: KeyOrigin) -> PaddedSequence:
-        if origin == "batch":
-            return self._batch
-        sequence = PaddedSequence(prefix=None, width=masked.width, lengths=masked.lengths)
-        if isinstance(origin, LengthRule) and origin.is_joined:
-            rows = self._call.source_lengths[origin.sources[0]]
-            prefix = self._memory.prefix(origin)
-            text = PaddedSequence(prefix=prefix, width=rows.width, lengths=tuple(rows.lengths))
-            sequence = PaddedSequence(
-                prefix=prefix,
-                width=masked.width,
-                lengths=masked.visible_key_counts,
-                text=self._interned(text),
-            )
-        elif isinstance(origin, LengthRule):
-            sequence = PaddedSequence(
-                prefix=self._memory.prefix(origin),
-                width=masked.width,
-                lengths=self._lengths_by_rule(masked, origin),
-                is_scaled=origin.is_scaled,
-                source_width=self._call.source_lengths[origin.sources[0]].width,
-            )
-        return self._interned(sequence)
-
-    def _lengths_by_rule(self, masked: MaskedKeys, rule: LengthRule) -> tuple[int, ...]:
-        """Scaled lengths are those that the mask shows, if it shows any."""
-        source = rule.sources[0]
-        lengths = rule.lengths(self._call.source_lengths) or masked.lengths
-        if not rule.is_scaled:
-            return tuple(lengths)
-        if source.layout == "area":
-            return masked.visible_key_counts
-        if masked.has_padding or not _is_padded_as_labels(source):
-            return masked.lengths
-        width = self._call.source_lengths[source].width
-        return tuple(ceil(length * masked.width / width) for length in lengths)
-
-    def _interned(self, sequence: PaddedSequence) -> PaddedSequence:
-        """Layers that run over the same rows get the same object."""
-        identity = sequence.prefix, sequence.width, sequence.lengths
-        return self._other_sequences.setdefault(identity, sequence)
-
-
-def _is_padded_as_labels(source: LengthSource) -> bool:
-    """Whether its padding is -100. 3-D labels are summed over their last axis, to a multiple."""
-    if source.layout == "features" and source.name == "labels" and source.padding:
-        return source.padding < 0 and source.padding % IGNORED_LABEL == 0
-    return source.padding == IGNORED_LABEL
 
 
 def _pass_of(masked: MaskedKeys) -> tuple[str, int]:

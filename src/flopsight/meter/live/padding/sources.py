@@ -136,6 +136,13 @@ def is_named_as_mask(name: str) -> bool:
     return any(map(_MASK_WORD.fullmatch, words_of(name)))
 
 
+def is_padded_as_labels(source: LengthSource) -> bool:
+    """Whether its padding is -100. 3-D labels are summed over their last axis, to a multiple."""
+    if source.layout == "features" and source.name == "labels" and source.padding:
+        return source.padding < 0 and source.padding % batches.IGNORED_LABEL == 0
+    return source.padding == batches.IGNORED_LABEL
+
+
 def _order_of_search(argument: tuple[str, Any]) -> tuple[bool, bool]:
     """Masks and lengths say most, and features are the slowest to read."""
     name, value = argument
