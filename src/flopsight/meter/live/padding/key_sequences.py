@@ -29,6 +29,8 @@ class SequenceFinder:
         )
         self._all_masked = masked_attention(call.observation)
         self._passes = list(dict.fromkeys(map(_pass_of, self._all_masked)))
+        mask_count = sum(map(is_named_as_mask, call.kind.argument_names))
+        self._may_have_several_texts = tokens.width > 0 and mask_count > 1 and len(self._passes) > 1
         self._masking_the_batch = [
             masked
             for masked in self._all_masked
@@ -179,8 +181,7 @@ class SequenceFinder:
 
     def _rule_of_later_causal_text(self, masked: MaskedKeys) -> LengthRule | None:
         """A causal layer need not mask the padding of a second text, such as a rejected answer."""
-        mask_count = sum(map(is_named_as_mask, self._call.kind.argument_names))
-        if masked.is_full or not self._batch.width or mask_count < 2 or len(self._passes) < 2:
+        if masked.is_full or not self._may_have_several_texts:
             return None
         masks = masks_of_padded_texts(self._observation.possible_lengths, masked.rows, masked.width)
         own = [source for source in masks if tuple(masks[source].lengths) == self._batch.lengths]

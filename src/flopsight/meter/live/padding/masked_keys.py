@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from flopsight.meter.live.calls import ForwardMatmul, Observation
 from flopsight.meter.live.models import is_within
@@ -64,7 +65,7 @@ class MaskedKeys:
         pairs = sum(n * (n if is_square else self.queries) for n in mask.lengths)
         return mask.real_pairs >= _LEAST_SHARE_IF_FULL * pairs
 
-    @property
+    @cached_property
     def visible_key_counts(self) -> tuple[int, ...]:
         """How many keys of each row any query sees. Unlike `lengths`, they leave out its gaps."""
         return self.mask.without_gaps().lengths_of_rows(self.rows) if self.mask else self.lengths

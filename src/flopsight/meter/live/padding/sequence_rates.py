@@ -55,7 +55,7 @@ class SequenceRates:
         if attention is None:
             return None
         executed_pairs = attention.queries.positions * attention.keys.width
-        if attention.queries is attention.keys and attention.keys.text:
+        if attention.keys.text:
             rates = _joined_rates(attention.keys, FULL, executed_pairs)
             return {RateKey(ATTENTION_GROUP, measure): rate for measure, rate in rates.items()}
         if attention.queries is attention.keys:
